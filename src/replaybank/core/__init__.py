@@ -1,0 +1,1 @@
+"""What both runtimes share: records, options, layouts and input checks."""

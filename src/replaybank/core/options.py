@@ -1,0 +1,113 @@
+"""Samplers and relabelling, as plain hashable values that both runtimes read."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+from replaybank.core.arguments import fraction, one_of, real_number, whole_number
+from replaybank.core.records import Array
+
+Boundaries: TypeAlias = Literal["cross", "within", "pad", "align_end"]
+BOUNDARIES = ("cross", "within", "pad", "align_end")
+STRATEGIES = ("future", "final", "episode", "geometric")
+
+
+def settle(frozen: Any, **values: Any) -> None:
+    """Put checked values in place of the given ones, in a frozen dataclass."""
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Draw every stored step equally often."""
+
+
+@dataclass(frozen=True)
+class Prioritized:
+    """Draw a step in proportion to its mass, `(priority + eps) ** alpha` (Schaul et al. 2016).
+
+    Attributes:
+        alpha: 0 draws uniformly, 1 in proportion to the priority.
+        beta: A row's weight is `mass ** -beta` over its largest value in the batch.
+        eps: Keeps a step of priority 0 in play. With `eps=0` such a step is never drawn.
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            alpha=real_number("alpha", self.alpha),
+            beta=fraction("beta", self.beta),
+            eps=real_number("eps", self.eps),
+        )
+
+
+@dataclass(frozen=True)
+class Recent:
+    """Favour new steps. Give `newest`, `half_life` or both.
+
+    Like `capacity`, both count the steps of all envs together, and each env takes an equal part. For
+    full windows, age counts from the newest step that has a full window ahead.
+
+    Attributes:
+        newest: Draw only among this many of the newest steps.
+        half_life: A step's chance halves whenever this many newer steps arrive.
+    """
+
+    newest: int | None = None
+    half_life: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.newest is None and self.half_life is None:
+            raise ValueError("Recent: expected newest=, half_life= or both, got neither.")
+        if self.newest is not None:
+            settle(self, newest=whole_number("newest", self.newest))
+        if self.half_life is not None:
+            settle(self, half_life=real_number("half_life", self.half_life, 1e-3, 1e15))
+
+
+Sampler: TypeAlias = Uniform | Prioritized | Recent
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """Replace goals by ones that the episode reached (Andrychowicz et al. 2017).
+
+    Observations must be dicts with `achieved_goal` and `desired_goal`. A new goal is the achieved goal
+    after some stored action of the same episode.
+
+    Attributes:
+        reward_fn: `reward_fn(achieved, desired)` gives the rewards of a batch.
+        strategy: Which step gives the goal. `"future"`: any from this one to the episode's last stored
+            step. `"final"`: that last step. `"episode"`: any stored step of the episode. `"geometric"`:
+            as `"future"`, with chances in proportion to `decay ** distance`.
+        ratio: The chance that a row is relabelled.
+        terminated_fn: For envs that end on success: called like `reward_fn`, its result replaces the
+            stored `terminated` of relabelled rows.
+        with_extras: Pass the step's `extras` to both functions as a third argument.
+        decay: For `"geometric"`. The default is the `gamma` of the call.
+    """
+
+    reward_fn: Callable[..., Array]
+    strategy: Literal["future", "final", "episode", "geometric"] = "future"
+    ratio: float = 0.8
+    _: KW_ONLY
+    terminated_fn: Callable[..., Array] | None = None
+    with_extras: bool = False
+    decay: float | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward_fn):
+            raise TypeError(f"reward_fn: expected a function, got {self.reward_fn!r}.")
+        if self.terminated_fn is not None and not callable(self.terminated_fn):
+            raise TypeError(f"terminated_fn: expected a function or None, got {self.terminated_fn!r}.")
+        one_of("strategy", self.strategy, STRATEGIES)
+        settle(self, ratio=fraction("ratio", self.ratio))
+        if self.decay is not None:
+            if self.strategy != "geometric":
+                raise ValueError(f"decay: expected only with strategy 'geometric', got {self.strategy!r}.")
+            settle(self, decay=fraction("decay", self.decay))
