@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Several test processes share the machine, and its accelerator if it has one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    stateful_step_count=25,
+    suppress_health_check=list(HealthCheck),
+)
+# For a longer hunt with fresh examples: pytest --hypothesis-profile=explore
+settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, max_examples=500)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["host", "jax"])
+def runtime(request):
+    """Each runtime in turn, both behind the host's interface."""
+    from support import Runtime
+
+    return Runtime(request.param)

@@ -1,0 +1,70 @@
+"""A JAX buffer and its state behind the host's interface."""
+
+import functools
+
+import jax
+import numpy as np
+
+import replaybank as rb
+
+WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities"}
+DRAWS = {"sample", "sample_sequences"}
+READS = {"get", "get_sequences", "ids", "contents", "priorities", "save"}
+QUESTIONS = {"can_sample", "is_full", "ignored_priorities"}
+
+
+def to_numpy(tree):
+    return jax.tree.map(np.array, tree)
+
+
+class OnJax:
+    """Holds `buffer`, `state` and a stream of keys. Results come back as NumPy arrays.
+
+    An empty draw is checked to be all zeros and then raises `NotEnoughData`, as on the host.
+    """
+
+    def __init__(self, buffer, state, seed=0):
+        self.buffer, self.state = buffer, state
+        self._seeds = np.random.default_rng(seed)
+
+    def __len__(self):
+        return int(self.buffer.size(self.state))
+
+    @property
+    def nbytes(self):
+        return self.buffer.nbytes(self.state)
+
+    def __getattr__(self, name):
+        member = getattr(self.__dict__["buffer"], name)
+        for names, call in (
+            (WRITES, self._write),
+            (DRAWS, self._draw),
+            (READS, self._read),
+            (QUESTIONS, self._ask),
+        ):
+            if name in names:
+                return functools.partial(call, member)
+        return member
+
+    def _key(self):
+        return jax.random.key(self._seeds.integers(2**31, dtype=np.int32))
+
+    def _write(self, method, *args, **options):
+        self.state = method(self.state, *args, **options)
+
+    def _read(self, method, *args, **options):
+        if options.get("hindsight") is not None:
+            options["key"] = self._key()
+        return to_numpy(method(self.state, *args, **options))
+
+    def _ask(self, method, *args, **options):
+        return np.asarray(method(self.state, *args, **options)).item()
+
+    def _draw(self, method, *args, **options):
+        record = to_numpy(method(self.state, self._key(), *args, **options))
+        if record.mask.any():
+            assert record.mask.reshape(len(record.mask), -1)[:, 0].all(), "only part of the batch was drawn"
+            return record
+        for path, leaf in jax.tree.leaves_with_path(record):
+            assert path[0].name in ("ids", "start") or not leaf.any(), f"{path} is not zero in an empty draw"
+        raise rb.NotEnoughData("The draw was empty.")
