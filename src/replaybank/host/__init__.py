@@ -1,0 +1,1 @@
+"""NumPy buffers, whose loops are Numba kernels."""

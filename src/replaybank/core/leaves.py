@@ -1,0 +1,163 @@
+"""The rules for one array of a write: which shapes and dtypes a field takes."""
+
+import functools
+import math
+import sys
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from replaybank.core.errors import needs_extra
+
+Shape = tuple[int, ...]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+FLOAT32 = np.dtype(np.float32)
+
+
+class Field(NamedTuple):
+    """One array of a layout, without batch, env or time axes.
+
+    The role loosens the rules. A scalar "column" may come with a trailing axis of 1. A "flag" may too, and
+    may be 0/1 numbers. An "optional flag" may also be a lone False. A "mask" must be boolean.
+    """
+
+    path: str
+    shape: Shape
+    dtype: np.dtype
+    role: Literal["data", "column", "flag", "optional flag", "mask"] = "data"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+MASK = Field("mask", (), BOOL, "mask")
+DONE = Field("done", (), BOOL, "optional flag")
+PRIORITY = Field("priority", (), FLOAT32)
+
+
+def spell(dtype: Any, shape: Shape) -> str:
+    """Name an array's type, as in `uint8[4, 84, 84]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def kind_of(dtype: np.dtype) -> str:
+    """Return "b", "i", "f" or "c" for a dtype that can be stored, and "" for any other."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return "f" if dtype.name.startswith(("bfloat", "float8")) else ""
+    if dtype.kind in "bifc":
+        return dtype.kind
+    return "i" if dtype.kind == "u" else ""
+
+
+def to_numpy(path: str, value: Any) -> np.ndarray:
+    """View or convert a concrete input as a numeric NumPy array."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        if value.dtype == torch.bfloat16:
+            with needs_extra("torch", "Storing bfloat16 tensors"):
+                import ml_dtypes
+            value = value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{path}: expected an array of numbers, got {_brief(value)} ({error})") from None
+    if not kind_of(array.dtype):
+        if type(value) is int:
+            raise ValueError(f"{path}: expected an integer of at most 64 bits, got {value}.")
+        raise TypeError(f"{path}: expected an array of numbers, got {_brief(value)}.")
+    return array
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return spell(value.dtype, value.shape)
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def describe(path: str, value: Any) -> tuple[Shape, np.dtype]:
+    """Return the shape and dtype of a leaf, which may be traced or a `ShapeDtypeStruct`."""
+    dtype = getattr(value, "dtype", None)
+    if not (isinstance(dtype, np.dtype) and kind_of(dtype) and hasattr(value, "shape")):
+        value = to_numpy(path, value)
+    return tuple(value.shape), value.dtype.newbyteorder("=") if not value.dtype.isnative else value.dtype
+
+
+def check_shape(field: Field, shape: Shape, dtype: Any, lead: Shape, hint: str) -> None:
+    """Refuse a shape other than `lead + field.shape`, but for the columns that the field's role allows."""
+    wanted = lead + field.shape
+    if shape == wanted or (shape == (*lead, 1) and not field.shape and field.role not in ("data", "mask")):
+        return
+    advice = f" {hint}" if hint and (len(shape) != len(wanted) or shape[: len(lead)] != lead) else ""
+    raise ValueError(
+        f"{field.path}: expected {spell(field.dtype, wanted)}, got {spell(dtype, shape)}.{advice}"
+    )
+
+
+@functools.cache
+def cast_rule(source: np.dtype, target: np.dtype, role: str) -> Literal["always", "if it fits", "never"]:
+    """Say when values of dtype `source` may be stored in a field of dtype `target`."""
+    came, stored = kind_of(source), kind_of(target)
+    if came == "b":
+        return "always"
+    if role == "mask" or (came == "c" and stored != "c"):
+        return "never"
+    if role.endswith("flag"):
+        return "if it fits"
+    if stored in "fc":
+        return "always"
+    if came == "f":
+        return "never"
+    return "always" if np.can_cast(source, target, "safe") else "if it fits"
+
+
+def wrong_dtype(field: Field, dtype: np.dtype, reason: str = "") -> TypeError:
+    """Make the error for a dtype that a field does not take."""
+    if field.role == "mask":
+        reason = "A mask is boolean: compare or cast it first."
+    reason = reason or "Storing it would lose values: cast it first, or give an example of that dtype."
+    return TypeError(f"{field.path}: expected {field.dtype}, got {dtype}. {reason}")
+
+
+def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> np.ndarray:
+    """Check a concrete input and return it in the field's dtype, of shape `lead + field.shape`.
+
+    The result may share memory with the input. `hint` explains the leading axes in an error.
+    """
+    array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else to_numpy(field.path, value)
+    wanted = lead + field.shape
+    if array.shape != wanted:
+        if field.role == "optional flag" and array.shape == () and array.dtype == BOOL and not array:
+            return np.zeros(wanted, BOOL)
+        check_shape(field, array.shape, array.dtype, lead, hint)
+        array = array.reshape(wanted)
+    if array.dtype == field.dtype:
+        return array
+    rule = cast_rule(array.dtype, field.dtype, field.role)
+    if rule != "always" and array.size:
+        if rule == "never":
+            raise wrong_dtype(field, array.dtype)
+        _check_fit(field, array)
+    return array.astype(field.dtype)
+
+
+def _check_fit(field: Field, array: np.ndarray) -> None:
+    if field.dtype == BOOL:
+        misfits = array[(array != 0) & (array != 1)]
+        if misfits.size:
+            raise ValueError(f"{field.path}: expected bool, or only 0 and 1, got {misfits[0]}.")
+        return
+    limits = np.iinfo(field.dtype)
+    for extreme in (int(array.min()), int(array.max())):
+        if not limits.min <= extreme <= limits.max:
+            raise ValueError(
+                f"{field.path}: expected {field.dtype}, from {limits.min} to {limits.max}, got {extreme}. "
+                "Give an example of a wider dtype (on JAX, 64 bits need jax_enable_x64)."
+            )

@@ -1,0 +1,149 @@
+"""The layout of a `Step`: which leaves are observations, and how they divide into frames."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank.core.config import PerKey
+from replaybank.core.layout import Canonical, Layout, flatten
+from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, describe, spell
+from replaybank.core.records import Step
+
+# A stored step's flags. A cut is the buffer's own mark, and the other two are the user's.
+TERMINATED = 1
+TRUNCATED = 2
+CUT = 4
+ENDS = TERMINATED | TRUNCATED | CUT
+
+
+class Stack(NamedTuple):
+    """An observation leaf seen as `[outer, parts, inner]` elements. A frame is one of the parts."""
+
+    outer: int
+    parts: int
+    inner: int
+
+
+@dataclass(frozen=True)
+class StepLayout(Layout):
+    """The layout of a `Step`, with a `Stack` for each leaf of `obs`."""
+
+    stacks: tuple[Stack, ...]
+
+    @classmethod
+    def of(
+        cls,
+        step: Any,
+        frame_stack: PerKey = 1,
+        stack_axis: PerKey = 0,
+        axes: int = 0,
+        hint: str = "",
+        canonical: Canonical = np.dtype,
+    ) -> "StepLayout":
+        """Read the layout off an example, or off a write whose leaves have `axes` leading axes."""
+        if getattr(step, "_fields", None) != Step._fields:
+            raise TypeError(f"step: expected a replaybank.Step, got a {type(step).__name__}.")
+        reward_shape, reward_dtype = describe("step.reward", step.reward)
+        if len(reward_shape) > axes + 1:
+            came = spell(reward_dtype, reward_shape)
+            raise ValueError(f"step.reward: expected a scalar or a vector for each step, got {came}. {hint}")
+        obs = Layout.infer("step.obs", step.obs, axes, hint, canonical)
+        scalar = np.zeros((1,) * axes)
+        plain = Layout.infer(
+            "step",
+            Step(step.obs, step.action, scalar, step.obs, scalar, scalar, step.extras),
+            axes,
+            hint,
+            canonical,
+        )
+        stacks = tuple(
+            _stack(field, _for_leaf(frame_stack, keys, 1), _for_leaf(stack_axis, keys, 0))
+            for field, keys in zip(obs.fields, obs.structure.paths(), strict=True)
+        )
+        for name, option in (("frame_stack", frame_stack), ("stack_axis", stack_axis)):
+            _check_keys(name, option, obs.structure.paths())
+
+        fields = list(plain.fields)
+        at = _numbers(plain)
+        vector = () if reward_shape[axes:] == (1,) else reward_shape[axes:]
+        fields[at.reward[0]] = Field("step.reward", vector, FLOAT32, "column")
+        fields[at.terminated[0]] = Field("step.terminated", (), BOOL, "flag")
+        fields[at.truncated[0]] = Field("step.truncated", (), BOOL, "optional flag")
+        for number, leaf in zip(at.extras, flatten(step.extras)[0], strict=True):
+            # Indices and counters then have one dtype on both runtimes, and enter a jitted learner as they are.
+            if _small_python_ints(leaf):
+                fields[number] = fields[number]._replace(dtype=INT32)
+        return cls("step", plain.structure, tuple(fields), stacks)
+
+    @cached_property
+    def at(self) -> Step:
+        """For each field of `Step`, the range of its leaves in `fields`."""
+        return _numbers(self)
+
+    @cached_property
+    def parts(self) -> Step:
+        """For each field of `Step`, a layout of its own."""
+        return Step._make(
+            Layout(f"step.{name}", structure, self.fields[numbers.start : numbers.stop])
+            for name, structure, numbers in zip(Step._fields, self.structure.children(), self.at, strict=True)
+        )
+
+    @property
+    def depth(self) -> int:
+        """The most frames in any leaf's stack."""
+        return max(stack.parts for stack in self.stacks)
+
+    @property
+    def reward(self) -> Field:
+        return self.fields[self.at.reward[0]]
+
+    @property
+    def payload(self) -> list[int]:
+        """The numbers of the fields that are stored as they come: action, reward and extras."""
+        return [*self.at.reward, *self.at.action, *self.at.extras]
+
+
+def _numbers(layout: Layout) -> Step:
+    ranges, start = [], 0
+    for child in layout.structure.children():
+        ranges.append(range(start, start + child.num_leaves))
+        start += child.num_leaves
+    return Step._make(ranges)
+
+
+def _small_python_ints(leaf: Any) -> bool:
+    if type(leaf) is list:
+        return all(map(_small_python_ints, leaf))
+    return type(leaf) is int and -(2**31) <= leaf < 2**31
+
+
+def _for_leaf(option: PerKey, keys: tuple[Any, ...], default: int) -> int:
+    if isinstance(option, int):
+        return option
+    return _for_leaf(dict(option).get(keys[0], default), keys[1:], default) if keys else default
+
+
+def _check_keys(name: str, option: PerKey, paths: list[tuple[Any, ...]]) -> None:
+    if isinstance(option, int):
+        return
+    known = list(dict.fromkeys(path[0] for path in paths if path))
+    for key, below in option:
+        if key not in known:
+            raise ValueError(f"{name}: expected keys of step.obs, which has {known}, got {key!r}.")
+        _check_keys(f"{name}[{key!r}]", below, [path[1:] for path in paths if path[0] == key])
+
+
+def _stack(field: Field, parts: int, axis: int) -> Stack:
+    if parts == 1:
+        return Stack(1, 1, field.size)
+    shape = field.shape
+    if not -len(shape) <= axis < len(shape) or shape[axis] % parts:
+        raise ValueError(
+            f"{field.path}: expected axis {axis} to divide into frame_stack={parts} equal parts, got "
+            f"{spell(field.dtype, shape)}. Set stack_axis, or give frame_stack as a dict of the stacked keys."
+        )
+    axis %= len(shape)
+    return Stack(math.prod(shape[:axis]), parts, math.prod(shape[axis:]) // parts)

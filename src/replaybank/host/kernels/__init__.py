@@ -1,0 +1,22 @@
+"""Numba loops over raw bytes, so that one compilation serves every layout.
+
+A module of this package, and with it Numba, is imported when it is first used as an attribute.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from replaybank.host.kernels import draw as draw
+    from replaybank.host.kernels import episodes as episodes
+    from replaybank.host.kernels import read as read
+    from replaybank.host.kernels import stacks as stacks
+    from replaybank.host.kernels import tree as tree
+    from replaybank.host.kernels import write as write
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")
