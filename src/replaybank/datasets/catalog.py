@@ -1,0 +1,210 @@
+"""One pass over a source's headers and flags: its fields, and that all of its tables agree on them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.records import Step, Tree
+from replaybank.datasets.columns import MOST_ROW_BYTES, Column, Field, flatten, listing, tree_map
+from replaybank.datasets.options import Options, under
+from replaybank.datasets.plan import join_flags, table_flags
+from replaybank.datasets.table import Progress, Reader, Table, blaming, count_rows, unequal
+
+FLAG = Field((), np.dtype(bool))
+
+
+class Catalog:
+    """What a source holds.
+
+    Attributes:
+        name: The source, for messages.
+        reader: Its reader.
+        starts: `[parts + 1]`: where each table begins among the rows of all.
+        flags: The flags of all rows.
+        like: A `Step` of `Field`s.
+        skipped: Members that could not be extras, and why.
+        rewardless: The parts that store no rewards.
+        has_next: Next observations are stored in columns of their own.
+    """
+
+    def __init__(self, name: str, reader: Reader, options: Options, progress: Progress | None) -> None:
+        self.name, self.reader, self.options = name, reader, options
+        self.skipped: dict[str, str] = {}
+        self.rewardless: list[int] = []
+        self.has_next = False
+        self._fields: dict[str, Tree] = {}
+        self._extra_paths: Tree = None
+        self._seen: set[str] = set()
+        counts, flags = [], []
+        with self._opened() as table_of:
+            for part, label in enumerate(reader.parts):
+                with blaming(name, label):
+                    table = table_of(part)
+                    rows, has_final = self._measure(table)
+                    counts.append(rows)
+                    if rows:
+                        self._merge(part, table, rows)
+                        flags.append(table_flags(table.marks(rows), self.has_next, has_final, options))
+                if progress:
+                    progress(part + 1, len(reader.parts))
+        with blaming(name):
+            if not flags:
+                raise ValueError("holds no steps.")
+            self.like = self._settle()
+        self.starts = np.append(0, np.cumsum(counts))
+        self.flags = join_flags(flags)
+
+    @contextmanager
+    def tables(self) -> Iterator[Callable[[int], Table]]:
+        """Open the source, and give a function from a part's number to its table, with `like`'s fields."""
+
+        def checked(part: int) -> Table:
+            table = table_of(part)
+            if self._measure(table)[0] != self.starts[part + 1] - self.starts[part]:
+                raise ValueError("has changed since it was first read. Call read() again.")
+            table.extras = tree_map(flatten(table.extras).__getitem__, self._extra_paths)
+            return table
+
+        with self._opened() as table_of:
+            yield checked
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """The name of the part that holds a row of the whole, and the row's number there."""
+        part = int(np.searchsorted(self.starts, row, "right")) - 1
+        return self.reader.parts[part], int(row - self.starts[part])
+
+    @contextmanager
+    def _opened(self) -> Iterator[Callable[[int], Table]]:
+        # Only opening is blamed on the file: the caller's own errors pass through this context too.
+        with ExitStack() as stack:
+            with blaming(self.name):
+                table_of = stack.enter_context(self.reader.open())
+            yield table_of
+
+    def _measure(self, table: Table) -> tuple[int, bool]:
+        """Prune and check a table. Give its rows, and whether `obs` has one more."""
+        if self.options.omit:
+            table.obs, table.action = self._pruned(table.obs, "obs"), self._pruned(table.action, "action")
+            table.next_obs = self._pruned(table.next_obs, "obs")
+        rows, obs_rows = count_rows(table.action, "actions"), count_rows(table.obs, "observations")
+        if obs_rows != rows and not (table.may_hold_final and obs_rows == rows + 1):
+            raise unequal(table.obs, table.action)
+        if table.next_obs is not None and count_rows(table.next_obs, "next observations") != rows:
+            raise unequal(table.next_obs, table.action)
+        if table.reward is not None:
+            if not isinstance(table.reward, Column):
+                raise ValueError(f"expected an array of rewards, got {listing(flatten(table.reward))}.")
+            if count_rows(table.reward, "rewards") != rows:
+                raise unequal(table.reward, table.action)
+            if table.reward.shape[1:] in ((1,), (1, 1)):
+                table.reward = table.reward.reshaped(())
+            if len(table.reward.shape) > 2 or table.reward.dtype.kind == "c":
+                raise ValueError(
+                    f"expected real scalars or vectors as rewards, got {table.reward.describe()}."
+                )
+        return rows, obs_rows > rows
+
+    def _pruned(self, tree: Tree, path: str) -> Tree:
+        self._seen.add(path)
+        if not isinstance(tree, dict):
+            return tree
+        self._seen.update(f"{path}/{key}" for key in tree)
+        wanted = (key for key in tree if f"{path}/{key}" not in self.options.omit)
+        return {key: self._pruned(tree[key], f"{path}/{key}") for key in wanted}
+
+    def _merge(self, part: int, table: Table, rows: int) -> None:
+        """Widen the fields met so far to hold this table's too."""
+        first = not self._fields
+        self.has_next = table.next_obs is not None
+        if table.reward is None:
+            self.rewardless.append(part)
+        trees = [
+            ("obs", table.obs),
+            ("obs", table.next_obs),
+            ("action", table.action),
+            ("reward", table.reward),
+        ]
+        for name, tree in trees:
+            if tree is None:
+                continue
+            known = self._fields.get(name)
+            if known is not None and flatten(known, name).keys() != flatten(tree, name).keys():
+                raise ValueError(
+                    f"expected the fields {listing(flatten(known, name))} throughout, got "
+                    f"{listing(flatten(tree, name))}. Leave the odd ones out with omit=."
+                )
+            self._fields[name] = tree_map(_field, tree) if known is None else tree_map(_widened, known, tree)
+        extras = flatten(table.extras)
+        if first:
+            paths = {id(column): path for path, column in extras.items()}
+            self._extra_paths = tree_map(lambda column: paths[id(column)], table.extras)
+        self._merge_extras(extras, rows, first)
+
+    def _merge_extras(self, columns: dict[str, Column], rows: int, first: bool) -> None:
+        known = self._fields.setdefault("extras", {})
+        for key in [*columns, *(key for key in known if key not in columns)]:
+            self._seen.add(f"extras/{key}")
+            if key in self.skipped or not self._wanted(key):
+                continue
+            column = columns.get(key)
+            if column is None or not (first or key in known):
+                self.skipped[key] = "some episodes lack it"
+            elif not column.numeric:
+                self.skipped[key] = "it holds no numbers"
+            elif column.rows != rows or 0 in column.shape:
+                self.skipped[key] = "it does not have one row a step"
+            elif not first and known[key].shape != column.shape[1:]:
+                self.skipped[key] = "its shape differs between episodes"
+            else:
+                known[key] = _field(column) if first else _widened(known[key], column)
+                continue
+            known.pop(key, None)
+
+    def _wanted(self, key: str) -> bool:
+        extras = self.options.extras
+        chosen = extras if isinstance(extras, bool) else any(under(key, name) for name in extras)
+        return chosen and not any(under(f"extras/{key}", name) for name in self.options.omit)
+
+    def _settle(self) -> Step:
+        """The fields of a step, once every table has been seen."""
+        fields, options = self._fields, self.options
+        for name in options.omit:
+            if name in ("obs", "action") or not any(under(path, name) for path in self._seen):
+                found = listing(sorted(path for path in self._seen if "/" in path))
+                raise ValueError(f"omit: expected a field or group among {found}, got {name!r}.")
+        for name in () if isinstance(options.extras, bool) else options.extras:
+            if not any(under(key, name) for key in fields["extras"]):
+                found = listing(sorted(path[7:] for path in self._seen if path.startswith("extras/")))
+                why = f" ({self.skipped[name]})" if name in self.skipped else ""
+                raise ValueError(f"extras: expected per-step arrays among {found}, got {name!r}{why}.")
+        reward = fields.get("reward", FLAG)
+        reward = Field(reward.shape, np.dtype(np.float64 if reward.dtype == np.float64 else np.float32))
+        # A buffer's extras keep their structure if they are all wanted.
+        if not fields["extras"] or flatten(self._extra_paths).keys() != fields["extras"].keys():
+            self._extra_paths = {key: key for key in fields["extras"]} or None
+        extras = tree_map(fields["extras"].__getitem__, self._extra_paths)
+        like = Step(fields["obs"], fields["action"], reward, fields["obs"], FLAG, FLAG, extras)
+        for path, field in flatten(like).items():
+            if field.nbytes > MOST_ROW_BYTES:
+                raise ValueError(
+                    f"{path!r} declares {field.nbytes} bytes a step, past what memory can serve."
+                )
+        return like
+
+
+def _field(column: Column) -> Field:
+    dtype: Any = column.dtype
+    return Field(column.shape[1:], dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+def _widened(known: Field, column: Column) -> Field:
+    shape = column.shape[1:]
+    if column.text:
+        shape = max(shape, known.shape)
+    elif shape != known.shape:
+        raise ValueError(f"expected rows of shape {list(known.shape)} throughout, got {column.describe()}.")
+    return Field(
+        shape, known.dtype if known.dtype == column.dtype else np.result_type(known.dtype, column.dtype)
+    )

@@ -1,0 +1,144 @@
+"""A dataset as writes for `ReplayBuffer.extend`, on either runtime."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.leaves import conform
+from replaybank.core.records import Step
+from replaybank.core.steps import StepLayout
+from replaybank.datasets.columns import tree_map
+from replaybank.datasets.options import OPTION_NAMES
+from replaybank.datasets.reading import read
+from replaybank.datasets.stream import chunk_rows, gathered, owned, regrouped
+
+_POOL_CHUNKS = 8
+"""With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
+
+_HINT = "A transform returns a Step of [time, ...] arrays, as long as the episode that it is given."
+
+
+class Feed:
+    """What `from_dataset` needs to know and to write.
+
+    Attributes:
+        dataset: The source, read.
+        capacity: The capacity asked for, or the dataset's steps.
+        steps: How many steps will be written.
+        episodes: How many episodes they form.
+        example: One step with no leading axis, after the transform.
+        buffer_options: The options that are not the readers'.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        capacity: int | None,
+        transform: Callable[[Step], Step] | None,
+        num_envs: int | None,
+        options: dict[str, Any],
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform: expected a function from Step to Step, got {transform!r}.")
+        self._transform = transform
+        self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
+        self.buffer_options = dict(options)
+        self._progress = self.buffer_options.pop("progress", None)
+        ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
+        self.dataset = dataset = read(source, progress=self._progress, **ours)
+        self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
+        self.capacity = self.steps if capacity is None else whole_number("capacity", capacity)
+        if self.capacity < self.steps:
+            raise ValueError(
+                f"capacity: expected at least the {self.steps} steps of {dataset.name}, got {self.capacity}. "
+                "Leave it out to fit the dataset."
+            )
+        if transform is None:
+            self.example: Step = tree_map(
+                lambda like: np.zeros(like.shape, like.dtype), dataset._catalog.like
+            )
+        else:
+            changed = transform(dataset[0])
+            if getattr(changed, "_fields", None) != Step._fields:
+                raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
+            self._layout = StepLayout.of(changed, axes=1, hint=_HINT)
+            self._first = self._conformed(changed, int(dataset.lengths[0]))
+            self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first)
+
+    def writes(self, rows: int | None = None) -> Iterator[tuple[Step, np.ndarray | None]]:
+        """Yield `(steps, mask)` until every step is written. Each call starts afresh.
+
+        Leaves are `[time, ...]`, or `[time, env, ...]` with envs, and must not be changed.
+
+        Args:
+            rows: The length of every write's time axis, padded and masked where steps run short. By
+                default it varies, and the mask is None without envs.
+        """
+        size = chunk_rows(self.example)
+        if self._num_envs is not None:
+            yield from self._dealt(self._num_envs, rows, size)
+        elif rows is None:
+            yield from ((steps, None) for steps in gathered(self._steps(), max(size // 2, 1)))
+        else:
+            for steps in regrouped(self._steps(), repeat(rows)):
+                mask = np.arange(rows) < len(steps.reward)
+                yield (steps if mask[-1] else _taken(steps, np.arange(rows) * mask)), mask
+
+    def _steps(self) -> Iterator[Step]:
+        pieces = self.dataset._pieces(self._progress)
+        if self._transform is None:
+            yield from pieces
+            return
+        # The first episode has been transformed already, and a transform may count or draw.
+        episodes = regrouped(pieces, self.dataset._plan.lengths)
+        next(episodes)
+        yield self._first
+        for episode in episodes:
+            yield self._conformed(self._transform(owned(episode)), len(episode.reward))
+
+    def _conformed(self, episode: Step, length: int) -> Step:
+        """Check what a transform returned, and copy it: the transform may use its arrays again."""
+        pairs = zip(self._layout.fields, self._layout.split(episode), strict=True)
+        return self._layout.join([np.array(conform(field, leaf, (length,), _HINT)) for field, leaf in pairs])
+
+    def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:
+        owners, stops = _deal(self.dataset._plan.lengths, envs, -(-self.capacity // envs))
+        at = 0
+        for pool in gathered(self._steps(), max(size * _POOL_CHUNKS, envs * (rows or 1))):
+            count = len(pool.reward)
+            env = owners[np.searchsorted(stops, np.arange(at, at + count), "right")]
+            at += count
+            order, counts = np.argsort(env, kind="stable"), np.bincount(env, minlength=envs)
+            firsts, most = np.cumsum(counts) - counts, int(counts.max())
+            height = rows or max(size // envs, 1)
+            for start in range(0, most, height):
+                time = np.arange(start, start + height if rows else min(start + height, most))[:, None]
+                mask = time < counts
+                yield _taken(pool, order[(firsts + time) * mask]), mask
+
+
+def _taken(steps: Step, rows: np.ndarray) -> Step:
+    return tree_map(lambda leaf: leaf.take(rows, axis=0), steps)
+
+
+def _deal(lengths: np.ndarray, envs: int, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give each episode to the emptiest env, and what does not fit there to the next emptiest.
+
+    Returns:
+        For each run of steps that goes to one env: that env, and the count of steps up to the run's end.
+    """
+    filled = [(0, env) for env in range(envs)]
+    owners, sizes = [], []
+    for left in lengths.tolist():
+        while left:
+            used, env = filled[0]
+            taken = min(left, slots - used)
+            heapq.heapreplace(filled, (used + taken, env))
+            owners.append(env)
+            sizes.append(taken)
+            left -= taken
+    return np.array(owners), np.cumsum(sizes)

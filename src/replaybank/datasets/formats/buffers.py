@@ -1,0 +1,85 @@
+"""A ReplayBuffer of either runtime as a source, read through its public methods."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.records import Step
+from replaybank.datasets.columns import Column, leaves_of, tree_map
+from replaybank.datasets.stream import chunk_rows
+from replaybank.datasets.table import Marks, Reader, Table
+
+
+def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """The buffer and the arguments that its methods take first, or None if `source` is no buffer."""
+    is_pair = isinstance(source, tuple) and len(source) == 2
+    buffer, state = (source[0], source[1:]) if is_pair else (source, ())
+    if not (hasattr(buffer, "ids") and hasattr(buffer, "get")):
+        return None
+    if not hasattr(buffer, "frame_stack"):
+        raise TypeError(
+            f"source: expected a ReplayBuffer, whose steps form episodes, got {type(buffer).__name__}."
+        )
+    if hasattr(buffer, "init") != is_pair:
+        raise TypeError("source: expected a host ReplayBuffer alone, or a JAX one as (buffer, state).")
+    return buffer, state
+
+
+def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
+    """The reader of the steps that the buffer holds now."""
+    if not (buffer.size(*state) if state else len(buffer)):
+        raise ValueError("holds no steps.")
+    ids = np.asarray(buffer.ids(*state))
+    newest = np.asarray(buffer.ids(*state, newest=1))
+    total = len(ids)
+
+    def fetch(start: int, size: int) -> Step:
+        # Every call asks for as many ids, the last repeated, so that JAX compiles once.
+        got = buffer.get(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], gamma=1.0)
+        if not np.all(got.mask):
+            raise ValueError("steps have been overwritten since it was first read. Call read() again.")
+        steps = Step(got.obs, got.action, got.reward, got.next_obs, got.terminated, got.done, got.extras)
+        return tree_map(np.asarray, steps)
+
+    first = fetch(0, 1)
+    size = min(chunk_rows(first), total)
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        @functools.lru_cache(maxsize=2)
+        def block(number: int) -> list[np.ndarray]:
+            return leaves_of(fetch(number * size, size))
+
+        def read(leaf: int, start: int, stop: int) -> np.ndarray:
+            spans = ((n, n * size) for n in range(start // size, -(-stop // size)))
+            return np.concatenate([block(n)[leaf][max(start - at, 0) : stop - at] for n, at in spans])
+
+        numbers = iter(range(len(leaves_of(first))))
+
+        def column(leaf: np.ndarray) -> Column:
+            return Column(
+                "step", (total, *leaf.shape[1:]), leaf.dtype, functools.partial(read, next(numbers))
+            )
+
+        steps = tree_map(column, first)
+
+        def marks(rows: int) -> Marks:
+            terminated, done = np.zeros((2, rows), bool)
+            for start in range(0, rows, size):
+                stop = min(start + size, rows)
+                terminated[start:stop] = steps.terminated.read(start, stop)
+                done[start:stop] = steps.truncated.read(start, stop)
+            done |= np.isin(_keys(ids), _keys(newest))
+            return Marks(terminated, done & ~terminated)
+
+        yield lambda _: Table(steps.obs, steps.action, steps.reward, marks, steps.next_obs, steps.extras)
+
+    return Reader("buffer", [""], opened)
+
+
+def _keys(ids: np.ndarray) -> np.ndarray:
+    """One comparable number for each id."""
+    return np.ascontiguousarray(ids, np.int32).reshape(-1, 2).view(np.int64)[:, 0]

@@ -1,0 +1,89 @@
+"""d3rlpy: flat arrays up to release 1.1, and a set of arrays for each episode from 2.1 on."""
+
+from collections.abc import Mapping
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+
+from replaybank.datasets.columns import Column, listing, read_flags, tree_map
+from replaybank.datasets.table import Marks, Table, count_rows, others, require, unequal
+
+_FLAT = ("observations", "actions", "rewards", "terminals")
+_SETTINGS = ("episode_terminals", "discrete_action", "version", "create_mask", "mask_size")
+
+
+def version(members: Mapping[str, Any]) -> str | None:
+    """The version of the layout, which the oldest files do not state."""
+    if "version" not in members:
+        return None
+    found = _scalar(members, "version")
+    found = found.decode() if isinstance(found, bytes) else str(found)
+    if found not in ("1.0", "2.1"):
+        raise ValueError(f"expected d3rlpy's layout version '1.0' or '2.1', got {found[:20]!r}.")
+    return found
+
+
+def _scalar(members: Mapping[str, Any], key: str) -> Any:
+    require(members, "d3rlpy", key)
+    column = members[key]
+    if not isinstance(column, Column) or column.shape not in ((), (1,)):
+        raise ValueError(f"expected a single value in {key!r}.")
+    return np.asarray(column.read(0, 1)).item()
+
+
+def flat_table(members: Mapping[str, Any]) -> Table:
+    """The table of a file of release 1.1 or earlier."""
+    require(members, "d3rlpy", *_FLAT)
+    obs, action, reward, terminals = (members[key] for key in _FLAT)
+    ends = members.get("episode_terminals", terminals)
+    extras = others(members, *_FLAT, *_SETTINGS)
+    if version(members) is not None:
+
+        def marks(rows: int) -> Marks:
+            terminated, end = read_flags(terminals, rows), read_flags(ends, rows)
+            return Marks(terminated, end & ~terminated, end)
+
+        return Table(obs, action, reward, marks, extras=extras)
+
+    # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
+    total = count_rows(obs, "observations")
+    for tree, what in ((action, "actions"), (reward, "rewards")):
+        if count_rows(tree, what) != total:
+            raise unequal(obs, tree)
+
+    def shifted_marks(rows: int) -> Marks:
+        terminated, end = read_flags(terminals, total), read_flags(ends, total)
+        return Marks(terminated[1:], (end & ~terminated)[1:], end[1:], spacer=end[:-1])
+
+    action, extras = tree_map(lambda c: c.part(0, total - 1) if c.rows == total else c, (action, extras))
+    reward = tree_map(lambda column: column.part(1, total), reward)
+    return Table(obs, action, reward, shifted_marks, extras=extras, may_hold_final=True)
+
+
+def count_episodes(members: Mapping[str, Any]) -> int:
+    """The number of episodes in a file of version 2.1."""
+    episodes = _scalar(members, "num_episodes")
+    if not isinstance(episodes, int) or not 0 <= episodes <= len(members):
+        raise ValueError(f"declares {episodes!r} episodes, but holds only {listing(members)}.")
+    return episodes
+
+
+def episode_table(members: Mapping[str, Any], episode: int) -> Table:
+    """The table of one episode in a file of version 2.1."""
+
+    def member(name: str) -> Any:
+        key = f"{name}_{episode}"
+        if f"{key}_0" not in members:
+            require(members, "d3rlpy", key)
+            return members[key]
+        return tuple(
+            members[part] for part in takewhile(members.__contains__, map(f"{key}_{{}}".format, count()))
+        )
+
+    def marks(rows: int) -> Marks:
+        end = np.arange(rows) == rows - 1
+        terminated = end & bool(_scalar(members, f"terminated_{episode}"))
+        return Marks(terminated, end & ~terminated, end)
+
+    return Table(member("observations"), member("actions"), member("rewards"), marks)

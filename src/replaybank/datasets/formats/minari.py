@@ -1,0 +1,193 @@
+"""Minari: episodes of T steps and T+1 observations, in one HDF5 file or in a folder each."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.errors import needs_extra
+from replaybank.core.records import Tree
+from replaybank.datasets import arrow, hdf5
+from replaybank.datasets.columns import Column, listing, read_ahead, read_flags, text_column, tree_map
+from replaybank.datasets.table import Marks, Reader, Table, count_rows, others, require
+
+MAIN_FILE = "main_data.hdf5"
+METADATA_FILE = "metadata.json"
+_KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
+_JPEG = b"\xff\xd8\xff"
+
+Space = dict[str, Any]
+"""A space as Minari serialises it. Empty if the dataset does not give it."""
+
+
+def episode_names(root: Mapping[str, Any]) -> list[str]:
+    """The episodes of an HDF5 file, in order."""
+    return sorted(
+        (name for name in root if re.fullmatch(r"episode_\d+", name)), key=lambda name: int(name[8:])
+    )
+
+
+def _load_json(path: Path) -> dict[str, Any]:
+    try:
+        loaded = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"{path.name!r} is not valid JSON ({error}).") from None
+    if not isinstance(loaded, dict):
+        raise ValueError(f"{path.name!r}: expected a JSON object, got a {type(loaded).__name__}.")
+    return loaded
+
+
+def hdf5_reader(path: Path) -> Reader:
+    """The reader of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
+    with hdf5.opened(path) as root:
+        names = episode_names(root)
+        if len(root) and not names:
+            raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
+        metadata = root.attributes() | _load_json(path.with_name(METADATA_FILE))
+    spaces = _spaces(metadata, len(names))
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        with hdf5.opened(path) as root:
+            yield lambda part: _table(root.group(names[part]), *spaces)
+
+    return Reader("minari", names, opened, metadata)
+
+
+def arrow_reader(folder: Path) -> Reader:
+    """The reader of a `data` folder in the arrow or parquet layout."""
+    metadata = _load_json(folder / METADATA_FILE)
+    names = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
+    spaces = _spaces(metadata, len(names))
+
+    def table_of(part: int) -> Table:
+        episode = folder / names[part]
+        members = arrow.episode_members(episode)
+        members.pop("episode_id", None)
+        require(members, "minari", "observations", "actions", "terminations", "truncations")
+        rows = count_rows(members["terminations"], "flags")
+        steps = _load_json(episode / METADATA_FILE).get("total_steps")
+        if steps is None:
+            flagged = rows and any(read_flags(members[key], rows)[-1] for key in _KEYS[3:])
+            steps = rows if flagged else max(rows - 1, 0)
+        # An episode whose final observation is missing has no row of padding either.
+        if steps not in (rows - 1, rows):
+            raise ValueError(f"declares {steps!r} steps, but holds {rows} rows.")
+        for key in _KEYS[1:]:
+            members[key] = tree_map(lambda column: column.part(0, int(steps)), members.get(key))
+        return _table(members, *spaces)
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        yield table_of
+
+    return Reader("minari", names, opened, metadata)
+
+
+def _spaces(metadata: dict[str, Any], episodes: int) -> tuple[Space, Space]:
+    declared = metadata.get("total_episodes")
+    if isinstance(declared, int) and declared > episodes:
+        raise ValueError(f"declares {declared} episodes, but holds {episodes}: it is incomplete.")
+
+    def space(name: str) -> Space:
+        found = metadata.get(f"{name}_space") or {}
+        # Minari 0.3 could store flattened values, which its spaces no longer describe.
+        if metadata.get(f"flatten_{name}"):
+            return {}
+        return dict(json.loads(found) if isinstance(found, str) else found)
+
+    return space("observation"), space("action")
+
+
+def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) -> Table:
+    require(members, "minari", "observations", "actions", "terminations", "truncations")
+    obs, action = _decoded(members["observations"], obs_space), _decoded(members["actions"], action_space)
+    steps = count_rows(action, "actions")
+
+    def marks(rows: int) -> Marks:
+        flags = (read_flags(members[key], rows) for key in _KEYS[3:])
+        return Marks(*flags, end=np.zeros(rows, bool))  # type: ignore[misc]
+
+    # The first of T+1 infos comes from the reset. A step takes the one that it returned.
+    extras = others(members, *_KEYS)
+    extras = {key: c.part(1, c.rows) if c.rows == steps + 1 else c for key, c in extras.items()}
+    return Table(obs, action, members.get("rewards"), marks, extras=extras, may_hold_final=True)
+
+
+def _decoded(member: Any, space: Space) -> Tree:
+    """Give stored columns the structure and the shapes of their space."""
+    kind = space.get("type")
+    if isinstance(member, dict):
+        subspaces = space.get("subspaces") or {}
+        for prefix in ("_index_", "") if kind != "Dict" else ():
+            names = [f"{prefix}{i}" for i in range(len(member))]
+            if names and set(names) == set(member):
+                spaces = subspaces or [{}] * len(names)
+                return tuple(_decoded(member[name], part) for name, part in zip(names, spaces, strict=True))
+        return {key: _decoded(child, subspaces.get(key, {})) for key, child in member.items()}
+    column: Column = member
+    if column.rows <= 0:
+        return (
+            column if column.numeric else Column(column.name, column.shape, np.dtype(np.uint8), column.read)
+        )
+    shape = _shape(space)
+    # `jpeg_encoding` is missing from older data, whose pixels are raw, so the stored form decides.
+    maybe_image = shape is None or len(shape) > 1
+    if not column.numeric or (maybe_image and column.dtype == np.uint8 and len(column.shape) == 2):
+        first = column.read(0, 1)[0]
+        head = first[:3] if isinstance(first, bytes | np.ndarray) else b""
+        if bytes(head) == _JPEG and (shape is None or np.prod(shape) != np.prod(column.shape[1:])):
+            return _frames(column, shape)
+        if isinstance(first, str | bytes) and kind != "Box":
+            return text_column(column.name, column.read(0, column.rows))
+    return column if shape is None or shape == column.shape[1:] or not column.numeric else _fit(column, shape)
+
+
+def _fit(column: Column, shape: tuple[int, ...]) -> Column:
+    """Unflatten a column. Data that its space does not describe is read as it is stored."""
+    return column.reshaped(shape) if np.prod(shape) == np.prod(column.shape[1:]) else column
+
+
+def _shape(space: Space) -> tuple[int, ...] | None:
+    match space.get("type"):
+        case "Box":
+            return tuple(map(int, space["shape"]))
+        case "Discrete":
+            return ()
+        case "MultiDiscrete":
+            return np.shape(space["nvec"])
+        case "MultiBinary":
+            return tuple(map(int, np.ravel(space["n"])))
+    return None
+
+
+def _frames(column: Column, shape: tuple[int, ...] | None) -> Column:
+    """A column of JPEG images as pixels."""
+    with needs_extra("datasets", "Reading JPEG frames"):
+        from PIL import Image
+
+    def image(encoded: Any) -> tuple[Any, tuple[int, ...]]:
+        found = Image.open(io.BytesIO(bytes(encoded)), formats=["JPEG"])
+        bands = len(found.getbands())
+        return found, (found.height, found.width, bands)[: 3 if bands > 1 else 2]
+
+    size = image(column.read(0, 1)[0])[1]
+    if shape is not None and shape not in (size, (*size, 1)):
+        raise ValueError(f"{column.name!r}: expected frames of shape {list(shape)}, got {list(size)}.")
+
+    def read(start: int, stop: int) -> np.ndarray:
+        frames = np.empty((stop - start, *size), np.uint8)
+        for frame, encoded in zip(frames, column.read(start, stop), strict=True):
+            found, came = image(encoded)
+            if came != size:
+                raise ValueError(f"{column.name!r}: expected frames of shape {list(size)}, got {list(came)}.")
+            frame[...] = np.asarray(found)
+        return frames
+
+    pixels = Column(column.name, (column.rows, *size), np.dtype(np.uint8), read_ahead(read, column.rows, 1))
+    return pixels.reshaped(shape or size)

@@ -1,0 +1,137 @@
+"""HDF5 files as trees of columns, with nothing read from outside the file."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.errors import needs_extra
+from replaybank.datasets.columns import Column, read_ahead
+
+_MOST_DEPTH = 16
+_MOST_MEMBERS = 20_000
+_MOST_UNWRITTEN = 64 << 20
+_MOST_BAND = 256 << 20
+
+
+def library() -> Any:
+    """Import h5py."""
+    with needs_extra("datasets", "An HDF5 file"):
+        import h5py
+    return h5py
+
+
+@contextmanager
+def opened(path: Path) -> Iterator["Group"]:
+    """Open a file for reading, and give its root."""
+    # Columns read whole bands of chunks themselves, so HDF5's cache would only hold a second copy.
+    with library().File(path, "r", rdcc_nbytes=0) as file:
+        yield Group(file["/"].id, "")
+
+
+class Group(Mapping[str, Any]):
+    """A group whose members are columns and dicts of columns, opened as they are asked for.
+
+    It uses h5py's low-level interface, which opens a small dataset several times faster.
+    """
+
+    def __init__(self, handle: Any, path: str) -> None:
+        self._h5py = library()
+        self._handle, self._path = handle, path
+        self._names = {name.decode(errors="backslashreplace"): name for name in handle}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._names
+
+    def __getitem__(self, key: str) -> Any:
+        return self._tree(key, 0, iter(range(_MOST_MEMBERS)))
+
+    def group(self, key: str) -> "Group":
+        """A subgroup, with none of its members opened."""
+        handle = self._follow(self._handle, self._names[key], 0)
+        if not isinstance(handle, self._h5py.h5g.GroupID):
+            raise ValueError(f"expected {self._path + key!r} to be a group, got an array.")
+        return Group(handle, f"{self._path}{key}/")
+
+    def attributes(self) -> dict[str, Any]:
+        """The group's attributes, as plain Python values."""
+        plain = {
+            key: np.asarray(value).tolist() for key, value in self._h5py.Group(self._handle).attrs.items()
+        }
+        return {key: v.decode(errors="replace") if isinstance(v, bytes) else v for key, v in plain.items()}
+
+    def _tree(self, key: str, depth: int, budget: Iterator[int]) -> Any:
+        # Hard links can make a group its own member, or a small file an enormous tree.
+        if depth > _MOST_DEPTH or next(budget, None) is None:
+            raise ValueError(f"the groups around {self._path + key!r} are nested or linked without end.")
+        handle = self._follow(self._handle, self._names[key], 0)
+        if isinstance(handle, self._h5py.h5d.DatasetID):
+            return self._column(self._path + key, handle)
+        if not isinstance(handle, self._h5py.h5g.GroupID):
+            return {}
+        group = Group(handle, f"{self._path}{key}/")
+        return {name: group._tree(name, depth + 1, budget) for name in group}
+
+    def _follow(self, group: Any, name: bytes, depth: int) -> Any:
+        """Open a member. Soft links are walked here, because HDF5 would follow one into another file."""
+        h5py = self._h5py
+        kind = group.links.get_info(name).type
+        if kind == h5py.h5l.TYPE_HARD:
+            return h5py.h5o.open(group, name)
+        if kind != h5py.h5l.TYPE_SOFT:
+            raise ValueError(
+                f"{self._path + name.decode(errors='replace')!r} is an external link, which is never "
+                "followed. Read the file that it points to, or copy the data in."
+            )
+        target = group.links.get_val(name)
+        steps = [step for step in target.split(b"/") if step not in (b"", b".")]
+        if depth > 3 or len(steps) > _MOST_DEPTH:
+            raise ValueError(f"the soft link {name.decode(errors='replace')!r} leads on without end.")
+        node = h5py.h5o.open(group, b"/") if target.startswith(b"/") else group
+        for step in steps:
+            node = self._follow(node, step, depth + 1)
+        return node
+
+    def _column(self, name: str, handle: Any) -> Column:
+        h5py = self._h5py
+        settings = handle.get_create_plist()
+        layout = settings.get_layout()
+        # Even the shape of a virtual dataset may be looked up in other files.
+        if layout == h5py.h5d.VIRTUAL or settings.get_external_count():
+            raise ValueError(f"{name!r} keeps its data in external files, which are never opened.")
+        shape, dtype = handle.shape, handle.dtype
+        if shape is None:
+            return Column(name, (), np.dtype(object), lambda start, stop: np.array(None))
+        size = math.prod(shape) * dtype.itemsize
+        chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else None
+        if size > _MOST_UNWRITTEN:
+            written = handle.get_num_chunks() * math.prod(chunks) * dtype.itemsize if chunks else 0
+            if size - (written or handle.get_storage_size()) > _MOST_UNWRITTEN:
+                raise ValueError(
+                    f"{name!r} declares {dtype}{list(shape)}, {size:,} bytes of memory, but the file does "
+                    "not hold them: it is damaged or was never finished."
+                )
+
+        def read(start: int, stop: int) -> np.ndarray:
+            if not shape or dtype.kind not in "biuf":
+                return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])
+            rows = np.empty((stop - start, *shape[1:]), dtype)
+            if rows.size:
+                space = handle.get_space()
+                space.select_hyperslab((start, *[0] * (len(shape) - 1)), rows.shape)
+                handle.read(h5py.h5s.create_simple(rows.shape), space, rows)
+            return rows
+
+        if chunks and shape[0]:
+            band = min(chunks[0], max(_MOST_BAND // max(size // shape[0], 1), 1))
+            return Column(name, shape, dtype, read_ahead(read, shape[0], band))
+        return Column(name, shape, dtype, read)

@@ -1,0 +1,97 @@
+"""npz files as trees of columns, unpacked a run of rows at a time and never unpickled."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from replaybank.datasets.columns import CHUNK_BYTES, Column, nest, read_ahead
+
+_MOST_INFLATION = 1040
+"""Deflate cannot shrink data by more."""
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Mapping[str, Any]]:
+    """Open a file for reading, and give its members."""
+    with ExitStack() as stack:
+        yield _Members(stack.enter_context(zipfile.ZipFile(path)), stack, path.stat().st_size)
+
+
+class _Members(Mapping[str, Any]):
+    """The arrays of an archive. Their names are known at once; a header is read when it is asked for."""
+
+    def __init__(self, archive: zipfile.ZipFile, stack: ExitStack, size: int) -> None:
+        self._archive, self._stack, self._size = archive, stack, size
+        arrays = (entry for entry in archive.infolist() if entry.filename.endswith(".npy"))
+        self._tree = nest({entry.filename.removesuffix(".npy"): entry for entry in arrays})
+        self._opened: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tree)
+
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tree
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._opened:
+            self._opened[key] = self._open(self._tree[key])
+        return self._opened[key]
+
+    def _open(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: self._open(child) for key, child in node.items()}
+        name = node.filename.removesuffix(".npy")
+        inflation = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_INFLATION}.get(node.compress_type)
+        if inflation and node.file_size > self._size * inflation:
+            raise ValueError(f"{name!r} declares {node.file_size:,} bytes, more than the file can hold.")
+        return _column(name, self._stack.enter_context(self._archive.open(node)), node.file_size)
+
+
+def _column(name: str, stream: IO[bytes], size: int) -> Column:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ValueError(f"{name!r} is pickled, and a pickle is never loaded. Save it as a plain array.")
+    origin, declared = stream.tell(), math.prod(shape) * dtype.itemsize
+    if min(shape, default=0) < 0 or declared != size - origin:
+        raise ValueError(
+            f"{name!r} declares {dtype}{list(shape)}, {declared:,} bytes of memory, "
+            f"but holds {size - origin:,}."
+        )
+
+    def take(offset: int, shape: tuple[int, ...]) -> np.ndarray:
+        if stream.tell() > origin + offset:
+            stream.seek(0)
+        # Skipping by reading keeps the archive's checksum running.
+        while gap := origin + offset - stream.tell():
+            if not stream.read(min(gap, CHUNK_BYTES)):
+                raise EOFError(f"{name!r} ends early")
+        array = np.empty(shape, dtype)
+        into = memoryview(array.reshape(-1).view(np.uint8))
+        for at in range(0, len(into), CHUNK_BYTES):
+            into[at : at + CHUNK_BYTES] = stream.read(min(CHUNK_BYTES, len(into) - at))
+        return array
+
+    if not shape:
+        return Column(name, shape, dtype, lambda start, stop: take(0, ()))
+    if by_columns:
+        # No row of an array in Fortran's order is whole before its end, so it is read at once.
+        whole = read_ahead(lambda start, stop: take(0, shape[::-1]).T[start:], shape[0], max(shape[0], 1))
+        return Column(name, shape, dtype, whole)
+    row_bytes = declared // max(shape[0], 1)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        # The checksum is tested at a member's end, so a last row is read even if it will be dropped.
+        stop += stop == shape[0] - 1
+        return take(start * row_bytes, (stop - start, *shape[1:]))
+
+    return Column(name, shape, dtype, read_ahead(read, shape[0], 1))

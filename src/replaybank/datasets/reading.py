@@ -1,0 +1,53 @@
+"""`read`: from any source to a `Dataset`."""
+
+import dataclasses
+from typing import Any
+
+from replaybank.datasets.catalog import Catalog
+from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.detect import recognise
+from replaybank.datasets.options import OPTION_NAMES, Options
+from replaybank.datasets.table import Progress
+
+
+def read(
+    source: Any, format: str | None = None, *, progress: Progress | None = None, **options: Any
+) -> Dataset:
+    """Recognise an offline dataset and index its episodes. Only headers and flags are read now.
+
+    Args:
+        source: A file or folder; a mapping of arrays with D4RL's keys; a host `ReplayBuffer`; a JAX
+            `(buffer, state)`; or a `Dataset`, to read its source again with more options.
+        format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"` or `"d3rlpy"`. By default the
+            content decides.
+        progress: Called as `progress(done, total)`.
+        **options: By default flags mean what the format says, and nothing is mended.
+
+            - `extras`: True for all other per-step arrays, False for none, or a list of names.
+            - `omit`: Paths of fields to leave out, such as `"obs/image"`.
+            - `time_limit`: An episode's step of this number is a truncation, whatever its flags say.
+            - `terminals`: `"truncate"` reads terminations as truncations, `"ignore"` as no flag.
+            - `flag_runs`: Of consecutive terminations, `"last"` counts only the last, and `"first"`
+              drops the rows after the first.
+            - `inner_flags`: `"split"` ends an episode at a flag that lies inside the file's own episode.
+            - `resets`: `"truncate"` ends an episode at each unflagged reset that `report` finds.
+            - `nonfinite`: `"drop"` leaves out steps with a NaN or an infinite value.
+            - `split`: robomimic only: the name of a list under `mask`, such as `"train"`.
+            - `obs_key`: robomimic and npz only: the member that is the observation.
+
+    Raises:
+        ValueError: The source is missing, unknown, damaged or holds no steps. The message names it.
+    """
+    if unknown := [name for name in options if name not in OPTION_NAMES]:
+        raise TypeError(f"read: expected options among {', '.join(OPTION_NAMES)}, got {unknown[0]!r}.")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress: expected a function of (done, total), got {progress!r}.")
+    if format is not None:
+        options["format"] = format
+    if isinstance(source, Dataset):
+        if not options:
+            return source
+        source, settings = source._source, dataclasses.replace(source._catalog.options, **options)
+    else:
+        settings = Options(**options)
+    return Dataset(source, Catalog(*recognise(source, settings), settings, progress), progress)
