@@ -221,7 +221,8 @@ def _member(name: str, value: Any) -> Any:
     if isinstance(value, tuple) and not all(map(np.isscalar, value)):
         children = [_member(f"{name}/{i}", child) for i, child in enumerate(value)]
         return value._make(children) if hasattr(value, "_make") else tuple(children)
-    if isinstance(value, getattr(sys.modules.get("h5py"), "Dataset", ())) and value.shape:
+    h5py = sys.modules.get("h5py")
+    if h5py is not None and isinstance(value, h5py.Dataset) and value.shape:
         return Column(name, value.shape, value.dtype, lambda start, stop: value[start:stop])
     try:
         return in_memory(name, to_numpy(name, value))

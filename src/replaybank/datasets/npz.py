@@ -76,7 +76,7 @@ def _column(name: str, stream: IO[bytes], size: int) -> Column:
             if not stream.read(min(gap, CHUNK_BYTES)):
                 raise EOFError(f"{name!r} ends early")
         array = np.empty(shape, dtype)
-        into = memoryview(array.reshape(-1).view(np.uint8))
+        into = array.reshape(-1).view(np.uint8).data
         for at in range(0, len(into), CHUNK_BYTES):
             into[at : at + CHUNK_BYTES] = stream.read(min(CHUNK_BYTES, len(into) - at))
         return array

@@ -93,6 +93,11 @@ def _spaces(metadata: dict[str, Any], episodes: int) -> tuple[Space, Space]:
     declared = metadata.get("total_episodes")
     if isinstance(declared, int) and declared > episodes:
         raise ValueError(f"declares {declared} episodes, but holds {episodes}: it is incomplete.")
+    return declared_spaces(metadata)
+
+
+def declared_spaces(metadata: dict[str, Any]) -> tuple[Space, Space]:
+    """The spaces of observations and of actions."""
 
     def space(name: str) -> Space:
         found = metadata.get(f"{name}_space") or {}
@@ -135,7 +140,7 @@ def _decoded(member: Any, space: Space) -> Tree:
         return (
             column if column.numeric else Column(column.name, column.shape, np.dtype(np.uint8), column.read)
         )
-    shape = _shape(space)
+    shape = space_shape(space)
     # `jpeg_encoding` is missing from older data, whose pixels are raw, so the stored form decides.
     maybe_image = shape is None or len(shape) > 1
     if not column.numeric or (maybe_image and column.dtype == np.uint8 and len(column.shape) == 2):
@@ -153,7 +158,8 @@ def _fit(column: Column, shape: tuple[int, ...]) -> Column:
     return column.reshaped(shape) if np.prod(shape) == np.prod(column.shape[1:]) else column
 
 
-def _shape(space: Space) -> tuple[int, ...] | None:
+def space_shape(space: Space) -> tuple[int, ...] | None:
+    """The shape of a space's values, or None if they are no single array."""
     match space.get("type"):
         case "Box":
             return tuple(map(int, space["shape"]))

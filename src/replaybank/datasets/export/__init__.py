@@ -1,0 +1,1 @@
+"""Writing any source in a published layout."""

@@ -1,0 +1,79 @@
+"""Outputs that appear whole or not at all, and arrays as HDF5 can hold them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.records import Tree
+from replaybank.datasets.columns import flatten
+
+
+class OutputExists(FileExistsError, ValueError):
+    """Something is at an output's path already."""
+
+
+def output_path(path: Any) -> Path:
+    """Check the `path` argument of an export."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path: expected a path, got a {type(path).__name__}.")
+    return Path(path).expanduser().resolve()
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    """Refuse a path that is taken, unless `overwrite` allows it."""
+    if os.path.lexists(path) and not overwrite:
+        raise OutputExists(f"{path}: exists already. Choose another path, or pass overwrite=True.")
+
+
+@contextmanager
+def staged(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Give a path at which to make a file or folder. If all goes well, it is then moved to `path`."""
+    missing = [parent for parent in path.parents if not parent.exists()]
+    # Staged beside the nearest folder that exists, so that a failure leaves no empty folders either.
+    beside = (missing[-1] if missing else path).parent
+    stage = Path(tempfile.mkdtemp(prefix=".replaybank-", suffix=".partial", dir=beside))
+    new, old = stage / "new", stage / "old"
+    try:
+        yield new
+        for file in new.iterdir() if new.is_dir() else [new]:
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        refuse_existing(path, overwrite)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if new.is_dir() and path.exists():
+            path.rename(old)
+        new.replace(path)
+    finally:
+        if os.path.lexists(old) and not path.exists():
+            old.rename(path)
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """HDF5 has no bfloat16 or float8, and float32 holds their values exactly."""
+    return np.dtype(np.float32) if dtype.type.__module__ == "ml_dtypes" else dtype
+
+
+def check_keys(tree: Tree, path: str) -> None:
+    """Refuse dict keys that HDF5 would read as paths."""
+    if isinstance(tree, Mapping):
+        for key, child in tree.items():
+            if "/" in str(key) or str(key) in ("", "."):
+                raise ValueError(f"{path}: expected keys that can name HDF5 groups, got {key!r}. Rename it.")
+            check_keys(child, f"{path}/{key}")
+    elif isinstance(tree, tuple | list):
+        for child in tree:
+            check_keys(child, path)
+
+
+def as_infos(extras: Tree) -> dict[str, Any]:
+    """The leaves of `extras` by their paths under `infos`, where both layouts keep such arrays."""
+    leaves = flatten(extras)
+    infos = {f"infos/{path.removeprefix('infos/') or 'extras'}": leaf for path, leaf in leaves.items()}
+    return infos if len(infos) == len(leaves) else {f"infos/{path}": leaf for path, leaf in leaves.items()}
