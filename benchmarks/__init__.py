@@ -1,0 +1,1 @@
+"""replaybank against its peers, side by side in one process. Run `python -m benchmarks`."""

@@ -1,0 +1,162 @@
+"""Adding and sampling on the host."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+import replaybank as rb
+from benchmarks import data
+from benchmarks.data import BATCH, FULL, LENGTH, MANY_LEAVES, OBS, TENTH, WINDOWS
+from benchmarks.harness import Contender, Row, Run
+from replaybank.core.options import BOUNDARIES
+
+SMALL = 4096
+
+
+def sample(
+    run: Run,
+    size: int = FULL,
+    batch: int = BATCH,
+    envs: int | None = None,
+    obs: int | Mapping[str, int] = OBS,
+    items: bool = False,
+) -> list[Contender]:
+    from benchmarks.libraries import cpprb, ours, plain_numpy, rlox, sb3, torchrl
+
+    steps = data.episodes(run.size(size), envs, obs)
+    # rlox has no dict observations.
+    others = [rlox] * isinstance(obs, int) + [cpprb, sb3, torchrl, plain_numpy]
+    return [
+        (ours.sample_items if items else ours.sample)(steps, batch),
+        *(library.sample(steps, batch) for library in others),
+        plain_numpy.transition_floor(steps, batch),
+    ]
+
+
+def sample_n_step(run: Run, size: int = FULL) -> list[Contender]:
+    from benchmarks.libraries import ours, plain_numpy, sb3
+
+    steps = data.episodes(run.size(size))
+    return [
+        ours.sample(steps, BATCH, n_step=3),
+        sb3.sample_n_step(steps, BATCH, n_step=3),
+        plain_numpy.transition_floor(steps, BATCH),
+    ]
+
+
+def add(
+    run: Run,
+    size: int = FULL,
+    envs: int | None = None,
+    obs: int | Mapping[str, int] = OBS,
+    against: str | None = None,
+) -> list[Contender]:
+    """Add to a full buffer. With `against`, only that peer is counted."""
+    from benchmarks.libraries import cpprb, ours, plain_numpy, rlox, sb3, torchrl
+
+    steps, tape = data.episodes(run.size(size), envs, obs), data.tape(envs, obs)
+    libraries = [rlox] * isinstance(obs, int) + [cpprb, sb3, torchrl, plain_numpy]
+    others = [library.add(steps, tape) for library in libraries]
+    return [
+        ours.add(steps, tape),
+        *(peer if against in (None, peer.name) else peer.shown() for peer in others),
+    ]
+
+
+def _window_floor(steps: rb.Step) -> Contender:
+    from benchmarks.libraries import plain_numpy
+
+    return plain_numpy.floor(
+        data.nbytes(data.row(data.example(steps))), WINDOWS * LENGTH, data.nbytes(data.row(steps))
+    )
+
+
+def windows(run: Run) -> list[Contender]:
+    from benchmarks.libraries import ours, torchrl
+
+    steps, tape = data.episodes(run.size(FULL)), data.tape()
+    return [
+        ours.add_and_windows(steps, tape, "within"),
+        torchrl.add_and_windows(steps, tape),
+        _window_floor(steps),
+    ]
+
+
+def boundaries(run: Run, kind: str) -> list[Contender]:
+    from benchmarks.libraries import ours
+
+    steps, fewer, tape = data.episodes(run.size(FULL)), data.episodes(run.size(TENTH)), data.tape()
+    return [
+        ours.add_and_windows(steps, tape, kind),
+        ours.add_and_windows(fewer, tape, kind).shown("replaybank, a tenth the size"),
+        _window_floor(steps),
+    ]
+
+
+def prioritized(run: Run) -> list[Contender]:
+    from benchmarks.libraries import cpprb, ours, plain_numpy, rlox
+
+    steps = data.episodes(run.size(FULL))
+    initial, updates = data.priorities(steps.reward.shape), data.priorities((64, BATCH))
+    return [
+        *(library.prioritized(steps, initial, updates) for library in (ours, cpprb, rlox)),
+        plain_numpy.transition_floor(steps, BATCH),
+    ]
+
+
+def hindsight(run: Run) -> list[Contender]:
+    from benchmarks.libraries import ours, plain_numpy, sb3
+
+    steps = data.episodes(run.size(FULL), 64, data.GOAL_LEAVES)
+    return [
+        ours.sample(steps, BATCH, hindsight=rb.Hindsight(data.goal_reward)),
+        sb3.sample_hindsight(steps),
+        plain_numpy.transition_floor(steps, BATCH),
+    ]
+
+
+def gae(run: Run) -> list[Contender]:
+    from benchmarks.libraries import rlox
+
+    rollout = data.Rollout.make(128, 64)
+    call = partial(rb.gae, *rollout.arguments(), gamma=data.GAMMA, gae_lambda=data.GAE_LAMBDA)
+    return [
+        Contender("replaybank", call, "ours", check=rollout.check),
+        rlox.gae(rollout, np.float32),
+        rlox.gae(rollout, np.float64),
+    ]
+
+
+def both_sizes(name: str, build: partial, speedup: float) -> list[Row]:
+    """A row with its target at 2**20 steps, and the same at a tenth of that."""
+    return [
+        Row(name, build, speedup=speedup),
+        Row(f"{name}, 1/10 size", partial(build, size=TENTH), seconds=2),
+    ]
+
+
+extra = partial(Row, group="extra", speedup=1)
+
+ROWS = [
+    *both_sizes("Host: sample items", partial(sample, items=True), 2),
+    *both_sizes("Host: sample 1-step transitions", partial(sample), 1.5),
+    *both_sizes("Host: sample 3-step transitions", partial(sample_n_step), 8),
+    *both_sizes("Host: add one step", partial(add, against="SB3"), 1),
+    *both_sizes("Host: add 64 envs", partial(add, envs=64, against="cpprb"), 2),
+    Row("Host: add + 16 'within' windows of 64", windows, speedup=5),
+    *(
+        Row(f"Host: boundaries='{kind}' at both sizes", partial(boundaries, kind=kind), seconds=1.5)
+        for kind in BOUNDARIES
+    ),
+    Row("Host: prioritized sample + update", prioritized, speedup=5),
+    Row("Host: hindsight sample", hindsight, speedup=10),
+    Row("Host: GAE, 128 x 64", gae, speedup=2),
+    extra("Host: sample from 4,096 steps", partial(sample, size=SMALL)),
+    extra("Host: sample a batch of 32", partial(sample, batch=32)),
+    extra("Host: sample a batch of 4,096", partial(sample, batch=4096)),
+    extra("Host: sample 16-leaf observations, 1/10 size", partial(sample, size=TENTH, obs=MANY_LEAVES)),
+    extra("Host: add one 16-leaf step, 1/10 size", partial(add, size=TENTH, obs=MANY_LEAVES)),
+    extra("Host: sample from 1,024 envs", partial(sample, envs=1024)),
+    extra("Host: add 1,024 envs", partial(add, envs=1024)),
+]

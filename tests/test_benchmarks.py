@@ -1,0 +1,114 @@
+"""The benchmark harness, on made-up rows and a made-up clock."""
+
+import itertools
+import json
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks import data, harness
+from benchmarks.__main__ import main
+from benchmarks.harness import Contender, Figure, Row, run_row
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that moves only when a contender spends time."""
+    clock = SimpleNamespace(now=0.0, log=[])
+
+    def spending(seconds, name=None):
+        def call():
+            clock.now += seconds
+            clock.log.append(name)
+
+        return call
+
+    clock.spending = spending
+    monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+def fixed(name, ours, peer, **options):
+    return Row(name, lambda run: [Figure("us", [ours], "ours"), Figure("them", [peer])], **options)
+
+
+@pytest.mark.parametrize(("speedup", "holds"), [(2.9, True), (3.1, False), (None, None)])
+def test_ratio_is_to_the_fastest_counted_peer_per_unit_of_work(clock, speedup, holds):
+    contenders = [
+        Contender("us", clock.spending(0.004), "ours", repeats=4),
+        Contender("slow", clock.spending(0.005)),
+        Contender("fast", clock.spending(0.003), before=clock.spending(0.1)),
+        Contender("faster", clock.spending(0.002)).shown(),
+        Contender("copy", clock.spending(0.0005), "floor"),
+    ]
+    result = run_row(Row("row", lambda run: contenders, speedup=speedup))
+    assert [figure.median for figure in result.figures] == pytest.approx([0.001, 0.005, 0.003, 0.002, 0.0005])
+    assert (result.ratio, result.holds) == (pytest.approx(3), holds)
+
+
+def test_slow_contenders_take_turns_and_their_first_call_is_not_timed(clock):
+    costs = itertools.chain([100], itertools.repeat(2))
+    contenders = [
+        Contender("us", lambda: clock.spending(next(costs), "us")(), "ours"),
+        Contender("them", clock.spending(3, "them")),
+    ]
+    result = run_row(Row("row", lambda run: contenders, min_rounds=4))
+    assert [figure.values for figure in result.figures] == [[2] * 4, [3] * 4]
+    assert [set(clock.log[-8:][i : i + 2]) for i in (0, 2, 4, 6)] == [{"us", "them"}] * 4
+
+
+def test_wrong_result_fails_the_row_and_what_it_built_is_freed():
+    made = {}
+
+    def build(run):
+        array = np.ones((3, 2))
+        made.update(array=weakref.ref(array), folder=run.folder())
+        return [
+            Contender(
+                "us", lambda: {"x": array}, "ours", check=lambda got: data.expect(got, {"x": array[0]}, 4)
+            )
+        ]
+
+    assert "x: expected shape (4, 2), got (3, 2)" in run_row(Row("row", build)).error
+    assert made["array"]() is None
+    assert not made["folder"].exists()
+
+
+def test_failed_row_gives_a_nonzero_exit_and_the_rest_are_reported(tmp_path):
+    rows = [Row("broken", lambda run: 1 / 0), fixed("bytes", 8000, 40000, unit="B", at_most=7600)]
+    assert main(["--out", str(tmp_path)], rows) == 1
+    broken, size = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert "ZeroDivisionError" in broken["error"]
+    assert (size["ratio"], size["holds"]) == (5, False)
+    assert "| 5.00x | at most 7,600 B | NO |" in (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_chosen_rows_are_built_and_a_miss_fails_only_when_strict(tmp_path):
+    missed = Row("Missed", lambda run: [Figure("us", [2], "ours")], at_most=1)
+    rows = [missed, Row("broken", lambda run: 1 / 0), Row("missed too", lambda run: 1 / 0, group="extra")]
+    arguments = ["--out", str(tmp_path), "--only", "absent", "missed", "--group", "main"]
+    assert main(arguments, rows) == 0
+    assert main([*arguments, "--strict"], rows) == 1
+
+
+def test_listing_the_rows_loads_no_peer():
+    script = (
+        "import sys; from benchmarks.__main__ import main; main(['--list']);"
+        "assert not {'jax', 'torch', 'cpprb', 'rlox', 'ale_py'} & set(sys.modules)"
+    )
+    listed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True)
+    assert "Host: sample items" in listed
+
+
+def test_made_up_steps_chain_within_episodes_and_can_be_looped():
+    steps = data.episodes(6000, envs=3)
+    chained = (steps.next_obs[:-1] == steps.obs[1:]).all(axis=-1)
+    np.testing.assert_array_equal(chained, ~data.done(steps)[:-1])
+    assert data.done(steps)[-1].all()
+    assert 200 <= np.diff(np.flatnonzero(data.done(steps)[:-1, 0])).min() < 500
