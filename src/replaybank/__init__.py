@@ -1,3 +1,26 @@
+"""Stores reinforcement-learning experience and serves it back for training.
+
+This module has the NumPy buffers. `replaybank.jax` has the same ones as pure functions.
+"""
+
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows
+from replaybank.host.items import ItemBuffer
+from replaybank.host.replay import ReplayBuffer
+from replaybank.host.sequences import SequenceBuffer
+
+__all__ = [
+    "Batch",
+    "Hindsight",
+    "ItemBuffer",
+    "NotEnoughData",
+    "Prioritized",
+    "Recent",
+    "ReplayBuffer",
+    "SequenceBuffer",
+    "Step",
+    "Transitions",
+    "Uniform",
+    "Windows",
+]

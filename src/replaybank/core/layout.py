@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import optree
@@ -58,13 +58,10 @@ class Layout:
     def join(self, leaves: Any) -> Tree:
         return self.structure.unflatten(leaves)
 
-    def with_fields(self, fields: Any) -> Self:
-        return replace(self, fields=tuple(fields))
-
     def __reduce__(self) -> tuple[Any, ...]:
         # A structure names registered node types, which a new process has yet to meet. A tree does not.
-        state = {**vars(self), "structure": self.join(range(len(self.fields)))}
-        return _rebuild, (type(self), state)
+        state = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return _rebuild, (type(self), {**state, "structure": self.join(field.path for field in self.fields)})
 
 
 def _rebuild(cls: type[Layout], state: dict[str, Any]) -> Layout:

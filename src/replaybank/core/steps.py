@@ -105,6 +105,15 @@ class StepLayout(Layout):
         """The numbers of the fields that are stored as they come: action, reward and extras."""
         return [*self.at.reward, *self.at.action, *self.at.extras]
 
+    def split_extras(self, values: Any) -> dict[int, Any]:
+        """Like `split_partial`, for new values of `extras`."""
+        if not self.at.extras:
+            raise ValueError(
+                "values: expected steps with extras, the only part that can be updated, got none."
+            )
+        given = self.parts.extras.split_partial(values, "values")
+        return {self.at.extras[number]: leaf for number, leaf in given.items()}
+
 
 def _numbers(layout: Layout) -> Step:
     ranges, start = [], 0

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from replaybank.host.kernels import draw as draw
     from replaybank.host.kernels import episodes as episodes
     from replaybank.host.kernels import read as read
+    from replaybank.host.kernels import ring as ring
     from replaybank.host.kernels import stacks as stacks
     from replaybank.host.kernels import tree as tree
     from replaybank.host.kernels import write as write

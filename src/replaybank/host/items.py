@@ -1,0 +1,79 @@
+"""Independent items."""
+
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.ids import to_words
+from replaybank.core.layout import Layout
+from replaybank.core.options import Sampler
+from replaybank.core.records import Array, Batch, Tree
+from replaybank.host.buffer import Buffer
+from replaybank.host.store import Store
+from replaybank.host.views import PRESENT, WEIGHT
+
+
+def _columns(store: Store) -> Tree:
+    return store.tree(), WEIGHT, PRESENT
+
+
+class ItemBuffer(Buffer[Store]):
+    """Stores independent items of any structure, and drops the oldest first.
+
+    Args:
+        capacity: How many items to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        example: One item, which fixes shapes and dtypes. The default is the first one added.
+        seed: For the buffer's own generator.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        example: Tree = None,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed)
+
+    def _new_store(self, tree: Tree, axes: int, hint: str) -> Store:
+        return Store(self._config, Layout.infer("item", tree, axes, hint))
+
+    def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:
+        """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+        self._add(item, mask, priority)
+
+    def extend(self, items: Tree, mask: Array = None, *, priority: Array = None) -> None:
+        """Like `add`, with one more leading axis on every argument."""
+        self._extend(items, mask, priority)
+
+    def can_sample(self) -> bool:
+        """Whether the buffer holds `min_size` items, and one that can be drawn."""
+        return self._can_sample(None, "cross")
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw items independently. `beta` overrides that of `Prioritized`.
+
+        Raises:
+            NotEnoughData: There is nothing to draw.
+        """
+        beta = self._beta(beta)
+        with self._lock:
+            return self._read(self._draw(batch_size), beta)
+
+    def get(self, ids: Array, *, beta: float | None = None) -> Batch:
+        """Like `sample`, for the given ids. A stale id gives `mask` False."""
+        beta = self._beta(beta)
+        with self._lock:
+            return self._read(self._opened().check_ids(ids), beta)
+
+    def _read(self, ids: np.ndarray, beta: float | None) -> Batch:
+        store = self._opened()
+        data, weight, mask = store.view(_columns).read(store, ids)
+        return Batch(data, to_words(ids), weight if beta is None else self._weights(ids, beta), mask)

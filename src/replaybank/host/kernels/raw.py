@@ -1,0 +1,124 @@
+"""Unaligned access to contiguous arrays and bytes objects, by byte offset.
+
+With NUMBA_BOUNDSCHECK=1 these check their offsets, as Numba does for ordinary indexing.
+"""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_POINTER = _BYTE.as_pointer()
+
+
+def _address(context: Any, builder: Any, kind: Any, value: Any, offset: Any, size: Any = None) -> Any:
+    array = context.make_array(kind)(context, builder, value)
+    if size is not None and numba.config.BOUNDSCHECK:
+        end = builder.add(offset, size)
+        outside = builder.or_(
+            builder.icmp_signed("<", builder.or_(offset, size), _LONG(0)),
+            builder.icmp_signed(">", end, builder.mul(array.nitems, array.itemsize)),
+        )
+        with cgutils.if_unlikely(builder, outside):
+            context.call_conv.return_user_exc(builder, IndexError, ("byte range is out of bounds",))
+    return builder.gep(builder.bitcast(array.data, _POINTER), [offset])
+
+
+def _accessors(scalar: Any) -> tuple[Any, Any]:
+    def typed(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature.args[0], *args[:2], _LONG(scalar.bitwidth // 8))
+        return builder.bitcast(address, context.get_data_type(scalar).as_pointer())
+
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.load(typed(context, builder, signature, args), align=1)
+
+        return scalar(array, types.int64), emit
+
+    def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            builder.store(args[2], typed(context, builder, signature, args), align=1)
+
+        return types.void(array, types.int64, scalar), emit
+
+    return intrinsic(load), intrinsic(store)
+
+
+load_u8, store_u8 = _accessors(types.uint8)
+load_u16, store_u16 = _accessors(types.uint16)
+load_i32, store_i32 = _accessors(types.int32)
+load_f32, store_f32 = _accessors(types.float32)
+
+
+def _both(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+    one, other = (_address(context, builder, signature.args[i], *args[i : i + 2], args[4]) for i in (0, 2))
+    return one, other
+
+
+@intrinsic
+def copy(_: Any, target: Any, to: Any, source: Any, start: Any, size: Any) -> Any:
+    """Copy `size` bytes. The ranges must not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = _both(context, builder, signature, args)
+        size = args[4]
+
+        def move(offset: Any, count: Any) -> None:
+            cgutils.raw_memcpy(
+                builder, builder.gep(target, [offset]), builder.gep(source, [offset]), count, 1
+            )
+
+        # A call of memcpy costs more than a short copy. Two moves of a fixed width, one from each end,
+        # cover any size up to twice that width.
+        finished = builder.append_basic_block()
+        for width in (1, 2, 4, 8, 16, 32, 64):
+            with builder.if_then(builder.icmp_unsigned("<=", builder.sub(size, _LONG(width)), _LONG(width))):
+                move(_LONG(0), _LONG(width))
+                move(builder.sub(size, _LONG(width)), _LONG(width))
+                builder.branch(finished)
+        move(_LONG(0), size)
+        builder.branch(finished)
+        builder.position_at_end(finished)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def equal(_: Any, one: Any, at: Any, other: Any, start: Any, size: Any) -> Any:
+    """Compare `size` bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_INT, [_POINTER, _POINTER, _LONG])
+        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        difference = builder.call(memcmp, [*_both(context, builder, signature, args), args[4]])
+        return builder.icmp_signed("==", difference, _INT(0))
+
+    return types.boolean(one, types.int64, other, types.int64, types.int64), emit
+
+
+@intrinsic
+def zero(_: Any, target: Any, to: Any, size: Any) -> Any:
+    """Set `size` bytes to 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, _address(context, builder, signature.args[0], *args), args[2], 0)
+
+    return types.void(target, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for a cache line. Nothing is read, so any offset is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT, _INT, _INT])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [_POINTER], kind)
+        for_reading, keep_close, is_data = _INT(0), _INT(3), _INT(1)
+        address = _address(context, builder, signature.args[0], *args)
+        builder.call(function, [address, for_reading, keep_close, is_data])
+
+    return types.void(array, types.int64), emit

@@ -1,0 +1,183 @@
+"""Environment steps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hindsight import check_goals
+from replaybank.core.options import Boundaries, Hindsight, Sampler
+from replaybank.core.records import Array, Step, Transitions, Tree, Windows
+from replaybank.core.steps import StepLayout
+from replaybank.host.buffer import Buffer
+from replaybank.host.store import StepStore
+from replaybank.host.transitions import read_relabelled, read_transitions
+
+
+class ReplayBuffer(Buffer[StepStore]):
+    """Stores environment steps, each observation once, and serves transitions and windows.
+
+    A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
+
+    Args:
+        capacity: How many steps to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        frame_stack: Says that `stack_axis` of an observation is this many frames, oldest first. One frame a
+            step is then stored. A dict such as `{"pixels": 4}` says it by key.
+        stack_axis: An axis of one observation, or a dict of them by key.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
+        seed: For the buffer's own generator.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        example: Step | None = None,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(
+            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis), example, seed
+        )
+
+    @classmethod
+    def from_dataset(
+        cls,
+        source: Any,
+        capacity: int | None = None,
+        transform: Callable[[Step], Step] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
+
+        Args:
+            source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
+            capacity: At least the dataset's steps, which is the default.
+            transform: Maps each episode's `Step` before it is stored.
+            **options: For the constructor, or for `datasets.read`.
+        """
+        from replaybank.datasets.feed import Feed
+
+        num_envs = options.pop("num_envs", None)
+        feed = Feed(source, capacity, transform, num_envs, options)
+        buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
+        for steps, mask in feed.writes():
+            buffer.extend(steps, mask)
+        buffer.cut()
+        return buffer
+
+    def _new_store(self, tree: Tree, axes: int, hint: str) -> StepStore:
+        config = self._config
+        return StepStore(config, StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint))
+
+    def _updated(self, store: StepStore, values: Tree) -> dict[int, Any]:
+        return store.layout.split_extras(values)
+
+    def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
+        """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+        self._add(step, mask, priority)
+
+    def extend(self, steps: Step, mask: Array = None, *, priority: Array = None) -> None:
+        """Like `add`, with a leading time axis on every argument."""
+        self._extend(steps, mask, priority)
+
+    def cut(self, mask: Array = None) -> None:
+        """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
+        self._cut(mask)
+
+    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
+        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn."""
+        return self._can_sample(length, boundaries)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> Transitions:
+        """Draw transitions independently.
+
+        Args:
+            batch_size: How many.
+            gamma: The discount of one step.
+            n_step: The most steps in a sum. It stops early at an episode's end or the env's newest step.
+            hindsight: Relabels goals.
+            beta: Overrides that of `Prioritized`.
+
+        Raises:
+            NotEnoughData: There is nothing to draw.
+        """
+        gamma, n_step, beta = fraction("gamma", gamma), whole_number("n_step", n_step), self._beta(beta)
+        with self._lock:
+            if hindsight is None:
+                return self._read(self._draw(batch_size), gamma, n_step, beta)
+            return self._relabel(lambda: self._draw(batch_size), gamma, n_step, beta, hindsight)
+
+    def get(
+        self,
+        ids: Array,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> Transitions:
+        """Like `sample`, for the given ids. A stale id gives `mask` False."""
+        gamma, n_step, beta = fraction("gamma", gamma), whole_number("n_step", n_step), self._beta(beta)
+        with self._lock:
+            numbers = self._opened().check_ids(ids)
+            if hindsight is None:
+                return self._read(numbers, gamma, n_step, beta)
+            return self._relabel(lambda: numbers, gamma, n_step, beta, hindsight)
+
+    def sample_sequences(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows:
+        """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
+        return self._sample_windows(batch_size, length, boundaries, beta)
+
+    def get_sequences(
+        self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows:
+        """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
+        return self._get_windows(ids, length, boundaries, beta)
+
+    def _read(self, ids: np.ndarray, gamma: float, n_step: int, beta: float | None) -> Transitions:
+        batch = read_transitions(self._opened(), ids, gamma, n_step)
+        if beta is not None:
+            batch.weight = self._weights(ids, beta)
+        return batch
+
+    def _relabel(
+        self,
+        choose: Callable[[], np.ndarray],
+        gamma: float,
+        n_step: int,
+        beta: float | None,
+        hindsight: Hindsight,
+    ) -> Transitions:
+        store, before = self._opened(), self._generator.copy()
+        check_goals(hindsight, store.layout)
+        try:
+            ids = choose()
+            batch = read_relabelled(
+                store, self._generator, ids, gamma, min(n_step, self._config.slots), hindsight
+            )
+        except Exception:
+            self._generator = before  # A refused call changes nothing, not even the draws to come.
+            raise
+        if beta is not None:
+            batch.weight = self._weights(ids, beta)
+        return batch

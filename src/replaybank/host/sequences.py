@@ -1,0 +1,78 @@
+"""Rows in time order, read as windows."""
+
+from typing import Any
+
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.layout import Layout
+from replaybank.core.options import Boundaries, Sampler
+from replaybank.core.records import Array, Tree, Windows
+from replaybank.host.buffer import Buffer
+from replaybank.host.store import Store
+
+
+class SequenceBuffer(Buffer[Store]):
+    """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
+
+    Args:
+        capacity: How many rows to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
+        example: One row, which fixes shapes and dtypes. The default is the first one added.
+        seed: For the buffer's own generator.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        example: Tree = None,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed)
+
+    def _new_store(self, tree: Tree, axes: int, hint: str) -> Store:
+        return Store(self._config, Layout.infer("row", tree, axes, hint), episodic=True)
+
+    def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+        """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
+        self._add(row, mask, priority, done)
+
+    def extend(self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+        """Like `add`, with a leading time axis on every argument."""
+        self._extend(rows, mask, priority, done)
+
+    def cut(self, mask: Array = None) -> None:
+        """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
+        self._cut(mask)
+
+    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
+        """Whether the buffer holds `min_size` rows, and such a window can be drawn."""
+        return self._can_sample(length, boundaries)
+
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows:
+        """Draw windows independently.
+
+        Args:
+            batch_size: How many windows.
+            length: The rows in each.
+            boundaries: `"cross"` may span episodes. `"within"` never does. `"pad"` starts anywhere, and
+                pads after the episode's end or the newest row. `"align_end"` draws as `"cross"`, and moves
+                the window to hold as much as it can of the first episode that ends in it.
+            beta: Overrides that of `Prioritized`.
+
+        Raises:
+            NotEnoughData: There is no such window.
+        """
+        return self._sample_windows(batch_size, length, boundaries, beta)
+
+    def get(
+        self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows:
+        """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
+        return self._get_windows(ids, length, boundaries, beta)
