@@ -119,7 +119,7 @@ class Stepper:
             mask = ~(self._ended & restarted)
             self._ended = ended
         elif self.autoreset_mode is AutoresetMode.SAME_STEP:
-            for index in np.flatnonzero(ended & restarted):
+            for index in np.flatnonzero(ended & restarted).tolist():
                 self._put_final(next_obs, info, index)
         elif ended.any():
             obs, info = self._reset_ended(obs, info, ended)
@@ -175,7 +175,7 @@ class Stepper:
             return True
         start = [
             _entry(info, "frame_number", index) - _entry(info, "episode_frame_number", index)
-            for index in range(self._envs[0])
+            for index in range(self.env.num_envs)
         ]
         previous, self._game_start = self._game_start, np.array(start)
         return self._game_start != previous
