@@ -6,8 +6,12 @@ This module has the NumPy buffers. `replaybank.jax` has the same ones as pure fu
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows
+from replaybank.core.rollout import Rollout
+from replaybank.host.advantages import gae, vtrace
 from replaybank.host.items import ItemBuffer
+from replaybank.host.minibatches import minibatches
 from replaybank.host.replay import ReplayBuffer
+from replaybank.host.rollout import RolloutBuffer
 from replaybank.host.sequences import SequenceBuffer
 
 __all__ = [
@@ -18,9 +22,14 @@ __all__ = [
     "Prioritized",
     "Recent",
     "ReplayBuffer",
+    "Rollout",
+    "RolloutBuffer",
     "SequenceBuffer",
     "Step",
     "Transitions",
     "Uniform",
     "Windows",
+    "gae",
+    "minibatches",
+    "vtrace",
 ]

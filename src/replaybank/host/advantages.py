@@ -1,0 +1,104 @@
+"""Advantages and value targets of NumPy trajectories."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.advantages import ceiling, checked_series
+from replaybank.core.arguments import fraction
+from replaybank.core.leaves import conform
+from replaybank.core.records import Array
+from replaybank.host import kernels
+
+_WIDEST = np.dtype(np.float64)
+
+
+def gae(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    truncated: Array = None,
+    *,
+    gamma: float,
+    gae_lambda: float,
+    mask: Array = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compute generalised advantage estimates. Every array is `[time, ...]`, all of one shape.
+
+    Args:
+        reward: The reward of each step.
+        value: The value of its `obs`.
+        next_value: The value of its `next_obs`: at a truncation, that of the final observation.
+        terminated: Stops the bootstrap and the trace.
+        truncated: Stops only the trace.
+        gamma: The discount, in 0..1.
+        gae_lambda: The decay of the trace, in 0..1.
+        mask: False on rows to skip. They get 0, and the trace passes over them.
+
+    Returns:
+        `advantage` and `returns = advantage + value`: float64 if any input is, else float32.
+    """
+    gamma, gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
+    arrays = checked_series(conform, _WIDEST, (reward, value, next_value), terminated, truncated, mask)
+    return _run(kernels.advantages.gae, arrays, gamma, gae_lambda)
+
+
+def vtrace(
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    log_ratio: Array,
+    terminated: Array,
+    truncated: Array = None,
+    *,
+    gamma: float,
+    vtrace_lambda: float = 1.0,
+    clip_rho: float = 1.0,
+    clip_c: float = 1.0,
+    clip_pg_rho: float = 1.0,
+    mask: Array = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compute V-trace advantages and value targets for off-policy steps. Other arguments are as in `gae`.
+
+    Args:
+        log_ratio: The log-probability of the action under the learner's policy, less that under the actor's.
+        vtrace_lambda: The decay of the trace, in 0..1.
+        clip_rho: The bound on the ratio that weighs a step's own error. `math.inf` for none.
+        clip_c: The bound on the ratio that weighs the trace.
+        clip_pg_rho: The bound on the ratio that weighs the advantage.
+
+    Returns:
+        `advantage`, for the policy gradient and already weighted, and `returns`, the targets for `value`.
+    """
+    constants = [
+        fraction("gamma", gamma),
+        fraction("vtrace_lambda", vtrace_lambda),
+        ceiling("clip_rho", clip_rho),
+        ceiling("clip_c", clip_c),
+        ceiling("clip_pg_rho", clip_pg_rho),
+    ]
+    numbers = (reward, value, next_value, log_ratio)
+    arrays = checked_series(conform, _WIDEST, numbers, terminated, truncated, mask)
+    with np.errstate(over="ignore"):
+        arrays[3] = np.exp(arrays[3])
+    return _run(kernels.advantages.vtrace, arrays, np.array(constants, arrays[0].dtype))
+
+
+def _run(kernel: Callable[..., None], arrays: list[Array], *constants: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Call a kernel on arrays that end with `terminated`, `truncated` and `mask`."""
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    if arrays[-2] is None:
+        # The kernels only ask whether either flag is set.
+        arrays[-2] = arrays[-3]
+    arrays = [None if array is None else np.ascontiguousarray(array) for array in arrays]
+    advantage, returns = np.empty(shape, dtype), np.empty(shape, dtype)
+    outputs = [advantage, returns]
+    if len(shape) != 2:
+        shape = (shape[0], math.prod(shape[1:]))
+        arrays = [None if array is None else array.reshape(shape) for array in arrays]
+        outputs = [array.reshape(shape) for array in outputs]
+    kernel(*arrays, *constants, np.zeros(shape[1], dtype), *outputs)
+    return advantage, returns

@@ -1,0 +1,193 @@
+"""On-policy steps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import optree
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.config import Config
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.ids import NULL
+from replaybank.core.leaves import MASK, conform, to_numpy
+from replaybank.core.records import NAMESPACE, Array, Step, Tree
+from replaybank.core.rollout import Rollout
+from replaybank.core.steps import StepLayout
+from replaybank.host import format as fmt
+from replaybank.host.advantages import gae
+from replaybank.host.store import StepStore
+from replaybank.host.views import DONE, FIRST
+
+
+class RolloutBuffer:
+    """Collects a rollout, each observation once, and hands it over with its advantages.
+
+    A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
+    Episodes run on from one rollout into the next.
+
+    Args:
+        num_steps: How many calls of `add` fill the buffer.
+        num_envs: If given, writes have a leading env axis.
+        frame_stack: As for `ReplayBuffer`.
+        stack_axis: As for `ReplayBuffer`.
+        example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
+    """
+
+    def __init__(
+        self,
+        num_steps: int,
+        num_envs: int | None = None,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        *,
+        example: Step | None = None,
+    ) -> None:
+        envs = 1 if num_envs is None else whole_number("num_envs", num_envs)
+        capacity = whole_number("num_steps", num_steps) * envs
+        self._config = Config(capacity, num_envs, frame_stack=frame_stack, stack_axis=stack_axis)
+        self._store = None if example is None else self._new_store(example, 0, "")
+        # One entry for each call of `add`. The store skips masked steps, so it cannot tell their rows.
+        self._masks: list[np.ndarray] = []
+        self._values: list[np.ndarray] = []
+
+    @property
+    def num_steps(self) -> int:
+        """How many calls of `add` fill the buffer."""
+        return self._config.slots
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of a write's env axis, or None if it has none."""
+        return self._config.num_envs
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of memory held. 0 until the layout is known."""
+        if self._store is None:
+            return 0
+        return self._store.nbytes + sum(row.nbytes for row in self._masks + self._values)
+
+    def __len__(self) -> int:
+        """The number of real steps in this rollout so far, over all envs."""
+        return int(np.count_nonzero(self._masks))
+
+    def __repr__(self) -> str:
+        return f"RolloutBuffer(num_steps={self.num_steps}, num_envs={self.num_envs})"
+
+    def is_full(self) -> bool:
+        """Whether `add` has been called `num_steps` times, masked or not."""
+        return len(self._masks) == self.num_steps
+
+    def add(self, step: Step, mask: Array = None, *, value: Array) -> None:
+        """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
+
+        An entry whose `mask` is False keeps its row, and comes back as zeros.
+        """
+        if self.is_full():
+            raise ValueError(
+                f"add: expected at most num_steps={self.num_steps} rows in a rollout, got one more. "
+                "Call finish first."
+            )
+        lead, hint = self._config.env_axis, self._config.hint(extending=False) if self.num_envs else ""
+        store = self._new_store(step, len(lead), hint) if self._store is None else self._store
+        mask = np.ones(lead, bool) if mask is None else conform(MASK, mask, lead).copy()
+        data = store.packer.one(store.layout.split(step), mask)
+        value = conform(store.layout.reward._replace(path="value"), value, lead, hint).copy()
+        store.write(data, self._config.envs)
+        self._store = store
+        self._masks.append(mask)
+        self._values.append(value)
+
+    def cut(self, mask: Array = None) -> None:
+        """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
+        if self._store is not None:
+            self._store.cut(mask)
+        elif mask is not None:
+            conform(MASK, mask, self._config.env_axis)
+
+    def clear(self) -> None:
+        """Drop the rows added so far. The next step is an episode's first."""
+        if self._store is not None:
+            self._store.clear()
+        self._masks, self._values = [], []
+
+    def finish(
+        self, next_value: Callable[[Tree], Array] | Array, *, gamma: float, gae_lambda: float
+    ) -> Rollout:
+        """Return a copy of the rows added so far with their advantages, and empty the buffer.
+
+        Args:
+            next_value: The value of `next_obs` at each env's last step, at truncations and at cuts, but
+                never after a termination. One of: a function from a batch of observations to values,
+                called once on just those (not at all if there are none); a `[time, env]` array, read
+                only there; or `[env]` values of the last step's `next_obs`, if no other is needed.
+            gamma: The discount, in 0..1.
+            gae_lambda: The decay of the trace, in 0..1.
+
+        Raises:
+            NotEnoughData: No row has been added.
+        """
+        gamma, gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
+        store = self._store
+        if store is None or not self._masks:
+            raise NotEnoughData("finish: expected at least one row, got an empty rollout. Call add first.")
+        mask, value = np.array(self._masks), np.array(self._values)
+        value[~mask] = 0
+        remaining = np.cumsum(mask[::-1], axis=0)[::-1]
+        heads = store.cursors[:, fmt.HEAD].reshape(self._config.env_axis)
+        steps, first, done = store.view(_columns).read(store, np.where(mask, heads - remaining, NULL))
+
+        # Inside an episode `next_obs` is the `obs` of the env's next real step, whose value is known.
+        # Every other entry is either replaced below or follows a termination.
+        after, inner = np.zeros_like(value), remaining > 1
+        value_by_env, after_by_env = (np.moveaxis(array, 0, mask.ndim - 1) for array in (value, after))
+        after_by_env[mask.T] = np.roll(value_by_env[mask.T], -1, axis=0)
+        needed = mask & (done | ~inner) & ~steps.terminated
+        after[needed] = _bootstrap(store.layout, next_value, steps.next_obs, needed, done)
+
+        terminated, ended, real = (
+            np.broadcast_to(flags[..., None], value.shape) if value.ndim > flags.ndim else flags
+            for flags in (steps.terminated, done, mask)
+        )
+        advantage, returns = gae(
+            steps.reward, value, after, terminated, ended, gamma=gamma, gae_lambda=gae_lambda, mask=real
+        )
+        # The store is left as it is: the ring drops these steps by itself, and their last observations
+        # tell whether the next rollout goes on with the same episodes.
+        self._masks, self._values = [], []
+        return Rollout(steps, value, advantage, returns, first, mask)
+
+    def _new_store(self, step: Step, axes: int, hint: str) -> StepStore:
+        config = self._config
+        return StepStore(config, StepLayout.of(step, config.frame_stack, config.stack_axis, axes, hint))
+
+
+def _columns(store: StepStore) -> Tree:
+    return store.tree(), FIRST, DONE
+
+
+def _bootstrap(layout: StepLayout, next_value: Any, next_obs: Tree, needed: Array, done: Array) -> Array:
+    """Return the values of `next_obs[needed]`."""
+    field = layout.reward._replace(path="next_value")
+    if callable(next_value):
+        count = int(needed.sum())
+        if not count:
+            return 0
+        values = next_value(optree.tree_map(lambda leaf: leaf[needed], next_obs, namespace=NAMESPACE))
+        values = to_numpy("next_value(obs)", values)
+        # A critic that ends in squeeze() drops the batch axis of a batch of one.
+        values = values[None] if count == 1 and values.shape == field.shape else values
+        hint = "Return one value for each observation."
+        return conform(field._replace(path="next_value(obs)"), values, (count,), hint)
+
+    values, envs = to_numpy("next_value", next_value), needed.shape[1:]
+    if values.shape not in (envs + field.shape, (*envs, *(field.shape or (1,)))):
+        hint = f"Give a function, that array, or the last step's values alone, of shape {envs + field.shape}."
+        return conform(field, values, needed.shape, hint)[needed]
+    if len(others := np.argwhere((needed & done)[:-1])):
+        raise ValueError(
+            f"next_value: expected a function or an array of shape {needed.shape + field.shape}, got values "
+            f"for the last step only. The truncation or cut at {others[0].tolist()} needs its own."
+        )
+    return np.broadcast_to(conform(field, values, envs), needed.shape + field.shape)[needed]
