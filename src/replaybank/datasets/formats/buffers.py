@@ -19,7 +19,7 @@ def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
     buffer, state = (source[0], source[1:]) if is_pair else (source, ())
     if not (hasattr(buffer, "ids") and hasattr(buffer, "get")):
         return None
-    if not hasattr(buffer, "frame_stack"):
+    if not hasattr(buffer, "from_dataset"):
         raise TypeError(
             f"source: expected a ReplayBuffer, whose steps form episodes, got {type(buffer).__name__}."
         )
