@@ -22,6 +22,11 @@ def _row(step: Step) -> dict[str, Any]:
     return data.row(step) | {"truncated": step.truncated}
 
 
+def _options(steps: Step, batch: int) -> dict[str, Any]:
+    envs = data.num_envs(steps)
+    return {"min_length": envs, "sample_batch_size": batch, "add_batch_size": envs}
+
+
 def _fill(buffer: Any, steps: Step, capacity: int) -> Any:
     """Fill a buffer that takes sequences, `[env, time]`."""
     state = buffer.init(jax.tree.map(jnp.asarray, _row(data.example(steps))))
@@ -40,7 +45,7 @@ def _check(pair: Any, steps: Step, batch: int) -> None:
 
 def transitions(steps: Step, batch: int, capacity: int | None = None) -> jax_loop.Buffer:
     capacity = capacity or steps.reward.size
-    options = {"min_length": 1, "sample_batch_size": batch, "add_batch_size": data.num_envs(steps)}
+    options = _options(steps, batch)
     buffer = fbx.make_flat_buffer(capacity, **options)
     return jax_loop.Buffer(
         NAME,
@@ -52,11 +57,10 @@ def transitions(steps: Step, batch: int, capacity: int | None = None) -> jax_loo
     )
 
 
-def prioritized(steps: Step, batch: int, device: str) -> jax_loop.Buffer:
+def prioritized(steps: Step, batch: int, device: str, weighted: bool) -> jax_loop.Buffer:
     capacity = steps.reward.size
-    options = {"min_length": 1, "sample_batch_size": batch, "add_batch_size": data.num_envs(steps)}
     # `device` picks the sum tree code that Flashbax tuned for it.
-    options |= {"priority_exponent": data.ALPHA, "device": device}
+    options = _options(steps, batch) | {"priority_exponent": data.ALPHA, "device": device}
     buffer = fbx.make_prioritised_flat_buffer(capacity, **options)
 
     def sample(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
@@ -66,10 +70,9 @@ def prioritized(steps: Step, batch: int, device: str) -> jax_loop.Buffer:
         return got, weight / weight.max()
 
     def update(state: Any, sampled: tuple[Any, jax.Array]) -> Any:
-        got, _ = sampled
-        return buffer.set_priorities(
-            state, got.indices, jax_loop.new_priorities(got.experience.first["reward"])
-        )
+        got, weight = sampled
+        priorities = jax_loop.new_priorities(got.experience.first["reward"], weight, weighted)
+        return buffer.set_priorities(state, got.indices, priorities)
 
     return jax_loop.Buffer(
         NAME,

@@ -33,9 +33,13 @@ class Buffer:
     update: Callable[[Any, Any], Any] = lambda state, batch: state
 
 
-def new_priorities(reward: jax.Array) -> jax.Array:
-    """Stand in for TD errors: like them, these depend on the batch."""
-    return jnp.abs(reward) + 1e-3
+def new_priorities(reward: jax.Array, weight: jax.Array, weighted: bool) -> jax.Array:
+    """Stand in for TD errors: like them, these depend on the batch.
+
+    Unless they depend on its weights too, XLA on a CPU cannot order the read of Flashbax's sum tree before
+    the write, and copies the tree in every iteration. `weighted` is therefore its fastest form.
+    """
+    return jnp.abs(reward * weight if weighted else reward) + 1e-3
 
 
 def in_scan(buffer: Buffer, tape: Step, iterations: int = 128, sample_first: bool = False) -> Contender:

@@ -1,5 +1,6 @@
 """replaybank on JAX, through its public API, with every default left on."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,21 +10,15 @@ from benchmarks.data import GAMMA, LENGTH, WINDOWS
 from benchmarks.harness import Contender
 from benchmarks.libraries import jax_loop, ours
 from benchmarks.libraries.ours import NAME
-from replaybank import Prioritized, Step
+from replaybank import Prioritized, Step, Transitions
 
 
-def transitions(
-    steps: Step, batch: int, capacity: int | None = None, prioritized: bool = False, **options: Any
-) -> jax_loop.Buffer:
-    capacity = capacity or steps.reward.size
-    if prioritized:
-        options["sampler"] = Prioritized(data.ALPHA, data.BETA)
-    buffer = rbx.ReplayBuffer(capacity, data.num_envs(steps), **options)
+def _filled(steps: Step, batch: int, buffer: rbx.ReplayBuffer) -> jax_loop.Buffer:
     state = buffer.init(data.example(steps))
-    for lap in data.laps(steps, capacity):
+    for lap in data.laps(steps, buffer.capacity):
         state = buffer.extend(state, lap)
     assert buffer.is_full(state)
-    contender = jax_loop.Buffer(
+    return jax_loop.Buffer(
         NAME,
         "ours",
         state,
@@ -31,11 +26,25 @@ def transitions(
         lambda state, key: buffer.sample(state, key, batch, gamma=GAMMA),
         lambda got: ours.check(got, steps, batch),
     )
-    if prioritized:
-        contender.update = lambda state, got: buffer.update_priorities(
-            state, got.ids, jax_loop.new_priorities(got.reward)
+
+
+def transitions(steps: Step, batch: int, capacity: int | None = None, **options: Any) -> jax_loop.Buffer:
+    return _filled(
+        steps, batch, rbx.ReplayBuffer(capacity or steps.reward.size, data.num_envs(steps), **options)
+    )
+
+
+def prioritized(steps: Step, batch: int, weighted: bool) -> jax_loop.Buffer:
+    buffer = rbx.ReplayBuffer(
+        steps.reward.size, data.num_envs(steps), sampler=Prioritized(data.ALPHA, data.BETA)
+    )
+
+    def update(state: Any, got: Transitions) -> Any:
+        return buffer.update_priorities(
+            state, got.ids, jax_loop.new_priorities(got.reward, got.weight, weighted)
         )
-    return contender
+
+    return replace(_filled(steps, batch, buffer), update=update)
 
 
 def windows(steps: Step, boundaries: Any = "cross") -> jax_loop.Buffer:

@@ -60,6 +60,7 @@ def _row(steps: Step) -> TensorDict:
 
 def add_and_windows(steps: Step, tape: Step) -> Contender:
     # For speed its docs advise `end_key` over `traj_key`, and `cache_values` (which each write clears).
+    # `compile=True` is no faster here: it leaves out the search for episode ends, which takes the time.
     sampler = SliceSampler(slice_len=LENGTH, end_key=("next", "done"), cache_values=True)
     buffer = _filled(_row(steps), sampler=sampler, batch_size=WINDOWS * LENGTH)
     row = data.looped(map(_row, data.one_by_one(tape)))

@@ -90,13 +90,13 @@ def boundaries(run: Run, kind: str) -> list[Contender]:
     ]
 
 
-def prioritized(run: Run) -> list[Contender]:
+def prioritized(run: Run, weighted: bool = True) -> list[Contender]:
     from benchmarks.libraries import flashbax, jax_loop, ours_jax
 
     steps, tape = data.episodes(run.size(FULL), ENVS), data.tape(ENVS)
     buffers = [
-        ours_jax.transitions(steps, BATCH, prioritized=True),
-        flashbax.prioritized(steps, BATCH, run.device),
+        ours_jax.prioritized(steps, BATCH, weighted),
+        flashbax.prioritized(steps, BATCH, run.device, weighted),
     ]
     return [*(jax_loop.in_scan(buffer, tape) for buffer in buffers), _floor(steps, BATCH)]
 
@@ -131,5 +131,6 @@ ROWS = [
     extra("JAX: add 8 envs + sample 32 Atari transitions", images),
     # Few iterations, because XLA may copy a whole buffer in each.
     extra("JAX: sample, then add", partial(transitions, sample_first=True, iterations=16)),
+    extra("JAX: prioritized, with an update that ignores the weights", partial(prioritized, weighted=False)),
     extra("JAX: add + sample, outside jit", outside_jit),
 ]
