@@ -1,5 +1,6 @@
 """A buffer's constructor arguments, checked, and what follows from them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 
 from replaybank.core.arguments import INDEX_LIMIT, fraction, one_of, whole_number
 from replaybank.core.leaves import Shape
-from replaybank.core.options import BOUNDARIES, Prioritized, Sampler, Uniform, settle
+from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, settle
 
 PerKey: TypeAlias = "int | tuple[tuple[Any, PerKey], ...]"
 """An integer for every leaf of an observation, or a hashable form of a dict that gives it by key."""
@@ -76,6 +77,14 @@ class Config:
     def env_axis(self) -> Shape:
         """The leading shape of the leaves given to `add`."""
         return () if self.num_envs is None else (self.num_envs,)
+
+    @property
+    def recency(self) -> tuple[int, float]:
+        """How many of an env's newest steps can be drawn, and the rate at which chances fall with their age."""
+        if not isinstance(recent := self.sampler, Recent):
+            return INDEX_LIMIT, 0.0
+        rate = math.log(2) * self.envs / recent.half_life if recent.half_life else 0.0
+        return self.per_env(recent.newest or INDEX_LIMIT), rate
 
     def per_env(self, steps: int) -> int:
         return -(-steps // self.envs)

@@ -24,6 +24,11 @@ def first_ids(envs: int) -> np.ndarray:
     return np.arange(envs, dtype=np.int64) << env_shift(envs)
 
 
+def stored_ids(heads: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the ids of the `sizes` steps before each env's next id: oldest first, env after env."""
+    return np.arange(sizes.sum(), dtype=np.int64) + np.repeat(heads - np.cumsum(sizes), sizes)
+
+
 def to_words(ids: np.ndarray) -> np.ndarray:
     """View contiguous int64 ids as int32 `[..., 2]`."""
     return np.ndarray((*ids.shape, 2), INT32, ids)

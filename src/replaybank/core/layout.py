@@ -50,9 +50,9 @@ class Layout:
         except (TypeError, ValueError):
             return list(_walk(self.structure, tree, self.name, partial=False))
 
-    def split_partial(self, tree: Tree, name: str) -> dict[int, Any]:
-        """Like `split`, for a tree that may leave out dict keys or hold None. Maps field numbers to leaves."""
-        leaves = _walk(self.structure, tree, name, partial=True)
+    def split_update(self, values: Tree) -> dict[int, Any]:
+        """Map field numbers to the leaves given to `update`, which may leave out dict keys or hold None."""
+        leaves = _walk(self.structure, values, "values", partial=True)
         return {number: leaf for number, leaf in enumerate(leaves) if leaf is not _LEFT_OUT}
 
     def join(self, leaves: Any) -> Tree:

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank.core.config import PerKey
 from replaybank.core.layout import Canonical, Layout, flatten
-from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, describe, spell
+from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, check_shape, describe, spell
 from replaybank.core.records import Step
 
 # A stored step's flags. A cut is the buffer's own mark, and the other two are the user's.
@@ -76,7 +76,11 @@ class StepLayout(Layout):
             # Indices and counters then have one dtype on both runtimes, and enter a jitted learner as they are.
             if _small_python_ints(leaf):
                 fields[number] = fields[number]._replace(dtype=INT32)
-        return cls("step", plain.structure, tuple(fields), stacks)
+        layout = cls("step", plain.structure, tuple(fields), stacks)
+        if axes == 0:  # A write is checked next anyway. An example is not.
+            for field, leaf in zip(fields, layout.split(step), strict=True):
+                check_shape(field, *describe(field.path, leaf), (), "An example is one step of one env.")
+        return layout
 
     @cached_property
     def at(self) -> Step:
@@ -105,13 +109,13 @@ class StepLayout(Layout):
         """The numbers of the fields that are stored as they come: action, reward and extras."""
         return [*self.at.reward, *self.at.action, *self.at.extras]
 
-    def split_extras(self, values: Any) -> dict[int, Any]:
-        """Like `split_partial`, for new values of `extras`."""
+    def split_update(self, values: Any) -> dict[int, Any]:
+        """A step's updates have the structure of its `extras`."""
         if not self.at.extras:
             raise ValueError(
                 "values: expected steps with extras, the only part that can be updated, got none."
             )
-        given = self.parts.extras.split_partial(values, "values")
+        given = self.parts.extras.split_update(values)
         return {self.at.extras[number]: leaf for number, leaf in given.items()}
 
 

@@ -103,10 +103,7 @@ class Buffer(Configured, Generic[AnyStore]):
         """
         with self._lock:
             store = self._opened()
-            store.overwrite(store.check_ids(ids), self._updated(store, values))
-
-    def _updated(self, store: AnyStore, values: Tree) -> dict[int, Any]:
-        return store.layout.split_partial(values, "values")
+            store.overwrite(store.check_ids(ids), store.layout.split_update(values))
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.

@@ -79,9 +79,6 @@ class ReplayBuffer(Buffer[StepStore]):
         config = self._config
         return StepStore(config, StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint))
 
-    def _updated(self, store: StepStore, values: Tree) -> dict[int, Any]:
-        return store.layout.split_extras(values)
-
     def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
         self._add(step, mask, priority)

@@ -1,16 +1,14 @@
 """The samplers: which stored steps are drawn. They see ids and write positions, never data."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.config import Config
 from replaybank.core.ids import env_shift
 from replaybank.core.leaves import FLOAT32
 from replaybank.core.memory import require_memory
-from replaybank.core.options import Prioritized, Recent
+from replaybank.core.options import Prioritized
 from replaybank.host import format as fmt
 from replaybank.host import kernels
 
@@ -43,10 +41,7 @@ class ByAge:
     def __init__(self, config: Config, cursors: np.ndarray) -> None:
         self._cursors = cursors
         self._totals = np.zeros(config.envs)
-        self._newest, self._rate = INDEX_LIMIT, 0.0
-        if isinstance(recent := config.sampler, Recent):
-            self._newest = config.per_env(recent.newest or INDEX_LIMIT)
-            self._rate = math.log(2) * config.envs / recent.half_life if recent.half_life else 0.0
+        self._newest, self._rate = config.recency
 
     def draw(self, generator: np.ndarray, count: int, reserve: int = 0) -> np.ndarray | None:
         """Draw ids that have `reserve` stored steps after them, or return None if there are none."""

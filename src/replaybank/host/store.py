@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank.core import leaves
 from replaybank.core.config import Config
-from replaybank.core.ids import NULL, env_shift, first_ids, from_words, to_words
+from replaybank.core.ids import NULL, env_shift, first_ids, from_words, stored_ids, to_words
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, conform
 from replaybank.core.memory import require_memory
@@ -117,8 +117,7 @@ class Store:
 
     def all_ids(self) -> np.ndarray:
         """Return the stored ids, oldest first, env after env."""
-        sizes = self.cursors[:, fmt.SIZE]
-        return np.arange(len(self)) + np.repeat(self.cursors[:, fmt.HEAD] - np.cumsum(sizes), sizes)
+        return stored_ids(self.cursors[:, fmt.HEAD], self.cursors[:, fmt.SIZE])
 
     def newest_ids(self, count: int) -> np.ndarray:
         """Return `[count, envs]` ids, oldest first, null where an env has fewer."""

@@ -1,0 +1,36 @@
+"""The buffers as pure JAX functions, for loops that are compiled whole.
+
+A buffer is a frozen description, and its data is a state that every method takes first. Outside `jit` a write
+takes over the memory of the state it is given: use only the state that it returns.
+"""
+
+from replaybank.core.errors import needs_extra
+
+with needs_extra("jax", "replaybank.jax"):
+    import jax as _jax  # noqa: F401
+
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
+from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_jax
+from replaybank.jax.format import State
+from replaybank.jax.items import ItemBuffer
+from replaybank.jax.replay import ReplayBuffer
+from replaybank.jax.sequences import SequenceBuffer
+
+register_with_jax()
+
+__all__ = [
+    "Batch",
+    "Hindsight",
+    "ItemBuffer",
+    "NotEnoughData",
+    "Prioritized",
+    "Recent",
+    "ReplayBuffer",
+    "SequenceBuffer",
+    "State",
+    "Step",
+    "Transitions",
+    "Uniform",
+    "Windows",
+]

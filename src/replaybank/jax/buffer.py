@@ -1,0 +1,291 @@
+"""What JAX's three replay buffers have in common.
+
+A public method checks its arguments and then calls one of the jitted functions here. Inside a user's `jit` those
+are inlined. Outside it they are compiled once, and a write takes over the memory of the state it is given.
+"""
+
+import functools
+from dataclasses import FrozenInstanceError, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.config import Config, Configured
+from replaybank.core.ids import NULL, from_words, stored_ids, to_words
+from replaybank.core.leaves import MASK, PRIORITY
+from replaybank.core.memory import require_memory
+from replaybank.core.options import Prioritized, settle
+from replaybank.core.records import Array, Tree, Windows
+from replaybank.jax import inputs, samplers, store, windows
+from replaybank.jax.format import Format, State
+from replaybank.jax.stream import Stream
+
+_PRIORITIES = PRIORITY._replace(path="priorities")
+
+_in_place = functools.partial(jax.jit, donate_argnums=0)
+
+
+def _empty(format: Format) -> State:
+    return replace(store.empty(format), priorities=samplers.no_priorities(format.config))
+
+
+_allocate = jax.jit(_empty, static_argnums=0)
+
+
+@_in_place
+def _write(state: State, arrays: list[Array], mask: Array, priority: Array) -> State:
+    format = state.format
+    shape = arrays[0].shape[: arrays[0].ndim - len(format.inputs[0].shape)]
+    lead = (int(np.prod(shape)) // format.config.envs, format.config.envs)
+    if lead[0] == 0:
+        return state
+    arrays = [array.reshape(lead + field.shape) for array, field in zip(arrays, format.inputs, strict=True)]
+    stream = Stream(jnp.ones(lead, bool) if mask is None else mask.reshape(lead))
+    state = store.write(state, arrays, stream)
+    if state.priorities is None:
+        return state
+    priority = None if priority is None else priority.reshape(lead)
+    return samplers.after_write(state, stream.mask, stream.age, priority, store.most_lapped(format, lead[0]))
+
+
+@_in_place
+def _cut(state: State, mask: Array) -> State:
+    return store.cut(state, mask.reshape(-1))
+
+
+@_in_place
+def _clear(state: State) -> State:
+    return samplers.cleared(store.cleared(state))
+
+
+@_in_place
+def _update(state: State, ids: Array, values: dict[int, Array]) -> State:
+    return store.overwrite(state, state.ring.locate(ids), values)
+
+
+@_in_place
+def _update_priorities(state: State, ids: Array, priorities: Array) -> State:
+    return samplers.update(state, state.ring.locate(ids), ids[..., 1] != NULL, priorities)
+
+
+@jax.jit
+def _priorities(state: State, ids: Array) -> Array:
+    return samplers.priorities(state, state.ring.locate(ids))
+
+
+@jax.jit
+def _read(state: State, ids: Array) -> Tree:
+    return store.read(state, state.ring.locate(ids))[0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _newest_ids(state: State, count: int) -> Array:
+    ids = state.ring.ids(state.ring.at_ages(jnp.arange(count - 1, -1, -1, dtype=jnp.int32)[:, None]))
+    return ids.reshape(count, *state.format.config.env_axis, 2)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _can_sample(state: State, length: int, boundaries: str) -> Array:
+    config, sizes = state.format.config, state.ring.size
+    enough = sizes.sum() >= config.min_size
+    if state.priorities is None and (boundaries != "within" or length == 1):
+        return enough & (sizes.max() >= (1 if boundaries == "pad" else length))
+    return enough & windows.draw_starts(state, jax.random.key(0), 1, length, boundaries).ok[0]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _sample_windows(state: State, key: Array, count: int, length: int, boundaries: str, beta: Any) -> Windows:
+    start = windows.draw_starts(state, key, count, length, boundaries)
+    return windows.read_windows(state, start, state.ring.ids(start), length, boundaries, beta)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _get_windows(state: State, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
+    start = windows.allowed(state, state.ring.locate(ids), length, boundaries)
+    return windows.read_windows(state, start, ids, length, boundaries, beta)
+
+
+class Buffer(Configured):
+    """A frozen, hashable description of a buffer. Its data is in the state that `init` returns."""
+
+    def __init__(self, config: Config) -> None:
+        settle(self, _config=config)
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name!r}: a JAX buffer is frozen")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._config == other._config
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._config))
+
+    def _format(self, example: Tree) -> Format:
+        raise NotImplementedError
+
+    def _owns(self, format: Format) -> bool:
+        """Whether a format is of this class's kind."""
+        raise NotImplementedError
+
+    def init(self, example: Tree) -> State:
+        """Return an empty state.
+
+        Args:
+            example: One item, row or step, with no batch, env or time axis. Its leaves, which may be
+                `ShapeDtypeStruct`s, fix the shapes and dtypes.
+        """
+        format = self._format(example)
+        device = jax.local_devices()[0].memory_stats() or {}
+        require_memory(self.nbytes(_allocate.eval_shape(format)), device.get("bytes_limit"))
+        return _allocate(format)
+
+    def _check(self, state: State) -> Format:
+        if not isinstance(state, State):
+            raise TypeError(
+                f"state: expected the result of init or of a write, got a {type(state).__name__}."
+            )
+        format = state.format
+        if (format.config is not self._config and format.config != self._config) or not self._owns(format):
+            raise ValueError(f"state: expected one made by {self!r}, got one of another buffer: {format}.")
+        if state.ring.size.shape != (self._config.envs,):
+            raise ValueError(
+                f"state: expected the state of one buffer, got leaves with extra axes {state.ring.size.shape[:-1]}. "
+                "Call the method under vmap or shard_map."
+            )
+        return format
+
+    def size(self, state: State) -> Array:
+        """The number of stored steps, over all envs."""
+        self._check(state)
+        return state.ring.size.sum(dtype=jnp.int32)
+
+    def is_full(self, state: State) -> Array:
+        """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
+        self._check(state)
+        full = state.ring.size == self._config.slots
+        return (full if state.frames is None else full | state.frames.lapped).all()
+
+    def nbytes(self, state: State) -> int:
+        """The bytes of memory that the state holds."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+    def ids(self, state: State, newest: int | None = None) -> Array:
+        """Return the ids of `contents` (outside `jit` only), or with `newest=k` each env's latest k.
+
+        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
+        with null ids, which every method ignores.
+        """
+        self._check(state)
+        if newest is not None:
+            return _newest_ids(state, whole_number("newest", newest, 0))
+        return jnp.asarray(_all_ids(state))
+
+    def contents(self, state: State) -> Tree:
+        """Copy everything stored, in the structure that was added: oldest first, env after env.
+
+        Its length depends on the data, so this works outside `jit` only.
+        """
+        format = self._check(state)
+        ids = _all_ids(state)
+        # In pieces of one size, so that it compiles once however full the buffer is.
+        entry = 1 + sum(field.nbytes for field in format.inputs)
+        size = max(1, min(self._config.envs * self._config.slots, (1 << 24) // entry))
+        padded = np.full((max(1, -(-len(ids) // size)) * size, 2), NULL, np.int32)
+        padded[: len(ids)] = ids
+        pieces = [jax.device_get(_read(state, piece)) for piece in padded.reshape(-1, size, 2)]
+        return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)[: len(ids)]), *pieces)
+
+    def clear(self, state: State) -> State:
+        """Empty the buffer. Every id given out so far becomes stale."""
+        self._check(state)
+        return _clear(state)
+
+    def update(self, state: State, ids: Array, values: Tree) -> State:
+        """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
+
+        Args:
+            state: The buffer's state.
+            ids: From a batch, a window or `ids`.
+            values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
+                leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
+        """
+        layout, ids = self._check(state).layout, inputs.check_ids(ids)
+        hint = "Each value needs the leading axes of the ids."
+        arrays = {
+            number: inputs.conform(layout.fields[number], leaf, ids.shape[:-1], hint)
+            for number, leaf in layout.split_update(values).items()
+        }
+        return _update(state, ids, arrays)
+
+    def update_priorities(self, state: State, ids: Array, priorities: Array) -> State:
+        """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
+
+        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`.
+        """
+        self._check(state).config.prioritized("update_priorities")
+        ids = inputs.check_ids(ids)
+        values = inputs.conform(_PRIORITIES, priorities, ids.shape[:-1], "Give one for each id.")
+        return _update_priorities(state, ids, values)
+
+    def priorities(self, state: State, ids: Array) -> Array:
+        """Return the priorities of `ids` as float32, 0 for a stale one."""
+        self._check(state).config.prioritized("priorities")
+        return _priorities(state, inputs.check_ids(ids))
+
+    def ignored_priorities(self, state: State) -> Array:
+        """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
+        self._check(state).config.prioritized("ignored_priorities")
+        assert state.priorities is not None
+        return jnp.copy(state.priorities.ignored)
+
+    def _write(
+        self, state: State, tree: Tree, mask: Any, priority: Any, extending: bool, *more: Any
+    ) -> State:
+        format = self._check(state)
+        given = [*format.layout.split(tree), *more]
+        return _write(
+            state, *inputs.check_write(self._config, format.inputs, given, mask, priority, extending)
+        )
+
+    def _cut(self, state: State, mask: Any) -> State:
+        lead = self._check(state).config.env_axis
+        return _cut(state, np.ones(lead, bool) if mask is None else inputs.conform(MASK, mask, lead))
+
+    def _beta(self, beta: Any) -> Any:
+        """Return the exponent of the weights, or None if they are all 1."""
+        if beta is None and not isinstance(self._config.sampler, Prioritized):
+            return None
+        default = self._config.prioritized("beta").beta
+        return default if beta is None else inputs.fraction("beta", beta)
+
+    def _can_sample(self, state: State, length: int | None, boundaries: str) -> Array:
+        length = self._check(state).config.window(1 if length is None else length, boundaries)
+        return _can_sample(state, length, boundaries)
+
+    def _sample_windows(
+        self, state: State, key: Array, batch_size: int, length: int, boundaries: str, beta: Any
+    ) -> Windows:
+        length = self._check(state).config.window(length, boundaries)
+        count = whole_number("batch_size", batch_size)
+        return _sample_windows(state, inputs.check_key(key), count, length, boundaries, self._beta(beta))
+
+    def _get_windows(self, state: State, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
+        length = self._check(state).config.window(length, boundaries)
+        return _get_windows(state, inputs.check_ids(ids), length, boundaries, self._beta(beta))
+
+
+def _all_ids(state: State) -> np.ndarray:
+    ring = state.ring
+    if inputs.is_traced(ring.size):
+        raise TypeError(
+            "state: expected a concrete one, got a traced one. The number of stored steps is not known under "
+            "jit: use ids(state, newest=k) and get."
+        )
+    heads = from_words(np.stack([np.asarray(ring.low).view(np.int32), ring.high], axis=-1))
+    return to_words(stored_ids(heads, np.asarray(ring.size)))

@@ -1,0 +1,113 @@
+"""The state of a buffer, and the shapes of its arrays.
+
+Each env has a ring of packed rows. A `ReplayBuffer` has a second ring for each env, of frames, and its rows point
+into it. An observation is `depth` consecutive frames. A step that follows from the one before adds one frame;
+`obs` at the start of an episode, and a `next_obs` that is no shift of `obs`, add `depth` frames each. When
+either ring laps, the oldest steps leave, so the stored steps of an env are always one run.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import jax
+
+from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.config import Config
+from replaybank.core.layout import Layout
+from replaybank.core.leaves import DONE, INT32, Field
+from replaybank.core.records import Array
+from replaybank.core.steps import StepLayout
+from replaybank.jax.packing import Packing
+from replaybank.jax.ring import Ring
+from replaybank.jax.tree import Priorities
+
+# The numbers of the header's fields, which come first in a row. Items have none, and sequences the first two.
+FLAGS: Final = 0
+SINCE: Final = 1  # How many steps of the episode came before this one.
+OBS_FRAME: Final = 2  # Where `obs` begins in the env's ring of frames.
+NEXT_FRAME: Final = 3  # Where `next_obs` does. Left out at depth 1, where it is always the frame after.
+
+
+class Format:
+    """The static part of a state. Equal formats are one object, which JAX then compares by identity.
+
+    `columns` maps the number of a field of the layout to its number in `rows`.
+    """
+
+    def __init__(self, config: Config, layout: Layout, episodic: bool) -> None:
+        self.config, self.layout, self.episodic = config, layout, episodic
+        self.inputs = layout.fields
+        header, payload = 2 * episodic, list(range(len(layout.fields)))
+        if isinstance(layout, StepLayout):
+            header, payload = 3 + (layout.depth > 1), layout.payload
+            self._plan_frames(layout)
+        elif episodic:
+            self.inputs += (DONE,)
+        self.columns = {number: header + i for i, number in enumerate(payload)}
+        self.rows = Packing([Field("", (), INT32)] * header + [layout.fields[number] for number in payload])
+
+    def _plan_frames(self, layout: StepLayout) -> None:
+        slots, depth = self.config.slots, layout.depth
+        frames = [
+            Field(field.path, (stack.outer, stack.inner), field.dtype)
+            for field, stack in zip(layout.parts.obs.fields, layout.stacks, strict=True)
+        ]
+        self.frames = Packing(frames, groups=[stack.parts for stack in layout.stacks])
+        self.depth = depth
+        self.episode_length = episode_length = self.config.episode_length or 16 * depth
+        # The stored steps can begin and end in the middle of an episode, hence two more.
+        usual = slots + depth * (-(-slots // episode_length) + 2)
+        worst = 2 * depth * slots
+        self.frame_slots = worst if episode_length == 1 else min(usual, worst)
+        self.always_fits = self.frame_slots == worst
+        if self.config.envs * self.frame_slots > INDEX_LIMIT:
+            raise ValueError(
+                f"capacity: expected at most {INDEX_LIMIT} frames in all, got "
+                f"{self.config.envs * self.frame_slots}. Lower the capacity or raise episode_length."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return format_of, (self.config, self.layout, self.episodic)
+
+    def __repr__(self) -> str:
+        return (
+            f"Format({self.config}, {', '.join(f'{f.path}: {f.dtype}{list(f.shape)}' for f in self.inputs)})"
+        )
+
+
+@functools.cache
+def format_of(config: Config, layout: Layout, episodic: bool) -> Format:
+    return Format(config, layout, episodic)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frames:
+    """The rings of frames.
+
+    Attributes:
+        tables: `[envs * frame_slots, words]`, as `Format.frames` says.
+        last: For each table, `[envs, parts, words]`: the newest `next_obs`. Comparing with the ring itself would
+            put a read before the write, and XLA would copy the ring.
+        head: The slot that each env writes next.
+        lapped: The env has lost steps for want of frames.
+    """
+
+    tables: tuple[Array, ...]
+    last: tuple[Array, ...]
+    head: Array
+    lapped: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """The data of a JAX buffer: a pytree, made by `init` and to be changed only by the buffer's methods."""
+
+    ring: Ring
+    rows: tuple[Array, ...]
+    next_since: Array | None
+    frames: Frames | None
+    priorities: Priorities | None
+    format: Format = field(metadata={"static": True})

@@ -1,0 +1,99 @@
+"""Input checks for values that may be traced. What shapes and dtypes tell is refused at trace time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replaybank.core import leaves
+from replaybank.core.arguments import fraction as concrete_fraction
+from replaybank.core.config import Config
+from replaybank.core.ids import batch_shape
+from replaybank.core.layout import time_length
+from replaybank.core.leaves import BOOL, INT32, MASK, PRIORITY, Field, Shape, cast_rule, check_shape, kind_of
+from replaybank.core.records import Array
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def canonical(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> Array:
+    """Check an input and return it in the field's dtype, of shape `lead + field.shape`."""
+    wanted = lead + field.shape
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    if isinstance(value, jax.Array):
+        if value.shape == wanted and value.dtype == field.dtype:
+            return value
+        if not isinstance(value.dtype, np.dtype) or not kind_of(value.dtype):
+            raise TypeError(f"{field.path}: expected an array of numbers, got {value.dtype}.")
+        if is_traced(value) or cast_rule(value.dtype, field.dtype, field.role) == "always":
+            return _conform_on_device(field, value, lead, hint)
+    # A copy: JAX may go on reading a NumPy array after the call has returned.
+    return np.array(leaves.conform(field, value, lead, hint))
+
+
+def _conform_on_device(field: Field, value: Array, lead: Shape, hint: str) -> Array:
+    if field.role == "optional flag" and value.shape == () and value.dtype == BOOL:
+        # Passing through jit or scan turns the default False into a traced scalar.
+        return jnp.broadcast_to(value, lead) if is_traced(value) else leaves.conform(field, value, lead, hint)
+    check_shape(field, value.shape, value.dtype, lead, hint)
+    rule = cast_rule(value.dtype, field.dtype, field.role)
+    if rule == "never":
+        raise leaves.wrong_dtype(field, value.dtype)
+    if rule == "if it fits" and not field.role.endswith("flag"):
+        raise leaves.wrong_dtype(
+            field, value.dtype, "Traced values cannot be checked to fit: cast them first."
+        )
+    return value.reshape(lead + field.shape).astype(field.dtype)
+
+
+def check_write(
+    config: Config, fields: Sequence[Field], given: list[Any], mask: Any, priority: Any, extending: bool
+) -> tuple[list[Array], Array, Array]:
+    """Check the leaves, mask and priority of `add` or `extend`."""
+    hint, lead = config.hint(extending), config.env_axis
+    if extending:
+        lead = (time_length(fields[0], given[0], hint), *lead)
+    arrays = [conform(field, leaf, lead, hint) for field, leaf in zip(fields, given, strict=True)]
+    if mask is not None:
+        mask = conform(MASK, mask, lead)
+    if priority is not None:
+        config.prioritized("priority")
+        priority = conform(PRIORITY, priority, lead, "Give one for each entry.")
+    return arrays, mask, priority
+
+
+def check_ids(ids: Any, width: int = 2) -> Array:
+    if isinstance(ids, list | tuple):
+        ids = jnp.asarray(ids)
+    return conform(Field("ids", (width,), INT32), ids, batch_shape(ids, width))
+
+
+def fraction(name: str, value: Any) -> Any:
+    """Return a number in 0..1, or a traced scalar, whose value cannot be checked."""
+    if not is_traced(value):
+        return concrete_fraction(name, value)
+    if value.shape:
+        raise ValueError(f"{name}: expected a scalar, got {leaves.spell(value.dtype, value.shape)}.")
+    return value.astype(jnp.float32)
+
+
+def check_key(key: Any) -> Array:
+    """Refuse anything but one random key, typed or raw."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is None or shape is None:
+        raise TypeError(
+            f"key: expected a JAX random key, got {key!r}. A read that draws takes (state, key, ...)."
+        )
+    typed = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
+        raise TypeError(f"key: expected one JAX random key, got {leaves.spell(dtype, shape)}.")
+    return key

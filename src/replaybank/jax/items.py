@@ -1,0 +1,78 @@
+"""Independent items."""
+
+import functools
+from typing import Any
+
+import jax
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.layout import Layout
+from replaybank.core.options import Sampler
+from replaybank.core.records import Array, Batch, Tree
+from replaybank.jax import inputs, samplers, store
+from replaybank.jax.buffer import Buffer
+from replaybank.jax.format import Format, State, format_of
+from replaybank.jax.ring import Place
+
+
+def _read(state: State, place: Place, ids: Array, beta: Any) -> Batch:
+    return Batch(store.read(state, place)[0], ids, samplers.weights(state, place, beta), place.ok)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(state: State, key: Array, count: int, beta: Any) -> Batch:
+    place = samplers.draw(state, key, (count,))
+    return _read(state, place, state.ring.ids(place), beta)
+
+
+@jax.jit
+def _get(state: State, ids: Array, beta: Any) -> Batch:
+    return _read(state, state.ring.locate(ids), ids, beta)
+
+
+class ItemBuffer(Buffer):
+    """Stores independent items of any structure, and drops the oldest first.
+
+    Args:
+        capacity: How many items to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+    """
+
+    def __init__(
+        self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
+    ) -> None:
+        super().__init__(Config(capacity, num_envs, min_size, sampler))
+
+    def _format(self, example: Tree) -> Format:
+        return format_of(self._config, Layout.infer("item", example, canonical=inputs.canonical), False)
+
+    def _owns(self, format: Format) -> bool:
+        return not format.episodic
+
+    def add(self, state: State, item: Tree, mask: Array = None, *, priority: Array = None) -> State:
+        """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+        return self._write(state, item, mask, priority, False)
+
+    def extend(self, state: State, items: Tree, mask: Array = None, *, priority: Array = None) -> State:
+        """Like `add`, with one more leading axis on every argument."""
+        return self._write(state, items, mask, priority, True)
+
+    def can_sample(self, state: State) -> Array:
+        """Whether the buffer holds `min_size` items, and one that can be drawn."""
+        return self._can_sample(state, None, "cross")
+
+    def sample(self, state: State, key: Array, batch_size: int, *, beta: Any = None) -> Batch:
+        """Draw items independently. With nothing to draw, `mask` is False and the rest is zero.
+
+        `beta` overrides that of `Prioritized`, and may be traced.
+        """
+        self._check(state)
+        return _sample(state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta))
+
+    def get(self, state: State, ids: Array, *, beta: Any = None) -> Batch:
+        """Like `sample`, for the given ids. A stale id gives `mask` False."""
+        self._check(state)
+        return _get(state, inputs.check_ids(ids), self._beta(beta))

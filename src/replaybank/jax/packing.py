@@ -1,0 +1,112 @@
+"""Packing fields into tables of unsigned words, so that a row is one gather or scatter and compares bitwise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from replaybank.core.leaves import BOOL, Field, Shape
+from replaybank.core.records import Array
+
+OWN_TABLE_BYTES = 1024
+"""A field this large gains nothing from sharing a row, and would be copied once more to pack it."""
+
+
+class Spot(NamedTuple):
+    """Where a field lies."""
+
+    table: int
+    start: int
+    stop: int
+
+
+def _word(field: Field) -> tuple[np.dtype, int]:
+    """Return the type of word that a field is kept in, and how many it takes."""
+    halves = 2 if field.dtype.kind == "c" else 1
+    size = field.dtype.itemsize // halves
+    # A lone flag or small integer is widened, to spare it a table of its own.
+    return np.dtype(f"u{max(size, 4) if field.size == 1 else size}"), field.size * halves
+
+
+class Packing:
+    """Assigns fields to tables. Fields share a table only if their `groups` are equal."""
+
+    def __init__(self, fields: Sequence[Field], groups: Sequence[Any] | None = None) -> None:
+        self.fields = tuple(fields)
+        self.spots: list[Spot] = []
+        self.words: list[np.dtype] = []
+        self.widths: list[int] = []
+        self.groups: list[Any] = []
+        tables: dict[Any, int] = {}
+        for number, field in enumerate(fields):
+            word, width = _word(field)
+            group = None if groups is None else groups[number]
+            table = tables.setdefault(
+                number if field.nbytes >= OWN_TABLE_BYTES else (word, group), len(tables)
+            )
+            if table == len(self.words):
+                self.words.append(word)
+                self.widths.append(0)
+                self.groups.append(group)
+            self.spots.append(Spot(table, self.widths[table], self.widths[table] + width))
+            self.widths[table] += width
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(word.itemsize * width for word, width in zip(self.words, self.widths, strict=True))
+
+    def zeros(self, *lead: int) -> tuple[Array, ...]:
+        return tuple(
+            jnp.zeros((*lead, width), word) for word, width in zip(self.words, self.widths, strict=True)
+        )
+
+    def encode(self, number: int, array: Array) -> Array:
+        """Turn `[..., *field.shape]` into `[..., words]`."""
+        field = self.fields[number]
+        word, width = _word(field)
+        lead = array.shape[: array.ndim - len(field.shape)]
+        if field.dtype.kind == "c":
+            array = jnp.stack([array.real, array.imag], axis=-1)
+        if field.dtype != BOOL:
+            array = lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}"))
+        return array.astype(word).reshape(*lead, width)
+
+    def decode(self, number: int, words: Array) -> Array:
+        """Undo `encode`."""
+        field = self.fields[number]
+        shape: Shape = words.shape[:-1] + field.shape
+        if field.dtype == BOOL:
+            return (words != 0).reshape(shape)
+        if field.dtype.kind == "c":
+            pairs = lax.bitcast_convert_type(words, np.dtype(f"f{words.dtype.itemsize}")).reshape(*shape, 2)
+            return lax.complex(pairs[..., 0], pairs[..., 1])
+        return lax.bitcast_convert_type(words.astype(f"u{field.dtype.itemsize}"), field.dtype).reshape(shape)
+
+    def pack(self, arrays: Sequence[Array]) -> list[Array]:
+        """Turn an array for each field into rows for each table."""
+        pieces: list[list[Array]] = [[] for _ in self.words]
+        for number, array in enumerate(arrays):
+            pieces[self.spots[number].table].append(self.encode(number, array))
+        return [jnp.concatenate(columns, axis=-1) for columns in pieces]
+
+    def unpack(self, rows: Sequence[Array]) -> list[Array]:
+        """Undo `pack`."""
+        return [
+            self.decode(i, rows[table][..., start:stop]) for i, (table, start, stop) in enumerate(self.spots)
+        ]
+
+
+def take(table: Array, index: Array, start: int = 0, stop: int | None = None) -> Array:
+    """Gather rows, or some columns of them, at indices that are in range."""
+    stop = table.shape[1] if stop is None else stop
+    return table.at[index.astype(jnp.uint32), start:stop].get(mode="promise_in_bounds")
+
+
+def put(table: Array, index: Array, keep: Array, rows: Array, start: int = 0) -> Array:
+    """Scatter rows, or some columns of them, where `keep` is True. Those indices must differ."""
+    index = jnp.where(keep, index.astype(jnp.uint32), np.uint32(len(table))).reshape(-1)
+    rows = rows.reshape(math.prod(keep.shape), rows.shape[-1])
+    return table.at[index, start : start + rows.shape[1]].set(rows, mode="drop")

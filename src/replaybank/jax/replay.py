@@ -1,0 +1,224 @@
+"""Environment steps."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
+
+import jax
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hindsight import check_goals
+from replaybank.core.options import Boundaries, Hindsight, Sampler
+from replaybank.core.records import Array, Step, Transitions, Tree, Windows
+from replaybank.core.steps import StepLayout
+from replaybank.jax import inputs, samplers
+from replaybank.jax.buffer import Buffer
+from replaybank.jax.format import Format, State, format_of
+from replaybank.jax.ring import Place
+from replaybank.jax.transitions import read_relabelled, read_transitions
+
+
+def _read(
+    state: State, key: Array, place: Place, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+) -> Transitions:
+    if hindsight is None:
+        batch = read_transitions(state, place, gamma, n_step)
+    else:
+        batch = read_relabelled(state, key, place, gamma, n_step, hindsight)
+    batch.weight = samplers.weights(state, place, beta)
+    return batch
+
+
+@functools.partial(jax.jit, static_argnums=(2, 4, 5))
+def _sample(
+    state: State, key: Array, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+) -> Transitions:
+    key, for_goals = (key, None) if hindsight is None else jax.random.split(key)
+    place = samplers.draw(state, key, (count,))
+    batch = _read(state, for_goals, place, gamma, n_step, hindsight, beta)
+    batch.ids = state.ring.ids(place)
+    return batch
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _get(
+    state: State, key: Array, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+) -> Transitions:
+    batch = _read(state, key, state.ring.locate(ids.reshape(-1, 2)), gamma, n_step, hindsight, beta)
+    batch = jax.tree.map(lambda leaf: leaf.reshape(ids.shape[:-1] + leaf.shape[1:]), batch)
+    batch.ids = ids
+    return batch
+
+
+class ReplayBuffer(Buffer):
+    """Stores environment steps, each observation once, and serves transitions and windows.
+
+    A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
+
+    Args:
+        capacity: How many steps to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        frame_stack: Says that `stack_axis` of an observation is this many frames, oldest first. One frame a
+            step is then stored. A dict such as `{"pixels": 4}` says it by key.
+        stack_axis: An axis of one observation, or a dict of them by key.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        episode_length: The typical length of an episode, by default `16 * frame_stack`. It sizes the spare room
+            for first observations. With shorter episodes the oldest steps leave early, which `size` shows.
+            1 always has room.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        episode_length: int | None = None,
+    ) -> None:
+        super().__init__(
+            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
+        )
+
+    @classmethod
+    def from_dataset(
+        cls,
+        source: Any,
+        capacity: int | None = None,
+        transform: Callable[[Step], Step] | None = None,
+        **options: Any,
+    ) -> tuple[Self, State]:
+        """Make a buffer and a state that holds a dataset. Writing to it afterwards works as usual.
+
+        `episode_length` is lowered as far as the data needs, so that no step is dropped.
+
+        Args:
+            source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
+            capacity: At least the dataset's steps, which is the default.
+            transform: Maps each episode's `Step` before it is stored.
+            **options: For the constructor, or for `datasets.read`.
+        """
+        from replaybank.datasets.feed import Feed
+
+        num_envs = options.pop("num_envs", None)
+        feed = Feed(source, capacity, transform, num_envs, options)
+        options = dict(feed.buffer_options)
+        example = options.pop("example", feed.example)
+        buffer = cls(feed.capacity, num_envs, **options)
+        format = buffer._format(example)
+        length = min(format.episode_length, max(1, feed.steps // feed.episodes))
+        entry = buffer._config.envs * sum(field.nbytes for field in format.inputs)
+        rows = max(1, min(buffer._config.per_env(feed.steps), (1 << 22) // entry))
+        while True:
+            buffer = cls(feed.capacity, num_envs, **{**options, "episode_length": length})
+            state = buffer.init(example)
+            for steps, mask in feed.writes(rows):
+                state = jax.block_until_ready(buffer.extend(state, steps, mask))
+                if state.frames.lapped.any():
+                    break
+            else:
+                return buffer, buffer.cut(state)
+            # Cuts, and stacks that are no shift of the one before, take room that episode lengths do not show.
+            del state
+            length = max(1, length // 4)
+
+    @property
+    def episode_length(self) -> int | None:
+        """The typical episode length as given, or None for the default."""
+        return self._config.episode_length
+
+    def _format(self, example: Tree) -> Format:
+        config = self._config
+        layout = StepLayout.of(example, config.frame_stack, config.stack_axis, canonical=inputs.canonical)
+        return format_of(config, layout, True)
+
+    def _owns(self, format: Format) -> bool:
+        return isinstance(format.layout, StepLayout)
+
+    def add(self, state: State, step: Step, mask: Array = None, *, priority: Array = None) -> State:
+        """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+        return self._write(state, step, mask, priority, False)
+
+    def extend(self, state: State, steps: Step, mask: Array = None, *, priority: Array = None) -> State:
+        """Like `add`, with a leading time axis on every argument."""
+        return self._write(state, steps, mask, priority, True)
+
+    def cut(self, state: State, mask: Array = None) -> State:
+        """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
+        return self._cut(state, mask)
+
+    def can_sample(self, state: State, length: int | None = None, boundaries: Boundaries = "cross") -> Array:
+        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn."""
+        return self._can_sample(state, length, boundaries)
+
+    def sample(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        *,
+        gamma: Any,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Any = None,
+    ) -> Transitions:
+        """Draw transitions independently. With nothing to draw, `mask` is False and the rest is zero.
+
+        Args:
+            state: The buffer's state.
+            key: A random key.
+            batch_size: How many. Static under `jit`.
+            gamma: The discount of one step. May be traced.
+            n_step: The most steps in a sum. It stops early at an episode's end or the env's newest step.
+                Static under `jit`.
+            hindsight: Relabels goals. Make it once: a new function compiles anew.
+            beta: Overrides that of `Prioritized`. May be traced.
+        """
+        view = self._view(state, gamma, n_step, hindsight, beta)
+        return _sample(state, inputs.check_key(key), whole_number("batch_size", batch_size), *view)
+
+    def get(
+        self,
+        state: State,
+        ids: Array,
+        *,
+        gamma: Any,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Any = None,
+        key: Array = None,
+    ) -> Transitions:
+        """Like `sample`, for the given ids. A stale id gives `mask` False. Only `hindsight` needs a `key`."""
+        view = self._view(state, gamma, n_step, hindsight, beta)
+        return _get(state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *view)
+
+    def sample_sequences(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Any = None,
+    ) -> Windows:
+        """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
+        return self._sample_windows(state, key, batch_size, length, boundaries, beta)
+
+    def get_sequences(
+        self, state: State, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: Any = None
+    ) -> Windows:
+        """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
+        return self._get_windows(state, ids, length, boundaries, beta)
+
+    def _view(self, state: State, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
+        """Check the arguments that say how a transition is read."""
+        layout = self._check(state).layout
+        if hindsight is not None:
+            check_goals(hindsight, cast(StepLayout, layout))
+        n_step = min(whole_number("n_step", n_step), self._config.slots)
+        return inputs.fraction("gamma", gamma), n_step, hindsight, self._beta(beta)

@@ -1,0 +1,76 @@
+"""Rows in time order, read as windows."""
+
+from typing import Any
+
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.layout import Layout
+from replaybank.core.options import Boundaries, Sampler
+from replaybank.core.records import Array, Tree, Windows
+from replaybank.core.steps import StepLayout
+from replaybank.jax import inputs
+from replaybank.jax.buffer import Buffer
+from replaybank.jax.format import Format, State, format_of
+
+
+class SequenceBuffer(Buffer):
+    """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
+
+    Args:
+        capacity: How many rows to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
+    """
+
+    def __init__(
+        self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
+    ) -> None:
+        super().__init__(Config(capacity, num_envs, min_size, sampler))
+
+    def _format(self, example: Tree) -> Format:
+        return format_of(self._config, Layout.infer("row", example, canonical=inputs.canonical), True)
+
+    def _owns(self, format: Format) -> bool:
+        return format.episodic and not isinstance(format.layout, StepLayout)
+
+    def add(
+        self, state: State, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None
+    ) -> State:
+        """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
+        return self._write(state, row, mask, priority, False, done)
+
+    def extend(
+        self, state: State, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None
+    ) -> State:
+        """Like `add`, with a leading time axis on every argument."""
+        return self._write(state, rows, mask, priority, True, done)
+
+    def cut(self, state: State, mask: Array = None) -> State:
+        """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
+        return self._cut(state, mask)
+
+    def can_sample(self, state: State, length: int | None = None, boundaries: Boundaries = "cross") -> Array:
+        """Whether the buffer holds `min_size` rows, and such a window can be drawn."""
+        return self._can_sample(state, length, boundaries)
+
+    def sample(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Any = None,
+    ) -> Windows:
+        """Draw windows independently, as the host's `SequenceBuffer.sample` does.
+
+        With no such window, `mask` is False and the rest is zero.
+        """
+        return self._sample_windows(state, key, batch_size, length, boundaries, beta)
+
+    def get(
+        self, state: State, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: Any = None
+    ) -> Windows:
+        """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
+        return self._get_windows(state, ids, length, boundaries, beta)

@@ -1,0 +1,178 @@
+"""The store: making, writing and reading the rings that `format` describes."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.records import Array, Tree
+from replaybank.core.returns import against
+from replaybank.core.steps import CUT, TERMINATED, TRUNCATED, StepLayout
+from replaybank.jax import frames as framing
+from replaybank.jax.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, State
+from replaybank.jax.packing import put, take
+from replaybank.jax.ring import Place, Ring, advance
+from replaybank.jax.stream import Stream
+
+
+def empty(format: Format) -> State:
+    config = format.config
+    return State(
+        ring=Ring.empty(config.envs, config.slots),
+        rows=format.rows.zeros(config.envs * config.slots),
+        next_since=jnp.zeros(config.envs, jnp.int32) if format.episodic else None,
+        frames=framing.empty(format) if isinstance(format.layout, StepLayout) else None,
+        priorities=None,
+        format=format,
+    )
+
+
+def cleared(state: State) -> State:
+    """Forget every step. The ids count on, so that those given out stay stale."""
+    frames = state.frames and replace(state.frames, lapped=state.frames.lapped & False)
+    next_since = jax.tree.map(lambda since: since * 0, state.next_since)
+    return replace(
+        state, ring=replace(state.ring, size=state.ring.size * 0), next_since=next_since, frames=frames
+    )
+
+
+def write(state: State, arrays: list[Array], stream: Stream) -> State:
+    """Append `[time, env]` arrays, one for each of `Format.inputs`."""
+    format, layout = state.format, state.format.layout
+    payload = [arrays[number] for number in format.columns]
+    if not format.episodic:
+        return _append(state, payload, stream)
+    if not isinstance(layout, StepLayout):
+        flags = arrays[-1] * jnp.int32(TRUNCATED)
+        state, since = _count_episodes(state, stream, flags, _after_end(state, stream, flags))
+        return _append(state, [flags, since, *payload], stream)
+
+    terminated, truncated = arrays[layout.at.terminated[0]], arrays[layout.at.truncated[0]]
+    flags = terminated * jnp.int32(TERMINATED) + truncated * jnp.int32(TRUNCATED)
+    old_size, after_end = state.ring.size, _after_end(state, stream, flags)
+    frames, written = framing.write(state, arrays, stream)
+    state, since = _count_episodes(state, stream, flags, after_end | ~written.follows)
+    state = _append(replace(state, frames=frames), [flags, since, *written.pointers, *payload], stream)
+    before = state.ring.at_ages(stream.age + 1)
+    state = _mark_cuts(state, before.only(stream.mask & ~after_end & ~written.follows))
+    return state if format.always_fits else _drop_lapped(state, old_size, stream, written)
+
+
+def _append(state: State, arrays: list[Array], stream: Stream) -> State:
+    ring = state.ring.grown(stream.count)
+    place = ring.at_ages(stream.age).only(stream.mask)
+    index, packed = ring.index(place), state.format.rows.pack(arrays)
+    rows = tuple(put(table, index, place.ok, new) for table, new in zip(state.rows, packed, strict=True))
+    return replace(state, ring=ring, rows=rows)
+
+
+def _after_end(state: State, stream: Stream, flags: Array) -> Array:
+    return stream.previous(flags != 0, state.next_since == 0)
+
+
+def _count_episodes(state: State, stream: Stream, flags: Array, first: Array) -> tuple[State, Array]:
+    """Return each entry's `SINCE`, and the state with that of the entry to come."""
+    assert state.next_since is not None
+    start = stream.latest(jnp.where(first & stream.mask, stream.rank, -1))
+    carried = jnp.minimum(state.next_since, INDEX_LIMIT - 1 - len(flags)) + stream.rank
+    since = jnp.where(start >= 0, stream.rank - start, carried)
+    return replace(
+        state, next_since=stream.last(jnp.where(flags != 0, 0, since + 1), state.next_since)
+    ), since
+
+
+def _mark_cuts(state: State, place: Place) -> State:
+    return _set_field(
+        state, FLAGS, state.ring.index(place), place.ok, jnp.full(place.ok.shape, CUT, jnp.int32)
+    )
+
+
+def _drop_lapped(state: State, old_size: Array, stream: Stream, written: framing.Written) -> State:
+    """Let go of the steps whose frames have just been overwritten."""
+    assert state.frames is not None
+    ring = state.ring
+    old = jnp.minimum(old_size, jnp.maximum(ring.slots - stream.count, 0))
+    # Each step begins at a later frame than the one before, so a frame written costs at most one step.
+    rank = jnp.arange(most_lapped(state.format, len(stream.mask)), dtype=jnp.int32)[:, None]
+    pointers = read_field(state, OBS_FRAME, ring.at_ages(ring.size - 1 - rank))
+    lost = ((rank < old) & written.overwrote(pointers)).sum(axis=0, dtype=jnp.int32)
+    size = jnp.minimum(ring.size, old - lost + written.intact)
+    frames = replace(state.frames, lapped=state.frames.lapped | (size < ring.size))
+    return replace(state, ring=replace(ring, size=size), frames=frames)
+
+
+def most_lapped(format: Format, time: int) -> int:
+    """Bound the steps of an env that a write of `time` rows can drop for want of frames."""
+    if not isinstance(format.layout, StepLayout) or format.always_fits:
+        return 0
+    return min(format.config.slots, 2 * format.depth * time)
+
+
+def cut(state: State, mask: Array) -> State:
+    """End the episodes of the envs in `mask` at their newest step."""
+    assert state.next_since is not None
+    newest = state.ring.at_ages(jnp.zeros(1, jnp.int32)).only(mask & (state.next_since > 0))
+    return replace(_mark_cuts(state, newest), next_since=jnp.where(mask, 0, state.next_since))
+
+
+def _set_field(state: State, number: int, index: Array, keep: Array, values: Array) -> State:
+    packing, rows = state.format.rows, list(state.rows)
+    table, start, _ = packing.spots[number]
+    rows[table] = put(rows[table], index, keep, packing.encode(number, values), start)
+    return replace(state, rows=tuple(rows))
+
+
+def overwrite(state: State, place: Place, values: dict[int, Array]) -> State:
+    """Replace fields, by their numbers in the layout. Of repeated places the last wins."""
+    index = jnp.where(place.ok, state.ring.index(place), -1).reshape(-1)
+    if not len(index):
+        return state
+    # XLA leaves open which of several writes to one row stays, so all but the last are left out.
+    ordered, order = lax.sort((index, jnp.arange(len(index))), num_keys=1, is_stable=True)
+    is_last = jnp.append(ordered[:-1] != ordered[1:], True) & (ordered >= 0)
+    keep = jnp.zeros_like(is_last).at[order].set(is_last, unique_indices=True)
+    for number, array in values.items():
+        state = _set_field(state, state.format.columns[number], index, keep, array)
+    return state
+
+
+def read_field(state: State, number: int, place: Place) -> Array:
+    """Read one field of the rows. Where a place is not `ok` the result means nothing."""
+    packing = state.format.rows
+    table, start, stop = packing.spots[number]
+    return packing.decode(number, take(state.rows[table], state.ring.index(place), start, stop))
+
+
+def read_row(state: State, place: Place) -> list[Array]:
+    """Read every field of the rows, header first. Zeros where a place is not `ok`."""
+    index = state.ring.index(place)
+    rows = (take(table, index) for table in state.rows)
+    return state.format.rows.unpack([jnp.where(against(place.ok, row), row, 0) for row in rows])
+
+
+def read_next_obs(state: State, place: Place, row: list[Array]) -> list[Array]:
+    """Read the leaves of `next_obs`, given what `read_row` returned."""
+    format = state.format
+    pointer = (
+        row[NEXT_FRAME] if format.depth > 1 else advance(row[OBS_FRAME], jnp.int32(1), format.frame_slots)
+    )
+    return framing.read(state, place, pointer)
+
+
+def read(state: State, place: Place) -> tuple[Tree, Any, Any]:
+    """Return the data at places as it was added, with `first` and `done` if the store has episodes."""
+    format, layout = state.format, state.format.layout
+    row = read_row(state, place)
+    leaves = {number: row[column] for number, column in format.columns.items()}
+    if isinstance(layout, StepLayout):
+        leaves.update(zip(layout.at.obs, framing.read(state, place, row[OBS_FRAME]), strict=True))
+        leaves.update(zip(layout.at.next_obs, read_next_obs(state, place, row), strict=True))
+        leaves[layout.at.terminated[0]] = row[FLAGS] & TERMINATED != 0
+        leaves[layout.at.truncated[0]] = row[FLAGS] & TRUNCATED != 0
+    data = layout.join(leaves[number] for number in range(len(leaves)))
+    if not format.episodic:
+        return data, None, None
+    return data, place.ok & (row[SINCE] == 0), row[FLAGS] != 0

@@ -1,0 +1,84 @@
+"""Transitions: a step with the n-step sum that starts at it, and perhaps a new goal."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from replaybank.core.hindsight import Pick, decay_rate, relabel
+from replaybank.core.options import Hindsight
+from replaybank.core.records import Array, Transitions, Tree
+from replaybank.core.returns import n_step_return
+from replaybank.jax import random, store
+from replaybank.jax.format import State
+from replaybank.jax.ring import Place
+from replaybank.jax.windows import behind, same_episode
+
+# These functions read whole steps and use parts of them. XLA drops the reads that nothing uses.
+
+
+def read_transitions(state: State, place: Place, gamma: Any, n_step: int) -> Transitions:
+    """Read the transitions of flat places. The caller sets `ids` and `weight`."""
+    step, _, done = store.read(state, place)
+    if n_step == 1:
+        run = (x[:, None] for x in (step.reward, step.terminated, done, place.ok))
+        total, next_obs = n_step_return(jnp, *run, gamma), step.next_obs
+    else:
+        later = place.later(jnp.arange(n_step, dtype=jnp.int32)[None])
+        steps, _, done = store.read(state, later)
+        total = n_step_return(jnp, steps.reward, steps.terminated, done, later.ok, gamma)
+        next_obs = store.read(state, place.later(total.steps - 1))[0].next_obs
+    return Transitions(
+        obs=step.obs,
+        action=step.action,
+        next_obs=next_obs,
+        extras=step.extras,
+        ids=None,
+        weight=None,
+        mask=place.ok,
+        **total._asdict(),
+    )
+
+
+def _ahead(state: State, place: Place) -> Array:
+    """Count the stored steps of a step's episode that come after it, by bisection."""
+
+    def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = high - (high - low) // 2
+        inside = same_episode(state, place, middle).ok
+        return jnp.where(inside, middle, low), jnp.where(inside, high, jnp.maximum(middle - 1, low))
+
+    high = jnp.where(place.ok, place.age, 0)
+    return lax.fori_loop(0, state.ring.slots.bit_length(), halve, (high * 0, high))[0]
+
+
+class _Surroundings:
+    """JAX's side of `core.hindsight`."""
+
+    xp = jnp
+
+    def __init__(self, state: State, key: Array, place: Place) -> None:
+        self._state, self._place = state, place
+        self._words = random.words(key, 3, place.ok.shape)
+        self.behind, self.ahead = jnp.where(place.ok, behind(state, place), 0), _ahead(state, place)
+
+    def read(self, pick: Pick, offsets: Array) -> Tree:
+        place = self._place.later(offsets)
+        step, _, done = store.read(self._state, place)
+        return pick(step, done, place.ok)
+
+    def chance(self, ratio: float) -> Array:
+        return random.share(self._words[2]) < ratio
+
+    def below(self, counts: Array, decay: Any = None) -> Array:
+        if decay is None:
+            return random.below(self._words, counts)
+        return random.decaying_below(self._words, counts, decay_rate(jnp, decay))
+
+
+def read_relabelled(
+    state: State, key: Array, place: Place, gamma: Any, n_step: int, options: Hindsight
+) -> Transitions:
+    """Like `read_transitions`, with new goals."""
+    return relabel(options, _Surroundings(state, key, place), gamma, n_step, jnp.asarray)

@@ -1,0 +1,97 @@
+"""Windows: drawing the starts that `boundaries` allows, and reading from them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from replaybank.core.records import Array, Windows
+from replaybank.jax import samplers, store, tree
+from replaybank.jax.format import SINCE, State
+from replaybank.jax.ring import Place, pick
+
+# Each start gets TRIES candidates a round. After ROUNDS rounds one exact pass over the buffer takes over.
+TRIES = 4
+ROUNDS = 64
+
+
+def behind(state: State, place: Place) -> Array:
+    """Count the stored steps of a step's episode that come before it."""
+    return jnp.minimum(
+        store.read_field(state, SINCE, place), pick(state.ring.size, place.env) - 1 - place.age
+    )
+
+
+def same_episode(state: State, place: Place, offsets: Array) -> Place:
+    """Move forward in time. A step of a later episode is not `ok`."""
+    later = place.later(offsets)
+    return later.only(store.read_field(state, SINCE, later) >= offsets)
+
+
+def allowed(state: State, start: Place, length: int, boundaries: str) -> Place:
+    """Keep `ok` only the starts that `boundaries` allows."""
+    if boundaries == "within":
+        return start.only(same_episode(state, start, jnp.int32(length - 1)).ok)
+    return start if boundaries == "pad" else start.only(start.age >= length - 1)
+
+
+def _prefer(one: Place, other: Place) -> Place:
+    return Place(*(jnp.where(one.ok, mine, theirs) for mine, theirs in zip(one, other, strict=True)))
+
+
+def draw_starts(state: State, key: Array, count: int, length: int, boundaries: str) -> Place:
+    """Draw allowed starts, each with exactly its share: by rejection, and if need be from all of them."""
+    reserve = 0 if boundaries == "pad" else length - 1
+    if reserve == 0 or (state.priorities is None and boundaries != "within"):
+        return samplers.draw(state, key, (count,), reserve)
+
+    def attempt(number: Array) -> Place:
+        drawn = samplers.draw(state, jax.random.fold_in(key, number), (TRIES, count), reserve)
+        tries = allowed(state, drawn, length, boundaries)
+        best = Place(*(x[0] for x in tries))
+        for other in range(1, TRIES):
+            best = _prefer(best, Place(*(x[other] for x in tries)))
+        return best
+
+    def exact_pass(start: Place) -> Place:
+        ring = state.ring
+        every = allowed(
+            state, ring.at_index(jnp.arange(ring.envs * ring.slots, dtype=jnp.int32)), length, boundaries
+        )
+        levels = tree.build(samplers.masses(state, every, reserve))
+        return _prefer(start, samplers.draw_by_mass(ring, levels, jax.random.fold_in(key, ROUNDS), (count,)))
+
+    def wanting(carry: tuple[Array, Place], limit: int) -> Array:
+        return (carry[0] < limit) & ~carry[1].ok.all() & (state.ring.size.max() >= length)
+
+    # Made from the state and the key, so that under shard_map it varies as the loops' results do.
+    nothing = jax.tree.map(
+        lambda x: x & jnp.zeros((), x.dtype),
+        allowed(state, samplers.draw(state, key, (count,)), length, boundaries),
+    )
+    carry = lax.while_loop(
+        lambda carry: wanting(carry, ROUNDS),
+        lambda carry: (carry[0] + 1, _prefer(carry[1], attempt(carry[0]))),
+        (jnp.int32(0), nothing),
+    )
+    # A loop of at most one turn. Under vmap a `cond` would always run both branches.
+    return lax.while_loop(
+        lambda carry: wanting(carry, ROUNDS + 1), lambda carry: (carry[0] + 1, exact_pass(carry[1])), carry
+    )[1]
+
+
+def read_windows(state: State, start: Place, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
+    """Read the window of each allowed start, which has the given id."""
+    offsets = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (*start.ok.shape, length))
+    if boundaries == "pad":
+        place = same_episode(state, start, offsets)
+    elif boundaries == "align_end":
+        end = start.later(same_episode(state, start, offsets).ok.sum(axis=-1, dtype=jnp.int32) - 1)
+        place = end.later(-jnp.minimum(length - 1, behind(state, end))).later(offsets)
+    else:
+        place = start.later(offsets)
+    data, first, done = store.read(state, place)
+    return Windows(
+        data, first, done, state.ring.ids(place), ids, samplers.weights(state, start, beta), place.ok
+    )
