@@ -12,8 +12,11 @@ with needs_extra("jax", "replaybank.jax"):
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_jax
+from replaybank.core.rollout import Rollout
+from replaybank.jax.advantages import gae, vtrace
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
+from replaybank.jax.minibatches import minibatches
 from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
 
@@ -27,10 +30,14 @@ __all__ = [
     "Prioritized",
     "Recent",
     "ReplayBuffer",
+    "Rollout",
     "SequenceBuffer",
     "State",
     "Step",
     "Transitions",
     "Uniform",
     "Windows",
+    "gae",
+    "minibatches",
+    "vtrace",
 ]
