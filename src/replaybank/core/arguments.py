@@ -30,7 +30,7 @@ def real_number(name: str, value: Any, least: float = 0.0, most: float = math.in
     """Return `value` as a finite float in `least..most`."""
     if type(value) is not float:
         try:
-            if isinstance(value, str | bytes | bool) or getattr(value, "ndim", 0):
+            if isinstance(value, str | bytes | bool) or getattr(value, "ndim", 0) != 0:
                 raise TypeError
             value = float(value)
         except (TypeError, ValueError):

@@ -95,7 +95,7 @@ def _adopt_jax_node(node: Any) -> None:
     trees = sys.modules.get("jax.tree_util")
     if trees is None or trees.all_leaves([node]):
         return
-    if optree.register_pytree_node.get(type(node), namespace=NAMESPACE) is not None:  # type: ignore[attr-defined]
+    if optree.register_pytree_node.get(type(node), namespace=NAMESPACE) is not None:
         return
 
     def one_level(parent: Any) -> tuple[list[Any], Any, tuple[Any, ...]]:
@@ -104,9 +104,7 @@ def _adopt_jax_node(node: Any) -> None:
         names = tuple(getattr(key, "name", getattr(key, "key", i)) for i, key in enumerate(keys))
         return [child for _, child in pairs], definition, names
 
-    optree.register_pytree_node(
-        type(node), one_level, lambda definition, leaves: definition.unflatten(leaves), namespace=NAMESPACE
-    )
+    optree.register_pytree_node(type(node), one_level, trees.tree_unflatten, namespace=NAMESPACE)
 
 
 def _walk(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> Iterator[Any]:

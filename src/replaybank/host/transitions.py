@@ -51,7 +51,7 @@ def _chooser(pick: Pick) -> Callable[[StepStore], Tree]:
 class _Surroundings:
     """The host's side of `core.hindsight`."""
 
-    xp = np
+    xp: Any = np
 
     def __init__(self, store: StepStore, generator: np.ndarray, ids: np.ndarray) -> None:
         self._store, self._generator, self._ids = store, generator, ids

@@ -21,8 +21,9 @@ def read_transitions(state: State, place: Place, gamma: Any, n_step: int) -> Tra
     """Read the transitions of flat places. The caller sets `ids` and `weight`."""
     step, _, done = store.read(state, place)
     if n_step == 1:
-        run = (x[:, None] for x in (step.reward, step.terminated, done, place.ok))
-        total, next_obs = n_step_return(jnp, *run, gamma), step.next_obs
+        reward, terminated = step.reward[:, None], step.terminated[:, None]
+        total = n_step_return(jnp, reward, terminated, done[:, None], place.ok[:, None], gamma)
+        next_obs = step.next_obs
     else:
         later = place.later(jnp.arange(n_step, dtype=jnp.int32)[None])
         steps, _, done = store.read(state, later)
@@ -56,7 +57,7 @@ def _ahead(state: State, place: Place) -> Array:
 class _Surroundings:
     """JAX's side of `core.hindsight`."""
 
-    xp = jnp
+    xp: Any = jnp
 
     def __init__(self, state: State, key: Array, place: Place) -> None:
         self._state, self._place = state, place

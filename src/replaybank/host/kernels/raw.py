@@ -30,7 +30,7 @@ def _address(context: Any, builder: Any, kind: Any, value: Any, offset: Any, siz
 
 def _accessors(scalar: Any) -> tuple[Any, Any]:
     def typed(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature.args[0], *args[:2], _LONG(scalar.bitwidth // 8))
+        address = _address(context, builder, signature.args[0], args[0], args[1], _LONG(scalar.bitwidth // 8))
         return builder.bitcast(address, context.get_data_type(scalar).as_pointer())
 
     def load(_: Any, array: Any, offset: Any) -> Any:
@@ -55,7 +55,7 @@ load_f32, store_f32 = _accessors(types.float32)
 
 
 def _both(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
-    one, other = (_address(context, builder, signature.args[i], *args[i : i + 2], args[4]) for i in (0, 2))
+    one, other = (_address(context, builder, signature.args[i], args[i], args[i + 1], args[4]) for i in (0, 2))
     return one, other
 
 
