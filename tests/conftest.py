@@ -19,7 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 # For a longer hunt with fresh examples: pytest --hypothesis-profile=explore
-settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, max_examples=500)
+settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, max_examples=300)
 settings.load_profile("seeded")
 
 

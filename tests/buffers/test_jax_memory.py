@@ -1,0 +1,68 @@
+"""A JAX write makes no copy of the storage, judged by the memory of the compiled program."""
+
+import jax
+import numpy as np
+import pytest
+from support import Rows, Steps
+
+import replaybank as rb
+import replaybank.jax as rbx
+
+# With one byte a slot as the limit, a copy of even the narrowest column shows.
+CAPACITY = 2**22
+
+
+def fresh_bytes(function, buffer, example, *arguments):
+    """The bytes that `function(state, *arguments)` needs beyond the donated state."""
+    state = jax.eval_shape(lambda: buffer.init(example))
+    memory = jax.jit(function, donate_argnums=0).lower(state, *arguments).compile().memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def test_the_measure_notices_a_copy():
+    buffer = rbx.ItemBuffer(CAPACITY)
+    assert fresh_bytes(lambda state: (buffer.add(state, 1), state), buffer, np.uint8(0)) >= CAPACITY
+
+
+PRIORITIZED = rb.Prioritized()
+CASES = {
+    "items": (rbx.ItemBuffer(CAPACITY), Rows(episodes=False), {}),
+    "prioritized rows": (rbx.SequenceBuffer(CAPACITY, 4, sampler=PRIORITIZED), Rows(4), {"length": 8}),
+    "steps": (rbx.ReplayBuffer(CAPACITY), Steps(), {"gamma": 0.9}),
+    "prioritized stacks": (
+        rbx.ReplayBuffer(CAPACITY, 4, 3, sampler=PRIORITIZED),
+        Steps(4, np.float32, depth=3),
+        {"gamma": 0.9, "n_step": 3},
+    ),
+}
+
+
+@pytest.mark.parametrize("write", ["add", "extend", "update"])
+@pytest.mark.parametrize(("buffer", "source", "read"), CASES.values(), ids=CASES)
+def test_write_is_in_place(buffer, source, read, write):
+    word = "." * (buffer.num_envs or 1)
+
+    def run(state, x, mask, options):
+        if write != "update":
+            return getattr(buffer, write)(state, x, mask, **options)
+        state = buffer.update(state, buffer.ids(state, newest=3), getattr(x, "extras", x))
+        return state if isinstance(buffer, rbx.ItemBuffer) else buffer.cut(state, mask[0])
+
+    arguments = source.one(word) if write == "add" else source.many([word] * 3)
+    assert fresh_bytes(run, buffer, source.example, *arguments) < CAPACITY
+
+
+@pytest.mark.parametrize(("buffer", "source", "read"), CASES.values(), ids=CASES)
+def test_training_loop_under_scan_is_in_place(buffer, source, read):
+    def iteration(state, arguments):
+        key, (x, mask, options) = arguments
+        state = buffer.add(state, x, mask, **options)
+        record = buffer.sample(state, key, 8, **read)
+        loss = sum(abs(leaf * 1.0).reshape(8, -1).sum(1) for leaf in jax.tree.leaves(record))
+        if buffer.sampler == PRIORITIZED:
+            state = buffer.update_priorities(state, getattr(record, "start", record.ids), loss)
+        return state, loss
+
+    writes = source.many(["." * (buffer.num_envs or 1)] * 3)
+    arguments = jax.random.split(jax.random.key(0), 3), writes
+    assert fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, source.example, arguments) < CAPACITY

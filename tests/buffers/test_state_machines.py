@@ -1,0 +1,231 @@
+"""Random sequences of writes, with the buffer compared to the model after each."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from support import HOST, JAX, Item, NStep, Pair, Rows, Steps, Window, stack, take
+from support.streams import vector, with_goals
+
+import replaybank as rb
+
+EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
+PRIORITIES = st.sampled_from([0.0, 0.25, 1.0, 2.0, 7.5])
+
+
+def channels_last(frames):
+    """Frames of two channels each, joined on the last axis."""
+    return np.concatenate([np.int16([[n, -n], [n + 1, 3]]) for n in frames], -1)
+
+
+def per_key(frames):
+    return {
+        "pixels": np.uint16([frames, frames]),
+        "depth": np.float16(frames[-2:])[:, None],
+        "joints": (vector(frames), np.bool_(frames[-1] % 2)),
+    }
+
+
+def distance(achieved, desired):
+    return abs(achieved - desired).sum(-1)
+
+
+def success(achieved, desired):
+    return (achieved == desired).all(-1)
+
+
+@dataclass
+class Setup:
+    kind: str
+    capacity: int
+    num_envs: int | None
+    views: list
+    options: dict = field(default_factory=dict)
+    stream: tuple = ()
+
+    def source(self):
+        if self.kind == "ReplayBuffer":
+            return Steps(self.num_envs, *self.stream)
+        return Rows(self.num_envs, episodes=self.kind == "SequenceBuffer")
+
+
+WINDOWS = [Window(3, name) for name in ("within", "align_end", "pad", "cross")]
+GOALS = [
+    NStep(2, hindsight=rb.Hindsight(distance, strategy, terminated_fn=success))
+    for strategy in ("episode", "future", "final", "geometric")
+]
+PER_KEY = {"frame_stack": {"pixels": 3, "depth": 2}, "stack_axis": {"pixels": 1, "depth": 0}}
+
+# Each set-up and view is compiled anew on JAX, so it takes only these, and only their first two views.
+ON_BOTH = {
+    "prioritized items": Setup("ItemBuffer", 5, 2, [Item()], {"sampler": EXACT, "min_size": 3}),
+    "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
+    "one slot": Setup("ReplayBuffer", 1, None, [NStep(2), Window(1)]),
+    "channels last": Setup(
+        "ReplayBuffer",
+        5,
+        None,
+        [NStep(3), *WINDOWS[1:]],
+        {"frame_stack": 3, "stack_axis": -1},
+        (channels_last, 3, (2,)),
+    ),
+    "stacks per key": Setup(
+        "ReplayBuffer", 8, 2, [NStep(3), *WINDOWS], PER_KEY | {"sampler": EXACT}, (per_key, 3)
+    ),
+}
+ON_HOST = {
+    "items": Setup("ItemBuffer", 3, None, [Item()]),
+    "recent rows": Setup("SequenceBuffer", 12, 2, WINDOWS, {"sampler": rb.Recent(newest=6, half_life=3)}),
+    "prioritized rows": Setup("SequenceBuffer", 9, 1, WINDOWS, {"sampler": EXACT, "min_size": 4}),
+    "steps": Setup("ReplayBuffer", 10, 3, [NStep(1), NStep(5), *WINDOWS]),
+    "goals": Setup("ReplayBuffer", 12, 2, GOALS, {"sampler": rb.Prioritized()}, (with_goals,)),
+}
+SMALL_ROOM = {
+    "steps in little room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], {"episode_length": 50}),
+    "stacks in little room": Setup(
+        "ReplayBuffer",
+        8,
+        None,
+        [NStep(2), WINDOWS[0]],
+        {"episode_length": 4, "frame_stack": 3, "sampler": EXACT},
+        (np.float32, 3),
+    ),
+}
+
+
+class EvictingPair(Pair):
+    """For a JAX buffer short of room: the model drops as many of each env's oldest steps as it did."""
+
+    def learn_ids(self):
+        kept = set(self.buffer.contents().action.tolist())
+        for rows in self.model.envs:
+            count = sum(int(entry.data.action) in kept for entry in rows)
+            assert count or not rows, "the newest step was lost"
+            del rows[: len(rows) - count]
+        super().learn_ids()
+
+
+def machine(runtime, setup):
+    views = setup.views[:2] if runtime.is_jax else setup.views
+    evicts = "episode_length" in setup.options
+    prioritized = isinstance(setup.options.get("sampler"), rb.Prioritized)
+    envs = setup.num_envs or 1
+    env_shape = (envs,) if setup.num_envs else ()
+    slots = -(-setup.capacity // envs)
+
+    alphabet = "...." + (Steps.LETTERS if setup.kind == "ReplayBuffer" else "T-")
+    # Goals are told apart by their values, so none may repeat.
+    letters = st.sampled_from(alphabet.replace("=", "") if views[0] in GOALS else alphabet)
+    words = st.lists(letters, min_size=envs, max_size=envs)
+    lengths = st.just(2 * slots + 1) if runtime.is_jax else st.integers(1, 2 * slots + 1)
+
+    def priorities(data, shape):
+        count = int(np.prod(shape))
+        return np.float32(data.draw(st.lists(PRIORITIES, min_size=count, max_size=count))).reshape(shape)
+
+    class Machine(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.source = setup.source()
+            self.pair = (EvictingPair if evicts else Pair).make(
+                runtime,
+                setup.kind,
+                setup.capacity,
+                setup.num_envs,
+                example=self.source.example,
+                **setup.options,
+            )
+            self.seen = [self.pair.slot_ids()]
+
+        def some_ids(self, data):
+            """Live, stale, null and repeated ids, in one shape."""
+            pool = np.reshape(self.seen[::-1], (-1, 2))
+            picks = st.integers(0, len(pool) - 1)
+            return pool[data.draw(st.lists(picks, min_size=slots * envs, max_size=slots * envs))].reshape(
+                self.seen[0].shape
+            )
+
+        @rule(batch=st.lists(words, min_size=1, max_size=3), data=st.data())
+        def add(self, batch, data):
+            for word in batch:
+                given = prioritized and data.draw(st.booleans())
+                self.source.add(self.pair, word, **{"priority": priorities(data, env_shape)} if given else {})
+
+        @rule(length=lengths, data=st.data())
+        def extend(self, length, data):
+            real = data.draw(st.lists(words, min_size=1, max_size=length))
+            options = {"priority": priorities(data, (length, *env_shape))} if prioritized else {}
+            self.source.extend(self.pair, real + ["-" * envs] * (length - len(real)), **options)
+
+        @precondition(lambda self: not runtime.is_jax)
+        @rule(batch=st.lists(words, min_size=1, max_size=slots + 2))
+        def write_with_no_mask(self, batch):
+            first, *rest = ["".join(word).replace("-", ".") for word in batch]
+            x, _, options = self.source.one(first)
+            self.pair.add(x, **options)
+            if rest:
+                xs, _, options = self.source.many(rest)
+                self.pair.extend(xs, **options)
+
+        @precondition(lambda self: setup.kind != "ItemBuffer")
+        @rule(mask=st.lists(st.booleans(), min_size=envs, max_size=envs))
+        def cut(self, mask):
+            self.pair.cut(np.reshape(mask, env_shape))
+
+        @precondition(lambda self: len(self.seen) % 4 == 0)
+        @rule()
+        def clear(self):
+            self.pair.clear()
+
+        @rule(data=st.data())
+        def update(self, data):
+            ids = self.some_ids(data)
+            fresh = [self.source.entry(0, "-") for _ in range(slots * envs)]
+            state = stack([getattr(each, "extras", each)["state"] for each in fresh])
+            index = np.arange(slots * envs).reshape(ids.shape[:-1])
+            self.pair.update(ids, {"state": take(state, index)})
+
+        @precondition(lambda self: prioritized)
+        @rule(data=st.data())
+        def update_priorities(self, data):
+            ids = self.some_ids(data)
+            self.pair.update_priorities(ids, priorities(data, ids.shape[:-1]))
+
+        @rule(view=st.sampled_from(views), data=st.data())
+        def read(self, view, data):
+            self.pair.check_get(view, self.some_ids(data))
+            self.pair.check_sample(view, 256)
+
+        @invariant()
+        def holds_what_the_model_holds(self):
+            self.pair.check_contents()
+            self.pair.check_get(views[len(self.seen) % len(views)])
+            self.seen.append(self.pair.slot_ids())
+            assert evicts or self.pair.buffer.is_full() == self.pair.model.is_full()
+
+    return Machine
+
+
+CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM)]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "setup"),
+    [
+        pytest.param(runtime, setups[name], id=f"{runtime.name}-{name}")
+        for runtime, setups in CASES
+        for name in setups
+    ],
+)
+def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
+    examples = settings().max_examples // (4 if runtime.is_jax else 2)
+    run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
