@@ -178,6 +178,14 @@ def test_actions_may_be_tensors():
     assert (type(step.action), step.action) == (np.ndarray, 1)
 
 
+def test_env_that_speaks_torch_is_given_its_tensor():
+    import torch
+
+    env = started(TransformObservation(Counter(9), torch.from_numpy, None))
+    step, _ = env.step(torch.tensor(2))
+    assert (type(env.info["action"]), type(step.next_obs), step.next_obs) == (torch.Tensor, np.ndarray, 1)
+
+
 def test_example_has_the_spaces_of_one_env():
     example = Stepper(gymnasium.make_vec("Blackjack-v1", 3)).example(extras=0.5)
     assert example == ((0, 0, 0), 0, 0, (0, 0, 0), False, False, 0.5)
@@ -193,7 +201,7 @@ def test_example_has_the_spaces_of_one_env():
         ([0, 3], "action: expected a member"),
         ([0, -1], "action: expected a member"),
         ([0.0, 0.5], "action: expected integers"),
-        ([0, [1]], "action: .*uneven"),
+        ([0, [1]], "action: expected an array of numbers"),
         (None, "action: expected an array of numbers"),
     ],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import optree
 
 from replaybank.core.errors import needs_extra
+from replaybank.core.leaves import to_numpy
 from replaybank.core.records import Array, Step, Tree
 
 with needs_extra("gymnasium", "Stepper"):
@@ -108,7 +109,7 @@ class Stepper:
         before, self._obs = self._obs, None
         obs, reward, terminated, truncated, info = self._step_env(action)
         next_obs = self._read(obs)
-        reward = _array(reward, "reward").astype(np.float32)
+        reward = to_numpy("reward", reward).astype(np.float32)
         terminated, truncated = self._flag(terminated, "terminated"), self._flag(truncated, "truncated")
         ended = terminated | truncated
         obs = optree.tree_map(np.copy, next_obs)
@@ -149,7 +150,7 @@ class Stepper:
         return _copy(self.env.observation_space, obs, "obs")
 
     def _flag(self, flag: Any, name: str) -> Array:
-        array = _array(flag, name)
+        array = to_numpy(name, flag)
         if array.shape not in (self._envs, (*self._envs, 1)):
             raise ValueError(f"{name}: expected shape {self._envs} from the env, got {array.shape}.")
         return array.astype(bool).reshape(self._envs)
@@ -235,18 +236,6 @@ def _mode_of(env: Any, given: AutoresetMode | str | None) -> AutoresetMode:
         ) from None
 
 
-def _array(value: Any, path: str) -> np.ndarray:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{path}: expected an array of numbers, got uneven rows.") from error
-    if array.dtype.kind in "OSU":
-        raise TypeError(f"{path}: expected an array of numbers, got {value!r:.60}. Encode it in a wrapper.")
-    return array.copy()
-
-
 def _copy(space: Any, value: Any, path: str) -> Tree:
     """Copy a member of `space` into NumPy arrays. Only the space can tell a list's two meanings apart."""
     if isinstance(space, spaces.Dict):
@@ -258,7 +247,7 @@ def _copy(space: Any, value: Any, path: str) -> Tree:
         if not hasattr(value, "__len__") or len(value) != len(space):
             raise ValueError(f"{path}: expected a tuple of {len(space)}, got {value!r:.60}.")
         return tuple(_copy(space[i], value[i], f"{path}[{i}]") for i in range(len(space)))
-    return _array(value, path)
+    return to_numpy(path, value).copy()
 
 
 def _check_action(space: Any, action: Tree, path: str) -> None:
