@@ -10,6 +10,7 @@ from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
 from replaybank.host.items import ItemBuffer
 from replaybank.host.minibatches import minibatches
+from replaybank.host.mixture import Mixture
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.rollout import RolloutBuffer
 from replaybank.host.sequences import SequenceBuffer
@@ -18,6 +19,7 @@ __all__ = [
     "Batch",
     "Hindsight",
     "ItemBuffer",
+    "Mixture",
     "NotEnoughData",
     "Prioritized",
     "Recent",

@@ -17,6 +17,7 @@ from replaybank.jax.advantages import gae, vtrace
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.minibatches import minibatches
+from replaybank.jax.mixture import Mixture
 from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
 
@@ -26,6 +27,7 @@ __all__ = [
     "Batch",
     "Hindsight",
     "ItemBuffer",
+    "Mixture",
     "NotEnoughData",
     "Prioritized",
     "Recent",

@@ -1,0 +1,192 @@
+"""What a mixture is on both runtimes: its shares, the order of its rows, its ids and its records."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import optree
+
+from replaybank.core.arguments import fraction
+from replaybank.core.config import Configured
+from replaybank.core.ids import NULL
+from replaybank.core.layout import Layout
+from replaybank.core.leaves import Field, spell
+from replaybank.core.options import Prioritized, settle
+from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows, pytree
+from replaybank.core.returns import against
+
+ID_WIDTH = 3
+"""A mixture's id is its member's two words, and then the member's number."""
+
+
+@pytree
+@dataclass(slots=True, eq=False)
+class MixedBatch(Batch):
+    """A `Batch` with `source`, int32 `[batch]`: the number of the buffer that each row came from."""
+
+    source: Array
+
+
+@pytree
+@dataclass(slots=True, eq=False)
+class MixedTransitions(Transitions):
+    """`Transitions` with `source`, int32 `[batch]`: the number of the buffer that each row came from."""
+
+    source: Array
+
+
+@pytree
+@dataclass(slots=True, eq=False)
+class MixedWindows(Windows):
+    """`Windows` with `source`, int32 `[batch]`: the number of the buffer that each window came from."""
+
+    source: Array
+
+
+_MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows}
+
+
+class Seating(NamedTuple):
+    """Which member fills each row of a batch, and for each member that has any, its rows."""
+
+    source: np.ndarray
+    rows: dict[int, np.ndarray]
+
+
+@functools.lru_cache(maxsize=256)
+def seating(shares: tuple[float, ...], count: int) -> Seating:
+    """Order `count` rows so that in every prefix each member is less than one row from its share.
+
+    This is Tijdeman's chairman assignment: of the members that are owed enough, the one that would first
+    fall too far behind gets the row.
+    """
+    members = [member for member, share in enumerate(shares) if share > 0]
+    slack, total = 1 / max(2, 2 * len(members) - 2), math.fsum(shares)
+    taken = [0] * len(shares)
+    source = np.empty(count, np.int32)
+    for row in range(count):
+        owed = (m for m in members if (row + 1) * shares[m] / total - taken[m] >= slack - 1e-6)
+        source[row] = chosen = min(owed, key=lambda m: (taken[m] + 1 - slack) / shares[m])
+        taken[chosen] += 1
+    return Seating(source, {m: np.flatnonzero(source == m) for m in members if taken[m]})
+
+
+def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:
+    """Make one record of the members' records. `combine` gets one leaf of each and returns the joint leaf."""
+    # By leaves, because one member may hold a list where another holds a tuple.
+    flat = [optree.tree_flatten(part, namespace=NAMESPACE) for part in parts]
+    record: Any = flat[0][1].unflatten(map(combine, *(leaves for leaves, _ in flat)))
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    for name in values.keys() & {"ids", "start"}:
+        ids = values[name]
+        member = xp.broadcast_to(against(source, ids), (*ids.shape[:-1], 1))
+        values[name] = xp.concatenate([ids, member], axis=-1)
+    return _MIXED[type(record)](**values, source=source)
+
+
+def own_ids(xp: Any, ids: Array, member: int) -> Array:
+    """Return a mixture's ids as `member` knows them. Those of the other members become null."""
+    return xp.where(ids[..., 2:] == member, ids[..., :2], NULL)
+
+
+def select(xp: Any, parts: Mapping[int, Any], source: Array) -> Any:
+    """Merge what each member read for its `own_ids`. Rows of no member are empty in all parts."""
+
+    def combine(*leaves: Array) -> Array:
+        joint = leaves[0]
+        for member, leaf in itertools.islice(zip(parts, leaves, strict=True), 1, None):
+            joint = xp.where(against(source == member, leaf), leaf, joint)
+        return joint
+
+    return merge(xp, list(parts.values()), combine, source)
+
+
+def check_layouts(layouts: Mapping[int, Layout]) -> None:
+    """Refuse members, given by their numbers, whose fields differ in name, shape or dtype."""
+
+    def show(field: Field | None) -> str:
+        return "no more fields" if field is None else f"{field.path} as {spell(field.dtype, field.shape)}"
+
+    for (one, left), (other, right) in itertools.pairwise(layouts.items()):
+        for expected, came in itertools.zip_longest(left.fields, right.fields):
+            if expected != came:
+                raise ValueError(
+                    f"buffers[{other}]: expected the layout of buffers[{one}], with {show(expected)}, got "
+                    f"{show(came)}. Give both the same example, or convert a dataset with transform=."
+                )
+
+
+Member = TypeVar("Member", bound=Configured)
+
+
+class Members(Generic[Member]):
+    """A mixture's buffers and shares, checked. `kinds` are the runtime's buffer classes."""
+
+    _buffers: tuple[Member, ...]
+    _shares: tuple[float, ...]
+
+    def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
+        buffers, shares = _listed("buffers", buffers), _listed("shares", shares)
+        if not buffers:
+            raise ValueError("buffers: expected at least one buffer, got none.")
+        for number, buffer in enumerate(buffers):
+            if not isinstance(buffer, kinds):
+                names = " or ".join(kind.__name__ for kind in kinds)
+                came = f"{type(buffer).__module__}.{type(buffer).__name__}"
+                like = ", like buffers[0]" if number else ""
+                raise TypeError(f"buffers[{number}]: expected {runtime}'s {names}{like}, got a {came}.")
+            kinds = tuple(kind for kind in kinds if isinstance(buffer, kind))
+        if len(shares) != len(buffers):
+            raise ValueError(f"shares: expected {len(buffers)}, one for each buffer, got {len(shares)}.")
+        shares = tuple(fraction(f"shares[{number}]", share) for number, share in enumerate(shares))
+        if abs(math.fsum(shares) - 1) > 1e-6:
+            raise ValueError(f"shares: expected a sum of 1, got {math.fsum(shares):g} from {shares}.")
+        settle(self, _buffers=buffers, _shares=shares)
+
+    @property
+    def buffers(self) -> tuple[Member, ...]:
+        """The members, in the order that `source` counts."""
+        return self._buffers
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each member's part of a batch."""
+        return self._shares
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self._buffers)}, shares={list(self._shares)})"
+
+    def _drawn(self) -> list[int]:
+        return [member for member, share in enumerate(self._shares) if share > 0]
+
+    def _prioritized(self, what: str) -> list[int]:
+        """Return the numbers of the members that keep priorities. Refuse `what` if there are none."""
+        members = [m for m, buffer in enumerate(self._buffers) if isinstance(buffer.sampler, Prioritized)]
+        if not members:
+            raise ValueError(
+                f"{what}: expected a buffer with sampler=Prioritized() in the mixture, got none."
+            )
+        return members
+
+    def _reader(self, member: int, method: str, options: dict[str, Any]) -> Callable[..., Any]:
+        """Return a member's method with the call's options. `beta` goes only where there are priorities."""
+        buffer = self._buffers[member]
+        if not hasattr(buffer, method):
+            raise TypeError(
+                f"{method}: expected a mixture of ReplayBuffers, got one of {type(buffer).__name__}s. "
+                f"Use {method.removesuffix('_sequences')}."
+            )
+        if options.get("beta") is not None and member not in self._prioritized("beta"):
+            options = {**options, "beta": None}
+        return functools.partial(getattr(buffer, method), **options)
+
+
+def _listed(name: str, values: Any) -> tuple[Any, ...]:
+    # A dict or a set would give its keys, or no fixed order.
+    if not isinstance(values, Iterable) or isinstance(values, Mapping | set | str):
+        raise TypeError(f"{name}: expected a list or tuple, got a {type(values).__name__}.")
+    return tuple(values)

@@ -1,0 +1,163 @@
+"""Batches drawn from several buffers in fixed shares."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.ids import batch_shape
+from replaybank.core.leaves import INT32, PRIORITY, Field, conform
+from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
+from replaybank.core.records import Array, Tree
+from replaybank.host.items import ItemBuffer
+from replaybank.host.replay import ReplayBuffer
+from replaybank.host.samplers import check_priorities
+from replaybank.host.sequences import SequenceBuffer
+
+_IDS = Field("ids", (ID_WIDTH,), INT32)
+_PRIORITIES = PRIORITY._replace(path="priorities")
+
+
+class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+    """Draws exact shares of each batch from several buffers. Write to the buffers themselves.
+
+    Reads take the arguments of the members' method of the same name, and return its record with one more
+    field, `source`: the number of each row's buffer. A row keeps the weight that its buffer gave it.
+
+    Args:
+        buffers: Of one class and layout. Capacities, envs, frame stacks and samplers may differ.
+        shares: Each buffer's part of a batch. They add up to 1. Where a part is no whole number of rows, it
+            is rounded up or down, the same way in every batch.
+    """
+
+    def __init__(
+        self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
+    ) -> None:
+        super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
+        if len(set(map(id, self._buffers))) < len(self._buffers):
+            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
+        self._layouts_checked = 0
+        self._opened()
+
+    def __len__(self) -> int:
+        """The number of stored steps, over all members."""
+        return sum(map(len, self._buffers))
+
+    def can_sample(self, *args: Any, **options: Any) -> bool:
+        """Whether every member with a share above 0 can."""
+        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
+
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw a batch, with rows interleaved so that a slice keeps the shares.
+
+        Raises:
+            NotEnoughData: A member that has rows to fill has nothing to draw.
+        """
+        return self._sample("sample", batch_size, args, options)
+
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for windows from `ReplayBuffer`s."""
+        return self._sample("sample_sequences", batch_size, args, options)
+
+    def get(self, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
+        return self._get("get", ids, args, options)
+
+    def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample_sequences`, from the given starts."""
+        return self._get("get_sequences", ids, args, options)
+
+    def update(self, ids: Array, values: Tree) -> None:
+        """Overwrite stored fields, each in the member that its id names."""
+        with self._held():
+            # The layouts are equal, so values that the first member takes, all take.
+            for member, own in self._route(ids)[1].items():
+                self._buffers[member].update(own, values)
+
+    def update_priorities(self, ids: Array, priorities: Array) -> None:
+        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
+        members = self._prioritized("update_priorities")
+        with self._held():
+            source, routes = self._route(ids)
+            values = conform(_PRIORITIES, priorities, source.shape, "Give one for each id.")
+            check_priorities("priorities", values)
+            for member in routes.keys() & members:
+                self._buffers[member].update_priorities(routes[member], values)
+
+    def priorities(self, ids: Array) -> Array:
+        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
+        members = self._prioritized("priorities")
+        with self._held():
+            source, routes = self._route(ids)
+            total = np.zeros(source.shape, np.float32)
+            for member in routes.keys() & members:
+                total += self._buffers[member].priorities(routes[member])
+            return total
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Hold every member's lock, and take back the members' draws if the call is refused."""
+        with ExitStack() as locks:
+            # In one order for all mixtures, so that two with shared members cannot wait for each other.
+            for buffer in sorted(self._buffers, key=id):
+                locks.enter_context(buffer._lock)
+            generators = [buffer._generator.copy() for buffer in self._buffers]
+            try:
+                yield
+            except Exception:
+                for buffer, generator in zip(self._buffers, generators, strict=True):
+                    buffer._generator = generator
+                raise
+
+    def _opened(self) -> list[int]:
+        """Return the members that have a layout, which a first write can bring at any time. Check it."""
+        layouts = {m: b._store.layout for m, b in enumerate(self._buffers) if b._store is not None}
+        if len(layouts) != self._layouts_checked:
+            check_layouts(layouts)
+            self._layouts_checked = len(layouts)
+        return list(layouts)
+
+    def _route(self, ids: Array) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """Check ids. Return the member of each, and the `own_ids` of the members that are named."""
+        ids = np.asarray(ids) if isinstance(ids, list | tuple) else ids
+        ids = conform(_IDS, ids, batch_shape(ids, ID_WIDTH))
+        source, opened = ids[..., 2].copy(), self._opened()
+        if not opened:
+            raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
+        named = np.unique(source).tolist() or opened[:1]
+        for member in named:
+            if member not in opened:
+                came = ids[source == member][0].tolist()
+                raise ValueError(f"ids: expected ids that this mixture gave out, got {came}.")
+        routes = {member: own_ids(np, ids, member) for member in named}
+        for member, own in routes.items():
+            self._buffers[member]._opened().check_ids(own)
+        return source, routes
+
+    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        source, rows = seating(self._shares, whole_number("batch_size", batch_size))
+        parts = []
+        with self._held():
+            self._opened()
+            for member, seats in rows.items():
+                try:
+                    parts.append(self._reader(member, method, options)(len(seats), *args))
+                except NotEnoughData as error:
+                    raise NotEnoughData(f"buffers[{member}]: {error}") from None
+
+        def interleave(*leaves: np.ndarray) -> np.ndarray:
+            joint = np.empty(source.shape + leaves[0].shape[1:], leaves[0].dtype)
+            for seats, leaf in zip(rows.values(), leaves, strict=True):
+                joint[seats] = leaf
+            return joint
+
+        return merge(np, parts, interleave, source.copy())
+
+    def _get(self, method: str, ids: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        with self._held():
+            source, routes = self._route(ids)
+            parts = {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}
+        return select(np, parts, source)

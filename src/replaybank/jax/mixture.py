@@ -1,0 +1,164 @@
+"""Batches drawn from several buffers in fixed shares."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import FrozenInstanceError
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.ids import NULL
+from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
+from replaybank.core.records import Array, Tree
+from replaybank.jax import inputs
+from replaybank.jax.format import State
+from replaybank.jax.items import ItemBuffer
+from replaybank.jax.replay import ReplayBuffer
+from replaybank.jax.sequences import SequenceBuffer
+
+States = tuple[State, ...]
+
+_own_ids = jax.jit(functools.partial(own_ids, jnp))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
+    source, rows = seating(shares, count)
+    order = np.argsort(np.concatenate(list(rows.values()))).astype(np.int32)
+    # A batch without one of its members would not have the shares.
+    whole = jnp.stack([part.mask.any() for part in parts]).all()
+
+    def combine(*leaves: Array) -> Array:
+        joint = jnp.concatenate(leaves)[order]
+        return jnp.where(whole, joint, jnp.zeros((), joint.dtype))
+
+    record = merge(jnp, parts, combine, jnp.asarray(source))
+    for name in ("ids", "start"):
+        if hasattr(record, name):
+            ids = getattr(record, name)
+            setattr(record, name, jnp.where(whole, ids, ids.at[..., :2].set(NULL)))
+    return record
+
+
+@jax.jit
+def _select(parts: dict[int, Any], ids: Array) -> Any:
+    return select(jnp, parts, ids[..., 2])
+
+
+@jax.tree_util.register_static
+class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+    """Draws exact shares of each batch from several buffers. Its state is the tuple of theirs.
+
+    It is frozen and hashable, as they are. Its arguments and records are those of `replaybank.Mixture`.
+    """
+
+    def __init__(
+        self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
+    ) -> None:
+        super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.jax")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name!r}: a JAX mixture is frozen")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and (self._buffers, self._shares) == (other._buffers, other._shares)
+
+    def __hash__(self) -> int:
+        return hash((self._buffers, self._shares))
+
+    def init(self, example: Tree) -> States:
+        """Return an empty state for each member."""
+        return tuple(buffer.init(example) for buffer in self._buffers)
+
+    def size(self, state: States) -> Array:
+        """The number of stored steps, over all members."""
+        return sum(map(lambda buffer, own: buffer.size(own), self._buffers, self._check(state)))
+
+    def can_sample(self, state: States, *args: Any, **options: Any) -> Array:
+        """Whether every member with a share above 0 can."""
+        state = self._check(state)
+        answers = (self._buffers[m].can_sample(state[m], *args, **options) for m in self._drawn())
+        return functools.reduce(jnp.logical_and, answers)
+
+    def sample(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw a batch, with rows interleaved so that a slice keeps the shares.
+
+        If a member that has rows to fill has nothing to draw, the whole batch is empty: `mask` is False.
+        """
+        return self._sample("sample", state, key, batch_size, args, options)
+
+    def sample_sequences(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for windows from `ReplayBuffer`s."""
+        return self._sample("sample_sequences", state, key, batch_size, args, options)
+
+    def get(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
+        return self._get("get", state, ids, args, options)
+
+    def get_sequences(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample_sequences`, from the given starts."""
+        return self._get("get_sequences", state, ids, args, options)
+
+    def update(self, state: States, ids: Array, values: Tree) -> States:
+        """Overwrite stored fields, each in the member that its id names."""
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        # The layouts are equal, so a refusal comes before the first state is used up.
+        return tuple(b.update(state[m], _own_ids(ids, m), values) for m, b in enumerate(self._buffers))
+
+    def update_priorities(self, state: States, ids: Array, priorities: Array) -> States:
+        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
+        members = self._prioritized("update_priorities")
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        return tuple(
+            buffer.update_priorities(state[m], _own_ids(ids, m), priorities) if m in members else state[m]
+            for m, buffer in enumerate(self._buffers)
+        )
+
+    def priorities(self, state: States, ids: Array) -> Array:
+        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
+        members = self._prioritized("priorities")
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        return sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
+
+    def ignored_priorities(self, state: States) -> Array:
+        """Count the NaN, infinite and negative priorities that the members were given so far."""
+        members, state = self._prioritized("ignored_priorities"), self._check(state)
+        return sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
+
+    def _check(self, state: Any) -> States:
+        expected = f"state: expected a tuple of {len(self._buffers)} states, one for each buffer"
+        if not isinstance(state, tuple | list):
+            raise TypeError(f"{expected}, got a {type(state).__name__}.")
+        if len(state) != len(self._buffers):
+            raise ValueError(f"{expected}, got {len(state)}.")
+        check_layouts({m: buffer._check(state[m]).layout for m, buffer in enumerate(self._buffers)})
+        return tuple(state)
+
+    def _sample(
+        self,
+        method: str,
+        state: States,
+        key: Array,
+        batch_size: int,
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Any:
+        state, count = self._check(state), whole_number("batch_size", batch_size)
+        keys = jax.random.split(inputs.check_key(key), len(state))
+        parts = [
+            self._reader(m, method, options)(state[m], keys[m], len(seats), *args)
+            for m, seats in seating(self._shares, count).rows.items()
+        ]
+        return _interleave(parts, self._shares, count)
+
+    def _get(
+        self, method: str, state: States, ids: Array, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        parts = {
+            m: self._reader(m, method, options)(own, _own_ids(ids, m), *args) for m, own in enumerate(state)
+        }
+        return _select(parts, ids)
