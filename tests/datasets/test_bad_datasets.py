@@ -208,3 +208,25 @@ datasets.read(sys.argv[1])
     result = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
     assert result.stdout == "[3.]\n"
     assert "needs the 'datasets' extra" in result.stderr
+
+
+def test_a_heap_on_which_hdf5_would_loop_for_ever(tmp_path):
+    path = files.d3rlpy_v1(tmp_path / "a", play([3]))
+    content = bytearray(path.read_bytes())
+    entries = content.index(b"GCOL") + 16
+    content[entries : entries + 16] = bytes(16)
+    path.write_bytes(content)
+    # In a process of its own, as nothing could interrupt the loop.
+    program = "import sys; from replaybank import datasets; datasets.read(sys.argv[1])"
+    result = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, timeout=60)
+    assert f"{path}: damaged" in result.stderr
+
+
+def test_damaged_rewards_are_not_read_as_missing(tmp_path):
+    path = files.save_hdf5(tmp_path / "a", SOUND)
+    with h5py.File(path) as file:
+        header = h5py.h5o.get_info(file["rewards"].id).addr
+    content = bytearray(path.read_bytes())
+    content[header] = 99
+    path.write_bytes(content)
+    refusal(path, "damaged")

@@ -11,7 +11,7 @@ import optree
 from replaybank.core.leaves import kind_of, spell
 from replaybank.core.records import NAMESPACE, Tree
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20
 """How much is read at once: small enough to stay in the cache between reading and storing."""
 
 MOST_ROW_BYTES = 1 << 30

@@ -1,6 +1,8 @@
 """HDF5 files as trees of columns, with nothing read from outside the file."""
 
+import functools
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.columns import Column, read_ahead
+from replaybank.datasets.heaps import check_heaps
 
 _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
@@ -22,6 +25,20 @@ def library() -> Any:
     with needs_extra("datasets", "An HDF5 file"):
         import h5py
     return h5py
+
+
+@functools.cache
+def _memory_type(dtype: np.dtype[Any]) -> Any:
+    """Making one takes five times as long as a small read."""
+    return library().h5t.py_create(dtype)
+
+
+def _before_strings(handle: Any) -> None:
+    """Make sure that values of variable length can be read from the file of `handle`."""
+    file = library().h5i.get_file_id(handle)
+    path = os.fsdecode(file.name)
+    if file.get_create_plist().get_sizes() == (8, 8) and os.path.isfile(path):
+        check_heaps(path)
 
 
 @contextmanager
@@ -55,6 +72,10 @@ class Group(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return self._tree(key, 0, iter(range(_MOST_MEMBERS)))
 
+    def get(self, key: str, default: Any = None) -> Any:
+        # h5py raises KeyError for a damaged member, which must not pass for an absent one.
+        return self[key] if key in self._names else default
+
     def group(self, key: str) -> "Group":
         """A subgroup, with none of its members opened."""
         handle = self._follow(self._handle, self._names[key], 0)
@@ -64,6 +85,8 @@ class Group(Mapping[str, Any]):
 
     def attributes(self) -> dict[str, Any]:
         """The group's attributes, as plain Python values."""
+        if self._h5py.h5a.get_num_attrs(self._handle):
+            _before_strings(self._handle)
         plain = {
             key: np.asarray(value).tolist() for key, value in self._h5py.Group(self._handle).attrs.items()
         }
@@ -123,12 +146,14 @@ class Group(Mapping[str, Any]):
 
         def read(start: int, stop: int) -> np.ndarray:
             if not shape or dtype.kind not in "biuf":
+                if dtype.hasobject:
+                    _before_strings(handle)
                 return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])
             rows = np.empty((stop - start, *shape[1:]), dtype)
             if rows.size:
                 space = handle.get_space()
                 space.select_hyperslab((start, *[0] * (len(shape) - 1)), rows.shape)
-                handle.read(h5py.h5s.create_simple(rows.shape), space, rows)
+                handle.read(h5py.h5s.create_simple(rows.shape), space, rows, _memory_type(dtype))
             return rows
 
         if chunks and shape[0]:

@@ -48,7 +48,7 @@ def pieces(
 
 def _piece(table: Table, like: Step, plan: Plan, span: slice, start: int) -> Step:
     keep, repeat = plan.keep[span], plan.repeat[span]
-    rows = np.flatnonzero(keep)
+    rows = np.arange(len(keep)) if keep.all() else np.flatnonzero(keep)
     count = int(rows[-1]) + 1
 
     def kept(array: np.ndarray) -> np.ndarray:

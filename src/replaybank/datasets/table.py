@@ -104,7 +104,7 @@ def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
 
 def others(members: Mapping[str, Any], *used: str) -> dict[str, Column]:
     """The columns of all members but `used`, by path."""
-    return flatten({key: member for key, member in members.items() if key not in used})
+    return flatten({key: members[key] for key in members if key not in used})
 
 
 class UnreadableDataset(ValueError):

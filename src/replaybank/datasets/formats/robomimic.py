@@ -44,7 +44,8 @@ def metadata(root: Group) -> dict[str, Any]:
 def table(demo: Mapping[str, Any], obs_key: str | None) -> Table:
     """The table of one demonstration."""
     key = obs_key or "obs"
-    if key == "obs" and not demo.get("obs") and "states" in demo:
+    obs = demo.get(key)
+    if key == "obs" and not obs and "states" in demo:
         raise ValueError(
             f"has no 'obs', only {listing(demo)}. Extract observations with robomimic's "
             "dataset_states_to_obs.py, or read with obs_key='states' to observe the simulator's state."
@@ -58,6 +59,4 @@ def table(demo: Mapping[str, Any], obs_key: str | None) -> Table:
 
     extras = others(demo, key, f"next_{key}", "next_obs", "actions", "rewards", "dones", "initial_state")
     next_obs = demo.get(f"next_{key}") or None
-    return Table(
-        demo[key], demo["actions"], demo.get("rewards"), marks, next_obs, extras, may_hold_final=True
-    )
+    return Table(obs, demo["actions"], demo.get("rewards"), marks, next_obs, extras, may_hold_final=True)
