@@ -17,7 +17,8 @@ from replaybank.jax.ring import Place
 
 
 def _read(state: State, place: Place, ids: Array, beta: Any) -> Batch:
-    return Batch(store.read(state, place)[0], ids, samplers.weights(state, place, beta), place.ok)
+    ids, weight = samplers.weigh(state, place, ids, beta)
+    return Batch(store.read(state, place)[0], ids, weight, place.ok)
 
 
 @functools.partial(jax.jit, static_argnums=2)

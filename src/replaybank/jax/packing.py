@@ -10,6 +10,7 @@ from jax import lax
 
 from replaybank.core.leaves import BOOL, Field, Shape
 from replaybank.core.records import Array
+from replaybank.jax.fusion import once
 
 OWN_TABLE_BYTES = 1024
 """A field this large gains nothing from sharing a row, and would be copied once more to pack it."""
@@ -102,7 +103,7 @@ class Packing:
 def take(table: Array, index: Array, start: int = 0, stop: int | None = None) -> Array:
     """Gather rows, or some columns of them, at indices that are in range."""
     stop = table.shape[1] if stop is None else stop
-    return table.at[index.astype(jnp.uint32), start:stop].get(mode="promise_in_bounds")
+    return table.at[once(index.astype(jnp.uint32)), start:stop].get(mode="promise_in_bounds")
 
 
 def put(table: Array, index: Array, keep: Array, rows: Array, start: int = 0) -> Array:

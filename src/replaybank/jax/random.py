@@ -1,5 +1,6 @@
 """Draws that stay exact in 32 bits."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,11 +10,33 @@ import numpy as np
 from replaybank.core.hindsight import geometric_below
 from replaybank.core.leaves import Shape
 from replaybank.core.records import Array
+from replaybank.jax.fusion import once
 
 
 def words(key: Array, count: int, shape: Shape) -> Array:
-    """Draw `[count, *shape]` random uint32 in one go: each call of the generator costs more than its numbers."""
-    return jax.random.bits(key, (count, *shape), jnp.uint32)
+    """Draw `[count, *shape]` random uint32."""
+    seed = jax.random.key_data(key)
+    if seed.shape != (2,):
+        return jax.random.bits(key, (count, *shape), jnp.uint32)
+    size = count * math.prod(shape)
+    return once(
+        jnp.bitwise_xor(*threefry(seed, jnp.zeros(size, jnp.uint32), jnp.arange(size, dtype=jnp.uint32)))
+    ).reshape(count, *shape)
+
+
+def threefry(seed: Array, one: Array, other: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), which is JAX's default generator.
+
+    On a CPU JAX runs the rounds as a loop, whose overhead is several times the work for a batch.
+    """
+    schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
+    one, other = one + schedule[0], other + schedule[1]
+    for turn in range(1, 6):
+        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            one = one + other
+            other = one ^ (other << bits | other >> 32 - bits)
+        one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
+    return one, other
 
 
 def share(word: Array) -> Array:
@@ -37,7 +60,7 @@ def below(pair: Array, counts: Array) -> Array:
     counts = counts.astype(jnp.uint32)
     middle = pair[0] * counts
     carry = middle + _high_product(pair[1], counts) < middle
-    return (_high_product(pair[0], counts) + carry).astype(jnp.int32)
+    return once((_high_product(pair[0], counts) + carry).astype(jnp.int32))
 
 
 def decaying_below(pair: Array, counts: Array, rate: Any) -> Array:
@@ -56,4 +79,4 @@ def search(totals: Array, values: Array) -> Array:
         half = length >> 1
         passed = totals.at[low + (half - 1)].get(mode="promise_in_bounds") <= values
         low, length = jnp.where(passed, low + half, low), length - half
-    return low.astype(jnp.int32)
+    return once(low.astype(jnp.int32))

@@ -15,18 +15,26 @@ from replaybank.core.steps import StepLayout
 from replaybank.jax import inputs, samplers
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.format import Format, State, format_of
+from replaybank.jax.fusion import once
 from replaybank.jax.ring import Place
 from replaybank.jax.transitions import read_relabelled, read_transitions
 
 
 def _read(
-    state: State, key: Array, place: Place, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+    state: State,
+    key: Array,
+    place: Place,
+    ids: Array,
+    gamma: Any,
+    n_step: int,
+    hindsight: Hindsight | None,
+    beta: Any,
 ) -> Transitions:
     if hindsight is None:
         batch = read_transitions(state, place, gamma, n_step)
     else:
         batch = read_relabelled(state, key, place, gamma, n_step, hindsight)
-    batch.weight = samplers.weights(state, place, beta)
+    batch.ids, batch.weight = samplers.weigh(state, place, ids, beta)
     return batch
 
 
@@ -36,19 +44,16 @@ def _sample(
 ) -> Transitions:
     key, for_goals = (key, None) if hindsight is None else jax.random.split(key)
     place = samplers.draw(state, key, (count,))
-    batch = _read(state, for_goals, place, gamma, n_step, hindsight, beta)
-    batch.ids = state.ring.ids(place)
-    return batch
+    return _read(state, for_goals, place, state.ring.ids(place), gamma, n_step, hindsight, beta)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _get(
     state: State, key: Array, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:
-    batch = _read(state, key, state.ring.locate(ids.reshape(-1, 2)), gamma, n_step, hindsight, beta)
-    batch = jax.tree.map(lambda leaf: leaf.reshape(ids.shape[:-1] + leaf.shape[1:]), batch)
-    batch.ids = ids
-    return batch
+    flat = ids.reshape(-1, 2)
+    batch = _read(state, key, once(state.ring.locate(flat)), flat, gamma, n_step, hindsight, beta)
+    return jax.tree.map(lambda leaf: leaf.reshape(ids.shape[:-1] + leaf.shape[1:]), batch)
 
 
 class ReplayBuffer(Buffer):

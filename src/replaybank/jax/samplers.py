@@ -13,6 +13,7 @@ from replaybank.core.options import Prioritized
 from replaybank.core.records import Array
 from replaybank.jax import random, tree
 from replaybank.jax.format import State
+from replaybank.jax.fusion import after, once
 from replaybank.jax.ring import Place, Ring, pick
 from replaybank.jax.tree import Priorities
 
@@ -33,16 +34,16 @@ def draw(state: State, key: Array, shape: Shape, reserve: int = 0) -> Place:
         words = random.words(key, 2 + len(levels), shape)
         env = tree.descend(levels, random.share(words[2:]))
         age = random.decaying_below(words, jnp.maximum(pick(counts, env), 1), rate)
-        return Place(env, age + reserve, ok)
-    totals = jnp.cumsum(counts, dtype=jnp.int32)
+        return Place(env, *once((age + reserve, ok)))
+    totals = once(jnp.cumsum(counts, dtype=jnp.int32))
     position = random.below(random.words(key, 2, shape), totals[-1])
     env = random.search(totals, position)
-    return Place(env, pick(totals, env) - 1 - position + reserve, ok)
+    return Place(env, *once((pick(totals, env) - 1 - position + reserve, ok)))
 
 
 def draw_by_mass(ring: Ring, levels: tree.Levels, key: Array, shape: Shape) -> Place:
     shares = random.share(random.words(key, len(levels), shape))
-    return ring.at_index(tree.descend(levels, shares)).only(tree.total(levels) > 0)
+    return once(ring.at_index(tree.descend(levels, shares)).only(tree.total(levels) > 0))
 
 
 def masses(state: State, place: Place, reserve: int = 0) -> Array:
@@ -56,14 +57,16 @@ def masses(state: State, place: Place, reserve: int = 0) -> Array:
     return jnp.where(ok, jnp.exp(-rate * age.astype(jnp.float32)), 0)
 
 
-def weights(state: State, place: Place, beta: Any) -> Array:
-    """Return the importance weights of a batch, 0 where there is no step or no mass."""
+def weigh(state: State, place: Place, ids: Array, beta: Any) -> tuple[Array, Array]:
+    """Return the ids of a batch with its importance weights, 0 where there is no step or no mass."""
     if state.priorities is None:
-        return place.ok.astype(jnp.float32)
-    mass = masses(state, place)
+        return ids, place.ok.astype(jnp.float32)
+    mass = once(masses(state, place))
     # In logarithms, because the ratio of two masses can be too small for float32.
     logs = jnp.log(jnp.where(mass > 0, mass, jnp.inf))
-    return jnp.where(mass > 0, jnp.exp(beta * (logs.min(initial=jnp.inf) - logs)), 0).astype(jnp.float32)
+    weight = jnp.where(mass > 0, jnp.exp(beta * (logs.min(initial=jnp.inf) - logs)), 0).astype(jnp.float32)
+    # An update of these ids' priorities then comes after this read of the tree, and is made in place.
+    return after(ids, mass), weight
 
 
 def no_priorities(config: Config) -> Priorities | None:
@@ -124,10 +127,10 @@ def update(state: State, place: Place, given: Array, priorities: Array) -> State
     """Set priorities, the largest of repeated places. Bad ones are counted where they were `given`."""
     kept, good = _screen(cast(Priorities, state.priorities), priorities, given, place.ok)
     place = place.only(good)
-    index = _index(state, place)
+    index = once(_index(state, place))
     values = kept.values.at[index].set(0, mode="drop").at[index].max(priorities.reshape(-1), mode="drop")
     mass = mass_of(state.format.config, values.at[index].get(mode="clip"))
-    levels = tree.assign(kept.levels, index, place.ok.reshape(-1), mass)
+    levels = tree.assign(kept.levels, index, index < len(values), mass)
     return replace(state, priorities=replace(kept, levels=levels, values=values))
 
 

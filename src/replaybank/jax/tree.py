@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from replaybank.core.records import Array
+from replaybank.jax.fusion import once
 
 FAN = 16
 Levels = tuple[Array, ...]
@@ -49,7 +50,7 @@ def masses(levels: Levels, leaves: Array) -> Array:
 
 def assign(levels: Levels, leaves: Array, keep: Array, masses: Array) -> Levels:
     """Set the masses of flat `leaves` where `keep` is True. Repeated leaves must have equal masses."""
-    nodes = jnp.where(keep, leaves.astype(jnp.uint32), np.uint32(levels[0].size))
+    nodes = once(jnp.where(keep, leaves.astype(jnp.uint32), np.uint32(levels[0].size)))
     changed = [levels[0].at[nodes // FAN, nodes % FAN].set(masses, mode="drop")]
     for level in levels[1:]:
         # Parents are summed afresh: adding differences drifts until empty slots have mass.
@@ -67,15 +68,17 @@ def descend(levels: Levels, shares: Array) -> Array:
     """Draw leaves by mass, from `[levels, ...]` numbers in [0, 1). Leaf 0 if there is no mass."""
     node = jnp.zeros(shares.shape[1:], jnp.uint32)
     for level, share in zip(reversed(levels), shares, strict=True):
-        children = level.at[node].get(mode="promise_in_bounds")
-        node = node * FAN + _choose(children, share)
+        # Children first, so that the arithmetic runs along the batch, where it is vectorised.
+        child = jnp.arange(FAN, dtype=jnp.uint32).reshape(FAN, *[1] * node.ndim)
+        children = once(level.reshape(-1).at[node * FAN + child].get(mode="promise_in_bounds"))
+        node = once(node * FAN + _choose(children, share))
     return node.astype(jnp.int32)
 
 
 def _choose(children: Array, share: Array) -> Array:
-    running = [children[..., 0]]
+    running = [children[0]]
     for child in range(1, FAN):
-        running.append(running[-1] + children[..., child])
+        running.append(running[-1] + children[child])
     # Summed in order, a child without mass repeats the total before it, and so is passed. The second test
     # stops at the last child with mass, should the product round up.
     value = share * running[-1]

@@ -9,6 +9,7 @@ from jax import lax
 from replaybank.core.records import Array, Windows
 from replaybank.jax import samplers, store, tree
 from replaybank.jax.format import SINCE, State
+from replaybank.jax.fusion import once
 from replaybank.jax.ring import Place, pick
 
 # Each start gets TRIES candidates a round. After ROUNDS rounds one exact pass over the buffer takes over.
@@ -91,7 +92,7 @@ def read_windows(state: State, start: Place, ids: Array, length: int, boundaries
         place = end.later(-jnp.minimum(length - 1, behind(state, end))).later(offsets)
     else:
         place = start.later(offsets)
+    place = place._replace(ok=once(place.ok))
     data, first, done = store.read(state, place)
-    return Windows(
-        data, first, done, state.ring.ids(place), ids, samplers.weights(state, start, beta), place.ok
-    )
+    ids, weight = samplers.weigh(state, start, ids, beta)
+    return Windows(data, first, done, state.ring.ids(place), ids, weight, place.ok)
