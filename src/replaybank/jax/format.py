@@ -87,7 +87,7 @@ class Frames:
     """The rings of frames.
 
     Attributes:
-        tables: `[envs * frame_slots, words]`, as `Format.frames` says.
+        tables: `[envs * frame_slots + 1, words]`, as `Format.frames` says.
         last: For each table, `[envs, parts, words]`: the newest `next_obs`. Comparing with the ring itself would
             put a read before the write, and XLA would copy the ring.
         head: The slot that each env writes next.

@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 
 from replaybank.core.records import Array
-from replaybank.core.returns import against
 from replaybank.core.steps import StepLayout
 from replaybank.jax.format import Format, Frames, State
 from replaybank.jax.packing import put, take
@@ -36,7 +35,7 @@ def empty(format: Format) -> Frames:
         jnp.zeros((envs, parts, width), word)
         for parts, width, word in zip(packing.groups, packing.widths, packing.words, strict=True)
     )
-    tables = packing.zeros(envs * format.frame_slots)
+    tables = packing.tables(envs * format.frame_slots)
     return Frames(tables, last, jnp.zeros(envs, jnp.int32), jnp.zeros(envs, bool))
 
 
@@ -107,8 +106,8 @@ def read(state: State, place: Place, pointer: Array) -> list[Array]:
     for table, parts in zip(cast(Frames, state.frames).tables, format.frames.groups, strict=True):
         # Going back by nearly a whole lap is going forward, without a division.
         back = slots - jnp.arange(depth - parts, depth, dtype=jnp.int32)
-        stack = take(table, place.env[..., None] * slots + retreat(pointer[..., None], back, slots))
-        rows.append(jnp.where(against(place.ok, stack), stack, 0))
+        index = place.env[..., None] * slots + retreat(pointer[..., None], back, slots)
+        rows.append(take(table, index, place.ok[..., None]))
     return [
         leaf.swapaxes(-3, -2).reshape(place.ok.shape + field.shape)
         for leaf, field in zip(format.frames.unpack(rows), layout.parts.obs.fields, strict=True)

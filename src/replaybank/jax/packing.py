@@ -59,10 +59,10 @@ class Packing:
     def row_bytes(self) -> int:
         return sum(word.itemsize * width for word, width in zip(self.words, self.widths, strict=True))
 
-    def zeros(self, *lead: int) -> tuple[Array, ...]:
-        return tuple(
-            jnp.zeros((*lead, width), word) for word, width in zip(self.words, self.widths, strict=True)
-        )
+    def tables(self, rows: int) -> tuple[Array, ...]:
+        """Make empty tables. Each has one more row, which stays zero: reading it is cheaper than masking."""
+        shapes = zip(self.widths, self.words, strict=True)
+        return tuple(jnp.zeros((rows + 1, width), word) for width, word in shapes)
 
     def encode(self, number: int, array: Array) -> Array:
         """Turn `[..., *field.shape]` into `[..., words]`."""
@@ -100,10 +100,10 @@ class Packing:
         ]
 
 
-def take(table: Array, index: Array, start: int = 0, stop: int | None = None) -> Array:
-    """Gather rows, or some columns of them, at indices that are in range."""
-    stop = table.shape[1] if stop is None else stop
-    return table.at[once(index.astype(jnp.uint32)), start:stop].get(mode="promise_in_bounds")
+def take(table: Array, index: Array, keep: Array, start: int = 0, stop: int | None = None) -> Array:
+    """Gather rows, or some columns of them. Zeros where `keep` is False."""
+    index = once(jnp.where(keep, index.astype(jnp.uint32), np.uint32(len(table) - 1)))
+    return table.at[index, start:stop].get(mode="promise_in_bounds")
 
 
 def put(table: Array, index: Array, keep: Array, rows: Array, start: int = 0) -> Array:

@@ -9,7 +9,6 @@ from jax import lax
 
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.records import Array, Tree
-from replaybank.core.returns import against
 from replaybank.core.steps import CUT, TERMINATED, TRUNCATED, StepLayout
 from replaybank.jax import frames as framing
 from replaybank.jax.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, State
@@ -22,7 +21,7 @@ def empty(format: Format) -> State:
     config = format.config
     return State(
         ring=Ring.empty(config.envs, config.slots),
-        rows=format.rows.zeros(config.envs * config.slots),
+        rows=format.rows.tables(config.envs * config.slots),
         next_since=jnp.zeros(config.envs, jnp.int32) if format.episodic else None,
         frames=framing.empty(format) if isinstance(format.layout, StepLayout) else None,
         priorities=None,
@@ -140,17 +139,16 @@ def overwrite(state: State, place: Place, values: dict[int, Array]) -> State:
 
 
 def read_field(state: State, number: int, place: Place) -> Array:
-    """Read one field of the rows. Where a place is not `ok` the result means nothing."""
+    """Read one field of the rows. Zeros where a place is not `ok`."""
     packing = state.format.rows
     table, start, stop = packing.spots[number]
-    return packing.decode(number, take(state.rows[table], state.ring.index(place), start, stop))
+    return packing.decode(number, take(state.rows[table], state.ring.index(place), place.ok, start, stop))
 
 
 def read_row(state: State, place: Place) -> list[Array]:
     """Read every field of the rows, header first. Zeros where a place is not `ok`."""
     index = state.ring.index(place)
-    rows = (take(table, index) for table in state.rows)
-    return state.format.rows.unpack([jnp.where(against(place.ok, row), row, 0) for row in rows])
+    return state.format.rows.unpack([take(table, index, place.ok) for table in state.rows])
 
 
 def read_next_obs(state: State, place: Place, row: list[Array]) -> list[Array]:
