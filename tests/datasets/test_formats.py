@@ -33,6 +33,27 @@ def test_a_layout_is_known_by_its_content_and_gives_its_steps(layout, tmp_path, 
 
 
 class TestD4rl:
+    @pytest.mark.parametrize("limit", [None, 3])
+    def test_any_flags_give_what_a_plain_loop_gives(self, limit, chunking):
+        rng = np.random.default_rng(0)
+        for _ in range(30):
+            terminals, timeouts = (np.flatnonzero(flags) for flags in rng.random((2, 25)) < 0.2)
+            expected, age = [], 0
+            for row in range(25):
+                age += 1
+                terminated = row in terminals and age != limit
+                truncated = row in timeouts or age == limit or (row == 24 and not terminated)
+                if terminated or not truncated:
+                    expected.append([row, row + (not terminated), terminated, truncated])
+                elif age > 1:
+                    expected[-1][3] = True
+                age *= not (terminated or truncated)
+            steps = everything(datasets.read(counting(range(25), terminals, timeouts), time_limit=limit))
+            assert (
+                np.stack([steps.obs, steps.next_obs, steps.terminated, steps.truncated], 1).tolist()
+                == expected
+            )
+
     def test_columns_float_flags_and_big_endian_numbers(self, tmp_path):
         arrays = files.d4rl_arrays(EPISODES)
         arrays |= {key: arrays[key].astype(">f4")[:, None] for key in ("rewards", "terminals", "timeouts")}

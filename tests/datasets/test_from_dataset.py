@@ -62,6 +62,17 @@ def test_a_file_is_stored_whole_and_each_option_finds_its_owner(runtime, tmp_pat
     assert (buffer.capacity, buffer.min_size) == (40, 7)
 
 
+@pytest.mark.parametrize("layout", files.WRITERS)
+def test_every_layout_fills_a_buffer(layout, tmp_path, chunking):
+    _, write, final = files.WRITERS[layout]
+    calls = []
+    buffer = rb.ReplayBuffer.from_dataset(
+        write(tmp_path / "a", EPISODES), progress=lambda *at: calls.append(at)
+    )
+    assert_same(buffer.contents(), steps_of(EPISODES, final))
+    assert calls[-1] == (len(buffer), len(buffer))
+
+
 def test_a_transform_sees_whole_episodes(runtime):
     def with_returns_to_go(episode):
         episode.obs[:] *= 2
@@ -169,7 +180,7 @@ def test_reading_holds_a_few_chunks_and_never_the_file(save, tmp_path):
     path = save(tmp_path / "a", arrays | {"observations": np.zeros((4000, 128, 128), np.uint8)})
     tracemalloc.start()
     try:
-        assert sum(len(steps.reward) for steps, _ in Feed(path, None, None, None, {}).writes()) == 3960
-        assert tracemalloc.get_traced_memory()[1] < 4000 * 128 * 128 / 4
+        assert sum(mask.sum() for _, mask in Feed(path, None, None, None, {}).writes()) == 3960
+        assert tracemalloc.get_traced_memory()[1] < 4000 * 128 * 128 / 3
     finally:
         tracemalloc.stop()

@@ -128,3 +128,7 @@ def test_a_dataset_that_lacks_an_episode_is_refused(tmp_path):
     shutil.rmtree(path / "data" / "2")
     with pytest.raises(ValueError, match="declares 3 episodes, but holds 2"):
         datasets.read(path)
+    path = files.minari(tmp_path / "b", EPISODES)
+    (path / "data" / "main_data.hdf5").unlink()
+    with pytest.raises(ValueError, match="declares 3 episodes, but holds 0"):
+        datasets.read(path)

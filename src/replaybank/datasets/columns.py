@@ -113,8 +113,9 @@ def read_ahead(read: Callable[[int, int], np.ndarray], rows: int, band: int) -> 
 def read_flags(column: Tree, rows: int) -> np.ndarray:
     """Read a column of `rows` booleans or 0/1 numbers, `(rows,)` or `(rows, 1)`, as `bool[rows]`."""
     values = read_scalars(column, rows)
-    flags = values != 0
-    if values.dtype.kind != "b" and (odd := flags & (values != 1)).any():
+    # Compared as bytes: that is quick, and makes a true boolean of any byte in a damaged file.
+    flags = (values.view(np.uint8) if values.dtype == bool else values) != 0
+    if values.dtype != bool and (odd := flags & (values != 1)).any():
         row = int(odd.argmax())
         raise ValueError(f"{column.name!r}: expected flags of 0 or 1, got {values[row]} in row {row}.")
     return flags

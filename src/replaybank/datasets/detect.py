@@ -160,7 +160,7 @@ def _folder(folder: Path, options: Options) -> Reader:
     for data in (folder, folder / "data"):
         if (data / minari.MAIN_FILE).exists():
             return _file(data / minari.MAIN_FILE, options)
-        if (data / minari.METADATA_FILE).is_file() and (data / "0").is_dir():
+        if minari.describes_dataset(data):
             return minari.arrow_reader(data)
     children = sorted((child for child in folder.iterdir() if child.name[0] != "."), key=_natural)
     suffixed = [

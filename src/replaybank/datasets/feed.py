@@ -14,7 +14,7 @@ from replaybank.core.steps import StepLayout
 from replaybank.datasets.columns import tree_map
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
-from replaybank.datasets.stream import chunk_rows, gathered, owned, regrouped
+from replaybank.datasets.stream import chunk_rows, gathered, owned, regrouped, spans, taken
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
@@ -76,17 +76,28 @@ class Feed:
 
         Args:
             rows: The length of every write's time axis, padded and masked where steps run short. By
-                default it varies, and the mask is None without envs.
+                default it varies, and the mask may be None.
         """
         size = chunk_rows(self.example)
         if self._num_envs is not None:
             yield from self._dealt(self._num_envs, rows, size)
+        elif rows is None and self._transform is None and len(self.dataset._catalog.reader.parts) == 1:
+            yield from self._masked()
         elif rows is None:
             yield from ((steps, None) for steps in gathered(self._steps(), max(size // 2, 1)))
         else:
             for steps in regrouped(self._steps(), repeat(rows)):
                 mask = np.arange(rows) < len(steps.reward)
-                yield (steps if mask[-1] else _taken(steps, np.arange(rows) * mask)), mask
+                yield (steps if mask[-1] else taken(steps, np.arange(rows) * mask)), mask
+
+    def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
+        """A flat source as it lies. The buffer skips dropped rows faster than they can be copied out."""
+        done = 0
+        for steps, keep in spans(self.dataset._catalog, self.dataset._plan):
+            yield steps, keep
+            done += int(np.count_nonzero(keep))
+            if self._progress:
+                self._progress(done, self.steps)
 
     def _steps(self) -> Iterator[Step]:
         pieces = self.dataset._pieces(self._progress)
@@ -118,11 +129,7 @@ class Feed:
             for start in range(0, most, height):
                 time = np.arange(start, start + height if rows else min(start + height, most))[:, None]
                 mask = time < counts
-                yield _taken(pool, order[(firsts + time) * mask]), mask
-
-
-def _taken(steps: Step, rows: np.ndarray) -> Step:
-    return tree_map(lambda leaf: leaf.take(rows, axis=0), steps)
+                yield taken(pool, order[(firsts + time) * mask]), mask
 
 
 def _deal(lengths: np.ndarray, envs: int, slots: int) -> tuple[np.ndarray, np.ndarray]:
@@ -136,9 +143,9 @@ def _deal(lengths: np.ndarray, envs: int, slots: int) -> tuple[np.ndarray, np.nd
     for left in lengths.tolist():
         while left:
             used, env = filled[0]
-            taken = min(left, slots - used)
-            heapq.heapreplace(filled, (used + taken, env))
+            fits = min(left, slots - used)
+            heapq.heapreplace(filled, (used + fits, env))
             owners.append(env)
-            sizes.append(taken)
-            left -= taken
+            sizes.append(fits)
+            left -= fits
     return np.array(owners), np.cumsum(sizes)

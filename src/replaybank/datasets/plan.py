@@ -39,7 +39,7 @@ def table_flags(marks: Marks, has_next: bool, has_final: bool, options: Options)
     before_spacer = following(spacer) & ~spacer
     end = before_spacer | (nowhere if marks.end is None else marks.end & ~spacer)
     end[-1] = not spacer[-1]
-    paired = before_spacer | has_next
+    paired = np.ones_like(end) if has_next else before_spacer
     paired[-1] |= has_final
     inner = nowhere
     if marks.end is not None and options.inner_flags == "ignore":
@@ -50,6 +50,8 @@ def table_flags(marks: Marks, has_next: bool, has_final: bool, options: Options)
 
 def join_flags(parts: Sequence[Flags]) -> Flags:
     """The flags of several tables, one after another."""
+    if len(parts) == 1:
+        return parts[0]
     return Flags(*(np.concatenate([getattr(part, name) for part in parts]) for name in Flags.__slots__))
 
 

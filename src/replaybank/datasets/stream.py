@@ -30,6 +30,14 @@ def pieces(
 
     The arrays may be views of each other and of the source. Fields that are None in `like` are not read.
     """
+    for steps, keep in spans(catalog, plan, start, stop, like):
+        yield steps if keep.all() else taken(steps, np.flatnonzero(keep))
+
+
+def spans(
+    catalog: Catalog, plan: Plan, start: int = 0, stop: int | None = None, like: Step | None = None
+) -> Iterator[tuple[Step, np.ndarray]]:
+    """Like `pieces`, but rows that are no steps are left in, and a mask comes with each piece."""
     like = catalog.like if like is None else like
     starts, size = catalog.starts, chunk_rows(like)
     stop = int(starts[-1]) if stop is None else stop
@@ -38,50 +46,48 @@ def pieces(
             first, table = int(starts[part]), None
             end = min(stop, int(starts[part + 1]))
             for row in range(max(start, first), end, size):
-                span = slice(row, min(row + size, end))
-                if plan.keep[span].any():
+                keep = plan.keep[row : min(row + size, end)]
+                if keep.any():
+                    # It ends on a step, because a table's last row may have no observation after it.
+                    span = slice(row, row + len(keep) - int(keep[::-1].argmax()))
                     with blaming(catalog.name, catalog.reader.parts[part]):
                         table = table or table_of(part)
-                        piece = _piece(table, like, plan, span, row - first)
-                    yield piece
+                        steps = _read(table, like, plan, span, row - first)
+                    yield steps, plan.keep[span]
 
 
-def _piece(table: Table, like: Step, plan: Plan, span: slice, start: int) -> Step:
-    keep, repeat = plan.keep[span], plan.repeat[span]
-    rows = np.arange(len(keep)) if keep.all() else np.flatnonzero(keep)
-    count = int(rows[-1]) + 1
-
-    def kept(array: np.ndarray) -> np.ndarray:
-        return array[:count] if len(rows) == count else array.take(rows, axis=0)
+def _read(table: Table, like: Step, plan: Plan, span: slice, start: int) -> Step:
+    count, repeats = span.stop - span.start, np.flatnonzero(plan.repeat[span])
 
     def load(fields: Tree, tree: Tree, length: int = count) -> Tree:
         if fields is None:
             return None
         return tree_map(lambda field, column: _load(field, column, start, length), fields, tree)
 
+    def successors(obs: np.ndarray) -> np.ndarray:
+        if not len(repeats):
+            return obs[1:]
+        after = np.empty_like(obs[:count], order="C")
+        after[: len(obs) - 1] = obs[1:]
+        after[repeats] = obs[repeats]
+        return after
+
     if table.next_obs is not None:
-        obs, next_obs = load(like.obs, table.obs), tree_map(kept, load(like.obs, table.next_obs))
+        obs, next_obs = load(like.obs, table.obs), load(like.obs, table.next_obs)
     else:
-        obs = load(like.obs, table.obs, count + (not repeat[count - 1]))
-        if len(rows) == count and not repeat[:count].any():
-            next_obs = rows_of(obs, 1, count + 1)
-        else:
-            successors = rows + ~repeat[rows]
-            next_obs = tree_map(lambda leaf: leaf.take(successors, axis=0), obs)
+        chain = load(like.obs, table.obs, count + (not plan.repeat[span.stop - 1]))
+        obs, next_obs = rows_of(chain, 0, count), tree_map(successors, chain)
     if table.reward is None:
         reward = np.zeros((count, *like.reward.shape), like.reward.dtype)
     else:
         reward = load(like.reward, table.reward)
-    rest = Step(
-        obs,
-        load(like.action, table.action),
-        reward,
-        None,
-        plan.terminated[span],
-        plan.truncated[span],
-        load(like.extras, table.extras),
-    )
-    return tree_map(kept, rest)._replace(next_obs=next_obs)
+    action, extras = load(like.action, table.action), load(like.extras, table.extras)
+    return Step(obs, action, reward, next_obs, plan.terminated[span], plan.truncated[span], extras)
+
+
+def taken(steps: Step, rows: np.ndarray) -> Step:
+    """The steps at the numbers `rows`, whose axes lead."""
+    return tree_map(lambda leaf: leaf.take(rows, axis=0), steps)
 
 
 def _load(field: Field, column: Column, start: int, count: int) -> np.ndarray:
@@ -117,9 +123,9 @@ def regrouped(parts: Iterable[Step], sizes: Iterable[Any]) -> Iterator[Step]:
         at, count = 0, len(part.reward)
         while at < count:
             missing = missing or int(next(wanted))
-            taken = min(missing, count - at)
-            held.append(rows_of(part, at, at + taken))
-            at, missing = at + taken, missing - taken
+            cut = min(missing, count - at)
+            held.append(rows_of(part, at, at + cut))
+            at, missing = at + cut, missing - cut
             if not missing:
                 whole, held = joined(held), []
                 yield whole

@@ -1,5 +1,6 @@
 """What a format's reader hands over: tables of unread columns, and the flags as the file has them."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
 from replaybank.datasets.columns import Column, flatten, listing
 
@@ -75,6 +77,12 @@ class Reader:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
+@functools.cache
+def _most_rows() -> int:
+    """The most rows that can be indexed, at the 16 bytes of flags that each takes meanwhile."""
+    return min(INDEX_LIMIT, (machine_memory() or 1 << 62) // 16)
+
+
 def count_rows(tree: Tree, what: str) -> int:
     """The length that all columns of `tree` share."""
     columns: list[Column] = list(flatten(tree).values())
@@ -83,8 +91,8 @@ def count_rows(tree: Tree, what: str) -> int:
     for column in columns:
         if not column.numeric or column.rows < 0:
             raise ValueError(f"expected {what} as rows of numbers, got {column.describe()}.")
-        if column.rows > INDEX_LIMIT:
-            raise ValueError(f"{column.describe()} declares more than {INDEX_LIMIT} rows, past any memory.")
+        if column.rows > _most_rows():
+            raise ValueError(f"{column.describe()} declares more rows than this machine's memory can index.")
         if column.rows != columns[0].rows:
             raise unequal(columns[0], column)
     return columns[0].rows

@@ -42,6 +42,12 @@ def _load_json(path: Path) -> dict[str, Any]:
     return loaded
 
 
+def describes_dataset(folder: Path) -> bool:
+    """Whether the folder's `metadata.json` is Minari's: other tools use that name too."""
+    path = folder / METADATA_FILE
+    return path.is_file() and ((folder / "0").is_dir() or b'"data_format"' in path.read_bytes())
+
+
 def hdf5_reader(path: Path) -> Reader:
     """The reader of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
     with hdf5.opened(path) as root:
