@@ -8,9 +8,11 @@ from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows
 from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
+from replaybank.host.checkpoint import load
 from replaybank.host.items import ItemBuffer
 from replaybank.host.minibatches import minibatches
 from replaybank.host.mixture import Mixture
+from replaybank.host.prefetch import prefetch
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.rollout import RolloutBuffer
 from replaybank.host.sequences import SequenceBuffer
@@ -32,6 +34,8 @@ __all__ = [
     "Uniform",
     "Windows",
     "gae",
+    "load",
     "minibatches",
+    "prefetch",
     "vtrace",
 ]

@@ -1,7 +1,9 @@
 """What the host's three replay buffers have in common."""
 
 import copy
+import os
 import threading
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -92,6 +94,19 @@ class Buffer(Configured, Generic[AnyStore]):
             if self._store is not None:
                 self._sampler.clear()
                 self._store.clear()
+
+    def save(
+        self, path: str | os.PathLike[str], *, progress: Callable[[int, int], object] | None = None
+    ) -> None:
+        """Write a checkpoint that `load` of either runtime resumes from. Other threads' calls wait.
+
+        Args:
+            path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
+            progress: Called with the bytes done and the bytes in all.
+        """
+        from replaybank.host import checkpoint
+
+        checkpoint.save(self, path, progress)
 
     def update(self, ids: Array, values: Tree) -> None:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.

@@ -14,6 +14,7 @@ from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_jax
 from replaybank.core.rollout import Rollout
 from replaybank.jax.advantages import gae, vtrace
+from replaybank.jax.checkpoint import load
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.minibatches import minibatches
@@ -40,6 +41,7 @@ __all__ = [
     "Uniform",
     "Windows",
     "gae",
+    "load",
     "minibatches",
     "vtrace",
 ]

@@ -5,6 +5,8 @@ are inlined. Outside it they are compiled once, and a write takes over the memor
 """
 
 import functools
+import os
+from collections.abc import Callable
 from dataclasses import FrozenInstanceError, replace
 from typing import Any
 
@@ -205,6 +207,19 @@ class Buffer(Configured):
         """Empty the buffer. Every id given out so far becomes stale."""
         self._check(state)
         return _clear(state)
+
+    def save(
+        self,
+        state: State,
+        path: str | os.PathLike[str],
+        *,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        """Write a checkpoint, as the host's `save` does. Outside `jit` only. The state stays usable."""
+        from replaybank.jax import checkpoint
+
+        self._check(state)
+        checkpoint.save(self, state, path, progress)
 
     def update(self, state: State, ids: Array, values: Tree) -> State:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.

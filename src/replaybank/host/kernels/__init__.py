@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from replaybank.host.kernels import advantages as advantages
+    from replaybank.host.kernels import blocks as blocks
     from replaybank.host.kernels import draw as draw
     from replaybank.host.kernels import episodes as episodes
     from replaybank.host.kernels import read as read

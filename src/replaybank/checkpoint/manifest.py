@@ -1,0 +1,235 @@
+"""The manifest: what a buffer was, and which files hold its data."""
+
+import dataclasses
+import json
+import os
+import stat
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from replaybank.checkpoint import structure
+from replaybank.checkpoint.blocks import Records
+from replaybank.checkpoint.files import MANIFEST, CheckpointError, File, damaged, refuse_pointer
+from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_number
+from replaybank.core.config import Config
+from replaybank.core.ids import env_shift
+from replaybank.core.layout import Layout
+from replaybank.core.options import Prioritized, Recent, Uniform
+from replaybank.core.records import Tree
+from replaybank.core.steps import StepLayout
+
+FORMAT = "replaybank checkpoint"
+VERSION = 1
+KINDS = ("ItemBuffer", "SequenceBuffer", "ReplayBuffer")
+
+_SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Recent": Recent}
+_MOST_BYTES = 1 << 26
+_MOST_PRIORITY = float(np.finfo(np.float32).max)
+
+
+class NotOverwritable(CheckpointError):
+    """The manifest is another program's or a newer release's, so a save must leave it alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """All of a buffer but its steps and their priorities.
+
+    Attributes:
+        layout: None if nothing has fixed it yet.
+        written: `[env]`: how many steps the env has ever written.
+        sizes: `[env]`: how many of those are stored.
+        next_since: `[env]`: the steps of the episode in progress, 0 if the next step begins one.
+        lapped: `[env]`: the env has lost steps for want of spare room, on JAX.
+        generator: The state of the host's generator. None from JAX.
+    """
+
+    kind: str
+    config: Config
+    layout: Layout | None
+    written: np.ndarray
+    sizes: np.ndarray
+    next_since: np.ndarray
+    lapped: np.ndarray
+    largest_priority: float = 1.0
+    ignored_priorities: int = 0
+    generator: int | None = None
+
+    @cached_property
+    def records(self) -> Records:
+        assert self.layout is not None
+        return Records(self.layout, self.kind != "ItemBuffer")
+
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def prioritized(self) -> bool:
+        return isinstance(self.config.sampler, Prioritized)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    buffer: Description
+    index: File
+    steps: tuple[File, ...]
+    priorities: tuple[File, ...]
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.index, *self.steps, *self.priorities)
+
+
+def layout_of(kind: str, config: Config, example: Tree) -> Layout:
+    if kind == "ReplayBuffer":
+        return StepLayout.of(example, config.frame_stack, config.stack_axis)
+    return Layout.infer("item" if kind == "ItemBuffer" else "row", example)
+
+
+def checksum(document: dict[str, Any]) -> str:
+    rest = {key: value for key, value in document.items() if key != "checksum"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def encode_options(config: Config) -> dict[str, Any]:
+    sampler = next(name for name, cls in _SAMPLERS.items() if isinstance(config.sampler, cls))
+    settings = {
+        field.name: getattr(config.sampler, field.name) for field in dataclasses.fields(_SAMPLERS[sampler])
+    }
+    return {
+        "capacity": config.capacity,
+        "num_envs": config.num_envs,
+        "min_size": config.min_size,
+        "sampler": {"type": sampler, **settings},
+        "frame_stack": structure.encode_option(config.frame_stack),
+        "stack_axis": structure.encode_option(config.stack_axis),
+        "episode_length": config.episode_length,
+    }
+
+
+def encode(manifest: Manifest) -> bytes:
+    """Return the manifest's text. Refuse a buffer that could not be loaded from it."""
+    buffer = manifest.buffer
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": buffer.kind,
+        "options": encode_options(buffer.config),
+        "layout": buffer.layout and structure.encode_tree(structure.example_of(buffer.layout)),
+        "written": buffer.written.tolist(),
+        "sizes": buffer.sizes.tolist(),
+        "next_since": buffer.next_since.tolist(),
+        "lapped": buffer.lapped.astype(int).tolist(),
+        "largest_priority": buffer.largest_priority,
+        "ignored_priorities": buffer.ignored_priorities,
+        "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
+        "index": manifest.index._asdict(),
+        "steps": [file._asdict() for file in manifest.steps],
+        "priorities": [file._asdict() for file in manifest.priorities],
+    }
+    _decode(document)
+    document["checksum"] = checksum(document)
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def read(folder: Path) -> Manifest:
+    """Read and check the manifest. No other file is opened."""
+    path = folder / MANIFEST
+    if not os.path.lexists(folder):
+        raise FileNotFoundError(f"{folder}: there is no such checkpoint.")
+    if not os.path.lexists(path):
+        raise CheckpointError(
+            f"{folder} is not a checkpoint: expected a folder with {MANIFEST}, as a finished save leaves it."
+        )
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_BYTES:
+        raise NotOverwritable(f"{path}: expected a plain file of at most {_MOST_BYTES:,} bytes.")
+    text = path.read_bytes()
+    refuse_pointer(path, text)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})" if text else "it is empty") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise NotOverwritable(f"{path} is not the manifest of a replaybank checkpoint.")
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise NotOverwritable(
+            f"{path} has format version {version}, newer than the {VERSION} that this release knows. "
+            "Upgrade replaybank."
+        )
+    try:
+        manifest = _decode(document)
+        intact = document["checksum"] == checksum(document)
+    except KeyError as error:
+        raise damaged(path, f"{error} is missing or unknown") from None
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise damaged(path, str(error)[:500]) from None
+    if not intact:
+        raise damaged(path, "its checksum does not match")
+    return manifest
+
+
+def _decode(document: dict[str, Any]) -> Manifest:
+    whole_number("version", document["version"], VERSION, VERSION)
+    kind, options = one_of("kind", document["kind"], KINDS), dict(document["options"])
+    sampler = dict(options["sampler"])
+    options["sampler"] = _SAMPLERS[sampler.pop("type")](**sampler)
+    for name in ("frame_stack", "stack_axis"):
+        options[name] = structure.decode_option(options[name])
+    config = Config(**options)
+
+    def per_env(name: str, most: int) -> np.ndarray:
+        if len(document[name]) != config.envs:
+            raise ValueError(f"{name}: expected {config.envs} numbers, got {len(document[name])}")
+        return np.array([whole_number(name, value, 0, most) for value in document[name]], np.int64)
+
+    generator = document["generator"]
+    buffer = Description(
+        kind,
+        config,
+        None if document["layout"] is None else _decode_layout(kind, config, document["layout"]),
+        # Half of an env's ids are left for the steps to come.
+        written=per_env("written", 0 if document["layout"] is None else 1 << env_shift(config.envs) - 1),
+        sizes=per_env("sizes", config.slots),
+        next_since=per_env("next_since", INDEX_LIMIT),
+        lapped=per_env("lapped", 1).astype(bool),
+        largest_priority=real_number("largest_priority", document["largest_priority"], 1, _MOST_PRIORITY),
+        ignored_priorities=whole_number(
+            "ignored_priorities", document["ignored_priorities"], -INDEX_LIMIT - 1
+        ),
+        generator=None if generator is None else whole_number("generator", int(generator, 16), 0, 2**64 - 1),
+    )
+    if (buffer.sizes > buffer.written).any() or buffer.next_since[buffer.sizes == 0].any():
+        raise ValueError("an env's counts contradict each other")
+    manifest = Manifest(
+        buffer,
+        _decode_file("index", document["index"]),
+        tuple(_decode_file("steps", node) for node in document["steps"]),
+        tuple(_decode_file("priorities", node) for node in document["priorities"]),
+    )
+    if sum(file.length for file in manifest.priorities) != buffer.size * buffer.prioritized:
+        raise ValueError("priorities: expected one for each step of a prioritized buffer")
+    return manifest
+
+
+def _decode_layout(kind: str, config: Config, node: Any) -> Layout:
+    example = structure.decode_tree(node)
+    layout = layout_of(kind, config, example)
+    if structure.example_of(layout) != example:
+        raise ValueError(f"layout: its fields are not those of a {kind}")
+    return layout
+
+
+def _decode_file(kind: str, node: Any) -> File:
+    file = File(node["name"], whole_number("length", node["length"], 0, 1 << 48))
+    if file.kind != kind:
+        raise ValueError(f"expected a file in this folder named {kind}-CHECKSUM.npy, got {file.name!r}")
+    return file

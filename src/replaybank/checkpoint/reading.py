@@ -1,0 +1,258 @@
+"""Opening a checkpoint, checking it and handing out its blocks."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from replaybank.checkpoint import blocks, files, manifest, structure
+from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
+from replaybank.checkpoint.files import damaged
+from replaybank.checkpoint.manifest import Manifest
+from replaybank.checkpoint.workers import Meter, Progress, run_all
+from replaybank.core.arguments import whole_number
+from replaybank.core.config import Config
+from replaybank.core.records import Tree
+
+Sink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
+"""Takes the numbers of some blocks in `Reader.table`, a table of them, and the bytes that its offsets refer to.
+
+It returns False if their headers do not agree with the table. Their checksum is known only later, so it must
+be safe with any bytes.
+"""
+
+
+def read_index(folder: Path, saved: Manifest) -> np.ndarray:
+    """Return the table of blocks, checked to cover the stored steps exactly and to lie within its files."""
+    buffer, path = saved.buffer, folder / saved.index.name
+    files.check_present(folder, saved.index)
+    count, rest = divmod(saved.index.length, blocks.COLUMNS)
+    if rest or count > buffer.size or (buffer.size and not count):
+        raise damaged(path, f"it does not list the blocks of {buffer.size:,} steps")
+    table = files.read_array(folder, saved.index).reshape(count, blocks.COLUMNS)
+    if count and not (_covers(table, saved) and _fits(table, saved)):
+        raise damaged(path, "its blocks do not agree with the manifest")
+    return table
+
+
+def _covers(table: np.ndarray, saved: Manifest) -> bool:
+    buffer, counts, envs = saved.buffer, table[:, COUNT], table[:, ENV]
+    if counts.min() < 1 or counts.max() > buffer.config.slots or counts.sum() != buffer.size:
+        return False
+    # Each block must lie where it would if the stored steps were numbered through, env after env.
+    ends, before = np.cumsum(buffer.sizes), np.cumsum(counts) - counts
+    return bool(
+        (envs == np.searchsorted(ends, before, side="right")).all()
+        and (before + counts <= ends[envs]).all()
+        and (table[:, START] == buffer.written[envs] - ends[envs] + before).all()
+    )
+
+
+def _fits(table: np.ndarray, saved: Manifest) -> bool:
+    records, numbers = saved.buffer.records, table[:, FILE]
+    wholes = table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]]
+    if (
+        table[:, : blocks.HASH].min() < 0
+        or (wholes > table[:, [COUNT]] * [records.depth > 0, records.depth > 1]).any()
+        or numbers.max() >= len(saved.steps)
+        or table[:, OFFSET].max() > 1 << 48
+        or int(table[:, COUNT].max()) * (records.width + 2 * records.whole_width) > 1 << 60
+    ):
+        return False
+    ordered = table[np.lexsort((table[:, OFFSET], numbers))]
+    ends, lengths = ordered[:, OFFSET] + records.nbytes(ordered), np.array([f.length for f in saved.steps])
+    overlaps = (ends[:-1] > ordered[1:, OFFSET]) & (np.diff(ordered[:, FILE]) == 0)
+    return not overlaps.any() and bool((ends <= lengths[ordered[:, FILE]]).all())
+
+
+class Reader:
+    """A checkpoint, as the buffer that `load` is to make of it.
+
+    Attributes:
+        buffer: With the capacity asked for and the steps that fit it. Its layout has the saved dtypes.
+        example: For the constructor or `init`. None if there is no layout.
+        table: The blocks to load, env after env and oldest first.
+    """
+
+    def __init__(self, folder: Path, capacity: int | None, example: Tree) -> None:
+        self.folder, self.saved = folder, manifest.read(folder)
+        self.buffer = saved = self.saved.buffer
+        for file in self.saved.files:
+            files.check_present(folder, file)
+        self.example = example
+        if saved.layout is not None:
+            self._adopt(saved.layout, example)
+        self.table = self._index = read_index(folder, self.saved)
+        self._fronts: list[tuple[int, np.ndarray]] = []
+        if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
+            self._resize(whole_number("capacity", capacity))
+
+    @property
+    def as_saved_on_jax(self) -> bool:
+        """Whether this is a JAX buffer at its old capacity."""
+        return self.buffer.generator is None and self.table is self._index
+
+    def _adopt(self, layout: Any, example: Tree) -> None:
+        kind, config = self.buffer.kind, self.buffer.config
+        given = layout if example is None else manifest.layout_of(kind, Config(1), example)
+        keys = structure.match(layout, given)
+        config = replace(
+            config,
+            frame_stack=structure.rekeyed(config.frame_stack, keys),
+            stack_axis=structure.rekeyed(config.stack_axis, keys),
+        )
+        self.example = structure.example_of(given, layout.fields)
+        self.buffer = replace(self.buffer, config=config)
+
+    def _resize(self, capacity: int) -> None:
+        old = self.buffer
+        config = replace(old.config, capacity=capacity, min_size=min(old.config.min_size, capacity))
+        sizes = np.minimum(old.sizes, config.slots)
+        self.buffer = replace(old, config=config, sizes=sizes, lapped=np.zeros_like(old.lapped))
+        oldest, index = old.written - sizes, self._index
+        kept = np.flatnonzero(index[:, START] + index[:, COUNT] > oldest[index[:, ENV]])
+        self.table = index[kept]
+        for env in np.flatnonzero(sizes < old.sizes):
+            number = int(np.searchsorted(self.table[:, ENV], env))
+            self._fronts.append((number, self._trim(number, kept[number], oldest[env])))
+
+    def _trim(self, number: int, last: int, oldest: int) -> np.ndarray:
+        """Make a block of the index begin at step `oldest`, as row `number` of `table`. Return its bytes."""
+        index, records, first = self._index, self.buffer.records, last
+        while (
+            first
+            and index[first - 1, ENV] == index[last, ENV]
+            and index[first, START] > oldest - records.depth
+        ):
+            first -= 1
+        rows, wholes = map(np.concatenate, zip(*map(self._one_block, range(first, last + 1)), strict=True))
+        rows, wholes = records.drop_front(rows, wholes, oldest - index[first, START])
+        self.table[number, [START, COUNT, OFFSET]] = oldest, len(rows), 0
+        return records.join(self.table[number : number + 1], rows, wholes)
+
+    def _one_block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        table, records = self._index[[number]], self.buffer.records
+        path = self.folder / self.saved.steps[table[0, FILE]].name
+        data = np.fromfile(
+            path, np.uint8, records.nbytes(table)[0], offset=files.HEADER_BYTES + table[0, OFFSET]
+        )
+        if (blocks.hashes(data, np.array([len(data)])) != table[:, blocks.HASH :]).any():
+            raise damaged(path, "the checksum of a block does not match")
+        table[0, OFFSET] = 0
+        if (parts := records.split(table, data)) is None:
+            raise damaged(path, blocks.INCONSISTENT)
+        return parts
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Name the checkpoint if the buffer is refused, as when it is too large."""
+        try:
+            yield
+        except ValueError as error:
+            hint = " load(path, capacity=...) keeps the newest steps." if "capacity" in str(error) else ""
+            raise ValueError(f"{self.folder / files.MANIFEST}: {error}{hint}") from None
+
+    def pour(
+        self, sink: Sink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES
+    ) -> None:
+        """Give every block to `sink`, in any order, about `size` bytes at a time."""
+        table = self.table
+        if not len(table):
+            return
+        records, stored = self.buffer.records, np.ones(len(table), bool)
+        nbytes = records.nbytes(table)
+        meter = Meter(progress, int(nbytes.sum()))
+        is_oldest = np.diff(table[:, ENV], prepend=-1) != 0
+
+        def give(numbers: np.ndarray, data: np.ndarray, base: int, path: Path) -> None:
+            part = table[numbers]
+            part[:, OFFSET] -= base
+            firsts = part[is_oldest[numbers], OFFSET]
+            anchored = not records.depth or (data[firsts + blocks.FLAGS] & blocks.WHOLE_OBS).all()
+            if not anchored or not sink(numbers, part, data):
+                raise damaged(path, blocks.INCONSISTENT)
+            meter.add(int(nbytes[numbers].sum()))
+
+        def scan(numbers: np.ndarray) -> None:
+            with files.Scan(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
+                for batch in blocks.batches(table[numbers, OFFSET], size):
+                    first, last = numbers[batch][[0, -1]]
+                    start, stop = table[first, OFFSET], table[last, OFFSET] + nbytes[last]
+                    give(numbers[batch], file.read(start, stop), start, file.path)
+
+        for number, data in self._fronts:
+            stored[number] = False
+            give(np.array([number]), data, 0, self.folder / self.saved.steps[table[number, FILE]].name)
+        order = np.lexsort((table[:, OFFSET], table[:, FILE]))
+        order = order[stored[order]]
+        run_all(scan, (order[batch] for batch in blocks.batches(table[order, FILE], 1)), threads)
+
+    def priorities(self) -> np.ndarray:
+        """Return the priorities of the steps to load, oldest first, env after env."""
+        pieces = [np.zeros(0, np.float32)]
+        for file in self.saved.priorities:
+            pieces.append(values := files.read_array(self.folder, file))
+            if not ((values >= 0) & (values <= self.buffer.largest_priority)).all():
+                raise damaged(self.folder / file.name, "it holds priorities that no buffer can have")
+        saved, sizes = self.saved.buffer.sizes, self.buffer.sizes
+        kept = np.repeat(np.tile([False, True], len(sizes)), np.stack([saved - sizes, sizes], axis=1).ravel())
+        return np.concatenate(pieces)[kept]
+
+
+@contextmanager
+def opened(path: Any, capacity: int | None = None, example: Tree = None) -> Iterator[Reader]:
+    """Open a checkpoint. No save changes it until the block ends."""
+    folder = files.as_folder(path)
+    with files.locked(folder, writing=False):
+        yield Reader(folder, capacity, example)
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a folder with a checkpoint's manifest. It may still be damaged."""
+    return os.path.lexists(files.as_folder(path) / files.MANIFEST)
+
+
+def summary(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Describe a checkpoint from its manifest alone, in values that JSON can hold.
+
+    Returns:
+        `version`; `kind`, the buffer's class; `options`, its constructor's; `size`, the stored steps, and
+        `sizes` by env; `written`, all steps ever added; `fields`, each a `path`, `dtype` and `shape`; and the
+        count of the `files` that the manifest lists, with their `bytes`.
+    """
+    saved = manifest.read(files.as_folder(path))
+    buffer = saved.buffer
+    return {
+        "version": manifest.VERSION,
+        "kind": buffer.kind,
+        "options": manifest.encode_options(buffer.config),
+        "size": buffer.size,
+        "sizes": buffer.sizes.tolist(),
+        "written": sum(buffer.written.tolist()),
+        "fields": [
+            {"path": field.path, "dtype": field.dtype.name, "shape": list(field.shape)}
+            for field in (buffer.layout.fields if buffer.layout else ())
+        ],
+        "files": len(set(saved.files)),
+        "bytes": sum(files.HEADER_BYTES + file.nbytes for file in set(saved.files)),
+    }
+
+
+def verify(path: str | os.PathLike[str], progress: Progress | None = None) -> None:
+    """Check all that `load` would, without making the buffer.
+
+    Args:
+        path: The checkpoint's folder.
+        progress: Called with the bytes done and the bytes in all.
+
+    Raises:
+        CheckpointError: Names the first file found damaged.
+    """
+    with opened(path) as reader:
+        reader.pour(lambda _, table, data: reader.buffer.records.split(table, data) is not None, progress, 2)
+        if reader.buffer.prioritized:
+            reader.priorities()
