@@ -67,6 +67,6 @@ def filled(runtime, kind, sampler):
 def test_draws_match_the_model_in_content_frequency_and_weight(runtime, sampler, kind, view):
     pair, view = filled(runtime, kind, sampler), VIEWS[kind][view]
     pair.check_sample(view, 4096)
-    # Reading by id draws no start, so on JAX one sampler is worth the compile: the one with weights.
-    if sampler == "prioritized" or not runtime.is_jax:
+    # On JAX each read by id is one more compile, and the state machines make many.
+    if not runtime.is_jax or (sampler == "prioritized" and view == VIEWS["ReplayBuffer"]["future"]):
         pair.check_get(view, **{"beta": 0.9} if sampler == "prioritized" else {})

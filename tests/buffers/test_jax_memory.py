@@ -27,7 +27,11 @@ def test_the_measure_notices_a_copy():
 PRIORITIZED = rb.Prioritized()
 CASES = {
     "items": (rbx.ItemBuffer(CAPACITY), Rows(episodes=False), {}),
-    "prioritized rows": (rbx.SequenceBuffer(CAPACITY, 4, sampler=PRIORITIZED), Rows(4), {"length": 8}),
+    "prioritized rows": (
+        rbx.SequenceBuffer(CAPACITY, 4, sampler=PRIORITIZED),
+        Rows(4),
+        {"length": 8, "boundaries": "pad"},
+    ),
     "steps": (rbx.ReplayBuffer(CAPACITY), Steps(), {"gamma": 0.9}),
     "prioritized stacks": (
         rbx.ReplayBuffer(CAPACITY, 4, 3, sampler=PRIORITIZED),
@@ -52,8 +56,7 @@ def test_write_is_in_place(buffer, source, read, write):
     assert fresh_bytes(run, buffer, source.example, *arguments) < CAPACITY
 
 
-@pytest.mark.parametrize(("buffer", "source", "read"), CASES.values(), ids=CASES)
-def test_training_loop_under_scan_is_in_place(buffer, source, read):
+def fresh_bytes_of_training(buffer, example, writes, read):
     def iteration(state, arguments):
         key, (x, mask, options) = arguments
         state = buffer.add(state, x, mask, **options)
@@ -63,6 +66,18 @@ def test_training_loop_under_scan_is_in_place(buffer, source, read):
             state = buffer.update_priorities(state, getattr(record, "start", record.ids), loss)
         return state, loss
 
-    writes = source.many(["." * (buffer.num_envs or 1)] * 3)
     arguments = jax.random.split(jax.random.key(0), 3), writes
-    assert fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, source.example, arguments) < CAPACITY
+    return fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, example, arguments)
+
+
+@pytest.mark.parametrize(("buffer", "source", "read"), CASES.values(), ids=CASES)
+def test_training_loop_under_scan_is_in_place(buffer, source, read):
+    writes = source.many(["." * (buffer.num_envs or 1)] * 3)
+    assert fresh_bytes_of_training(buffer, source.example, writes, read) < CAPACITY
+
+
+def test_training_loop_with_an_exact_pass_over_the_starts_copies_no_rows():
+    # The pass needs a few numbers for each slot, so here the rows are made much wider than that.
+    buffer, rows = rbx.SequenceBuffer(CAPACITY, sampler=PRIORITIZED), np.zeros((3, 32), np.float32)
+    needed = fresh_bytes_of_training(buffer, rows[0], (rows, None, {}), {"length": 8, "boundaries": "within"})
+    assert needed < CAPACITY * rows[0].nbytes / 4

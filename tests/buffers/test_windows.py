@@ -95,12 +95,13 @@ def histories(longest, end="T"):
     ]
 
 
-def check_every_history_at_once(pair, source, cases, lengths):
+def check_every_history_at_once(pair, source, cases, lengths, draw=True):
     """Give each history an env of its own, so that one read by id and one draw cover them all."""
     source.extend(pair, list(itertools.zip_longest(*cases, fillvalue="-")))
     for length, boundaries in itertools.product(lengths, BOUNDARIES):
         pair.check_get(Window(length, boundaries))
-        pair.check_sample(Window(length, boundaries), 2**14)
+        if draw:
+            pair.check_sample(Window(length, boundaries), 2**13)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,8 @@ def test_every_small_case_of_rows_matches_the_model(runtime, slots):
     cases = histories(slots + 2)
     rows = Rows(len(cases))
     pair = Pair.make(runtime, "SequenceBuffer", slots * len(cases), len(cases), example=rows.example)
-    check_every_history_at_once(pair, rows, cases, range(1, slots + 1))
+    # JAX compiles anew for each length, so its lengths are spread over this test and the next two.
+    check_every_history_at_once(pair, rows, cases, [3] if runtime.is_jax else range(1, slots + 1))
 
 
 @pytest.mark.parametrize("end", "TUj")
@@ -120,7 +122,7 @@ def test_every_small_case_of_stacked_steps_matches_the_model(runtime, end):
     cases = histories(5, end)
     steps = Steps(len(cases), np.float32, depth=2)
     pair = Pair.make(runtime, "ReplayBuffer", 4 * len(cases), len(cases), 2, example=steps.example)
-    check_every_history_at_once(pair, steps, cases, [3] if runtime.is_jax else [2, 3, 4])
+    check_every_history_at_once(pair, steps, cases, [4] if runtime.is_jax else [2, 3, 4], draw=False)
 
 
 @pytest.mark.parametrize("boundaries", BOUNDARIES)

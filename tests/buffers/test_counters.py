@@ -1,0 +1,66 @@
+"""Write counters pass 2**31 and 2**32. No test can write that much, so these alone reach into the stores."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import HOST, JAX, NStep, Pair, Steps, Window, assert_same
+
+import replaybank as rb
+from replaybank.host import format as fmt
+
+
+def skip_writes(runtime, buffer, count):
+    """Make an empty buffer count `count` more writes in each env."""
+    if runtime.is_jax:
+        ring = buffer.state.ring
+        total = np.asarray(ring.low, np.int64) + count
+        ring = replace(ring, low=jnp.array(np.uint32(total)), high=ring.high + np.int32(total >> 32))
+        buffer.state = replace(buffer.state, ring=ring)
+    else:
+        buffer._store.cursors[:, fmt.HEAD] += count
+        buffer.clear()
+
+
+def make(runtime, steps):
+    # 5 slots, and 7 rows with the frames before them: neither divides a power of 2.
+    return Pair.make(runtime, "ReplayBuffer", 10, 2, 2, example=steps.example, sampler=rb.Prioritized())
+
+
+@pytest.mark.parametrize("limit", [2**31, 2**32, 2**33])
+def test_buffer_follows_the_model_while_its_counters_pass_a_limit(runtime, limit):
+    steps = Steps(2, np.float32, depth=2)
+    pair = make(runtime, steps)
+    skip_writes(runtime, pair.buffer, limit - 4)
+    for word in ["..", "..", ".-", "T.", "..", ".-", ".j", "..", "U.", "..", "..", ".."]:
+        earlier = pair.slot_ids()
+        steps.add(pair, word)
+        pair.update_priorities(earlier, np.arange(1, 11, dtype=np.float32).reshape(5, 2))
+        pair.check_contents()
+        pair.check_get(NStep(3), earlier)
+        pair.check_sample(Window(3, "align_end"), 256)
+
+
+def test_id_from_exactly_2_to_the_32_writes_ago_is_stale(runtime):
+    steps = Steps(2, np.float32, depth=2)
+    pair = make(runtime, steps)
+    steps.play(pair, [".."] * 5)
+    stale = pair.slot_ids()
+    pair.clear()
+    skip_writes(runtime, pair.buffer, 2**32 - 5)
+    steps.play(pair, [".."] * 5)
+    pair.update_priorities(stale, np.full((5, 2), 9, np.float32))
+    pair.check_contents()
+    assert not pair.check_get(NStep(3), stale).mask.any()
+
+
+def test_both_runtimes_give_the_same_ids_across_2_to_the_32():
+    def ids(runtime):
+        steps = Steps(2, np.float32, depth=2)
+        pair = make(runtime, steps)
+        skip_writes(runtime, pair.buffer, 2**32 - 2)
+        steps.play(pair, [".."] * 4)
+        return pair.buffer.ids(), pair.slot_ids()
+
+    assert_same(ids(JAX), ids(HOST))
