@@ -1,0 +1,120 @@
+"""Sampling in a background thread."""
+
+import atexit
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+
+from replaybank.core.arguments import whole_number
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.005
+_EXIT_SECONDS = 5.0
+
+
+class _Worker(threading.Thread, Generic[T]):
+    """Fills `batches`. It has no reference to its `Prefetcher`, so dropping that can stop it."""
+
+    def __init__(self, sample: Callable[[], T], depth: int, ready: Callable[[], Any] | None) -> None:
+        super().__init__(name="replaybank-prefetch", daemon=True)
+        self.sample, self.depth, self.ready = sample, depth, ready
+        self.changed = threading.Condition()
+        self.batches: deque[T] = deque()
+        self.error: BaseException | None = None
+        self.stopped = False
+
+    def run(self) -> None:
+        # A thread that the interpreter's exit finds inside PyTorch or XLA aborts the process.
+        atexit.register(self._finish)
+        try:
+            while self._wait_for_turn():
+                batch = self.sample()
+                with self.changed:
+                    if not self.stopped:
+                        self.batches.append(batch)
+                    self.changed.notify_all()
+        except BaseException as error:
+            with self.changed:
+                self.error = None if self.stopped else error
+                self.stopped = True
+                self.changed.notify_all()
+        finally:
+            atexit.unregister(self._finish)
+
+    def _wait_for_turn(self) -> bool:
+        """Wait for room and for data. Return False once stopped."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.stopped or len(self.batches) < self.depth)
+        while not (self.stopped or self.ready is None or self.ready()):
+            with self.changed:
+                self.changed.wait_for(lambda: self.stopped, _POLL_SECONDS)
+        return not self.stopped
+
+    def stop(self) -> None:
+        with self.changed:
+            self.stopped, self.error = True, None
+            self.batches.clear()
+            self.changed.notify_all()
+
+    def _finish(self) -> None:
+        self.stop()
+        self.join(_EXIT_SECONDS)
+
+
+class Prefetcher(Generic[T]):
+    """What `prefetch` returns: an iterator over batches, and a context manager that closes it."""
+
+    def __init__(self, worker: _Worker[T]) -> None:
+        self._worker = worker
+        weakref.finalize(self, worker.stop)
+        worker.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        worker = self._worker
+        with worker.changed:
+            worker.changed.wait_for(lambda: worker.batches or worker.stopped)
+            if worker.batches:
+                worker.changed.notify_all()
+                return worker.batches.popleft()
+            error, worker.error = worker.error, None
+        raise StopIteration if error is None else error
+
+    def close(self) -> None:
+        """Drop the waiting batches, end the iteration, and wait for the thread to finish its last call."""
+        self._worker.stop()
+        if threading.current_thread() is not self._worker:
+            self._worker.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def prefetch(
+    sample: Callable[[], T], depth: int = 2, *, ready: Callable[[], Any] | None = None
+) -> Prefetcher[T]:
+    """Call `sample` again and again in a background thread, and iterate over its results.
+
+    An exception in the thread is raised by the iterator, after the batches drawn before it, and ends the
+    iteration. The thread stops at `close()`, at the end of a `with` block, or when the iterator is dropped.
+
+    Args:
+        sample: Makes one batch, as `lambda: buffer.sample(256)` does. Move it to the device here too.
+        depth: The most batches drawn ahead. They do not see later writes or priorities.
+        ready: If given, each draw waits until this is true. Usually `buffer.can_sample`.
+    """
+    if not callable(sample):
+        raise TypeError(
+            f"sample: expected a function such as lambda: buffer.sample(256), got a {type(sample).__name__}."
+        )
+    if ready is not None and not callable(ready):
+        raise TypeError(f"ready: expected a function such as buffer.can_sample, not called, got {ready!r}.")
+    return Prefetcher(_Worker(sample, whole_number("depth", depth), ready))

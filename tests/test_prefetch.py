@@ -1,0 +1,106 @@
+"""prefetch: order, bounds, errors and stopping."""
+
+import gc
+import itertools
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from support import assert_same
+
+import replaybank as rb
+
+PATIENCE = 60
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name == "replaybank-prefetch"]
+
+
+@pytest.fixture(autouse=True)
+def no_thread_is_left():
+    yield
+    assert not workers()
+
+
+def test_batches_are_those_that_the_buffer_would_have_given():
+    buffer, twin = (rb.ItemBuffer(100, seed=0) for _ in range(2))
+    for each in buffer, twin:
+        each.extend(np.arange(100))
+    with rb.prefetch(lambda: buffer.sample(8)) as batches:
+        for batch in itertools.islice(batches, 20):
+            assert_same(batch, twin.sample(8))
+    assert list(batches) == []
+    batches.close()
+
+
+def test_it_draws_ahead_unasked_but_no_further_than_depth():
+    drawn, counter = threading.Semaphore(0), itertools.count()
+
+    def sample():
+        drawn.release()
+        return next(counter)
+
+    with rb.prefetch(sample, depth=3) as batches:
+        assert all(drawn.acquire(timeout=PATIENCE) for _ in range(3))
+        assert not drawn.acquire(timeout=0.05)
+        assert next(batches) == 0
+        assert drawn.acquire(timeout=PATIENCE)
+    assert next(counter) == 4
+
+
+def test_error_comes_after_the_earlier_batches_and_ends_the_iteration():
+    numbers = iter([1, 2, 0, 4])
+    with rb.prefetch(lambda: 4 // next(numbers), depth=8) as batches:
+        assert [next(batches), next(batches)] == [4, 2]
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert list(batches) == []
+
+
+def test_empty_buffer_is_an_error_unless_ready_says_to_wait():
+    buffer = rb.ItemBuffer(4, min_size=2, seed=0)
+    with rb.prefetch(lambda: buffer.sample(64)) as batches, pytest.raises(rb.NotEnoughData):
+        next(batches)
+    buffer.add(1)
+    with rb.prefetch(lambda: buffer.sample(64), ready=buffer.can_sample) as batches:
+        threading.Timer(0.05, buffer.add, [2]).start()
+        assert set(next(batches).data) == {1, 2}
+
+
+def test_close_from_another_thread_frees_a_waiting_learner():
+    with rb.prefetch(lambda: 1, ready=lambda: False) as batches:
+        threading.Timer(0.05, batches.close).start()
+        assert list(batches) == []
+
+
+def test_dropping_the_iterator_stops_the_thread():
+    batches = rb.prefetch(lambda: 1)
+    (thread,) = workers()
+    del batches
+    gc.collect(0)
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+def test_program_that_never_closes_it_exits_after_the_call_in_progress():
+    script = """
+import threading, time, replaybank as rb
+began = threading.Event()
+batches = rb.prefetch(lambda: (began.set(), time.sleep(0.2), print("finished")))
+began.wait()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "finished" in result.stdout
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(TypeError, match=r"sample: expected a function.*ItemBuffer"):
+        rb.prefetch(rb.ItemBuffer(4))
+    with pytest.raises(TypeError, match="ready: expected a function"):
+        rb.prefetch(int, ready=False)
+    with pytest.raises(ValueError, match="depth"):
+        rb.prefetch(int, depth=0)
