@@ -230,3 +230,13 @@ def test_damaged_rewards_are_not_read_as_missing(tmp_path):
     content[header] = 99
     path.write_bytes(content)
     refusal(path, "damaged")
+
+
+def test_a_string_that_declares_more_bytes_than_its_file_has(tmp_path):
+    path = files.d3rlpy_v1(tmp_path / "a", play([3]))
+    with h5py.File(path) as file:
+        length = file["version"].id.get_offset()
+    content = bytearray(path.read_bytes())
+    content[length + 3] = 1
+    path.write_bytes(content)
+    refusal(path, "more than the file has")

@@ -12,7 +12,7 @@ import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.columns import Column, read_ahead
-from replaybank.datasets.heaps import check_heaps
+from replaybank.datasets.heaps import check_heaps, check_lengths
 
 _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
@@ -39,6 +39,20 @@ def _before_strings(handle: Any) -> None:
     path = os.fsdecode(file.name)
     if file.get_create_plist().get_sizes() == (8, 8) and os.path.isfile(path):
         check_heaps(path)
+        if isinstance(handle, library().h5d.DatasetID) and library().check_vlen_dtype(handle.dtype):
+            check_lengths(path, _references(handle, path))
+
+
+def _references(handle: Any, path: str) -> Iterator[bytes]:
+    """The stored bytes of a dataset of strings, unless they are compressed or kept in its header."""
+    settings = handle.get_create_plist()
+    if (offset := handle.get_offset()) is not None and handle.get_storage_size():
+        with open(path, "rb") as file:
+            file.seek(offset)
+            yield file.read(min(handle.get_storage_size(), os.path.getsize(path)))
+    elif settings.get_layout() == library().h5d.CHUNKED and not settings.get_nfilters():
+        for number in range(handle.get_num_chunks()):
+            yield handle.read_direct_chunk(handle.get_chunk_info(number).chunk_offset)[1]
 
 
 @contextmanager
@@ -144,10 +158,14 @@ class Group(Mapping[str, Any]):
                     "not hold them: it is damaged or was never finished."
                 )
 
+        checked = False
+
         def read(start: int, stop: int) -> np.ndarray:
+            nonlocal checked
             if not shape or dtype.kind not in "biuf":
-                if dtype.hasobject:
+                if dtype.hasobject and not checked:
                     _before_strings(handle)
+                    checked = True
                 return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])
             rows = np.empty((stop - start, *shape[1:]), dtype)
             if rows.size:

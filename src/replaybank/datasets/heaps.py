@@ -1,13 +1,16 @@
 """A check of HDF5's global heaps, where strings and other values of variable length are kept.
 
-The HDF5 library loops for ever, beyond the reach of Ctrl-C, on a heap that has an entry of size 0.
+The HDF5 library loops for ever, beyond the reach of Ctrl-C, on a heap that has an entry of size 0. It
+also fills as much memory as a value's stated length asks for before it looks at the heap.
 """
 
 import functools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
+
+import numpy as np
 
 _SIGNATURE = b"GCOL\x01\0\0\0"
 _HEADER = struct.Struct("<H6xQ")
@@ -22,6 +25,17 @@ def check_heaps(path: str) -> None:
     """Refuse a file with a heap that HDF5 would never finish reading."""
     status = os.stat(path)
     _check(path, status.st_size, status.st_ctime_ns)
+
+
+def check_lengths(path: str, references: Iterable[bytes]) -> None:
+    """Refuse values longer than their file. A reference is 16 bytes, of which the first 4 are a length."""
+    size = os.path.getsize(path)
+    for block in references:
+        longest = np.frombuffer(block, "<u4", len(block) // 16 * 4)[::4].max(initial=0)
+        if longest > size:
+            raise ValueError(
+                f"damaged: a string or an image declares {longest:,} bytes, more than the file has."
+            )
 
 
 @functools.lru_cache(maxsize=8)
