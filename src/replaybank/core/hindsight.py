@@ -1,24 +1,25 @@
 """Goal relabelling, over arrays of either runtime."""
 
-import copy
-import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import optree
 
-from replaybank.core.leaves import Field, cast_rule, check_shape, spell
+from replaybank.core.leaves import Field, check_shape
 from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Array, Step, Transitions, Tree
-from replaybank.core.returns import against, n_step_return
-from replaybank.core.steps import StepLayout
-
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+from replaybank.core.returns import against, n_step_return, one_step_return
+from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
 
 Pick = Callable[[Step, Array, Array], Tree]
 """Chooses what to read of `(step, done, mask)`, by structure alone."""
 
-_map = functools.partial(optree.tree_map, namespace=NAMESPACE)
+
+def _map(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tree:
+    if hasattr(tree, "dtype"):
+        return function(tree, *others)
+    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)
 
 
 class Surroundings(Protocol):
@@ -30,8 +31,11 @@ class Surroundings(Protocol):
     ahead: Array
     """How many come after."""
 
-    def read(self, pick: Pick, offsets: Array) -> Tree:
-        """Read the steps at `[batch]` or `[batch, n]` offsets from those of the batch."""
+    def read(self, pick: Pick, offsets: Array | None) -> Tree:
+        """Read the steps of the batch, or those at `[batch]` or `[batch, n]` offsets from them."""
+
+    def convert(self, path: str, value: Any) -> Array:
+        """Make an array of what a user's function returned."""
 
     def chance(self, ratio: float) -> Array:
         """Draw a boolean for each step."""
@@ -44,29 +48,12 @@ def check_goals(hindsight: Any, layout: StepLayout) -> None:
     """Refuse an argument that is no `Hindsight`, and observations without matching goals."""
     if not isinstance(hindsight, Hindsight):
         raise TypeError(f"hindsight: expected a Hindsight(reward_fn), got {hindsight!r}.")
-    fields = layout.parts.obs.fields
-    obs = layout.parts.obs.join(range(len(fields)))
-    if not isinstance(obs, dict) or ACHIEVED not in obs or DESIRED not in obs:
-        came = f"the keys {list(obs)}" if isinstance(obs, dict) else "no dict"
-        raise ValueError(
-            f"step.obs: expected a dict with '{ACHIEVED}' and '{DESIRED}' for hindsight, got {came}."
-        )
-    achieved, structure = optree.tree_flatten(obs[ACHIEVED], namespace=NAMESPACE)
-    desired, other = optree.tree_flatten(obs[DESIRED], namespace=NAMESPACE)
-    if structure != other:
-        raise ValueError(
-            f"step.obs['{ACHIEVED}']: expected the structure of '{DESIRED}', {other}, got {structure}."
-        )
-    for source, target in ((fields[a], fields[d]) for a, d in zip(achieved, desired, strict=True)):
-        if source.shape != target.shape or cast_rule(source.dtype, target.dtype, "data") != "always":
-            raise ValueError(
-                f"{source.path}: expected what fits in {target.path}, {spell(target.dtype, target.shape)}, "
-                f"got {spell(source.dtype, source.shape)}."
-            )
+    if layout.goal_fault is not None:
+        raise ValueError(layout.goal_fault)
 
 
-def _start(step: Step, done: Array, mask: Array) -> Tree:
-    return step.obs, step.action, step.extras, mask
+def _whole(step: Step, done: Array, mask: Array) -> Tree:
+    return step, done, mask
 
 
 def _goal(step: Step, done: Array, mask: Array) -> Tree:
@@ -95,59 +82,68 @@ def _goal_offsets(options: Hindsight, around: Surroundings, gamma: Any) -> Array
     return around.below(around.ahead + 1)
 
 
-def relabel(
-    options: Hindsight, around: Surroundings, gamma: Any, n_step: int, convert: Callable[[Any], Array]
-) -> Transitions:
-    """Read transitions with new goals. `convert` makes an array of a function's result.
+def _choose(xp: Any, chosen: Array, new: Tree, old: Tree) -> Tree:
+    return _map(
+        lambda mine, other: xp.where(against(chosen, other), mine.astype(other.dtype, copy=False), other),
+        new,
+        old,
+    )
 
-    The caller sets `ids`, and `weight` if the sampler has weights.
-    """
-    xp, count = around.xp, len(around.ahead)
-    obs, action, extras, mask = around.read(_start, xp.zeros_like(around.ahead))
+
+def _recompute(
+    name: str,
+    function: Callable[..., Array],
+    arguments: list[Tree],
+    stored: Array,
+    axes: int,
+    around: Surroundings,
+) -> Array:
+    """Call a user's function on a flat batch, and return its result in the shape and dtype of `stored`."""
+    result = around.convert(f"{name}(...)", function(*arguments))
+    field = Field(f"{name}(...)", stored.shape[axes:], stored.dtype, "column")
+    check_shape(
+        field, result.shape, result.dtype, (math.prod(stored.shape[:axes]),), "It is called on a batch."
+    )
+    return result.reshape(stored.shape).astype(stored.dtype, copy=False)
+
+
+def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -> Transitions:
+    """Read transitions with new goals. The caller sets `ids`, and `weight` if the sampler has weights."""
+    xp = around.xp
+    step, done, mask = around.read(_whole, None)
     chosen = around.chance(options.ratio) & mask
-    goal = _map(
-        lambda old, new: xp.where(against(chosen, old), new.astype(old.dtype), old),
-        obs[DESIRED],
-        around.read(_goal, _goal_offsets(options, around, gamma)),
+    goal = _choose(xp, chosen, around.read(_goal, _goal_offsets(options, around, gamma)), step.obs[DESIRED])
+
+    if n_step == 1:
+        reward, terminated, arguments = step.reward, step.terminated, [step.next_obs[ACHIEVED], goal]
+        if options.with_extras:
+            arguments.append(step.extras)
+    else:
+        # Past its episode's end a row repeats the last step, so the user's functions see only real data.
+        distance = xp.arange(n_step, dtype=xp.int32)
+        offsets = xp.minimum(distance, around.ahead[:, None])
+        achieved, reward, terminated, done = around.read(_run, offsets)
+        arguments = [_map(_flat, achieved), _map(lambda leaf: xp.repeat(leaf, n_step, axis=0), goal)]
+        if options.with_extras:
+            arguments.append(_map(_flat, around.read(_extras, offsets)))
+
+    reward = _choose(
+        xp, chosen, _recompute("reward_fn", options.reward_fn, arguments, reward, done.ndim, around), reward
     )
-
-    # Past its episode's end a row repeats the last step, so the user's functions see only real data.
-    distance = xp.arange(n_step, dtype=xp.int32)
-    offsets = xp.minimum(distance, around.ahead[:, None])
-    achieved, reward, terminated, done = around.read(_run, offsets)
-    arguments = [_map(_flat, achieved), _map(lambda leaf: xp.repeat(leaf, n_step, axis=0), goal)]
-    if options.with_extras:
-        arguments.append(_map(_flat, around.read(_extras, offsets)))
-
-    def recompute(name: str, function: Callable[..., Array], stored: Array) -> Array:
-        result = convert(function(*arguments))
-        field = Field(f"{name}(...)", stored.shape[2:], stored.dtype, "column")
-        check_shape(field, result.shape, result.dtype, (count * n_step,), "It is called on a batch.")
-        return xp.where(against(chosen, stored), result.reshape(stored.shape).astype(stored.dtype), stored)
-
-    reward = recompute("reward_fn", options.reward_fn, reward)
     if options.terminated_fn is not None:
-        terminated = recompute("terminated_fn", options.terminated_fn, terminated)
-    stored = mask[:, None] & (distance <= around.ahead[:, None])
-    total = n_step_return(xp, reward, terminated, done | terminated, stored, gamma)
+        reached = _recompute("terminated_fn", options.terminated_fn, arguments, terminated, done.ndim, around)
+        terminated = _choose(xp, chosen, reached, terminated)
+        done = done | terminated
 
-    next_obs = copy.copy(around.read(_end, xp.maximum(total.steps - 1, 0)))
-    obs = copy.copy(obs)
-    obs[DESIRED] = goal
-    next_obs[DESIRED] = _map(
-        lambda old, new: xp.where(against(chosen, old), new, old), next_obs[DESIRED], goal
-    )
-    weight = mask.astype(xp.float32)
-    return Transitions(
-        obs=obs,
-        action=action,
-        next_obs=next_obs,
-        extras=extras,
-        ids=None,
-        weight=weight,
-        mask=mask,
-        **total._asdict(),
-    )
+    if n_step == 1:
+        total, next_obs = one_step_return(xp, reward, terminated, done, mask, gamma), step.next_obs
+    else:
+        stored = mask[:, None] & (distance <= around.ahead[:, None])
+        total = n_step_return(xp, reward, terminated, done, stored, gamma)
+        next_obs = around.read(_end, xp.maximum(total.steps - 1, 0))
+    # Both dicts were made by the reads above.
+    step.obs[DESIRED], next_obs[DESIRED] = goal, _choose(xp, chosen, goal, next_obs[DESIRED])
+    return total.transitions(step, next_obs, mask, mask.astype(xp.float32))
 
 
 def _flat(leaf: Array) -> Array:

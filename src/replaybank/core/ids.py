@@ -13,6 +13,8 @@ from replaybank.core.leaves import INT32, Field, Shape, conform, describe, kind_
 
 NULL = -1
 
+_INT64 = np.dtype(np.int64)
+
 
 def env_shift(envs: int) -> int:
     """Return the position of the env number in an id."""
@@ -36,6 +38,8 @@ def to_words(ids: np.ndarray) -> np.ndarray:
 
 def from_words(words: Any) -> np.ndarray:
     """Check concrete ids from a user, and return a copy as int64."""
+    if type(words) is np.ndarray and words.dtype is INT32 and words.shape[-1:] == (2,):
+        return np.ndarray(words.shape[:-1], _INT64, words.copy())
     if isinstance(words, list | tuple):
         words = np.asarray(words)
     shape = batch_shape(words)

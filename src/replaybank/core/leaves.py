@@ -47,6 +47,7 @@ def spell(dtype: Any, shape: Shape) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
+@functools.cache
 def kind_of(dtype: np.dtype) -> str:
     """Return "b", "i", "f" or "c" for a dtype that can be stored, and "" for any other."""
     if dtype.type.__module__ == "ml_dtypes":

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from replaybank.core.records import Array
+from replaybank.core.records import Array, Step, Transitions, Tree
 
 
 class Return(NamedTuple):
@@ -14,25 +14,54 @@ class Return(NamedTuple):
     discount: Array
     steps: Array
 
+    def transitions(self, step: Step, next_obs: Tree, mask: Array, weight: Array = None) -> Transitions:
+        """Join the sum with its first step and its last observation. The caller sets `ids`."""
+        reward, terminated, done, discount, steps = self
+        return Transitions(
+            step.obs,
+            step.action,
+            reward,
+            next_obs,
+            terminated,
+            done,
+            discount,
+            steps,
+            step.extras,
+            None,
+            weight,
+            mask,
+        )
+
 
 def against(flags: Array, array: Array) -> Array:
     """Give `flags` trailing axes of 1, so that it selects along the leading axes of `array`."""
+    if flags.ndim == array.ndim:
+        return flags
     return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
+
+
+def _like(xp: Any, discount: Array, reward: Array) -> Array:
+    return discount if reward.ndim == 1 else xp.repeat(discount[:, None], reward.shape[1], axis=1)
+
+
+def one_step_return(
+    xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
+) -> Return:
+    """Like `n_step_return`, for `[batch]` steps that are zero where not `stored`."""
+    discount = (stored & ~terminated).astype(xp.float32) * gamma
+    return Return(reward, terminated, done, _like(xp, discount, reward), stored.astype(xp.int32))
 
 
 def n_step_return(
     xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
     """Sum each row of `[batch, n]` consecutive steps, up to its first `done` or its last `stored` step."""
-    taken = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done) if done.shape[1] > 1 else stored
+    taken = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done)
     steps = taken.sum(axis=1, dtype=xp.int32)
-    powers = gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32)
-    total = reward[:, 0]
-    if done.shape[1] > 1:
-        # Selected and not multiplied by 0, or a NaN of the next episode would get in.
-        terms = xp.where(against(taken, reward), reward, 0) * against(powers[None, :-1], reward)
-        total = xp.where(against(steps > 1, total), terms.sum(axis=1), total)
+    powers = (gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32)).astype(xp.float32)
+    # Selected and not multiplied by 0, or a NaN of the next episode would get in.
+    terms = xp.where(against(taken, reward), reward, 0) * against(powers[None, :-1], reward)
+    total = xp.where(against(steps > 1, reward[:, 0]), terms.sum(axis=1), reward[:, 0])
     terminated = (taken & terminated).any(axis=1)
-    discount = xp.where(terminated | (steps == 0), 0, powers[steps]).astype(xp.float32)
-    discount = discount if total.ndim == 1 else xp.repeat(discount[:, None], total.shape[1], axis=1)
-    return Return(total.astype(xp.float32), terminated, (taken & done).any(axis=1), discount, steps)
+    discount = xp.where(terminated | (steps == 0), 0, powers[steps])
+    return Return(total, terminated, (taken & done).any(axis=1), _like(xp, discount, total), steps)

@@ -6,17 +6,20 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from replaybank.core.config import PerKey
 from replaybank.core.layout import Canonical, Layout, flatten
-from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, check_shape, describe, spell
-from replaybank.core.records import Step
+from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, cast_rule, check_shape, describe, spell
+from replaybank.core.records import NAMESPACE, Step
 
 # A stored step's flags. A cut is the buffer's own mark, and the other two are the user's.
 TERMINATED = 1
 TRUNCATED = 2
 CUT = 4
 ENDS = TERMINATED | TRUNCATED | CUT
+
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
 class Stack(NamedTuple):
@@ -108,6 +111,24 @@ class StepLayout(Layout):
     def payload(self) -> list[int]:
         """The numbers of the fields that are stored as they come: action, reward and extras."""
         return [*self.at.reward, *self.at.action, *self.at.extras]
+
+    @cached_property
+    def goal_fault(self) -> str | None:
+        """Why the goals of these steps cannot be relabelled, or None if they can."""
+        fields = self.parts.obs.fields
+        obs = self.parts.obs.join(range(len(fields)))
+        if not isinstance(obs, dict) or ACHIEVED not in obs or DESIRED not in obs:
+            came = f"the keys {list(obs)}" if isinstance(obs, dict) else "no dict"
+            return f"step.obs: expected a dict with '{ACHIEVED}' and '{DESIRED}' for hindsight, got {came}."
+        achieved, structure = optree.tree_flatten(obs[ACHIEVED], namespace=NAMESPACE)
+        desired, other = optree.tree_flatten(obs[DESIRED], namespace=NAMESPACE)
+        if structure != other:
+            return f"step.obs['{ACHIEVED}']: expected the structure of '{DESIRED}', {other}, got {structure}."
+        for source, target in ((fields[a], fields[d]) for a, d in zip(achieved, desired, strict=True)):
+            if source.shape != target.shape or cast_rule(source.dtype, target.dtype, "data") != "always":
+                wanted, came = spell(target.dtype, target.shape), spell(source.dtype, source.shape)
+                return f"{source.path}: expected what fits in {target.path}, {wanted}, got {came}."
+        return None
 
     def split_update(self, values: Any) -> dict[int, Any]:
         """A step's updates have the structure of its `extras`."""

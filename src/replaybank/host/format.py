@@ -58,5 +58,5 @@ STEPS: Final = 9
 GONE: Final = -1
 FOREIGN: Final = -2
 
-CHUNK: Final = 128
-"""How many steps a kernel prefetches before it copies them: few enough to stay in the nearest cache."""
+BLOCK: Final = 512  # How many ids a read looks up at a time,
+CHUNK: Final = 32  # and how many steps it copies while it prefetches the next.

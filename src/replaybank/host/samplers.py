@@ -89,7 +89,7 @@ class ByPriority:
     def draw(self, generator: np.ndarray, count: int, reserve: int = 0) -> np.ndarray | None:
         """Draw ids by mass, or return None if there is none. The caller rejects those within `reserve`."""
         ids = np.empty(count, _ID)
-        return ids if kernels.tree.draw(*self._tree, generator, np.empty(count), ids) else None
+        return ids if kernels.tree.draw(*self._tree, generator, ids) else None
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
         """Return `[2, n]`: the priorities of flat ids, and their masses."""

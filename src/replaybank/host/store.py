@@ -50,7 +50,7 @@ class Store:
         require_memory(config.envs * span * width)
         self.rows = np.zeros((config.envs * span, width), np.uint8)
         self.spill = np.zeros((0, 0), np.uint8)
-        self.scratch = np.zeros((4, fmt.CHUNK), np.int64)
+        self.scratch = np.zeros((5, fmt.BLOCK + 8), np.int64)
         self.cursors = np.zeros((config.envs, fmt.CURSOR_COLUMNS), np.int64)
         self.cursors[:, fmt.HEAD] = first_ids(config.envs)
         self.cursors[:, [fmt.SLOTS, fmt.SPAN, fmt.SHIFT]] = config.slots, span, env_shift(config.envs)
@@ -185,5 +185,6 @@ class StepStore(Store):
         self.spill, self.free = spill, free
 
     def clear(self) -> None:
-        super().clear()
-        self.spill, self.free = self.spill[:0].copy(), np.zeros(1, np.int32)
+        spill, free = self.spill[:0].copy(), np.zeros(1, np.int32)
+        # One statement without a call, so that no interrupt comes between the three.
+        self.cursors[:, [fmt.SIZE, fmt.NEXT_SINCE]], self.spill, self.free = 0, spill, free

@@ -12,6 +12,7 @@ from replaybank.core.ids import to_words
 from replaybank.core.leaves import INT32, Field, to_numpy
 from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Transitions, Tree
+from replaybank.core.returns import against
 from replaybank.host import format as fmt
 from replaybank.host import kernels
 from replaybank.host.samplers import uniform
@@ -55,13 +56,16 @@ class _Surroundings:
 
     def __init__(self, store: StepStore, generator: np.ndarray, ids: np.ndarray) -> None:
         self._store, self._generator, self._ids = store, generator, ids
-        counts = np.empty((2, len(ids)), np.int64)
+        counts = np.empty((4, len(ids)), np.int64)
         kernels.episodes.extents(store.rows, store.cursors, ids, counts)
-        self.behind, self.ahead = counts
+        self.behind, self.ahead = counts[0], counts[1]
 
-    def read(self, pick: Pick, offsets: np.ndarray) -> Tree:
-        ids = self._ids if offsets.ndim == 1 else self._ids[:, None]
-        return self._store.view(_chooser(pick)).read(self._store, ids + offsets)
+    def read(self, pick: Pick, offsets: np.ndarray | None) -> Tree:
+        ids = self._ids if offsets is None else against(self._ids, offsets) + offsets
+        return self._store.view(_chooser(pick)).read(self._store, ids)
+
+    def convert(self, path: str, value: Any) -> np.ndarray:
+        return to_numpy(path, value)
 
     def chance(self, ratio: float) -> np.ndarray:
         return uniform(self._generator, len(self._ids)) < ratio
@@ -77,9 +81,7 @@ def read_relabelled(
     store: StepStore, generator: np.ndarray, ids: np.ndarray, gamma: float, n_step: int, options: Hindsight
 ) -> Transitions:
     around = _Surroundings(store, generator, ids.reshape(-1))
-    batch = relabel(
-        options, around, gamma, n_step, functools.partial(to_numpy, "hindsight function's result")
-    )
+    batch = relabel(options, around, gamma, n_step)
     if ids.ndim != 1:
         batch = optree.tree_map(lambda x: x.reshape(ids.shape + x.shape[1:]), batch, namespace=NAMESPACE)  # type: ignore
     batch.ids = to_words(ids)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from replaybank.core.hindsight import Pick, decay_rate, relabel
+from replaybank.core.leaves import to_numpy
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Transitions, Tree
-from replaybank.core.returns import n_step_return
+from replaybank.core.returns import n_step_return, one_step_return
 from replaybank.jax import random, store
 from replaybank.jax.format import State
 from replaybank.jax.ring import Place
@@ -21,24 +23,12 @@ def read_transitions(state: State, place: Place, gamma: Any, n_step: int) -> Tra
     """Read the transitions of flat places. The caller sets `ids` and `weight`."""
     step, _, done = store.read(state, place)
     if n_step == 1:
-        reward, terminated = step.reward[:, None], step.terminated[:, None]
-        total = n_step_return(jnp, reward, terminated, done[:, None], place.ok[:, None], gamma)
-        next_obs = step.next_obs
-    else:
-        later = place.later(jnp.arange(n_step, dtype=jnp.int32)[None])
-        steps, _, done = store.read(state, later)
-        total = n_step_return(jnp, steps.reward, steps.terminated, done, later.ok, gamma)
-        next_obs = store.read(state, place.later(total.steps - 1))[0].next_obs
-    return Transitions(
-        obs=step.obs,
-        action=step.action,
-        next_obs=next_obs,
-        extras=step.extras,
-        ids=None,
-        weight=None,
-        mask=place.ok,
-        **total._asdict(),
-    )
+        total = one_step_return(jnp, step.reward, step.terminated, done, place.ok, gamma)
+        return total.transitions(step, step.next_obs, place.ok)
+    later = place.later(jnp.arange(n_step, dtype=jnp.int32)[None])
+    steps, _, done = store.read(state, later)
+    total = n_step_return(jnp, steps.reward, steps.terminated, done, later.ok, gamma)
+    return total.transitions(step, store.read(state, place.later(total.steps - 1))[0].next_obs, place.ok)
 
 
 def _ahead(state: State, place: Place) -> Array:
@@ -51,7 +41,8 @@ def _ahead(state: State, place: Place) -> Array:
         return jnp.where(inside, middle, low), jnp.where(inside, high, jnp.maximum(middle - 1, low))
 
     high = jnp.where(place.ok, place.age, 0)
-    return lax.fori_loop(0, state.ring.slots.bit_length(), halve, (high * 0, high))[0]
+    # The first turn is outside the loop so that, under shard_map, the carry varies as its result does.
+    return lax.fori_loop(1, state.ring.slots.bit_length(), halve, halve(0, (high * 0, high)))[0]
 
 
 class _Surroundings:
@@ -64,10 +55,13 @@ class _Surroundings:
         self._words = random.words(key, 3, place.ok.shape)
         self.behind, self.ahead = jnp.where(place.ok, behind(state, place), 0), _ahead(state, place)
 
-    def read(self, pick: Pick, offsets: Array) -> Tree:
-        place = self._place.later(offsets)
+    def read(self, pick: Pick, offsets: Array | None) -> Tree:
+        place = self._place if offsets is None else self._place.later(offsets)
         step, _, done = store.read(self._state, place)
         return pick(step, done, place.ok)
+
+    def convert(self, path: str, value: Any) -> Array:
+        return jnp.asarray(value if isinstance(value, jax.Array) else to_numpy(path, value))
 
     def chance(self, ratio: float) -> Array:
         return random.share(self._words[2]) < ratio
@@ -82,4 +76,4 @@ def read_relabelled(
     state: State, key: Array, place: Place, gamma: Any, n_step: int, options: Hindsight
 ) -> Transitions:
     """Like `read_transitions`, with new goals."""
-    return relabel(options, _Surroundings(state, key, place), gamma, n_step, jnp.asarray)
+    return relabel(options, _Surroundings(state, key, place), gamma, n_step)

@@ -1,5 +1,6 @@
 """Windows: drawing the starts that `boundaries` allows, and reading from them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,33 +54,28 @@ def draw_starts(state: State, key: Array, count: int, length: int, boundaries: s
         best = Place(*(x[0] for x in tries))
         for other in range(1, TRIES):
             best = _prefer(best, Place(*(x[other] for x in tries)))
-        return best
+        return once(best)
 
-    def exact_pass(start: Place) -> Place:
+    def exact_pass(number: Array) -> Place:
         ring = state.ring
-        every = allowed(
-            state, ring.at_index(jnp.arange(ring.envs * ring.slots, dtype=jnp.int32)), length, boundaries
-        )
+        # `number` is never negative. XLA does not know, so it cannot move the pass out of its loop.
+        index = jnp.arange(ring.envs * ring.slots, dtype=jnp.int32) + jnp.minimum(number, 0)
+        every = allowed(state, ring.at_index(index), length, boundaries)
         levels = tree.build(samplers.masses(state, every, reserve))
-        return _prefer(start, samplers.draw_by_mass(ring, levels, jax.random.fold_in(key, ROUNDS), (count,)))
+        return samplers.draw_by_mass(ring, levels, jax.random.fold_in(key, number), (count,))
 
-    def wanting(carry: tuple[Array, Place], limit: int) -> Array:
-        return (carry[0] < limit) & ~carry[1].ok.all() & (state.ring.size.max() >= length)
+    def repeat(draw: Callable[[Array], Place], best: Place, first: int, stop: int) -> Place:
+        def wanting(carry: tuple[Array, Place]) -> Array:
+            return (carry[0] < stop) & ~carry[1].ok.all() & (state.ring.size.max() >= length)
 
-    # Made from the state and the key, so that under shard_map it varies as the loops' results do.
-    nothing = jax.tree.map(
-        lambda x: x & jnp.zeros((), x.dtype),
-        allowed(state, samplers.draw(state, key, (count,)), length, boundaries),
-    )
-    carry = lax.while_loop(
-        lambda carry: wanting(carry, ROUNDS),
-        lambda carry: (carry[0] + 1, _prefer(carry[1], attempt(carry[0]))),
-        (jnp.int32(0), nothing),
-    )
+        def again(carry: tuple[Array, Place]) -> tuple[Array, Place]:
+            return carry[0] + 1, _prefer(carry[1], draw(carry[0]))
+
+        return lax.while_loop(wanting, again, (jnp.int32(first), best))[1]
+
+    best = repeat(attempt, attempt(jnp.int32(0)), 1, ROUNDS)
     # A loop of at most one turn. Under vmap a `cond` would always run both branches.
-    return lax.while_loop(
-        lambda carry: wanting(carry, ROUNDS + 1), lambda carry: (carry[0] + 1, exact_pass(carry[1])), carry
-    )[1]
+    return repeat(exact_pass, best, ROUNDS, ROUNDS + 1)
 
 
 def read_windows(state: State, start: Place, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:

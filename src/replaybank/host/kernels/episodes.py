@@ -16,35 +16,58 @@ def behind(rows: ndarray, cursors: ndarray, env: int, step: int) -> int:
 
 
 @inlined
+def narrow(
+    rows: ndarray, cursors: ndarray, env: int, step: int, low: int, high: int, probe: int
+) -> tuple[int, int, int]:
+    """Tighten the bounds on how many steps of its episode follow a step, by reading the row `probe` ahead.
+
+    Return them with the next probe.
+    """
+    start = probe - behind(rows, cursors, env, step + probe)
+    if start <= 0:
+        return probe, high, min(high, 4 * probe)
+    # The probe fell in a later episode, whose start bounds this one. Most often it is the next.
+    high = start - 1
+    return low, high, high if high - low <= 512 else (low + high + 1) >> 1
+
+
+@inlined
 def ahead(rows: ndarray, cursors: ndarray, env: int, step: int, limit: int) -> int:
     """Count the stored steps of a step's episode that come after it, up to `limit`."""
-    low, high = 0, min(limit, cursors[env, HEAD] - 1 - step)
-    probe = min(high, 64)
+    low = 0
+    high = probe = min(limit, cursors[env, HEAD] - 1 - step)
     while low < high:
-        start = probe - behind(rows, cursors, env, step + probe)
-        if start <= 0:
-            low = probe
-            probe = min(high, 4 * probe)
-        else:
-            # The probe fell in a later episode, whose start bounds this one. Most often it is the next.
-            high = start - 1
-            probe = high if high - low <= 256 else (low + high + 1) >> 1
+        low, high, probe = narrow(rows, cursors, env, step, low, high, probe)
     return low
 
 
 @kernel
 def extents(rows: ndarray, cursors: ndarray, ids: ndarray, out: ndarray) -> None:
-    """Set `out[0]` and `out[1]` to the counts behind and ahead of each step, or 0 if it is gone."""
-    for step in ids:
-        env = locate(cursors, step)
-        if env >= 0:
-            prefetch(rows, row_at(rows, cursors, env, step + 64))
+    """Set `out[0]` and `out[1]` to the counts behind and ahead of each step, or 0 if it is gone.
+
+    `out[2:4]` is scratch space. The searches take turns, so that their cache misses overlap.
+    """
     for i in range(len(ids)):
         env = locate(cursors, ids[i])
-        out[0, i] = out[1, i] = 0
+        high = cursors[env, HEAD] - 1 - ids[i] if env >= 0 else 0
+        out[0, i], out[1, i], out[2, i], out[3, i] = 0, 0, high, min(high, 128)
+        if env >= 0:
+            prefetch(rows, row_at(rows, cursors, env, ids[i]))
+            prefetch(rows, row_at(rows, cursors, env, ids[i] + out[3, i]))
+    searching = True
+    while searching:
+        searching = False
+        for i in range(len(ids)):
+            if out[1, i] < out[2, i]:
+                env, searching = locate(cursors, ids[i]), True
+                out[1, i], out[2, i], out[3, i] = narrow(
+                    rows, cursors, env, ids[i], out[1, i], out[2, i], out[3, i]
+                )
+                prefetch(rows, row_at(rows, cursors, env, ids[i] + out[3, i]))
+    for i in range(len(ids)):
+        env = locate(cursors, ids[i])
         if env >= 0:
             out[0, i] = behind(rows, cursors, env, ids[i])
-            out[1, i] = ahead(rows, cursors, env, ids[i], cursors[env, HEAD])
 
 
 @inlined

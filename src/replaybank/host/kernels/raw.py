@@ -55,8 +55,34 @@ load_f32, store_f32 = _accessors(types.float32)
 
 
 def _both(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
-    one, other = (_address(context, builder, signature.args[i], args[i], args[i + 1], args[4]) for i in (0, 2))
+    one, other = (
+        _address(context, builder, signature.args[i], args[i], args[i + 1], args[4]) for i in (0, 2)
+    )
     return one, other
+
+
+def _by_size(builder: Any, size: Any, body: Any) -> None:
+    """Emit `body(move)` once for each class of size, where `move(target, source)` copies `size` bytes.
+
+    A call of memcpy costs more than a short copy. Two moves of a fixed width, one from each end, cover any
+    size up to twice that width.
+    """
+    finished = builder.append_basic_block()
+    for width in map(_LONG, (1, 4, 8, 16, 32, 64, 2)):
+        rest = builder.sub(size, width)
+
+        def move(target: Any, source: Any, width: Any = width, rest: Any = rest) -> None:
+            for offset in (_LONG(0), rest):
+                cgutils.raw_memcpy(
+                    builder, builder.gep(target, [offset]), builder.gep(source, [offset]), width, 1
+                )
+
+        with builder.if_then(builder.icmp_unsigned("<=", rest, width)):
+            body(move)
+            builder.branch(finished)
+    body(lambda target, source: cgutils.raw_memcpy(builder, target, source, size, 1))
+    builder.branch(finished)
+    builder.position_at_end(finished)
 
 
 @intrinsic
@@ -64,27 +90,35 @@ def copy(_: Any, target: Any, to: Any, source: Any, start: Any, size: Any) -> An
     """Copy `size` bytes. The ranges must not overlap."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, source = _both(context, builder, signature, args)
-        size = args[4]
-
-        def move(offset: Any, count: Any) -> None:
-            cgutils.raw_memcpy(
-                builder, builder.gep(target, [offset]), builder.gep(source, [offset]), count, 1
-            )
-
-        # A call of memcpy costs more than a short copy. Two moves of a fixed width, one from each end,
-        # cover any size up to twice that width.
-        finished = builder.append_basic_block()
-        for width in (1, 2, 4, 8, 16, 32, 64):
-            with builder.if_then(builder.icmp_unsigned("<=", builder.sub(size, _LONG(width)), _LONG(width))):
-                move(_LONG(0), _LONG(width))
-                move(builder.sub(size, _LONG(width)), _LONG(width))
-                builder.branch(finished)
-        move(_LONG(0), size)
-        builder.branch(finished)
-        builder.position_at_end(finished)
+        ends = _both(context, builder, signature, args)
+        _by_size(builder, args[4], lambda move: move(*ends))
 
     return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def gather(
+    _: Any, target: Any, to: Any, stride: Any, source: Any, starts: Any, offset: Any, size: Any
+) -> Any:
+    """For each i, copy `size` bytes from `starts[i] + offset` to `to + i * stride`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, to, stride, source, starts, offset, size = args
+        starts = context.make_array(signature.args[4])(context, builder, starts)
+
+        def loop(move: Any) -> None:
+            with cgutils.for_range(builder, starts.nitems) as turn:
+                start = builder.add(builder.load(builder.gep(starts.data, [turn.index])), offset)
+                end = builder.add(to, builder.mul(turn.index, stride))
+                move(
+                    _address(context, builder, signature.args[0], target, end, size),
+                    _address(context, builder, signature.args[3], source, start, size),
+                )
+
+        _by_size(builder, size, loop)
+
+    long = types.int64
+    return types.void(target, long, long, source, types.Array(long, 1, "C"), long, long), emit
 
 
 @intrinsic

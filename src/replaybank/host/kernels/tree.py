@@ -10,7 +10,7 @@ kernel here first gives the default to those written since. So no interrupt can 
 
 from typing import Final
 
-from numba import float32
+from numba import float32, int64, uint64
 from numpy import ndarray
 
 from replaybank.host.format import FOREIGN, HEAD, SLOTS
@@ -23,6 +23,12 @@ ALPHA: Final = 0
 EPS: Final = 1
 LARGEST: Final = 2
 FAN: Final = 8
+
+
+@inlined
+def at(sums: ndarray, index: int) -> float:
+    """`sums[index]`, without Python's test for a negative index."""
+    return sums[uint64(index)]
 
 
 @inlined
@@ -40,8 +46,9 @@ def mass_of(settings: ndarray, priority: float) -> float:
 def add_up(sums: ndarray, levels: ndarray, level: int, node: int) -> None:
     """Sum a node afresh. Adding differences would drift until empty slots had mass."""
     i = levels[level - 1] + node * FAN
-    left = (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3])
-    sums[levels[level] + node] = left + ((sums[i + 4] + sums[i + 5]) + (sums[i + 6] + sums[i + 7]))
+    left = (at(sums, i) + at(sums, i + 1)) + (at(sums, i + 2) + at(sums, i + 3))
+    right = (at(sums, i + 4) + at(sums, i + 5)) + (at(sums, i + 6) + at(sums, i + 7))
+    sums[levels[level] + node] = left + right
 
 
 @inlined
@@ -65,6 +72,29 @@ def catch_up(
         known[env] = head
 
 
+@inlined
+def choose(sums: ndarray, first: int, share: float) -> int:
+    """Pick one of eight siblings by mass, with a number in [0, 1).
+
+    By counting, because the processor could not predict branches on a random number. Summed in order, a
+    sibling without mass repeats the total before it, and so is passed.
+    """
+    one = at(sums, first)
+    two = one + at(sums, first + 1)
+    three = two + at(sums, first + 2)
+    four = three + at(sums, first + 3)
+    five = four + at(sums, first + 4)
+    six = five + at(sums, first + 5)
+    seven = six + at(sums, first + 6)
+    value = share * (seven + at(sums, first + 7))
+    passed = (one <= value) + (two <= value) + (three <= value) + (four <= value)
+    passed += (five <= value) + (six <= value) + (seven <= value)
+    # A share of a tiny total can round to the whole, and pass the last sibling that has mass.
+    while at(sums, first + passed) == 0 and passed > 0:
+        passed -= 1
+    return passed
+
+
 @kernel
 def draw(
     cursors: ndarray,
@@ -74,35 +104,23 @@ def draw(
     priorities: ndarray,
     settings: ndarray,
     generator: ndarray,
-    rest: ndarray,
     ids: ndarray,
 ) -> bool:
-    """Draw ids by mass. Return False if there is none. `rest` is scratch space, a float for each id."""
+    """Draw ids by mass. Return False if there is none."""
     catch_up(cursors, known, sums, levels, priorities, settings)
-    total = sums[levels[-1]]
-    if not total > 0:
+    if not sums[levels[-1]] > 0:
         return False
     for i in range(len(ids)):
-        ids[i], rest[i] = 0, uniform(generator) * total
+        ids[i] = 0
     # Level by level for the whole batch, so that the cache misses overlap.
     for level in range(len(levels) - 2, -1, -1):
         start, below = levels[level], levels[max(level - 1, 0)]
         for i in range(len(ids)):
-            first, value = start + ids[i] * FAN, rest[i]
-            child, running, passed = 0, 0.0, 0.0
-            for j in range(FAN - 1):
-                running += sums[first + j]
-                child += running <= value
-                passed = running if running <= value else passed
-            # Rounding can carry a number past the last child that has mass.
-            while child > 0 and sums[first + child] == 0:
-                child -= 1
-                passed -= sums[first + child]
-            ids[i], rest[i] = ids[i] * FAN + child, value - passed
+            ids[i] = ids[i] * FAN + choose(sums, start + ids[i] * FAN, uniform(generator))
             prefetch(sums, 8 * (below + ids[i] * FAN))
     slots = cursors[0, SLOTS]
     for i in range(len(ids)):
-        env = ids[i] // slots
+        env = int64(uint64(ids[i]) // uint64(slots))
         newest = cursors[env, HEAD] - 1
         ids[i] = newest - wrap(newest + slots - (ids[i] - env * slots), slots)
     return True
