@@ -18,6 +18,9 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 demo: setup
 	$(BIN)/python examples/dqn_cartpole.py
 
+examples: setup
+	set -e; for example in examples/*.py; do echo $$example; $(BIN)/python $$example; done
+
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
