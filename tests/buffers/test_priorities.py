@@ -67,6 +67,13 @@ def test_priority_of_a_masked_entry_counts_for_nothing(runtime):
     assert not runtime.is_jax or buffer.ignored_priorities() == 0
 
 
+def test_priority_of_an_entry_that_its_own_write_drops_counts_for_nothing(runtime):
+    buffer = filled(runtime, [], capacity=2)
+    buffer.extend([0, 1, 2], priority=[9.0, 2.0, 2.0])
+    buffer.add(3)
+    assert stored(buffer) == [2, 2]
+
+
 def test_late_update_for_an_overwritten_item_changes_nothing(runtime):
     buffer = filled(runtime, [None, None], capacity=2)
     stale = buffer.ids()[:1]

@@ -44,8 +44,18 @@ class Model:
         self.slots = math.ceil(capacity / len(self.envs))
         self.written = [0] * len(self.envs)
         self.largest_priority = 1.0
+        self._just_written = []
 
-    def add(self, x, mask=None, *, done=False, priority=None):
+    def _note_priorities(self):
+        """Count the priorities of the last write, but not those of steps that it dropped at once."""
+        kept = [entry.priority for entry in self._just_written if self.holds(entry)]
+        self.largest_priority, self._just_written = max([self.largest_priority, *kept]), []
+
+    def add(self, x, mask=None, **options):
+        self._note_priorities()
+        self._add(x, mask, **options)
+
+    def _add(self, x, mask, *, done=False, priority=None):
         def part(value, env):
             return value if self.num_envs is None or np.ndim(value) == 0 else value[env]
 
@@ -60,8 +70,9 @@ class Model:
         def at(tree, time):
             return optree.tree_map(lambda leaf: leaf[time] if np.ndim(leaf) else leaf, tree)
 
+        self._note_priorities()
         for time in range(len(optree.tree_leaves(xs)[0])):
-            self.add(at(xs, time), at(mask, time), **at(options, time))
+            self._add(at(xs, time), at(mask, time), **at(options, time))
 
     def _append(self, env, data, done, priority):
         rows = self.envs[env]
@@ -70,8 +81,8 @@ class Model:
             if rows and not same_bits(rows[-1].data.next_obs, data.obs):
                 rows[-1].done = True
         priority = self.largest_priority if priority is None else float(np.float32(priority))
-        self.largest_priority = max(self.largest_priority, priority)
         rows.append(Entry(data, env, self.written[env], not rows or rows[-1].done, done, priority))
+        self._just_written.append(rows[-1])
         self.written[env] += 1
         del rows[: -self.slots]
 
@@ -81,6 +92,7 @@ class Model:
                 rows[-1].done = True
 
     def clear(self):
+        self._note_priorities()
         for rows in self.envs:
             rows.clear()
 
@@ -92,6 +104,7 @@ class Model:
                 entry.data = overlay(entry.data, take(values, index))
 
     def update_priorities(self, entries, priorities):
+        self._note_priorities()
         for priority, entry in sorted(zip(priorities, entries, strict=True), key=lambda pair: pair[0]):
             if self.holds(entry):
                 entry.priority = float(np.float32(priority))
