@@ -1,10 +1,11 @@
 """Every sampler with every buffer and view, on wrapped, masked buffers of several envs, against the model."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
-from support import Item, NStep, Pair, Rows, Steps, Window
+from support import HOST, JAX, Item, NStep, Pair, Rows, Steps, Window
 from support.streams import with_goals
 
 import replaybank as rb
@@ -62,11 +63,19 @@ def filled(runtime, kind, sampler):
     return pair
 
 
-@pytest.mark.parametrize(("kind", "view"), [(kind, view) for kind in VIEWS for view in VIEWS[kind]])
-@pytest.mark.parametrize("sampler", SAMPLERS)
+# Each case is a compile on JAX. There these variants of "3-step" and "future" meet one sampler each.
+VARIANTS = {"1-step": "recent", "final": "recent", "episode": "prioritized", "geometric": "uniform"}
+CASES = [
+    pytest.param(runtime, sampler, kind, view, id=f"{runtime.name}-{sampler}-{kind}-{view}")
+    for runtime, sampler, kind in itertools.product([HOST, JAX], SAMPLERS, VIEWS)
+    for view in VIEWS[kind]
+    if not runtime.is_jax or VARIANTS.get(view, sampler) == sampler
+]
+
+
+@pytest.mark.parametrize(("runtime", "sampler", "kind", "view"), CASES)
 def test_draws_match_the_model_in_content_frequency_and_weight(runtime, sampler, kind, view):
     pair, view = filled(runtime, kind, sampler), VIEWS[kind][view]
     pair.check_sample(view, 4096)
-    # On JAX each read by id is one more compile, and the state machines make many.
     if not runtime.is_jax or (sampler == "prioritized" and view == VIEWS["ReplayBuffer"]["future"]):
         pair.check_get(view, **{"beta": 0.9} if sampler == "prioritized" else {})

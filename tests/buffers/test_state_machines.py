@@ -65,7 +65,7 @@ GOALS = [
 ]
 PER_KEY = {"frame_stack": {"pixels": 3, "depth": 2}, "stack_axis": {"pixels": 1, "depth": 0}}
 
-# Each set-up and view is compiled anew on JAX, so it takes only these, and only their first two views.
+# Each set-up and view is compiled anew on JAX, so it takes only these: it reads two views and draws the first.
 ON_BOTH = {
     "prioritized items": Setup("ItemBuffer", 5, 2, [Item()], {"sampler": EXACT, "min_size": 3}),
     "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
@@ -203,7 +203,7 @@ def machine(runtime, setup):
         @rule(view=st.sampled_from(views), data=st.data())
         def read(self, view, data):
             self.pair.check_get(view, self.some_ids(data))
-            self.pair.check_sample(view, 256)
+            self.pair.check_sample(views[0] if runtime.is_jax else view, 256)
 
         @invariant()
         def holds_what_the_model_holds(self):
@@ -227,5 +227,5 @@ CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM)]
     ],
 )
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
-    examples = settings().max_examples // (4 if runtime.is_jax else 2)
+    examples = settings().max_examples // (5 if runtime.is_jax else 2)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
