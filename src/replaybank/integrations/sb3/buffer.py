@@ -1,0 +1,216 @@
+"""A replaybank buffer behind SB3's interface."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.config import UNIFORM
+from replaybank.core.options import Prioritized, Sampler
+from replaybank.core.records import Step, Transitions, Tree
+from replaybank.host import replay
+from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
+from replaybank.integrations.torch import to_torch
+
+
+def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
+    """Make a property for one of SB3's `[buffer_size, n_envs, ...]` arrays: a read-only copy, made on demand."""
+
+    def read(self: "ReplayBuffer") -> Tree:
+        size = self.size()
+        slots = (self.pos - size + np.arange(size)) % self.buffer_size
+
+        def ring(leaf: np.ndarray) -> np.ndarray:
+            array = np.zeros((self.buffer_size, self.n_envs, *leaf.shape[1:]), leaf.dtype)
+            array[slots] = leaf.reshape(self.n_envs, size, *leaf.shape[1:]).swapaxes(0, 1)
+            array.flags.writeable = False
+            return array
+
+        return optree.tree_map(ring, pick(self.buffer.contents()))
+
+    return property(read)
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """Pass this as `replay_buffer_class` to DQN, SAC, TD3 or DDPG, with plain or `Dict` observations.
+
+    The arguments before `n_steps` are SB3's. The others go in `replay_buffer_kwargs`.
+
+    Args:
+        n_steps: The most steps in a return.
+        gamma: The model's discount, needed if `n_steps` is above 1.
+        frame_stack: The `n_stack` of `VecFrameStack`, or a dict of it by key. One frame a step is then stored.
+        stack_axis: The stacked axis of one observation, if not the shorter of its first and last.
+        sampler: `Uniform()` or `Recent(...)`. `PrioritizedDQN` passes `Prioritized(...)`.
+
+    Attributes:
+        buffer: The `replaybank.ReplayBuffer` that holds the steps.
+    """
+
+    observations = _as_in_sb3(lambda steps: steps.obs)
+    next_observations = _as_in_sb3(lambda steps: steps.next_obs)
+    actions = _as_in_sb3(lambda steps: steps.action)
+    rewards = _as_in_sb3(lambda steps: steps.reward)
+    dones = _as_in_sb3(lambda steps: np.float32(steps.terminated | steps.truncated))
+    timeouts = _as_in_sb3(lambda steps: np.float32(steps.truncated))
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frame_stack: int | Mapping[str, int] = 1,
+        stack_axis: int | Mapping[str, int] | None = None,
+        sampler: Sampler = UNIFORM,
+    ) -> None:
+        if optimize_memory_usage:
+            raise ValueError(
+                "optimize_memory_usage: expected False, got True. This buffer stores each observation once "
+                "anyway. For stacked images, add replay_buffer_kwargs={'frame_stack': n_stack}."
+            )
+        self.n_steps = whole_number("n_steps", n_steps)
+        if gamma is None and self.n_steps > 1:
+            raise ValueError(
+                f"gamma: expected the model's discount with n_steps={n_steps}, got none. SB3 does not pass it "
+                "on: put both in replay_buffer_kwargs."
+            )
+        self.gamma = 1.0 if gamma is None else fraction("gamma", gamma)
+        self._example = example_step(observation_space, action_space)._replace(extras=self._example_extras())
+        n_envs = whole_number("n_envs", n_envs)
+        slots = max(whole_number("buffer_size", buffer_size) // n_envs, 1)
+        # Not the direct parent's, which would allocate SB3's arrays.
+        buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.buffer = replay.ReplayBuffer(
+            slots * n_envs,
+            n_envs,
+            frame_stack,
+            guess_stack_axis(self._example.obs, frame_stack) if stack_axis is None else stack_axis,
+            sampler=sampler,
+            example=self._example,
+            # The model's `seed` has gone into NumPy's global generator.
+            seed=np.random.randint(2**31 - 1, size=2),  # noqa: NPY002
+        )
+        self._prioritized = isinstance(sampler, Prioritized)
+
+    def add(
+        self,
+        obs: Tree,
+        next_obs: Tree,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Store one step of every env."""
+        example = self._example
+        terminated = np.asarray(done, bool)
+        truncated: Any = False
+        if self.handle_timeout_termination:
+            truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+            if truncated.size != terminated.size:
+                raise ValueError(
+                    f"infos: expected one for each of {terminated.size} dones, got {len(infos)}."
+                )
+            terminated = terminated.reshape(-1) > truncated
+        action = np.asarray(action, example.action.dtype)
+        if action.size == self.n_envs * self.action_dim:
+            action = action.reshape(self.n_envs, self.action_dim)
+        self.buffer.add(
+            Step(
+                stored_form(obs, example.obs),
+                action,
+                np.atleast_1d(reward),
+                stored_form(next_obs, example.obs),
+                np.atleast_1d(terminated),
+                truncated,
+                self._extras(),
+            )
+        )
+        self.pos += 1
+        if self.pos == self.buffer_size:
+            self.pos, self.full = 0, True
+
+    def reset(self) -> None:
+        """Empty the buffer."""
+        self.buffer.clear()
+        super().reset()
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Draw SB3's `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if given."""
+        if self._prioritized:
+            warnings.warn(
+                "sample() gives no weights and sets no priorities: use PrioritizedDQN or sample_with_weights().",
+                stacklevel=2,
+            )
+        return self._samples(self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps), env)
+
+    def sample_with_weights(
+        self, batch_size: int, env: VecNormalize | None = None, beta: float | None = None
+    ) -> tuple[Any, torch.Tensor, np.ndarray]:
+        """Like `sample`, and also return `[batch, 1]` weights and the ids for `buffer.update_priorities`."""
+        batch = self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
+        return self._samples(batch, env), to_torch(batch.weight[:, None], self.device), batch.ids
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        """Read the steps at SB3's ring positions, each from a random env."""
+        envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
+        ids = self.buffer.ids(newest=self.buffer_size)[(batch_inds - self.pos) % self.buffer_size, envs]
+        return self._samples(self.buffer.get(ids, gamma=self.gamma, n_step=self.n_steps), env)
+
+    def _example_extras(self) -> Tree:
+        return None
+
+    def _extras(self) -> Tree:
+        """Return the extras of the step about to be added."""
+        return None
+
+    def _finish(self, batch: Transitions, env: VecNormalize | None) -> None:
+        """Make the batch's rewards, and anything else that depends on them, what the learner should see."""
+        if env is None or not env.norm_reward:
+            return
+        if self.n_steps == 1:
+            batch.reward = self._normalize_reward(batch.reward, env)
+            return
+        # Each reward is clipped before the sum, not after.
+        length = min(self.n_steps, self.buffer_size)
+        rewards = self.buffer.get_sequences(batch.ids, length, "pad").data.reward
+        batch.reward = np.float32(self._normalize_reward(rewards, env) @ self.gamma ** np.arange(length))
+
+    def _samples(self, batch: Transitions, env: VecNormalize | None) -> Any:
+        self._finish(batch, env)
+        obs, next_obs, tensor = batch.obs, batch.next_obs, torch.from_numpy
+        if env is not None:
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        kind: Any = ReplayBufferSamples
+        if isinstance(obs, dict):
+            kind = DictReplayBufferSamples
+            obs, next_obs = ({key: tensor(leaf) for key, leaf in x.items()} for x in (obs, next_obs))
+        else:
+            obs, next_obs = tensor(obs), tensor(next_obs)
+        samples = kind(
+            obs,
+            tensor(batch.action),
+            next_obs,
+            tensor(batch.terminated.astype(np.float32)[:, None]),
+            tensor(batch.reward[:, None]),
+            # SB3 leaves terminations to `dones`, and without `discounts` uses the model's gamma.
+            None if self.n_steps == 1 else tensor(np.float32(self.gamma ** batch.steps[:, None])),
+        )
+        return samples if self.device.type == "cpu" else to_torch(samples, self.device)

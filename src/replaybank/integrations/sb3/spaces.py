@@ -1,0 +1,65 @@
+"""The shapes and dtypes in which SB3 stores the values of a space."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.records import Step, Tree
+
+_SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def _check(name: str, space: Any, also: str = "") -> None:
+    if not isinstance(space, _SIMPLE) or (isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1):
+        raise TypeError(
+            f"{name}: expected a Box, Discrete, MultiBinary or flat MultiDiscrete{also}, got {space}. "
+            "Flatten it with a Gymnasium wrapper."
+        )
+
+
+def _observation(name: str, space: Any, also: str = "") -> np.ndarray:
+    _check(name, space, also)
+    return np.zeros(get_obs_shape(space), space.dtype)  # type: ignore[arg-type]
+
+
+def example_step(observation_space: Any, action_space: Any) -> Step:
+    """Return one step of zeros. Refuse spaces that SB3 cannot store."""
+    obs: Tree
+    if isinstance(observation_space, spaces.Dict):
+        obs = {key: _observation(f"observation_space[{key!r}]", s) for key, s in observation_space.items()}
+    else:
+        obs = _observation("observation_space", observation_space, ", or a Dict of them")
+    _check("action_space", action_space)
+    if isinstance(action_space, spaces.MultiBinary) and not isinstance(action_space.n, int):
+        raise TypeError(f"action_space: expected a flat MultiBinary, got {action_space}.")
+    dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
+    return Step(obs, np.zeros(get_action_dim(action_space), dtype), 0.0, obs, False)
+
+
+def guess_stack_axis(obs: Tree, frame_stack: Any) -> Any:
+    """Return the `stack_axis` for an example: of the first and last axes, the shorter that the frames divide.
+
+    `VecFrameStack` stacks an image's channels, which SB3 may then move to the front, and the last axis of
+    anything else. A wrong guess costs only memory.
+    """
+    if isinstance(obs, dict):
+        depths = frame_stack if isinstance(frame_stack, Mapping) else dict.fromkeys(obs, frame_stack)
+        return {key: guess_stack_axis(leaf, depths.get(key, 1)) for key, leaf in obs.items()}
+    if isinstance(frame_stack, Mapping) or not obs.ndim:
+        return 0
+    depth = whole_number("frame_stack", frame_stack)
+    return min((0, -1), key=lambda axis: (obs.shape[axis] % depth != 0, obs.shape[axis]))
+
+
+def stored_form(value: Any, example: Tree) -> Tree:
+    """Cast the observations of all envs as SB3's buffer does, and give `Discrete` ones their axis."""
+    if isinstance(example, dict):
+        if not isinstance(value, Mapping) or not example.keys() <= value.keys():
+            return value  # The buffer refuses it, and names the place.
+        return {key: stored_form(value[key], leaf) for key, leaf in example.items()}
+    array = np.asarray(value, example.dtype)
+    return array[:, None] if array.ndim == 1 and example.shape == (1,) else array
