@@ -101,9 +101,17 @@ class Packer:
 
     def many(self, arrays: list[np.ndarray]) -> Iterator[tuple[bytes, int]]:
         """Pack what `check_many` returned. Yield each piece with its count of entries."""
-        for start in range(0, len(arrays[0]), self._rows_per_chunk):
-            chunk = [array[start : start + self._rows_per_chunk] for array in arrays]
-            for number, stack in self._interleaved.items():
-                chunk[number] = frames_first(chunk[number], stack)
-            pieces: list[Any] = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in chunk]
-            yield b"".join(pieces), chunk[-1].size
+        step, envs = self._rows_per_chunk, self._config.envs
+        cutters = [self._cutter(number, array) for number, array in enumerate(arrays)]
+        for start in range(0, len(arrays[0]), step):
+            stop = min(start + step, len(arrays[0]))
+            yield b"".join([cut(start, stop) for cut in cutters]), (stop - start) * envs
+
+    def _cutter(self, number: int, array: np.ndarray) -> Callable[[int, int], Any]:
+        """Return a function that gives the bytes of a range of an array's time rows."""
+        if number in self._interleaved:
+            return lambda start, stop: frames_first(array[start:stop], self._interleaved[number])
+        if not array.flags.c_contiguous or len(array) <= self._rows_per_chunk:
+            return lambda start, stop: array[start:stop].tobytes()
+        whole, size = array.reshape(-1).view(np.uint8).data, array.nbytes // len(array)
+        return lambda start, stop: whole[start * size : stop * size]

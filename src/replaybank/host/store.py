@@ -70,7 +70,7 @@ class Store:
 
     def write(self, data: bytes, count: int) -> None:
         """Store what the packer made."""
-        kernels.write.write_rows(self.rows, self.cursors, self._plan, data, count)
+        kernels.write.write_rows(self.rows, self.cursors, self.scratch, self._plan, data, count)
 
     def cut(self, mask: Any) -> None:
         kernels.write.cut(self.rows, self.cursors, self.packer.env_mask(mask))
@@ -166,7 +166,16 @@ class StepStore(Store):
         done = 0
         while True:
             done = kernels.write.write_steps(
-                self.rows, self.cursors, self.spill, self.free, self.last, self._plan, data, count, done
+                self.rows,
+                self.cursors,
+                self.spill,
+                self.free,
+                self.last,
+                self.scratch,
+                self._plan,
+                data,
+                count,
+                done,
             )
             if done == count:
                 return

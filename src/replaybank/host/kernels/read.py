@@ -46,7 +46,7 @@ from replaybank.host.kernels.raw import (
     store_u8,
     zero,
 )
-from replaybank.host.kernels.ring import locate, row_at
+from replaybank.host.kernels.ring import following, locate, row_at
 
 # The rows of `found`, which has a column for each step of a block of ids.
 ROW: Final = 0  # The byte offset of the step's row. A step that is gone borrows the first row.
@@ -57,12 +57,6 @@ SOURCE: Final = 4  # Scratch space.
 
 # The processor follows longer runs of bytes by itself.
 PREFETCH_LIMIT: Final = 768
-
-
-@inlined
-def following(row: int, base: int, width: int, extent: int) -> int:
-    """Return the row after `row`, in the ring of `extent` bytes at `base`."""
-    return row + width if row + width < base + extent else base
 
 
 @inlined

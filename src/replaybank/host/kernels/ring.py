@@ -33,6 +33,12 @@ def row_at(rows: ndarray, cursors: ndarray, env: int, step: int) -> int:
 
 
 @inlined
+def following(row: int, base: int, width: int, extent: int) -> int:
+    """Return the row after `row`, in the ring of `extent` bytes at `base`."""
+    return row + width if row + width < base + extent else base
+
+
+@inlined
 def oldest(cursors: ndarray, env: int) -> int:
     """Return the id of an env's oldest stored step."""
     return cursors[env, HEAD] - cursors[env, SIZE]
