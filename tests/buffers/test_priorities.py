@@ -109,10 +109,17 @@ def test_huge_priority_leaves_no_trace_once_lowered(runtime):
     assert_shares(buffer.sample(1024).data, {0: 1, 2: 3})
 
 
-def test_priorities_whose_sum_overflows_float32_are_still_drawn_fairly(runtime):
-    batch = filled(runtime, [1e38, 3e38, 3e38]).sample(1024)
+def test_host_priorities_whose_sum_overflows_float32_are_still_drawn_fairly():
+    batch = filled(HOST, [1e38, 3e38, 3e38]).sample(1024)
     assert_shares(batch.data, {0: 1, 1: 3, 2: 3})
     np.testing.assert_allclose(batch.weight, np.where(batch.data, 1 / 3, 1), rtol=1e-4)
+
+
+def test_jax_caps_masses_as_documented_so_that_their_sum_stays_finite():
+    # With 4 slots the cap is 2.5e37.
+    batch = filled(JAX, [1.25e37, 1e38, 3e38]).sample(1024)
+    assert_shares(batch.data, {0: 1, 1: 2, 2: 2})
+    np.testing.assert_allclose(batch.weight, np.where(batch.data, 1 / 2, 1), rtol=1e-4)
 
 
 @pytest.mark.parametrize("priorities", [[0.1, 0.2, 0.3, 0], [0, 0.1, 0, 0.7], [1, 1, 1, 1]])

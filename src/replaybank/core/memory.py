@@ -20,11 +20,17 @@ def machine_memory() -> int | None:
     return min(limits, default=None)
 
 
-def require_memory(nbytes: int, available: int | None = None) -> None:
-    """Refuse storage of `nbytes` if it exceeds `available`, by default the machine's memory."""
+def require_memory(nbytes: int, available: int | None = None, what: str | None = None) -> None:
+    """Refuse `nbytes` of storage, or for `what`, if that exceeds `available`: by default the machine's memory."""
     available = available or machine_memory()
-    if available is not None and nbytes > available:
+    if available is None or nbytes <= available:
+        return
+    sizes = f"that fits in {available:,} bytes of memory, got {nbytes:,} bytes."
+    if what is not None:
         raise ValueError(
-            f"capacity: expected storage that fits in {available:,} bytes of memory, got {nbytes:,} bytes. "
-            "Lower the capacity, store images as uint8, or give frame_stack= for stacked observations."
+            f"{what}: expected data {sizes} Read it in parts with ids() and get(), or use save()."
         )
+    raise ValueError(
+        f"capacity: expected storage {sizes} Lower the capacity, store images as uint8, give frame_stack= for "
+        "stacked observations, or keep a host buffer in memory-mapped files with folder=."
+    )

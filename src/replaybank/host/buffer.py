@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -18,7 +19,8 @@ from replaybank.core.options import Prioritized
 from replaybank.core.records import Array, Tree, Windows
 from replaybank.host import format as fmt
 from replaybank.host.samplers import ByAge, ByPriority, check_priorities, make_generator, make_sampler
-from replaybank.host.store import Store
+from replaybank.host.storage import Folder, ForkGuard
+from replaybank.host.store import MEMORY, Store
 from replaybank.host.windows import draw_starts, read_windows
 
 AnyStore = TypeVar("AnyStore", bound=Store)
@@ -33,12 +35,20 @@ class Buffer(Configured, Generic[AnyStore]):
     _store: AnyStore | None = None
     _sampler: ByAge | ByPriority
 
-    def __init__(self, config: Config, example: Tree, seed: Any) -> None:
+    def __init__(self, config: Config, example: Tree, seed: Any, folder: Any) -> None:
         self._config = config
         self._generator = make_generator(seed)
-        self._lock = threading.RLock()
-        if example is not None:
-            self._adopt(self._new_store(example, 0, ""))
+        self._lock: Any = threading.RLock()
+        self._storage = MEMORY if folder is None else Folder(folder)
+        _ALIVE.add(self)
+        try:
+            if example is not None:
+                self._adopt(self._new_store(example, 0, ""))
+        except BaseException:
+            # The traceback keeps this object alive, which would keep the folder from a second try.
+            if isinstance(self._storage, Folder):
+                self._storage.release()
+            raise
 
     def _new_store(self, tree: Tree, axes: int, hint: str) -> AnyStore:
         """Make an empty store for an example, or for a write with `axes` leading axes."""
@@ -46,7 +56,7 @@ class Buffer(Configured, Generic[AnyStore]):
 
     def _adopt(self, store: AnyStore) -> None:
         sampler = make_sampler(self._config, store.cursors)
-        require_memory(store.nbytes + sampler.nbytes)
+        require_memory(sampler.nbytes + (0 if self._storage.on_disk else store.nbytes))
         self._sampler, self._store = sampler, store
 
     def _opened(self) -> AnyStore:
@@ -60,7 +70,7 @@ class Buffer(Configured, Generic[AnyStore]):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of memory held. 0 until the layout is known."""
+        """The bytes held, in memory or in `folder`. 0 until the layout is known."""
         return 0 if self._store is None else self._store.nbytes + self._sampler.nbytes
 
     def is_full(self) -> bool:
@@ -71,6 +81,7 @@ class Buffer(Configured, Generic[AnyStore]):
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
         with self._lock:
             store = self._opened()
+            require_memory(len(store) * sum(field.nbytes for field in store.layout.fields), what="contents()")
             return store.view(Store.tree).read(store, store.all_ids())
 
     def ids(self, newest: int | None = None) -> Array:
@@ -92,6 +103,7 @@ class Buffer(Configured, Generic[AnyStore]):
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
         with self._lock:
             if self._store is not None:
+                self._store.check_writable()
                 self._sampler.clear()
                 self._store.clear()
 
@@ -256,10 +268,31 @@ class Buffer(Configured, Generic[AnyStore]):
     def __getstate__(self) -> dict[str, Any]:
         # A copy, because pickle reads the arrays after the lock is gone.
         with self._lock:
-            return copy.deepcopy({name: value for name, value in vars(self).items() if name != "_lock"})
+            require_memory(self.nbytes, what="a copy of the buffer")
+            return copy.deepcopy({**vars(self), "_lock": None, "_storage": MEMORY})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+        _ALIVE.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
+
+
+_ALIVE: "weakref.WeakSet[Buffer[Any]]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """Give each buffer a new lock: a fork copies one that another thread holds, but not that thread."""
+    for buffer in list(_ALIVE):
+        store = buffer._store
+        if not buffer._storage.on_disk:
+            buffer._lock = threading.RLock()
+            continue
+        buffer._lock = ForkGuard(None if store is None else store.cursors)
+        if store is not None:
+            store.read_only = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -129,6 +129,7 @@ def load(
     *,
     capacity: int | None = None,
     example: Tree = None,
+    folder: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that either runtime saved to `path`.
@@ -140,6 +141,7 @@ def load(
         capacity: A new capacity. Each env keeps its newest steps, and their ids.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
+        folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
         progress: Called with the bytes done and the bytes in all.
 
     Raises:
@@ -147,7 +149,7 @@ def load(
         ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
     """
     with reading.opened(path, capacity, example) as reader:
-        return restore(reader, progress)
+        return restore(reader, progress, folder=folder)
 
 
 def restore(reader: reading.Reader, progress: Progress | None, **options: Any) -> Buffer[Any]:
@@ -179,9 +181,9 @@ def _fill(store: Store, reader: reading.Reader, progress: Progress | None) -> No
     entries, owners = np.cumsum(counts) - counts, np.zeros((counts.sum(), 2), np.int64)
     if isinstance(store, StepStore):
         with reader.allocating():
-            require_memory(store.nbytes + len(owners) * records.whole_width)
-        store.spill = np.zeros((len(owners), records.whole_width), np.uint8)
-        store.free = np.zeros(len(owners) + 1, np.int32)
+            if not store.storage.on_disk:
+                require_memory(store.nbytes + len(owners) * records.whole_width)
+            store.claim_spill(len(owners))
     shape = _moves(store, records), records.episodic, records.depth, records.width
 
     def sink(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """Independent items."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class ItemBuffer(Buffer[Store]):
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
         example: One item, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
+        folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
     """
 
     def __init__(
@@ -39,11 +41,12 @@ class ItemBuffer(Buffer[Store]):
         sampler: Sampler = UNIFORM,
         example: Tree = None,
         seed: Any = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed)
+        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
 
     def _new_store(self, tree: Tree, axes: int, hint: str) -> Store:
-        return Store(self._config, Layout.infer("item", tree, axes, hint))
+        return Store(self._config, Layout.infer("item", tree, axes, hint), storage=self._storage)
 
     def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""

@@ -1,5 +1,6 @@
 """Environment steps."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ class ReplayBuffer(Buffer[StepStore]):
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
         example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
+        folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
     """
 
     def __init__(
@@ -44,9 +46,10 @@ class ReplayBuffer(Buffer[StepStore]):
         sampler: Sampler = UNIFORM,
         example: Step | None = None,
         seed: Any = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
-            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis), example, seed
+            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis), example, seed, folder
         )
 
     @classmethod
@@ -77,7 +80,8 @@ class ReplayBuffer(Buffer[StepStore]):
 
     def _new_store(self, tree: Tree, axes: int, hint: str) -> StepStore:
         config = self._config
-        return StepStore(config, StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint))
+        layout = StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint)
+        return StepStore(config, layout, self._storage)
 
     def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""

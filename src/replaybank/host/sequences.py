@@ -1,5 +1,6 @@
 """Rows in time order, read as windows."""
 
+import os
 from typing import Any
 
 from replaybank.core.config import UNIFORM, Config
@@ -20,6 +21,7 @@ class SequenceBuffer(Buffer[Store]):
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
         example: One row, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
+        folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
     """
 
     def __init__(
@@ -31,11 +33,14 @@ class SequenceBuffer(Buffer[Store]):
         sampler: Sampler = UNIFORM,
         example: Tree = None,
         seed: Any = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed)
+        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
 
     def _new_store(self, tree: Tree, axes: int, hint: str) -> Store:
-        return Store(self._config, Layout.infer("row", tree, axes, hint), episodic=True)
+        return Store(
+            self._config, Layout.infer("row", tree, axes, hint), episodic=True, storage=self._storage
+        )
 
     def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""

@@ -11,13 +11,15 @@ from replaybank.core.config import Config
 from replaybank.core.ids import NULL, env_shift, first_ids, from_words, stored_ids, to_words
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, conform
-from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
 from replaybank.core.steps import TERMINATED, TRUNCATED, StepLayout
 from replaybank.host import format as fmt
 from replaybank.host import kernels
 from replaybank.host.packing import Packer
+from replaybank.host.storage import Memory
 from replaybank.host.views import Column, View, flag, make_plan
+
+MEMORY = Memory()
 
 
 def _starts(fields: Sequence[Field], first: int = 0) -> list[int]:
@@ -31,7 +33,11 @@ class Store:
     `columns` says where each field of the layout is kept.
     """
 
-    def __init__(self, config: Config, layout: Layout, episodic: bool = False) -> None:
+    read_only = False
+
+    def __init__(
+        self, config: Config, layout: Layout, episodic: bool = False, storage: Memory = MEMORY
+    ) -> None:
         starts = _starts(layout.fields, fmt.SEQUENCE_HEADER if episodic else 0)
         self.columns = [
             Column(fmt.FIELD, field, at) for field, at in zip(layout.fields, starts, strict=False)
@@ -42,22 +48,21 @@ class Store:
             [column.line(at) for column, at in zip(written, _starts(fields), strict=False)]
         )
         self.packer = Packer(config, fields, {})
-        self._allocate(config, layout, width=starts[-1], history=0)
+        self._allocate(config, layout, storage, width=starts[-1], history=0)
 
-    def _allocate(self, config: Config, layout: Layout, width: int, history: int) -> None:
-        self.config, self.layout = config, layout
+    def _allocate(self, config: Config, layout: Layout, storage: Memory, width: int, history: int) -> None:
+        self.config, self.layout, self.storage = config, layout, storage
         span = config.slots + history
-        require_memory(config.envs * span * width)
-        self.rows = np.zeros((config.envs * span, width), np.uint8)
+        self.rows = storage.zeros("rows", (config.envs * span, width))
         self.spill = np.zeros((0, 0), np.uint8)
         self.scratch = np.zeros((5, fmt.BLOCK + 8), np.int64)
-        self.cursors = np.zeros((config.envs, fmt.CURSOR_COLUMNS), np.int64)
+        self.cursors = storage.zeros("cursors", (config.envs, fmt.CURSOR_COLUMNS), np.int64)
         self.cursors[:, fmt.HEAD] = first_ids(config.envs)
         self.cursors[:, [fmt.SLOTS, fmt.SPAN, fmt.SHIFT]] = config.slots, span, env_shift(config.envs)
         self._views: dict[Any, View] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_views": {}}
+        return {**vars(self), "_views": {}, "storage": MEMORY, "read_only": False}
 
     def __len__(self) -> int:
         if self.config.envs == 1:
@@ -68,11 +73,19 @@ class Store:
     def nbytes(self) -> int:
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
 
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise RuntimeError(
+                "A forked process may read its parent's memory-mapped buffer, but not change it."
+            )
+
     def write(self, data: bytes, count: int) -> None:
         """Store what the packer made."""
+        self.check_writable()
         kernels.write.write_rows(self.rows, self.cursors, self.scratch, self._plan, data, count)
 
     def cut(self, mask: Any) -> None:
+        self.check_writable()
         kernels.write.cut(self.rows, self.cursors, self.packer.env_mask(mask))
 
     def clear(self) -> None:
@@ -81,6 +94,7 @@ class Store:
 
     def overwrite(self, ids: np.ndarray, values: dict[int, Any]) -> None:
         """Check new values for some fields, by their numbers, and store them for `ids`."""
+        self.check_writable()
         columns = [self.columns[number] for number in values]
         hint = "Each value needs the leading axes of the ids."
         arrays = [
@@ -130,7 +144,7 @@ class StepStore(Store):
 
     layout: StepLayout
 
-    def __init__(self, config: Config, layout: StepLayout) -> None:
+    def __init__(self, config: Config, layout: StepLayout, storage: Memory = MEMORY) -> None:
         fields, at = layout.fields, layout.at
         columns = {at.terminated[0]: flag(TERMINATED), at.truncated[0]: flag(TRUNCATED)}
         width, whole = fmt.STEP_HEADER, 0
@@ -157,12 +171,16 @@ class StepStore(Store):
         )
         interleaved = {number: column.stack for number, column in columns.items() if column.stack.outer > 1}
         self.packer = Packer(config, fields, interleaved)
-        self._allocate(config, layout, width, history=layout.depth)
+        self._allocate(config, layout, storage, width, history=layout.depth)
         self.last = np.zeros((config.envs, whole), np.uint8)
-        self.spill = np.zeros((0, whole), np.uint8)
+        self.spill = storage.zeros("spill", (0, whole))
         self.free = np.zeros(1, np.int32)
+        if storage.on_disk:
+            # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
+            self.grow_spill(config.envs * (config.slots // (16 * layout.depth) + 2) + 2)
 
     def write(self, data: bytes, count: int) -> None:
+        self.check_writable()
         done = 0
         while True:
             done = kernels.write.write_steps(
@@ -179,21 +197,30 @@ class StepStore(Store):
             )
             if done == count:
                 return
-            self._grow_spill()
+            self.grow_spill(len(self.spill) + len(self.spill) // 4 + self.config.envs + 4)
 
-    def _grow_spill(self) -> None:
+    def grow_spill(self, entries: int) -> None:
+        """Give `spill` more entries: this many in all, unless it could never use them."""
         config, old = self.config, len(self.spill)
         # Each step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
-        most = config.envs * config.slots * min(self.layout.depth, 2) + 2
-        new = min(old + old // 4 + config.envs + 4, most)
-        spill = np.zeros((new, self.spill.shape[1]), np.uint8)
-        spill[:old] = self.spill
-        unused = np.concatenate([np.arange(old, new)[::-1], self.free[1 : 1 + self.free[0]]])
-        free = np.zeros(new + 1, np.int32)
-        free[0], free[1 : 1 + len(unused)] = len(unused), unused
-        self.spill, self.free = spill, free
+        new = max(old + 2, min(entries, config.envs * config.slots * min(self.layout.depth, 2) + 2))
+        spill = self.storage.grown("spill", self.spill, new)
+        self.spill, self.free = spill, _free_list(new, old, self.free[1 : 1 + self.free[0]])
+
+    def claim_spill(self, used: int) -> None:
+        """Start afresh with a `spill` whose first `used` entries are taken, for the caller to fill."""
+        self.spill = self.storage.zeros("spill", (max(used, len(self.spill)), self.spill.shape[1]))
+        self.free = _free_list(len(self.spill), used, self.free[:0])
 
     def clear(self) -> None:
-        spill, free = self.spill[:0].copy(), np.zeros(1, np.int32)
-        # One statement without a call, so that no interrupt comes between the three.
-        self.cursors[:, [fmt.SIZE, fmt.NEXT_SINCE]], self.spill, self.free = 0, spill, free
+        free = _free_list(len(self.spill), 0, self.free[:0])
+        # One statement without a call, so that no interrupt comes between the two.
+        self.cursors[:, [fmt.SIZE, fmt.NEXT_SINCE]], self.free = 0, free
+
+
+def _free_list(entries: int, first_new: int, unused: np.ndarray) -> np.ndarray:
+    """Return the `free` of the write kernel, which takes from its end: low entries go first."""
+    count = entries - first_new + len(unused)
+    free = np.zeros(entries + 1, np.int32)
+    free[0], free[1 : 1 + count] = count, np.concatenate([np.arange(first_new, entries)[::-1], unused])
+    return free

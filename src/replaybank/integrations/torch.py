@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -112,8 +111,6 @@ class ReplayDataset(IterableDataset):
         if worker is not None:
             first, stride = worker.id, worker.num_workers
             for number, member in enumerate(self._members()):
-                # A fork copies a lock that another thread holds, but not that thread.
-                member._lock = threading.RLock()
                 # The worker's seed is new in each pass, unless it persists: then its generator has moved on.
                 member._generator = make_generator([int(member._generator[0]), worker.seed, number])
         sample = getattr(self.buffer, self._method)

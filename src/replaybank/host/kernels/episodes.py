@@ -98,7 +98,7 @@ def list_starts(rows: ndarray, cursors: ndarray, length: int, within: bool, out:
         last = cursors[env, HEAD] - 1
         while last >= oldest(cursors, env):
             first = last - behind(rows, cursors, env, last) if within else oldest(cursors, env)
-            for step in range(first, last - length + 2):
+            for step in range(first, min(last - length + 2, first + len(out) - count)):
                 out[count] = step
                 count += 1
             last = first - 1

@@ -139,7 +139,8 @@ def read_observations(
     for i in range(begin, end):
         row = found[which, i]
         anchor = load_i32(rows, row + (NEXT_ANCHOR if is_next else ANCHOR))
-        if anchor != NO_ANCHOR and found[TAKEN, i]:
+        # In a forked process, the parent may have grown a memory-mapped `spill` since.
+        if NO_ANCHOR < anchor < len(spill) and found[TAKEN, i]:
             age = load_u16(rows, row + AGE) + 0
             if is_next:
                 age = age + 1 if anchor == load_i32(rows, row + ANCHOR) else 0

@@ -1,0 +1,97 @@
+"""Buffers whose storage is in memory-mapped files, against the same buffers in memory."""
+
+import mmap
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import replaybank as rb
+from benchmarks import data
+from benchmarks.data import BATCH, FULL, GAMMA
+from benchmarks.harness import Contender, Figure, Row, Run
+from benchmarks.libraries import ours
+
+ATARI_STEPS = 500_000
+
+
+def _atari(run: Run) -> tuple[rb.Step, int]:
+    return data.breakout(run.size(2000, 200)), run.size(ATARI_STEPS, 1000)
+
+
+def _against_memory(run: Run, steps: rb.Step, batch: int, **options: object) -> list[Contender]:
+    in_memory = ours.sample(steps, batch, **options)
+    return [
+        ours.sample(steps, batch, folder=run.folder(), **options),
+        replace(in_memory, name="replaybank in memory", role="peer"),
+    ]
+
+
+def warm(run: Run) -> list[Contender]:
+    return _against_memory(run, data.episodes(run.size(FULL)), BATCH)
+
+
+def warm_atari(run: Run) -> list[Contender]:
+    steps, capacity = _atari(run)
+    return _against_memory(run, steps, 32, capacity=capacity, frame_stack=4)
+
+
+def _evict(buffer: rb.ReplayBuffer, folder: Path) -> None:
+    """Drop the rows from the page cache, as the system would for a buffer far larger than memory."""
+    mapping = buffer._store.rows.base
+    mapping.flush()
+    mapping.madvise(mmap.MADV_DONTNEED)
+    with open(folder / "storage.rows", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _cold(run: Run, steps: rb.Step, batch: int, **options: object) -> list[Contender]:
+    folder = run.folder()
+    buffer = ours.filled(steps, folder=folder, **options)
+    # What the library does by itself for a file of over half the machine's memory.
+    buffer._store.rows.base.madvise(mmap.MADV_RANDOM)
+    return [
+        Contender(
+            ours.NAME,
+            lambda: buffer.sample(batch, gamma=GAMMA),
+            "ours",
+            check=lambda got: ours.check(got, steps, batch),
+            before=lambda: _evict(buffer, folder),
+        )
+    ]
+
+
+def cold(run: Run) -> list[Contender]:
+    return _cold(run, data.episodes(run.size(FULL)), BATCH)
+
+
+def cold_atari(run: Run) -> list[Contender]:
+    steps, capacity = _atari(run)
+    return _cold(run, steps, 32, capacity=capacity, frame_stack=4)
+
+
+def _anonymous_bytes() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("RssAnon"))
+
+
+def own_memory(run: Run) -> list[Figure]:
+    steps, capacity = _atari(run)
+    # The first buffer loads Numba, whose memory is no part of this one's cost.
+    ours.filled(steps, 100, frame_stack=4).sample(32, gamma=GAMMA)
+    before = _anonymous_bytes()
+    buffer = ours.filled(steps, capacity, frame_stack=4, folder=run.folder())
+    for _ in range(1000):
+        buffer.sample(32, gamma=GAMMA)
+    return [
+        Figure("growth of anonymous memory", [max(1, _anonymous_bytes() - before)], "ours"),
+        Figure("the files", [buffer.nbytes], "shown"),
+    ]
+
+
+ROWS = [
+    Row("Memory map: sample, warm", warm, group="memmap", speedup=0.7),
+    Row("Memory map: sample 32 Atari transitions, warm", warm_atari, group="memmap", speedup=0.7),
+    Row("Memory map: sample, cold", cold, group="memmap"),
+    Row("Memory map: sample 32 Atari transitions, cold", cold_atari, group="memmap"),
+    Row("Memory map: own memory beside 500,000 Atari steps", own_memory, group="memmap", unit="B"),
+]
