@@ -1,0 +1,148 @@
+"""Several checkpoints that are saved as one.
+
+A save is a folder of ordinary checkpoints, `shard-0`, `shard-1` and so on. A small file beside it names the
+current save, and replacing that file switches all shards at once.
+"""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from replaybank.checkpoint import files
+from replaybank.checkpoint.files import CheckpointError, damaged
+
+POINTER = "replaybank-shards.json"
+FORMAT = "replaybank shards"
+VERSION = 1
+
+_SAVE_NAME = re.compile(r"save-[0-9a-f]{16}")
+_SHARD_NAME = re.compile(r"shard-[0-9]+")
+_MOST_SHARDS = 1 << 20
+
+
+def is_sharded(path: Any) -> bool:
+    """Whether `path` holds shards. They may still be damaged."""
+    return os.path.lexists(files.as_folder(path) / POINTER)
+
+
+def folders(path: Any) -> list[Path]:
+    """Return each shard's checkpoint, in order. The next save moves them."""
+    root = files.as_folder(path)
+    pointer = root / POINTER
+    if not os.path.lexists(root):
+        raise FileNotFoundError(f"{root}: there is no such checkpoint.")
+    if not is_sharded(root):
+        hint = " It is one buffer's: use load." if os.path.lexists(root / files.MANIFEST) else ""
+        raise CheckpointError(f"{root} is not a sharded checkpoint: expected a folder with {POINTER}.{hint}")
+    status = os.lstat(pointer)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > 1024:
+        raise damaged(pointer, "it is not a small plain file")
+    files.refuse_pointer(pointer, text := pointer.read_bytes())
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = None
+    match document:
+        case {"format": str(format), "version": int(version)} if format == FORMAT and version > VERSION:
+            raise CheckpointError(
+                f"{pointer} has format version {version}, newer than {VERSION}. Upgrade replaybank."
+            )
+        case {"format": str(format), "save": str(name), "shards": int(count)} if (
+            format == FORMAT and _SAVE_NAME.fullmatch(name) and 0 < count <= _MOST_SHARDS
+        ):
+            found = [root / name / f"shard-{number}" for number in range(count)]
+        case _:
+            raise damaged(pointer, "it does not name a save and its number of shards")
+    for folder in (root / name, *found):
+        if folder.is_symlink() or not folder.is_dir():
+            raise CheckpointError(f"{folder} is missing, or a link. Copy a checkpoint's folder whole.")
+    if (root / name / f"shard-{count}").exists():
+        raise damaged(pointer, f"it counts {count} shards, and there are more")
+    return found
+
+
+@contextmanager
+def opened(path: Any) -> Iterator[list[Path]]:
+    """Give `folders`. No save changes them until the block ends."""
+    root = files.as_folder(path)
+    with files.locked(root, writing=False):
+        yield folders(root)
+
+
+def save(path: Any, count: int, save_shard: Callable[[int, Path], None]) -> None:
+    """Call `save_shard(number, folder)` for each shard. If anything raises, `path` holds what it held before."""
+    root = files.as_folder(path)
+    if os.path.lexists(root / files.MANIFEST) or (os.path.lexists(root) and not root.is_dir()):
+        raise CheckpointError(f"{root} is a file, or one buffer's checkpoint. Save shards to another path.")
+    made = [parent for parent in (root, *root.parents) if not parent.exists()]
+    root.mkdir(parents=True, exist_ok=True)
+    for parent in made:
+        files.sync_folder(parent.parent)
+    with files.locked(root, writing=True):
+        try:
+            old = folders(root) if is_sharded(root) else []
+        except CheckpointError as error:
+            reason = str(error).removesuffix(" Restore it from a copy, or save again.")
+            raise CheckpointError(
+                f"{reason} It was left alone: save to another path, or delete it."
+            ) from None
+        _tidy(root)
+        new = root / f"save-{os.urandom(8).hex()}"
+        try:
+            for number in range(count):
+                (folder := new / f"shard-{number}").mkdir(parents=True)
+                if number < len(old):
+                    _link(old[number], folder)
+                save_shard(number, folder)
+            files.sync_folder(new)
+            document = {"format": FORMAT, "version": VERSION, "save": new.name, "shards": count}
+            with files._temporary(root) as (stream, temporary):
+                stream.write(json.dumps(document).encode() + b"\n")
+            files.sync_folder(root)
+            os.replace(temporary, root / POINTER)
+        except BaseException:
+            _tidy(root)
+            raise
+        # Until the new pointer is on the disk, a power cut could bring the old one back: its files then stay.
+        with suppress(OSError):
+            files.sync_folder(root)
+            _tidy(root)
+
+
+def _link(old: Path, new: Path) -> None:
+    """Begin a shard as the last save left it, so that only changes are written. Files are never edited."""
+    # Without hard links the manifest is not reached, and the shard is written whole.
+    with suppress(OSError):
+        if names := files.own_files(old):
+            for name in [*names, files.MANIFEST]:
+                os.link(old / name, new / name)
+
+
+def _tidy(root: Path) -> None:
+    """Delete every save but the one that the pointer on the disk names. Other people's files stay."""
+    with suppress(OSError, CheckpointError):
+        current = folders(root)[0].parent if is_sharded(root) else None
+        files.sweep(root, ())
+        for stale in _subfolders(root, _SAVE_NAME):
+            if stale != current:
+                for shard in _subfolders(stale, _SHARD_NAME):
+                    files.sweep(shard, ())
+                    for name in (files.MANIFEST, files.LOCK):
+                        (shard / name).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        shard.rmdir()
+                with suppress(OSError):
+                    stale.rmdir()
+
+
+def _subfolders(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    return [
+        path
+        for path in folder.iterdir()
+        if name.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
+    ]

@@ -1,0 +1,7 @@
+"""`python -m replaybank.cli`."""
+
+import sys
+
+from replaybank.cli import main
+
+sys.exit(main())

@@ -1,0 +1,214 @@
+"""The commands' arguments, and how their results and failures become exit statuses."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from replaybank.cli import audit, convert, inspect, terminal, verify
+from replaybank.cli.reader_options import flag, is_reader_flag, respelled, with_reader_options
+from replaybank.cli.status import Status
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_overwrite = click.option("--overwrite", is_flag=True, help="Replace an output that exists.")
+_path = click.argument("path", type=click.Path(readable=False))
+
+
+class _Command(click.Command):
+    """Lists the reader options, which all commands share, apart from a command's own."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, shared in (("Options", False), ("Reader options", True)):
+            chosen = (param for param in self.get_params(ctx) if is_reader_flag(param.name) == shared)
+            with formatter.section(title):
+                formatter.write_dl(
+                    [row for param in chosen if (row := param.get_help_record(ctx))], col_max=22
+                )
+
+
+def _by_key(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
+    """Parse one `N`, or any number of `KEY=N`."""
+    try:
+        if len(values) == 1 and "=" not in values[0]:
+            return int(values[0])
+        return {key: int(number) for key, number in (value.rsplit("=", 1) for value in values)} or None
+    except ValueError:
+        raise click.BadParameter(f"expected one N, or KEY=N for each key, got {' '.join(values)}.") from None
+
+
+def _print(facts: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+    (terminal.show_json if as_json else show)(facts)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="replaybank")
+def app() -> None:
+    """Look into, check and convert offline RL datasets and replaybank checkpoints.
+
+    PATH is a checkpoint's folder, or a D4RL, Minari, OGBench, robomimic, d3rlpy or npz-per-episode dataset.
+
+    \b
+    Exit status:
+      0  all is well
+      1  audit found something suspicious, or verify found damage
+      2  wrong arguments
+      3  the input cannot be read, or the output cannot be written
+    """
+
+
+@app.command("inspect", cls=_Command)
+@_path
+@click.option(
+    "--plot",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Draw returns and episode lengths to a .png, .svg or .pdf file, by default NAME.png here.",
+)
+@_overwrite
+@_json
+@with_reader_options
+def _inspect(path: str, plot: str | None, overwrite: bool, as_json: bool, options: dict[str, Any]) -> Status:
+    """Show fields, dtypes, sizes, episodes and returns."""
+    if plot is not None:
+        from replaybank.cli import plot as plotting
+
+        source = Path(os.path.abspath(path))
+        target = Path(plot or f"{source.name if source.is_dir() else source.stem}.png").expanduser()
+        plotting.check_target(target, overwrite)
+    facts, episodes = inspect.describe(path, options)
+    if plot is not None:
+        if episodes is None:
+            raise ValueError(f"{path}: holds no episodes to plot. Leave out --plot.")
+        plotting.draw(episodes, source.name, target, overwrite)
+        facts["plot"] = str(target)
+    _print(facts, as_json, inspect.show)
+    if plot is not None and not as_json:
+        terminal.say()
+        terminal.say(f"Plot: {target}")
+    return Status.OK
+
+
+@app.command("audit", cls=_Command)
+@_path
+@click.option("--quick", is_flag=True, help="Check only the flags, and do not read the values.")
+@_json
+@with_reader_options
+def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> Status:
+    """Find what would silently hurt learning.
+
+    Reports time limits stored as terminals, runs of flags, unflagged resets, NaN or infinite values and
+    constant fields, each with a count, an example row and the remedy. Exits with 1 if any is suspicious.
+    Give a remedy's options here to see its effect, and to convert to apply it.
+    """
+    facts = audit.examine(path, options, not quick)
+    _print(facts, as_json, audit.show)
+    return Status.FOUND if facts["suspicious"] else Status.OK
+
+
+@app.command("convert", cls=_Command)
+@_path
+@click.argument("output", type=click.Path(readable=False))
+@click.option(
+    "--to",
+    type=click.Choice(convert.TARGETS),
+    help="The output's format. By default d4rl for a .hdf5 or .h5 name, and otherwise checkpoint.",
+)
+@click.option("--capacity", type=click.IntRange(1), metavar="N", help="Checkpoint: the buffer's capacity.")
+@click.option(
+    "--num-envs", type=click.IntRange(1), metavar="N", help="Checkpoint: the envs that will write on."
+)
+@click.option(
+    "--frame-stack",
+    multiple=True,
+    callback=_by_key,
+    metavar="[KEY=]N",
+    help="Checkpoint: observations are stacks of N frames, so store each frame once.",
+)
+@click.option(
+    "--stack-axis", multiple=True, callback=_by_key, metavar="[KEY=]N", help="Checkpoint: the stack's axis."
+)
+@_overwrite
+@_json
+@with_reader_options
+def _convert(
+    path: str,
+    output: str,
+    to: str | None,
+    overwrite: bool,
+    as_json: bool,
+    options: dict[str, Any],
+    **given: Any,
+) -> Status:
+    """Write a checkpoint, Minari or D4RL dataset.
+
+    OUTPUT appears whole or not at all. The reader options apply the remedies that audit names.
+    """
+    if not output:
+        raise click.UsageError("OUTPUT is empty.")
+    if not (to := to or convert.default_target(output)):
+        raise click.UsageError(f"{output}: cannot write such a file. Give --to {'|'.join(convert.TARGETS)}.")
+    shape = {name: value for name, value in given.items() if value is not None}
+    if shape and to != "checkpoint":
+        raise click.UsageError(f"{flag(next(iter(shape)))} applies to --to checkpoint, not to {to}.")
+    _print(convert.convert(path, output, to, options, shape, overwrite), as_json, convert.show)
+    return Status.OK
+
+
+@app.command("verify", cls=_Command)
+@_path
+@_json
+@with_reader_options
+def _verify(path: str, as_json: bool, options: dict[str, Any]) -> Status:
+    """Check a checkpoint's checksums, or read all of a dataset.
+
+    Exits with 1, and names the file, if something is damaged.
+    """
+    facts = verify.verify(path, options)
+    _print(facts, as_json, verify.show)
+    return Status.OK if facts["ok"] else Status.FOUND
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    if isinstance(error, ValueError | TypeError | OSError | ImportError):
+        return respelled(str(error))
+    return f"unexpected {type(error).__name__}: {error}. Set REPLAYBANK_TRACEBACK=1 to see where."
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command. Whatever goes wrong is one line on stderr, and with `--json` an object on stdout too."""
+    hint = None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: terminal.say(f"warning: {text}", stderr=True)
+            with app.make_context("replaybank", list(arguments) or ["--help"]) as context:
+                return int(app.invoke(context))
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except KeyboardInterrupt:
+        status, message = Status.INTERRUPTED, "interrupted."
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Status.PIPE_CLOSED
+    except click.UsageError as error:
+        status, message = Status.USAGE, error.format_message()
+        hint = f"Try '{error.ctx.command_path if error.ctx else 'replaybank'} --help'."
+    except Exception as error:
+        if os.environ.get("REPLAYBANK_TRACEBACK"):
+            raise
+        status, message = Status.FAILED, _explain(error)
+    terminal.say(f"error: {message}", "red", stderr=True)
+    if hint:
+        terminal.say(hint, stderr=True)
+    if "--json" in arguments:
+        terminal.show_json({"error": message})
+    return status

@@ -1,0 +1,73 @@
+"""`audit`: what would silently hurt learning."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from replaybank import checkpoint
+from replaybank.cli import records, sources, terminal
+from replaybank.cli.reader_options import as_arguments, respelled
+from replaybank.cli.terminal import counted, say
+from replaybank.datasets import Finding
+
+
+def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
+    """Return the facts that `--json` prints."""
+    folder = sources.checkpoint_folder(path)
+    summary = checkpoint.summary(folder) if folder else {}
+    if folder and not options and (summary["kind"] != "ReplayBuffer" or not summary["size"]):
+        format, steps = "checkpoint", summary["size"]
+        findings = records.value_findings(folder) if deep else []
+    else:
+        with sources.dataset(path, options) as dataset, terminal.progress("Auditing") as progress:
+            findings = dataset.report(deep=deep, progress=progress)
+        format, steps = "checkpoint" if folder else dataset.format, dataset.num_steps
+        if folder:
+            findings += records.cut_findings(folder)
+    return {
+        "path": path,
+        "format": format,
+        "steps": steps,
+        "deep": deep,
+        "suspicious": sum(finding.suspicious for finding in findings),
+        "findings": [_entry(finding) for finding in findings],
+        "convert_arguments": _remedies(options, findings),
+    }
+
+
+def _entry(finding: Finding) -> dict[str, Any]:
+    texts = {"message": respelled(finding.message), "remedy": respelled(finding.remedy)}
+    return dataclasses.asdict(finding) | texts | {"arguments": as_arguments(finding.options)}
+
+
+def _remedies(given: dict[str, Any], findings: list[Finding]) -> list[str]:
+    """Return the arguments that were given, with those of every suspicious finding's remedy."""
+    options = dict(given)
+    for finding in findings:
+        for name, value in finding.options.items() if finding.suspicious else ():
+            options[name] = [*options.get(name, ()), *value] if name == "omit" else value
+    return as_arguments(options)
+
+
+def show(facts: dict[str, Any]) -> None:
+    say(f"{facts['path']}: {facts['format']}, {counted(facts['steps'], 'step')}", "bold")
+    for finding in facts["findings"]:
+        label, style = ("suspicious", "bold yellow") if finding["suspicious"] else ("note", "cyan")
+        say()
+        say(f"{label}: {finding['kind']}", style)
+        say(finding["message"], indent=2, wrap=True)
+        if finding["row"] is not None:
+            part = f" of {finding['part']!r}" if finding["part"] else ""
+            say(f"Example: row {finding['row']}{part}.", indent=2, wrap=True)
+        if finding["remedy"]:
+            say(f"Remedy: {finding['remedy']}", indent=2, wrap=True)
+    say()
+    skipped = "" if facts["deep"] else " The values were not read: leave out --quick to check them too."
+    if not facts["suspicious"]:
+        say(f"Nothing suspicious.{skipped}", "green", wrap=True)
+        return
+    say(f"{counted(facts['suspicious'], 'suspicious finding')}.{skipped}", "bold yellow", wrap=True)
+    if any(finding["suspicious"] and finding["arguments"] for finding in facts["findings"]):
+        say("If the remedies fit your task, this applies them:")
+        path = f"./{facts['path']}" if facts["path"].startswith("-") else facts["path"]
+        say(shlex.join(["replaybank", "convert", path, "OUTPUT", *facts["convert_arguments"]]), indent=2)

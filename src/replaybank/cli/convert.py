@@ -1,0 +1,103 @@
+"""`convert`: any source into a checkpoint, Minari or D4RL."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import replaybank as rb
+from replaybank import checkpoint, datasets
+from replaybank.checkpoint import files, manifest
+from replaybank.cli import sources, terminal
+from replaybank.cli.terminal import counted, say
+from replaybank.core.config import thaw
+from replaybank.datasets.export.output import refuse_existing
+
+TARGETS = ("checkpoint", "minari", "d4rl")
+
+_WRITERS: dict[str, Any] = {"minari": datasets.write_minari, "d4rl": datasets.write_d4rl}
+
+
+def default_target(output: str) -> str | None:
+    """Return the format that a name implies, or None if it is that of a format that cannot be written."""
+    suffix = Path(output).suffix.lower()
+    if suffix in (".npz", ".npy", ".pkl", ".parquet", ".arrow", ".csv", ".json", ".pt", ".zip"):
+        return None
+    return "d4rl" if suffix in (".hdf5", ".h5") else "checkpoint"
+
+
+def convert(
+    path: str, output: str, to: str, options: dict[str, Any], shape: dict[str, Any], overwrite: bool
+) -> dict[str, Any]:
+    """Write the output, and return the facts that `--json` prints. `shape` holds a buffer's options."""
+    folder, target = sources.checkpoint_folder(path), Path(output).expanduser()
+    _check_output(folder or Path(path).expanduser(), target, to, overwrite)
+    facts: dict[str, Any] = {"path": path, "output": output, "to": to}
+    if to == "checkpoint" and folder and not options and shape.keys() <= {"capacity"}:
+        before, buffer = checkpoint.summary(folder)["size"], sources.load(folder, shape.get("capacity"))
+        _save(buffer, target)
+        return facts | {"steps": len(buffer), "episodes": None, "dropped": before - len(buffer), "notes": []}
+
+    if folder and to == "checkpoint" and checkpoint.summary(folder)["kind"] != "ReplayBuffer" and not options:
+        raise ValueError(f"{path}: only --capacity can be changed, as this is no ReplayBuffer's checkpoint.")
+    with sources.dataset(path, options) as dataset:
+        if to == "checkpoint":
+            settings = (_inherited(folder) if folder else {}) | shape
+            with terminal.progress("Reading") as progress:
+                buffer = rb.ReplayBuffer.from_dataset(dataset, progress=progress, **settings)
+            _save(buffer, target)
+        else:
+            with terminal.progress("Writing") as progress:
+                _WRITERS[to](dataset, target, overwrite=overwrite, progress=progress)
+        notes = []
+        if folder and manifest.read(folder).buffer.prioritized:
+            notes.append("Priorities were not carried over.")
+        if kinds := [finding.kind for finding in dataset.report(deep=False) if finding.suspicious]:
+            notes.append(f"The flags look suspicious ({', '.join(kinds)}): see `replaybank audit`.")
+    counts = {"steps": dataset.num_steps, "episodes": dataset.num_episodes, "dropped": dataset.dropped}
+    return facts | counts | {"notes": notes}
+
+
+def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:
+    """Refuse, before any long work, an output that would replace what it may not."""
+    one, other = source.resolve(), target.resolve()
+    if one == other or one in other.parents or other in one.parents:
+        raise ValueError(
+            f"{target}: expected an output apart from the source, {source}. Choose another path."
+        )
+    if (blocker := next(parent for parent in other.parents if parent.exists())).is_file():
+        raise ValueError(f"{target}: cannot be made, as {blocker} is a file.")
+    if to != "d4rl" and target.is_dir() and not any(target.iterdir()):
+        return
+    if to == "checkpoint" and target.is_dir() and os.listdir(target) == [files.LOCK]:
+        return  # All that a failed save leaves.
+    refuse_existing(target, overwrite)
+    if to == "checkpoint" and os.path.lexists(target) and not checkpoint.is_checkpoint(target):
+        raise ValueError(f"{target}: is not a checkpoint, so it is not replaced. Choose another path.")
+
+
+def _inherited(folder: Path) -> dict[str, Any]:
+    """Return the options of the saved buffer."""
+    config = manifest.read(folder).buffer.config
+    return {
+        # Envs round their slots up, and so may hold more steps than the capacity.
+        "capacity": max(config.capacity, checkpoint.summary(folder)["size"]),
+        "num_envs": config.num_envs,
+        "min_size": config.min_size,
+        "sampler": config.sampler,
+        "frame_stack": thaw(config.frame_stack),
+        "stack_axis": thaw(config.stack_axis),
+    }
+
+
+def _save(buffer: Any, target: Path) -> None:
+    with terminal.progress("Saving") as progress:
+        buffer.save(target, progress=progress)
+
+
+def show(facts: dict[str, Any]) -> None:
+    episodes = "" if facts["episodes"] is None else f" in {counted(facts['episodes'], 'episode')}"
+    say(f"Wrote {counted(facts['steps'], 'step')}{episodes} to {facts['output']} ({facts['to']}).", "green")
+    if facts["dropped"]:
+        say(f"Left out {counted(facts['dropped'], 'row')} of the source.")
+    for note in facts["notes"]:
+        say(note, "yellow", wrap=True)

@@ -1,0 +1,77 @@
+"""`inspect --plot`: returns and episode lengths."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.cli.inspect import whole
+from replaybank.cli.records import Episodes
+from replaybank.cli.terminal import counted, plain
+from replaybank.core.errors import needs_extra
+from replaybank.datasets.export.output import refuse_existing, staged
+
+with needs_extra("cli", "--plot"):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_BINS = 40
+_MOST_SERIES = 10
+
+
+def check_target(target: Path, overwrite: bool) -> None:
+    if target.suffix.lower() not in _FORMATS or target.is_dir():
+        raise ValueError(f"--plot: expected a file that ends in {', '.join(_FORMATS)}, got {target}.")
+    refuse_existing(target, overwrite)
+
+
+def figure(episodes: Episodes, name: str) -> Figure:
+    """Draw a row for returns and one for lengths: each by episode, with its histogram beside it."""
+    kept = whole(episodes)
+    rows = {"return": episodes.returns, "length (steps)": episodes.lengths}
+    shown = {label: values[kept] for label, values in rows.items() if values is not None}
+    drawing = Figure(figsize=(9, 0.6 + 2.7 * len(shown)), dpi=120, layout="constrained")
+    left_out = "" if kept.all() else f" ({(~kept).sum():,} partial left out)"
+    drawing.suptitle(f"{plain(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
+    grid = drawing.subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
+    for (course, spread), (label, values) in zip(grid, shown.items(), strict=True):
+        _panel(course, spread, label, np.flatnonzero(kept), values.reshape(len(values), -1)[:, :_MOST_SERIES])
+    return drawing
+
+
+def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np.ndarray) -> None:
+    # Beyond this, the width of an axis overflows.
+    finite = np.abs(values.astype(float)) < 1e300
+    low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 0)
+    if (values[finite] % 1 == 0).all() and high - low < _BINS and abs(high) < 1e9:
+        bins = np.arange(low - 0.5, high + 1)
+        course.set_ylim(low - 1.5, high + 1.5)
+        course.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    else:
+        margin = 0 if high - low > 1e-6 * abs(high) else 1e-3 * abs(high)
+        bins = np.linspace(low - margin, high + margin, _BINS + 1)
+    several, size = values.shape[1] > 1, 6 if len(numbers) < 200 else 2
+    for column, (series, ok) in enumerate(zip(values.T, finite.T, strict=True)):
+        course.plot(numbers[ok], series[ok], ".", markersize=size, label=f"[{column}]", rasterized=size < 6)
+        spread.hist(series[ok], bins, orientation="horizontal", alpha=0.6 if several else 1)
+    if several:
+        course.legend(ncols=5, fontsize="small")
+    if not finite.all():
+        course.set_title(
+            f"{(~finite).any(axis=1).sum():,} not finite, left out", loc="left", fontsize="small"
+        )
+    course.set(xlabel="episode", ylabel=label)
+    spread.set(xlabel="episodes")
+    for axes in (course, spread):
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_axisbelow(True)
+        axes.grid(alpha=0.25)
+
+
+def draw(episodes: Episodes, name: str, target: Path, overwrite: bool) -> None:
+    with staged(target.absolute(), overwrite) as stage, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure(episodes, name).savefig(stage, format=target.suffix[1:].lower())

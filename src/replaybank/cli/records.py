@@ -1,0 +1,138 @@
+"""Passes over a checkpoint's records, a piece at a time, so that the buffer need not fit in memory."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from replaybank.checkpoint import blocks, reading
+from replaybank.cli import terminal
+from replaybank.core.leaves import INT32, Field, kind_of
+from replaybank.core.steps import CUT, ENDS, TERMINATED, StepLayout
+from replaybank.datasets import Finding
+
+_REWARD = re.compile(r"row(\.rewards?|\['rewards?'\])")
+_SINCE = Field("since", (), INT32)
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """One value for each episode.
+
+    Attributes:
+        returns: None if there are no rewards.
+        terminated: None if the source does not tell terminations from truncations.
+        partial: Its beginning has been overwritten, or it is still running.
+    """
+
+    lengths: np.ndarray
+    returns: np.ndarray | None
+    terminated: np.ndarray | None
+    partial: np.ndarray
+
+
+def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray], None]) -> None:
+    """Call `visit(rows, records)` on every piece. Rows count as in `contents()`."""
+    counts = reader.table[:, blocks.COUNT]
+    firsts = np.cumsum(counts) - counts
+
+    def sink(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
+        if (parts := reader.buffer.records.split(table, data)) is None:
+            return False
+        own = counts[numbers]
+        visit(np.repeat(firsts[numbers] - (np.cumsum(own) - own), own) + np.arange(own.sum()), parts[0])
+        return True
+
+    with terminal.progress("Reading") as progress, np.errstate(all="ignore"):
+        reader.pour(sink, progress, 1)
+
+
+def _payload(reader: reading.Reader) -> list[tuple[Field, int]]:
+    """The fields that records keep as they came, with their offsets. A step's reward is the first."""
+    layout = reader.buffer.layout
+    return [(layout.fields[n], at) for n, at in reader.buffer.records.payload.items()] if layout else []
+
+
+def episodes(folder: Path) -> Episodes | None:
+    """Return the episodes, env after env, or None if there are none. A row's `reward` gives returns too."""
+    with reading.opened(folder) as reader:
+        saved = reader.buffer
+        if saved.kind == "ItemBuffer" or not saved.size:
+            return None
+        steps, payload = isinstance(saved.layout, StepLayout), _payload(reader)
+        named = (
+            pair for pair in payload if _REWARD.fullmatch(pair[0].path) and kind_of(pair[0].dtype) != "c"
+        )
+        reward = payload[0] if steps else next(named, None)
+        flags, first = np.zeros(saved.size, np.uint8), np.zeros(saved.size, bool)
+        rewards = np.zeros((saved.size, *reward[0].shape)) if reward else None
+
+        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+            flags[rows] = records[:, blocks.FLAGS] & ENDS
+            first[rows] = blocks.column(records, _SINCE, blocks.SINCE) == 0
+            if reward and rewards is not None:
+                rewards[rows] = blocks.column(records, *reward)
+
+        _scan(reader, visit)
+    stops = np.union1d(np.flatnonzero(flags) + 1, np.cumsum(saved.sizes[saved.sizes > 0]))
+    starts, last = np.append(0, stops[:-1]), flags[stops - 1]
+    with np.errstate(all="ignore"):
+        returns = None if rewards is None else np.add.reduceat(rewards, starts)
+    terminated = last & TERMINATED != 0 if steps else None
+    return Episodes(stops - starts, returns, terminated, ~first[starts] | (last == 0))
+
+
+def cut_findings(folder: Path) -> list[Finding]:
+    """Tell of the cuts between stored steps, which read as truncations and so show in no dataset's report."""
+    with reading.opened(folder) as reader:
+        cuts = np.zeros(reader.buffer.size, bool)
+
+        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+            cuts[rows] = records[:, blocks.FLAGS] & ENDS == CUT
+
+        _scan(reader, visit)
+        cuts[np.cumsum(reader.buffer.sizes) - 1] = False
+    if not (count := int(cuts.sum())):
+        return []
+    message = f"Unflagged resets and calls of cut(), which the buffer treats as truncations: {count:,}."
+    remedy = "If there should be none, check that each step's obs is the next_obs of the step before."
+    row = int(cuts.argmax())
+    return [Finding(kind="cuts", suspicious=False, count=count, row=row, message=message, remedy=remedy)]
+
+
+def value_findings(folder: Path) -> list[Finding]:
+    """Find the NaNs, infinite values and constant fields among items or rows."""
+    with reading.opened(folder) as reader:
+        payload, size = _payload(reader), reader.buffer.size
+        bad = {field.path: (0, size) for field, _ in payload}
+        constant = {field.path for field, _ in payload if field.nbytes and size > 1}
+        firsts: dict[str, np.ndarray] = {}
+
+        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+            for field, at in payload:
+                path, values = field.path, blocks.column(records, field, at).reshape(len(rows), -1)
+                if kind_of(field.dtype) in "fc":
+                    found, (count, example) = rows[~np.isfinite(values).all(axis=1)], bad[path]
+                    bad[path] = count + len(found), int(found.min(initial=example))
+                if path in constant and (values != firsts.setdefault(path, values[0].copy())).any():
+                    constant.remove(path)
+
+        _scan(reader, visit)
+    findings = []
+    for field, _ in payload:
+        path, (count, row) = field.path, bad[field.path]
+        if count:
+            message = f"Rows with NaN or infinite values in {path}: {count:,}."
+            remedy = "Find what wrote them, and overwrite them with buffer.update(ids, values)."
+            findings.append(
+                Finding(kind="nonfinite", count=count, row=row, field=path, message=message, remedy=remedy)
+            )
+        if path in constant:
+            message, remedy = f"{path} has the same value in every row.", "Check how the data was recorded."
+            count = int(np.prod(field.shape))
+            findings.append(
+                Finding(kind="constant_field", count=count, row=0, field=path, message=message, remedy=remedy)
+            )
+    return findings

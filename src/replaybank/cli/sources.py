@@ -1,0 +1,60 @@
+"""Opening what a path holds: a dataset or a checkpoint."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import replaybank as rb
+from replaybank import checkpoint, datasets
+from replaybank.checkpoint import files, shards
+from replaybank.cli import terminal
+from replaybank.cli.reader_options import as_arguments
+
+
+def checkpoint_folder(path: str) -> Path | None:
+    """Return the folder if `path` is a checkpoint or its manifest, whole or not. None means a dataset."""
+    if not path or not os.path.exists(os.path.expanduser(path)):
+        raise FileNotFoundError(f"{path or repr(path)}: no such file or folder.")
+    folder = Path(path).expanduser()
+    if shards.is_sharded(folder):
+        parts = shards.folders(folder)
+        raise ValueError(
+            f"{path}: holds {terminal.counted(len(parts), 'shard')}, each a checkpoint. "
+            f"Give one of them, such as {parts[0]}."
+        )
+    if folder.name == files.MANIFEST:
+        return folder.parent
+    if folder.is_dir() and (checkpoint.is_checkpoint(folder) or files.own_files(folder)):
+        return folder
+    return None
+
+
+def load(folder: Path, capacity: int | None = None) -> Any:
+    with terminal.progress("Loading") as progress:
+        return rb.load(folder, capacity=capacity, progress=progress)
+
+
+@contextmanager
+def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
+    """Read a dataset, or the steps of a `ReplayBuffer`'s checkpoint. Errors in the block name `path`."""
+    source = path
+    if folder := checkpoint_folder(path):
+        if (kind := checkpoint.summary(folder)["kind"]) != "ReplayBuffer":
+            what = (
+                f"{as_arguments(options)[0]} and the other reader options" if options else "Minari and D4RL"
+            )
+            raise ValueError(
+                f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of a{'n' * (kind[0] == 'I')} "
+                f"{kind}."
+            )
+        source = load(folder)
+    try:
+        with terminal.progress("Indexing") as progress:
+            opened = datasets.read(source, progress=progress, **options)
+        yield opened
+    except ValueError as error:
+        if folder and str(error).startswith("buffer:"):
+            raise ValueError(path + str(error).removeprefix("buffer")) from None
+        raise

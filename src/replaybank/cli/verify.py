@@ -1,0 +1,58 @@
+"""`verify`: whether all of a source can be read back."""
+
+from pathlib import Path
+from typing import Any
+
+from replaybank import checkpoint
+from replaybank.checkpoint import shards
+from replaybank.cli import sources, terminal
+from replaybank.cli.reader_options import respelled
+from replaybank.cli.terminal import counted, say
+
+
+def verify(path: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the facts that `--json` prints. What is there but cannot be read is damaged, not an error."""
+    try:
+        return {"path": path, "ok": True, **_read_all(path, options)}
+    except FileNotFoundError:
+        raise
+    except ValueError as error:
+        return {"path": path, "ok": False, "error": respelled(str(error))}
+
+
+def _read_all(path: str, options: dict[str, Any]) -> dict[str, Any]:
+    if path and shards.is_sharded(root := Path(path).expanduser()):
+        with shards.opened(root) as folders:
+            return _checkpoints(folders) | {"shards": len(folders)}
+    if folder := sources.checkpoint_folder(path):
+        return _checkpoints([folder])
+    with sources.dataset(path, options) as dataset, terminal.progress("Verifying") as progress:
+        done = 0
+        for chunk in dataset.chunks():
+            done += len(chunk.reward)
+            progress(done, dataset.num_steps)
+    return {"format": dataset.format, "steps": done, "bytes": dataset.nbytes}
+
+
+def _checkpoints(folders: list[Path]) -> dict[str, Any]:
+    with terminal.progress("Verifying") as progress:
+        for folder in folders:
+            checkpoint.verify(folder, progress)
+    summaries = [checkpoint.summary(folder) for folder in folders]
+    steps, files, nbytes = (sum(summary[key] for summary in summaries) for key in ("size", "files", "bytes"))
+    return {"format": "checkpoint", "steps": steps, "bytes": nbytes, "files": files}
+
+
+def show(facts: dict[str, Any]) -> None:
+    if not facts["ok"]:
+        say(f"failed: {facts['error']}", "red", stderr=True)
+        return
+    held = f"{counted(facts['steps'], 'step')}, {terminal.size(facts['bytes'])}"
+    if facts["format"] == "checkpoint":
+        say(
+            f"{facts['path']}: ok. The checksums of {counted(facts['files'], 'file')} match ({held}).",
+            "green",
+        )
+    else:
+        say(f"{facts['path']}: ok. All of this {facts['format']} dataset can be read ({held}).", "green")
+        say("A changed value shows only where the file has checksums of its own.", wrap=True)
