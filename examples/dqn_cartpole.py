@@ -20,15 +20,15 @@ import replaybank as rb
 from replaybank.integrations.gymnasium import Stepper
 
 ENV = "CartPole-v1"
-OBS_SCALE = torch.tensor([1.0, 1.0, 10.0, 1.0])  # The angle's range is a tenth of the others'.
-NUM_ENVS = 16
+OBS_SCALE = torch.tensor([2.0, 1.0, 10.0, 1.0])  # Small offsets in position and angle decide an episode.
+NUM_ENVS = 64
 MAX_STEPS = 20_000  # Each is one step of every env, and one update.
 BATCH_SIZE = 128
 GAMMA = 0.99
 N_STEP = 10
 EXPLORE_STEPS = 1_000
 TARGET_EVERY = 50
-VALIDATE_EVERY = 100
+VALIDATE_EVERY = 50
 STOP_AT = 450  # Far above the goal, so that a lucky validation cannot end training too soon.
 GOAL = 195
 
@@ -79,9 +79,9 @@ def train(steps: int, seed: int, validation_seed: int) -> tuple[nn.Module, list[
 
     env = Stepper(gymnasium.make_vec(ENV, NUM_ENVS))
     env.reset(seed=int(rng.integers(2**31)))
-    buffer = rb.ReplayBuffer(100_000, NUM_ENVS, min_size=500, seed=int(rng.integers(2**31)))
+    buffer = rb.ReplayBuffer(100_000, NUM_ENVS, min_size=2_000, seed=int(rng.integers(2**31)))
 
-    curve = []
+    curve = [(0, evaluate(q, validation_seed))]
     with env, tqdm(total=steps, desc="DQN") as bar:
         for t in range(1, steps + 1):
             explore = rng.random(NUM_ENVS) < max(0.05, 1 - t / EXPLORE_STEPS)
@@ -127,7 +127,7 @@ def main() -> None:
     torch.set_num_threads(1)  # More threads only slow a network this small.
 
     seed, validation_seed, test_seed = np.random.SeedSequence(args.seed).generate_state(3).tolist()
-    q, curve = train(200 if args.brief else MAX_STEPS, seed, validation_seed)
+    q, curve = train(100 if args.brief else MAX_STEPS, seed, validation_seed)
     score = evaluate(q, test_seed)
 
     path = args.out / "dqn_cartpole.png"

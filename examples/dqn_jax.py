@@ -21,20 +21,20 @@ from tqdm import tqdm
 import replaybank.jax as rbx
 
 NUM_SEEDS = 4
-NUM_ENVS = 16
-EPOCHS = 20
-EPOCH_STEPS = 100  # Each is one step of every env, and one update.
+NUM_ENVS = 64
+EPOCHS = 50
+EPOCH_STEPS = 50  # Each is one step of every env, and one update.
 BATCH_SIZE = 128
 GAMMA = 0.99
 N_STEP = 10
 EXPLORE_STEPS = 1_000
 TARGET_RATE = 0.02
 TIME_LIMIT = 500
-OBS_SCALE = np.float32([1, 1, 10, 1])  # The angle's range is a tenth of the others'.
+OBS_SCALE = np.float32([2, 1, 10, 1])  # Small offsets in position and angle decide an episode.
 GOAL = 400
 
 # Both are constants. What changes is in `Agent`, so `vmap` gives each seed a buffer of its own.
-buffer = rbx.ReplayBuffer(100_000, NUM_ENVS)
+buffer = rbx.ReplayBuffer(128_000, NUM_ENVS)
 optimizer = optax.adam(optax.linear_schedule(2e-3, 0.0, EPOCHS * EPOCH_STEPS))
 
 
@@ -66,7 +66,7 @@ def env_restart(env: Env, done: jax.Array, key: jax.Array) -> Env:
     return Env(jnp.where(done[:, None], fresh.obs, env.obs), jnp.where(done, fresh.time, env.time))
 
 
-def init_network(key: jax.Array, sizes: tuple[int, ...] = (4, 64, 64, 2)) -> list:
+def init_network(key: jax.Array, sizes: tuple[int, ...] = (4, 64, 64, 3)) -> list:
     return [
         (jax.random.uniform(jax.random.fold_in(key, i), (m, n), minval=-1) / m**0.5, jnp.zeros(n))
         for i, (m, n) in enumerate(itertools.pairwise(sizes))
@@ -78,7 +78,9 @@ def q_values(params: list, x: jax.Array) -> jax.Array:
     for weight, bias in params[:-1]:
         x = jax.nn.relu(x @ weight + bias)
     weight, bias = params[-1]
-    return x @ weight + bias
+    value, advantage = jnp.split(x @ weight + bias, [1], axis=1)
+    # A dueling head. Values reach 100, and a network learns small outputs fastest.
+    return 10 * value + advantage - advantage.mean(1, keepdims=True)
 
 
 def evaluate(params: list, key: jax.Array, episodes: int = 20) -> jax.Array:

@@ -1,0 +1,42 @@
+"""Every example runs briefly here. `make examples` runs them to their scores."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imread
+
+FOLDER = Path(__file__).parents[1] / "examples"
+# The Ape-X examples start a cluster, and have tests of their own.
+NAMES = sorted(path.stem for path in FOLDER.glob("*.py") if not path.name.startswith("apex"))
+
+
+def run(folder, *arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=600
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example_runs_briefly_and_plots(name, tmp_path):
+    result = run(tmp_path, FOLDER / f"{name}.py", "--brief", "--seed", "1", "--out", "new/plots")
+
+    assert result.returncode == 0, result.stderr
+    plots = list((tmp_path / "new" / "plots").glob("*.png"))
+    assert plots
+    assert all(imread(plot).std() > 0 for plot in plots)
+    if name == "dqn_jax":
+        # Even a copy of one of the buffer's arrays would take more scratch memory than this.
+        stored, scratch = map(float, re.findall(r"([\d.]+) MB", result.stdout))
+        assert scratch < stored / 4 or "on cpu" not in result.stdout
+
+
+def test_demo_fails_when_it_has_not_learnt(tmp_path):
+    untrained = "import dqn_cartpole as demo; demo.MAX_STEPS = demo.VALIDATE_EVERY = 1; demo.main()"
+    result = run(tmp_path, "-c", f"import sys; sys.path.insert(0, {str(FOLDER)!r}); {untrained}")
+
+    assert result.returncode == 1
+    assert "The goal was missed" in result.stderr
+    assert (tmp_path / "out" / "dqn_cartpole.png").exists()
