@@ -18,7 +18,6 @@ from support import Rows, Steps, assert_same, take
 
 import replaybank as rb
 from replaybank.host import packing
-from replaybank.host.store import StepStore
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 ENVS, STEPS = 2, 600
@@ -152,13 +151,9 @@ def assert_usable(buffer, capacity):
         assert_same(buffer.contents(), jumpy(np.arange(held[0], held[-1] + 1)))
         assert (buffer.priorities(buffer.ids()) > 0).all()
         assert set(buffer.sample(64, gamma=1.0).action) <= set(held)
-    grow = StepStore._grow_spill
-    with pytest.MonkeyPatch.context() as patch:
-        # A buffer that has lost track of its spare room would ask for more for ever.
-        turns = iter(range(100))
-        patch.setattr(StepStore, "_grow_spill", lambda store: (next(turns), grow(store)))
-        more = np.arange(1000, 1000 + 2 * capacity)
-        buffer.extend(jumpy(more))
+    more = np.arange(1000, 1000 + 2 * capacity)
+    # A buffer that has lost track of its spare room would ask for more for ever.
+    assert not interrupted(lambda: buffer.extend(jumpy(more)), at=20_000), "the write does not end"
     assert_same(buffer.contents(), jumpy(more[capacity:]))
     return held.tolist()
 

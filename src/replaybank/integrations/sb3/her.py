@@ -48,12 +48,12 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         copy_info_dict: bool = False,
         **options: Any,
     ) -> None:
-        name = getattr(goal_selection_strategy, "name", goal_selection_strategy)
-        name = name.lower() if isinstance(name, str) else name
-        self._strategy: Any = one_of("goal_selection_strategy", name, STRATEGIES)
+        name: Any = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
+        one_of("goal_selection_strategy", name, STRATEGIES)
+        self._strategy = name
         if name == "geometric" and options.get("gamma") is None:
             raise ValueError("gamma: expected in replay_buffer_kwargs for 'geometric' goals, got none.")
-        self.goal_selection_strategy = KEY_TO_GOAL_STRATEGY.get(self._strategy, self._strategy)
+        self.goal_selection_strategy = KEY_TO_GOAL_STRATEGY.get(name, name)
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal) + 1)
         self.env, self.copy_info_dict = env, copy_info_dict
