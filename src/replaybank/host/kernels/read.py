@@ -57,6 +57,7 @@ SOURCE: Final = 4  # Scratch space.
 
 # The processor follows longer runs of bytes by itself.
 PREFETCH_LIMIT: Final = 768
+PIECE: Final = 256
 
 
 @inlined
@@ -102,6 +103,23 @@ def find(rows: ndarray, cursors: ndarray, ids: ndarray, found: ndarray, n_step: 
 
 
 @inlined
+def gather_any(
+    out: ndarray, to: int, stride: int, rows: ndarray, starts: ndarray, offset: int, size: int
+) -> None:
+    """Like `gather`. A large entry is copied piece by piece, while the same piece of the next is prefetched."""
+    if size < 4 * PIECE:
+        gather(out, to, stride, rows, starts, offset, size)
+        return
+    for i in range(len(starts)):
+        source, upcoming = starts[i] + offset, starts[min(i + 1, len(starts) - 1)] + offset
+        for piece in range(0, size, PIECE):
+            at = min(piece, size - PIECE)
+            for line in range(0, PIECE, 64):
+                prefetch(rows, upcoming + at + line)
+            copy(out, to + i * stride + at, rows, source + at, PIECE)
+
+
+@inlined
 def end_sums(rows: ndarray, extent: int, found: ndarray, begin: int, end: int) -> None:
     for i in range(begin, end):
         row, taken = found[ROW, i], min(found[TAKEN, i], 1)
@@ -131,7 +149,7 @@ def read_observations(
         for i in range(begin, end):
             source = found[which, i] - back
             found[SOURCE, i] = source + extent if source < found[BASE, i] else source
-        gather(
+        gather_any(
             out, to + begin * size + part * frame, size, rows, found[SOURCE, begin:end], line[STORED], frame
         )
     if is_next and parts == 1:
@@ -242,7 +260,7 @@ def read(
                 kind, size = line[KIND], line[NBYTES]
                 to = line[PACKED] + first * size
                 if kind == FIELD or kind == RETURN:  # noqa: SIM109
-                    gather(out, to + begin * size, size, rows, found[ROW, begin:end], line[STORED], size)
+                    gather_any(out, to + begin * size, size, rows, found[ROW, begin:end], line[STORED], size)
                     if kind == RETURN and n_step > 1:
                         read_returns(rows, extent, line, found, begin, end, gamma, out, to)
                 elif kind == OBS or kind == NEXT_OBS:  # noqa: SIM109
