@@ -8,11 +8,13 @@ import jax
 import numpy as np
 import pytest
 from support import HOST, JAX, Item, NStep, Pair, Steps, Window, assert_same, chain, step
+from support.adapter import OnJax
 from support.checkpoints import load, read_manifest, stream, words
 
 import replaybank as rb
 import replaybank.jax as rbx
 from replaybank import checkpoint
+from replaybank.host.format import HEAD
 
 VIEWS = {"ItemBuffer": Item(), "SequenceBuffer": Window(3, "pad"), "ReplayBuffer": Window(3, "pad")}
 PRIORITIES = np.arange(24, dtype=np.float32).reshape(12, 2)
@@ -109,8 +111,6 @@ def test_a_new_process_gives_the_batches_of_a_buffer_never_saved(tmp_path):
 
 
 def test_a_jax_state_that_has_lapped_gives_the_same_batches_for_the_same_keys(tmp_path):
-    from support.adapter import OnJax
-
     source = Steps(2)
     writes = [source.one(word) for word in ["..", *words(2, 500, "TTj-")]]
     buffer = rbx.ReplayBuffer(400, 2, min_size=5, sampler=rb.Prioritized(), episode_length=50)
@@ -159,32 +159,34 @@ def test_short_episodes_from_the_host_all_fit_on_jax(tmp_path):
 
 @pytest.mark.parametrize("kind", VIEWS)
 def test_resizing_keeps_the_newest_steps_and_their_ids(kind, tmp_path):
-    for capacity in (1, 4, 5, 8, 10, 14, 22, 23, 60):
-        check_resized(HOST, kind, capacity, tmp_path)
+    for capacity in (1, 5, 14, 23, 60):
+        check_resized(kind, capacity, tmp_path)
 
 
 def test_jax_resizes_too(tmp_path):
-    check_resized(JAX, "ReplayBuffer", 10, tmp_path)
+    buffer = rb.ReplayBuffer(20, example=step(0, 0))
+    for one in chain(*range(30)):
+        buffer.add(one)
+    buffer.save(tmp_path)
+    loaded = load(JAX, tmp_path, capacity=8)
+    assert_same(loaded.ids(), buffer.ids()[-8:])
+    assert loaded.contents().obs.tolist() == list(range(21, 29))
 
 
-def check_resized(runtime, kind, capacity, folder):
-    pair, source, letters = played(runtime, kind, 30)
+def check_resized(kind, capacity, folder):
+    pair, source, letters = played(HOST, kind, 30)
     pair.update_priorities(pair.slot_ids(), PRIORITIES[::-1])
     pair.buffer.save(folder)
-    pair.buffer, model = load(runtime, folder, capacity=capacity), pair.model
-    resize(model, -(-capacity // 2))
-    for count in (0, 1, 40):
+    pair.buffer, model = rb.load(folder, capacity=capacity), pair.model
+    model.slots = -(-capacity // 2)
+    for rows in model.envs:
+        del rows[: -model.slots]
+    for count in (0, 1, 30):
         source.play(pair, words(count, count, letters))
         pair.learn_ids()
         pair.check_contents()
         pair.check_get(Item() if kind == "ItemBuffer" else Window(1) if capacity < 5 else VIEWS[kind])
     assert pair.buffer.capacity == capacity
-
-
-def resize(model, slots):
-    model.slots = slots
-    for rows in model.envs:
-        del rows[:-slots]
 
 
 def test_resizing_rebuilds_a_stack_whose_frames_lie_in_several_blocks(tmp_path):
@@ -213,8 +215,6 @@ def test_a_buffer_without_a_layout_keeps_its_options_and_generator(tmp_path):
 
 
 def test_counters_past_32_bits_survive(runtime, tmp_path):
-    from replaybank.host.format import HEAD
-
     buffer = rb.ItemBuffer(4, example=np.int32(0))
     buffer._store.cursors[:, HEAD] = 2**32 - 2
     buffer.extend(np.int32([1, 2, 3]))

@@ -73,7 +73,7 @@ class Records:
         if not self.depth:
             return records.reshape(-1)
         table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]] = _count_wholes(table, records)
-        pieces = []
+        pieces: list[np.ndarray] = []
         for own, whole in zip(spans(table[:, COUNT]), spans(whole_counts(table)), strict=True):
             pieces += records[own], wholes[whole]
         return np.concatenate(pieces, axis=None)
@@ -103,7 +103,7 @@ class Records:
         The records must begin with the env's oldest step, or `depth` steps before the first that is kept.
         """
         if not self.depth:
-            return records[count:], wholes
+            return records[count:].copy(), wholes
         steps, is_next = whole_places(records)
         kept, later = records[count:].copy(), wholes[steps >= count]
         if kept[0, FLAGS] & WHOLE_OBS:
@@ -137,7 +137,7 @@ def whole_counts(table: np.ndarray) -> np.ndarray:
 def whole_places(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each whole observation in turn: the number of its record, and whether it is that step's `next_obs`."""
     marked = np.flatnonzero(records[:, FLAGS] >= WHOLE_OBS)
-    which, is_next = np.nonzero(records[marked, FLAGS, None] & np.uint8([WHOLE_OBS, WHOLE_NEXT]))
+    which, is_next = np.nonzero(records[marked, FLAGS, None] & np.array([WHOLE_OBS, WHOLE_NEXT], np.uint8))
     return marked[which], is_next.astype(bool)
 
 

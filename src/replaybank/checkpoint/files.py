@@ -18,7 +18,11 @@ import xxhash
 
 MANIFEST = "replaybank.json"
 LOCK = "replaybank.lock"
-DTYPES = {"steps": np.dtype("u1"), "index": np.dtype("<i8"), "priorities": np.dtype("<f4")}
+DTYPES: dict[str, np.dtype] = {
+    "steps": np.dtype("u1"),
+    "index": np.dtype("<i8"),
+    "priorities": np.dtype("<f4"),
+}
 HEADER_BYTES = 128
 PIECE_BYTES = 1 << 20
 """Data is handled in pieces of about this size, which stay in the cache from one pass to the next."""
@@ -155,6 +159,20 @@ def refuse_pointer(path: Path, content: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
+def _check_header(stream: BinaryIO, path: Path, file: File) -> None:
+    stream.seek(0)
+    if stream.read(HEADER_BYTES) != _header(file.kind, file.length):
+        raise damaged(path, "its header is not that of the array which the manifest lists")
+
+
+def read_range(folder: Path, file: File, start: int, size: int) -> np.ndarray:
+    """Read some bytes of an array, which the caller must check."""
+    with open(folder / file.name, "rb") as stream:
+        _check_header(stream, folder / file.name, file)
+        stream.seek(HEADER_BYTES + start)
+        return np.frombuffer(stream.read(size), np.uint8)
+
+
 class Scan:
     """Reads a file from front to back. Leaving the `with` block reads the rest and checks the checksum."""
 
@@ -170,9 +188,7 @@ class Scan:
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return a range of the data's bytes that lies past the last one. The next call overwrites it."""
         if self._position == 0:
-            self._stream.seek(0)
-            if self._stream.read(HEADER_BYTES) != _header(self._file.kind, self._file.length):
-                raise damaged(self.path, "its header is not that of the array which the manifest lists")
+            _check_header(self._stream, self.path, self._file)
         while self._position < start:
             self._next(min(PIECE_BYTES, start - self._position))
         return self._next(stop - start)
@@ -225,10 +241,11 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
     finally:
         _held.discard(holder)
         if descriptor is not None:
-            # Closing alone would leave the lock with any process that was forked meanwhile.
-            with suppress(OSError):
-                _flock(descriptor, "LOCK_UN")
-            with suppress(OSError):
+            try:
+                # Closing alone would leave the lock with any process that was forked meanwhile.
+                with suppress(OSError):
+                    _flock(descriptor, "LOCK_UN")
+            finally:
                 os.close(descriptor)
 
 

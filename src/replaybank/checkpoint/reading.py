@@ -136,10 +136,9 @@ class Reader:
 
     def _one_block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         table, records = self._index[[number]], self.buffer.records
-        path = self.folder / self.saved.steps[table[0, FILE]].name
-        data = np.fromfile(
-            path, np.uint8, records.nbytes(table)[0], offset=files.HEADER_BYTES + table[0, OFFSET]
-        )
+        file = self.saved.steps[table[0, FILE]]
+        path = self.folder / file.name
+        data = files.read_range(self.folder, file, table[0, OFFSET], records.nbytes(table)[0])
         if (blocks.hashes(data, np.array([len(data)])) != table[:, blocks.HASH :]).any():
             raise damaged(path, "the checksum of a block does not match")
         table[0, OFFSET] = 0
@@ -189,7 +188,10 @@ class Reader:
             give(np.array([number]), data, 0, self.folder / self.saved.steps[table[number, FILE]].name)
         order = np.lexsort((table[:, OFFSET], table[:, FILE]))
         order = order[stored[order]]
-        run_all(scan, (order[batch] for batch in blocks.batches(table[order, FILE], 1)), threads)
+        jobs = [order[batch] for batch in blocks.batches(table[order, FILE], 1)]
+        # Neighbouring files fill neighbouring memory, and threads that met on a page would each clear it.
+        stride = -(-len(jobs) // threads)
+        run_all(scan, (job for first in range(stride) for job in jobs[first::stride]), threads)
 
     def priorities(self) -> np.ndarray:
         """Return the priorities of the steps to load, oldest first, env after env."""

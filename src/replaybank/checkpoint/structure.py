@@ -150,12 +150,10 @@ def _decode_leaf(node: Any) -> Leaf:
 def _record_type(name: str, fields: tuple[str, ...]) -> Any:
     if (name, fields) == ("Step", Step._fields):
         return Step
-    made: Any = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
-    if name.isidentifier():
-        made.__name__ = made.__qualname__ = name
+    base = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
     # Pickle could not find the type by its name.
-    made.__reduce__ = lambda record: (make_record, (name, fields, tuple(record)))
-    return made
+    members = {"__slots__": (), "__reduce__": lambda record: (make_record, (name, fields, tuple(record)))}
+    return type(name if name.isidentifier() else "Record", (base,), members)
 
 
 def make_record(name: str, fields: tuple[str, ...], items: Any) -> Any:

@@ -1,5 +1,6 @@
 """Working on several files at once, and reporting progress."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -26,6 +27,12 @@ class Meter:
             with self._lock:
                 self._done += amount
                 self._progress(self._done, self._total)
+
+
+def cores() -> int:
+    """Count the cores that this process may use."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def run_all(work: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank.checkpoint import blocks, reading, writing
 from replaybank.checkpoint.manifest import Description
-from replaybank.checkpoint.workers import Progress
+from replaybank.checkpoint.workers import Progress, cores
 from replaybank.core.config import thaw
 from replaybank.core.ids import first_ids
 from replaybank.core.leaves import Field
@@ -191,7 +191,7 @@ def _fill(store: Store, reader: reading.Reader, progress: Progress | None) -> No
             store.rows, cursors, store.spill, owners, entries[numbers], table, *shape, data
         )
 
-    reader.pour(sink, progress, min(4, os.cpu_count() or 1))
+    reader.pour(sink, progress, min(4, cores()))
     if isinstance(store, StepStore):
         kernels.blocks.link(store.rows, cursors, owners, records.depth)
         store.last[:] = _read_whole(store, _next_obs, store.newest_ids(1)[0])

@@ -1,0 +1,217 @@
+"""Damaged and forged checkpoints are refused with the file's name, and never reach past an array."""
+
+import copy
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import HOST, assert_same
+from support.checkpoints import MANIFEST, load, read_manifest, stream, words, write_array, write_manifest
+
+import replaybank as rb
+from replaybank import checkpoint
+from replaybank.checkpoint import CheckpointError
+
+
+def save_steps(folder):
+    source, letters, options = stream("ReplayBuffer")
+    buffer = rb.ReplayBuffer(24, 2, **options)
+    source.play(buffer, words(0, 30, letters))
+    buffer.save(folder)
+    return buffer
+
+
+def flip(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "a bit of the header": lambda path: flip(path, 12),
+    "a bit of the data": lambda path: flip(path, -5),
+    "cut off": lambda path: path.write_bytes(path.read_bytes()[:-4]),
+    "longer": lambda path: path.write_bytes(path.read_bytes() + b"0"),
+    "empty": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+    "pickled": lambda path: np.save(path.open("wb"), np.array([{}] * 100, object)),
+}
+
+
+@pytest.mark.parametrize("kind", ["steps-", "index-", "priorities-", MANIFEST])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_named_and_the_next_save_repairs_it(kind, damage, tmp_path):
+    buffer = save_steps(tmp_path)
+    (path,) = tmp_path.glob(f"{kind}*")
+    DAMAGE[damage](path)
+    for call in (rb.load, checkpoint.verify, lambda folder: rb.load(folder, capacity=20)):
+        with pytest.raises(CheckpointError, match=path.name):
+            call(tmp_path)
+    buffer.save(tmp_path)
+    assert_same(rb.load(tmp_path).contents(), buffer.contents())
+
+
+def test_a_manifest_that_was_edited_is_noticed(tmp_path):
+    save_steps(tmp_path)
+    path = tmp_path / MANIFEST
+    path.write_text(path.read_text().replace('"alpha": 0.7', '"alpha": 0.6'))
+    with pytest.raises(CheckpointError, match="checksum"):
+        rb.load(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["steps-", MANIFEST])
+def test_a_git_lfs_pointer_is_called_that(kind, tmp_path):
+    save_steps(tmp_path)
+    next(tmp_path.glob(f"{kind}*")).write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    with pytest.raises(CheckpointError, match="git lfs pull"):
+        rb.load(tmp_path)
+
+
+def test_what_is_no_checkpoint_is_refused(runtime, tmp_path):
+    (tmp_path / "file").write_text("")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load(runtime, tmp_path / "absent")
+    for path in (tmp_path, tmp_path / "file"):
+        with pytest.raises(CheckpointError, match="is not a checkpoint"):
+            load(runtime, path)
+    with pytest.raises(TypeError, match="path: expected"):
+        load(runtime, 3)
+    save_steps(tmp_path / "saved")
+    with pytest.raises(ValueError, match="capacity: expected"):
+        load(runtime, tmp_path / "saved", capacity=0)
+    assert sorted(os.listdir(tmp_path)) == ["file", "saved"]
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_a_file_outside_the_folder_is_refused_though_it_is_sound(way, tmp_path):
+    save_steps(folder := tmp_path / "saved")
+    document = read_manifest(folder)
+    name = document["steps"][0]["name"]
+    shutil.move(folder / name, tmp_path / name)
+    (folder / name).symlink_to(tmp_path / name)
+    document["steps"][0]["name"] = {"relative": f"../{name}", "absolute": str(tmp_path / name), "link": name}[
+        way
+    ]
+    write_manifest(folder, document)
+    with pytest.raises(CheckpointError, match="plain file" if way == "link" else "in this folder"):
+        rb.load(folder)
+    save_steps(folder)
+    assert (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d["options"].update(capacity=10**15), "capacity"),
+        (lambda d: d["options"].update(capacity=10**9, num_envs=10**9), "expected 1000000000 numbers"),
+        (lambda d: d["layout"].update(shape=[10**6] * 3), "at most"),
+        (lambda d: d["layout"].update(dtype="object"), "numeric dtype"),
+        (lambda d: d["layout"].update(shape=[10**8]) or d["options"].update(capacity=10**9), "memory"),
+        (lambda d: d["index"].update(length=9 * 10**12), "expected 72,000,000,000,128 bytes"),
+        (lambda d: d.update(sizes=[10**9]), "sizes"),
+    ],
+)
+def test_absurd_sizes_are_refused_before_anything_is_allocated(runtime, change, message, tmp_path):
+    rb.ItemBuffer(4, example=np.int32(0)).save(tmp_path)
+    document = read_manifest(tmp_path)
+    change(document)
+    write_manifest(tmp_path, document)
+    with pytest.raises(ValueError, match=message) as caught:
+        load(runtime, tmp_path)
+    assert str(tmp_path) in str(caught.value)
+
+
+ODD = [None, True, -1, 0, 1, 2, 3, 13, 2**31, 2**62, 10**30, 0.5, float("nan"), "", "uint8", [], {}, [[1, 2]]]
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+def forge(folder, document, rng):
+    """Change the manifest, the index or the blocks, and make the checksums match."""
+    document, what = copy.deepcopy(document), rng.integers(4)
+    if what == 0:
+        options = list(places(document))
+        node, key = options[rng.integers(len(options))]
+        if rng.random() < 0.1:
+            del node[key]
+        else:
+            node[key] = ODD[rng.integers(len(ODD))]
+    else:
+        entry = (
+            document["index"] if what == 1 else document["steps" if rng.random() < 0.9 else "priorities"][0]
+        )
+        array = np.load(folder / entry["name"])
+        if what == 1:
+            array[rng.integers(len(array))] += rng.choice([-1, 1, 2, 100, 2**32, 2**62, -(2**62)])
+        elif what == 2 or array.dtype != np.uint8:
+            array.view(np.uint8)[rng.integers(array.nbytes, size=4)] = rng.integers(256, size=4)
+        else:
+            # Headers that could be real, in an order that no buffer writes.
+            _, _, count, _, _, _, offset, _, _ = rng.choice(
+                np.load(folder / document["index"]["name"]).reshape(-1, 9)
+            )
+            records = array[offset : offset + count * 42].reshape(count, 42)
+            records[:, 0] = rng.integers(20, size=count)
+            rng.shuffle(records[rng.integers(2) :, 4])
+        write_array(folder, entry, array)
+    write_manifest(folder, document)
+
+
+def fuzz(folder, rounds):
+    """Whatever loads must then stand up to use. Return how many did."""
+    save_steps(folder)
+    document, rng, loaded = read_manifest(folder), np.random.default_rng(0), 0
+    source, letters, _ = stream("ReplayBuffer")
+    writes = source.many(words(1, 30, letters))[:2]
+    for _ in range(rounds):
+        forge(folder, document, rng)
+        try:
+            buffer = load(HOST, folder, capacity=[None, None, 10, 40][rng.integers(4)])
+        except CheckpointError as error:
+            assert str(folder) in str(error)
+            continue
+        loaded += 1
+        checkpoint.verify(folder)
+        for _ in range(2):
+            buffer.get(buffer.ids(), gamma=0.5, n_step=3)
+            for boundaries in ("within", "pad", "align_end"):
+                buffer.get_sequences(buffer.ids(), 3, boundaries)
+            try:
+                buffer.extend(*writes)
+            except (TypeError, ValueError):
+                break  # Its layout is another now.
+    return loaded
+
+
+def test_forged_checkpoints_are_refused_or_safe_to_use(tmp_path):
+    # With bounds checks, a kernel that reaches past an array raises. They need a process of their own.
+    script = "import pathlib, sys, test_damage; print(test_damage.fuzz(pathlib.Path(sys.argv[1]), 400))"
+    here = Path(__file__).parent
+    env = os.environ | {"NUMBA_BOUNDSCHECK": "1", "PYTHONPATH": f"{here}{os.pathsep}{here.parent}"}
+    loaded = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], env=env, stdout=subprocess.PIPE, check=True
+    )
+    assert 60 < int(loaded.stdout) < 340
+
+
+def test_flags_that_the_index_does_not_count_are_refused(runtime, tmp_path):
+    source, _, options = stream("SequenceBuffer")
+    buffer = rb.SequenceBuffer(24, 2, **options)
+    source.play(buffer, [".."])
+    buffer.save(tmp_path)
+    document = read_manifest(tmp_path)
+    array = np.load(tmp_path / document["steps"][0]["name"])
+    array[4] |= 8
+    write_array(tmp_path, document["steps"][0], array)
+    write_manifest(tmp_path, document)
+    with pytest.raises(CheckpointError, match=document["steps"][0]["name"]):
+        load(runtime, tmp_path)
