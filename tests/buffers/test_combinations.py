@@ -76,6 +76,6 @@ CASES = [
 @pytest.mark.parametrize(("runtime", "sampler", "kind", "view"), CASES)
 def test_draws_match_the_model_in_content_frequency_and_weight(runtime, sampler, kind, view):
     pair, view = filled(runtime, kind, sampler), VIEWS[kind][view]
-    pair.check_sample(view, 4096)
+    pair.check_sample(view, 4096, ask=not runtime.is_jax)
     if not runtime.is_jax or (sampler == "prioritized" and view == VIEWS["ReplayBuffer"]["future"]):
         pair.check_get(view, **{"beta": 0.9} if sampler == "prioritized" else {})

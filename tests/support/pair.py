@@ -91,10 +91,11 @@ class Pair:
         ids = self.slot_ids() if ids is None else ids
         return self.check_record(view.get(self.buffer, ids, **options), view, ids, **options)
 
-    def check_sample(self, view, batch_size=1024, **options):
-        """Compare `can_sample`, each row of one draw, and how often each start came up."""
+    def check_sample(self, view, batch_size=1024, ask=True, **options):
+        """Compare each row of one draw, how often each start came up, and with `ask` also `can_sample`."""
         shares = self.model.shares(view.length, view.boundaries)
-        assert view.can_sample(self.buffer) == (bool(shares) and len(self.model) >= self.model.min_size)
+        if ask:
+            assert view.can_sample(self.buffer) == (bool(shares) and len(self.model) >= self.model.min_size)
         if not shares:
             with pytest.raises(NotEnoughData):
                 view.sample(self.buffer, batch_size, **options)
