@@ -2,7 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint examples bench
+# Numba's cache misses edits to what a kernel inlines from other files, so it is named by their checksum.
+KERNEL_SOURCES := $(addprefix src/replaybank/,host/kernels/*.py host/format.py checkpoint/blocks.py core/*.py)
+export NUMBA_CACHE_DIR := $(CURDIR)/build/numba/$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))
+
+.PHONY: setup demo test lint docs package lowest examples bench
 
 setup: $(VENV)/.dev
 
@@ -28,6 +32,16 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
+
+package: setup
+	$(BIN)/python scripts/check_package.py $(ARGS)
+
+lowest: setup
+	$(BIN)/python scripts/check_lowest.py $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
