@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] | None = None) -
         parser.error("no row matches. --list names them all.")
     if args.list:
         for row in chosen:
-            print(f"{row.group:8}{row.name:72}{report.target(row)}".rstrip())
+            print(f"{row.group:12}{row.name:72}{report.target(row)}".rstrip())
         return 0
 
     device = choose_device(args.device)
