@@ -108,7 +108,10 @@ def _backward(rule: Callable[..., Any], constants: Any, arrays: list[Array]) -> 
             trace = jnp.where(kept, trace, later)
         return trace, (trace, advantage)
 
-    _, (trace, advantage) = jax.lax.scan(step, jnp.zeros(value.shape[1:], value.dtype), arrays, reverse=True)
+    # In shard_map the carry has to vary over the devices as any input does, and zeros_like passes that on.
+    inputs = jax.tree.leaves((arrays, gamma, trace_lambda, clips))
+    zeros = sum(jnp.zeros_like(array, value.dtype, value.shape[1:]) for array in inputs)
+    _, (trace, advantage) = jax.lax.scan(step, zeros, arrays, reverse=True)
     advantage, returns = trace if advantage is None else advantage, trace + value
     if mask is None:
         return advantage, returns
