@@ -23,7 +23,8 @@ class _Command(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, shared in (("Options", False), ("Reader options", True)):
-            chosen = (param for param in self.get_params(ctx) if is_reader_flag(param.name) == shared)
+            flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+            chosen = (param for param in flags if is_reader_flag(param.name) == shared)
             with formatter.section(title):
                 formatter.write_dl(
                     [row for param in chosen if (row := param.get_help_record(ctx))], col_max=22

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from replaybank import checkpoint
+from replaybank.checkpoint import manifest
 from replaybank.cli import records, sources, terminal
 from replaybank.cli.records import Episodes
 from replaybank.cli.terminal import counted, say
-from replaybank.core.leaves import Field
+from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset
+from replaybank.datasets.columns import Field, flatten
 
 _STATISTICS = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
 _MOST_RETURN_ROWS = 8
@@ -30,7 +32,7 @@ def describe(path: str, options: dict[str, Any]) -> tuple[dict[str, Any], Episod
     return {"path": path, **facts, **_episodes(episodes)}, episodes
 
 
-def _field(path: str, field: Any, steps: int) -> dict[str, Any]:
+def _field(path: str, field: Field, steps: int) -> dict[str, Any]:
     return {
         "path": path,
         "dtype": field.dtype.name,
@@ -52,11 +54,13 @@ def _dataset(dataset: Dataset) -> dict[str, Any]:
 
 def _checkpoint(folder: Path) -> dict[str, Any]:
     summary = checkpoint.summary(folder)
-    steps, fields = summary.pop("size"), []
-    for entry in summary.pop("fields"):
-        field = Field(entry["path"], tuple(entry["shape"]), np.dtype(entry["dtype"]))
-        if not field.path.startswith("step.next_obs"):
-            fields.append(_field(field.path, field, steps))
+    steps, layout = summary.pop("size"), manifest.read(folder).buffer.layout
+    del summary["fields"]
+    by_path = {field.path: Field(field.shape, field.dtype) for field in layout.fields} if layout else {}
+    if isinstance(layout, StepLayout):
+        # Named as in a dataset, which is how --omit takes them.
+        by_path = flatten(layout.join(by_path.values())._replace(next_obs=None))
+    fields = [_field(path, field, steps) for path, field in by_path.items()]
     nbytes = sum(field["bytes"] for field in fields)
     facts = {"format": "checkpoint", "steps": steps, "dropped": 0, "bytes": nbytes, "fields": fields}
     return facts | {"checkpoint": summary}

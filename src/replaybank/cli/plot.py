@@ -48,7 +48,7 @@ def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np
     if (values[finite] % 1 == 0).all() and high - low < _BINS and abs(high) < 1e9:
         bins = np.arange(low - 0.5, high + 1)
         course.set_ylim(low - 1.5, high + 1.5)
-        course.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        course.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     else:
         margin = 0 if high - low > 1e-6 * abs(high) else 1e-3 * abs(high)
         bins = np.linspace(low - margin, high + margin, _BINS + 1)
@@ -65,7 +65,7 @@ def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np
     course.set(xlabel="episode", ylabel=label)
     spread.set(xlabel="episodes")
     for axes in (course, spread):
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
         axes.grid(alpha=0.25)
