@@ -23,10 +23,12 @@ demo: setup
 	$(BIN)/python examples/dqn_cartpole.py
 
 examples: setup
-	set -e; for example in examples/*.py; do echo $$example; $(BIN)/python $$example; done
+	set -e; for example in $(filter-out examples/apex%,$(wildcard examples/*.py)); do echo $$example; $(BIN)/python $$example; done
+	scripts/loopback-only $(BIN)/python examples/apex_cartpole.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed
+	scripts/loopback-only $(BIN)/pytest tests/distributed
 
 lint: setup
 	$(BIN)/ruff check .

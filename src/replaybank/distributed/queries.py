@@ -1,0 +1,134 @@
+"""What a read asks for, what a shard answers, and how answers join into one record."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.hindsight import check_goals
+from replaybank.core.ids import batch_shape
+from replaybank.core.leaves import INT32, Field, Shape, conform
+from replaybank.core.options import Hindsight, Prioritized
+from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows
+from replaybank.distributed.blueprint import Blueprint
+from replaybank.host.replay import ReplayBuffer
+
+ID_WIDTH = 3
+"""An id is the shard's own two words and then a tag: `life * shards + shard`, with a new life at each start."""
+
+_IDS = Field("ids", (ID_WIDTH,), INT32)
+
+
+class Query(NamedTuple):
+    """The checked arguments of a read, but for `beta`, which the client applies."""
+
+    length: int | None = None
+    boundaries: str = "pad"
+    gamma: float | None = None
+    n_step: int = 1
+    hindsight: Hindsight | None = None
+
+    def run(self, buffer: Any, verb: str, first: Any) -> Any:
+        """Call `sample` or `get`, or its form for windows, on a host buffer."""
+        if self.length is not None:
+            name = f"{verb}_sequences" if isinstance(buffer, ReplayBuffer) else verb
+            return getattr(buffer, name)(first, self.length, self.boundaries)
+        if self.gamma is None:
+            return getattr(buffer, verb)(first)
+        return getattr(buffer, verb)(first, gamma=self.gamma, n_step=self.n_step, hindsight=self.hindsight)
+
+
+def _beta(plan: Blueprint, beta: float | None) -> float | None:
+    if beta is None and not isinstance(plan.config.sampler, Prioritized):
+        return None
+    return plan.config.beta(beta)
+
+
+def items(plan: Blueprint, *, beta: float | None = None) -> tuple[Query, float | None]:
+    return Query(), _beta(plan, beta)
+
+
+def transitions(
+    plan: Blueprint, *, gamma: float, n_step: int = 1, hindsight: Any = None, beta: float | None = None
+) -> tuple[Query, float | None]:
+    if hindsight is not None:
+        check_goals(hindsight, plan.layout)  # type: ignore[arg-type]
+    query = Query(None, "pad", fraction("gamma", gamma), whole_number("n_step", n_step), hindsight)
+    return query, _beta(plan, beta)
+
+
+def windows(
+    plan: Blueprint, length: int, boundaries: str = "cross", *, beta: float | None = None
+) -> tuple[Query, float | None]:
+    return Query(plan.config.window(length, boundaries), boundaries), _beta(plan, beta)
+
+
+class Rows(NamedTuple):
+    """Rows of a record from one shard. Leaves travel without their structure, which the client knows."""
+
+    leaves: list[np.ndarray]
+    masses: np.ndarray | None
+
+
+def tagged(words: np.ndarray, tags: Any) -> np.ndarray:
+    """Turn a shard's ids into the service's."""
+    ids = np.empty((*words.shape[:-1], ID_WIDTH), INT32)
+    ids[..., :2], ids[..., 2] = words, tags
+    return ids
+
+
+def route(ids: Array, shards: int) -> tuple[np.ndarray, Shape, dict[int, np.ndarray]]:
+    """Check a user's ids. Return a flat copy, their batch shape, and the positions that each shard owns."""
+    ids = np.asarray(ids) if isinstance(ids, list | tuple) else ids
+    shape = batch_shape(ids, ID_WIDTH)
+    flat = conform(_IDS, ids, shape).reshape(-1, ID_WIDTH).copy()
+    foreign = (flat[:, 2] < shards) & (flat[:, :2] != -1).any(axis=1)
+    if foreign.any():
+        raise ValueError(f"ids: expected ids that this service gave out, got {flat[foreign][0].tolist()}.")
+    return flat, shape, seats_of(flat[:, 2] % shards, shards) or {0: np.arange(0)}
+
+
+def seats_of(source: np.ndarray, shards: int) -> dict[int, np.ndarray]:
+    """Map each shard that occurs in `source` to its positions there."""
+    return {shard: seats for shard in range(shards) if len(seats := np.flatnonzero(source == shard))}
+
+
+def structure(plan: Blueprint, query: Query) -> optree.PyTreeSpec:
+    """Return the structure of the record that answers a query."""
+    tree = plan.layout.join([0] * len(plan.layout.fields))
+    record: Any
+    if query.length is not None:
+        record = Windows(tree, *[0] * 6)
+    elif query.gamma is None:
+        record = Batch(tree, 0, 0, 0)
+    else:
+        record = Transitions(tree.obs, tree.action, 0, tree.next_obs, 0, 0, 0, 0, tree.extras, 0, 0, 0)
+    return optree.tree_structure(record, namespace=NAMESPACE)
+
+
+def interleave(parts: Sequence[np.ndarray], seats: Sequence[np.ndarray]) -> np.ndarray:
+    """Put each part's rows in its seats. Always a copy: what Ray delivers is read-only, and pins its store."""
+    if len(parts) == 1:
+        return parts[0].copy()
+    joint = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    for part, where in zip(parts, seats, strict=True):
+        joint[where] = part
+    return joint
+
+
+def join(
+    spec: optree.PyTreeSpec, parts: list[Rows], seats: list[np.ndarray], shape: Shape, beta: float | None
+) -> Any:
+    """Make one record of the shards' rows, with the weights that one buffer would give them."""
+    leaves = [interleave(same, seats) for same in zip(*(part.leaves for part in parts), strict=True)]
+    if len(shape) != 1:
+        leaves = [leaf.reshape(shape + leaf.shape[1:]) for leaf in leaves]
+    record: Any = spec.unflatten(leaves)
+    if beta is not None:
+        masses = interleave([part.masses for part in parts if part.masses is not None], seats)
+        real, weight = masses > 0, np.zeros(len(masses), np.float32)
+        weight[real] = (masses[real].min(initial=np.inf) / masses[real]) ** beta
+        record.weight = weight.reshape(shape)
+    return record

@@ -1,0 +1,381 @@
+"""The replay service, as its users see it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import optree
+
+from replaybank.checkpoint.files import as_folder
+from replaybank.checkpoint.structure import example_of
+from replaybank.core.arguments import real_number, whole_number
+from replaybank.core.config import UNIFORM, Config, Configured
+from replaybank.core.leaves import PRIORITY, conform
+from replaybank.core.options import Boundaries, Sampler
+from replaybank.core.records import NAMESPACE, Array, Step, Tree
+from replaybank.distributed import queries
+from replaybank.distributed.blueprint import Blueprint
+from replaybank.distributed.drawing import Drawer
+from replaybank.distributed.launch import launch, per_shard
+from replaybank.distributed.limiter import Allowance, RateLimiter
+from replaybank.distributed.priorities import Priorities
+from replaybank.distributed.remote import Call, ask_all, results
+from replaybank.distributed.sender import Sender
+from replaybank.host.items import ItemBuffer
+from replaybank.host.replay import ReplayBuffer
+from replaybank.host.samplers import check_priorities, make_generator
+from replaybank.host.sequences import SequenceBuffer
+
+_READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
+    ItemBuffer: queries.items,
+    ReplayBuffer: queries.transitions,
+    SequenceBuffer: queries.windows,
+}
+_SHARED = ("_plan", "_actors", "_limiter", "_prefetch", "_folder", "_number", "_metered")
+_PRIORITIES = PRIORITY._replace(path="priorities")
+
+
+class ReplayService(Configured):
+    """One replay buffer, kept in Ray actors. Pass it to any task or actor: each copy is a client.
+
+    It has the methods of `kind`, with the same arguments. Writes and priority updates return before a shard
+    has them, and `flush` waits for that. Ids are int32 `[..., 3]`.
+
+    Args:
+        kind: `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer`.
+        capacity: How many steps to keep in all. Every env of every writer has an equal part.
+        num_envs: The env axis of one writer's writes, if they have one.
+        example: One item, row or step, which fixes shapes and dtypes.
+        writers: How many clients can write at a time. See `writer`.
+        shards: How many actors hold the data, at most `writers`.
+        limiter: Makes calls wait, where without it `sample` raises `NotEnoughData`.
+        folder: Where shards keep their checkpoints. If it holds some, the service resumes from them.
+        save_every: The seconds between checkpoints in `folder`, or None for none but those asked for.
+        prefetch: The most batches that a client draws ahead, once it repeats a call.
+        timeout: The seconds after which the limiter raises `TimeoutError`, and a silent shard
+            `ConnectionError`.
+        shard_options: Ray's actor options, such as `resources`, for all shards or as a list for each.
+        min_size, sampler, frame_stack, stack_axis, seed: As for `kind`.
+    """
+
+    def __init__(
+        self,
+        kind: type[ItemBuffer | SequenceBuffer | ReplayBuffer],
+        capacity: int,
+        num_envs: int | None = None,
+        *,
+        example: Tree,
+        writers: int = 1,
+        shards: int = 1,
+        limiter: RateLimiter | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        save_every: float | None = 60.0,
+        prefetch: int = 8,
+        timeout: float = 60.0,
+        shard_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        seed: Any = None,
+    ) -> None:
+        if not isinstance(kind, type) or kind not in _READS:
+            raise TypeError(
+                f"kind: expected the class ItemBuffer, SequenceBuffer or ReplayBuffer, got {kind!r}."
+            )
+        if example is None:
+            raise TypeError("example: expected one item, row or step, got None. Writers check against it.")
+        if kind is not ReplayBuffer and (frame_stack, stack_axis) != (1, 0):
+            raise ValueError(f"frame_stack: expected only with ReplayBuffer, got it with {kind.__name__}.")
+        if not isinstance(limiter, RateLimiter | None):
+            raise TypeError(f"limiter: expected a RateLimiter or None, got {limiter!r}.")
+        writers, shards = whole_number("writers", writers), whole_number("shards", shards)
+        if shards > writers:
+            raise ValueError(
+                f"shards: expected at most writers={writers}, as each writes to one, got {shards}."
+            )
+        num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
+        min_size = max(whole_number("min_size", min_size, 0), limiter.min_size if limiter else 0)
+        config = Config(capacity, writers * (num_envs or 1), min_size, sampler, frame_stack, stack_axis)
+        plan = Blueprint(kind, config, num_envs, writers, shards, example)
+
+        self._plan = replace(plan, example=example_of(plan.layout))
+        self._limiter = limiter and replace(limiter, min_size=min_size)
+        self._prefetch = whole_number("prefetch", prefetch, 0)
+        self._folder = None if folder is None else as_folder(folder).resolve()
+        self._number, self._metered = 0 if writers == 1 else None, True
+        seeds = np.random.SeedSequence(int(make_generator(seed)[0])).generate_state(shards + 1)
+        self._actors = launch(
+            self._plan,
+            self._limiter,
+            seeds,
+            self._folder,
+            None if save_every is None else real_number("save_every", save_every, 0.01),
+            per_shard(shard_options, shards),
+            real_number("timeout", timeout, 0.01),
+        )
+        self._connect(int(seeds[-1]))
+        self._owner = True
+
+    def _connect(self, seed: int | None = None) -> None:
+        plan, gate = self._plan, self._actors.gate
+        self._config, self._shards, self._owner = plan.config, self._actors.shards, False
+        self._priorities = Priorities(self._shards)
+        wait_for = self._limiter.min_size if self._limiter else None
+        self._drawer = Drawer(
+            plan, self._shards, self._prefetch, wait_for, Allowance(gate, False), self._priorities, seed
+        )
+        self._sender = None
+        if self._number is not None:
+            shard, allowance = (
+                self._shards[plan.place(self._number)[0]],
+                Allowance(gate if self._metered else None, True),
+            )
+            self._sender = Sender(plan, self._number, shard, allowance, self._priorities)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SHARED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect()
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        shown = (
+            f"num_envs={plan.num_envs}, writers={plan.writers}, shards={plan.shards}, sampler={self.sampler}"
+        )
+        return f"ReplayService({plan.kind.__name__}, {self.capacity}, {shown})"
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of a write's env axis, or None if it has none."""
+        return self._plan.num_envs
+
+    def writer(self, number: int, *, metered: bool = True, timeout: float | None = None) -> Self:
+        """Return a client that writes to the envs of one writer. With `writers=1`, every client does.
+
+        Its first write ends the episodes open there, and shuts out the client that wrote there before.
+
+        Args:
+            number: From 0 to `writers - 1`.
+            metered: If False, its writes never wait for the limiter and earn no samples: for offline data.
+            timeout: In place of the service's.
+        """
+        state = self.__getstate__()
+        state.update(
+            _number=whole_number("number", number, 0, self._plan.writers - 1), _metered=bool(metered)
+        )
+        if timeout is not None:
+            state["_actors"] = self._actors.with_timeout(real_number("timeout", timeout, 0.01))
+        client = object.__new__(type(self))
+        client.__setstate__(state)
+        return client
+
+    def _writing(self) -> Sender:
+        if self._sender is None:
+            raise ValueError(
+                f"This service has {self._plan.writers} writers, and this client is none of them. "
+                "Write through service.writer(number)."
+            )
+        return self._sender
+
+    def _require(self, what: str, *kinds: type) -> None:
+        if self._plan.kind not in kinds:
+            expected = " or ".join(kind.__name__ for kind in kinds)
+            raise TypeError(
+                f"{what}: expected a service of {expected}, got one of {self._plan.kind.__name__}."
+            )
+
+    def _done(self, done: Array) -> tuple[Array, ...]:
+        if done is not False:
+            self._require("done", SequenceBuffer)
+        return (done,) if self._plan.kind is SequenceBuffer else ()
+
+    def add(self, x: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+        """Write one item, row or step (one for each env). If this raises, it was not taken."""
+        self._writing().add(x, mask, priority, *self._done(done))
+
+    def extend(self, xs: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+        """Like `add`, with one more leading axis on every argument."""
+        self._writing().extend(xs, mask, priority, *self._done(done))
+
+    def cut(self, mask: Array = None) -> None:
+        """End the episodes of this writer's envs, or of those in `mask`."""
+        self._require("cut", SequenceBuffer, ReplayBuffer)
+        self._writing().cut(mask)
+
+    def preload(self, source: Any, transform: Callable[[Step], Step] | None = None, **options: Any) -> None:
+        """Spread a dataset over all envs, unmetered, before the writers start. See `ReplayBuffer.from_dataset`."""
+        from replaybank.datasets.feed import Feed
+
+        self._require("preload", ReplayBuffer)
+        plan, envs = self._plan, self._plan.num_envs
+        feed = Feed(source, self.capacity, transform, plan.config.envs, options)
+        if feed.buffer_options:
+            raise TypeError(f"preload: expected options of datasets.read, got {sorted(feed.buffer_options)}.")
+        self.flush()
+        clients = [self.writer(number, metered=False) for number in range(plan.writers)]
+        for write in feed.writes():
+            leaves, structure = optree.tree_flatten(write, namespace=NAMESPACE)
+            for number, client in enumerate(clients):
+                own = number if envs is None else slice(number * envs, (number + 1) * envs)
+                client.extend(*structure.unflatten(leaf[:, own] for leaf in leaves))
+        for client in clients:
+            client.cut()
+            client.flush()
+        if self._sender is not None:
+            self._sender.reopen()
+
+    def flush(self, *, durable: bool = False) -> None:
+        """Wait until the shards have this client's writes and updates, and drop the batches it drew ahead.
+
+        With `durable`, also wait until this writer's shard has them in a checkpoint.
+        """
+        if durable:
+            self._writing()
+            self._checkpoints("durable")
+        if self._sender is not None:
+            self._sender.flush(durable)
+        self._priorities.flush()
+        self._drawer.forget()
+        if self._actors.gate is not None and not self._metered:
+            self._actors.gate.ask("recount")
+
+    def _nudge(self) -> None:
+        if self._sender is not None:
+            self._sender.nudge()
+
+    def __len__(self) -> int:
+        """The number of steps that the shards hold."""
+        self._nudge()
+        return sum(ask_all(self._shards, "size"))
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of memory that the shards' buffers hold."""
+        return sum(ask_all(self._shards, "nbytes"))
+
+    def is_full(self) -> bool:
+        """Whether every env of every writer has used all its slots."""
+        return len(self) == self._config.envs * self._config.slots
+
+    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
+        """Whether the shards hold `min_size` steps, and a step (or such a window) can be drawn."""
+        if length is not None:
+            self._require("length", SequenceBuffer, ReplayBuffer)
+        query, _ = queries.windows(self._plan, 1 if length is None else length, boundaries)
+        self._nudge()
+        size, log_masses = self._drawer.survey(query)
+        return size >= self.min_size and bool(log_masses.max() > -np.inf)
+
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw from all shards as from one buffer. Takes and returns what `kind.sample` does."""
+        query, beta = _READS[self._plan.kind](self._plan, *args, **options)
+        return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
+
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw windows, as `ReplayBuffer.sample_sequences` does."""
+        self._require("sample_sequences", ReplayBuffer)
+        query, beta = queries.windows(self._plan, *args, **options)
+        return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
+
+    def get(self, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for the given ids. The limiter does not count these."""
+        return self._get(ids, *_READS[self._plan.kind](self._plan, *args, **options))
+
+    def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample_sequences`, from the given starts."""
+        self._require("get_sequences", ReplayBuffer)
+        return self._get(ids, *queries.windows(self._plan, *args, **options))
+
+    def _get(self, ids: Array, query: queries.Query, beta: float | None) -> Any:
+        flat, shape, seats = queries.route(ids, len(self._shards))
+        parts = results([Call(self._shards[s], "get", flat[where], query) for s, where in seats.items()])
+        return queries.join(queries.structure(self._plan, query), parts, list(seats.values()), shape, beta)
+
+    def update(self, ids: Array, values: Tree) -> None:
+        """Overwrite stored fields, as the host buffer does, and wait until that is done."""
+        flat, shape, seats = queries.route(ids, len(self._shards))
+        fields, hint = self._plan.layout.fields, "Each value needs the leading axes of the ids."
+        arrays = {
+            number: conform(fields[number], value, shape, hint).reshape(len(flat), *fields[number].shape)
+            for number, value in self._plan.layout.split_update(values).items()
+        }
+        own = {shard: {n: array[where] for n, array in arrays.items()} for shard, where in seats.items()}
+        results([Call(self._shards[s], "update", flat[where], own[s]) for s, where in seats.items()])
+
+    def update_priorities(self, ids: Array, priorities: Array) -> None:
+        """Send each priority to the shard of its id, without waiting. Stale ids are skipped."""
+        self._config.prioritized("update_priorities")
+        flat, shape, seats = queries.route(ids, len(self._shards))
+        values = conform(_PRIORITIES, priorities, shape, "Give one for each id.").reshape(-1)
+        check_priorities("priorities", values)
+        self._priorities.send(flat, values, seats)
+
+    def priorities(self, ids: Array) -> Array:
+        """Return the priorities of `ids` as float32, 0 for a stale one."""
+        self._config.prioritized("priorities")
+        flat, shape, seats = queries.route(ids, len(self._shards))
+        parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in seats.items()])
+        return queries.interleave(parts, list(seats.values())).reshape(shape)
+
+    def ids(self, newest: int | None = None) -> Array:
+        """Flush, and return the ids of `contents()`, or with `newest=k` each env's latest k.
+
+        Those are `[k, env]`: a writer's own envs (no axis without `num_envs`), and otherwise all writers'.
+        """
+        newest = None if newest is None else whole_number("newest", newest, 0)
+        self.flush()
+        if newest is None or self._number is None:
+            return np.concatenate(
+                ask_all(self._shards, "ids", newest, slice(None)), axis=int(newest is not None)
+            )
+        shard, envs = self._plan.place(self._number)
+        return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start).copy()
+
+    def contents(self) -> Tree:
+        """Flush, and copy everything stored: oldest first, env after env, writer after writer."""
+        self.flush()
+        return self._plan.layout.join(
+            map(np.concatenate, zip(*ask_all(self._shards, "contents"), strict=True))
+        )
+
+    def clear(self) -> None:
+        """Flush, and empty every shard."""
+        self.flush()
+        ask_all(self._shards, "clear")
+        if self._actors.gate is not None:
+            self._actors.gate.ask("recount")
+
+    def _checkpoints(self, what: str) -> None:
+        if self._folder is None:
+            raise ValueError(f"{what}: expected a service with folder=, got one that keeps no checkpoints.")
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from."""
+        if path is None:
+            self._checkpoints("save without a path")
+        folder = None if path is None else as_folder(path).resolve()
+        self.flush()
+        ask_all(self._shards, "save", folder)
+
+    def close(self) -> None:
+        """Flush. The object that made the service then saves it, if it has a `folder`, and stops it."""
+        if not self._owner:
+            self.flush()
+            return
+        # If this fails the shards stay up, so that the data can still be saved elsewhere.
+        self.flush()
+        if self._folder is not None:
+            self.save()
+        self._owner = False
+        self._actors.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

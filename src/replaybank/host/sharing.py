@@ -1,0 +1,154 @@
+"""A buffer as one part of a larger one: writes to some of its envs, and what a joint draw needs to know."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from replaybank.core.ids import NULL, from_words
+from replaybank.host import kernels
+from replaybank.host.buffer import Buffer
+from replaybank.host.format import HEAD, SLOTS
+from replaybank.host.kernels.compiler import inlined, kernel
+from replaybank.host.kernels.episodes import behind
+from replaybank.host.kernels.ring import oldest
+from replaybank.host.kernels.tree import FAN, LARGEST, leaf_of
+from replaybank.host.samplers import ByPriority
+from replaybank.host.store import StepStore
+
+_NO_IDS = np.empty(0, np.int64)
+
+
+@inlined
+def _range_sum(sums: ndarray, levels: ndarray, low: int, high: int) -> float:
+    """Add up the leaves from `low` to before `high`, by whole nodes where it can."""
+    total, level = 0.0, 0
+    while low < high:
+        while low < high and low % FAN:
+            total += sums[levels[level] + low]
+            low += 1
+        while low < high and high % FAN:
+            high -= 1
+            total += sums[levels[level] + high]
+        low, high, level = low // FAN, high // FAN, level + 1
+    return total
+
+
+@kernel
+def _log_start_mass(
+    rows: ndarray,
+    cursors: ndarray,
+    sums: ndarray,
+    levels: ndarray,
+    length: int,
+    within: bool,
+    newest: int,
+    rate: float,
+) -> float:
+    """Add up the masses of the starts of full windows: by the tree if there is one, else by age."""
+    # The total is `total * exp(-rate * youngest)`. By itself it could round to 0.
+    total, youngest = 0.0, newest
+    for env in range(len(cursors)):
+        last = cursors[env, HEAD] - 1
+        while last >= oldest(cursors, env):
+            first = last - behind(rows, cursors, env, last) if within else oldest(cursors, env)
+            count, age = last - first + 2 - length, cursors[env, HEAD] - 1 - last
+            last = first - 1
+            if count <= 0:
+                continue
+            if len(sums):
+                slots, low = cursors[env, SLOTS], leaf_of(cursors, env, first)
+                high = min(low + count, (env + 1) * slots)
+                total += _range_sum(sums, levels, low, high)
+                total += _range_sum(sums, levels, env * slots, env * slots + count - (high - low))
+            elif age < newest:
+                count = min(count, newest - age)
+                if age < youngest:
+                    total, youngest = total * math.exp(rate * (age - youngest)), age
+                total += math.exp(rate * (youngest - age)) * -math.expm1(-rate * count) if rate else count
+    return math.log(total) - rate * youngest if total > 0 else -math.inf
+
+
+class Part:
+    """Reaches into a buffer that has its layout. The caller lets one thread in at a time."""
+
+    def __init__(self, buffer: Buffer[Any]) -> None:
+        self._store, self._config = buffer._opened(), buffer._config
+        self._tree = buffer._sampler if isinstance(buffer._sampler, ByPriority) else None
+        self._runs: dict[int, Any] = {}
+
+    @property
+    def heads(self) -> ndarray:
+        """The id that each env's next step will get."""
+        return self._store.cursors[:, HEAD].copy()
+
+    def write(self, envs: slice, data: bytes, count: int) -> None:
+        """Store in a run of envs what a packer for that many envs made."""
+        store, run = self._store, self._run(envs)
+        if not isinstance(store, StepStore):
+            run.write(data, count)
+            return
+        # All envs share these two, and a write may replace them by larger ones.
+        run.spill, run.free = store.spill, store.free
+        try:
+            run.write(data, count)
+        finally:
+            store.spill, store.free = run.spill, run.free
+            del run.spill, run.free
+
+    def prioritize(self, envs: slice, written: ndarray, values: ndarray) -> None:
+        """Set the priorities of the write just made to `envs`, whose mask was `written`."""
+        assert self._tree is not None
+        written = written.reshape(-1, envs.stop - envs.start)
+        ids = self._store.cursors[envs, HEAD] - written.sum(axis=0) + np.cumsum(written, axis=0) - 1
+        self._tree.assign(ids[written], values)
+
+    def cut(self, envs: slice, mask: bytes | None = None) -> None:
+        """End the episodes of a run of envs, or of those in a packed mask over it."""
+        run = self._run(envs)
+        kernels.write.cut(run.rows, run.cursors, mask or b"\1" * len(run.cursors))
+
+    def overwrite(self, ids: ndarray, values: dict[int, Any]) -> None:
+        """Like the buffer's `update`, for values that `Layout.split_update` has numbered."""
+        self._store.overwrite(self._store.check_ids(ids), values)
+
+    def _run(self, envs: slice) -> Any:
+        """Return a store whose envs are views of these. The write kernels index by env number alone."""
+        run = self._runs.get(envs.start)
+        if run is None:
+            store, span = self._store, len(self._store.rows) // self._config.envs
+            run = self._runs[envs.start] = object.__new__(type(store))
+            vars(run).update(vars(store))
+            run.rows, run.cursors = store.rows[envs.start * span : envs.stop * span], store.cursors[envs]
+            if isinstance(store, StepStore):
+                run.last = store.last[envs]
+                del run.spill, run.free
+        return run
+
+    def log_mass(self, length: int = 1, boundaries: str = "pad") -> float:
+        """Return the logarithm of the mass of all allowed starts, on a scale that equal samplers share."""
+        sums, levels = np.empty(0), _NO_IDS
+        if self._tree is not None:
+            self._tree.look_up(_NO_IDS)  # Enters the newest steps in the tree.
+            sums, levels = self._tree._tree[2:4]
+        length = 1 if boundaries == "pad" else length
+        within, store = boundaries == "within" and length > 1, self._store
+        return _log_start_mass(store.rows, store.cursors, sums, levels, length, within, *self._config.recency)
+
+    def masses(self, ids: ndarray, present: ndarray) -> ndarray | None:
+        """Return the masses of a batch's ids, 0 where not `present`. None if there are no priorities."""
+        if self._tree is None:
+            return None
+        return self._tree.look_up(np.where(present, from_words(ids), NULL))[1]
+
+    @property
+    def largest(self) -> float:
+        """The priority that a new step gets."""
+        return 1.0 if self._tree is None else float(self._tree.settings[LARGEST])
+
+    def learn_largest(self, priority: float) -> None:
+        """Take note of a priority that was set in another part."""
+        if self._tree is not None and priority > self.largest:
+            self._tree.look_up(_NO_IDS)  # Steps already written keep the default of their time.
+            self._tree.settings[LARGEST] = priority
