@@ -13,12 +13,12 @@ import h5py
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from support import dataset_files
+from support.dataset_files import save_hdf5
 
 import replaybank as rb
 from replaybank import datasets
 from replaybank.cli import inspect, main, plot
-from support import dataset_files
-from support.dataset_files import save_hdf5
 
 COMMANDS = ["inspect", "audit", "convert", "verify"]
 HOSTILE = "[bold red]x[link=a]:smile:\x1b]0;title\x07\x1b[2J\x9b\r\n\u202e$\\frac$"
@@ -176,7 +176,8 @@ def spoiled(kind):
 def test_command_that_audit_prints_mends_what_it_found(run, kind, count, row, remedy, as_checkpoint):
     path = saved(spoiled(kind), "my data.hdf5")
     if as_checkpoint:
-        assert run("convert", path, path := "my checkpoint").status == 0
+        assert run("convert", path, "my checkpoint").status == 0
+        path = "my checkpoint"
     (finding,) = run("audit", path, "--json").json["findings"]
     assert (finding["kind"], finding["count"], finding["row"]) == (kind, count, row)
     assert remedy in finding["remedy"] and finding["arguments"] == shlex.split(remedy)
@@ -377,14 +378,15 @@ def test_text_from_a_file_is_never_markup_or_terminal_codes(run):
     assert f"obs/{HOSTILE}" in [field["path"] for field in run("inspect", path, "--json").json["fields"]]
 
 
-def test_interrupt_exits_with_130_and_leaves_no_output(run, monkeypatch):
+@pytest.mark.parametrize("to", ["checkpoint", "minari", "d4rl"])
+def test_interrupt_exits_with_130_and_leaves_no_output(run, monkeypatch, to):
     path = saved(walk())
 
     def interrupt(descriptor):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "fsync", interrupt)
-    assert run("convert", path, "out.h5").status == 130
+    assert run("convert", path, "out", "--to", to).status == 130
     assert os.listdir() == [path]
 
 

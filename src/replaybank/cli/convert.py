@@ -1,6 +1,7 @@
 """`convert`: any source into a checkpoint, Minari or D4RL."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +69,8 @@ def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:
         raise ValueError(f"{target}: cannot be made, as {blocker} is a file.")
     if to != "d4rl" and target.is_dir() and not any(target.iterdir()):
         return
-    if to == "checkpoint" and target.is_dir() and os.listdir(target) == [files.LOCK]:
-        return  # All that a failed save leaves.
     refuse_existing(target, overwrite)
-    if to == "checkpoint" and os.path.lexists(target) and not checkpoint.is_checkpoint(target):
+    if to == "checkpoint" and os.path.lexists(target) and not (target.is_dir() and sources.has_saves(target)):
         raise ValueError(f"{target}: is not a checkpoint, so it is not replaced. Choose another path.")
 
 
@@ -90,8 +89,17 @@ def _inherited(folder: Path) -> dict[str, Any]:
 
 
 def _save(buffer: Any, target: Path) -> None:
-    with terminal.progress("Saving") as progress:
-        buffer.save(target, progress=progress)
+    is_new = not target.exists()
+    try:
+        with terminal.progress("Saving") as progress:
+            buffer.save(target, progress=progress)
+    except BaseException:
+        # A failed save takes its data away, but leaves the folder and its lock.
+        with suppress(OSError):
+            if is_new and set(os.listdir(target)) <= {files.LOCK}:
+                (target / files.LOCK).unlink(missing_ok=True)
+                target.rmdir()
+        raise
 
 
 def show(facts: dict[str, Any]) -> None:

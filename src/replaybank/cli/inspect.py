@@ -15,7 +15,13 @@ from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset
 from replaybank.datasets.columns import Field, flatten
 
-_STATISTICS = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
+_STATISTICS: dict[str, Any] = {
+    "mean": np.mean,
+    "std": np.std,
+    "min": np.min,
+    "median": np.median,
+    "max": np.max,
+}
 _MOST_RETURN_ROWS = 8
 
 

@@ -26,9 +26,16 @@ def checkpoint_folder(path: str) -> Path | None:
         )
     if folder.name == files.MANIFEST:
         return folder.parent
-    if folder.is_dir() and (checkpoint.is_checkpoint(folder) or files.own_files(folder)):
-        return folder
-    return None
+    return folder if folder.is_dir() and has_saves(folder) else None
+
+
+def has_saves(folder: Path) -> bool:
+    """Whether a folder holds a checkpoint, or what a killed save left."""
+    return (
+        checkpoint.is_checkpoint(folder)
+        or bool(files.own_files(folder))
+        or os.listdir(folder) == [files.LOCK]
+    )
 
 
 def load(folder: Path, capacity: int | None = None) -> Any:
