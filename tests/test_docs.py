@@ -1,0 +1,81 @@
+"""The code in the README and the manual runs, and what they point to exists."""
+
+import re
+import subprocess
+import sys
+import textwrap
+import tomllib
+import types
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block marked `py` is not run: it shows another library, or is a fragment.
+BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def program(page):
+    """Join a page's blocks. They keep their line numbers, for tracebacks."""
+    text, code = read(page), ""
+    matches = list(BLOCK.finditer(text))
+    assert len(matches) == text.count("```python")
+    for match in matches:
+        code += "\n" * (text.count("\n", 0, match.start(2)) - code.count("\n")) + textwrap.dedent(match[2])
+    return code
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in read(page)], ids=lambda page: page.name
+)
+def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    code = program(page)
+    monkeypatch.chdir(tmp_path)
+    if re.search(r"\bray\b|\bdistributed\b|ReplayService", code):
+        # Ray must not see the machine's network.
+        Path("page.py").write_text(code, encoding="utf-8")
+        command = [ROOT / "scripts/loopback-only", sys.executable, "page.py"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return
+
+    # A real module, so that classes of the page can be found by name.
+    module = types.ModuleType("manual_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(compile(code, page, "exec"), vars(module))
+
+
+# MkDocs checks the links within the manual.
+@pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md"])
+def test_links_lead_to_files(name):
+    links = re.findall(r"\]\((?!\w+:|#)([^)#]+)", read(ROOT / name))
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+def test_readme_links_to_every_page():
+    readme = read(ROOT / "README.md")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_quick_start_gives_the_extras_and_lowest_versions_of_the_package():
+    project = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]
+    rows = dict(re.findall(r"^\| `?(\w+)`? \|.*\|(.*)\|$", read(ROOT / "docs/index.md"), re.MULTILINE))
+    for extra, requirements in ({"None": project["dependencies"]} | project["optional-dependencies"]).items():
+        bounds = [line.replace(">=", " ") for line in requirements if not line.startswith("replaybank")]
+        assert rows[extra].strip() == ", ".join(bounds)
+
+
+def test_reference_has_every_public_name():
+    documented = re.findall(r"^::: (\S+)", read(ROOT / "docs/api.md"), re.MULTILINE)
+    found = {
+        name: getattr(import_module(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in documented
+    }
+    for module in map(import_module, {name.rpartition(".")[0] for name in documented}):
+        assert [name for name in module.__all__ if getattr(module, name) not in found.values()] == []
