@@ -33,7 +33,7 @@ _MOST_PRIORITY = float(np.finfo(np.float32).max)
 
 
 class NotOverwritable(CheckpointError):
-    """The manifest is another program's or a newer release's, so a save must leave it alone."""
+    """The manifest is a newer release's, or no plain file, so a save must leave it alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +158,7 @@ def read(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})" if text else "it is empty") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise NotOverwritable(f"{path} is not the manifest of a replaybank checkpoint.")
+        raise CheckpointError(f"{path} is not the manifest of a replaybank checkpoint.")
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise NotOverwritable(

@@ -29,6 +29,7 @@ class Source(Protocol):
     """A runtime's buffer, which does not change during the save."""
 
     buffer: Description
+    batch_bytes: int  # About how much to ask `steps` for at a time.
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the records of these blocks and their whole observations. Threads call this at once."""
@@ -130,7 +131,7 @@ class _Save:
         return data
 
     def _pieces(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        for batch in self._batches(chosen, files.PIECE_BYTES):
+        for batch in self._batches(chosen, self.source.batch_bytes):
             yield self._encode(batch)
             self.meter.add(int(self.table[batch, COUNT].sum()) * self.width)
 
@@ -145,7 +146,7 @@ class _Save:
         known = {tuple(key): number for number, key in enumerate(index[:, [ENV, START, COUNT]].tolist())}
         found = np.array([known.get(tuple(key), -1) for key in self.table[:, [ENV, START, COUNT]].tolist()])
         chosen = np.flatnonzero(found >= 0)
-        run_all(self._encode, self._batches(chosen, files.PIECE_BYTES), 2)
+        run_all(self._encode, self._batches(chosen, self.source.batch_bytes), 2)
         chosen = chosen[(self.table[chosen, HASH:] == index[found[chosen], HASH:]).all(axis=1)]
         theirs = index[found[chosen]]
         live = np.bincount(

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from replaybank.checkpoint import blocks, reading, writing
+from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.workers import Progress, cores
 from replaybank.core.config import thaw
@@ -71,6 +72,8 @@ def _read_whole(store: Store, choose: Any, ids: np.ndarray) -> np.ndarray:
 
 class _Source:
     """Reads a buffer whose lock is held."""
+
+    batch_bytes = PIECE_BYTES
 
     def __init__(self, buffer: Buffer[Any]) -> None:
         config, store = buffer._config, buffer._store

@@ -45,6 +45,11 @@ def _piece_size(format: Format, nbytes: int, width: int) -> int:
     return max(1, min(format.config.envs * format.config.slots, nbytes // max(width, 8)))
 
 
+def _batch_bytes(buffer: Description) -> int:
+    """Return how much data to handle at a time. Each call of XLA has a cost, so a large buffer takes more."""
+    return min(max(buffer.config.capacity * buffer.records.width // 128, PIECE_BYTES), 4 * PIECE_BYTES)
+
+
 def _pieces(size: int, *arrays: Tree) -> Iterator[tuple[int, Any]]:
     """Cut trees of arrays along their first axis. Yield each piece's length, and the piece padded to `size`."""
     total = len(jax.tree.leaves(arrays)[0])
@@ -127,6 +132,7 @@ class _Source:
             largest_priority=1.0 if kept is None else float(kept.largest),
             ignored_priorities=0 if kept is None else int(kept.ignored),
         )
+        self.batch_bytes = _batch_bytes(self.buffer)
 
     def _gather(
         self, read: Callable[..., list[Array]], width: int, nbytes: int, *places: np.ndarray
@@ -144,7 +150,8 @@ class _Source:
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         records, (envs, ages) = self.buffer.records, _places(self.buffer, table)
-        out = self._gather(_read_records, records.width, PIECE_BYTES * 9 // 16, envs, ages)
+        # A batch ends with a whole block, so most are a little over their size: two pieces.
+        out = self._gather(_read_records, records.width, self.batch_bytes * 9 // 16, envs, ages)
         if not records.depth:
             return out, out[:0, :0]
         steps, is_next = blocks.whole_places(out)
@@ -297,10 +304,10 @@ class _Filler:
         if state.priorities is not None:
             largest, ignored = jnp.array(np.float32(saved.largest_priority)), _int32(saved.ignored_priorities)
             state = replace(state, priorities=replace(state.priorities, largest=largest, ignored=ignored))
-        self._state = state
+        self._state, self._batch_bytes = state, _batch_bytes(saved)
 
     def fill(self, progress: Progress | None) -> State:
-        self._reader.pour(self._sink, progress, 1, 4 * PIECE_BYTES)
+        self._reader.pour(self._sink, progress, 1, self._batch_bytes)
         config, priorities = self._saved.config, None
         if self._saved.prioritized:
             priorities = np.pad(self._reader.priorities(), (0, config.envs * config.slots - self._saved.size))
@@ -337,7 +344,8 @@ class _Filler:
             obs = [self._field(wholes, field, at) for field, at in records.wholes]
             self._write(_write_wholes, PIECE_BYTES // 8, records.whole_width, envs[steps], ends, obs)
         newest = [self._field(rows, field, at) for field, at in records.frames]
-        self._write(_write_records, PIECE_BYTES, records.width, envs, ages, header + row, next_end, newest)
+        arrays = envs, ages, header + row, next_end, newest
+        self._write(_write_records, self._batch_bytes * 9 // 16, records.width, *arrays)
         return True
 
     def _write(self, write: Callable[..., State], nbytes: int, width: int, *arrays: Tree) -> None:
