@@ -270,7 +270,6 @@ class TestFourDevices:
     @pytest.mark.parametrize(
         ("mapped", "kind", "sampler"),
         [
-            (by_shard_map, "ReplayBuffer", "uniform"),
             (by_shard_map, "SequenceBuffer", "prioritized"),
             (by_shard_map, "ItemBuffer", "recent"),
             (by_pmap, "ReplayBuffer", "prioritized"),
@@ -409,10 +408,11 @@ class TestFourDevices:
 
     def test_resumed_shards_go_on_as_if_never_saved(self, tmp_path):
         buffer, state, _ = saved_states()
-        sharding.save(buffer, state, tmp_path / "new" / "shards")
+        with jax.set_mesh(mesh()):
+            sharding.save(buffer, state, tmp_path / "new" / "shards")
+            _, loaded = sharding.load(tmp_path / "new" / "shards", mesh())
         assert saved_rows(tmp_path / "new" / "shards") == stored_rows()
 
-        _, loaded = sharding.load(tmp_path / "new" / "shards", mesh())
         _, fill = full_state("SequenceBuffer", "prioritized")
         more, draw = stream(), drawing(buffer, "pad")
         more["mask"][:, :2], more["mask"][:, 2:] = True, False

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,11 @@ class _Shard(checkpoint._Source):
         return super()._gather(functools.partial(_read_block, read), *arguments)
 
 
+def _no_mesh() -> AbstractContextManager[Any]:
+    """Lift the caller's `jax.set_mesh`, which would forbid working on one device at a time."""
+    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
 def _block(number: int, leaf: Any) -> Array:
     """Return `leaf[number : number + 1]`, without a copy if a device holds just that."""
     for shard in getattr(leaf, "addressable_shards", ()):
@@ -128,8 +134,9 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
     def source(number: int) -> _Shard:
         return _Shard(buffer, jax.tree.map(functools.partial(_block, number), state))
 
-    source(0)  # Another buffer's state is refused before anything is made.
-    shards.save(path, len(state.ring.size), lambda number, folder: writing.save(folder, source(number)))
+    with _no_mesh():
+        source(0)  # Another buffer's state is refused before anything is made.
+        shards.save(path, len(state.ring.size), lambda number, folder: writing.save(folder, source(number)))
 
 
 _stack_in_place = jax.jit(stacked, donate_argnums=0)
@@ -153,7 +160,7 @@ def load(
     if not sharding.is_fully_addressable:
         raise ValueError("mesh: expected this process's devices, got one that spans processes. Use Orbax.")
     buffers, blocks = [], []
-    with shards.opened(path) as saved:
+    with shards.opened(path) as saved, _no_mesh():
         if len(saved) != count:
             raise ValueError(
                 f"mesh: expected {len(saved)} devices along {sharding.spec[0]!r}, one for each shard of {path}, "
