@@ -9,6 +9,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer, toc.follow]
 
+extra_css: [style.css]
+
 nav:
   - Quick start: index.md
   - Moving from another buffer: migration.md

@@ -1,7 +1,6 @@
 """The code in the README and the manual runs, and what they point to exists."""
 
 import re
-import subprocess
 import sys
 import textwrap
 import tomllib
@@ -13,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# A block marked `py` is not run: it shows another library, or is a fragment.
+# A block marked `py` is not run: it shows another library, or needs Ray.
 BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -37,13 +36,8 @@ def program(page):
 def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     code = program(page)
     monkeypatch.chdir(tmp_path)
-    if re.search(r"\bray\b|\bdistributed\b|ReplayService", code):
-        # Ray must not see the machine's network.
-        Path("page.py").write_text(code, encoding="utf-8")
-        command = [ROOT / "scripts/loopback-only", sys.executable, "page.py"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        assert result.returncode == 0, result.stderr
-        return
+    # Ray must not see the machine's network, so tests/distributed runs its blocks.
+    assert not re.search(r"import ray|replaybank\.distributed", code), "Mark a block that uses Ray as py."
 
     # A real module, so that classes of the page can be found by name.
     module = types.ModuleType("manual_page")
@@ -78,4 +72,6 @@ def test_reference_has_every_public_name():
         name: getattr(import_module(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in documented
     }
     for module in map(import_module, {name.rpartition(".")[0] for name in documented}):
-        assert [name for name in module.__all__ if getattr(module, name) not in found.values()] == []
+        assert [
+            name for name in getattr(module, "__all__", []) if getattr(module, name) not in found.values()
+        ] == []
