@@ -81,3 +81,18 @@ def test_training_loop_with_an_exact_pass_over_the_starts_copies_no_rows():
     buffer, rows = rbx.SequenceBuffer(CAPACITY, sampler=PRIORITIZED), np.zeros((3, 32), np.float32)
     needed = fresh_bytes_of_training(buffer, rows[0], (rows, None, {}), {"length": 8, "boundaries": "within"})
     assert needed < CAPACITY * rows[0].nbytes / 4
+
+
+@pytest.mark.parametrize(("buffer", "source", "read"), CASES.values(), ids=CASES)
+def test_updates_that_owe_nothing_to_the_batch_but_its_ids_are_in_place(buffer, source, read):
+    def iteration(state, arguments):
+        key, (x, mask, options) = arguments
+        state = buffer.add(state, x, mask, **options)
+        ready, record = buffer.can_sample(state), buffer.sample(state, key, 8, **read)
+        state = buffer.update(state, record.ids, {"n": np.ones(record.ids.shape[:-1], np.int32)})
+        if buffer.sampler == PRIORITIZED:
+            state = buffer.update_priorities(state, getattr(record, "start", record.ids), np.ones(8))
+        return state, (ready, record)
+
+    arguments = jax.random.split(jax.random.key(0), 3), source.many(["." * (buffer.num_envs or 1)] * 3)
+    assert fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, source.example, arguments) < CAPACITY

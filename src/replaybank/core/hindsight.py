@@ -26,6 +26,7 @@ class Surroundings(Protocol):
     """What a runtime provides about a flat batch of steps."""
 
     xp: Any
+    ids: Array
     behind: Array
     """How many stored steps of its episode come before each step. 0 if the step is gone."""
     ahead: Array
@@ -99,7 +100,7 @@ def _recompute(
     around: Surroundings,
 ) -> Array:
     """Call a user's function on a flat batch, and return its result in the shape and dtype of `stored`."""
-    result = around.convert(f"{name}(...)", function(*arguments))
+    result = around.convert(f"{name}(...)", function(*(_map(_copy, tree) for tree in arguments)))
     field = Field(f"{name}(...)", stored.shape[axes:], stored.dtype, "column")
     check_shape(
         field, result.shape, result.dtype, (math.prod(stored.shape[:axes]),), "It is called on a batch."
@@ -108,7 +109,7 @@ def _recompute(
 
 
 def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -> Transitions:
-    """Read transitions with new goals. The caller sets `ids`, and `weight` if the sampler has weights."""
+    """Read transitions with new goals. The caller sets `weight` if the sampler has weights."""
     xp = around.xp
     step, done, mask = around.read(_whole, None)
     chosen = around.chance(options.ratio) & mask
@@ -143,7 +144,12 @@ def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -
         next_obs = around.read(_end, xp.maximum(total.steps - 1, 0))
     # Both dicts were made by the reads above.
     step.obs[DESIRED], next_obs[DESIRED] = goal, _choose(xp, chosen, goal, next_obs[DESIRED])
-    return total.transitions(step, next_obs, mask, mask.astype(xp.float32))
+    return total.transitions(step, next_obs, around.ids, mask)
+
+
+def _copy(leaf: Array) -> Array:
+    """For a user's function, which may work in place."""
+    return leaf.copy()
 
 
 def _flat(leaf: Array) -> Array:

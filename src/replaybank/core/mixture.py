@@ -77,15 +77,22 @@ def seating(shares: tuple[float, ...], count: int) -> Seating:
 
 def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:
     """Make one record of the members' records. `combine` gets one leaf of each and returns the joint leaf."""
-    # By leaves, because one member may hold a list where another holds a tuple.
     flat = [optree.tree_flatten(part, namespace=NAMESPACE) for part in parts]
-    record: Any = flat[0][1].unflatten(map(combine, *(leaves for leaves, _ in flat)))
+    structure = flat[0][1]
+    leaves = [own if other == structure else _in_order(own, other, structure) for own, other in flat]
+    record: Any = structure.unflatten(map(combine, *leaves))
     values = {field.name: getattr(record, field.name) for field in fields(record)}
     for name in values.keys() & {"ids", "start"}:
         ids = values[name]
         member = xp.broadcast_to(against(source, ids), (*ids.shape[:-1], 1))
         values[name] = xp.concatenate([ids, member], axis=-1)
     return _MIXED[type(record)](**values, source=source)
+
+
+def _in_order(leaves: list[Any], own: optree.PyTreeSpec, wanted: optree.PyTreeSpec) -> list[Any]:
+    """One member may hold a list where another holds a tuple, or an OrderedDict for a dict."""
+    by_path = dict(zip(own.paths(), leaves, strict=True))
+    return [by_path[path] for path in wanted.paths()]
 
 
 def own_ids(xp: Any, ids: Array, member: int) -> Array:
@@ -112,7 +119,9 @@ def check_layouts(layouts: Mapping[int, Layout]) -> None:
         return "no more fields" if field is None else f"{field.path} as {spell(field.dtype, field.shape)}"
 
     for (one, left), (other, right) in itertools.pairwise(layouts.items()):
-        for expected, came in itertools.zip_longest(left.fields, right.fields):
+        for expected, came in itertools.zip_longest(
+            *(sorted(x.fields, key=lambda f: f.path) for x in (left, right))
+        ):
             if expected != came:
                 raise ValueError(
                     f"buffers[{other}]: expected the layout of buffers[{one}], with {show(expected)}, got "

@@ -30,7 +30,7 @@ class Prioritized:
     Attributes:
         alpha: 0 draws uniformly, 1 in proportion to the priority.
         beta: A row's weight is `mass ** -beta` over its largest value in the batch.
-        eps: Keeps a step of priority 0 in play. With `eps=0` such a step is never drawn.
+        eps: Keeps a step of priority 0 in play. With `eps=0` and `alpha` above 0 it is never drawn.
     """
 
     alpha: float = 0.6
@@ -111,3 +111,7 @@ class Hindsight:
             if self.strategy != "geometric":
                 raise ValueError(f"decay: expected only with strategy 'geometric', got {self.strategy!r}.")
             settle(self, decay=fraction("decay", self.decay))
+
+    def __hash__(self) -> int:
+        # JAX compiles once for each value, and the functions may be objects that have no hash.
+        return hash((self.strategy, self.ratio, self.with_extras, self.decay))

@@ -66,6 +66,10 @@ class Record:
         if _unknown_to_jax and "jax" in sys.modules:
             register_with_jax()
 
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        """Unpickle through the constructor, and so through `__post_init__`."""
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
 
 def pytree(cls: type[Any]) -> Any:
     """Make a `Record` dataclass a pytree for optree now, and for JAX once that is loaded."""

@@ -14,9 +14,10 @@ class Return(NamedTuple):
     discount: Array
     steps: Array
 
-    def transitions(self, step: Step, next_obs: Tree, mask: Array, weight: Array = None) -> Transitions:
-        """Join the sum with its first step and its last observation. The caller sets `ids`."""
+    def transitions(self, step: Step, next_obs: Tree, ids: Array, mask: Array) -> Transitions:
+        """Join the sum with its first step and its last observation."""
         reward, terminated, done, discount, steps = self
+        weight = mask.astype("float32")
         return Transitions(
             step.obs,
             step.action,
@@ -27,7 +28,7 @@ class Return(NamedTuple):
             discount,
             steps,
             step.extras,
-            None,
+            ids,
             weight,
             mask,
         )

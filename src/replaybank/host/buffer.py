@@ -196,10 +196,20 @@ class Buffer(Configured, Generic[AnyStore]):
             ids = (store.cursors[:, fmt.HEAD] + np.cumsum(by_env, axis=0) - 1)[by_env]
         if store is not self._store:
             self._adopt(store)
-        for data, count in pieces:
-            store.write(data, count)
-        if priority is not None:
-            self._by_priority("priority").assign(ids, values)
+        before = store.cursors[:, fmt.HEAD].copy()
+        try:
+            for data, count in pieces:
+                store.write(data, count)
+        except (MemoryError, OSError, ValueError) as error:
+            stored = (store.cursors[:, fmt.HEAD] - before).sum()
+            error.add_note(
+                f"The room for first observations could not grow. The first {stored} steps were stored."
+            )
+            raise
+        finally:
+            if priority is not None:
+                reached = ids < store.cursors[np.nonzero(by_env)[1], fmt.HEAD]
+                self._by_priority("priority").assign(ids[reached], values[reached])
 
     def _cut(self, mask: Any) -> None:
         with self._lock:

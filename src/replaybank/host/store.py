@@ -11,6 +11,7 @@ from replaybank.core.config import Config
 from replaybank.core.ids import NULL, env_shift, first_ids, from_words, stored_ids, to_words
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, conform
+from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
 from replaybank.core.steps import TERMINATED, TRUNCATED, StepLayout
 from replaybank.host import format as fmt
@@ -177,7 +178,7 @@ class StepStore(Store):
         self.free = np.zeros(1, np.int32)
         if storage.on_disk:
             # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
-            self.grow_spill(config.envs * (config.slots // (16 * layout.depth) + 2) + 2)
+            self.grow_spill(config.envs * (config.slots // (16 * layout.depth) + 4))
 
     def write(self, data: bytes, count: int) -> None:
         self.check_writable()
@@ -197,13 +198,15 @@ class StepStore(Store):
             )
             if done == count:
                 return
-            self.grow_spill(len(self.spill) + len(self.spill) // 4 + self.config.envs + 4)
+            self.grow_spill(len(self.spill) + len(self.spill) // 4 + 2 * self.config.envs + 2)
 
     def grow_spill(self, entries: int) -> None:
         """Give `spill` more entries: this many in all, unless it could never use them."""
         config, old = self.config, len(self.spill)
         # Each step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
-        new = max(old + 2, min(entries, config.envs * config.slots * min(self.layout.depth, 2) + 2))
+        new = max(old + 2, min(entries, config.envs * (config.slots + 1) * min(self.layout.depth, 2)))
+        if not self.storage.on_disk:
+            require_memory(self.nbytes + new * self.spill.shape[1])
         spill = self.storage.grown("spill", self.spill, new)
         self.spill, self.free = spill, _free_list(new, old, self.free[1 : 1 + self.free[0]])
 

@@ -56,6 +56,7 @@ class _Surroundings:
 
     def __init__(self, store: StepStore, generator: np.ndarray, ids: np.ndarray) -> None:
         self._store, self._generator, self._ids = store, generator, ids
+        self.ids = to_words(ids)
         counts = np.empty((4, len(ids)), np.int64)
         kernels.episodes.extents(store.rows, store.cursors, ids, counts)
         self.behind, self.ahead = counts[0], counts[1]
@@ -84,5 +85,4 @@ def read_relabelled(
     batch = relabel(options, around, gamma, n_step)
     if ids.ndim != 1:
         batch = optree.tree_map(lambda x: x.reshape(ids.shape + x.shape[1:]), batch, namespace=NAMESPACE)  # type: ignore
-    batch.ids = to_words(ids)
     return batch

@@ -1,6 +1,5 @@
 """Advantages and value targets of JAX trajectories."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from replaybank.core.advantages import ceiling, checked_series
 from replaybank.core.arguments import fraction
 from replaybank.core.records import Array
+from replaybank.jax.compiler import compiled
 from replaybank.jax.inputs import canonical, conform, is_traced
 
 
@@ -87,14 +87,18 @@ def _vtrace_row(
     return total, jnp.minimum(ratio, clip_pg_rho) * (error + ahead)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@compiled(0, inline=True)
 def _backward(rule: Callable[..., Any], constants: Any, arrays: list[Array]) -> tuple[Array, Array]:
     """Scan from the last row to the first, and return the advantages and the value targets.
 
     `rule` turns a row's one-step error and the discounted trace ahead of it into the row's own trace and,
     where that is not the same thing, its advantage.
     """
-    value, mask = arrays[1], arrays[-1]
+    mask = arrays[-1]
+    if mask is not None:
+        # Rubbish in a masked row would not reach the results, but it would reach their gradients.
+        arrays = [jnp.where(mask, array, 0) for array in arrays[:-3]] + arrays[-3:]
+    value = arrays[1]
     gamma, trace_lambda, *clips = (jnp.asarray(constant, value.dtype) for constant in constants)
 
     def step(later: Array, row: list[Array]) -> tuple[Array, Any]:

@@ -4,7 +4,6 @@ A public method checks its arguments and then calls one of the jitted functions 
 are inlined. Outside it they are compiled once, and a write takes over the memory of the state it is given.
 """
 
-import functools
 import os
 from collections.abc import Callable
 from dataclasses import FrozenInstanceError, replace
@@ -21,23 +20,22 @@ from replaybank.core.leaves import MASK, PRIORITY
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Prioritized, settle
 from replaybank.core.records import Array, Tree, Windows
-from replaybank.jax import inputs, samplers, store, windows
+from replaybank.jax import inputs, samplers, store, tree, windows
+from replaybank.jax.compiler import compiled, in_place
 from replaybank.jax.format import Format, State
 from replaybank.jax.stream import Stream
 
 _PRIORITIES = PRIORITY._replace(path="priorities")
-
-_in_place = functools.partial(jax.jit, donate_argnums=0)
 
 
 def _empty(format: Format) -> State:
     return replace(store.empty(format), priorities=samplers.no_priorities(format.config))
 
 
-_allocate = jax.jit(_empty, static_argnums=0)
+_allocate = compiled(0)(_empty)
 
 
-@_in_place
+@in_place
 def _write(state: State, arrays: list[Array], mask: Array, priority: Array) -> State:
     format = state.format
     shape = arrays[0].shape[: arrays[0].ndim - len(format.inputs[0].shape)]
@@ -53,58 +51,61 @@ def _write(state: State, arrays: list[Array], mask: Array, priority: Array) -> S
     return samplers.after_write(state, stream.mask, stream.age, priority, store.most_lapped(format, lead[0]))
 
 
-@_in_place
+@in_place
 def _cut(state: State, mask: Array) -> State:
     return store.cut(state, mask.reshape(-1))
 
 
-@_in_place
+@in_place
 def _clear(state: State) -> State:
     return samplers.cleared(store.cleared(state))
 
 
-@_in_place
+@in_place
 def _update(state: State, ids: Array, values: dict[int, Array]) -> State:
     return store.overwrite(state, state.ring.locate(ids), values)
 
 
-@_in_place
+@in_place
 def _update_priorities(state: State, ids: Array, priorities: Array) -> State:
     return samplers.update(state, state.ring.locate(ids), ids[..., 1] != NULL, priorities)
 
 
-@jax.jit
+@compiled()
 def _priorities(state: State, ids: Array) -> Array:
     return samplers.priorities(state, state.ring.locate(ids))
 
 
-@jax.jit
+@compiled()
 def _read(state: State, ids: Array) -> Tree:
     return store.read(state, state.ring.locate(ids))[0]
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(1)
 def _newest_ids(state: State, count: int) -> Array:
     ids = state.ring.ids(state.ring.at_ages(jnp.arange(count - 1, -1, -1, dtype=jnp.int32)[:, None]))
     return ids.reshape(count, *state.format.config.env_axis, 2)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled(1, 2)
 def _can_sample(state: State, length: int, boundaries: str) -> Array:
     config, sizes = state.format.config, state.ring.size
-    enough = sizes.sum() >= config.min_size
+    # A buffer that is full for want of spare room may never reach `min_size`.
+    enough = (sizes.sum() >= config.min_size) | store.is_full(state)
+    if state.priorities is not None and (length == 1 or boundaries == "pad"):
+        return enough & (tree.total(state.priorities.levels) > 0)
     if state.priorities is None and (boundaries != "within" or length == 1):
         return enough & (sizes.max() >= (1 if boundaries == "pad" else length))
     return enough & windows.draw_starts(state, jax.random.key(0), 1, length, boundaries).ok[0]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@compiled(2, 3, 4)
 def _sample_windows(state: State, key: Array, count: int, length: int, boundaries: str, beta: Any) -> Windows:
     start = windows.draw_starts(state, key, count, length, boundaries)
     return windows.read_windows(state, start, state.ring.ids(start), length, boundaries, beta)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled(2, 3)
 def _get_windows(state: State, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
     start = windows.allowed(state, state.ring.locate(ids), length, boundaries)
     return windows.read_windows(state, start, ids, length, boundaries, beta)
@@ -152,13 +153,18 @@ class Buffer(Configured):
             raise TypeError(
                 f"state: expected the result of init or of a write, got a {type(state).__name__}."
             )
-        format = state.format
+        format, size = state.format, state.ring.size
         if (format.config is not self._config and format.config != self._config) or not self._owns(format):
             raise ValueError(f"state: expected one made by {self!r}, got one of another buffer: {format}.")
-        if state.ring.size.shape != (self._config.envs,):
+        if size.shape != (self._config.envs,):
             raise ValueError(
-                f"state: expected the state of one buffer, got leaves with extra axes {state.ring.size.shape[:-1]}. "
+                f"state: expected the state of one buffer, got leaves with extra axes {size.shape[:-1]}. "
                 "Call the method under vmap or shard_map."
+            )
+        if isinstance(size, jax.Array) and not inputs.is_traced(size) and size.is_deleted():
+            raise ValueError(
+                "state: expected the state that the last write returned, got one that a write has used up. "
+                "Write `state = buffer.add(state, ...)`, and copy a state that you want to keep."
             )
         return format
 
@@ -170,8 +176,7 @@ class Buffer(Configured):
     def is_full(self, state: State) -> Array:
         """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
         self._check(state)
-        full = state.ring.size == self._config.slots
-        return (full if state.frames is None else full | state.frames.lapped).all()
+        return store.is_full(state)
 
     def nbytes(self, state: State) -> int:
         """The bytes of memory that the state holds."""
@@ -260,10 +265,10 @@ class Buffer(Configured):
         return jnp.copy(state.priorities.ignored)
 
     def _write(
-        self, state: State, tree: Tree, mask: Any, priority: Any, extending: bool, *more: Any
+        self, state: State, given: Tree, mask: Any, priority: Any, extending: bool, *more: Any
     ) -> State:
         format = self._check(state)
-        given = [*format.layout.split(tree), *more]
+        given = [*format.layout.split(given), *more]
         return _write(
             state, *inputs.check_write(self._config, format.inputs, given, mask, priority, extending)
         )

@@ -27,6 +27,7 @@ from replaybank.core.steps import ENDS, StepLayout
 from replaybank.jax import frames as framing
 from replaybank.jax import inputs, samplers, store, tree
 from replaybank.jax.buffer import Buffer
+from replaybank.jax.compiler import compiled
 from replaybank.jax.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, Frames, State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.packing import put
@@ -37,7 +38,7 @@ from replaybank.jax.sequences import SequenceBuffer
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
 _SINCE = Field("since", (), INT32)
 
-_in_place = functools.partial(jax.jit, donate_argnums=0)
+_in_place = compiled(donate_argnums=0)
 
 
 def _piece_size(format: Format, nbytes: int, width: int) -> int:
@@ -79,7 +80,7 @@ def _frames_first(format: Format, obs: list[Array]) -> list[Array]:
     return [leaf.reshape(len(leaf), *stack).swapaxes(1, 2) for leaf, stack in zip(obs, stacks, strict=True)]
 
 
-@jax.jit
+@compiled()
 def _read_records(state: State, env: Array, age: Array) -> list[Array]:
     """Read a record's arrays, in its order."""
     format, place = state.format, _place(env, age)
@@ -99,7 +100,7 @@ def _read_records(state: State, env: Array, age: Array) -> list[Array]:
     return [row[SINCE], flags.astype(jnp.uint8), *payload, *newest]
 
 
-@jax.jit
+@compiled()
 def _read_wholes(state: State, env: Array, age: Array, is_next: Array) -> list[Array]:
     place = _place(env, age)
     pointer = store.read_field(state, OBS_FRAME, place)
@@ -108,7 +109,7 @@ def _read_wholes(state: State, env: Array, age: Array, is_next: Array) -> list[A
     return _frames_first(state.format, framing.read(state, place, pointer))
 
 
-@jax.jit
+@compiled()
 def _read_priorities(state: State, env: Array, age: Array) -> list[Array]:
     return [samplers.priorities(state, _place(env, age))]
 

@@ -45,7 +45,12 @@ class Format:
         elif episodic:
             self.inputs += (DONE,)
         self.columns = {number: header + i for i, number in enumerate(payload)}
-        self.rows = Packing([Field("", (), INT32)] * header + [layout.fields[number] for number in payload])
+        # What `update` can change has tables of its own, which few reads touch: see `store.read_named`.
+        changing = layout.at.extras if isinstance(layout, StepLayout) else payload
+        self.rows = Packing(
+            [Field("", (), INT32)] * header + [layout.fields[number] for number in payload],
+            groups=[False] * header + [number in changing for number in payload],
+        )
 
     def _plan_frames(self, layout: StepLayout) -> None:
         slots, depth = self.config.slots, layout.depth

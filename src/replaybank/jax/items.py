@@ -1,9 +1,6 @@
 """Independent items."""
 
-import functools
 from typing import Any
-
-import jax
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
@@ -12,22 +9,24 @@ from replaybank.core.options import Sampler
 from replaybank.core.records import Array, Batch, Tree
 from replaybank.jax import inputs, samplers, store
 from replaybank.jax.buffer import Buffer
+from replaybank.jax.compiler import compiled
 from replaybank.jax.format import Format, State, format_of
 from replaybank.jax.ring import Place
 
 
 def _read(state: State, place: Place, ids: Array, beta: Any) -> Batch:
+    data, _, _, ids = store.read_named(state, place, ids)
     ids, weight = samplers.weigh(state, place, ids, beta)
-    return Batch(store.read(state, place)[0], ids, weight, place.ok)
+    return Batch(data, ids, weight, place.ok)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled(2)
 def _sample(state: State, key: Array, count: int, beta: Any) -> Batch:
     place = samplers.draw(state, key, (count,))
     return _read(state, place, state.ring.ids(place), beta)
 
 
-@jax.jit
+@compiled()
 def _get(state: State, ids: Array, beta: Any) -> Batch:
     return _read(state, state.ring.locate(ids), ids, beta)
 

@@ -1,6 +1,5 @@
 """One shuffled pass over JAX trajectories."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import MASK, Field, Shape, describe
 from replaybank.core.minibatches import HINT, checked_source
 from replaybank.core.records import Array, Batch, Tree
+from replaybank.jax.compiler import compiled
 from replaybank.jax.inputs import canonical, check_key, conform
 
 
@@ -35,7 +35,7 @@ def minibatches(
     return Batch(source.structure.unflatten(leaves), ids, weight, kept)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@compiled(0, 1, 2, inline=True)
 def _deal(
     whole: Shape, shuffled: Shape, batch_size: int, key: Array, arrays: list[Array], real: Array
 ) -> tuple[list[Array], Array, Array, Array]:

@@ -14,6 +14,7 @@ from replaybank.core.ids import NULL
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
 from replaybank.core.records import Array, Tree
 from replaybank.jax import inputs
+from replaybank.jax.compiler import compiled
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.replay import ReplayBuffer
@@ -21,10 +22,10 @@ from replaybank.jax.sequences import SequenceBuffer
 
 States = tuple[State, ...]
 
-_own_ids = jax.jit(functools.partial(own_ids, jnp))
+_own_ids = compiled()(functools.partial(own_ids, jnp))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled(1, 2)
 def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
     source, rows = seating(shares, count)
     order = np.argsort(np.concatenate(list(rows.values()))).astype(np.int32)
@@ -43,7 +44,7 @@ def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
     return record
 
 
-@jax.jit
+@compiled()
 def _select(parts: dict[int, Any], ids: Array) -> Any:
     return select(jnp, parts, ids[..., 2])
 

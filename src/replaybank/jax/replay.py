@@ -1,6 +1,5 @@
 """Environment steps."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
@@ -14,6 +13,7 @@ from replaybank.core.records import Array, Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.jax import inputs, samplers
 from replaybank.jax.buffer import Buffer
+from replaybank.jax.compiler import compiled
 from replaybank.jax.format import Format, State, format_of
 from replaybank.jax.fusion import once
 from replaybank.jax.ring import Place
@@ -31,14 +31,14 @@ def _read(
     beta: Any,
 ) -> Transitions:
     if hindsight is None:
-        batch = read_transitions(state, place, gamma, n_step)
+        batch = read_transitions(state, place, ids, gamma, n_step)
     else:
-        batch = read_relabelled(state, key, place, gamma, n_step, hindsight)
-    batch.ids, batch.weight = samplers.weigh(state, place, ids, beta)
+        batch = read_relabelled(state, key, place, ids, gamma, n_step, hindsight)
+    batch.ids, batch.weight = samplers.weigh(state, place, batch.ids, beta)
     return batch
 
 
-@functools.partial(jax.jit, static_argnums=(2, 4, 5))
+@compiled(2, 4, 5)
 def _sample(
     state: State, key: Array, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:
@@ -47,7 +47,7 @@ def _sample(
     return _read(state, for_goals, place, state.ring.ids(place), gamma, n_step, hindsight, beta)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@compiled(4, 5)
 def _get(
     state: State, key: Array, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:

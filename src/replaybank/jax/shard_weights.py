@@ -5,7 +5,6 @@ chance m / (S M_s), where one buffer would draw it with m / M. Its weight is the
 the weight that one buffer would give it.
 """
 
-import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +17,7 @@ from replaybank.core.options import Boundaries, Prioritized
 from replaybank.core.records import Array, Windows
 from replaybank.jax import inputs, samplers, tree, windows
 from replaybank.jax.buffer import Buffer
+from replaybank.jax.compiler import compiled
 from replaybank.jax.format import State
 from replaybank.jax.mixture import Mixture
 
@@ -93,7 +93,7 @@ def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> tuple[in
     return int(length), boundaries if length > 1 else "pad"
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@compiled(3, 4, 5)
 def _weights(state: State, ids: Array, beta: Any, length: int, boundaries: str, axis: Axis) -> Array:
     """Weigh the drawn `ids`, 0 for a null one. All is in logarithms, as masses span more than float32 holds."""
     place = state.ring.locate(ids)

@@ -12,6 +12,7 @@ from replaybank.core.records import Array, Tree
 from replaybank.core.steps import CUT, TERMINATED, TRUNCATED, StepLayout
 from replaybank.jax import frames as framing
 from replaybank.jax.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, State
+from replaybank.jax.fusion import after, once
 from replaybank.jax.packing import put, take
 from replaybank.jax.ring import Place, Ring, advance
 from replaybank.jax.stream import Stream
@@ -36,6 +37,11 @@ def cleared(state: State) -> State:
     return replace(
         state, ring=replace(state.ring, size=state.ring.size * 0), next_since=next_since, frames=frames
     )
+
+
+def is_full(state: State) -> Array:
+    full = state.ring.size == state.ring.slots
+    return (full if state.frames is None else full | state.frames.lapped).all()
 
 
 def write(state: State, arrays: list[Array], stream: Stream) -> State:
@@ -162,8 +168,22 @@ def read_next_obs(state: State, place: Place, row: list[Array]) -> list[Array]:
 
 def read(state: State, place: Place) -> tuple[Tree, Any, Any]:
     """Return the data at places as it was added, with `first` and `done` if the store has episodes."""
+    return _assemble(state, place, read_row(state, place))
+
+
+def read_named(state: State, place: Place, ids: Array) -> tuple[Tree, Any, Any, Array]:
+    """Like `read`, and return the places' `ids` such that an `update` of them comes later, and so is in place."""
+    index, rows = state.ring.index(place), []
+    for table, changing in zip(state.rows, state.format.rows.groups, strict=True):
+        rows.append(take(table, index, place.ok))
+        if changing:
+            rows[-1] = once(rows[-1])
+            ids = after(ids, rows[-1])
+    return *_assemble(state, place, state.format.rows.unpack(rows)), ids
+
+
+def _assemble(state: State, place: Place, row: list[Array]) -> tuple[Tree, Any, Any]:
     format, layout = state.format, state.format.layout
-    row = read_row(state, place)
     leaves = {number: row[column] for number, column in format.columns.items()}
     if isinstance(layout, StepLayout):
         leaves.update(zip(layout.at.obs, framing.read(state, place, row[OBS_FRAME]), strict=True))

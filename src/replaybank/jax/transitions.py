@@ -19,16 +19,16 @@ from replaybank.jax.windows import behind, same_episode
 # These functions read whole steps and use parts of them. XLA drops the reads that nothing uses.
 
 
-def read_transitions(state: State, place: Place, gamma: Any, n_step: int) -> Transitions:
-    """Read the transitions of flat places. The caller sets `ids` and `weight`."""
-    step, _, done = store.read(state, place)
+def read_transitions(state: State, place: Place, ids: Array, gamma: Any, n_step: int) -> Transitions:
+    """Read the transitions of flat places. The caller sets `weight` if the sampler has weights."""
+    step, _, done, ids = store.read_named(state, place, ids)
     if n_step == 1:
         total = one_step_return(jnp, step.reward, step.terminated, done, place.ok, gamma)
-        return total.transitions(step, step.next_obs, place.ok)
+        return total.transitions(step, step.next_obs, ids, place.ok)
     later = place.later(jnp.arange(n_step, dtype=jnp.int32)[None])
     steps, _, done = store.read(state, later)
     total = n_step_return(jnp, steps.reward, steps.terminated, done, later.ok, gamma)
-    return total.transitions(step, store.read(state, place.later(total.steps - 1))[0].next_obs, place.ok)
+    return total.transitions(step, store.read(state, place.later(total.steps - 1))[0].next_obs, ids, place.ok)
 
 
 def _ahead(state: State, place: Place) -> Array:
@@ -50,14 +50,18 @@ class _Surroundings:
 
     xp: Any = jnp
 
-    def __init__(self, state: State, key: Array, place: Place) -> None:
-        self._state, self._place = state, place
+    def __init__(self, state: State, key: Array, place: Place, ids: Array) -> None:
+        self._state, self._place, self.ids = state, place, ids
         self._words = random.words(key, 3, place.ok.shape)
         self.behind, self.ahead = jnp.where(place.ok, behind(state, place), 0), _ahead(state, place)
 
     def read(self, pick: Pick, offsets: Array | None) -> Tree:
-        place = self._place if offsets is None else self._place.later(offsets)
-        step, _, done = store.read(self._state, place)
+        if offsets is None:
+            place = self._place
+            step, _, done, self.ids = store.read_named(self._state, place, self.ids)
+        else:
+            place = self._place.later(offsets)
+            step, _, done = store.read(self._state, place)
         return pick(step, done, place.ok)
 
     def convert(self, path: str, value: Any) -> Array:
@@ -73,7 +77,7 @@ class _Surroundings:
 
 
 def read_relabelled(
-    state: State, key: Array, place: Place, gamma: Any, n_step: int, options: Hindsight
+    state: State, key: Array, place: Place, ids: Array, gamma: Any, n_step: int, options: Hindsight
 ) -> Transitions:
     """Like `read_transitions`, with new goals."""
-    return relabel(options, _Surroundings(state, key, place), gamma, n_step)
+    return relabel(options, _Surroundings(state, key, place, ids), gamma, n_step)

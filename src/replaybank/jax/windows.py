@@ -13,10 +13,6 @@ from replaybank.jax.format import SINCE, State
 from replaybank.jax.fusion import once
 from replaybank.jax.ring import Place, pick
 
-# Each start gets TRIES candidates a round. After ROUNDS rounds one exact pass over the buffer takes over.
-TRIES = 4
-ROUNDS = 64
-
 
 def behind(state: State, place: Place) -> Array:
     """Count the stored steps of a step's episode that come before it."""
@@ -38,44 +34,53 @@ def allowed(state: State, start: Place, length: int, boundaries: str) -> Place:
     return start if boundaries == "pad" else start.only(start.age >= length - 1)
 
 
-def _prefer(one: Place, other: Place) -> Place:
-    return Place(*(jnp.where(one.ok, mine, theirs) for mine, theirs in zip(one, other, strict=True)))
+def _fill(found: Place, candidates: Place) -> Place:
+    """Put the candidates that are `ok` after the starts found so far, for as long as there is room."""
+    count, have = len(found.ok), found.ok.sum(dtype=jnp.int32)
+    upto = have + jnp.cumsum(candidates.ok, dtype=jnp.int32)
+    row = jnp.where(candidates.ok, upto - 1, count)
+    env, age = (old.at[row].set(new, mode="drop") for old, new in zip(found[:2], candidates[:2], strict=True))
+    return Place(env, age, jnp.arange(count) < upto[-1])
 
 
 def draw_starts(state: State, key: Array, count: int, length: int, boundaries: str) -> Place:
-    """Draw allowed starts, each with exactly its share: by rejection, and if need be from all of them."""
-    reserve = 0 if boundaries == "pad" else length - 1
+    """Draw allowed starts, each with exactly its share.
+
+    Rejection is exact, and so is a draw from all allowed starts. That pass over the buffer takes over once
+    rejection has cost about as much.
+    """
+    reserve, ring = 0 if boundaries == "pad" else length - 1, state.ring
     if reserve == 0 or (state.priorities is None and boundaries != "within"):
         return samplers.draw(state, key, (count,), reserve)
+    tries, slots = max(4 * count, 1024), ring.envs * ring.slots
+    rounds = 1 + slots // 8 // tries
 
-    def attempt(number: Array) -> Place:
-        drawn = samplers.draw(state, jax.random.fold_in(key, number), (TRIES, count), reserve)
-        tries = allowed(state, drawn, length, boundaries)
-        best = Place(*(x[0] for x in tries))
-        for other in range(1, TRIES):
-            best = _prefer(best, Place(*(x[other] for x in tries)))
-        return once(best)
+    def candidates(key: Array, number: int) -> Place:
+        return once(allowed(state, samplers.draw(state, key, (number,), reserve), length, boundaries))
 
-    def exact_pass(number: Array) -> Place:
-        ring = state.ring
-        # `number` is never negative. XLA does not know, so it cannot move the pass out of its loop.
-        index = jnp.arange(ring.envs * ring.slots, dtype=jnp.int32) + jnp.minimum(number, 0)
-        every = allowed(state, ring.at_index(index), length, boundaries)
-        levels = tree.build(samplers.masses(state, every, reserve))
-        return samplers.draw_by_mass(ring, levels, jax.random.fold_in(key, number), (count,))
+    def exact_pass(turn: Array) -> Place:
+        # `turn` is never negative. XLA does not know, so it cannot move the pass out of its loop.
+        index = jnp.arange(slots, dtype=jnp.int32) + jnp.minimum(turn, 0)
+        levels = tree.build(
+            samplers.masses(state, allowed(state, ring.at_index(index), length, boundaries), reserve)
+        )
+        return samplers.draw_by_mass(ring, levels, jax.random.fold_in(more, turn), (count,))
 
-    def repeat(draw: Callable[[Array], Place], best: Place, first: int, stop: int) -> Place:
+    def repeat(draw: Callable[[Array], Place], found: Place, first: int, stop: int) -> Place:
         def wanting(carry: tuple[Array, Place]) -> Array:
-            return (carry[0] < stop) & ~carry[1].ok.all() & (state.ring.size.max() >= length)
+            return (carry[0] < stop) & ~carry[1].ok[-1] & (ring.size.max() >= length)
 
         def again(carry: tuple[Array, Place]) -> tuple[Array, Place]:
-            return carry[0] + 1, _prefer(carry[1], draw(carry[0]))
+            return carry[0] + 1, _fill(carry[1], draw(carry[0]))
 
-        return lax.while_loop(wanting, again, (jnp.int32(first), best))[1]
+        return lax.while_loop(wanting, again, (jnp.int32(first), found))[1] if first < stop else found
 
-    best = repeat(attempt, attempt(jnp.int32(0)), 1, ROUNDS)
+    key, more = jax.random.split(key)
+    none = jnp.zeros(count, jnp.int32)
+    found = _fill(Place(none, none, none > 0), candidates(key, 3 * count + 16))
+    found = repeat(lambda turn: candidates(jax.random.fold_in(more, turn), tries), found, 1, rounds)
     # A loop of at most one turn. Under vmap a `cond` would always run both branches.
-    return repeat(exact_pass, best, ROUNDS, ROUNDS + 1)
+    return repeat(exact_pass, found, rounds, rounds + 1)
 
 
 def read_windows(state: State, start: Place, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
@@ -89,6 +94,6 @@ def read_windows(state: State, start: Place, ids: Array, length: int, boundaries
     else:
         place = start.later(offsets)
     place = place._replace(ok=once(place.ok))
-    data, first, done = store.read(state, place)
+    data, first, done, steps = store.read_named(state, place, state.ring.ids(place))
     ids, weight = samplers.weigh(state, start, ids, beta)
-    return Windows(data, first, done, state.ring.ids(place), ids, weight, place.ok)
+    return Windows(data, first, done, steps, ids, weight, place.ok)

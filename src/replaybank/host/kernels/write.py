@@ -48,7 +48,6 @@ from replaybank.host.kernels.raw import (
 )
 from replaybank.host.kernels.ring import following, locate, row_at
 
-
 # The rows of `placed`, which has a column for each entry of a block that was given a row.
 TARGET: Final = 0  # The byte offset of the row.
 ENTRY: Final = 1
@@ -198,7 +197,7 @@ def write_steps(
     count: int,
     begin: int,
 ) -> int:
-    """Write the entries from `begin` on. Return where it stopped: before `count` if `spill` ran out.
+    """Write the entries from `begin` on. Return where it stopped: before `count` if `spill` may run out.
 
     `free[1 : 1 + free[0]]` lists the unused entries of `spill`. `last` is each env's newest `next_obs`. It is
     brought up to date only when `data` will not serve in its place.
@@ -207,7 +206,8 @@ def write_steps(
     envs, width, extent = len(cursors), rows.shape[1], cursors[0, SPAN] * rows.shape[1]
     depth = cursors[0, SPAN] - cursors[0, SLOTS]
     entry, env, number = begin, begin % envs, 0
-    while entry < count and free[0] >= 2:
+    # It stops only between rows of time, so that an `add` is stored for all envs or for none.
+    while entry < count and (env > 0 or free[0] >= envs * min(depth, 2)):
         if is_written(data, count, entry):
             follows, shifts = compare(last, leaves, data, count, entry, env)
             anchor, age = cursors[env, LAST_ANCHOR], cursors[env, LAST_AGE]
