@@ -19,12 +19,13 @@ import replaybank as rb
 from replaybank.integrations.gymnasium import Stepper
 
 ENV = "CartPole-v1"
-NUM_ENVS = 32
+OBS_SCALE = torch.tensor([2.0, 1.0, 10.0, 1.0])  # Small offsets in position and angle decide an episode.
+NUM_ENVS = 64
 NUM_STEPS = 64
-ROLLOUTS = 50
+ROLLOUTS = 40
 EPOCHS = 4
 BATCH_SIZE = 512
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 2e-3
 GAMMA = 0.99
 GAE_LAMBDA = 0.95
 CLIP = 0.2
@@ -41,11 +42,11 @@ class Agent(nn.Module):
         self.actor, self.critic = mlp(2), mlp(1)
 
     def policy(self, obs: np.ndarray) -> Categorical:
-        return Categorical(logits=self.actor(torch.as_tensor(obs)), validate_args=False)
+        return Categorical(logits=self.actor(torch.as_tensor(obs) * OBS_SCALE), validate_args=False)
 
     def value(self, obs: np.ndarray) -> torch.Tensor:
         # Returns reach 1 / (1 - GAMMA), and a network learns outputs near 1 fastest.
-        return self.critic(torch.as_tensor(obs))[:, 0] / (1 - GAMMA)
+        return self.critic(torch.as_tensor(obs) * OBS_SCALE)[:, 0] / (1 - GAMMA)
 
 
 @torch.no_grad()
@@ -96,6 +97,7 @@ def train(rollouts: int, seed: int) -> tuple[Agent, list[tuple[int, float]]]:
                 for batch in rb.minibatches(rollout, BATCH_SIZE, seed=rng):
                     optimizer.zero_grad()
                     ppo_loss(agent, batch).backward()
+                    nn.utils.clip_grad_norm_(agent.actor.parameters(), 0.5)
                     optimizer.step()
             schedule.step()
 

@@ -1,6 +1,7 @@
 """Every example runs briefly here. `make examples` runs them to their scores."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,10 +34,12 @@ def test_example_runs_briefly_and_plots(name, tmp_path):
         assert scratch < stored / 4 or "on cpu" not in result.stdout
 
 
-def test_demo_fails_when_it_has_not_learnt(tmp_path):
-    untrained = "import dqn_cartpole as demo; demo.MAX_STEPS = demo.VALIDATE_EVERY = 1; demo.main()"
-    result = run(tmp_path, "-c", f"import sys; sys.path.insert(0, {str(FOLDER)!r}); {untrained}")
+def test_demo_fails_when_it_has_not_learnt(tmp_path, monkeypatch):
+    main = runpy.run_path(str(FOLDER / "dqn_cartpole.py"))["main"]
+    monkeypatch.setitem(main.__globals__, "MAX_STEPS", 1)
+    monkeypatch.setattr(sys, "argv", ["dqn_cartpole.py"])
+    monkeypatch.chdir(tmp_path)
 
-    assert result.returncode == 1
-    assert "The goal was missed" in result.stderr
+    with pytest.raises(SystemExit, match="The goal was missed"):
+        main()
     assert (tmp_path / "out" / "dqn_cartpole.png").exists()
