@@ -27,6 +27,7 @@ SUBSET = [
     "tests/integrations/test_gymnasium.py",
     "tests/integrations/test_sb3.py",
     "tests/integrations/test_torch.py",
+    "tests/onpolicy/test_advantages.py",
 ]
 
 
@@ -61,7 +62,7 @@ def main() -> int:
     subprocess.run([*install, *pins.values(), "cloudpickle", "pandas"], check=True)
     borrowed.write_text(f"{ROOT / 'src'}\n{sysconfig.get_path('purelib')}\n")
 
-    tests = [python, "-m", "pytest", *(sys.argv[1:] or SUBSET)]
+    tests = [python, "-m", "pytest", "-p", "scripts.lowest_plugin", *(sys.argv[1:] or SUBSET)]
     cache = Path(os.environ.get("NUMBA_CACHE_DIR", FOLDER)) / "lowest"
     return subprocess.run(tests, cwd=ROOT, env=os.environ | {"NUMBA_CACHE_DIR": str(cache)}).returncode
 
