@@ -134,21 +134,49 @@ def test_model_and_buffer_are_saved_loaded_and_trained_on(tmp_path):
     loaded = DQN.load(tmp_path / "model", envs(2, observation_space=MIXED))
     assert type(loaded.replay_buffer) is ReplayBuffer and loaded.replay_buffer.size() == 0
     loaded.load_replay_buffer(tmp_path / "buffer")
-    assert_same(arrays(loaded.replay_buffer.sample(32)), arrays(agent.replay_buffer.sample(32)))
+    assert_same(at_every_position(loaded.replay_buffer), at_every_position(agent.replay_buffer))
     loaded.learn(40, reset_num_timesteps=False)
     assert loaded.replay_buffer.pos == 60 % 25
 
 
-def test_the_models_seed_fixes_the_draws():
-    first, again, other = (model(DQN, envs(), ReplayBuffer, seed=seed).replay_buffer for seed in (1, 1, 2))
-    for buffer in first, again, other:
-        for reward in range(20):
-            buffer.add(np.zeros((1, 3)), np.ones((1, 3)), np.array([0]), reward, False, [{}])
-    assert (
-        first.sample(16).rewards.tolist()
-        == again.sample(16).rewards.tolist()
-        != other.sample(16).rewards.tolist()
-    )
+@pytest.mark.parametrize("kind", [buffers.ReplayBuffer, ReplayBuffer])
+def test_the_models_seed_fixes_the_draws_also_from_a_loaded_buffer(tmp_path, kind):
+    model(DQN, envs(), kind).learn(20).save_replay_buffer(tmp_path / "buffer")
+    draws = []
+    for seed in 1, 1, 2:
+        agent = model(DQN, envs(), kind, seed=seed)
+        agent.load_replay_buffer(tmp_path / "buffer")
+        draws.append(agent.replay_buffer.sample(16).rewards.tolist())
+    assert draws[0] == draws[1] != draws[2]
+    agent.set_random_seed(1)
+    assert agent.replay_buffer.sample(16).rewards.tolist() == draws[0]
+    assert agent.replay_buffer.sample(16).rewards.tolist() != draws[0]
+
+
+def test_size_and_position_follow_every_write_and_cannot_be_moved():
+    buffer, zeros = ReplayBuffer(4, VECTOR, CHOICE, "cpu"), np.zeros((1, 3))
+    for _ in range(2):
+        for reward in range(6):
+            assert (buffer.size(), buffer.pos, buffer.full) == (min(reward, 4), reward % 4, reward >= 4)
+            buffer.buffer.add(rb.Step(zeros, [[0]], [reward], zeros, [False]))
+        assert buffer.rewards[:, 0].tolist() == [4, 5, 2, 3]
+        for name in "pos", "full":
+            with pytest.raises(ValueError, match=f"{name}: .*reset"):
+                setattr(buffer, name, 0)
+        buffer.reset()
+
+
+def test_subclass_with_its_own_get_samples_is_sampled_through_it():
+    class Doubled(ReplayBuffer):
+        def _get_samples(self, batch_inds, env=None):
+            samples = super()._get_samples(batch_inds, env)
+            return samples._replace(rewards=2 * samples.rewards)
+
+    agent = model(DQN, envs(2), Doubled)
+    theirs = trained_beside(agent)
+    assert set(agent.replay_buffer.sample(1000).rewards[:, 0].tolist()) == set(2 * theirs.rewards.ravel())
+    with pytest.raises(ValueError, match=r"sampler.*_get_samples"):
+        model(DQN, envs(), Doubled, {"sampler": rb.Recent(5)})
 
 
 def test_samples_follow_the_device_and_reset_empties():

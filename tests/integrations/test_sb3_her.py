@@ -56,6 +56,21 @@ def test_infos_stay_with_their_steps_after_the_ring_wraps():
     assert (batch.rewards[20:] == desired - achieved + 1000 * achieved).all()
 
 
+def test_step_stored_just_before_ctrl_c_keeps_its_info_and_its_place():
+    agent = trained(2, copy_info_dict=True)
+    inner = agent.replay_buffer.buffer
+
+    def interrupted(step):
+        type(inner).add(inner, step)
+        raise KeyboardInterrupt
+
+    inner.add = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn(1, reset_num_timesteps=False)
+    assert agent.replay_buffer.size() == 3
+    assert [info["bonus"] for info in agent.replay_buffer.infos[:3, 0]] == [1000, 2000, 3000]
+
+
 def test_n_step_rewards_are_recomputed_and_normalized_one_by_one():
     env = VecNormalize(envs(kind=Counting), training=False, norm_obs=False, clip_reward=0.75, epsilon=0)
     env.ret_rms.var = np.float64(4)

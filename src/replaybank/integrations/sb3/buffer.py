@@ -14,9 +14,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import UNIFORM
+from replaybank.core.ids import NULL, from_words, to_words
 from replaybank.core.options import Prioritized, Sampler
 from replaybank.core.records import Step, Transitions, Tree
 from replaybank.host import replay
+from replaybank.host.format import HEAD
 from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
 from replaybank.integrations.torch import to_torch
 
@@ -37,6 +39,19 @@ def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
         return optree.tree_map(ring, pick(self.buffer.contents()))
 
     return property(read)
+
+
+def _derived(name: str, read: Callable[["ReplayBuffer"], Any]) -> Any:
+    """Make a property for one of SB3's counters. A count of our own could miss a write, as at Ctrl-C."""
+
+    def check(self: "ReplayBuffer", value: Any) -> None:
+        if value != read(self):
+            raise ValueError(
+                f"{name}: expected {read(self)}, which follows from the stored steps, got {value}. "
+                "Change them with add() or reset()."
+            )
+
+    return property(read, check)
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -61,6 +76,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     rewards = _as_in_sb3(lambda steps: steps.reward)
     dones = _as_in_sb3(lambda steps: np.float32(steps.terminated | steps.truncated))
     timeouts = _as_in_sb3(lambda steps: np.float32(steps.truncated))
+    pos = _derived("pos", lambda self: (self._added() - self._added_before_reset) % self.buffer_size)
+    full = _derived("full", lambda self: self.size() == self.buffer_size)
 
     def __init__(
         self,
@@ -93,10 +110,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._example = example_step(observation_space, action_space)._replace(extras=self._example_extras())
         n_envs = whole_number("n_envs", n_envs)
         slots = max(whole_number("buffer_size", buffer_size) // n_envs, 1)
-        # Not the direct parent's, which would allocate SB3's arrays.
-        buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
-        self.optimize_memory_usage = False
-        self.handle_timeout_termination = handle_timeout_termination
+        if sampler != UNIFORM and self._overrides_get_samples():
+            raise ValueError(
+                f"sampler: expected Uniform() for a class with its own _get_samples, got {sampler!r}. "
+                "Override sample() instead."
+            )
         self.buffer = replay.ReplayBuffer(
             slots * n_envs,
             n_envs,
@@ -104,10 +122,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
             guess_stack_axis(self._example.obs, frame_stack) if stack_axis is None else stack_axis,
             sampler=sampler,
             example=self._example,
-            # The model's `seed` has gone into NumPy's global generator.
-            seed=np.random.randint(2**31 - 1, size=2),  # noqa: NPY002
         )
+        self.buffer_size, self.n_envs, self._added_before_reset = slots, n_envs, 0
+        # Not the direct parent's, which would allocate SB3's arrays.
+        buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
         self._prioritized = isinstance(sampler, Prioritized)
+
+    def size(self) -> int:
+        """Return the number of stored steps of each env."""
+        return len(self.buffer) // self.n_envs
+
+    def _added(self) -> int:
+        """Count the steps that each env has ever been given."""
+        return self.buffer._opened().cursors.item(0, HEAD)
 
     def add(
         self,
@@ -143,14 +172,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self._extras(),
             )
         )
-        self.pos += 1
-        if self.pos == self.buffer_size:
-            self.pos, self.full = 0, True
 
     def reset(self) -> None:
         """Empty the buffer."""
         self.buffer.clear()
-        super().reset()
+        self._added_before_reset = self._added()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw SB3's `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if given."""
@@ -159,19 +185,36 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "sample() gives no weights and sets no priorities: use PrioritizedDQN or sample_with_weights().",
                 stacklevel=2,
             )
-        return self._samples(self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps), env)
+        if self._overrides_get_samples():
+            return buffers.BaseBuffer.sample(self, batch_size, env)
+        return self._samples(self._draw(batch_size), env)
 
     def sample_with_weights(
         self, batch_size: int, env: VecNormalize | None = None, beta: float | None = None
     ) -> tuple[Any, torch.Tensor, np.ndarray]:
         """Like `sample`, and also return `[batch, 1]` weights and the ids for `buffer.update_priorities`."""
-        batch = self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
+        batch = self._draw(batch_size, beta)
         return self._samples(batch, env), to_torch(batch.weight[:, None], self.device), batch.ids
+
+    def _draw(self, batch_size: int, beta: float | None = None) -> Transitions:
+        self._reseed()
+        return self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
+
+    def _reseed(self) -> None:
+        """Follow NumPy's global generator, which SB3 seeds. A state of our own would come back with a load."""
+        self.buffer._generator[0] = int(np.random.random() * 2**53)  # noqa: NPY002
+
+    def _overrides_get_samples(self) -> bool:
+        return type(self)._get_samples is not ReplayBuffer._get_samples
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         """Read the steps at SB3's ring positions, each from a random env."""
         envs = np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
-        ids = self.buffer.ids(newest=self.buffer_size)[(batch_inds - self.pos) % self.buffer_size, envs]
+        ages = (self.pos - 1 - batch_inds) % self.buffer_size
+        ids = to_words(
+            np.where(ages < self.size(), from_words(self.buffer.ids(newest=1))[0, envs] - ages, NULL)
+        )
+        self._reseed()
         return self._samples(self.buffer.get(ids, gamma=self.gamma, n_step=self.n_steps), env)
 
     def _example_extras(self) -> Tree:

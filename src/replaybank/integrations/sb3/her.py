@@ -83,10 +83,13 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env."""
-        slot = self.pos
-        super().add(obs, next_obs, action, reward, done, infos)
-        if self.copy_info_dict:
-            self.infos[slot] = infos
+        slot, before = self.pos, self._added()
+        try:
+            super().add(obs, next_obs, action, reward, done, infos)
+        finally:
+            # Ctrl-C may come when the step is already stored.
+            if self.copy_info_dict and self._added() > before:
+                self.infos[slot] = infos
 
     def truncate_last_trajectory(self) -> None:
         """End the episodes in progress, as a time limit would."""
