@@ -416,3 +416,8 @@ def test_without_the_extra_the_command_names_the_install_command():
     result = in_a_process("--help", prelude="sys.modules['click'] = sys.modules['rich'] = None")
     (line,) = result.stderr.splitlines()
     assert result.returncode == 3 and 'pip install ".[cli]"' in line
+
+
+def test_converting_with_room_to_spare_keeps_the_extras(run):
+    assert run("convert", saved(walk(infos=np.arange(20))), "out", "--capacity", 50).status == 0
+    assert rb.load("out").contents().extras["infos"].tolist() == list(range(20))

@@ -50,6 +50,34 @@ def test_writing_goes_on_after_a_dataset(runtime):
     assert buffer.contents().obs.tolist() == [1, 10, 11, 12]
 
 
+WITH_INFOS = counting([0, 1], next_observations=[1, 2], infos=[5, 6])
+
+
+def rewarded_by_infos(episode):
+    return episode._replace(reward=episode.extras["infos"])
+
+
+@pytest.mark.parametrize(("transform", "rewards"), [(None, [1, 2, 9]), (rewarded_by_infos, [5, 6, 9])])
+def test_room_to_spare_takes_steps_without_the_files_other_arrays(runtime, transform, rewards):
+    for source in (WITH_INFOS, datasets.read(WITH_INFOS)):
+        buffer = load(runtime, source, 4, transform)
+        buffer.add(rb.Step(10.0, 0, 9.0, 11.0, False))
+        assert (buffer.contents().reward.tolist(), buffer.contents().extras) == (rewards, None)
+
+
+def test_other_arrays_are_stored_without_room_to_spare_or_when_asked_for():
+    make = rb.ReplayBuffer.from_dataset
+    for buffer in (
+        make(WITH_INFOS),
+        make(WITH_INFOS, 4, extras=True),
+        make(datasets.read(WITH_INFOS, extras=["infos"]), 4),
+        make(WITH_INFOS, 4, example=rb.Step(0.0, 0, 0.0, 0.0, False, extras={"infos": 0.0})),
+        make(WITH_INFOS, 4, lambda episode: episode._replace(extras=dict(episode.extras))),
+        make(make(WITH_INFOS), 4),
+    ):
+        assert buffer.contents().extras["infos"].tolist() == [5, 6]
+
+
 def test_a_capacity_that_is_too_small_is_refused(runtime):
     with pytest.raises(ValueError, match=r"capacity: expected at least the 40 steps .* got 39"):
         load(runtime, files.d4rl_arrays(EPISODES), 39)
@@ -121,6 +149,12 @@ def test_a_buffer_is_a_source_whose_cuts_and_newest_steps_are_truncations(runtim
 def test_a_buffer_exports(write, runtime, tmp_path):
     write(as_source(runtime, load(runtime, files.d4rl_arrays(EPISODES))), tmp_path / "a")
     assert_same(everything(datasets.read(tmp_path / "a")), steps_of(EPISODES))
+
+
+def test_a_buffers_step_with_both_flags_keeps_both(runtime):
+    buffer = load(runtime, counting([0, 1], [0, 1], [0], next_observations=[5, 6]), 4)
+    steps = everything(datasets.read(as_source(runtime, buffer)))
+    assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([True, True], [True, False])
 
 
 def test_buffers_that_hold_no_episodes_are_refused(runtime):

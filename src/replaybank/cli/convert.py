@@ -43,6 +43,8 @@ def convert(
     with sources.dataset(path, options) as dataset:
         if to == "checkpoint":
             settings = (_inherited(folder) if folder else {}) | shape
+            # A conversion loses no field unasked, whatever the capacity.
+            settings["extras"] = options.get("extras", True)
             with terminal.progress("Reading") as progress:
                 buffer = rb.ReplayBuffer.from_dataset(dataset, progress=progress, **settings)
             _save(buffer, target)

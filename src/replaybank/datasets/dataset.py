@@ -122,10 +122,10 @@ class Dataset:
     def _moments(self) -> tuple[Tree, Tree]:
         return moments(self._catalog, self._plan)
 
-    def _pieces(self, progress: Progress | None = None) -> Iterator[Step]:
-        """All steps, in arrays that must not be changed."""
+    def _pieces(self, progress: Progress | None = None, like: Step | None = None) -> Iterator[Step]:
+        """All steps, in arrays that must not be changed. Fields that are None in `like` are not read."""
         done = 0
-        for piece in pieces(self._catalog, self._plan):
+        for piece in pieces(self._catalog, self._plan, like=like):
             yield piece
             done += len(piece.reward)
             if progress:

@@ -11,7 +11,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import conform
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
-from replaybank.datasets.columns import tree_map
+from replaybank.datasets.columns import flatten, tree_map
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
 from replaybank.datasets.stream import chunk_rows, gathered, owned, regrouped, spans, taken
@@ -57,14 +57,20 @@ class Feed:
                 f"capacity: expected at least the {self.steps} steps of {dataset.name}, got {self.capacity}. "
                 "Leave it out to fit the dataset."
             )
+        # Room to spare is for an env's steps, and those lack a file's other arrays.
+        self._drops_extras = (
+            self.capacity > self.steps
+            and "extras" not in ours
+            and dataset._catalog.options.extras is True
+            and dataset.format != "buffer"
+            and getattr(options.get("example"), "extras", None) is None
+        )
+        self._like = dataset._catalog.like
         if transform is None:
-            self.example: Step = tree_map(
-                lambda like: np.zeros(like.shape, like.dtype), dataset._catalog.like
-            )
+            self._like = self._like._replace(extras=None) if self._drops_extras else self._like
+            self.example: Step = tree_map(lambda like: np.zeros(like.shape, like.dtype), self._like)
         else:
-            changed = transform(dataset[0])
-            if getattr(changed, "_fields", None) != Step._fields:
-                raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
+            changed = self._transformed(dataset[0])
             self._layout = StepLayout.of(changed, axes=1, hint=_HINT)
             self._first = self._conformed(changed, int(dataset.lengths[0]))
             self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first)
@@ -93,14 +99,14 @@ class Feed:
     def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
         """A flat source as it lies. The buffer skips dropped rows faster than they can be copied out."""
         done = 0
-        for steps, keep in spans(self.dataset._catalog, self.dataset._plan):
+        for steps, keep in spans(self.dataset._catalog, self.dataset._plan, like=self._like):
             yield steps, keep
             done += int(np.count_nonzero(keep))
             if self._progress:
                 self._progress(done, self.steps)
 
     def _steps(self) -> Iterator[Step]:
-        pieces = self.dataset._pieces(self._progress)
+        pieces = self.dataset._pieces(self._progress, self._like)
         if self._transform is None:
             yield from pieces
             return
@@ -109,7 +115,17 @@ class Feed:
         next(episodes)
         yield self._first
         for episode in episodes:
-            yield self._conformed(self._transform(owned(episode)), len(episode.reward))
+            yield self._conformed(self._transformed(owned(episode)), len(episode.reward))
+
+    def _transformed(self, episode: Step) -> Step:
+        """Call the transform. It sees the file's extras, also where they are not to be stored."""
+        assert self._transform is not None
+        paths = flatten(episode.extras).keys()
+        changed = self._transform(episode)
+        if getattr(changed, "_fields", None) != Step._fields:
+            raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
+        passed_on = changed.extras is episode.extras and flatten(changed.extras).keys() == paths
+        return changed._replace(extras=None) if self._drops_extras and passed_on else changed
 
     def _conformed(self, episode: Step, length: int) -> Step:
         """Check what a transform returned, and copy it: the transform may use its arrays again."""

@@ -45,9 +45,10 @@ def read(
     if format is not None:
         options["format"] = format
     if isinstance(source, Dataset):
-        if not options:
+        settings = dataclasses.replace(source._catalog.options, **options)
+        if settings == source._catalog.options:
             return source
-        source, settings = source._source, dataclasses.replace(source._catalog.options, **options)
+        source = source._source
     else:
         settings = Options(**options)
     return Dataset(source, Catalog(*recognise(source, settings), settings, progress), progress)

@@ -38,11 +38,11 @@ def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
 
     def fetch(start: int, size: int) -> Step:
         # Every call asks for as many ids, the last repeated, so that JAX compiles once.
-        got = buffer.get(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], gamma=1.0)
+        got = buffer.get_sequences(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], 1)
         if not np.all(got.mask):
             raise ValueError("steps have been overwritten since it was first read. Call read() again.")
-        steps = Step(got.obs, got.action, got.reward, got.next_obs, got.terminated, got.done, got.extras)
-        return tree_map(np.asarray, steps)
+        steps, done = tree_map(lambda leaf: np.asarray(leaf)[:, 0], (got.data, got.done))
+        return steps._replace(truncated=steps.truncated | (done & ~steps.terminated))
 
     first = fetch(0, 1)
     size = min(chunk_rows(first), total)
@@ -67,13 +67,13 @@ def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
         steps = tree_map(column, first)
 
         def marks(rows: int) -> Marks:
-            terminated, done = np.zeros((2, rows), bool)
+            terminated, truncated = np.zeros((2, rows), bool)
             for start in range(0, rows, size):
                 stop = min(start + size, rows)
                 terminated[start:stop] = steps.terminated.read(start, stop)
-                done[start:stop] = steps.truncated.read(start, stop)
-            done |= np.isin(_keys(ids), _keys(newest))
-            return Marks(terminated, done & ~terminated)
+                truncated[start:stop] = steps.truncated.read(start, stop)
+            truncated |= np.isin(_keys(ids), _keys(newest)) & ~terminated
+            return Marks(terminated, truncated)
 
         yield lambda _: Table(steps.obs, steps.action, steps.reward, marks, steps.next_obs, steps.extras)
 
