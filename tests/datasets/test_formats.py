@@ -131,6 +131,12 @@ class TestOgbench:
         steps = everything(datasets.read(arrays))
         assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([0, 1, 0, 0], [0, 0, 1, 1])
 
+    def test_a_success_inside_a_trajectory_keeps_its_next_observation(self, chunking):
+        arrays = counting([0, 1, 2, 3, 10, 11], [3, 5], masks=[1, 0, 0, 1, 1, 1])
+        del arrays["timeouts"]
+        steps = everything(datasets.read(arrays))
+        assert (steps.next_obs.tolist(), steps.terminated.tolist()) == ([1, 2, 3, 11], [0, 1, 1, 0])
+
     def test_format_overrides_the_guess(self, tmp_path):
         path = files.ogbench(tmp_path / "maze.npz", EPISODES)
         assert datasets.read(path, "d4rl").terminated.all()
@@ -232,6 +238,17 @@ class TestRobomimic:
         steps = everything(datasets.read(files.robomimic(tmp_path / "a", episodes, edit=isaac)))
         assert_same(steps, expected._replace(extras={"states/robot/joints": expected.action}))
 
+    def test_a_demonstration_with_no_samples_is_no_episode(self, tmp_path):
+        path = files.robomimic(tmp_path / "a", EPISODES[:2])
+        with h5py.File(path, "a") as file:
+            file["data/demo_2/initial_state/robot"] = np.zeros((1, 3))
+            file["data/demo_2"].attrs["num_samples"] = 0
+        assert_same(everything(datasets.read(path)), steps_of(EPISODES[:2]))
+        with h5py.File(path, "a") as file:
+            file["data/demo_2"].attrs["num_samples"] = 3
+        with pytest.raises(ValueError, match=r"demo_2.*needs 'obs', 'actions'"):
+            datasets.read(path)
+
     def test_raw_demonstrations_are_refused_unless_states_are_asked_for(self, tmp_path):
         def raw(demo):
             return {"states": demo.pop("obs")} | {key: demo[key] for key in ("actions", "rewards", "dones")}
@@ -265,6 +282,12 @@ class TestD3rlpy:
         arrays["terminals"][[2, 5]] = 1
         dataset = datasets.read(files.save_hdf5(tmp_path / "a", arrays))
         assert (dataset.lengths.tolist(), kinds(dataset)["inner_flags"].count) == ([4, 3], 2)
+
+    def test_a_terminal_on_the_last_row_of_a_file_that_stops_mid_episode_does_not_count(self):
+        arrays = counting([0, 1, 10, 11, 12], [1, 4], episode_terminals=[0, 1, 0, 0, 0]) | {"version": "1.0"}
+        dataset = datasets.read(arrays)
+        assert (dataset.lengths.tolist(), dataset.terminated.tolist()) == ([2, 2], [True, False])
+        assert kinds(dataset)["inner_flags"].row == 4
 
     def test_version_2_0_is_refused(self, tmp_path):
         with pytest.raises(ValueError, match=r"got '2\.0'"):

@@ -38,13 +38,15 @@ def table_flags(marks: Marks, has_next: bool, has_final: bool, options: Options)
     truncated = nowhere if marks.truncated is None else marks.truncated & ~spacer
     before_spacer = following(spacer) & ~spacer
     end = before_spacer | (nowhere if marks.end is None else marks.end & ~spacer)
-    end[-1] = not spacer[-1]
     paired = np.ones_like(end) if has_next else before_spacer
+    if marks.goes_on is not None:
+        paired[:-1] |= marks.goes_on[:-1]
     paired[-1] |= has_final
     inner = nowhere
     if marks.end is not None and options.inner_flags == "ignore":
         inner = (terminated | truncated) & ~end
         terminated, truncated = terminated & end, truncated & end
+    end[-1] = not spacer[-1]
     return Flags(terminated, truncated, end, spacer, paired, inner)
 
 

@@ -26,14 +26,16 @@ class Marks:
         terminated: The file's termination flags.
         truncated: The file's truncation flags, if it has any.
         end: Where the file marks the ends of episodes apart from the flags. Flags then count only on
-            those rows and the table's last. None where every flag ends an episode.
+            those rows. None where every flag ends an episode.
         spacer: The row is no step: it holds only the final observation of the step before.
+        goes_on: The next row holds this one's next observation, even if this one is flagged.
     """
 
     terminated: np.ndarray
     truncated: np.ndarray | None = None
     end: np.ndarray | None = None
     spacer: np.ndarray | None = None
+    goes_on: np.ndarray | None = None
 
 
 @dataclass(slots=True, eq=False)

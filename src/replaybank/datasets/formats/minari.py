@@ -45,7 +45,11 @@ def _load_json(path: Path) -> dict[str, Any]:
 def describes_dataset(folder: Path) -> bool:
     """Whether the folder's `metadata.json` is Minari's: other tools use that name too."""
     path = folder / METADATA_FILE
-    return path.is_file() and ((folder / "0").is_dir() or b'"data_format"' in path.read_bytes())
+    if not path.is_file():
+        return False
+    text = path.read_bytes()
+    has_parts = any(any(folder.glob(f"0/part-0.{suffix}")) for suffix in ("arrow", "parquet"))
+    return has_parts or (b'"data_format"' in text and b'"total_episodes"' in text)
 
 
 def hdf5_reader(path: Path) -> Reader:
@@ -122,7 +126,7 @@ def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) ->
 
     def marks(rows: int) -> Marks:
         flags = (read_flags(members[key], rows) for key in _KEYS[3:])
-        return Marks(*flags, end=np.zeros(rows, bool))  # type: ignore[misc]
+        return Marks(*flags, end=np.arange(rows) == rows - 1)  # type: ignore[misc]
 
     # The first of T+1 infos comes from the reset. A step takes the one that it returned.
     extras = others(members, *_KEYS)

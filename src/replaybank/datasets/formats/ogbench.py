@@ -18,7 +18,7 @@ def table(members: Mapping[str, Any]) -> Table:
         stops = read_flags(members["terminals"], rows)
         success = ~read_flags(members["masks"], rows) if "masks" in members else np.zeros(rows, bool)
         spacer = ~read_flags(members["valids"], rows) if "valids" in members else None
-        return Marks(success, stops, spacer=spacer)
+        return Marks(success, stops, spacer=spacer, goes_on=~stops)
 
     found = d4rl.table({key: member for key, member in members.items() if key not in ("masks", "valids")})
     found.marks = marks

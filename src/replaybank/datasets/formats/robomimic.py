@@ -20,14 +20,23 @@ def demos(root: Group, split: str | None) -> list[str]:
     if len(data) and not names:
         raise ValueError(f"expected groups named 'demo_<i>' in 'data', found {listing(data)}.")
     if split is None:
-        return names
+        return _with_steps(data, names)
     masks = root.group("mask") if "mask" in root else {}
     if split not in masks or not isinstance(column := masks[split], Column) or len(column.shape) != 1:
         raise ValueError(f"split: expected one of {listing(masks)}, got {split!r}.")
     listed = {name.decode() if isinstance(name, bytes) else name for name in column.read(0, column.rows)}
     if missing := listed.difference(names):
         raise ValueError(f"split {split!r} lists {listing(missing)}, which the file does not hold.")
-    return [name for name in names if name in listed]
+    return _with_steps(data, [name for name in names if name in listed])
+
+
+def _with_steps(data: Group, names: list[str]) -> list[str]:
+    """Isaac Lab writes a demonstration that ended before its first action with no `actions` at all."""
+
+    def is_empty(demo: Group) -> bool:
+        return "actions" not in demo and demo.attributes().get("num_samples") == 0
+
+    return [name for name in names if not is_empty(data.group(name))]
 
 
 def metadata(root: Group) -> dict[str, Any]:
