@@ -100,6 +100,8 @@ def test_an_output_is_replaced_only_when_asked_even_from_itself(write, tmp_path)
 def test_a_folder_of_other_things_is_never_replaced(write, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "thesis.tex").write_text("years of work")
+    (tmp_path / "data" / "metadata.json").write_text('{"data_format": "tex"}')
+    (tmp_path / "data" / "0").mkdir()
     before = tree_of(tmp_path)
     with pytest.raises(ValueError, match=tmp_path.name):
         write(SOUND, tmp_path, overwrite=True)

@@ -24,7 +24,13 @@ from replaybank.datasets.export.output import (
     staged,
     storable,
 )
-from replaybank.datasets.formats.minari import MAIN_FILE, METADATA_FILE, Space, declared_spaces
+from replaybank.datasets.formats.minari import (
+    MAIN_FILE,
+    METADATA_FILE,
+    Space,
+    declared_spaces,
+    describes_dataset,
+)
 from replaybank.datasets.reading import read
 from replaybank.datasets.stream import pieces
 from replaybank.datasets.survey import differs
@@ -75,7 +81,7 @@ def write_minari(
     data = folder / "data"
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         refuse_existing(folder, overwrite)
-        if not ((data / METADATA_FILE).is_file() or (data / MAIN_FILE).is_file()):
+        if not (describes_dataset(data) or (data / MAIN_FILE).is_file()):
             raise ValueError(
                 f"{folder}: is not a Minari dataset, so it is not replaced. Choose another path."
             )
