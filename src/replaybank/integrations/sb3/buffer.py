@@ -129,6 +129,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self._prioritized = isinstance(sampler, Prioritized)
+        self._no_timeouts = np.zeros(n_envs, bool)
 
     def size(self) -> int:
         """Return the number of stored steps of each env."""
@@ -149,29 +150,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Store one step of every env."""
         example = self._example
-        terminated = np.asarray(done, bool)
-        truncated: Any = False
+        terminated, truncated = np.array(done, bool, ndmin=1), self._no_timeouts
         if self.handle_timeout_termination:
-            truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-            if truncated.size != terminated.size:
+            if len(infos) != terminated.size:
                 raise ValueError(
                     f"infos: expected one for each of {terminated.size} dones, got {len(infos)}."
                 )
-            terminated = terminated.reshape(-1) > truncated
-        action = np.asarray(action, example.action.dtype)
+            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+            if any(timeouts):
+                truncated = np.array(timeouts, bool)
+                terminated = terminated.reshape(-1) > truncated
+        action = np.asarray(action, example.action.dtype.type)
         if action.size == self.n_envs * self.action_dim:
             action = action.reshape(self.n_envs, self.action_dim)
-        self.buffer.add(
-            Step(
-                stored_form(obs, example.obs),
-                action,
-                np.atleast_1d(reward),
-                stored_form(next_obs, example.obs),
-                np.atleast_1d(terminated),
-                truncated,
-                self._extras(),
-            )
-        )
+        obs, next_obs = stored_form(obs, example.obs), stored_form(next_obs, example.obs)
+        reward = np.array(reward, ndmin=1)
+        self.buffer.add(Step(obs, action, reward, next_obs, terminated, truncated, self._extras()))
 
     def reset(self) -> None:
         """Empty the buffer."""

@@ -83,12 +83,15 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env."""
+        if not self.copy_info_dict:
+            super().add(obs, next_obs, action, reward, done, infos)
+            return
         slot, before = self.pos, self._added()
         try:
             super().add(obs, next_obs, action, reward, done, infos)
         finally:
             # Ctrl-C may come when the step is already stored.
-            if self.copy_info_dict and self._added() > before:
+            if self._added() > before:
                 self.infos[slot] = infos
 
     def truncate_last_trajectory(self) -> None:

@@ -61,5 +61,6 @@ def stored_form(value: Any, example: Tree) -> Tree:
         if not isinstance(value, Mapping) or not example.keys() <= value.keys():
             return value  # The buffer refuses it, and names the place.
         return {key: stored_form(value[key], leaf) for key, leaf in example.items()}
-    array = np.asarray(value, example.dtype)
+    # By type: an unpickled dtype is another object, which would miss the buffer's quick check.
+    array = np.asarray(value, example.dtype.type)
     return array[:, None] if array.ndim == 1 and example.shape == (1,) else array
