@@ -137,6 +137,16 @@ def test_plot_shows_each_episode_and_is_not_overwritten_unasked(run):
     assert Path("mine.svg").read_text() == "mine"
 
 
+def test_plot_may_come_before_the_path(run):
+    assert run("inspect", "--plot", saved(walk()), "--json").json["plot"] == "walk.png"
+    assert run("inspect", "--plot").status == 2
+
+
+def test_verify_does_not_call_a_misplaced_option_damage(run):
+    result = run("verify", saved(walk()), "--split", "train")
+    assert (result.status, "--split applies to robomimic" in result.err) == (3, True)
+
+
 def test_vector_rewards_that_are_not_finite_give_strict_json_and_a_plot(run):
     rewards = np.ones((20, 2), np.float32)
     rewards[0, 0], rewards[4, 0] = np.nan, np.inf

@@ -21,6 +21,15 @@ _path = click.argument("path", type=click.Path(readable=False))
 class _Command(click.Command):
     """Lists the reader options, which all commands share, apart from a command's own."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.MissingParameter:
+            # In `inspect --plot PATH`, the path was taken for the plot's file.
+            if "--plot" not in args:
+                raise
+            return super().parse_args(ctx, ["--plot=" if word == "--plot" else word for word in args])
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, shared in (("Options", False), ("Reader options", True)):
             flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
