@@ -179,6 +179,30 @@ def test_subclass_with_its_own_get_samples_is_sampled_through_it():
         model(DQN, envs(), Doubled, {"sampler": rb.Recent(5)})
 
 
+@pytest.mark.parametrize("steps", [40, 80])
+@pytest.mark.parametrize(
+    ("kind", "space", "shared"), [(None, MIXED, False), (None, VECTOR, True), (ReplayBuffer, VECTOR, False)]
+)
+def test_extend_from_takes_over_the_steps_of_another_buffer_in_order(kind, space, shared, steps):
+    options = {"handle_timeout_termination": not shared}
+    agent = model(DQN, envs(2, observation_space=space), kind, options, optimize_memory_usage=shared)
+    old, new = agent.learn(steps).replay_buffer, ReplayBuffer(100, space, CHOICE, "cpu", 2)
+    new.extend_from(old)
+    assert rows(new.sample(1000)) == rows(old.sample(1000))
+    in_order = np.roll(old.rewards[: old.size()], -old.pos, axis=0)[shared and old.full :]
+    assert_same(new.rewards[: new.size()], in_order)
+
+
+def test_extend_from_refuses_a_buffer_that_does_not_fit():
+    buffer = ReplayBuffer(8, VECTOR, CHOICE)
+    with pytest.raises(ValueError, match=r"other\.n_envs: expected 1, got 2"):
+        buffer.extend_from(buffers.ReplayBuffer(8, VECTOR, CHOICE, n_envs=2))
+    with pytest.raises(ValueError, match=r"other\.action_space"):
+        buffer.extend_from(buffers.ReplayBuffer(8, VECTOR, TORQUE))
+    with pytest.raises(TypeError, match="got a str"):
+        buffer.extend_from("buffer.pkl")
+
+
 def test_samples_follow_the_device_and_reset_empties():
     buffer = model(DQN, envs(observation_space=MIXED), ReplayBuffer).learn(20).replay_buffer
     buffer.device = torch.device("meta")

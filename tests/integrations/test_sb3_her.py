@@ -56,6 +56,13 @@ def test_infos_stay_with_their_steps_after_the_ring_wraps():
     assert (batch.rewards[20:] == desired - achieved + 1000 * achieved).all()
 
 
+def test_extend_from_sb3s_buffer_keeps_episodes_and_infos():
+    theirs = trained(12, sb3.HerReplayBuffer, envs(2, Counting), copy_info_dict=True).replay_buffer
+    ours = model(sb3.DQN, envs(2, Counting), HerReplayBuffer, {"copy_info_dict": True}).replay_buffer
+    ours.extend_from(theirs)
+    assert rows(ours.sample(1500)) == rows(theirs.sample(1500))
+
+
 def test_step_stored_just_before_ctrl_c_keeps_its_info_and_its_place():
     agent = trained(2, copy_info_dict=True)
     inner = agent.replay_buffer.buffer

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import DQN
-from stable_baselines3.common import buffers
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.logger import Logger
 from support.sb3_envs import envs, model
 
@@ -72,9 +71,19 @@ def test_options_and_priorities_survive_saving(tmp_path):
     assert loaded.learn(20, reset_num_timesteps=False)._n_updates == 3
 
 
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_it_goes_on_from_a_plain_dqn_and_its_buffer(tmp_path, n_steps):
+    plain = model(DQN, envs(), n_steps=n_steps).learn(20)
+    plain.save(tmp_path / "model")
+    agent = PrioritizedDQN.load(tmp_path / "model", envs())
+    agent.replay_buffer.extend_from(plain.replay_buffer)
+    assert agent.replay_buffer.n_steps == n_steps and priorities(agent) == [1] * 20
+    assert len(set(priorities(agent.learn(20, reset_num_timesteps=False)))) > 2
+
+
 def test_buffers_without_priorities_are_refused(tmp_path):
     with pytest.raises(TypeError, match="replay_buffer_class"):
-        model(PrioritizedDQN, envs(), buffers.ReplayBuffer)
+        model(PrioritizedDQN, envs(), HerReplayBuffer)
     with pytest.raises(TypeError, match="sampler"):
         model(PrioritizedDQN, envs(), sampler=rb.Uniform())
     with pytest.raises(ValueError, match="final_beta"):

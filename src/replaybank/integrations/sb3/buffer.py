@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer: The `replaybank.ReplayBuffer` that holds the steps.
     """
 
+    _added_before_reset: int = 0
+
     observations = _as_in_sb3(lambda steps: steps.obs)
     next_observations = _as_in_sb3(lambda steps: steps.next_obs)
     actions = _as_in_sb3(lambda steps: steps.action)
@@ -123,7 +126,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             sampler=sampler,
             example=self._example,
         )
-        self.buffer_size, self.n_envs, self._added_before_reset = slots, n_envs, 0
+        self.buffer_size, self.n_envs = slots, n_envs  # For `pos` and `full`, which the parent sets first.
         # Not the direct parent's, which would allocate SB3's arrays.
         buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
@@ -166,6 +169,34 @@ class ReplayBuffer(buffers.ReplayBuffer):
         obs, next_obs = stored_form(obs, example.obs), stored_form(next_obs, example.obs)
         reward = np.array(reward, ndmin=1)
         self.buffer.add(Step(obs, action, reward, next_obs, terminated, truncated, self._extras()))
+
+    def extend_from(self, other: buffers.ReplayBuffer) -> None:
+        """Add the steps of another SB3 buffer with the same spaces and number of envs, oldest first."""
+        if not isinstance(other, buffers.ReplayBuffer):
+            raise TypeError(f"other: expected a model's replay_buffer, got a {type(other).__name__}.")
+        for name in "n_envs", "observation_space", "action_space":
+            if getattr(other, name) != getattr(self, name):
+                raise ValueError(f"other.{name}: expected {getattr(self, name)}, got {getattr(other, name)}.")
+        size, pos, shared = other.size(), other.pos, other.optimize_memory_usage
+        # There, `next_obs` is the next slot's `obs`, so the newest has overwritten the oldest.
+        size -= shared and other.full
+        obs: Tree
+        next_obs: Tree
+        obs, actions, rewards = other.observations, other.actions, other.rewards
+        next_obs, dones, timeouts = obs if shared else other.next_observations, other.dones, other.timeouts
+        infos = getattr(other, "infos", None)
+        for slot in np.arange(pos - size, pos) % other.buffer_size:
+            self.add(
+                optree.tree_map(itemgetter(slot), obs),
+                optree.tree_map(itemgetter((slot + shared) % other.buffer_size), next_obs),
+                actions[slot],
+                rewards[slot],
+                dones[slot],
+                [
+                    {**({} if infos is None else infos[slot, env]), "TimeLimit.truncated": bool(timeout)}
+                    for env, timeout in enumerate(timeouts[slot])
+                ],
+            )
 
     def reset(self) -> None:
         """Empty the buffer."""

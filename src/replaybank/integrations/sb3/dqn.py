@@ -5,12 +5,14 @@ from typing import Any, cast
 import numpy as np
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common import buffers
 
 from replaybank.core.arguments import fraction
 from replaybank.core.options import Prioritized
 from replaybank.integrations.sb3.buffer import ReplayBuffer
 
 _DEFAULT = Prioritized()
+_CHOSEN_BY_SB3 = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
 
 class PrioritizedDQN(DQN):
@@ -30,7 +32,9 @@ class PrioritizedDQN(DQN):
         super().__init__(*args, **options)
 
     def _setup_model(self) -> None:
-        kind = self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        # A model that DQN saved names the class that SB3 chose for it.
+        kind = self.replay_buffer_class or ReplayBuffer
+        kind = self.replay_buffer_class = ReplayBuffer if kind in _CHOSEN_BY_SB3 else kind
         if not issubclass(kind, ReplayBuffer):
             raise TypeError(
                 f"replay_buffer_class: expected one from {__package__}, got {kind.__module__}.{kind.__name__}."
@@ -54,7 +58,8 @@ class PrioritizedDQN(DQN):
         if not (isinstance(loaded, ReplayBuffer) and isinstance(loaded.buffer.sampler, Prioritized)):
             self.replay_buffer = before
             raise ValueError(
-                f"{path}: expected a buffer saved by PrioritizedDQN, got one without priorities."
+                f"{path}: expected a buffer saved by PrioritizedDQN, got one without priorities. "
+                "Unpickle it, and pass it to replay_buffer.extend_from()."
             )
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
