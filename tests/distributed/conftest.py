@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def only_loopback():
             pytrace=False,
         )
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # By default Ray lowers its workers' priority so far that a busy machine starves them.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +38,9 @@ def cluster(only_loopback):
 
     # Workers import the tests' helpers.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    # In the usual folder, other programs would take this cluster for one to join.
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["RAY_TMPDIR"] = folder.name
     node = {"num_cpus": 2, "object_store_memory": 200 << 20}
     # With a token, the cluster would leave a file in the user's home.
     cluster = Cluster(enable_token_auth=False)
@@ -46,6 +52,7 @@ def cluster(only_loopback):
     finally:
         ray.shutdown()
         cluster.shutdown()
+        folder.cleanup()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The rate limiter."""
 
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +27,7 @@ def hasty(service, number, **options):
     """A client that waits only briefly for the limiter, and as long as ever for a shard."""
     client = service.writer(number, **options)
     for allowance in (client._sender._allowance, client._drawer._allowance):
-        allowance._gate = allowance._gate and service._actors.with_timeout(0.3).gate
+        allowance.patience = 0.3
     return client
 
 
@@ -38,7 +40,7 @@ def test_each_side_stops_at_the_tolerance_and_preloading_earns_nothing(serve):
     client.flush()
     assert not service.can_sample()
     with pytest.raises(TimeoutError, match="there are 49 steps"):
-        service.writer(0, timeout=3).sample(10)
+        client.sample(10)
     # One step to `min_size`, and then 40 / 4.
     assert count_until_held(lambda: client.add(0)) == 11
     assert len(service) == 60
@@ -67,7 +69,8 @@ def test_ratio_holds_between_free_running_clients_after_a_preload(serve):
     service = serve(rb.ItemBuffer, 10_000, example=0, writers=2, limiter=limiter)
     with service.writer(0, metered=False) as loader:
         loader.extend(np.arange(2000))
-    assert pid_of(service._actors.gate) != pid_of(service._shards[0])
+    # A limiter that is killed starts again at 0, and finds out that the service is past `min_size`.
+    os.kill(pid_of(service._actors.gate), signal.SIGKILL)
     written, gaps, lock = [0], [], threading.Lock()
 
     def write(number):

@@ -122,7 +122,7 @@ class Drawer:
         return line.size >= (self._wait_for or 1) and line.log_masses.max() > -math.inf
 
     def _await_data(self, line: _Line, nudge: Callable[[], object]) -> None:
-        timeout = self._shards[0].timeout
+        timeout = self._allowance.patience
         deadline = time.monotonic() + timeout
         while True:
             nudge()

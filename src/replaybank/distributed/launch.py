@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from replaybank.distributed.blueprint import Blueprint
-from replaybank.distributed.limiter import Gate, RateLimiter
+from replaybank.distributed.limiter import Gate, RateLimiter, recount
 from replaybank.distributed.remote import Remote, ask_all
 
 # Actors reserve no core, so that they cannot keep out the writers they wait for, nor be kept out by them.
@@ -31,7 +31,7 @@ class Actors:
 
     def stop(self) -> None:
         for remote in filter(None, [*self.shards, self.gate]):
-            ray.kill(remote.actor)
+            remote.stop()
 
 
 def per_shard(options: Any, shards: int) -> list[Mapping[str, Any]]:
@@ -73,11 +73,10 @@ def launch(
             actors.shards.append(Remote(actor, f"Shard {number}", patience))
         if limiter is not None and limiter.samples_per_insert is not None:
             maker = ray.remote(Gate).options(**_DEFAULTS, max_concurrency=1 << 16)
-            actor = maker.remote(limiter, plan.writers, [shard.actor for shard in actors.shards])
+            actor = maker.remote(limiter, plan.writers)
             actors = Actors(actors.shards, Remote(actor, "The rate limiter", patience))
         ask_all(actors.shards, "warm_up")
-        if actors.gate is not None:
-            actors.gate.ask("recount")
+        recount(actors.gate, actors.shards)
     except BaseException:
         actors.stop()
         raise

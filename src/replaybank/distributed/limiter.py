@@ -6,13 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-from ray.exceptions import RayError
 
 from replaybank.core.arguments import real_number, whole_number
 from replaybank.core.options import settle
-from replaybank.distributed.remote import Call, Remote
+from replaybank.distributed.remote import Call, Remote, ask_all
 
 _RECOUNT_SECONDS = 1.0
 _ADVANCE = 0.25
@@ -56,26 +53,24 @@ class Gate:
     The side that is not ahead always passes, however large its call, so both can never wait at once.
     """
 
-    def __init__(self, limiter: RateLimiter, writers: int, shards: list[Any]) -> None:
+    def __init__(self, limiter: RateLimiter, writers: int) -> None:
         assert limiter.samples_per_insert is not None and limiter.tolerance is not None
         self._min_size, self._rate, self._tolerance = (
             limiter.min_size,
             limiter.samples_per_insert,
             limiter.tolerance,
         )
-        self._writers, self._shards = writers, shards
+        self._writers = writers
         self._balance = 0.0  # Samples earned and not yet taken.
         self._missing: int | None = None  # Steps short of `min_size`.
         self._changed = asyncio.Event()
 
-    async def _recount(self) -> None:
-        """Ask the shards, which may have been preloaded, cleared or restarted."""
-        with suppress(RayError, TimeoutError):
-            sizes = asyncio.gather(*(shard.size.remote() for shard in self._shards))
-            self._missing = max(0, self._min_size - sum(await asyncio.wait_for(sizes, _RECOUNT_SECONDS)))
+    async def recount(self, size: int) -> None:
+        """Take note of the shards' size, which a preload, a `clear` or a restart may have changed."""
+        self._missing = max(0, self._min_size - size)
 
     def _grant_inserts(self, count: int) -> int:
-        missing = self._min_size if self._missing is None else self._missing
+        missing = self._missing or 0
         room = missing + max(0, math.floor((self._tolerance - self._balance) / self._rate))
         if count > room and self._balance > 0:
             return 0
@@ -92,49 +87,53 @@ class Gate:
         self._balance -= granted
         return granted
 
-    async def take(self, inserting: bool, count: int, seconds: float) -> int:
-        """Return leave for `count` inserts or samples, and perhaps more; or 0 after `seconds`."""
+    async def take(self, inserting: bool, count: int, seconds: float) -> int | None:
+        """Return leave for `count` inserts or samples, or more. 0 after `seconds`; None before any `recount`."""
         if self._missing is None:
-            await self._recount()
+            return None
         deadline = time.monotonic() + seconds
         while not (granted := (self._grant_inserts if inserting else self._grant_samples)(count)):
             if (left := deadline - time.monotonic()) <= 0:
                 return 0
-            try:
-                async with asyncio.timeout(min(left, _RECOUNT_SECONDS)):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
                     await self._changed.wait()
-            except TimeoutError:
-                if inserting:
-                    await self._recount()
         self._changed.set()
         self._changed = asyncio.Event()
         return granted
 
-    async def recount(self) -> None:
-        await self._recount()
+
+def recount(gate: Remote | None, shards: list[Remote]) -> None:
+    if gate is not None:
+        gate.ask("recount", sum(ask_all(shards, "size")))
 
 
 class Allowance:
     """A client's leave to insert or to sample, fetched from the gate as it runs out."""
 
-    def __init__(self, gate: Remote | None, inserting: bool) -> None:
-        self._gate, self._inserting = gate, inserting
+    def __init__(self, gate: Remote | None, shards: list[Remote], inserting: bool) -> None:
+        self._gate, self._shards, self._inserting = gate, shards, inserting
         self.left: float = math.inf if gate is None else 0
+        self.patience = shards[0].timeout
 
     def secure(self, count: int, before_waiting: Callable[[], object]) -> None:
         """Make sure that `left` covers `count`. The caller subtracts what it uses."""
         if self._gate is None or self.left >= count:
             return
-        need, timeout = int(count - self.left), self._gate.timeout
-        granted = self._gate.ask("take", self._inserting, need, 0.0)
-        if not granted:
+        need, seconds, deadline = int(count - self.left), 0.0, time.monotonic() + self.patience
+        while True:
+            call = Call(self._gate, "take", self._inserting, need, seconds)
+            if granted := call.result(time.monotonic() + seconds + self._gate.timeout):
+                self.left += granted
+                return
             before_waiting()
-            call = Call(self._gate, "take", self._inserting, need, timeout)
-            granted = call.result(time.monotonic() + timeout + 5 * _RECOUNT_SECONDS)
-        if not granted:
-            what, other = ("write", "samples") if self._inserting else ("sample", "writes")
-            raise TimeoutError(
-                f"The rate limiter held this {what} for {timeout:g} s, waiting for more {other}. "
-                "Nothing was changed: call again, or raise timeout=."
-            )
-        self.left += granted
+            # Samplers may be waiting for steps that are gone, which only the writers can bring back.
+            if granted is None or (self._inserting and seconds):
+                recount(self._gate, self._shards)
+            seconds = max(0.0, min(deadline - time.monotonic(), _RECOUNT_SECONDS))
+            if granted is not None and not seconds:
+                what, other = ("write", "samples") if self._inserting else ("sample", "writes")
+                raise TimeoutError(
+                    f"The rate limiter held this {what} for {self.patience:g} s, waiting for more {other}. "
+                    "Nothing was changed: call again, or raise timeout=."
+                )

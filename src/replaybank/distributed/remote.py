@@ -1,6 +1,7 @@
 """Calls to Ray actors that outlast a restart, and end within a timeout."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,15 @@ class Remote:
 
     def ask(self, method: str, *args: Any) -> Any:
         return Call(self, method, *args).result()
+
+    def stop(self) -> None:
+        """Kill the actor, and wait until it no longer answers."""
+        ray.kill(self.actor)
+        deadline = time.monotonic() + self.timeout
+        with suppress(RayError):
+            while time.monotonic() < deadline:
+                ray.get(self.actor.__ray_ready__.remote(), timeout=self.timeout)
+                time.sleep(_PAUSE_SECONDS)
 
 
 class Call:

@@ -19,7 +19,7 @@ from replaybank.distributed import queries
 from replaybank.distributed.blueprint import Blueprint
 from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import launch, per_shard
-from replaybank.distributed.limiter import Allowance, RateLimiter
+from replaybank.distributed.limiter import Allowance, RateLimiter, recount
 from replaybank.distributed.priorities import Priorities
 from replaybank.distributed.remote import Call, ask_all, results
 from replaybank.distributed.sender import Sender
@@ -124,16 +124,13 @@ class ReplayService(Configured):
         self._config, self._shards, self._owner = plan.config, self._actors.shards, False
         self._priorities = Priorities(self._shards)
         wait_for = self._limiter.min_size if self._limiter else None
-        self._drawer = Drawer(
-            plan, self._shards, self._prefetch, wait_for, Allowance(gate, False), self._priorities, seed
-        )
+        samples = Allowance(gate, self._shards, inserting=False)
+        self._drawer = Drawer(plan, self._shards, self._prefetch, wait_for, samples, self._priorities, seed)
         self._sender = None
         if self._number is not None:
-            shard, allowance = (
-                self._shards[plan.place(self._number)[0]],
-                Allowance(gate if self._metered else None, True),
-            )
-            self._sender = Sender(plan, self._number, shard, allowance, self._priorities)
+            inserts = Allowance(gate if self._metered else None, self._shards, inserting=True)
+            shard = self._shards[plan.place(self._number)[0]]
+            self._sender = Sender(plan, self._number, shard, inserts, self._priorities)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SHARED}
@@ -218,6 +215,7 @@ class ReplayService(Configured):
             raise TypeError(f"preload: expected options of datasets.read, got {sorted(feed.buffer_options)}.")
         self.flush()
         clients = [self.writer(number, metered=False) for number in range(plan.writers)]
+        write: Any
         for write in feed.writes():
             leaves, structure = optree.tree_flatten(write, namespace=NAMESPACE)
             for number, client in enumerate(clients):
@@ -241,8 +239,8 @@ class ReplayService(Configured):
             self._sender.flush(durable)
         self._priorities.flush()
         self._drawer.forget()
-        if self._actors.gate is not None and not self._metered:
-            self._actors.gate.ask("recount")
+        if not self._metered:
+            recount(self._actors.gate, self._shards)
 
     def _nudge(self) -> None:
         if self._sender is not None:
@@ -347,8 +345,7 @@ class ReplayService(Configured):
         """Flush, and empty every shard."""
         self.flush()
         ask_all(self._shards, "clear")
-        if self._actors.gate is not None:
-            self._actors.gate.ask("recount")
+        recount(self._actors.gate, self._shards)
 
     def _checkpoints(self, what: str) -> None:
         if self._folder is None:
