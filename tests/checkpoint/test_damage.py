@@ -3,14 +3,12 @@
 import copy
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import HOST, assert_same
 from support.checkpoints import MANIFEST, load, read_manifest, stream, words, write_array, write_manifest
+from support.limits import run_limited
 
 import replaybank as rb
 from replaybank import checkpoint
@@ -194,13 +192,8 @@ def fuzz(folder, rounds):
 
 def test_forged_checkpoints_are_refused_or_safe_to_use(tmp_path):
     # With bounds checks, a kernel that reaches past an array raises. They need a process of their own.
-    script = "import pathlib, sys, test_damage; print(test_damage.fuzz(pathlib.Path(sys.argv[1]), 400))"
-    here = Path(__file__).parent
-    env = os.environ | {"NUMBA_BOUNDSCHECK": "1", "PYTHONPATH": f"{here}{os.pathsep}{here.parent}"}
-    loaded = subprocess.run(
-        [sys.executable, "-c", script, tmp_path], env=env, stdout=subprocess.PIPE, check=True
-    )
-    assert 60 < int(loaded.stdout) < 340
+    loaded = run_limited(fuzz, tmp_path, 400, cpu_seconds=180, NUMBA_BOUNDSCHECK="1")
+    assert 60 < loaded < 340
 
 
 def test_flags_that_the_index_does_not_count_are_refused(runtime, tmp_path):

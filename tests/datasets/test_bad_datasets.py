@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from support import dataset_files as files
 from support.dataset_files import counting, everything, play
+from support.limits import run_limited
 
 from replaybank import datasets
 
@@ -172,10 +173,9 @@ def test_a_file_that_changed_after_it_was_read(tmp_path):
     refusal(dataset, "has changed")
 
 
-@pytest.mark.parametrize("layout", files.WRITERS)
-def test_damaged_files_are_read_or_refused_by_name(layout, tmp_path):
+def fuzz(path):
+    """Damage a dataset's files in many ways, and count the refusals."""
     rng = np.random.default_rng(0)
-    path = files.WRITERS[layout][1](tmp_path / "a", play([3, 4]))
     victims = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
     refused = 0
     for trial in range(40):
@@ -190,9 +190,20 @@ def test_damaged_files_are_read_or_refused_by_name(layout, tmp_path):
             dataset.report()
         except ValueError as error:
             assert str(error).startswith(str(path))
+            assert "MemoryError" not in str(error), "only the cap on memory stopped it"
             refused += 1
         victim.write_bytes(sound)
-    assert refused >= 10
+    return refused
+
+
+def fuzz_all(paths):
+    return {path.name: fuzz(path) for path in paths}
+
+
+def test_damaged_files_are_read_or_refused_by_name(tmp_path):
+    paths = [write(tmp_path / layout, play([3, 4])) for layout, (_, write, _) in files.WRITERS.items()]
+    refused = run_limited(fuzz_all, paths, cpu_seconds=90)
+    assert min(refused.values()) >= 10, refused
 
 
 def test_arrays_need_no_extra_and_a_file_names_the_extra(tmp_path):
