@@ -6,9 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HOST, JAX, NStep, Pair, Steps, Window, assert_same
+from support.checkpoints import load
+from support.streams import with_goals
 
 import replaybank as rb
 from replaybank.host import format as fmt
+
+GOALS = NStep(2, hindsight=rb.Hindsight(lambda achieved, desired: abs(achieved - desired).sum(-1), "episode"))
 
 
 def skip_writes(runtime, buffer, count):
@@ -25,12 +29,13 @@ def skip_writes(runtime, buffer, count):
 
 def make(runtime, steps):
     # 5 slots, and 7 rows with the frames before them: neither divides a power of 2.
-    return Pair.make(runtime, "ReplayBuffer", 10, 2, 2, example=steps.example, sampler=rb.Prioritized())
+    stacks = {"observation": 2}
+    return Pair.make(runtime, "ReplayBuffer", 10, 2, stacks, example=steps.example, sampler=rb.Prioritized())
 
 
 @pytest.mark.parametrize("limit", [2**31, 2**32, 2**33])
 def test_buffer_follows_the_model_while_its_counters_pass_a_limit(runtime, limit):
-    steps = Steps(2, np.float32, depth=2)
+    steps = Steps(2, with_goals, depth=2)
     pair = make(runtime, steps)
     skip_writes(runtime, pair.buffer, limit - 4)
     for word in ["..", "..", ".-", "T.", "..", ".-", ".j", "..", "U.", "..", "..", ".."]:
@@ -40,10 +45,27 @@ def test_buffer_follows_the_model_while_its_counters_pass_a_limit(runtime, limit
         pair.check_contents()
         pair.check_get(NStep(3), earlier)
         pair.check_sample(Window(3, "align_end"), 256)
+        pair.check_get(Window(3, "within"))
+        pair.check_sample(GOALS, 256, ask=False)
+
+
+@pytest.mark.parametrize("limit", [2**31, 2**32])
+def test_checkpoints_of_steps_on_both_sides_of_a_limit_go_on_as_the_model_does(runtime, limit, tmp_path):
+    steps = Steps(2, with_goals, depth=2)
+    pair = make(runtime, steps)
+    skip_writes(runtime, pair.buffer, limit - 3)
+    for word in ["..", "x-", "T.", "..", ".j", "..", "..", "..", ".."]:
+        steps.add(pair, word)
+        pair.update_priorities(pair.slot_ids(), np.arange(1, 11, dtype=np.float32).reshape(5, 2))
+        pair.buffer.save(tmp_path)
+        pair.buffer = load(runtime, tmp_path)
+        pair.learn_ids()
+        pair.check_contents()
+        pair.check_sample(Window(3, "align_end"), 256)
 
 
 def test_id_from_exactly_2_to_the_32_writes_ago_is_stale(runtime):
-    steps = Steps(2, np.float32, depth=2)
+    steps = Steps(2, with_goals, depth=2)
     pair = make(runtime, steps)
     steps.play(pair, [".."] * 5)
     stale = pair.slot_ids()
@@ -57,7 +79,7 @@ def test_id_from_exactly_2_to_the_32_writes_ago_is_stale(runtime):
 
 def test_both_runtimes_give_the_same_ids_across_2_to_the_32():
     def ids(runtime):
-        steps = Steps(2, np.float32, depth=2)
+        steps = Steps(2, with_goals, depth=2)
         pair = make(runtime, steps)
         skip_writes(runtime, pair.buffer, 2**32 - 2)
         steps.play(pair, [".."] * 4)
