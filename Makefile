@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 KERNEL_SOURCES := $(addprefix src/replaybank/,host/kernels/*.py host/format.py checkpoint/blocks.py core/*.py)
 export NUMBA_CACHE_DIR := $(CURDIR)/build/numba/$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))
 
-.PHONY: setup demo test lint docs package lowest examples bench
+.PHONY: setup demo test bounds lint docs package lowest examples bench
 
 setup: $(VENV)/.dev
 
@@ -29,6 +29,14 @@ examples: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed
 	scripts/loopback-only $(BIN)/pytest tests/distributed
+
+# The host's tests with every access of a kernel checked. Checked kernels are not cached, so this is one
+# process, without the tests that start others.
+bounds: setup
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/hardening tests/buffers tests/onpolicy tests/checkpoint \
+		tests/test_memory_maps.py tests/test_mixture.py \
+		-k "not (jax or orbax or runtimes or each_runtime or _peers or _imports or _limits.py or _soak \
+		or _atomic or _process or forged_checkpoints)"
 
 lint: setup
 	$(BIN)/ruff check .
