@@ -1,5 +1,6 @@
 """The Ray service against a bare actor that returns or accepts ready-made arrays of the same size.
 
+The bare actor gets one call for each batch. The service, at its defaults, puts several small batches in a call.
 Each row runs in a process of its own under `scripts/loopback-only`, and Ray starts nowhere else.
 """
 
