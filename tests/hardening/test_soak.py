@@ -88,7 +88,9 @@ def test_host_memory_stays_flat_and_draws_stay_exact():
 
     run(range(PERIOD))
     nbytes = buffer.nbytes
-    run(range(PERIOD, TURNS - 1000))
+    for turn in range(PERIOD, TURNS - 1000):
+        run([turn])
+        assert buffer.nbytes == nbytes
     tracemalloc.start()
     try:
         run(range(TURNS - 1000, TURNS - 900))
