@@ -129,3 +129,16 @@ def test_nan_in_a_masked_row_does_not_reach_vtrace_gradients():
 
     # Only the first return depends on a value: on the last, through that row's error.
     assert jax.grad(total)(jnp.zeros(3)).tolist() == [0, 0, -0.5]
+
+
+def test_read_larger_than_memory_is_refused(monkeypatch):
+    buffer = rb.ReplayBuffer(8)
+    buffer.extend(stack(chain(0, 1, 2, 3)))
+    monkeypatch.setattr(memory, "machine_memory", lambda: 1 << 20)
+    for name, read in [
+        ("batch_size", lambda: buffer.sample(1 << 20, gamma=1.0)),
+        ("batch_size", lambda: buffer.sample_sequences(1 << 19, 2)),
+        ("newest", lambda: buffer.ids(newest=1 << 20)),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}: .* bytes of memory"):
+            read()

@@ -26,6 +26,7 @@ from replaybank.host.windows import draw_starts, read_windows
 AnyStore = TypeVar("AnyStore", bound=Store)
 
 _PRIORITIES = PRIORITY._replace(path="priorities")
+_LARGE = 1 << 14  # Below this many steps, a batch is not worth checking against the machine's memory.
 
 
 class Buffer(Configured, Generic[AnyStore]):
@@ -81,7 +82,7 @@ class Buffer(Configured, Generic[AnyStore]):
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
         with self._lock:
             store = self._opened()
-            require_memory(len(store) * sum(field.nbytes for field in store.layout.fields), what="contents()")
+            self._require_room("contents()", len(store))
             return store.view(Store.tree).read(store, store.all_ids())
 
     def ids(self, newest: int | None = None) -> Array:
@@ -95,6 +96,7 @@ class Buffer(Configured, Generic[AnyStore]):
             if newest is None:
                 return to_words(np.empty(0, np.int64) if store is None else store.all_ids())
             shape = (whole_number("newest", newest, 0), *self._config.env_axis)
+            require_memory(3 * 8 * shape[0] * self._config.envs, what="newest")
             return to_words(
                 np.full(shape, NULL) if store is None else store.newest_ids(shape[0]).reshape(shape)
             )
@@ -229,10 +231,17 @@ class Buffer(Configured, Generic[AnyStore]):
 
     def _draw(self, batch_size: int) -> np.ndarray:
         count = whole_number("batch_size", batch_size)
+        if count > _LARGE:
+            self._require_room("batch_size", count)
         ids = None if self._store is None else self._sampler.draw(self._generator, count)
         if ids is None:
             raise self._nothing("step")
         return ids
+
+    def _require_room(self, what: str, steps: int) -> None:
+        """Refuse a read of more steps than fit in memory, with their ids."""
+        fields = () if self._store is None else self._store.layout.fields
+        require_memory(steps * (8 + sum(field.nbytes for field in fields)), what=what)
 
     def _nothing(self, what: str) -> NotEnoughData:
         mass = " with mass above 0" if len(self) and isinstance(self._sampler, ByPriority) else ""
@@ -253,6 +262,8 @@ class Buffer(Configured, Generic[AnyStore]):
     def _sample_windows(self, batch_size: int, length: int, boundaries: str, beta: float | None) -> Windows:
         count, length = whole_number("batch_size", batch_size), self._config.window(length, boundaries)
         beta = self._beta(beta)
+        if count * length > _LARGE:
+            self._require_room("batch_size", count * length)
         with self._lock:
             store, generator = self._opened(), self._generator.copy()
             starts = draw_starts(store, self._sampler, generator, count, length, boundaries)
