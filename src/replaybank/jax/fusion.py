@@ -28,14 +28,13 @@ def after(array: Array, earlier: Array) -> Array:
     """
     if jax.default_backend() != "cpu" or not earlier.size:
         return array
-    return _through_scatter(array, earlier.reshape(-1)[0])
+    return _through_scatter(array, earlier[(0,) * earlier.ndim])
 
 
 def _through_scatter(array: Array, value: Array = 0) -> Array:
     if array.size < 2:
         return array
     # Two indices, because XLA rewrites a scatter with one as an update that it can fuse.
-    nowhere = np.full(2, array.size, np.uint32)
-    return (
-        array.reshape(-1).at[nowhere].set(jnp.full(2, value, array.dtype), mode="drop").reshape(array.shape)
-    )
+    # The array keeps its shape: flattened, whatever computes it would pay a division for each element.
+    nowhere = tuple(np.full(2, length, np.uint32) for length in array.shape)
+    return array.at[nowhere].set(jnp.full(2, value, array.dtype), mode="drop")
