@@ -4,8 +4,6 @@
 stack, and 0 in a store without observations.
 """
 
-from typing import Any, cast
-
 from numpy import ndarray
 
 from replaybank.checkpoint import blocks as disk
@@ -23,16 +21,9 @@ from replaybank.host.format import (
     SINCE,
     SPAN,
 )
-from replaybank.host.kernels.compiler import Function, inlined, kernel
+from replaybank.host.kernels.compiler import inlined, kernel, long_kernel
 from replaybank.host.kernels.raw import copy, load_i32, load_u8, store_i32, store_u8, store_u16
-from replaybank.host.kernels.ring import oldest, row_at
-
-
-def long_kernel(function: Function) -> Function:
-    """A kernel that lets go of the GIL, so that other threads read, hash and copy meanwhile."""
-    compiled = kernel(function)
-    getattr(cast(Any, compiled), "targetoptions", {})["nogil"] = True
-    return compiled
+from replaybank.host.kernels.ring import following, oldest, row_at
 
 
 @inlined
@@ -48,7 +39,7 @@ def encode(
     width, to = rows.shape[1], 0
     for block in range(len(table)):
         env, first = table[block, disk.ENV], first_id(cursors, table, block)
-        base, end = env * cursors[env, SPAN] * width, (env + 1) * cursors[env, SPAN] * width
+        extent = cursors[env, SPAN] * width
         row = row_at(rows, cursors, env, first)
         is_oldest = first == oldest(cursors, env)
         before = NO_ANCHOR
@@ -69,7 +60,7 @@ def encode(
             for move in range(len(moves)):
                 copy(out, to + moves[move, 0], rows, row + moves[move, 1], moves[move, 2])
             to += out.shape[1]
-            row = row + width if row + width < end else base
+            row = following(row, env * extent, width, extent)
 
 
 @long_kernel
@@ -95,7 +86,7 @@ def decode(
     allowed = ENDS | (disk.WHOLE_OBS | disk.WHOLE_NEXT if depth else 0)
     for block in range(len(table)):
         env, first = table[block, disk.ENV], first_id(cursors, table, block)
-        base, end = env * cursors[env, SPAN] * width, (env + 1) * cursors[env, SPAN] * width
+        extent = cursors[env, SPAN] * width
         row, at, entry = row_at(rows, cursors, env, first), table[block, disk.OFFSET], entries[block]
         obs_left, next_left = table[block, disk.WHOLE_OBS_COUNT], table[block, disk.WHOLE_NEXT_COUNT]
         if depth:
@@ -129,7 +120,7 @@ def decode(
             for move in range(len(moves)):
                 copy(rows, row + moves[move, 1], data, at + moves[move, 0], moves[move, 2])
             at += size
-            row = row + width if row + width < end else base
+            row = following(row, env * extent, width, extent)
         if obs_left or next_left:
             return False
     return True
