@@ -85,6 +85,15 @@ def test_an_export_reads_back(write, tmp_path, chunking):
 
 
 @writers
+@pytest.mark.parametrize("more", [{}, {"skill": [1, 2, 3]}])
+def test_an_extra_named_infos_keeps_its_name(write, tmp_path, more):
+    first = write(counting([0, 1, 2], [2], infos=[5, 6, 7], **more), tmp_path / "a")
+    for path in (first, write(first, tmp_path / "b")):
+        extras = {key: values.tolist() for key, values in datasets.read(path)[0].extras.items()}
+        assert extras == {"infos": [5, 6, 7]} | {f"infos/{key}": values for key, values in more.items()}
+
+
+@writers
 def test_an_output_is_replaced_only_when_asked_even_from_itself(write, tmp_path):
     write(SOUND, tmp_path / "a")
     before = tree_of(tmp_path)

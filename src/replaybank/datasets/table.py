@@ -114,7 +114,9 @@ def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
 
 def others(members: Mapping[str, Any], *used: str) -> dict[str, Column]:
     """The columns of all members but `used`, by path."""
-    return flatten({key: members[key] for key in members if key not in used})
+    columns = flatten({key: members[key] for key in members if key not in used})
+    # An export keeps extras in the group `infos`, also one that has this name itself.
+    return {"infos" if path == "infos/infos" else path: column for path, column in columns.items()}
 
 
 class UnreadableDataset(ValueError):
