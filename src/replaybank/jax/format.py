@@ -45,11 +45,13 @@ class Format:
         elif episodic:
             self.inputs += (DONE,)
         self.columns = {number: header + i for i, number in enumerate(payload)}
-        # What `update` can change has tables of its own, which few reads touch: see `store.read_named`.
+        # A table's group says whether `update` can change it: see `store.read_named`. A step's extras are kept
+        # apart, because a sum reads the rest of many rows. Other rows are read whole, best in one gather.
+        whole = not isinstance(layout, StepLayout)
         changing = layout.at.extras if isinstance(layout, StepLayout) else payload
         self.rows = Packing(
             [Field("", (), INT32)] * header + [layout.fields[number] for number in payload],
-            groups=[False] * header + [number in changing for number in payload],
+            groups=[whole] * header + [number in changing for number in payload],
         )
 
     def _plan_frames(self, layout: StepLayout) -> None:

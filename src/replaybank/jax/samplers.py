@@ -28,17 +28,25 @@ def draw(state: State, key: Array, shape: Shape, reserve: int = 0) -> Place:
         return draw_by_mass(state.ring, state.priorities.levels, key, shape)
     newest, rate = state.format.config.recency
     counts = jnp.clip(state.ring.size - reserve, 0, newest)
-    ok = jnp.broadcast_to(counts.max() > 0, shape)
     if rate:
         levels = tree.build(-jnp.expm1(-rate * counts.astype(jnp.float32)))
         words = random.words(key, 2 + len(levels), shape)
         env = tree.descend(levels, random.share(words[2:]))
         age = random.decaying_below(words, jnp.maximum(pick(counts, env), 1), rate)
-        return Place(env, *once((age + reserve, ok)))
-    totals = once(jnp.cumsum(counts, dtype=jnp.int32))
+        return Place(env, *once((age + reserve, pick(counts, env) > 0)))
+    totals = once(_running_totals(counts))
     position = random.below(random.words(key, 2, shape), totals[-1])
     env = random.search(totals, position)
-    return Place(env, *once((pick(totals, env) - 1 - position + reserve, ok)))
+    age = once(pick(totals, env) - 1 - position + reserve)
+    # With nothing to draw every total is 0, and the age comes out one too small.
+    return Place(env, age, age >= reserve)
+
+
+def _running_totals(counts: Array) -> Array:
+    if len(counts) > 128:
+        return jnp.cumsum(counts, dtype=jnp.int32)
+    # One small product, where XLA makes several steps of a cumsum.
+    return np.tri(len(counts), dtype=np.int32) @ counts
 
 
 def draw_by_mass(ring: Ring, levels: tree.Levels, key: Array, shape: Shape) -> Place:
