@@ -78,6 +78,17 @@ def test_other_arrays_are_stored_without_room_to_spare_or_when_asked_for():
         assert buffer.contents().extras["infos"].tolist() == [5, 6]
 
 
+def test_an_extra_too_wide_for_jax_is_refused_with_the_way_out():
+    import replaybank.jax as rbx
+
+    make = rbx.ReplayBuffer.from_dataset
+    arrays = counting([0, 1], next_observations=[1, 2]) | {"clock": np.array([2**40, 2**40 + 1])}
+    with pytest.raises(ValueError, match=r"step.extras\['clock'\]: expected int32.*extras=False"):
+        make(arrays)
+    buffer, state = make(arrays, extras=False)
+    assert buffer.size(state) == 2
+
+
 def test_a_capacity_that_is_too_small_is_refused(runtime):
     with pytest.raises(ValueError, match=r"capacity: expected at least the 40 steps .* got 39"):
         load(runtime, files.d4rl_arrays(EPISODES), 39)

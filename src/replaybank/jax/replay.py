@@ -1,6 +1,7 @@
 """Environment steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 import jax
@@ -54,6 +55,17 @@ def _get(
     flat = ids.reshape(-1, 2)
     batch = _read(state, key, once(state.ring.locate(flat)), flat, gamma, n_step, hindsight, beta)
     return jax.tree.map(lambda leaf: leaf.reshape(ids.shape[:-1] + leaf.shape[1:]), batch)
+
+
+@contextmanager
+def _suggesting_no_extras() -> Iterator[None]:
+    """A dataset's other arrays are stored unasked, so the refusal of one says how to do without them."""
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("step.extras"):
+            raise
+        raise ValueError(f"{error} To leave the dataset's other arrays out, pass extras=False.") from None
 
 
 class ReplayBuffer(Buffer):
@@ -123,7 +135,8 @@ class ReplayBuffer(Buffer):
             buffer = cls(feed.capacity, num_envs, **{**options, "episode_length": length})
             state = buffer.init(example)
             for steps, mask in feed.writes(rows):
-                state = jax.block_until_ready(buffer.extend(state, steps, mask))
+                with _suggesting_no_extras():
+                    state = jax.block_until_ready(buffer.extend(state, steps, mask))
                 if state.frames.lapped.any():
                     break
             else:
