@@ -13,8 +13,8 @@ from replaybank.checkpoint import blocks, files, manifest, structure
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Manifest
-from replaybank.checkpoint.workers import Meter, Progress, run_all
-from replaybank.core.arguments import whole_number
+from replaybank.checkpoint.workers import Meter, run_all
+from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config
 from replaybank.core.records import Tree
 

@@ -5,10 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
-Progress: TypeAlias = Callable[[int, int], object]
-"""Called with the bytes done and the bytes in all, one call at a time, from any thread."""
+from replaybank.core.arguments import Progress, check_progress
 
 Job = TypeVar("Job")
 
@@ -17,8 +16,7 @@ class Meter:
     """Adds up the work that threads report."""
 
     def __init__(self, progress: Progress | None, total: int) -> None:
-        if progress is not None and not callable(progress):
-            raise TypeError(f"progress: expected a function of (done, total) or None, got {progress!r}.")
+        check_progress(progress)
         self._progress, self._done, self._total = progress, 0, total
         self._lock = threading.Lock()
 

@@ -15,7 +15,8 @@ from replaybank.checkpoint.blocks import COUNT, ENV, FILE, HASH, OFFSET, START
 from replaybank.checkpoint.files import CheckpointError, File
 from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.reading import read_index
-from replaybank.checkpoint.workers import Meter, Progress, run_all
+from replaybank.checkpoint.workers import Meter, run_all
+from replaybank.core.arguments import Progress
 
 WASTE = 0.2
 """The most dead bytes that kept files may hold, as a share of the live ones."""

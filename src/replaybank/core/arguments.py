@@ -2,11 +2,14 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 INDEX_LIMIT = 2**31 - 1
 """The most slots that a buffer can address: JAX indexes with int32."""
+
+Progress: TypeAlias = Callable[[int, int], object]
+"""Called as `progress(done, total)` while long work advances, one call at a time, from any thread."""
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = INDEX_LIMIT) -> int:
@@ -46,6 +49,12 @@ def fraction(name: str, value: Any) -> float:
     if type(value) is float and 0.0 <= value <= 1.0:
         return value
     return real_number(name, value, 0.0, 1.0)
+
+
+def check_progress(progress: Any) -> None:
+    """Refuse what is neither a `Progress` nor None."""
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress: expected a function of (done, total) or None, got {progress!r}.")
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:

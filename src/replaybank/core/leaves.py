@@ -40,6 +40,7 @@ class Field(NamedTuple):
 MASK = Field("mask", (), BOOL, "mask")
 DONE = Field("done", (), BOOL, "optional flag")
 PRIORITY = Field("priority", (), FLOAT32)
+PRIORITIES = Field("priorities", (), FLOAT32)
 
 
 def spell(dtype: Any, shape: Shape) -> str:

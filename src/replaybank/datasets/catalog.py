@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.columns import MOST_ROW_BYTES, Column, Field, flatten, listing, tree_map
 from replaybank.datasets.options import Options, under
 from replaybank.datasets.plan import join_flags, table_flags
-from replaybank.datasets.table import Progress, Reader, Table, blaming, count_rows, unequal
+from replaybank.datasets.table import Reader, Table, blaming, count_rows, unequal
 
 FLAG = Field((), np.dtype(bool))
 

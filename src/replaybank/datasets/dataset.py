@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.core.arguments import whole_number
+from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.catalog import Catalog
 from replaybank.datasets.columns import Field, flatten
@@ -16,7 +16,7 @@ from replaybank.datasets.findings import Finding, findings
 from replaybank.datasets.plan import Plan
 from replaybank.datasets.stream import chunk_rows, owned, pieces, regrouped, step_bytes
 from replaybank.datasets.survey import Survey, moments, survey
-from replaybank.datasets.table import Progress, UnreadableDataset
+from replaybank.datasets.table import UnreadableDataset
 
 _NO_ROWS = np.zeros(0, np.int64)
 

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
+from replaybank.core.arguments import Progress, check_progress
 from replaybank.datasets.catalog import Catalog
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.detect import recognise
 from replaybank.datasets.options import OPTION_NAMES, Options
-from replaybank.datasets.table import Progress
 
 
 def read(
@@ -40,8 +40,7 @@ def read(
     """
     if unknown := [name for name in options if name not in OPTION_NAMES]:
         raise TypeError(f"read: expected options among {', '.join(OPTION_NAMES)}, got {unknown[0]!r}.")
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress: expected a function of (done, total), got {progress!r}.")
+    check_progress(progress)
     if format is not None:
         options["format"] = format
     if isinstance(source, Dataset):

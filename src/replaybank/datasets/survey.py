@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from replaybank.core.arguments import Progress
 from replaybank.core.leaves import kind_of
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.catalog import Catalog
 from replaybank.datasets.columns import flatten, leaves_of, tree_map
 from replaybank.datasets.plan import Plan
 from replaybank.datasets.stream import pieces
-from replaybank.datasets.table import Progress
 
 # A jump moves the elements of an observation this many times their usual step, on average. Capping each
 # element keeps a collision, which throws a few velocities far, from counting as a reset, which moves most.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
 from replaybank.datasets.columns import Column, flatten, listing
-
-Progress: TypeAlias = Callable[[int, int], object]
-"""Called as `progress(done, total)` while long work advances."""
 
 
 @dataclass(slots=True, eq=False)

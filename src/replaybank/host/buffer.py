@@ -4,16 +4,15 @@ import copy
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 
-from replaybank.core.arguments import whole_number
+from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL, from_words, to_words
-from replaybank.core.leaves import MASK, PRIORITY, conform
+from replaybank.core.leaves import MASK, PRIORITIES, PRIORITY, conform
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Prioritized
 from replaybank.core.records import Array, Tree, Windows
@@ -25,7 +24,6 @@ from replaybank.host.windows import draw_starts, read_windows
 
 AnyStore = TypeVar("AnyStore", bound=Store)
 
-_PRIORITIES = PRIORITY._replace(path="priorities")
 _LARGE = 1 << 14  # Below this many steps, a batch is not worth checking against the machine's memory.
 
 
@@ -109,9 +107,7 @@ class Buffer(Configured, Generic[AnyStore]):
                 self._sampler.clear()
                 self._store.clear()
 
-    def save(
-        self, path: str | os.PathLike[str], *, progress: Callable[[int, int], object] | None = None
-    ) -> None:
+    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint that `load` of either runtime resumes from. Other threads' calls wait.
 
         Args:
@@ -144,7 +140,7 @@ class Buffer(Configured, Generic[AnyStore]):
         with self._lock:
             sampler = self._by_priority("update_priorities")
             numbers = from_words(ids)
-            values = conform(_PRIORITIES, priorities, numbers.shape, "Give one for each id.")
+            values = conform(PRIORITIES, priorities, numbers.shape, "Give one for each id.")
             if not sampler.assign(numbers, values):
                 self._opened().check_ids(ids)
                 check_priorities("priorities", values)

@@ -9,7 +9,8 @@ import numpy as np
 from replaybank.checkpoint import blocks, reading, writing
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
-from replaybank.checkpoint.workers import Progress, cores
+from replaybank.checkpoint.workers import cores
+from replaybank.core.arguments import Progress
 from replaybank.core.config import thaw
 from replaybank.core.ids import first_ids
 from replaybank.core.leaves import Field

@@ -9,7 +9,7 @@ import numpy as np
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import batch_shape
-from replaybank.core.leaves import INT32, PRIORITY, Field, conform
+from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
 from replaybank.core.records import Array, Tree
 from replaybank.host.items import ItemBuffer
@@ -18,7 +18,6 @@ from replaybank.host.samplers import check_priorities
 from replaybank.host.sequences import SequenceBuffer
 
 _IDS = Field("ids", (ID_WIDTH,), INT32)
-_PRIORITIES = PRIORITY._replace(path="priorities")
 
 
 class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
@@ -82,7 +81,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         members = self._prioritized("update_priorities")
         with self._held():
             source, routes = self._route(ids)
-            values = conform(_PRIORITIES, priorities, source.shape, "Give one for each id.")
+            values = conform(PRIORITIES, priorities, source.shape, "Give one for each id.")
             check_priorities("priorities", values)
             for member in routes.keys() & members:
                 self._buffers[member].update_priorities(routes[member], values)

@@ -5,7 +5,6 @@ are inlined. Outside it they are compiled once, and a write takes over the memor
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import FrozenInstanceError, replace
 from typing import Any
 
@@ -13,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.core.arguments import whole_number
+from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words
-from replaybank.core.leaves import MASK, PRIORITY
+from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Prioritized, settle
 from replaybank.core.records import Array, Tree, Windows
@@ -24,8 +23,6 @@ from replaybank.jax import inputs, samplers, store, tree, windows
 from replaybank.jax.compiler import compiled, in_place
 from replaybank.jax.format import Format, State
 from replaybank.jax.stream import Stream
-
-_PRIORITIES = PRIORITY._replace(path="priorities")
 
 
 def _empty(format: Format) -> State:
@@ -213,13 +210,7 @@ class Buffer(Configured):
         self._check(state)
         return _clear(state)
 
-    def save(
-        self,
-        state: State,
-        path: str | os.PathLike[str],
-        *,
-        progress: Callable[[int, int], object] | None = None,
-    ) -> None:
+    def save(self, state: State, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint, as the host's `save` does. Outside `jit` only. The state stays usable."""
         from replaybank.jax import checkpoint
 
@@ -250,7 +241,7 @@ class Buffer(Configured):
         """
         self._check(state).config.prioritized("update_priorities")
         ids = inputs.check_ids(ids)
-        values = inputs.conform(_PRIORITIES, priorities, ids.shape[:-1], "Give one for each id.")
+        values = inputs.conform(PRIORITIES, priorities, ids.shape[:-1], "Give one for each id.")
         return _update_priorities(state, ids, values)
 
     def priorities(self, state: State, ids: Array) -> Array:

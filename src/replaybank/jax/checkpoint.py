@@ -17,8 +17,8 @@ from replaybank.checkpoint import blocks, reading, writing
 from replaybank.checkpoint.blocks import COUNT, ENV, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT, column
 from replaybank.checkpoint.files import MANIFEST, PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
-from replaybank.checkpoint.workers import Progress
 from replaybank.core import leaves
+from replaybank.core.arguments import Progress
 from replaybank.core.config import thaw
 from replaybank.core.ids import first_ids, from_words, to_words
 from replaybank.core.leaves import INT32, Field

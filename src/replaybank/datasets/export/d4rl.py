@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from replaybank.core.arguments import Progress
 from replaybank.core.records import Step
 from replaybank.datasets import hdf5
 from replaybank.datasets.columns import flatten
@@ -17,7 +18,6 @@ from replaybank.datasets.export.output import (
 )
 from replaybank.datasets.reading import read
 from replaybank.datasets.stream import chunk_rows, gathered
-from replaybank.datasets.table import Progress
 
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
 from replaybank.datasets import hdf5
 from replaybank.datasets.columns import Field, rows_of
@@ -34,7 +35,6 @@ from replaybank.datasets.formats.minari import (
 from replaybank.datasets.reading import read
 from replaybank.datasets.stream import pieces
 from replaybank.datasets.survey import differs
-from replaybank.datasets.table import Progress
 
 _VERSION = "0.5.0"
 """The oldest release with this layout. Minari refuses a dataset that is marked newer than itself."""
