@@ -13,7 +13,7 @@ import xxhash
 
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.core.layout import Layout
-from replaybank.core.leaves import Field
+from replaybank.core.leaves import INT32, Field
 from replaybank.core.steps import ENDS, StepLayout
 
 # The columns of a table.
@@ -51,9 +51,9 @@ class Records:
         self.episodic, self.depth, self.flags = episodic, 0, ENDS
         numbers, frames, wholes = list(range(len(layout.fields))), [], []
         if isinstance(layout, StepLayout):
-            self.depth, at = layout.depth, layout.at
+            self.depth = layout.depth
             self.flags |= WHOLE_OBS | WHOLE_NEXT * (self.depth > 1)
-            numbers = [*at.reward, *at.action, *at.extras]
+            numbers = layout.payload
             for field, stack in zip(layout.parts.obs.fields, layout.stacks, strict=True):
                 frames.append(field._replace(shape=(1, stack.outer, stack.inner)))
                 wholes.append(field._replace(shape=(stack.parts, stack.outer, stack.inner)))
@@ -122,6 +122,11 @@ class Records:
 def column(rows: np.ndarray, field: Field, offset: int) -> np.ndarray:
     """View a field of uint8 `[n, width]` rows as `[n, *field.shape]`."""
     return rows[:, offset : offset + field.nbytes].view(field.dtype).reshape(len(rows), *field.shape)
+
+
+def since(records: np.ndarray) -> np.ndarray:
+    """View the `SINCE` of episodic records."""
+    return column(records, Field("since", (), INT32), SINCE)
 
 
 def copy_rows(target: np.ndarray, source: np.ndarray) -> None:

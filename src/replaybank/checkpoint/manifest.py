@@ -16,7 +16,7 @@ from replaybank.checkpoint import structure
 from replaybank.checkpoint.blocks import Records
 from replaybank.checkpoint.files import MANIFEST, CheckpointError, File, damaged, refuse_pointer
 from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_number
-from replaybank.core.config import Config
+from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout
 from replaybank.core.options import Prioritized, Recent, Uniform
@@ -64,6 +64,15 @@ class Description:
     def records(self) -> Records:
         assert self.layout is not None
         return Records(self.layout, self.kind != "ItemBuffer")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of the buffer's constructor that both runtimes take."""
+        config = self.config
+        arguments = {name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler")}
+        if self.kind == "ReplayBuffer":
+            arguments.update(frame_stack=thaw(config.frame_stack), stack_axis=thaw(config.stack_axis))
+        return arguments
 
     @property
     def size(self) -> int:

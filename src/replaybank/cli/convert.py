@@ -10,7 +10,6 @@ from replaybank import checkpoint, datasets
 from replaybank.checkpoint import files, manifest
 from replaybank.cli import sources, terminal
 from replaybank.cli.terminal import counted, say
-from replaybank.core.config import thaw
 from replaybank.datasets.export.output import refuse_existing
 
 TARGETS = ("checkpoint", "minari", "d4rl")
@@ -78,16 +77,9 @@ def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:
 
 def _inherited(folder: Path) -> dict[str, Any]:
     """Return the options of the saved buffer."""
-    config = manifest.read(folder).buffer.config
-    return {
-        # Envs round their slots up, and so may hold more steps than the capacity.
-        "capacity": max(config.capacity, checkpoint.summary(folder)["size"]),
-        "num_envs": config.num_envs,
-        "min_size": config.min_size,
-        "sampler": config.sampler,
-        "frame_stack": thaw(config.frame_stack),
-        "stack_axis": thaw(config.stack_axis),
-    }
+    saved = manifest.read(folder).buffer
+    # Envs round their slots up, and so may hold more steps than the capacity.
+    return saved.arguments | {"capacity": max(saved.config.capacity, saved.size)}
 
 
 def _save(buffer: Any, target: Path) -> None:

@@ -9,12 +9,11 @@ import numpy as np
 
 from replaybank.checkpoint import blocks, reading
 from replaybank.cli import terminal
-from replaybank.core.leaves import INT32, Field, kind_of
+from replaybank.core.leaves import Field, kind_of
 from replaybank.core.steps import CUT, ENDS, TERMINATED, StepLayout
 from replaybank.datasets import Finding
 
 _REWARD = re.compile(r"row(\.rewards?|\['rewards?'\])")
-_SINCE = Field("since", (), INT32)
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def episodes(folder: Path) -> Episodes | None:
 
         def visit(rows: np.ndarray, records: np.ndarray) -> None:
             flags[rows] = records[:, blocks.FLAGS] & ENDS
-            first[rows] = blocks.column(records, _SINCE, blocks.SINCE) == 0
+            first[rows] = blocks.since(records) == 0
             if reward and rewards is not None:
                 rewards[rows] = blocks.column(records, *reward)
 

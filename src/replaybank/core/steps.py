@@ -109,7 +109,7 @@ class StepLayout(Layout):
 
     @property
     def payload(self) -> list[int]:
-        """The numbers of the fields that are stored as they come: action, reward and extras."""
+        """The numbers of the fields that are stored as they come, in a checkpoint's order."""
         return [*self.at.reward, *self.at.action, *self.at.extras]
 
     @cached_property

@@ -11,7 +11,6 @@ from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.workers import cores
 from replaybank.core.arguments import Progress
-from replaybank.core.config import thaw
 from replaybank.core.ids import first_ids
 from replaybank.core.leaves import Field
 from replaybank.core.memory import require_memory
@@ -153,20 +152,15 @@ def load(
         ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
     """
     with reading.opened(path, capacity, example) as reader:
-        return restore(reader, progress, folder=folder)
+        return _restore(reader, folder, progress)
 
 
-def restore(reader: reading.Reader, progress: Progress | None, **options: Any) -> Buffer[Any]:
-    """Make and fill the buffer. `options` go to its constructor."""
-    saved, config = reader.buffer, reader.buffer.config
-    if saved.kind == "ReplayBuffer":
-        options.update(frame_stack=thaw(config.frame_stack), stack_axis=thaw(config.stack_axis))
+def _restore(reader: reading.Reader, folder: Any, progress: Progress | None) -> Buffer[Any]:
+    saved = reader.buffer
     # JAX saves no generator. Seeding from the data makes such loads repeatable too.
-    options.update(
-        min_size=config.min_size, sampler=config.sampler, seed=list(reader.saved.index.name.encode())
-    )
+    seed = list(reader.saved.index.name.encode())
     with reader.allocating():
-        buffer = _CLASSES[saved.kind](config.capacity, config.num_envs, example=reader.example, **options)
+        buffer = _CLASSES[saved.kind](**saved.arguments, example=reader.example, seed=seed, folder=folder)
     if saved.generator is not None:
         buffer._generator[0] = saved.generator
     if saved.layout is not None:

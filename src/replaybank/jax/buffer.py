@@ -14,7 +14,7 @@ import numpy as np
 
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
-from replaybank.core.ids import NULL, from_words, stored_ids, to_words
+from replaybank.core.ids import NULL, stored_ids, to_words
 from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Prioritized, settle
@@ -298,5 +298,4 @@ def _all_ids(state: State) -> np.ndarray:
             "state: expected a concrete one, got a traced one. The number of stored steps is not known under "
             "jit: use ids(state, newest=k) and get."
         )
-    heads = from_words(np.stack([np.asarray(ring.low).view(np.int32), ring.high], axis=-1))
-    return to_words(stored_ids(heads, np.asarray(ring.size)))
+    return to_words(stored_ids(ring.next_ids(), np.asarray(ring.size)))

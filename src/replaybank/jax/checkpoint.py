@@ -19,9 +19,8 @@ from replaybank.checkpoint.files import MANIFEST, PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress
-from replaybank.core.config import thaw
-from replaybank.core.ids import first_ids, from_words, to_words
-from replaybank.core.leaves import INT32, Field
+from replaybank.core.ids import first_ids, to_words
+from replaybank.core.leaves import Field
 from replaybank.core.records import Array, Tree
 from replaybank.core.steps import ENDS, StepLayout
 from replaybank.jax import frames as framing
@@ -36,7 +35,6 @@ from replaybank.jax.ring import Place, advance
 from replaybank.jax.sequences import SequenceBuffer
 
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
-_SINCE = Field("since", (), INT32)
 
 _in_place = compiled(donate_argnums=0)
 
@@ -120,13 +118,12 @@ class _Source:
     def __init__(self, buffer: Buffer, state: State) -> None:
         self._state, ring, kept = state, state.ring, state.priorities
         config = state.format.config
-        heads = from_words(np.stack([np.asarray(ring.low).view(np.int32), ring.high], axis=-1))
         none = np.zeros(config.envs, np.int64)
         self.buffer = Description(
             next(name for name, cls in _CLASSES.items() if isinstance(buffer, cls)),
             config,
             state.format.layout,
-            written=heads - first_ids(config.envs),
+            written=ring.next_ids() - first_ids(config.envs),
             sizes=np.asarray(ring.size, np.int64),
             next_since=none if state.next_since is None else np.asarray(state.next_since, np.int64),
             lapped=none if state.frames is None else np.asarray(state.frames.lapped),
@@ -204,18 +201,11 @@ def _by_env(buffer: Description, table: np.ndarray, values: np.ndarray) -> np.nd
 
 
 def _make(reader: reading.Reader) -> Buffer:
-    saved, config = reader.buffer, reader.buffer.config
-    make = functools.partial(
-        _CLASSES[saved.kind],
-        config.capacity,
-        config.num_envs,
-        min_size=config.min_size,
-        sampler=config.sampler,
-    )
+    saved = reader.buffer
+    make = functools.partial(_CLASSES[saved.kind], **saved.arguments)
     if saved.kind != "ReplayBuffer":
         return make()
-    make = functools.partial(make, frame_stack=thaw(config.frame_stack), stack_axis=thaw(config.stack_axis))
-    buffer = make(episode_length=config.episode_length)
+    buffer = make(episode_length=saved.config.episode_length)
     if not saved.size:
         return buffer
     depth = saved.records.depth
@@ -330,7 +320,7 @@ class _Filler:
         header, next_end = [], None
         if records.episodic:
             flags = rows[:, blocks.FLAGS].astype(np.int32)
-            header = [flags & ENDS, column(rows, _SINCE, blocks.SINCE)]
+            header = [flags & ENDS, blocks.since(rows)]
         if depth:
             for_next = np.where(flags & blocks.WHOLE_NEXT, depth, 1)
             counts = _frame_counts(table, depth)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.core.ids import NULL, env_shift, first_ids, to_words
+from replaybank.core.ids import NULL, env_shift, first_ids, from_words, to_words
 from replaybank.core.records import Array
 
 
@@ -65,6 +65,10 @@ class Ring:
     @property
     def envs(self) -> int:
         return len(self.head)
+
+    def next_ids(self) -> np.ndarray:
+        """Return the id that each env's next step will get, as int64. Outside `jit` only."""
+        return from_words(np.stack([np.asarray(self.low).view(np.int32), self.high], axis=-1))
 
     def grown(self, count: Array) -> "Ring":
         """Return the ring after each env has written `count` steps."""
