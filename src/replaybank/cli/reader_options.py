@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from replaybank.datasets.options import _CHOICES, FORMATS, OPTION_NAMES
+from replaybank.datasets.options import CHOICES, FORMATS, OPTION_NAMES
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "format": {"type": click.Choice(FORMATS), "help": "The source's format, if its content does not decide."},
@@ -60,7 +60,7 @@ def with_reader_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     decorated: Any = gather
     for name, settings in reversed(_FLAGS.items()):
-        choices: dict[str, Any] = {"type": click.Choice(_CHOICES[name])} if name in _CHOICES else {}
+        choices: dict[str, Any] = {"type": click.Choice(CHOICES[name])} if name in CHOICES else {}
         decorated = click.option(flag(name), **choices, **settings)(decorated)
     return decorated
 

@@ -52,10 +52,8 @@ def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
             what = (
                 f"{as_arguments(options)[0]} and the other reader options" if options else "Minari and D4RL"
             )
-            raise ValueError(
-                f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of a{'n' * (kind[0] == 'I')} "
-                f"{kind}."
-            )
+            came = f"an {kind}" if kind == "ItemBuffer" else f"a {kind}"
+            raise ValueError(f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of {came}.")
         source = load(folder)
     try:
         with terminal.progress("Indexing") as progress:

@@ -107,7 +107,7 @@ class Config:
                 f"length: expected at most the {self.slots} slots of an env, got {length}. "
                 "Raise the capacity or shorten the window."
             )
-        return int(length)
+        return length
 
     def prioritized(self, what: str) -> Prioritized:
         """Return the sampler, or refuse `what` if it keeps no priorities."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from replaybank.core.arguments import fraction, one_of, real_number, whole_number
 from replaybank.core.records import Array
 
 Boundaries: TypeAlias = Literal["cross", "within", "pad", "align_end"]
-BOUNDARIES = ("cross", "within", "pad", "align_end")
+BOUNDARIES = get_args(Boundaries)
 STRATEGIES = ("future", "final", "episode", "geometric")
 
 

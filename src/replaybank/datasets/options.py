@@ -9,7 +9,7 @@ from replaybank.core.options import settle
 
 FORMATS = ("d4rl", "minari", "ogbench", "npz", "robomimic", "d3rlpy")
 
-_CHOICES = {
+CHOICES = {
     "terminals": ("terminate", "truncate", "ignore"),
     "flag_runs": ("keep", "first", "last"),
     "inner_flags": ("ignore", "split"),
@@ -37,7 +37,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.format is not None:
             one_of("format", self.format, FORMATS)
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
         if self.time_limit is not None:
             settle(self, time_limit=whole_number("time_limit", self.time_limit))

@@ -10,6 +10,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import MASK, Field, Shape, describe
 from replaybank.core.minibatches import HINT, checked_source
 from replaybank.core.records import Array, Batch, Tree
+from replaybank.core.returns import against
 from replaybank.jax.compiler import compiled
 from replaybank.jax.inputs import canonical, check_key, conform
 
@@ -59,8 +60,5 @@ def _deal(
     if real is not None:
         kept &= take(real)
     if real is not None or filled.size > size:
-        leaves = [
-            jnp.where(jnp.expand_dims(kept, range(kept.ndim, leaf.ndim)), leaf, jnp.zeros((), leaf.dtype))
-            for leaf in leaves
-        ]
+        leaves = [jnp.where(against(kept, leaf), leaf, jnp.zeros((), leaf.dtype)) for leaf in leaves]
     return leaves, ids, kept.astype(jnp.float32), kept

@@ -76,7 +76,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
     def size(self, state: States) -> Array:
         """The number of stored steps, over all members."""
-        return sum(map(lambda buffer, own: buffer.size(own), self._buffers, self._check(state)))
+        return sum(buffer.size(own) for buffer, own in zip(self._buffers, self._check(state), strict=True))
 
     def can_sample(self, state: States, *args: Any, **options: Any) -> Array:
         """Whether every member with a share above 0 can."""

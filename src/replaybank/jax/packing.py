@@ -35,16 +35,15 @@ def _word(field: Field) -> tuple[np.dtype, int]:
 class Packing:
     """Assigns fields to tables. Fields share a table only if their `groups` are equal."""
 
-    def __init__(self, fields: Sequence[Field], groups: Sequence[Any] | None = None) -> None:
+    def __init__(self, fields: Sequence[Field], groups: Sequence[Any]) -> None:
         self.fields = tuple(fields)
         self.spots: list[Spot] = []
         self.words: list[np.dtype] = []
         self.widths: list[int] = []
         self.groups: list[Any] = []
         tables: dict[Any, int] = {}
-        for number, field in enumerate(fields):
+        for number, (field, group) in enumerate(zip(fields, groups, strict=True)):
             word, width = _word(field)
-            group = None if groups is None else groups[number]
             table = tables.setdefault(
                 number if field.nbytes >= OWN_TABLE_BYTES else (word, group), len(tables)
             )
@@ -54,10 +53,6 @@ class Packing:
                 self.groups.append(group)
             self.spots.append(Spot(table, self.widths[table], self.widths[table] + width))
             self.widths[table] += width
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(word.itemsize * width for word, width in zip(self.words, self.widths, strict=True))
 
     def tables(self, rows: int) -> tuple[Array, ...]:
         """Make empty tables. Each has one more row, which stays zero: reading it is cheaper than masking."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.ids import from_words
 from replaybank.core.records import Step
 from replaybank.datasets.columns import Column, leaves_of, tree_map
 from replaybank.datasets.stream import chunk_rows
@@ -72,14 +73,9 @@ def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
                 stop = min(start + size, rows)
                 terminated[start:stop] = steps.terminated.read(start, stop)
                 truncated[start:stop] = steps.truncated.read(start, stop)
-            truncated |= np.isin(_keys(ids), _keys(newest)) & ~terminated
+            truncated |= np.isin(from_words(ids), from_words(newest)) & ~terminated
             return Marks(terminated, truncated)
 
         yield lambda _: Table(steps.obs, steps.action, steps.reward, marks, steps.next_obs, steps.extras)
 
     return Reader("buffer", [""], opened)
-
-
-def _keys(ids: np.ndarray) -> np.ndarray:
-    """One comparable number for each id."""
-    return np.ascontiguousarray(ids, np.int32).reshape(-1, 2).view(np.int64)[:, 0]

@@ -1,7 +1,6 @@
 """d3rlpy: flat arrays up to release 1.1, and a set of arrays for each episode from 2.1 on."""
 
 from collections.abc import Mapping
-from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -77,9 +76,10 @@ def episode_table(members: Mapping[str, Any], episode: int) -> Table:
         if f"{key}_0" not in members:
             require(members, "d3rlpy", key)
             return members[key]
-        return tuple(
-            members[part] for part in takewhile(members.__contains__, map(f"{key}_{{}}".format, count()))
-        )
+        parts: list[Any] = []
+        while (part := f"{key}_{len(parts)}") in members:
+            parts.append(members[part])
+        return tuple(parts)
 
     def marks(rows: int) -> Marks:
         end = np.arange(rows) == rows - 1
