@@ -71,7 +71,8 @@ def test_reference_has_every_public_name():
     found = {
         name: getattr(import_module(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in documented
     }
-    for module in map(import_module, {name.rpartition(".")[0] for name in documented}):
-        assert [
-            name for name in getattr(module, "__all__", []) if getattr(module, name) not in found.values()
-        ] == []
+    for path in ROOT.glob("src/**/*.py"):
+        if "__all__" in read(path):
+            parts = path.relative_to(ROOT / "src").with_suffix("").parts
+            module = import_module(".".join(parts).removesuffix(".__init__"))
+            assert [name for name in module.__all__ if getattr(module, name) not in found.values()] == []

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from replaybank.cli.status import Status
 from replaybank.core.errors import needs_extra
 
-__all__ = ["main"]
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with `arguments`, by default the process's, and return its exit status."""

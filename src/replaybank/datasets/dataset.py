@@ -36,7 +36,8 @@ class Dataset:
         lengths: `int64[episodes]`: the steps in each.
         terminated: `bool[episodes]`: it ended by a termination, not only by a truncation.
         dropped: Rows of the source that hold an action and were left out. `report` says why.
-        fields: Each field's `Field` by its path, such as `"obs/pixels"`, `"action"` or `"extras/qpos"`.
+        fields: By its path, such as `"obs/pixels"`, `"action"` or `"extras/qpos"`: an object with the
+            `shape`, `dtype` and `nbytes` of one step's value of the field.
         nbytes: The bytes of all steps once unpacked, each observation counted once.
     """
 
@@ -64,7 +65,7 @@ class Dataset:
         return self.num_episodes
 
     def __iter__(self) -> Iterator[Step]:
-        return self.episodes()
+        return map(owned, regrouped(self._pieces(), self._plan.lengths))
 
     def __getitem__(self, index: int) -> Step:
         if not -len(self) <= operator.index(index) < len(self):
@@ -72,10 +73,6 @@ class Dataset:
         stop, length = int(self._plan.last_rows[index]) + 1, int(self._plan.lengths[index])
         (episode,) = regrouped(pieces(self._catalog, self._plan, stop - length, stop), [length])
         return owned(episode)
-
-    def episodes(self) -> Iterator[Step]:
-        """Yield each episode in order."""
-        return map(owned, regrouped(self._pieces(), self._plan.lengths))
 
     def chunks(self, size: int | None = None) -> Iterator[Step]:
         """Yield all steps in order, `size` at a time (default: a few MB), across the ends of episodes."""

@@ -9,7 +9,6 @@ from replaybank.core.errors import needs_extra
 with needs_extra("jax", "replaybank.jax"):
     import jax as _jax  # noqa: F401
 
-from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_jax
 from replaybank.core.rollout import Rollout
@@ -29,7 +28,6 @@ __all__ = [
     "Hindsight",
     "ItemBuffer",
     "Mixture",
-    "NotEnoughData",
     "Prioritized",
     "Recent",
     "ReplayBuffer",

@@ -110,7 +110,10 @@ class Frames:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State:
-    """The data of a JAX buffer: a pytree, made by `init` and to be changed only by the buffer's methods."""
+    """The data of a JAX buffer: a pytree, made by `init` and to be changed only by the buffer's methods.
+
+    Its fields and leaves are internal, and may differ between releases.
+    """
 
     ring: Ring
     rows: tuple[Array, ...]
