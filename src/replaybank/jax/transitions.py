@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from replaybank.core.hindsight import Pick, decay_rate, relabel
 from replaybank.core.leaves import to_numpy
@@ -12,9 +11,9 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Transitions, Tree
 from replaybank.core.returns import n_step_return, one_step_return
 from replaybank.jax import random, store
+from replaybank.jax.episodes import ahead, behind
 from replaybank.jax.format import State
 from replaybank.jax.ring import Place
-from replaybank.jax.windows import behind, same_episode
 
 # These functions read whole steps and use parts of them. XLA drops the reads that nothing uses.
 
@@ -31,20 +30,6 @@ def read_transitions(state: State, place: Place, ids: Array, gamma: Any, n_step:
     return total.transitions(step, store.read(state, place.later(total.steps - 1))[0].next_obs, ids, place.ok)
 
 
-def _ahead(state: State, place: Place) -> Array:
-    """Count the stored steps of a step's episode that come after it, by bisection."""
-
-    def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = high - (high - low) // 2
-        inside = same_episode(state, place, middle).ok
-        return jnp.where(inside, middle, low), jnp.where(inside, high, jnp.maximum(middle - 1, low))
-
-    high = jnp.where(place.ok, place.age, 0)
-    # The first turn is outside the loop so that, under shard_map, the carry varies as its result does.
-    return lax.fori_loop(1, state.ring.slots.bit_length(), halve, halve(0, (high * 0, high)))[0]
-
-
 class _Surroundings:
     """JAX's side of `core.hindsight`."""
 
@@ -53,7 +38,7 @@ class _Surroundings:
     def __init__(self, state: State, key: Array, place: Place, ids: Array) -> None:
         self._state, self._place, self.ids = state, place, ids
         self._words = random.words(key, 3, place.ok.shape)
-        self.behind, self.ahead = jnp.where(place.ok, behind(state, place), 0), _ahead(state, place)
+        self.behind, self.ahead = jnp.where(place.ok, behind(state, place), 0), ahead(state, place)
 
     def read(self, pick: Pick, offsets: Array | None) -> Tree:
         if offsets is None:

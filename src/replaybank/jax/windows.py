@@ -9,22 +9,10 @@ from jax import lax
 
 from replaybank.core.records import Array, Windows
 from replaybank.jax import samplers, store, tree
-from replaybank.jax.format import SINCE, State
+from replaybank.jax.episodes import behind, same_episode
+from replaybank.jax.format import State
 from replaybank.jax.fusion import once
-from replaybank.jax.ring import Place, pick
-
-
-def behind(state: State, place: Place) -> Array:
-    """Count the stored steps of a step's episode that come before it."""
-    return jnp.minimum(
-        store.read_field(state, SINCE, place), pick(state.ring.size, place.env) - 1 - place.age
-    )
-
-
-def same_episode(state: State, place: Place, offsets: Array) -> Place:
-    """Move forward in time. A step of a later episode is not `ok`."""
-    later = place.later(offsets)
-    return later.only(store.read_field(state, SINCE, later) >= offsets)
+from replaybank.jax.ring import Place
 
 
 def allowed(state: State, start: Place, length: int, boundaries: str) -> Place:
