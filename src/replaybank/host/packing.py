@@ -85,7 +85,7 @@ class Packer:
                 pieces[number] = frames_first(
                     np.frombuffer(pieces[number], self._fields[number].dtype), stack
                 )
-        pieces.append(self.env_mask(mask))
+        pieces.append(self._every_env if mask is None else self.env_mask(mask))
         return b"".join(pieces)
 
     def env_mask(self, mask: Any) -> bytes:

@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,17 +47,27 @@ PRESENT = Column(fmt.PRESENT, Field("mask", (), BOOL))
 WEIGHT = Column(fmt.WEIGHT, Field("weight", (), FLOAT32))
 
 
+class _Pass(NamedTuple):
+    """One call of the kernel, which fills one block of memory with the columns of these `numbers`."""
+
+    plan: np.ndarray
+    numbers: list[int]
+    offsets: list[int]
+    nbytes: int
+
+
 class _Passes(NamedTuple):
     """How a view is read for one batch shape.
 
     Small arrays are parts of one block, as a record's fields: that is the quickest way to make many arrays.
-    A large one gets a pass and memory of its own, so that keeping a batch's rewards does not keep its images.
+    Large ones have another block, so that keeping a batch's rewards does not keep its images. In a huge read
+    each array has its own.
     """
 
     plan: np.ndarray
     block: np.dtype
     split: Any
-    large: list[tuple[int, Column, np.ndarray]]
+    large: list[_Pass]
 
 
 class View:
@@ -66,24 +77,25 @@ class View:
         self._columns, self._structure = optree.tree_flatten(tree, namespace=NAMESPACE)
         self._passes: dict[Shape, _Passes] = {}
 
+    def _pass(self, numbers: list[int], count: int) -> _Pass:
+        columns = [self._columns[number] for number in numbers]
+        *offsets, end = accumulate((-(-count * c.field.nbytes // 64) * 64 for c in columns), initial=0)
+        return _Pass(make_plan(list(map(Column.line, columns, offsets))), numbers, offsets, end + 1)
+
     def _prepare(self, shape: Shape) -> _Passes:
-        count = math.prod(shape)
-        huge = count * sum(column.field.nbytes for column in self._columns) > 1 << 27
-        lines, formats, offsets, large, end = [], [], [], [], 0
-        for number, column in enumerate(self._columns):
-            if huge or column.field.nbytes >= 1024 or column.stack.outer > 1:
-                large.append((number, column, make_plan([column.line(0)])))
-            else:
-                lines.append(column.line(end))
-                formats.append((column.field.dtype, shape + column.field.shape))
-                offsets.append(end)
-                end += -(-count * column.field.nbytes // 64) * 64
-        names = [str(number) for number in range(len(lines))]
-        block = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": end + 1})
+        count, columns = math.prod(shape), self._columns
+        huge = count * sum(column.field.nbytes for column in columns) > 1 << 27
+        apart = [n for n, c in enumerate(columns) if huge or c.field.nbytes >= 1024 or c.stack.outer > 1]
+        groups = [[number] for number in apart] if huge else [apart] * bool(apart)
+        large = [self._pass(numbers, count) for numbers in groups]
+        plan, numbers, offsets, nbytes = self._pass([n for n in range(len(columns)) if n not in apart], count)
+        names = list(map(str, numbers))
+        formats = [(columns[number].field.dtype, shape + columns[number].field.shape) for number in numbers]
+        block = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": nbytes})
         split = operator.itemgetter(*names) if len(names) > 1 else lambda record: [record[n] for n in names]
         if len(self._passes) >= 64:
             self._passes.clear()
-        passes = self._passes[shape] = _Passes(make_plan(lines), block, split, large)
+        passes = self._passes[shape] = _Passes(plan, block, split, large)
         return passes
 
     def read(self, store: Any, ids: np.ndarray, n_step: int = 1, gamma: float = 1.0) -> Tree:
@@ -98,14 +110,21 @@ class View:
         leaves = split(np.ndarray((), block, out))
         if large:
             leaves = list(leaves)
-            for number, column, plan in large:
-                field, stack = column.field, column.stack
-                out = np.empty(len(ids) * field.nbytes, _BYTE)
+            for plan, numbers, offsets, nbytes in large:
+                out = np.empty(nbytes, _BYTE)
                 read(store.rows, store.cursors, store.spill, store.scratch, plan, ids, out, n_step, gamma)
-                if stack.outer > 1 and out.size:
-                    frames, out = out, np.empty_like(out)
-                    kernels.stacks.swap_axes(
-                        frames, out, stack.parts, stack.outer, stack.inner * field.dtype.itemsize
-                    )
-                leaves.insert(number, np.ndarray(shape + field.shape, field.dtype, out))
+                for number, offset in zip(numbers, offsets, strict=True):
+                    leaves.insert(number, _array(self._columns[number], shape, out, offset))
         return self._structure.unflatten(leaves)
+
+
+def _array(column: Column, shape: Shape, block: np.ndarray, offset: int) -> np.ndarray:
+    """Return a column's array in a block, with the frames of a stack back on their axis."""
+    field, stack = column.field, column.stack
+    array = np.ndarray(shape + field.shape, field.dtype, block, offset)
+    if stack.outer == 1 or not array.size:
+        return array
+    out = np.empty(array.nbytes, _BYTE)
+    size = stack.inner * field.dtype.itemsize
+    kernels.stacks.swap_axes(block[offset : offset + array.nbytes], out, stack.parts, stack.outer, size)
+    return np.ndarray(array.shape, field.dtype, out)

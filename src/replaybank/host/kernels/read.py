@@ -57,7 +57,6 @@ SOURCE: Final = 4  # Scratch space.
 
 # The processor follows longer runs of bytes by itself.
 PREFETCH_LIMIT: Final = 768
-PIECE: Final = 256
 
 
 @inlined
@@ -103,23 +102,6 @@ def find(rows: ndarray, cursors: ndarray, ids: ndarray, found: ndarray, n_step: 
 
 
 @inlined
-def gather_any(
-    out: ndarray, to: int, stride: int, rows: ndarray, starts: ndarray, offset: int, size: int
-) -> None:
-    """Like `gather`. A large entry is copied piece by piece, while the same piece of the next is prefetched."""
-    if size < 4 * PIECE:
-        gather(out, to, stride, rows, starts, offset, size)
-        return
-    for i in range(len(starts)):
-        source, upcoming = starts[i] + offset, starts[min(i + 1, len(starts) - 1)] + offset
-        for piece in range(0, size, PIECE):
-            at = min(piece, size - PIECE)
-            for line in range(0, PIECE, 64):
-                prefetch(rows, upcoming + at + line)
-            copy(out, to + i * stride + at, rows, source + at, PIECE)
-
-
-@inlined
 def end_sums(rows: ndarray, extent: int, found: ndarray, begin: int, end: int) -> None:
     for i in range(begin, end):
         row, taken = found[ROW, i], min(found[TAKEN, i], 1)
@@ -149,7 +131,7 @@ def read_observations(
         for i in range(begin, end):
             source = found[which, i] - back
             found[SOURCE, i] = source + extent if source < found[BASE, i] else source
-        gather_any(
+        gather(
             out, to + begin * size + part * frame, size, rows, found[SOURCE, begin:end], line[STORED], frame
         )
     if is_next and parts == 1:
@@ -242,14 +224,19 @@ def read(
     """
     extent = cursors[0, SPAN] * rows.shape[1]
     low, high = reach(rows, plan, n_step)
+    # Images go step by step, so that the frames which `obs` and `next_obs` share are read from memory once.
+    entry_bytes = 1
+    for line in plan:
+        entry_bytes += line[NBYTES]
+    chunk = min(CHUNK, 1 + 32768 // entry_bytes)
     share = CHUNK // max(len(plan), 1) + 1
     for first in range(0, len(ids), BLOCK):
         count = min(BLOCK, len(ids) - first)
         complete = find(rows, cursors, ids[first : first + count], found, n_step)
         fetched = min(CHUNK, count)
         fetch(rows, found, 0, fetched, low, high)
-        for begin in range(0, count, CHUNK):
-            end = min(begin + CHUNK, count)
+        for begin in range(0, count, chunk):
+            end = min(begin + chunk, count)
             if n_step > 1:
                 end_sums(rows, extent, found, begin, end)
             for number in range(len(plan)):
@@ -260,7 +247,7 @@ def read(
                 kind, size = line[KIND], line[NBYTES]
                 to = line[PACKED] + first * size
                 if kind == FIELD or kind == RETURN:  # noqa: SIM109
-                    gather_any(out, to + begin * size, size, rows, found[ROW, begin:end], line[STORED], size)
+                    gather(out, to + begin * size, size, rows, found[ROW, begin:end], line[STORED], size)
                     if kind == RETURN and n_step > 1:
                         read_returns(rows, extent, line, found, begin, end, gamma, out, to)
                 elif kind == OBS or kind == NEXT_OBS:  # noqa: SIM109
