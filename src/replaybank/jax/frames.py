@@ -51,7 +51,8 @@ def _split(format: Format, leaves: list[Array]) -> list[Array]:
 
 
 def _all_equal(ones: list[Array], others: list[Array]) -> Array:
-    equal = ((one == other).all(axis=(2, 3)) for one, other in zip(ones, others, strict=True))
+    # On a CPU, XLA takes the maximum of words several times faster than it reduces booleans.
+    equal = ((one ^ other).max(axis=(2, 3), initial=0) == 0 for one, other in zip(ones, others, strict=True))
     return functools.reduce(jnp.logical_and, equal)
 
 
