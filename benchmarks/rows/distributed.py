@@ -138,8 +138,8 @@ def _isolated(writing: bool, atari: bool, run: Run) -> list[Figure]:
 
 
 ROWS = [
-    Row("Ray: sample 256 transitions", partial(_isolated, False, False), speedup=0.7),
-    Row("Ray: sample 32 Atari transitions", partial(_isolated, False, True), speedup=0.7),
-    Row("Ray: write 256 steps", partial(_isolated, True, False), speedup=0.7),
-    Row("Ray: write 32 Atari steps", partial(_isolated, True, True), speedup=0.7),
+    Row("Ray: sample 256 transitions", partial(_isolated, False, False), group="ray", speedup=0.7),
+    Row("Ray: sample 32 Atari transitions", partial(_isolated, False, True), group="ray", speedup=0.7),
+    Row("Ray: write 256 steps", partial(_isolated, True, False), group="ray", speedup=0.7),
+    Row("Ray: write 32 Atari steps", partial(_isolated, True, True), group="ray", speedup=0.7),
 ]
