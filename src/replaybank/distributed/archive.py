@@ -1,5 +1,6 @@
 """A shard's folder: its buffer's checkpoint, and a ledger of the writes which that holds."""
 
+import hashlib
 import json
 import os
 import re
@@ -19,16 +20,16 @@ _LOCK_SECONDS = 3.0  # A killed shard's process can outlive the start of its suc
 
 
 class Archive:
-    """Holds `root/shard-N` for one shard until `close`."""
+    """Holds `root/shard-N` for one shard until `close`. A `root` with other files is refused, unless `ours`."""
 
-    def __init__(self, root: Path, plan: Blueprint, shard: int) -> None:
+    def __init__(self, root: Path, plan: Blueprint, shard: int, ours: bool = False) -> None:
         self._plan, self._folder = plan, root / f"shard-{shard}"
         self._buffer = self._folder / "buffer"
         options = {key: value for key, value in encode_options(plan.config).items() if key != "min_size"}
         service = {"kind": plan.kind.__name__, "writers": plan.writers, "shards": plan.shards, **options}
         self._service = json.loads(json.dumps(service))
 
-        if root.exists():
+        if root.exists() and not ours:
             if not root.is_dir():
                 raise ValueError(f"folder: expected a folder or a new name, got the file {root}.")
             if others := [name for name in os.listdir(root) if not re.fullmatch(r"shard-\d+", name)]:
@@ -79,23 +80,33 @@ class Archive:
                 )
         return entries
 
+    def _fingerprint(self) -> str | None:
+        if not is_checkpoint(self._buffer):
+            return None
+        return hashlib.sha256((self._buffer / files.MANIFEST).read_bytes()).hexdigest()
+
+    def _standing(self) -> list[Any]:
+        """Return the ledger's entry for the checkpoint that is on the disk, if it has one."""
+        entries = self._read(self._folder / LEDGER)
+        if entries and entries[-1].get("replaces", "") == self._fingerprint():
+            entries.pop()  # Its save never finished.
+        return entries[-1:]
+
     def load(self) -> tuple[Any, Any] | None:
         """Return the saved buffer and the notes that were saved with it, or None if there is no checkpoint."""
         if not is_checkpoint(self._buffer):
             return None
-        entries = self._read(self._folder / LEDGER)
+        entries = self._standing()
         buffer = load(self._buffer, example=self._plan.example)
-        heads = Part(buffer).heads.tolist()
-        # If several entries fit, no step was written between them, and the oldest is safe.
-        entry = next((entry for entry in entries if entry["heads"] == heads), None)
-        if entry is None:
+        if not entries or entries[0]["heads"] != Part(buffer).heads.tolist():
             raise files.damaged(self._folder / LEDGER, "it belongs to another checkpoint")
-        return buffer, entry["notes"]
+        return buffer, entries[0]["notes"]
 
     def save(self, buffer: Any, notes: Any) -> None:
         """Replace the checkpoint. Wherever this is interrupted, the ledger has an entry that fits it."""
-        entry, ledger = {"heads": Part(buffer).heads.tolist(), "notes": notes}, self._folder / LEDGER
-        self._write([*(self._read(ledger) if ledger.exists() else ()), entry])
+        entry = {"heads": Part(buffer).heads.tolist(), "notes": notes}
+        standing = self._standing() if (self._folder / LEDGER).exists() else []
+        self._write([*standing, {**entry, "replaces": self._fingerprint()}])
         buffer.save(self._buffer)
         self._write([entry])
 

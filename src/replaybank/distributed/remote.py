@@ -41,7 +41,7 @@ class Call:
         self._reply = self._method.remote(*args)
 
     def result(self, deadline: float | None = None) -> Any:
-        """Wait for the reply until a time of `time.monotonic`, calling again if the actor restarts.
+        """Wait for the reply until a time of `time.monotonic`, calling again if the actor restarts or is not ready.
 
         Raises:
             ConnectionError: There was no reply. The wait can be taken up again.
@@ -52,7 +52,11 @@ class Call:
             try:
                 return ray.get(self._reply, timeout=max(deadline - time.monotonic(), 1e-3))
             except RayTaskError as error:
-                raise error.cause from None
+                if (
+                    not isinstance(error.cause, ConnectionError)
+                    or time.monotonic() + _PAUSE_SECONDS > deadline
+                ):
+                    raise error.cause from None
             except RayError as error:
                 deaths += isinstance(error, ActorDiedError)
                 if deaths == _DEATHS:

@@ -5,13 +5,14 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optree
+import ray
 
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL, env_shift, from_words, to_words
@@ -47,32 +48,41 @@ class Shard:
         self._streams = {writer: _Stream() for writer in plan.writers_of(number)}
         # A restart counts ids again from the checkpoint. The tag tells the new ones from those that were lost.
         self._tag = (1 + secrets.randbelow(2**31 // plan.shards - 1)) * plan.shards + number
-        self._lives: list[
-            tuple[int, list[int]]
-        ] = []  # Earlier tags, and the heads up to which their ids hold.
-        self._failure: Exception | None = None
-        try:
-            self._start(seed)
-        except Exception as error:  # Raised here, it would reach clients only as a dead actor.
-            self._failure = error
-        else:
-            if folder is not None and save_every is not None:
-                threading.Thread(target=self._keep_saving, args=[save_every], daemon=True).start()
+        # Earlier tags, and the heads up to which their ids hold.
+        self._lives: list[tuple[int, list[int]]] = []
+        self._seed, self._save_every, self._started = seed, save_every, False
+        self._archive: Archive | None = None
+        self._restarted = bool(ray.get_runtime_context().was_current_actor_reconstructed)
+        # A first start is left to the first call, as an error here reaches clients only as a dead actor.
+        if self._restarted:
+            with suppress(Exception):
+                self._start()
 
-    def _start(self, seed: Any) -> None:
-        self._archive = self._folder and Archive(self._folder, self._plan, self._number)
+    def _start(self) -> None:
+        if self._folder and not self._archive:
+            self._archive = Archive(self._folder, self._plan, self._number, ours=self._restarted)
         if self._archive and (saved := self._archive.load()):
             self._buffer, notes = saved
             self._streams = {writer: _Stream(*stream) for writer, *stream in notes["streams"]}
             self._lives = notes["lives"][-_LIVES:]
         else:
-            self._buffer = self._plan.build(self._plan.shard_config(self._number), seed)
-        self._part = Part(self._buffer)
+            self._buffer = self._plan.build(self._plan.shard_config(self._number), self._seed)
+        self._part, self._started = Part(self._buffer), True
+        if self._archive and self._save_every is not None:
+            threading.Thread(target=self._keep_saving, args=[self._save_every], daemon=True).start()
 
     @contextmanager
     def _held(self, changes: bool = False) -> Iterator[None]:
-        if self._failure is not None:
-            raise self._failure
+        if not self._started:
+            try:
+                self._start()
+            except Exception as error:
+                if not self._restarted:
+                    raise
+                # The cause may pass: a file system that is away, or the lock of a process that is still dying.
+                raise ConnectionError(
+                    f"Shard {self._number} restarted and could not load, and tries again at each call: {error}"
+                ) from error
         with self._lock:
             self._unsaved |= changes
             yield
@@ -153,7 +163,7 @@ class Shard:
                 lost = steps_before - stream.steps
                 self._cut(writer)
             if number >= stream.messages:
-                stream.messages, stream.steps = number + 1, steps_before + steps
+                stream.messages, stream.steps = number + bool(pieces), steps_before + steps
                 try:
                     self._store(self._plan.place(writer)[1], pieces)
                 except Exception:
