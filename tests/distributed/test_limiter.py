@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,3 +92,36 @@ def test_ratio_holds_between_free_running_clients_after_a_preload(serve):
     # The tolerance, a quarter of it taken in advance, and one uncounted step of each writer.
     assert np.abs(gaps).max() <= 64 + 16 + 4
     assert len(service) == 2800
+
+
+def test_short_lived_clients_keep_the_ratio_and_threads_do_not_hold_each_other_up(serve):
+    limiter = RateLimiter(min_size=1, samples_per_insert=1, tolerance=200)
+    service = serve(rb.ItemBuffer, 10_000, example=0, limiter=limiter)
+    with service.writer(0, metered=False) as loader:
+        loader.add(0)
+
+    def write():
+        with hasty(service, 0) as writer:
+            writer.extend(np.arange(10))
+
+    # A new client for each call, as a Ray task would get.
+    assert count_until_held(lambda: hasty(service, 0).sample(10)) == 20
+    assert count_until_held(write) == 40
+
+    with ThreadPoolExecutor(30) as pool:
+        # The learner's own flush must not wait for the write that waits for the learner.
+        service._sender._allowance.patience = 10
+        held = pool.submit(service.add, 0)
+        time.sleep(0.3)
+        service.flush()
+        assert not held.done()
+        service.sample(500)
+        held.result(PATIENCE)
+
+        # One after the other, these would wait 30 times 0.3 seconds.
+        client = hasty(service, 0)
+        for call in (lambda: client.sample(10), lambda: client.extend(np.arange(1000))):
+            count_until_held(call)
+            start, calls = time.monotonic(), [pool.submit(call) for _ in range(30)]
+            assert all(isinstance(one.exception(PATIENCE), TimeoutError) for one in calls)
+            assert time.monotonic() - start < 6

@@ -97,6 +97,7 @@ class Drawer:
 
     def sample(self, batch_size: int, query: Query, beta: float | None, nudge: Callable[[], object]) -> Any:
         """Return the next batch. `nudge` is called before any wait for writers."""
+        began = time.monotonic()  # All waits share one timeout, that for another thread's call too.
         with self._lock:
             lines = self._lines
             line = next((x for x in lines if x.batch_size == batch_size and x.query == query), None)
@@ -104,9 +105,10 @@ class Drawer:
             if line is None:
                 lines.append(line := _Line(self._plan, query, batch_size))
             if not line.orders and self._allowance.left < batch_size:
-                self._await_data(line, nudge)  # Leave taken before there is data would put the writers ahead.
-            self._allowance.secure(batch_size, nudge)
-            parts, seats = self._next(line, nudge)
+                # Leave taken before there is data would put the writers ahead.
+                self._await_data(line, nudge, began)
+            self._allowance.secure(batch_size, nudge, began)
+            parts, seats = self._next(line, nudge, began)
             self._allowance.left -= batch_size
             if repeated and self._prefetch:
                 if not line.ahead:
@@ -121,9 +123,9 @@ class Drawer:
     def _ready(self, line: _Line) -> bool:
         return line.size >= (self._wait_for or 1) and line.log_masses.max() > -math.inf
 
-    def _await_data(self, line: _Line, nudge: Callable[[], object]) -> None:
+    def _await_data(self, line: _Line, nudge: Callable[[], object], began: float) -> None:
         timeout = self._allowance.patience
-        deadline = time.monotonic() + timeout
+        deadline = began + timeout
         while True:
             nudge()
             line.size, line.log_masses = self.survey(line.query)
@@ -151,12 +153,14 @@ class Drawer:
         counts = np.bincount(source.ravel(), minlength=len(totals)).tolist()
         line.orders.append(_Order(source, self._ask(line.query, counts)))
 
-    def _next(self, line: _Line, nudge: Callable[[], object]) -> tuple[list[Rows], list[np.ndarray]]:
+    def _next(
+        self, line: _Line, nudge: Callable[[], object], began: float
+    ) -> tuple[list[Rows], list[np.ndarray]]:
         while True:
             if line.orders and line.orders[0].expires < time.monotonic():
                 line.orders.clear()
             if not line.orders:
-                self._await_data(line, nudge)
+                self._await_data(line, nudge, began)
                 self._order(line, 1)
             order = line.orders[0]
             if order.batches is None:

@@ -14,6 +14,8 @@ from replaybank.distributed.remote import Call, Remote, ask_all
 _RECOUNT_SECONDS = 1.0
 _ADVANCE = 0.25
 """The share of the tolerance that all writers together, and each sampling client, may take ahead of need."""
+_TRUST = 1 / 32
+"""The share of its leave so far that a client may take ahead of need. What it never uses is lost."""
 
 
 @dataclass(frozen=True)
@@ -69,30 +71,31 @@ class Gate:
         """Take note of the shards' size, which a preload, a `clear` or a restart may have changed."""
         self._missing = max(0, self._min_size - size)
 
-    def _grant_inserts(self, count: int) -> int:
+    def _grant_inserts(self, count: int, spare: int) -> int:
         missing = self._missing or 0
         room = missing + max(0, math.floor((self._tolerance - self._balance) / self._rate))
         if count > room and self._balance > 0:
             return 0
-        granted = max(count, min(room, count + int(_ADVANCE * self._tolerance / self._rate / self._writers)))
+        spare = min(spare, int(_ADVANCE * self._tolerance / self._rate / self._writers))
+        granted = max(count, min(room, count + spare))
         self._balance += max(0, granted - missing) * self._rate
         self._missing = max(0, missing - granted)
         return granted
 
-    def _grant_samples(self, count: int) -> int:
+    def _grant_samples(self, count: int, spare: int) -> int:
         room = math.floor(self._tolerance + self._balance)
         if count > room and self._balance < 0:
             return 0
-        granted = max(count, min(room, count + int(_ADVANCE * self._tolerance)) // count * count)
+        granted = max(count, min(room, count + min(spare, int(_ADVANCE * self._tolerance))) // count * count)
         self._balance -= granted
         return granted
 
-    async def take(self, inserting: bool, count: int, seconds: float) -> int | None:
-        """Return leave for `count` inserts or samples, or more. 0 after `seconds`; None before any `recount`."""
+    async def take(self, inserting: bool, count: int, spare: int, seconds: float) -> int | None:
+        """Return leave for `count` and up to `spare` more. 0 after `seconds`; None before any `recount`."""
         if self._missing is None:
             return None
         deadline = time.monotonic() + seconds
-        while not (granted := (self._grant_inserts if inserting else self._grant_samples)(count)):
+        while not (granted := (self._grant_inserts if inserting else self._grant_samples)(count, spare)):
             if (left := deadline - time.monotonic()) <= 0:
                 return 0
             with suppress(TimeoutError):
@@ -114,17 +117,18 @@ class Allowance:
     def __init__(self, gate: Remote | None, shards: list[Remote], inserting: bool) -> None:
         self._gate, self._shards, self._inserting = gate, shards, inserting
         self.left: float = math.inf if gate is None else 0
-        self.patience = shards[0].timeout
+        self.patience, self._granted = shards[0].timeout, 0
 
-    def secure(self, count: int, before_waiting: Callable[[], object]) -> None:
-        """Make sure that `left` covers `count`. The caller subtracts what it uses."""
+    def secure(self, count: int, before_waiting: Callable[[], object], began: float) -> None:
+        """Make `left` cover `count`, for a call that `began` then. The caller subtracts what it uses."""
         if self._gate is None or self.left >= count:
             return
-        need, seconds, deadline = int(count - self.left), 0.0, time.monotonic() + self.patience
+        need, seconds, deadline = int(count - self.left), 0.0, began + self.patience
         while True:
-            call = Call(self._gate, "take", self._inserting, need, seconds)
+            call = Call(self._gate, "take", self._inserting, need, int(_TRUST * self._granted), seconds)
             if granted := call.result(time.monotonic() + seconds + self._gate.timeout):
                 self.left += granted
+                self._granted += granted
                 return
             before_waiting()
             # Samplers may be waiting for steps that are gone, which only the writers can bring back.

@@ -2,12 +2,14 @@
 
 A message is a header (writer, session, its number in the session, the steps before it, the steps in it) and a
 list of pieces. A piece is a method of `host.sharing.Part` with its arguments, or checked `"arrays"` to pack.
+One with no pieces only asks what was lost. It uses up no number, so that its own loss leaves no gap to cut at.
 """
 
 import threading
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +54,8 @@ class Sender:
         self._lead = () if plan.num_envs is None else (plan.num_envs,)
         self._envs = plan.num_envs or 1
         self._row_bytes = self._envs * (1 + sum(field.nbytes for field in plan.layout.fields))
-        self._lock = threading.RLock()
+        # A write waits for the limiter with `_turn` alone, so that the thread it waits for can still flush.
+        self._turn, self._lock = threading.RLock(), threading.RLock()
         self._session: int | None = None
         self._messages: deque[_Message] = deque()
         self._sent_messages = self._sent_steps = 0
@@ -75,9 +78,7 @@ class Sender:
         if priority is not None:
             written = np.ones(self._lead, bool) if mask is None else conform(MASK, mask, self._lead)
             pieces.append(("prioritize", written.copy(), self._checked(priority, written)[written]))
-        with self._lock:
-            self._admit(steps)
-            self._gather(pieces, steps, len(data))
+        self._write(steps, self._gather, pieces, steps, len(data))
 
     def extend(self, tree: Tree, mask: Any, priority: Any, *more: Any) -> None:
         packer = self._plan.packer
@@ -91,24 +92,27 @@ class Sender:
             )
 
         steps, nbytes = int(np.count_nonzero(written)), len(written) * self._row_bytes
-        with self._lock:
-            self._admit(steps)
-            if nbytes < MESSAGE_BYTES:
-                pieces = [("write", *piece) for piece in packer.many(arrays)]
-                self._gather(pieces + priorities(slice(None)), steps, nbytes)
-                return
-            self._send_gathered()
+        if nbytes < MESSAGE_BYTES:
+            pieces = [("write", *piece) for piece in packer.many(arrays)]
+            self._write(steps, self._gather, pieces + priorities(slice(None)), steps, nbytes)
+            return
+
+        def send_in_parts() -> None:
             length = max(1, LONGEST_BYTES // self._row_bytes)
-            for start in range(0, len(written), length):
-                rows = slice(start, start + length)
-                # The copy in Ray's store is the only one made here, and serves for sending again too.
-                stored = ray.put([("arrays", [array[rows] for array in arrays]), *priorities(rows)])
-                self._send(stored, int(np.count_nonzero(written[rows])))
+            parts = [slice(start, start + length) for start in range(0, len(written), length)]
+            # The copy in Ray's store is the only one made here, and serves for sending again too. The store
+            # may be full, so no part is sent until all are in it.
+            stored = [ray.put([("arrays", [a[rows] for a in arrays]), *priorities(rows)]) for rows in parts]
+            self._send_gathered()
+            for rows, part in zip(parts, stored, strict=True):
+                self._send(part, int(np.count_nonzero(written[rows])))
+
+        self._write(steps, send_in_parts)
 
     def cut(self, mask: Any) -> None:
         packed = self._plan.packer.env_mask(mask)
         with self._lock:
-            self._admit(0)
+            self._admit()
             self._gather([("cut", packed)], 0, len(packed))
 
     def _checked(self, priority: Any, written: np.ndarray) -> np.ndarray:
@@ -117,14 +121,21 @@ class Sender:
         check_priorities("priority", values[written])
         return values
 
-    def _admit(self, steps: int) -> None:
-        """Do all the waiting, and so all that can fail, before a write is taken."""
+    def _write(self, steps: int, take: Callable[..., None], *args: Any) -> None:
+        """Do all the waiting, and so all that can fail, and then `take` the write."""
+        began = time.monotonic()
+        with self._turn:
+            self._allowance.secure(steps, self.flush, began)
+            with self._lock:
+                self._admit()
+                take(*args)
+            self._allowance.left -= steps
+
+    def _admit(self) -> None:
         if self._session is None:
             self._session = self._shard.ask("open", self._writer)
         if len(self._messages) >= UNDER_WAY:
             self._settle(UNDER_WAY - 1)
-        self._allowance.secure(steps, self.flush)
-        self._allowance.left -= steps
 
     def _gather(self, pieces: list[Any], steps: int, nbytes: int) -> None:
         self._pieces += pieces
@@ -143,7 +154,7 @@ class Sender:
         header = (self._writer, self._session, self._sent_messages, self._sent_steps, steps)
         call = Call(self._shard, "write", header, not self._messages, pieces)
         self._messages.append(_Message(header, pieces, call))
-        self._sent_messages += 1
+        self._sent_messages += bool(pieces)
         self._sent_steps += steps
         self._due = time.monotonic() + LINGER_SECONDS
 
