@@ -25,6 +25,20 @@ def assert_same(got, expected):
     np.testing.assert_allclose(got.weight, expected.weight, rtol=1e-5, strict=True)
 
 
+def dataset(steps):
+    """Episodes of ten steps, with one array more than a step needs."""
+    episodes = chain(0, steps)
+    return {
+        "observations": episodes.obs,
+        "actions": episodes.action,
+        "rewards": episodes.reward,
+        "next_observations": episodes.next_obs,
+        "terminals": episodes.obs % 10 == 9,
+        "timeouts": np.zeros(steps, bool),
+        "cost": episodes.obs / 2,
+    }
+
+
 def test_random_writes_read_back_as_from_one_host_buffer(serve):
     class Extras(NamedTuple):
         skill: np.ndarray
@@ -129,21 +143,21 @@ def test_tasks_write_streams_of_their_own_and_are_drawn_by_size(serve):
     drawn = ray.remote(num_cpus=0)(lambda client: client.sample_sequences(3000, 5).data.obs[:, 0])
     assert_drawn_evenly(ray.get(drawn.remote(service)), [0, *range(5, 16), *range(20, 56)])
 
-    service.clear()
-    episodes = chain(0, 90)
-    service.preload(
-        {
-            "observations": episodes.obs,
-            "actions": episodes.action,
-            "rewards": episodes.reward,
-            "next_observations": episodes.next_obs,
-            "terminals": episodes.obs % 10 == 9,
-            "timeouts": np.zeros(90, bool),
-        }
-    )
-    stored = service.get(service.ids(), gamma=1.0, n_step=100)
-    assert sorted(stored.obs) == list(range(90))
-    np.testing.assert_array_equal(stored.reward, 10 - stored.obs % 10)
+    # The example has no extras, so the file's are left out, whether or not there is room to spare.
+    for steps in (90, 300):
+        service.clear()
+        service.preload(dataset(steps))
+        stored = service.get(service.ids(), gamma=1.0, n_step=100)
+        assert sorted(stored.obs) == list(range(steps))
+        np.testing.assert_array_equal(stored.reward, 10 - stored.obs % 10)
+
+
+def test_preload_keeps_the_extras_that_the_example_has(serve):
+    service = serve(rb.ReplayBuffer, 100, example=link(0)._replace(extras={"cost": 0.0}))
+    with pytest.raises(TypeError, match="frame_stack"):
+        service.preload(dataset(20), frame_stack=2)
+    service.preload(dataset(20))
+    np.testing.assert_array_equal(service.contents().extras["cost"], np.arange(20) / 2)
 
 
 def test_priorities_and_windows_follow_the_mass_of_allowed_starts(serve):

@@ -207,13 +207,18 @@ class ReplayService(Configured):
     def preload(self, source: Any, transform: Callable[[Step], Step] | None = None, **options: Any) -> None:
         """Spread a dataset over all envs, unmetered, before the writers start. See `ReplayBuffer.from_dataset`."""
         from replaybank.datasets.feed import Feed
+        from replaybank.datasets.options import OPTION_NAMES
 
         self._require("preload", ReplayBuffer)
         plan, envs = self._plan, self._plan.num_envs
-        feed = Feed(source, self.capacity, transform, plan.config.envs, options)
-        if feed.buffer_options:
-            raise TypeError(f"preload: expected options of datasets.read, got {sorted(feed.buffer_options)}.")
+        if unknown := set(options) - {*OPTION_NAMES, "progress"}:
+            raise TypeError(f"preload: expected options of datasets.read, got {sorted(unknown)}.")
+        if transform is None and plan.example.extras is None:
+            options.setdefault("extras", False)
+        feed = Feed(source, self.capacity, transform, plan.config.envs, {**options, "example": plan.example})
         self.flush()
+        if self._sender is not None:
+            self._sender.reopen()
         clients = [self.writer(number, metered=False) for number in range(plan.writers)]
         write: Any
         for write in feed.writes():
@@ -224,8 +229,6 @@ class ReplayService(Configured):
         for client in clients:
             client.cut()
             client.flush()
-        if self._sender is not None:
-            self._sender.reopen()
 
     def flush(self, *, durable: bool = False) -> None:
         """Wait until the shards have this client's writes and updates, and drop the batches it drew ahead.
@@ -356,6 +359,10 @@ class ReplayService(Configured):
         if path is None:
             self._checkpoints("save without a path")
         folder = None if path is None else as_folder(path).resolve()
+        if folder is not None and self._folder in folder.parents:
+            raise ValueError(
+                f"path: expected one outside the service's folder, got {folder}. It would stop a resume."
+            )
         self.flush()
         ask_all(self._shards, "save", folder)
 
