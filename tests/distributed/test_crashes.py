@@ -167,3 +167,100 @@ def test_shard_without_a_folder_comes_back_empty_and_sampling_goes_on(serve):
     with pytest.raises(RuntimeError, match="taken over writer 1"):
         second.flush()
     assert service.contents().obs.tolist() == list(range(100, 111))
+
+
+def kill_in_save(service, switched):
+    """Kill the shard in a save, just before or just after its new checkpoint takes the old one's place."""
+
+    def save(shard):
+        from replaybank.checkpoint import files
+
+        commit = files.commit
+
+        def dying(*args):
+            if switched:
+                commit(*args)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        files.commit = dying
+        shard.save(None)
+
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(service._shards[0].actor.__ray_call__.remote(save), timeout=PATIENCE)
+
+
+def test_shard_killed_while_it_saves_knows_which_writes_its_checkpoint_holds(serve, tmp_path):
+    service = serve(rb.SequenceBuffer, 100, example=0, folder=tmp_path, save_every=None)
+    service.extend(np.arange(10))
+    service.save()
+    service.extend(np.arange(10, 15))
+    lost = service.ids()[10:]
+    kill_in_save(service, switched=False)
+
+    # As many rows again, so that their count cannot tell the two saves apart.
+    service.extend(np.arange(20, 25))
+    with pytest.warns(RuntimeWarning, match="lost the 5 steps"):
+        kept = service.ids()
+    kill_in_save(service, switched=True)
+
+    assert not service.get(lost, 1).mask.any()
+    assert service.get(kept, 1).data[:, 0].tolist() == [*range(10), *range(20, 25)]
+    service.add(25)
+    rows = service.get(service.ids(), 1)
+    assert (rows.data[-1].item(), rows.data[rows.done].tolist()) == (25, [9])
+
+
+def test_restarted_shard_keeps_trying_its_folder_and_cuts_nothing_that_was_durable(serve, tmp_path):
+    service = serve(rb.SequenceBuffer, 100, example=0, folder=tmp_path, save_every=None)
+    service.extend(np.arange(3))
+    service.flush(durable=True)
+    with pytest.raises(ValueError, match="outside the service's folder"):
+        service.save(tmp_path / "copy")
+    (tmp_path / "notes.txt").write_text("mine")
+    ledger = tmp_path / "shard-0/ledger.json"
+    away = ledger.rename(tmp_path / "away")
+    kill_shard(service, 0)
+    service.add(3)
+    service._sender.nudge()
+
+    def says_why():
+        with pytest.raises(ConnectionError) as caught:
+            service._sender._messages[0].call.result(time.monotonic() + 0.5)
+        return "could not load" in str(caught.value) and "ledger.json" in str(caught.value)
+
+    until(says_why)
+    away.rename(ledger)
+    rows = service.get(service.ids(), 1)
+    assert rows.data[:, 0].tolist() == [0, 1, 2, 3]
+    assert not rows.done.any()
+
+
+def test_calls_that_fail_halfway_lose_and_double_nothing(serve, monkeypatch):
+    service = serve(rb.ItemBuffer, 100, example=np.zeros(1 << 18, np.int32), sampler=rb.Prioritized())
+    items, puts = np.arange(3, dtype=np.int32)[:, None].repeat(1 << 18, axis=1), [ray.put]
+
+    def put_once(value):
+        if not puts:
+            raise ray.exceptions.ObjectStoreFullError("full")
+        return puts.pop()(value)
+
+    with monkeypatch.context() as patch, pytest.raises(ray.exceptions.ObjectStoreFullError):
+        patch.setattr(sender, "LONGEST_BYTES", 1)
+        patch.setattr(ray, "put", put_once)
+        service.extend(items)
+    service.extend(items)
+    assert service.contents()[:, 0].tolist() == [0, 1, 2]
+
+    ids, client = service.ids(), service.writer(0, timeout=0.2)
+    with frozen_shard(service, 0):
+        client.update_priorities(ids, [2, 3, 4])
+        for _ in range(2):
+            with pytest.raises(ConnectionError):
+                client.flush()
+    until(lambda: service.priorities(ids).tolist() == [2, 3, 4])
+
+    service.update_priorities(ids + np.int32([9, 0, 0]), [5, 5, 5])
+    with pytest.raises(ValueError, match=r"(?s)gave out.*an earlier update_priorities"):
+        service.flush()
+    service.flush()
+    assert service.priorities(ids).tolist() == [2, 3, 4]

@@ -35,10 +35,21 @@ class Priorities:
 
     def _settle(self, leave: int) -> None:
         while len(self._calls) > leave:
-            self.note(self._calls.popleft().result())
+            try:
+                largest = self._calls[0].result()
+            except ConnectionError:
+                raise
+            except Exception as error:
+                self._calls.popleft()
+                error.add_note(
+                    "A shard refused an earlier update_priorities. Repeat the call that raised this."
+                )
+                raise
+            self._calls.popleft()
+            self.note(largest)
 
     def flush(self) -> None:
         with self._lock:
             self._settle(0)
-            news, self._news = self._news, []
-            results(news)
+            results(self._news)
+            self._news = []
