@@ -243,7 +243,7 @@ def test_summary_and_progress_describe_the_checkpoint(tmp_path):
     assert not checkpoint.is_checkpoint(tmp_path)
     buffer.save(tmp_path, progress=lambda *pair: calls["save"].append(pair))
     rb.load(tmp_path, progress=lambda *pair: calls["load"].append(pair))
-    checkpoint.verify(tmp_path, lambda *pair: calls["verify"].append(pair))
+    checkpoint.verify(tmp_path, progress=lambda *pair: calls["verify"].append(pair))
     for pairs in calls.values():
         assert len(pairs) > 1 and pairs == sorted(pairs) and pairs[-1] == (2_800_000, 2_800_000)
     sizes = [path.stat().st_size for path in tmp_path.glob("*.npy")]

@@ -244,7 +244,7 @@ def summary(path: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def verify(path: str | os.PathLike[str], progress: Progress | None = None) -> None:
+def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
     """Check all that `load` would, without making the buffer.
 
     Args:

@@ -40,7 +40,7 @@ def _read_all(path: str, options: dict[str, Any]) -> dict[str, Any]:
 def _checkpoints(folders: list[Path]) -> dict[str, Any]:
     with terminal.progress("Verifying") as progress:
         for folder in folders:
-            checkpoint.verify(folder, progress)
+            checkpoint.verify(folder, progress=progress)
     summaries = [checkpoint.summary(folder) for folder in folders]
     steps, files, nbytes = (sum(summary[key] for summary in summaries) for key in ("size", "files", "bytes"))
     return {"format": "checkpoint", "steps": steps, "bytes": nbytes, "files": files}

@@ -12,7 +12,7 @@ from replaybank.checkpoint.files import as_folder
 from replaybank.checkpoint.structure import example_of
 from replaybank.core.arguments import real_number, whole_number
 from replaybank.core.config import UNIFORM, Config, Configured
-from replaybank.core.leaves import PRIORITY, conform
+from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import NAMESPACE, Array, Step, Tree
 from replaybank.distributed import queries
@@ -34,7 +34,6 @@ _READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
     SequenceBuffer: queries.windows,
 }
 _SHARED = ("_plan", "_actors", "_limiter", "_prefetch", "_folder", "_number", "_metered")
-_PRIORITIES = PRIORITY._replace(path="priorities")
 
 
 class ReplayService(Configured):
@@ -312,7 +311,7 @@ class ReplayService(Configured):
         """Send each priority to the shard of its id, without waiting. Stale ids are skipped."""
         self._config.prioritized("update_priorities")
         flat, shape, seats = queries.route(ids, len(self._shards))
-        values = conform(_PRIORITIES, priorities, shape, "Give one for each id.").reshape(-1)
+        values = conform(PRIORITIES, priorities, shape, "Give one for each id.").reshape(-1)
         check_priorities("priorities", values)
         self._priorities.send(flat, values, seats)
 

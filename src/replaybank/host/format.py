@@ -60,3 +60,7 @@ FOREIGN: Final = -2
 
 BLOCK: Final = 512  # How many ids a read looks up at a time,
 CHUNK: Final = 32  # and how many steps it copies while it prefetches the next.
+SCRATCH: Final = (
+    5,
+    BLOCK + 8,
+)  # The kernels' `found` and `placed`. The 8 keeps its rows in different cache sets.

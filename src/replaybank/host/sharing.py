@@ -1,6 +1,5 @@
 """A buffer as one part of a larger one: writes to some of its envs, and what a joint draw needs to know."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,65 +8,12 @@ from numpy import ndarray
 from replaybank.core.ids import NULL, from_words
 from replaybank.host import kernels
 from replaybank.host.buffer import Buffer
-from replaybank.host.format import HEAD, SLOTS
-from replaybank.host.kernels.compiler import inlined, kernel
-from replaybank.host.kernels.episodes import behind
-from replaybank.host.kernels.ring import oldest
-from replaybank.host.kernels.tree import FAN, LARGEST, leaf_of
+from replaybank.host.format import HEAD
+from replaybank.host.kernels.tree import LARGEST
 from replaybank.host.samplers import ByPriority
 from replaybank.host.store import StepStore
 
 _NO_IDS = np.empty(0, np.int64)
-
-
-@inlined
-def _range_sum(sums: ndarray, levels: ndarray, low: int, high: int) -> float:
-    """Add up the leaves from `low` to before `high`, by whole nodes where it can."""
-    total, level = 0.0, 0
-    while low < high:
-        while low < high and low % FAN:
-            total += sums[levels[level] + low]
-            low += 1
-        while low < high and high % FAN:
-            high -= 1
-            total += sums[levels[level] + high]
-        low, high, level = low // FAN, high // FAN, level + 1
-    return total
-
-
-@kernel
-def _log_start_mass(
-    rows: ndarray,
-    cursors: ndarray,
-    sums: ndarray,
-    levels: ndarray,
-    length: int,
-    within: bool,
-    newest: int,
-    rate: float,
-) -> float:
-    """Add up the masses of the starts of full windows: by the tree if there is one, else by age."""
-    # The total is `total * exp(-rate * youngest)`. By itself it could round to 0.
-    total, youngest = 0.0, newest
-    for env in range(len(cursors)):
-        last = cursors[env, HEAD] - 1
-        while last >= oldest(cursors, env):
-            first = last - behind(rows, cursors, env, last) if within else oldest(cursors, env)
-            count, age = last - first + 2 - length, cursors[env, HEAD] - 1 - last
-            last = first - 1
-            if count <= 0:
-                continue
-            if len(sums):
-                slots, low = cursors[env, SLOTS], leaf_of(cursors, env, first)
-                high = min(low + count, (env + 1) * slots)
-                total += _range_sum(sums, levels, low, high)
-                total += _range_sum(sums, levels, env * slots, env * slots + count - (high - low))
-            elif age < newest:
-                count = min(count, newest - age)
-                if age < youngest:
-                    total, youngest = total * math.exp(rate * (age - youngest)), age
-                total += math.exp(rate * (youngest - age)) * -math.expm1(-rate * count) if rate else count
-    return math.log(total) - rate * youngest if total > 0 else -math.inf
 
 
 class Part:
@@ -134,7 +80,9 @@ class Part:
             sums, levels = self._tree._tree[2:4]
         length = 1 if boundaries == "pad" else length
         within, store = boundaries == "within" and length > 1, self._store
-        return _log_start_mass(store.rows, store.cursors, sums, levels, length, within, *self._config.recency)
+        return kernels.masses.log_start_mass(
+            store.rows, store.cursors, sums, levels, length, within, *self._config.recency
+        )
 
     def masses(self, ids: ndarray, present: ndarray) -> ndarray | None:
         """Return the masses of a batch's ids, 0 where not `present`. None if there are no priorities."""

@@ -56,7 +56,7 @@ class Store:
         span = config.slots + history
         self.rows = storage.zeros("rows", (config.envs * span, width))
         self.spill = np.zeros((0, 0), np.uint8)
-        self.scratch = np.zeros((5, fmt.BLOCK + 8), np.int64)
+        self.scratch = np.zeros(fmt.SCRATCH, np.int64)
         self.cursors = storage.zeros("cursors", (config.envs, fmt.CURSOR_COLUMNS), np.int64)
         self.cursors[:, fmt.HEAD] = first_ids(config.envs)
         self.cursors[:, [fmt.SLOTS, fmt.SPAN, fmt.SHIFT]] = config.slots, span, env_shift(config.envs)

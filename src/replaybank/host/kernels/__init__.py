@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from replaybank.host.kernels import blocks as blocks
     from replaybank.host.kernels import draw as draw
     from replaybank.host.kernels import episodes as episodes
+    from replaybank.host.kernels import masses as masses
     from replaybank.host.kernels import read as read
     from replaybank.host.kernels import ring as ring
     from replaybank.host.kernels import stacks as stacks
