@@ -31,10 +31,12 @@ def after(array: Array, earlier: Array) -> Array:
     return _through_scatter(array, earlier[(0,) * earlier.ndim])
 
 
-def _through_scatter(array: Array, value: Array = 0) -> Array:
+def _through_scatter(array: Array, value: Array = None) -> Array:
     if array.size < 2:
         return array
-    # Two indices, because XLA rewrites a scatter with one as an update that it can fuse.
+    # Two indices, because XLA rewrites a scatter with one as an update that it can fuse. They descend, as do the
+    # values, because XLA makes a constant of equal or counting elements anew in each turn of a loop.
+    two = np.array([1, 0], np.uint32)
+    values = two.astype(array.dtype) if value is None else jnp.full(2, value, array.dtype)
     # The array keeps its shape: flattened, whatever computes it would pay a division for each element.
-    nowhere = tuple(np.full(2, length, np.uint32) for length in array.shape)
-    return array.at[nowhere].set(jnp.full(2, value, array.dtype), mode="drop")
+    return array.at[tuple(length + two for length in array.shape)].set(values, mode="drop")
