@@ -1,7 +1,9 @@
 """Buffers whose storage is in memory-mapped files, against the same buffers in memory."""
 
 import mmap
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -74,17 +76,25 @@ def _anonymous_bytes() -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("RssAnon"))
 
 
-def own_memory(run: Run) -> list[Figure]:
-    steps, capacity = _atari(run)
+def _measure_memory(quick: bool, folder: Path) -> tuple[int, int, int]:
+    steps, capacity = _atari(Run(quick))
     # The first buffer loads Numba, whose memory is no part of this one's cost.
     ours.filled(steps, 100, frame_stack=4).sample(32, gamma=GAMMA)
     before = _anonymous_bytes()
-    buffer = ours.filled(steps, capacity, frame_stack=4, folder=run.folder())
+    buffer = ours.filled(steps, capacity, frame_stack=4, folder=folder)
     for _ in range(1000):
         buffer.sample(32, gamma=GAMMA)
+    return before, _anonymous_bytes(), buffer.nbytes
+
+
+def own_memory(run: Run) -> list[Figure]:
+    """In a new process, where no earlier row has left memory to reuse or give back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        before, after, files = pool.submit(_measure_memory, run.quick, run.folder()).result()
     return [
-        Figure("growth of anonymous memory", [max(1, _anonymous_bytes() - before)], "ours"),
-        Figure("the files", [buffer.nbytes], "shown"),
+        Figure("anonymous memory", [after], "ours"),
+        Figure("before the buffer was made", [before], "shown"),
+        Figure("the files", [files], "shown"),
     ]
 
 
