@@ -14,7 +14,7 @@ from replaybank.core.arguments import INDEX_LIMIT, whole_number
 from replaybank.core.config import PerKey
 from replaybank.core.errors import needs_extra
 from replaybank.core.layout import Layout, flatten
-from replaybank.core.leaves import Field, Shape, kind_of, spell
+from replaybank.core.leaves import Field, Shape, array_type, kind_of
 from replaybank.core.records import NAMESPACE, Step, Tree
 
 _NUMPY_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdgFDG"}
@@ -142,7 +142,7 @@ def _decode_leaf(node: Any) -> Leaf:
     shape = tuple(whole_number("shape", length, 0) for length in node["shape"])
     nbytes = math.prod(max(length, 1) for length in shape) * dtype.itemsize
     if not kind_of(dtype) or len(shape) > 62 or nbytes > INDEX_LIMIT:
-        raise ValueError(f"expected a field of at most {INDEX_LIMIT} bytes, got {spell(dtype, shape)}")
+        raise ValueError(f"expected a field of at most {INDEX_LIMIT} bytes, got {array_type(dtype, shape)}")
     return Leaf(whole_number("number", node["number"], 0), shape, dtype)
 
 
@@ -174,8 +174,8 @@ def match(saved: Layout, given: Layout) -> dict[Any, Any]:
         one, two = (_NARROWED.get(dtype.name, dtype.name) for dtype in (field.dtype, other.dtype))
         if field.shape != other.shape or one != two:
             raise ValueError(
-                f"example: expected {other.path} as in the checkpoint, {spell(field.dtype, field.shape)}, "
-                f"got {spell(other.dtype, other.shape)}. An example has no batch, env or time axis."
+                f"example: expected {other.path} as in the checkpoint, {array_type(field.dtype, field.shape)}, "
+                f"got {array_type(other.dtype, other.shape)}. An example has no batch, env or time axis."
             )
     return opaque
 

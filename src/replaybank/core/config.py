@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from replaybank.core.arguments import INDEX_LIMIT, fraction, one_of, whole_number
 from replaybank.core.leaves import Shape
-from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, settle
+from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, set_frozen
 
 PerKey: TypeAlias = "int | tuple[tuple[Any, PerKey], ...]"
 """An integer for every leaf of an observation, or a hashable form of a dict that gives it by key."""
@@ -46,7 +46,7 @@ class Config:
 
     def __post_init__(self) -> None:
         capacity = whole_number("capacity", self.capacity)
-        settle(
+        set_frozen(
             self,
             capacity=capacity,
             min_size=whole_number("min_size", self.min_size, 0),
@@ -55,7 +55,7 @@ class Config:
         )
         for name in ("num_envs", "episode_length"):
             if getattr(self, name) is not None:
-                settle(self, **{name: whole_number(name, getattr(self, name))})
+                set_frozen(self, **{name: whole_number(name, getattr(self, name))})
         if self.min_size > capacity:
             raise ValueError(f"min_size: expected at most the capacity, {capacity}, got {self.min_size}.")
         if self.envs * self.slots > INDEX_LIMIT:

@@ -9,7 +9,7 @@ import optree
 from replaybank.core.leaves import Field, check_shape
 from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Array, Step, Transitions, Tree
-from replaybank.core.returns import against, n_step_return, one_step_return
+from replaybank.core.returns import n_step_return, one_step_return, with_trailing_axes
 from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
 
 Pick = Callable[[Step, Array, Array], Tree]
@@ -85,7 +85,9 @@ def _goal_offsets(options: Hindsight, around: Surroundings, gamma: Any) -> Array
 
 def _choose(xp: Any, chosen: Array, new: Tree, old: Tree) -> Tree:
     return _map(
-        lambda mine, other: xp.where(against(chosen, other), mine.astype(other.dtype, copy=False), other),
+        lambda mine, other: xp.where(
+            with_trailing_axes(chosen, other), mine.astype(other.dtype, copy=False), other
+        ),
         new,
         old,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.core.leaves import INT32, Field, Shape, conform, describe, kind_of, spell
+from replaybank.core.leaves import INT32, Field, Shape, array_type, conform, describe, kind_of
 
 NULL = -1
 
@@ -57,7 +57,7 @@ def batch_shape(words: Any, width: int = 2) -> Shape:
     shape, dtype = describe("ids", words)
     if shape[-1:] != (width,) or kind_of(dtype) != "i":
         raise ValueError(
-            f"ids: expected int32[..., {width}], as the buffer gave them out, got {spell(dtype, shape)}. "
+            f"ids: expected int32[..., {width}], as the buffer gave them out, got {array_type(dtype, shape)}. "
             "Index ids along their leading axes only."
         )
     return shape[:-1]

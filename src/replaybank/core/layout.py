@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from replaybank.core.leaves import Field, Shape, describe, spell
+from replaybank.core.leaves import Field, Shape, array_type, describe
 from replaybank.core.records import NAMESPACE, Tree
 
 Canonical = Callable[[np.dtype], np.dtype]
@@ -39,7 +39,9 @@ class Layout:
             path = accessor.codify(name)
             shape, dtype = describe(path, leaf)
             if len(shape) < axes:
-                raise ValueError(f"{path}: expected {axes} or more axes, got {spell(dtype, shape)}. {hint}")
+                raise ValueError(
+                    f"{path}: expected {axes} or more axes, got {array_type(dtype, shape)}. {hint}"
+                )
             fields.append(Field(path, shape[axes:], np.dtype(canonical(dtype))))
         return Layout(name, structure, tuple(fields))
 
@@ -157,5 +159,5 @@ def time_length(field: Field, leaf: Any, hint: str) -> int:
         return len(leaf)
     shape, dtype = describe(field.path, leaf)
     if not shape:
-        raise ValueError(f"{field.path}: expected a leading axis, got {spell(dtype, shape)}. {hint}")
+        raise ValueError(f"{field.path}: expected a leading axis, got {array_type(dtype, shape)}. {hint}")
     return shape[0]

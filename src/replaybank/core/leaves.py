@@ -43,7 +43,7 @@ PRIORITY = Field("priority", (), FLOAT32)
 PRIORITIES = Field("priorities", (), FLOAT32)
 
 
-def spell(dtype: Any, shape: Shape) -> str:
+def array_type(dtype: Any, shape: Shape) -> str:
     """Name an array's type, as in `uint8[4, 84, 84]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
@@ -80,7 +80,7 @@ def to_numpy(path: str, value: Any) -> np.ndarray:
 
 def _brief(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return spell(value.dtype, value.shape)
+        return array_type(value.dtype, value.shape)
     return "None" if value is None else f"a {type(value).__name__}"
 
 
@@ -99,7 +99,7 @@ def check_shape(field: Field, shape: Shape, dtype: Any, lead: Shape, hint: str) 
         return
     advice = f" {hint}" if hint and (len(shape) != len(wanted) or shape[: len(lead)] != lead) else ""
     raise ValueError(
-        f"{field.path}: expected {spell(field.dtype, wanted)}, got {spell(dtype, shape)}.{advice}"
+        f"{field.path}: expected {array_type(field.dtype, wanted)}, got {array_type(dtype, shape)}.{advice}"
     )
 
 

@@ -7,7 +7,7 @@ import optree
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.layout import flatten
-from replaybank.core.leaves import Shape, describe, spell
+from replaybank.core.leaves import Shape, array_type, describe
 from replaybank.core.records import Tree
 from replaybank.core.rollout import Rollout
 
@@ -50,7 +50,7 @@ def checked_source(tree: Tree, mask: Any, batch_axes: Sequence[int] | int) -> So
         lead = lead or shape[: axes[-1] + 1]
         if len(shape) <= axes[-1] or shape[: len(lead)] != lead:
             wanted = f"leading axes {list(lead)}" if len(lead) > axes[-1] else f"{axes[-1] + 1} or more axes"
-            raise ValueError(f"{path}: expected {wanted}, got {spell(dtype, shape)}. {HINT}")
+            raise ValueError(f"{path}: expected {wanted}, got {array_type(dtype, shape)}. {HINT}")
     if not lead:
         raise ValueError(f"tree: expected at least one array, got {tree!r}.")
     if mask is None and isinstance(tree, Rollout):

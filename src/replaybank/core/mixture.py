@@ -14,10 +14,10 @@ from replaybank.core.arguments import fraction
 from replaybank.core.config import Configured
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
-from replaybank.core.leaves import Field, spell
-from replaybank.core.options import Prioritized, settle
+from replaybank.core.leaves import Field, array_type
+from replaybank.core.options import Prioritized, set_frozen
 from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows, pytree
-from replaybank.core.returns import against
+from replaybank.core.returns import with_trailing_axes
 
 ID_WIDTH = 3
 """A mixture's id is its member's two words, and then the member's number."""
@@ -84,7 +84,7 @@ def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: 
     values = {field.name: getattr(record, field.name) for field in fields(record)}
     for name in values.keys() & {"ids", "start"}:
         ids = values[name]
-        member = xp.broadcast_to(against(source, ids), (*ids.shape[:-1], 1))
+        member = xp.broadcast_to(with_trailing_axes(source, ids), (*ids.shape[:-1], 1))
         values[name] = xp.concatenate([ids, member], axis=-1)
     return _MIXED[type(record)](**values, source=source)
 
@@ -106,7 +106,7 @@ def select(xp: Any, parts: Mapping[int, Any], source: Array) -> Any:
     def combine(*leaves: Array) -> Array:
         joint = leaves[0]
         for member, leaf in itertools.islice(zip(parts, leaves, strict=True), 1, None):
-            joint = xp.where(against(source == member, leaf), leaf, joint)
+            joint = xp.where(with_trailing_axes(source == member, leaf), leaf, joint)
         return joint
 
     return merge(xp, list(parts.values()), combine, source)
@@ -116,7 +116,9 @@ def check_layouts(layouts: Mapping[int, Layout]) -> None:
     """Refuse members, given by their numbers, whose fields differ in name, shape or dtype."""
 
     def show(field: Field | None) -> str:
-        return "no more fields" if field is None else f"{field.path} as {spell(field.dtype, field.shape)}"
+        return (
+            "no more fields" if field is None else f"{field.path} as {array_type(field.dtype, field.shape)}"
+        )
 
     for (one, left), (other, right) in itertools.pairwise(layouts.items()):
         for expected, came in itertools.zip_longest(
@@ -154,7 +156,7 @@ class Members(Generic[Member]):
         shares = tuple(fraction(f"shares[{number}]", share) for number, share in enumerate(shares))
         if abs(math.fsum(shares) - 1) > 1e-6:
             raise ValueError(f"shares: expected a sum of 1, got {math.fsum(shares):g} from {shares}.")
-        settle(self, _buffers=buffers, _shares=shares)
+        set_frozen(self, _buffers=buffers, _shares=shares)
 
     @property
     def buffers(self) -> tuple[Member, ...]:

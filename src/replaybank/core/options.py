@@ -12,7 +12,7 @@ BOUNDARIES = get_args(Boundaries)
 STRATEGIES = ("future", "final", "episode", "geometric")
 
 
-def settle(frozen: Any, **values: Any) -> None:
+def set_frozen(frozen: Any, **values: Any) -> None:
     """Put checked values in place of the given ones, in a frozen dataclass."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
@@ -38,7 +38,7 @@ class Prioritized:
     eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        settle(
+        set_frozen(
             self,
             alpha=real_number("alpha", self.alpha),
             beta=fraction("beta", self.beta),
@@ -65,9 +65,9 @@ class Recent:
         if self.newest is None and self.half_life is None:
             raise ValueError("Recent: expected newest=, half_life= or both, got neither.")
         if self.newest is not None:
-            settle(self, newest=whole_number("newest", self.newest))
+            set_frozen(self, newest=whole_number("newest", self.newest))
         if self.half_life is not None:
-            settle(self, half_life=real_number("half_life", self.half_life, 1e-3, 1e15))
+            set_frozen(self, half_life=real_number("half_life", self.half_life, 1e-3, 1e15))
 
 
 Sampler: TypeAlias = Uniform | Prioritized | Recent
@@ -106,11 +106,11 @@ class Hindsight:
         if self.terminated_fn is not None and not callable(self.terminated_fn):
             raise TypeError(f"terminated_fn: expected a function or None, got {self.terminated_fn!r}.")
         one_of("strategy", self.strategy, STRATEGIES)
-        settle(self, ratio=fraction("ratio", self.ratio))
+        set_frozen(self, ratio=fraction("ratio", self.ratio))
         if self.decay is not None:
             if self.strategy != "geometric":
                 raise ValueError(f"decay: expected only with strategy 'geometric', got {self.strategy!r}.")
-            settle(self, decay=fraction("decay", self.decay))
+            set_frozen(self, decay=fraction("decay", self.decay))
 
     def __hash__(self) -> int:
         # JAX compiles once for each value, and the functions may be objects that have no hash.

@@ -34,7 +34,7 @@ class Return(NamedTuple):
         )
 
 
-def against(flags: Array, array: Array) -> Array:
+def with_trailing_axes(flags: Array, array: Array) -> Array:
     """Give `flags` trailing axes of 1, so that it selects along the leading axes of `array`."""
     if flags.ndim == array.ndim:
         return flags
@@ -61,8 +61,10 @@ def n_step_return(
     steps = taken.sum(axis=1, dtype=xp.int32)
     powers = (gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32)).astype(xp.float32)
     # Selected and not multiplied by 0, or a NaN of the next episode would get in.
-    terms = xp.where(against(taken, reward), reward, 0) * against(powers[None, :-1], reward)
-    total = xp.where(against(steps > 1, reward[:, 0]), terms.sum(axis=1), reward[:, 0])
+    terms = xp.where(with_trailing_axes(taken, reward), reward, 0) * with_trailing_axes(
+        powers[None, :-1], reward
+    )
+    total = xp.where(with_trailing_axes(steps > 1, reward[:, 0]), terms.sum(axis=1), reward[:, 0])
     terminated = (taken & terminated).any(axis=1)
     discount = xp.where(terminated | (steps == 0), 0, powers[steps])
     return Return(total, terminated, (taken & done).any(axis=1), _like(xp, discount, total), steps)

@@ -10,7 +10,7 @@ import optree
 
 from replaybank.core.config import PerKey
 from replaybank.core.layout import Canonical, Layout, flatten
-from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, cast_rule, check_shape, describe, spell
+from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, array_type, cast_rule, check_shape, describe
 from replaybank.core.records import NAMESPACE, Step
 
 # A stored step's flags. A cut is the buffer's own mark, and the other two are the user's.
@@ -51,7 +51,7 @@ class StepLayout(Layout):
             raise TypeError(f"step: expected a replaybank.Step, got a {type(step).__name__}.")
         reward_shape, reward_dtype = describe("step.reward", step.reward)
         if len(reward_shape) > axes + 1:
-            came = spell(reward_dtype, reward_shape)
+            came = array_type(reward_dtype, reward_shape)
             raise ValueError(f"step.reward: expected a scalar or a vector for each step, got {came}. {hint}")
         obs = Layout.infer("step.obs", step.obs, axes, hint, canonical)
         scalar = np.zeros((1,) * axes)
@@ -126,7 +126,7 @@ class StepLayout(Layout):
             return f"step.obs['{ACHIEVED}']: expected the structure of '{DESIRED}', {other}, got {structure}."
         for source, target in ((fields[a], fields[d]) for a, d in zip(achieved, desired, strict=True)):
             if source.shape != target.shape or cast_rule(source.dtype, target.dtype, "data") != "always":
-                wanted, came = spell(target.dtype, target.shape), spell(source.dtype, source.shape)
+                wanted, came = array_type(target.dtype, target.shape), array_type(source.dtype, source.shape)
                 return f"{source.path}: expected what fits in {target.path}, {wanted}, got {came}."
         return None
 
@@ -177,7 +177,7 @@ def _stack(field: Field, parts: int, axis: int) -> Stack:
     if not -len(shape) <= axis < len(shape) or shape[axis] % parts:
         raise ValueError(
             f"{field.path}: expected axis {axis} to divide into frame_stack={parts} equal parts, got "
-            f"{spell(field.dtype, shape)}. Set stack_axis, or give frame_stack as a dict of the stacked keys."
+            f"{array_type(field.dtype, shape)}. Set stack_axis, or give frame_stack as a dict of the stacked keys."
         )
     axis %= len(shape)
     return Stack(math.prod(shape[:axis]), parts, math.prod(shape[axis:]) // parts)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from replaybank.core.leaves import kind_of, spell
+from replaybank.core.leaves import array_type, kind_of
 from replaybank.core.records import NAMESPACE, Tree
 
 CHUNK_BYTES = 4 << 20
@@ -31,7 +31,7 @@ class Field:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return spell(self.dtype, self.shape)
+        return array_type(self.dtype, self.shape)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +64,7 @@ class Column:
 
     def describe(self) -> str:
         """Its name, dtype and shape, for messages."""
-        return f"{self.name!r} ({spell(self.dtype, self.shape)})"
+        return f"{self.name!r} ({array_type(self.dtype, self.shape)})"
 
     def part(self, start: int, stop: int) -> "Column":
         """The rows `start:stop`, still unread."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from replaybank.core.arguments import one_of, whole_number
-from replaybank.core.options import settle
+from replaybank.core.options import set_frozen
 
 FORMATS = ("d4rl", "minari", "ogbench", "npz", "robomimic", "d3rlpy")
 
@@ -40,10 +40,10 @@ class Options:
         for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
         if self.time_limit is not None:
-            settle(self, time_limit=whole_number("time_limit", self.time_limit))
+            set_frozen(self, time_limit=whole_number("time_limit", self.time_limit))
         if not isinstance(self.extras, bool):
-            settle(self, extras=_names("extras", self.extras))
-        settle(self, omit=_names("omit", self.omit))
+            set_frozen(self, extras=_names("extras", self.extras))
+        set_frozen(self, omit=_names("omit", self.omit))
         for name in ("split", "obs_key"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"{name}: expected a name, got {getattr(self, name)!r}.")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from replaybank.core.arguments import real_number, whole_number
-from replaybank.core.options import settle
+from replaybank.core.options import set_frozen
 from replaybank.distributed.remote import Call, Remote, ask_all
 
 _RECOUNT_SECONDS = 1.0
@@ -35,14 +35,14 @@ class RateLimiter:
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
-        settle(self, min_size=whole_number("min_size", self.min_size))
+        set_frozen(self, min_size=whole_number("min_size", self.min_size))
         if (self.samples_per_insert is None) != (self.tolerance is None):
             raise ValueError(
                 "RateLimiter: expected samples_per_insert and tolerance together, got one of them. "
                 "Ten batches make a good tolerance."
             )
         if self.samples_per_insert is not None:
-            settle(
+            set_frozen(
                 self,
                 samples_per_insert=real_number("samples_per_insert", self.samples_per_insert, 1e-9),
                 tolerance=real_number("tolerance", self.tolerance),

@@ -12,7 +12,7 @@ from replaybank.core.ids import to_words
 from replaybank.core.leaves import INT32, Field, to_numpy
 from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Transitions, Tree
-from replaybank.core.returns import against
+from replaybank.core.returns import with_trailing_axes
 from replaybank.host import format as fmt
 from replaybank.host import kernels
 from replaybank.host.samplers import uniform
@@ -48,7 +48,7 @@ class _Surroundings:
         self.behind, self.ahead = counts[0], counts[1]
 
     def read(self, pick: Pick, offsets: np.ndarray | None) -> Tree:
-        ids = self._ids if offsets is None else against(self._ids, offsets) + offsets
+        ids = self._ids if offsets is None else with_trailing_axes(self._ids, offsets) + offsets
         return read(self._store, _chooser(pick), ids)
 
     def convert(self, path: str, value: Any) -> np.ndarray:

@@ -17,7 +17,7 @@ from replaybank.core.config import Config, Configured
 from replaybank.core.ids import NULL, stored_ids, to_words
 from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import require_memory
-from replaybank.core.options import Prioritized, settle
+from replaybank.core.options import Prioritized, set_frozen
 from replaybank.core.records import Array, Tree, Windows
 from replaybank.jax import inputs, samplers, store, tree, windows
 from replaybank.jax.compiler import after_reads, compiled, in_place, reading
@@ -123,7 +123,7 @@ class Buffer(Configured):
     """A frozen, hashable description of a buffer. Its data is in the state that `init` returns."""
 
     def __init__(self, config: Config) -> None:
-        settle(self, _config=config)
+        set_frozen(self, _config=config)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)

@@ -82,7 +82,7 @@ def fraction(name: str, value: Any) -> Any:
     if not is_traced(value):
         return concrete_fraction(name, value)
     if value.shape:
-        raise ValueError(f"{name}: expected a scalar, got {leaves.spell(value.dtype, value.shape)}.")
+        raise ValueError(f"{name}: expected a scalar, got {leaves.array_type(value.dtype, value.shape)}.")
     return value.astype(jnp.float32)
 
 
@@ -95,5 +95,5 @@ def check_key(key: Any) -> Array:
         )
     typed = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == np.uint32 and len(shape) == 1):
-        raise TypeError(f"key: expected one JAX random key, got {leaves.spell(dtype, shape)}.")
+        raise TypeError(f"key: expected one JAX random key, got {leaves.array_type(dtype, shape)}.")
     return key

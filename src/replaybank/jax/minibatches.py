@@ -10,7 +10,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import MASK, Field, Shape, describe
 from replaybank.core.minibatches import HINT, checked_source
 from replaybank.core.records import Array, Batch, Tree
-from replaybank.core.returns import against
+from replaybank.core.returns import with_trailing_axes
 from replaybank.jax.compiler import compiled
 from replaybank.jax.inputs import canonical, check_key, conform
 
@@ -60,5 +60,7 @@ def _deal(
     if real is not None:
         kept &= take(real)
     if real is not None or filled.size > size:
-        leaves = [jnp.where(against(kept, leaf), leaf, jnp.zeros((), leaf.dtype)) for leaf in leaves]
+        leaves = [
+            jnp.where(with_trailing_axes(kept, leaf), leaf, jnp.zeros((), leaf.dtype)) for leaf in leaves
+        ]
     return leaves, ids, kept.astype(jnp.float32), kept

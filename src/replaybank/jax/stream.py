@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from replaybank.core.records import Array
-from replaybank.core.returns import against
+from replaybank.core.returns import with_trailing_axes
 
 
 class Stream:
@@ -46,4 +46,4 @@ class Stream:
 
     def _at(self, time: Array, values: Array, stored: Array) -> Array:
         found = values[0] if len(values) == 1 else values[jnp.maximum(time, 0), jnp.arange(values.shape[1])]
-        return jnp.where(against(time >= 0, found), found, stored)
+        return jnp.where(with_trailing_axes(time >= 0, found), found, stored)
