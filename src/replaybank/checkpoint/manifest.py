@@ -24,7 +24,7 @@ from replaybank.core.records import Tree
 from replaybank.core.steps import StepLayout
 
 FORMAT = "replaybank checkpoint"
-VERSION = 1
+VERSION = 2
 KINDS = ("ItemBuffer", "SequenceBuffer", "ReplayBuffer")
 
 _SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Recent": Recent}
@@ -47,6 +47,7 @@ class Description:
         next_since: `[env]`: the steps of the episode in progress, 0 if the next step begins one.
         lapped: `[env]`: the env has lost steps for want of spare room, on JAX.
         generator: The state of the host's generator. None from JAX.
+        noticed_cuts: How many steps did not follow from the one before, with no flag between.
     """
 
     kind: str
@@ -59,6 +60,7 @@ class Description:
     largest_priority: float = 1.0
     ignored_priorities: int = 0
     generator: int | None = None
+    noticed_cuts: int = 0
 
     @cached_property
     def records(self) -> Records:
@@ -89,6 +91,7 @@ class Manifest:
     index: File
     steps: tuple[File, ...]
     priorities: tuple[File, ...]
+    version: int = VERSION
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -137,6 +140,7 @@ def encode(manifest: Manifest) -> bytes:
         "lapped": buffer.lapped.astype(int).tolist(),
         "largest_priority": buffer.largest_priority,
         "ignored_priorities": buffer.ignored_priorities,
+        "noticed_cuts": buffer.noticed_cuts,
         "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
         "index": manifest.index._asdict(),
         "steps": [file._asdict() for file in manifest.steps],
@@ -192,7 +196,7 @@ def read(folder: Path) -> Manifest:
 
 
 def _decode(document: dict[str, Any]) -> Manifest:
-    whole_number("version", document["version"], VERSION, VERSION)
+    version = whole_number("version", document["version"], 1, VERSION)
     kind, options = one_of("kind", document["kind"], KINDS), dict(document["options"])
     sampler = dict(options["sampler"])
     options["sampler"] = _SAMPLERS[sampler.pop("type")](**sampler)
@@ -220,6 +224,9 @@ def _decode(document: dict[str, Any]) -> Manifest:
             "ignored_priorities", document["ignored_priorities"], -INDEX_LIMIT - 1
         ),
         generator=None if generator is None else whole_number("generator", int(generator, 16), 0, 2**64 - 1),
+        noticed_cuts=whole_number("noticed_cuts", document["noticed_cuts"], 0, 2**63 - 1)
+        if version > 1
+        else 0,
     )
     if (buffer.sizes > buffer.written).any() or buffer.next_since[buffer.sizes == 0].any():
         raise ValueError("an env's counts contradict each other")
@@ -228,6 +235,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
         _decode_file("index", document["index"]),
         tuple(_decode_file("steps", node) for node in document["steps"]),
         tuple(_decode_file("priorities", node) for node in document["priorities"]),
+        version,
     )
     if sum(file.length for file in manifest.priorities) != buffer.size * buffer.prioritized:
         raise ValueError("priorities: expected one for each step of a prioritized buffer")

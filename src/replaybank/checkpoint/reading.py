@@ -229,7 +229,7 @@ def summary(path: str | os.PathLike[str]) -> dict[str, Any]:
     saved = manifest.read(files.as_folder(path))
     buffer = saved.buffer
     return {
-        "version": manifest.VERSION,
+        "version": saved.version,
         "kind": buffer.kind,
         "options": manifest.encode_options(buffer.config),
         "size": buffer.size,

@@ -52,9 +52,18 @@ class Layout:
         except (TypeError, ValueError):
             return list(_walk(self.structure, tree, self.name, partial=False))
 
-    def split_update(self, values: Tree) -> dict[int, Any]:
+    def split_update(self, values: Tree, reward: Any = None, action: Tree = None) -> dict[int, Any]:
         """Map field numbers to the leaves given to `update`, which may leave out dict keys or hold None."""
-        leaves = _walk(self.structure, values, "values", partial=True)
+        if reward is not None or action is not None:
+            raise TypeError(
+                f"{'action' if reward is None else 'reward'}: expected only for a ReplayBuffer. "
+                f"Give the fields of a stored {self.name} in values."
+            )
+        return self.split_some(values, "values")
+
+    def split_some(self, tree: Tree, name: str) -> dict[int, Any]:
+        """Map field numbers to the leaves of a tree that may leave out dict keys or hold None."""
+        leaves = _walk(self.structure, tree, name, partial=True)
         return {number: leaf for number, leaf in enumerate(leaves) if leaf is not _LEFT_OUT}
 
     def join(self, leaves: Any) -> Tree:

@@ -130,14 +130,23 @@ class StepLayout(Layout):
                 return f"{source.path}: expected what fits in {target.path}, {wanted}, got {came}."
         return None
 
-    def split_update(self, values: Any) -> dict[int, Any]:
-        """A step's updates have the structure of its `extras`."""
-        if not self.at.extras:
+    def split_update(self, values: Any, reward: Any = None, action: Any = None) -> dict[int, Any]:
+        """A step's `values` have the structure of its `extras`."""
+        if not self.at.extras and (values is not None or (reward is None and action is None)):
             raise ValueError(
-                "values: expected steps with extras, the only part that can be updated, got none."
+                "values: expected steps with extras, which is what values replaces, got none. "
+                "To rewrite rewards or actions, give reward= or action=."
             )
-        given = self.parts.extras.split_update(values)
-        return {self.at.extras[number]: leaf for number, leaf in given.items()}
+        parts, at = self.parts, self.at
+        return {
+            numbers[number]: leaf
+            for name, tree, part, numbers in (
+                ("values", values, parts.extras, at.extras),
+                ("reward", reward, parts.reward, at.reward),
+                ("action", action, parts.action, at.action),
+            )
+            for number, leaf in part.split_some(tree, name).items()
+        }
 
 
 def _numbers(layout: Layout) -> Step:
