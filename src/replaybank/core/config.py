@@ -34,7 +34,7 @@ def thaw(option: PerKey) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """Everything that a buffer was made with, but for its example and seed."""
+    """A buffer's constructor arguments, except for its example, seed and folder."""
 
     capacity: int
     num_envs: int | None = None

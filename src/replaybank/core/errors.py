@@ -1,11 +1,21 @@
-"""The library's own exception, and the message for a missing extra."""
+"""The library's own exception, its warnings, and the message for a missing extra."""
 
+import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class NotEnoughData(ValueError):
     """A host buffer was asked for a sample and holds nothing that the call could draw."""
+
+
+def warn(message: str) -> None:
+    """Give a `UserWarning` that points at the user's line, however deep in the library it arose."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "replaybank":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

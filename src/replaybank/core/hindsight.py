@@ -144,13 +144,13 @@ def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -
         stored = mask[:, None] & (distance <= around.ahead[:, None])
         total = n_step_return(xp, reward, terminated, done, stored, gamma)
         next_obs = around.read(_end, xp.maximum(total.steps - 1, 0))
-    # Both dicts were made by the reads above.
+    # The reads above made new dicts, so changing them in place touches nothing that is stored.
     step.obs[DESIRED], next_obs[DESIRED] = goal, _choose(xp, chosen, goal, next_obs[DESIRED])
     return total.transitions(step, next_obs, around.ids, mask)
 
 
 def _copy(leaf: Array) -> Array:
-    """For a user's function, which may work in place."""
+    """Copy an argument of the user's function, which may change it in place."""
     return leaf.copy()
 
 

@@ -1,15 +1,26 @@
 """How a stored step is named.
 
-An id is a 63-bit number: the env in the top bits, and below it the count of steps that env had written
-before. So the next step of an env has the next id, and no id comes twice. Users see it as two int32 words,
-low word first, which pass through JAX without x64. -1 is the null id, of padding and of empty draws.
+An id is a 63-bit number. Its top bits are the env's number, and the rest count the steps that this env had
+written before. So consecutive steps of an env have consecutive ids, and no id is ever used twice. Users see
+an id as two int32 words, low word first, because JAX has no int64 by default. -1 is the null id, which
+padding and empty draws have.
 """
 
 from typing import Any
 
 import numpy as np
 
-from replaybank.core.leaves import INT32, Field, Shape, array_type, conform, describe, kind_of
+from replaybank.core.leaves import (
+    INT32,
+    Field,
+    Shape,
+    array_type,
+    conform,
+    describe,
+    kind_of,
+    to_numpy,
+    uneven_sizes,
+)
 
 NULL = -1
 
@@ -27,12 +38,18 @@ def first_ids(envs: int) -> np.ndarray:
 
 
 def stored_ids(heads: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return the ids of the `sizes` steps before each env's next id: oldest first, env after env."""
+    """Return the ids of all stored steps: oldest first, env after env.
+
+    For each env, `heads` has the id that its next step will get, and `sizes` how many steps it holds.
+    """
     return np.arange(sizes.sum(), dtype=np.int64) + np.repeat(heads - np.cumsum(sizes), sizes)
 
 
 def written_ids(heads: np.ndarray, written: np.ndarray) -> np.ndarray:
-    """Return the ids that the entries of a `[time, env]` mask get, in its order, from each env's next id."""
+    """Return the ids that a write gives to the True entries of its `[time, env]` mask, in row-major order.
+
+    `heads` has the id that each env's next step will get.
+    """
     return (heads + np.cumsum(written, axis=0) - 1)[written]
 
 
@@ -45,11 +62,24 @@ def from_words(words: Any) -> np.ndarray:
     """Check concrete ids from a user, and return a copy as int64."""
     if type(words) is np.ndarray and words.dtype is INT32 and words.shape[-1:] == (2,):
         return np.ndarray(words.shape[:-1], _INT64, words.copy())
-    if isinstance(words, list | tuple):
-        words = np.asarray(words)
+    words = stacked_ids(words)
     shape = batch_shape(words)
     array = np.array(conform(Field("ids", (2,), INT32), words, shape), order="C")
     return array.view(np.int64).reshape(shape)
+
+
+def stacked_ids(words: Any) -> Any:
+    """Make one array of a list or tuple of concrete ids. Anything else is returned as it is."""
+    if not isinstance(words, list | tuple):
+        return words
+    try:
+        return to_numpy("ids", words)
+    except TypeError:
+        if (sizes := uneven_sizes(words)) is None:
+            raise
+    raise ValueError(
+        f"ids: expected one array of ids, got {sizes}. Join the ids of several batches with concatenate."
+    )
 
 
 def batch_shape(words: Any, width: int = 2) -> Shape:

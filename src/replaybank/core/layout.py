@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import optree
 
-from replaybank.core.leaves import Field, Shape, array_type, describe
+from replaybank.core.errors import warn
+from replaybank.core.leaves import ONE_SHAPE, Field, Shape, array_type, describe
 from replaybank.core.records import NAMESPACE, Tree
 
 Canonical = Callable[[np.dtype], np.dtype]
@@ -28,9 +29,33 @@ class Layout:
 
     @classmethod
     def infer(
-        cls, name: str, tree: Tree, axes: int = 0, hint: str = "", canonical: Canonical = np.dtype
+        cls,
+        name: str,
+        tree: Tree,
+        axes: int = 0,
+        hint: str = "",
+        canonical: Canonical = np.dtype,
+        *,
+        first_axis: int | None = None,
     ) -> "Layout":
-        """Read the layout off an example, or off a write whose leaves have `axes` leading axes."""
+        """Read the layout off an example, or off a write whose leaves have `axes` leading axes.
+
+        Args:
+            name: What the tree is called in messages.
+            tree: The example or the first write.
+            axes: How many leading axes (time, env) are not part of an entry.
+            hint: Explains those axes in an error.
+            canonical: Gives the stored dtype for a leaf's.
+            first_axis: The length of the first of those axes, if it is fixed: `num_envs`, in `add`. A list
+                of another length cannot have been meant as that axis, so it gets no warning.
+        """
+        layout = Layout.of_leaves(name, tree, axes, hint, canonical)
+        check_lists(name, tree, axes, first_axis)
+        return layout
+
+    @staticmethod
+    def of_leaves(name: str, tree: Tree, axes: int, hint: str, canonical: Canonical) -> "Layout":
+        """Like `infer`, without `check_lists`. For a part of a write, whose caller checks the whole."""
         leaves, structure = flatten(tree)
         if not leaves:
             raise ValueError(f"{name}: expected at least one array, got {tree!r}.")
@@ -70,7 +95,8 @@ class Layout:
         return self.structure.unflatten(leaves)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A structure names registered node types, which a new process has yet to meet. A tree does not.
+        # A pickled PyTreeSpec only loads where its node types are registered, and a new process has not yet
+        # registered those taken over from JAX. So pickle a tree of that structure, and flatten it on loading.
         state = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return _rebuild, (type(self), {**state, "structure": self.join(field.path for field in self.fields)})
 
@@ -80,8 +106,69 @@ def _rebuild(cls: type[Layout], state: dict[str, Any]) -> Layout:
 
 
 def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
-    """Flatten an example, taking an evenly nested list of Python numbers as one array."""
-    return optree.tree_flatten(tree, _is_number_list, namespace=NAMESPACE)
+    """Flatten an example or a first write.
+
+    An evenly nested list of Python numbers is one array. A Mapping that is no pytree container, such as a
+    TensorDict, is a dict.
+    """
+    leaves, structure = optree.tree_flatten(tree, _is_number_list, namespace=NAMESPACE)
+    if not any(issubclass(kind, Mapping) for kind in set(map(type, leaves))):
+        return leaves, structure
+    return flatten(structure.unflatten(dict(x.items()) if isinstance(x, Mapping) else x for x in leaves))
+
+
+def check_lists(name: str, tree: Tree, axes: int, first_axis: int | None = None) -> None:
+    """Check the lists of a first write. They are read as containers, but may have been meant as its first axis.
+
+    Warn if the write is valid under both readings. Refuse a list of entries that vary in size.
+    """
+    if not axes:
+        return
+    leaves, structure = flatten(tree)
+    shapes = [describe(name, leaf)[0] for leaf in leaves]
+    leads = {shape[:axes] for shape in shapes if shape}  # A default `truncated=False` has no axes.
+    lists = list(_lists_of_alike(structure, name, shapes))
+    for path, entries in lists:
+        if len({shape[:axes] for entry in entries for shape in entry}) > 1:
+            for entry in entries:
+                for one, other in zip(entries[0], entry, strict=True):
+                    if one != other:
+                        raise ValueError(
+                            f"{path}: expected an array, got a list of entries of varying size, with the "
+                            f"shapes {list(one)} and {list(other)}. {ONE_SHAPE}"
+                        )
+    # Had a list been meant as the time axis, its arrays would lead with the env axis, so with two leading
+    # axes both readings are valid only if those are equally long.
+    if len(leads) != 1 or len(set(lead := leads.pop())) != 1:
+        return
+    lists = [(path, entries) for path, entries in lists if all(entry == entries[0] for entry in entries)]
+    in_lists = sum(len(entries) * len(entries[0]) for _, entries in lists)
+    only_lists = in_lists == sum(map(bool, shapes)) and len({len(entries) for _, entries in lists}) == 1
+    for path, entries in lists:
+        count = len(entries)
+        if count == lead[0] or (only_lists and first_axis is None):
+            warn(
+                f"{path}: a list of {count} arrays of length {lead[0]} can be read in two ways. It is stored "
+                f"as {lead[0]} entries, each a list of {count}. If you meant {count} entries, one for each "
+                "element of the list, stack them with np.stack. To keep this reading without a warning, "
+                "give a tuple, or give the buffer an example=."
+            )
+            return
+
+
+def _lists_of_alike(
+    node: optree.PyTreeSpec, path: str, shapes: list[Shape]
+) -> Iterator[tuple[str, list[list[Shape]]]]:
+    """Yield the outermost lists whose elements have one structure: the path, and each element's leaf shapes."""
+    children, start, parts = node.children(), 0, []
+    for child in children:
+        parts.append(shapes[start : start + child.num_leaves])
+        start += child.num_leaves
+    if node.type is list and shapes and all(child == children[0] for child in children):
+        yield path, parts
+    elif children:
+        for accessor, child, part in zip(node.one_level().accessors(), children, parts, strict=True):  # type: ignore[union-attr]
+            yield from _lists_of_alike(child, accessor.codify(path), part)
 
 
 def _is_number_list(node: Any) -> bool:
@@ -119,7 +206,11 @@ def _adopt_jax_node(node: Any) -> None:
 
 
 def _walk(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> Iterator[Any]:
-    """Yield the leaves of `value` along `node`. Slower than optree, but more lenient, and it names places."""
+    """Yield the leaves of `value`, which must have the structure `node`.
+
+    This is slower than optree, but its errors name the field. It also takes any Mapping for a dict, and a
+    list for a tuple. With `partial`, missing keys and None yield `_LEFT_OUT`.
+    """
     if value is _LEFT_OUT or (partial and value is None):
         yield from [_LEFT_OUT] * node.num_leaves
     elif node.is_leaf():
@@ -146,7 +237,8 @@ def _children(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> 
             raise ValueError(f"{path}: expected the keys {entries}, got {keys}.")
         return [(f"[{key!r}]", value[key] if key in keys else _LEFT_OUT) for key in entries]
     if optree.is_namedtuple_class(kind):
-        # By fields, not by type: a loaded checkpoint holds stand-ins for the user's types.
+        # Compare field names, not types: a checkpoint imports nothing, so a loaded layout has NamedTuple
+        # classes of its own in place of the user's.
         if getattr(value, "_fields", None) != kind._fields:
             raise TypeError(f"{path}: expected a {kind.__name__}({', '.join(kind._fields)}), got {came}.")
         return [(f".{name}", child) for name, child in zip(kind._fields, value, strict=True)]
@@ -154,7 +246,9 @@ def _children(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> 
         if not isinstance(value, tuple | list):
             raise TypeError(f"{path}: expected a {kind.__name__} of {len(entries)}, got {came}.")
         if len(value) != len(entries):
-            raise ValueError(f"{path}: expected a {kind.__name__} of {len(entries)}, got {len(value)}.")
+            raise ValueError(
+                f"{path}: expected a {kind.__name__} of {len(entries)}, got {len(value)}. {ONE_SHAPE}"
+            )
         return [(f"[{i}]", child) for i, child in enumerate(value)]
     children, level = optree.tree_flatten(value, lambda child: child is not value, namespace=NAMESPACE)
     if level != node.one_level():

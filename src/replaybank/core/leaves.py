@@ -3,6 +3,8 @@
 import functools
 import math
 import sys
+from collections import deque
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,12 +17,24 @@ BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
 FLOAT32 = np.dtype(np.float32)
 
+ONE_SHAPE = (
+    "A field has one shape, that of the example or first write. If its size varies, pad it to the largest "
+    "and store its length or a mask beside it."
+)
+
+_SEQUENCES = (list, tuple, deque)
+
 
 class Field(NamedTuple):
     """One array of a layout, without batch, env or time axes.
 
-    The role loosens the rules. A scalar "column" may come with a trailing axis of 1. A "flag" may too, and
-    may be 0/1 numbers. An "optional flag" may also be a lone False. A "mask" must be boolean.
+    `role` says what the field takes besides an array of its own shape:
+
+    - "data": nothing else.
+    - "column": a scalar field, such as the reward, may come with a trailing axis of 1.
+    - "flag": as "column", and the numbers 0 and 1 stand for False and True.
+    - "optional flag": as "flag", and a single False stands for all envs and steps.
+    - "mask": nothing else, and only booleans.
     """
 
     path: str
@@ -68,14 +82,57 @@ def to_numpy(path: str, value: Any) -> np.ndarray:
                 import ml_dtypes
             value = value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     try:
-        array = np.asarray(value)
+        # NumPy would read a Mapping as the list of its keys, and a masked array without its mask.
+        hidden = _hides_a_value(value)
+        array = np.asarray(None if hidden or isinstance(value, Mapping) else value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{path}: expected an array of numbers, got {_brief(value)} ({error})") from None
+        raise _not_an_array(path, value, f" ({error})") from None
+    if hidden:
+        raise ValueError(
+            f"{path}: expected an array of numbers, got a masked array that hides some. A buffer keeps no "
+            "mask for an array: give array.filled(value), and array.mask as a field of its own if you need it."
+        )
     if not kind_of(array.dtype):
         if type(value) is int:
             raise ValueError(f"{path}: expected an integer of at most 64 bits, got {value}.")
-        raise TypeError(f"{path}: expected an array of numbers, got {_brief(value)}.")
+        raise _not_an_array(path, value, ".")
     return array
+
+
+def _hides_a_value(value: Any) -> bool:
+    """Whether `value` is a masked array with a masked entry, or a nested list that holds one."""
+    masked = sys.modules.get("numpy.ma.core")
+    masked_array = getattr(masked, "MaskedArray", None)
+    if masked_array is None:
+        return False
+    if isinstance(value, _SEQUENCES):
+        nested = any(issubclass(kind, (masked_array, *_SEQUENCES)) for kind in set(map(type, value)))
+        return nested and any(map(_hides_a_value, value))
+    return isinstance(value, masked_array) and bool(value.mask.any())
+
+
+def _not_an_array(path: str, value: Any, ending: str) -> TypeError:
+    if (sizes := uneven_sizes(value)) is not None:
+        return TypeError(f"{path}: expected an array of numbers, got {sizes}. {ONE_SHAPE}")
+    return TypeError(f"{path}: expected an array of numbers, got {_brief(value)}{ending}")
+
+
+def uneven_sizes(value: Any, depth: int = 8) -> str | None:
+    """For an error message, describe a nested list or object array whose entries differ in shape, or give None."""
+    of_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    if not depth or not (of_objects or isinstance(value, _SEQUENCES)):
+        return None
+    shapes: dict[Shape, None] = {}
+    for entry in value:
+        if (inner := uneven_sizes(entry, depth - 1)) is not None:
+            return inner
+        try:
+            shapes[tuple(np.shape(entry))] = None
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        if len(shapes) > 1:
+            return "entries of varying size, with the shapes {} and {}".format(*map(list, shapes))
+    return None
 
 
 def _brief(value: Any) -> str:
@@ -93,11 +150,14 @@ def describe(path: str, value: Any) -> tuple[Shape, np.dtype]:
 
 
 def check_shape(field: Field, shape: Shape, dtype: Any, lead: Shape, hint: str) -> None:
-    """Refuse a shape other than `lead + field.shape`, but for the columns that the field's role allows."""
+    """Refuse a shape other than `lead + field.shape`, unless the field's role allows a trailing axis of 1."""
     wanted = lead + field.shape
     if shape == wanted or (shape == (*lead, 1) and not field.shape and field.role not in ("data", "mask")):
         return
-    advice = f" {hint}" if hint and (len(shape) != len(wanted) or shape[: len(lead)] != lead) else ""
+    if len(shape) != len(wanted) or shape[: len(lead)] != lead:
+        advice = f" {hint}" if hint else ""
+    else:
+        advice = f" {ONE_SHAPE}" if field.role == "data" else ""
     raise ValueError(
         f"{field.path}: expected {array_type(field.dtype, wanted)}, got {array_type(dtype, shape)}.{advice}"
     )

@@ -3,25 +3,60 @@
 import functools
 import os
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
+"""The file that holds a control group's memory limit, by the type of its file system: version 2 or 1."""
 
 
 @functools.cache
 def machine_memory() -> int | None:
-    """Return the bytes of memory of the machine or container, or None where that is not known."""
-    limits = []
+    """Return the bytes of memory of the machine, container or job, or None where that is not known."""
+    limits = cgroup_limits(Path("/"))
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
     return min(limits, default=None)
 
 
+def cgroup_limits(root: Path) -> list[int]:
+    """Return the memory limits of this process's control group and its ancestors, on the system at `root`.
+
+    Slurm and systemd put a job in a nested group, and often set the limit on a group above the process's own.
+    """
+    groups = dict.fromkeys(_LIMIT_FILES, PurePosixPath("/"))
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+
+    # Each mount is its type, its place, and the group at its top. A container's top is its own group.
+    mounts = {("cgroup2", "/sys/fs/cgroup"): "/", ("cgroup", "/sys/fs/cgroup/memory"): "/"}
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, file_system = (part.split(" ") for part in line.partition(" - "))
+        if file_system[0] in _LIMIT_FILES:
+            mounts[file_system[0], mount[4]] = mount[3]
+
+    limits = []
+    for (kind, place), top in mounts.items():
+        own = groups[kind].relative_to(top) if groups[kind].is_relative_to(top) else PurePosixPath()
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # A group without a limit has no such file, or "max" in it.
+                limits.append(int((root / place.lstrip("/") / folder / _LIMIT_FILES[kind]).read_text()))
+    return limits
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return [line for line in path.read_text(errors="surrogateescape").split("\n") if line]
+    except OSError:
+        return []
+
+
 def require_memory(nbytes: int, available: int | None = None, what: str | None = None) -> None:
-    """Refuse `nbytes` of storage, or for `what`, if that exceeds `available`: by default the machine's memory."""
+    """Refuse `nbytes` if that is more than `available`, which by default is `machine_memory()`.
+
+    The bytes are a buffer's storage, or, if `what` is given, the result of the read that it names.
+    """
     available = available or machine_memory()
     if available is None or nbytes <= available:
         return

@@ -14,8 +14,8 @@ from replaybank.core.rollout import Rollout
 HINT = "Every leaf and the mask share their axes up to the last of batch_axes. With no env axis, pass (0,)."
 
 
-class Source(NamedTuple):
-    """A tree to be dealt into minibatches.
+class FlatTree(NamedTuple):
+    """The checked input of `minibatches`: a tree taken apart, with its axes and mask.
 
     Attributes:
         paths: The name of each leaf.
@@ -34,7 +34,7 @@ class Source(NamedTuple):
     mask: Any
 
 
-def checked_source(tree: Tree, mask: Any, batch_axes: Sequence[int] | int) -> Source:
+def checked_source(tree: Tree, mask: Any, batch_axes: Sequence[int] | int) -> FlatTree:
     """Check that `batch_axes` are adjacent, and that all leaves agree on the axes up to them."""
     given = batch_axes if isinstance(batch_axes, Sequence) else (batch_axes,)
     axes = [whole_number("batch_axes", axis, 0, 63) for axis in given]
@@ -55,4 +55,4 @@ def checked_source(tree: Tree, mask: Any, batch_axes: Sequence[int] | int) -> So
         raise ValueError(f"tree: expected at least one array, got {tree!r}.")
     if mask is None and isinstance(tree, Rollout):
         mask = tree.mask
-    return Source(paths, leaves, structure, lead[: axes[0]], lead[axes[0] :], mask)
+    return FlatTree(paths, leaves, structure, lead[: axes[0]], lead[axes[0] :], mask)

@@ -20,7 +20,7 @@ from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Window
 from replaybank.core.returns import with_trailing_axes
 
 ID_WIDTH = 3
-"""A mixture's id is its member's two words, and then the member's number."""
+"""A mixture's id is three int32: the two of the member's own id, and then the member's number."""
 
 
 @pytree
@@ -61,8 +61,9 @@ class Seating(NamedTuple):
 def seating(shares: tuple[float, ...], count: int) -> Seating:
     """Order `count` rows so that in every prefix each member is less than one row from its share.
 
-    This is Tijdeman's chairman assignment: of the members that are owed enough, the one that would first
-    fall too far behind gets the row.
+    This is Tijdeman's chairman assignment. A member is a candidate for a row if it has at least `slack`
+    rows fewer than its share so far. The row goes to the candidate that would soonest be `1 - slack` rows
+    short without it.
     """
     members = [member for member, share in enumerate(shares) if share > 0]
     slack, total = 1 / max(2, 2 * len(members) - 2), math.fsum(shares)
@@ -90,7 +91,10 @@ def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: 
 
 
 def _in_order(leaves: list[Any], own: optree.PyTreeSpec, wanted: optree.PyTreeSpec) -> list[Any]:
-    """One member may hold a list where another holds a tuple, or an OrderedDict for a dict."""
+    """Reorder `leaves` by path, from the structure `own` to `wanted`.
+
+    Members with the same fields may flatten in different orders, as a dict and an OrderedDict do.
+    """
     by_path = dict(zip(own.paths(), leaves, strict=True))
     return [by_path[path] for path in wanted.paths()]
 
@@ -101,7 +105,10 @@ def own_ids(xp: Any, ids: Array, member: int) -> Array:
 
 
 def select(xp: Any, parts: Mapping[int, Any], source: Array) -> Any:
-    """Merge what each member read for its `own_ids`. Rows of no member are empty in all parts."""
+    """Take each row from the member that `source` names, where every member has read its `own_ids`.
+
+    A row whose id belongs to no member is empty in every part, and so in the result.
+    """
 
     def combine(*leaves: Array) -> Array:
         joint = leaves[0]

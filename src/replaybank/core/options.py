@@ -30,7 +30,7 @@ class Prioritized:
     Attributes:
         alpha: 0 draws uniformly, 1 in proportion to the priority.
         beta: A row's weight is `mass ** -beta` over its largest value in the batch.
-        eps: Keeps a step of priority 0 in play. With `eps=0` and `alpha` above 0 it is never drawn.
+        eps: Lets a step of priority 0 still be drawn. With `eps=0` and `alpha` above 0 it is never drawn.
     """
 
     alpha: float = 0.6
@@ -113,5 +113,6 @@ class Hindsight:
             set_frozen(self, decay=fraction("decay", self.decay))
 
     def __hash__(self) -> int:
-        # JAX compiles once for each value, and the functions may be objects that have no hash.
+        # This is a static argument of `jit`, which must be hashable. The functions may be objects without
+        # a hash, so they are left out here. Equality still compares them.
         return hash((self.strategy, self.ratio, self.with_extras, self.decay))

@@ -3,13 +3,14 @@
 import dataclasses
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import optree
 
 Array: TypeAlias = Any
-"""A NumPy array on the host, a JAX array on JAX."""
+"""A NumPy array on the host, a JAX array on JAX, a tensor on PyTorch."""
 
 Tree: TypeAlias = Any
 """Any nesting of dicts, tuples, lists and NamedTuples over arrays."""
@@ -40,20 +41,76 @@ class Step(NamedTuple):
     extras: Tree = None
 
 
-_unknown_to_jax: list[type] = []
+def _register_jax(cls: Any) -> None:
+    sys.modules["jax.tree_util"].register_dataclass(cls, list(cls.__dataclass_fields__), [])
+
+
+def _register_torch(cls: Any) -> None:
+    trees, names = sys.modules["torch.utils._pytree"], tuple(cls.__dataclass_fields__)
+    if cls in trees.SUPPORTED_NODES:  # The user's program has registered it already.
+        return
+
+    def flatten(record: Any) -> tuple[list[Any], list[str]]:
+        # To PyTorch None is a leaf, so `tree_map(torch.as_tensor, batch)` would fail on absent extras.
+        present = [name for name in names if getattr(record, name) is not None]
+        return [getattr(record, name) for name in present], present
+
+    def flatten_with_keys(record: Any) -> tuple[list[Any], list[str]]:
+        children, present = flatten(record)
+        return list(zip(map(trees.GetAttrKey, present), children, strict=True)), present
+
+    def unflatten(children: Any, present: list[str]) -> Any:
+        values = dict(zip(present, children, strict=True))
+        return cls(*[values.get(name) for name in names])
+
+    trees.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=f"replaybank.{cls.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+_REGISTER = {"jax": _register_jax, "torch": _register_torch}
+_waiting: dict[str, list[type]] = {framework: [] for framework in _REGISTER}
 _registering = threading.Lock()
 
+unregistered: list[str] = []
+"""The module names of the frameworks that do not know every record as a pytree yet. Changed only in place.
 
-def register_with_jax() -> None:
-    """Make the records JAX pytrees if JAX is loaded. Never imports it."""
-    register = getattr(sys.modules.get("jax.tree_util"), "register_dataclass", None)
-    if register is None:
+Code that makes a record without its constructor calls `register_with_frameworks` while this is not empty.
+The call does nothing unless one of these names is in `sys.modules`, so such code may test that first.
+"""
+
+
+def register_with_frameworks() -> None:
+    """Make the records pytrees of JAX and of PyTorch, if they are loaded. Imports neither."""
+    for framework in unregistered:
+        if framework in sys.modules:
+            _register_with_loaded()
+            return
+
+
+register_with_jax = register_with_frameworks
+
+
+def _is_loaded(framework: str) -> bool:
+    """A module enters `sys.modules` when its import begins, which may still be going on in another thread."""
+    spec = getattr(sys.modules.get(framework), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)
+
+
+def _register_with_loaded() -> None:
+    # torch.compile cannot trace a lock. The next record that is made outside it does the work.
+    compiler = sys.modules.get("torch.compiler")
+    if hasattr(compiler, "is_dynamo_compiling") and sys.modules["torch.compiler"].is_dynamo_compiling():
         return
     with _registering:
-        while _unknown_to_jax:
-            cls = _unknown_to_jax[-1]
-            register(cls, [field.name for field in dataclasses.fields(cls)], [])
-            _unknown_to_jax.pop()
+        for framework in [name for name in unregistered if _is_loaded(name)]:
+            while _waiting[framework]:
+                _REGISTER[framework](_waiting[framework].pop())
+            unregistered.remove(framework)
 
 
 class Record:
@@ -62,17 +119,39 @@ class Record:
     __slots__ = ()
 
     def __post_init__(self) -> None:
-        # JAX may be imported at any time after this module.
-        if _unknown_to_jax and "jax" in sys.modules:
-            register_with_jax()
+        # A framework may be imported at any time after this module.
+        if unregistered:
+            register_with_frameworks()
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         """Unpickle through the constructor, and so through `__post_init__`."""
         return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
+    def replace(self, **fields: Any) -> Self:
+        """Return a record with these fields replaced. It shares the others with this one."""
+        names = self.__dataclass_fields__  # type: ignore[attr-defined]
+        for name in fields:
+            if name not in names:
+                raise TypeError(
+                    f"replace: expected fields of {type(self).__name__} ({', '.join(names)}), got {name!r}."
+                )
+        return type(self)(*[fields[name] if name in fields else getattr(self, name) for name in names])
+
+    def map(self, function: Callable[[Array], Any]) -> Self:
+        """Return a record of `function(array)` for every array in this one, `ids` and `mask` included."""
+        tree: Any = self
+        return optree.tree_map(function, tree, namespace=NAMESPACE)
+
+    def pin_memory(self) -> Self:
+        """Return a record whose CPU tensors are in pinned memory, as `DataLoader(pin_memory=True)` asks.
+
+        Other arrays stay as they are.
+        """
+        return self.map(lambda leaf: leaf.pin_memory() if getattr(leaf, "is_cpu", False) else leaf)
+
 
 def pytree(cls: type[Any]) -> Any:
-    """Make a `Record` dataclass a pytree for optree now, and for JAX once that is loaded."""
+    """Make a `Record` dataclass a pytree for optree now, and for JAX and PyTorch once they are loaded."""
     names = tuple(field.name for field in dataclasses.fields(cls))
     optree.register_pytree_node(
         cls,
@@ -80,8 +159,11 @@ def pytree(cls: type[Any]) -> Any:
         lambda _, children: cls(*children),
         namespace=NAMESPACE,
     )
-    _unknown_to_jax.append(cls)
-    register_with_jax()
+    with _registering:
+        for classes in _waiting.values():
+            classes.append(cls)
+        unregistered[:] = _waiting
+    register_with_frameworks()
     return cls
 
 

@@ -60,7 +60,8 @@ def n_step_return(
     taken = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done)
     steps = taken.sum(axis=1, dtype=xp.int32)
     powers = (gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32)).astype(xp.float32)
-    # Selected and not multiplied by 0, or a NaN of the next episode would get in.
+    # Use `where`, not a product with the mask: 0 * NaN is NaN, so a NaN reward of the next episode would
+    # spoil the sum.
     terms = xp.where(with_trailing_axes(taken, reward), reward, 0) * with_trailing_axes(
         powers[None, :-1], reward
     )

@@ -9,11 +9,12 @@ import numpy as np
 import optree
 
 from replaybank.core.config import PerKey
-from replaybank.core.layout import Canonical, Layout, flatten
+from replaybank.core.layout import Canonical, Layout, check_lists, flatten
 from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, array_type, cast_rule, check_shape, describe
 from replaybank.core.records import NAMESPACE, Step
 
-# A stored step's flags. A cut is the buffer's own mark, and the other two are the user's.
+# The bits of a stored step's flags. The user gives the first two. The buffer sets CUT where an episode ends
+# without either: at `cut()`, or when the next step's `obs` is not this one's `next_obs`.
 TERMINATED = 1
 TRUNCATED = 2
 CUT = 4
@@ -45,22 +46,29 @@ class StepLayout(Layout):
         axes: int = 0,
         hint: str = "",
         canonical: Canonical = np.dtype,
+        *,
+        first_axis: int | None = None,
     ) -> "StepLayout":
-        """Read the layout off an example, or off a write whose leaves have `axes` leading axes."""
+        """Read the layout off an example or a first write. The last four arguments are `Layout.infer`'s."""
         if getattr(step, "_fields", None) != Step._fields:
             raise TypeError(f"step: expected a replaybank.Step, got a {type(step).__name__}.")
         reward_shape, reward_dtype = describe("step.reward", step.reward)
         if len(reward_shape) > axes + 1:
             came = array_type(reward_dtype, reward_shape)
             raise ValueError(f"step.reward: expected a scalar or a vector for each step, got {came}. {hint}")
-        obs = Layout.infer("step.obs", step.obs, axes, hint, canonical)
+        obs = Layout.of_leaves("step.obs", step.obs, axes, hint, canonical)
         scalar = np.zeros((1,) * axes)
-        plain = Layout.infer(
+        plain = Layout.of_leaves(
             "step",
             Step(step.obs, step.action, scalar, step.obs, scalar, scalar, step.extras),
             axes,
             hint,
             canonical,
+        )
+        # Rewards and flags are arrays even when they come as lists.
+        alone = np.broadcast_to(0, reward_shape)
+        check_lists(
+            "step", Step(step.obs, step.action, alone, None, None, None, step.extras), axes, first_axis
         )
         stacks = tuple(
             _stack(field, _for_leaf(frame_stack, keys, 1), _for_leaf(stack_axis, keys, 0))
@@ -76,11 +84,12 @@ class StepLayout(Layout):
         fields[at.terminated[0]] = Field("step.terminated", (), BOOL, "flag")
         fields[at.truncated[0]] = Field("step.truncated", (), BOOL, "optional flag")
         for number, leaf in zip(at.extras, flatten(step.extras)[0], strict=True):
-            # Indices and counters then have one dtype on both runtimes, and enter a jitted learner as they are.
+            # NumPy would make a Python int int64, and JAX int32. With int32 on both, an index or a counter in
+            # `extras` has one dtype on every runtime.
             if _small_python_ints(leaf):
                 fields[number] = fields[number]._replace(dtype=INT32)
         layout = cls("step", plain.structure, tuple(fields), stacks)
-        if axes == 0:  # A write is checked next anyway. An example is not.
+        if axes == 0:  # A write's leaves are checked when it is stored, but an example is never stored.
             for field, leaf in zip(fields, layout.split(step), strict=True):
                 check_shape(field, *describe(field.path, leaf), (), "An example is one step of one env.")
         return layout
@@ -131,7 +140,7 @@ class StepLayout(Layout):
         return None
 
     def split_update(self, values: Any, reward: Any = None, action: Any = None) -> dict[int, Any]:
-        """A step's `values` have the structure of its `extras`."""
+        """Map field numbers to the leaves given to `update`. `values` has the structure of `extras`."""
         if not self.at.extras and (values is not None or (reward is None and action is None)):
             raise ValueError(
                 "values: expected steps with extras, which is what values replaces, got none. "

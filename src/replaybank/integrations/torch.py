@@ -11,7 +11,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.errors import needs_extra
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
-from replaybank.core.records import Tree
+from replaybank.core.records import Tree, register_with_frameworks
 from replaybank.host.buffer import Buffer
 from replaybank.host.mixture import Mixture
 from replaybank.host.replay import ReplayBuffer
@@ -20,6 +20,8 @@ from replaybank.host.samplers import make_generator
 with needs_extra("torch", "replaybank.integrations.torch"):
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
+
+register_with_frameworks()
 
 __all__ = ["ReplayDataset", "to_torch"]
 

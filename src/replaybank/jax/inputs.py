@@ -10,7 +10,7 @@ import numpy as np
 from replaybank.core import leaves
 from replaybank.core.arguments import fraction as concrete_fraction
 from replaybank.core.config import Config
-from replaybank.core.ids import batch_shape
+from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.layout import time_length
 from replaybank.core.leaves import BOOL, INT32, MASK, PRIORITY, Field, Shape, cast_rule, check_shape, kind_of
 from replaybank.core.records import Array
@@ -73,7 +73,7 @@ def check_write(
 
 def check_ids(ids: Any, width: int = 2) -> Array:
     if isinstance(ids, list | tuple):
-        ids = jnp.asarray(ids)
+        ids = jnp.asarray(ids) if any(map(is_traced, jax.tree.leaves(ids))) else stacked_ids(ids)
     return conform(Field("ids", (width,), INT32), ids, batch_shape(ids, width))
 
 
