@@ -1,0 +1,79 @@
+"""Checkpoints that release 0.1.0 wrote."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from released.checks import check_whole, saved_ids
+from released.recipes import KEPT, RECIPES, SHARDS
+from support import assert_same
+from support.checkpoints import load
+
+import replaybank as rb
+from replaybank import checkpoint
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("writer", ["host", "jax"])
+def test_a_released_checkpoint_opens_whole_and_goes_on(runtime, writer, name):
+    recipe, path = RECIPES[name], KEPT / writer / name
+    checkpoint.verify(path)
+    buffer = load(runtime, path, example=recipe.source().example)
+    if writer == "jax" and not runtime.is_jax and recipe.episode_length is None:
+        assert len(buffer) < buffer.capacity, "the recipe should have evicted steps"
+    # On JAX, a host's checkpoint gets only as much room for first observations as its data needs.
+    evicts = recipe.kind == "ReplayBuffer" and recipe.text != ""
+    evicts &= runtime.is_jax if writer == "host" else recipe.episode_length is None
+    if writer == "host":
+        assert len(buffer) == len(recipe.model()[0])
+    check_whole(buffer, recipe, saved_ids(writer, name), evicts)
+
+
+def test_a_released_checkpoint_opens_without_an_example():
+    contents = rb.load(KEPT / "host/items").contents()
+    expected = RECIPES["items"].model()[0].contents()
+    assert contents["memory"]._fields == ("hidden", "cell")
+    assert_same((*contents["memory"], contents["odd"]), (*expected["memory"], expected["odd"]))
+
+
+@pytest.mark.parametrize("writer", ["host", "jax"])
+def test_a_resumed_run_saves_over_its_released_checkpoint(writer, tmp_path):
+    name = "steps-stacks-prioritized"
+    path = shutil.copytree(KEPT / writer / name, tmp_path / name)
+    rb.load(path).save(path)
+    check_whole(rb.load(path, folder=tmp_path / "mapped"), RECIPES[name], saved_ids(writer, name))
+
+
+def test_each_shard_of_a_released_sharded_save_opens_alone():
+    from replaybank.jax import sharding
+
+    for folder, recipe in zip(sharding.folders(KEPT / "sharded"), SHARDS, strict=True):
+        check_whole(rb.load(folder), recipe)
+
+
+def check_on_two_devices():
+    import jax
+    from support.adapter import OnJax
+
+    from replaybank.jax import sharding
+
+    buffer, state = sharding.load(KEPT / "sharded", jax.sharding.Mesh(jax.devices(), ("device",)))
+    for number, recipe in enumerate(SHARDS):
+        shard = jax.tree.map(lambda leaf, number=number: jax.numpy.array(jax.device_get(leaf)[number]), state)
+        check_whole(OnJax(buffer, shard), recipe)
+
+
+def test_a_released_sharded_save_opens_on_two_jax_devices():
+    search = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(search)}
+    result = subprocess.run(
+        [sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+if __name__ == "__main__":
+    check_on_two_devices()

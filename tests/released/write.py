@@ -1,0 +1,165 @@
+"""Wrote the files in 0.1.0/, with that release's code. Kept to show how; it replaces nothing that exists.
+
+From the repository's root, with the release's source in RELEASE:
+
+    PYTHONPATH=RELEASE/src:tests python -m released.write host jax sb3
+    PYTHONPATH=RELEASE/src:tests scripts/loopback-only python -m released.write service
+"""
+
+import json
+import os
+import pickle
+import sys
+import tempfile
+
+import numpy as np
+from released import recipes
+from released.recipes import KEPT, MIXTURE, RECIPES
+from support import Steps
+
+import replaybank as rb
+
+
+def new(name):
+    path = KEPT / name
+    if path.exists():
+        sys.exit(f"{path} exists, and is never written again.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_pickle(name, value, protocol=5):
+    new(f"pickles/{name}.{protocol}.pkl").write_bytes(pickle.dumps(value, protocol))
+
+
+def write_ids(runtime, buffers):
+    lines = [f'  "{name}": {json.dumps(buffer.ids().tolist())}' for name, buffer in buffers.items()]
+    new(f"{runtime}/ids.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def on_host(recipe, kind=None, *args, **options):
+    buffer = (kind or getattr(rb, recipe.kind))(*args, **recipe.arguments(), seed=0, **options)
+    recipe.play(buffer)
+    return buffer
+
+
+def host():
+    buffers = {name: on_host(recipe) for name, recipe in RECIPES.items()}
+    for name, buffer in buffers.items():
+        # First, while the newest steps are as `add` left them: a read enters their priorities in the sum tree.
+        write_pickle(name, buffer, 4)
+        buffer.save(new(f"host/{name}"))
+        if len(buffer):
+            buffer.sample(
+                2,
+                **{"ReplayBuffer": {"gamma": 0.5}, "SequenceBuffer": {"length": 2}}.get(
+                    RECIPES[name].kind, {}
+                ),
+            )
+        write_pickle(name, buffer, 5)
+    write_ids("host", buffers)
+
+    stacks = RECIPES["steps-stacks-prioritized"]
+    with tempfile.TemporaryDirectory() as folder:
+        write_pickle("mapped", on_host(stacks, folder=folder))
+    write_pickle("subclass", on_host(stacks, recipes.Tagged, "mine"))
+    write_pickle("loaded", rb.load(KEPT / "host/steps-stacks-prioritized"))
+    write_pickle("example-only", on_host(RECIPES["steps-empty"], example=Steps().example))
+
+    members = [on_host(RECIPES[name]) for name in MIXTURE]
+    write_pickle("mixture", (rb.Mixture(members, list(MIXTURE.values())), members))
+
+    rollouts = rb.RolloutBuffer(**recipes.ROLLOUT)
+    write_pickle("rollout-empty", rollouts)
+    for step, mask, value in recipes.rollout_rows()[:9]:
+        if rollouts.is_full():
+            rollout = rollouts.finish(np.ones((6, 2), np.float32), gamma=0.5, gae_lambda=1.0)
+        rollouts.add(step, mask, value=value)
+    write_pickle("rollout", rollouts)
+
+    values, steps = recipes.values()
+    items, replay = rb.ItemBuffer(4), rb.ReplayBuffer(4)
+    items.extend(steps.obs)
+    replay.extend(steps)
+    values |= {
+        "batch": items.get(items.ids()),
+        "transitions": replay.get(replay.ids(), gamma=0.5),
+        "windows": replay.get_sequences(replay.ids()[:1], 4),
+        "rollout": rollout,
+    }
+    for protocol in 4, 5:
+        write_pickle("values", values, protocol)
+
+
+def jax():
+    import jax
+    import orbax.checkpoint as ocp
+    from support.adapter import OnJax
+
+    import replaybank.jax as rbx
+    from replaybank.jax import sharding
+
+    def on_jax(recipe):
+        buffer = getattr(rbx, recipe.kind)(**recipe.arguments("jax"))
+        held = OnJax(buffer, buffer.init(recipe.source().example))
+        recipe.play(held)
+        return held
+
+    buffers = {name: on_jax(recipe) for name, recipe in RECIPES.items()}
+    shards = [on_jax(recipe) for recipe in recipes.SHARDS]
+    together = jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *(shard.state for shard in shards))
+    sharding.save(shards[0].buffer, together, new("sharded"))
+
+    mixture = rbx.Mixture([buffers[name].buffer for name in MIXTURE], list(MIXTURE.values()))
+    members = type(mixture.init(Steps().example))(buffers[name].state for name in MIXTURE)
+    states = {name: held.state for name, held in buffers.items()}
+    states["training"] = {"weights": jax.numpy.arange(3.0), "mixture": members, "seeds": together}
+    with ocp.StandardCheckpointer() as checkpointer:
+        for name, state in states.items():
+            checkpointer.save(new(f"orbax/{name}"), state)
+            checkpointer.wait_until_finished()
+    for name, held in buffers.items():
+        held.save(new(f"jax/{name}"))
+    write_ids("jax", buffers)
+
+
+def sb3():
+    from released import sb3_recipes
+
+    for name in sb3_recipes.NAMES:
+        model = sb3_recipes.model(name)
+        sb3_recipes.fill(name, model.replay_buffer)
+        if name == "prioritized":
+            buffer = model.replay_buffer.buffer
+            buffer.update_priorities(buffer.ids(), sb3_recipes.PRIORITIES)
+        model.save_replay_buffer(new(f"sb3/{name}.pkl"))
+
+
+def service():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from replaybank.distributed import ReplayService
+
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
+    writes = recipes.service_writes()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["RAY_TMPDIR"] = folder
+        cluster = Cluster(enable_token_auth=False)
+        cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+        ray.init(address=cluster.address)
+        options = {"example": writes[0][0].example, "folder": new("service"), "timeout": 300}
+        with ReplayService(rb.ReplayBuffer, **recipes.SERVICE, **options) as replay:
+            for number, (_, steps, mask, priority) in enumerate(writes):
+                writer = replay.writer(number)
+                writer.extend(steps, mask, priority=priority)
+                writer.flush()
+        ray.shutdown()
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    if rb.__version__ != KEPT.name:
+        sys.exit(f"Expected replaybank {KEPT.name}, got {rb.__version__}.")
+    for part in sys.argv[1:]:
+        {"host": host, "jax": jax, "sb3": sb3, "service": service}[part]()
