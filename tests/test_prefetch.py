@@ -104,3 +104,46 @@ def test_bad_arguments_are_refused():
         rb.prefetch(int, ready=False)
     with pytest.raises(ValueError, match="depth"):
         rb.prefetch(int, depth=0)
+
+
+@pytest.mark.parametrize(("started", "device", "selected"), [(True, 3, [3]), (True, 0, []), (False, 0, [])])
+def test_the_thread_has_the_callers_cuda_device_and_touches_no_other(monkeypatch, started, device, selected):
+    import torch
+
+    current, calls = threading.local(), []
+
+    def current_device():
+        assert started, "asking for the device would start CUDA"
+        return getattr(current, "device", 0)
+
+    def set_device(index):
+        calls.append(index)
+        current.device = index
+
+    current.device = device
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    monkeypatch.setattr(torch.cuda, "current_device", current_device)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device)
+    with rb.prefetch(lambda: getattr(current, "device", 0)) as batches:
+        assert next(batches) == device
+    assert calls == selected
+
+
+ON_THE_LAST_GPU = """
+import numpy as np, torch, replaybank as rb
+from replaybank.integrations.torch import to_torch
+
+last = torch.cuda.device_count() - 1
+torch.cuda.set_device(last)
+with rb.prefetch(lambda: to_torch(np.ones(4), "cuda")) as batches:
+    assert next(batches).device == torch.device("cuda", last)
+assert [torch._C._cuda_hasPrimaryContext(i) for i in range(last + 1)] == [False] * last + [True]
+"""
+
+
+def test_batches_land_on_the_callers_gpu_and_no_other_gets_a_context():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA, and proves most with two GPUs")
+    subprocess.run([sys.executable, "-c", ON_THE_LAST_GPU], check=True, timeout=300)

@@ -195,8 +195,6 @@ def test_extend_from_takes_over_the_steps_of_another_buffer_in_order(kind, space
 
 def test_extend_from_refuses_a_buffer_that_does_not_fit():
     buffer = ReplayBuffer(8, VECTOR, CHOICE)
-    with pytest.raises(ValueError, match=r"other\.n_envs: expected 1, got 2"):
-        buffer.extend_from(buffers.ReplayBuffer(8, VECTOR, CHOICE, n_envs=2))
     with pytest.raises(ValueError, match=r"other\.action_space"):
         buffer.extend_from(buffers.ReplayBuffer(8, VECTOR, TORQUE))
     with pytest.raises(TypeError, match="got a str"):

@@ -1,6 +1,7 @@
 """Sampling in a background thread."""
 
 import atexit
+import sys
 import threading
 import weakref
 from collections import deque
@@ -15,12 +16,24 @@ _POLL_SECONDS = 0.005
 _EXIT_SECONDS = 5.0
 
 
+def _current_devices() -> list[tuple[Any, int]]:
+    """Return this thread's PyTorch devices other than 0, each with its module, such as `torch.cuda`.
+
+    The current device belongs to a thread, and a new thread's is 0. Asking an unused backend for its device
+    would start it, and selecting device 0 would take memory on a GPU that the program may never use.
+    """
+    backends = (getattr(sys.modules.get("torch"), name, None) for name in ("cuda", "xpu"))
+    started = [backend for backend in backends if backend is not None and backend.is_initialized()]
+    return [(backend, device) for backend in started if (device := backend.current_device())]
+
+
 class _Worker(threading.Thread, Generic[T]):
     """Fills `batches`. It has no reference to its `Prefetcher`, so dropping that can stop it."""
 
     def __init__(self, sample: Callable[[], T], depth: int, ready: Callable[[], Any] | None) -> None:
         super().__init__(name="replaybank-prefetch", daemon=True)
         self.sample, self.depth, self.ready = sample, depth, ready
+        self.devices = _current_devices()
         self.changed = threading.Condition()
         self.batches: deque[T] = deque()
         self.error: BaseException | None = None
@@ -30,6 +43,8 @@ class _Worker(threading.Thread, Generic[T]):
         # A thread that the interpreter's exit finds inside PyTorch or XLA aborts the process.
         atexit.register(self._finish)
         try:
+            for backend, device in self.devices:
+                backend.set_device(device)
             while self._wait_for_turn():
                 batch = self.sample()
                 with self.changed:
@@ -105,6 +120,7 @@ def prefetch(
 
     An exception in the thread is raised by the iterator, after the batches drawn before it, and ends the
     iteration. The thread stops at `close()`, at the end of a `with` block, or when the iterator is dropped.
+    It has the caller's current CUDA device, so `"cuda"` means the same GPU in both.
 
     Args:
         sample: Makes one batch, as `lambda: buffer.sample(256)` does. Move it to the device here too.

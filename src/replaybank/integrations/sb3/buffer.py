@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,13 @@ from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import UNIFORM
 from replaybank.core.ids import NULL, from_words, to_words
 from replaybank.core.options import Prioritized, Sampler
-from replaybank.core.records import Step, Transitions, Tree
+from replaybank.core.records import Array, Step, Transitions, Tree
 from replaybank.host import replay
 from replaybank.host.format import HEAD
+from replaybank.integrations.sb3.calling_model import check_discount, check_loaded
 from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
+from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
 from replaybank.integrations.torch import to_torch
-
-_TIMEOUT = "TimeLimit.truncated"
 
 
 def _per_env(value: Any, dtype: Any = None) -> np.ndarray:
@@ -39,9 +38,14 @@ def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
         size = self.size()
         slots = (self.pos - size + np.arange(size)) % self.buffer_size
 
+        # SB3's arrays have as many steps for every env, so they omit the oldest step of an env that has one more.
+        shown: Any = slice(None)
+        if len(self.buffer) > size * self.n_envs:
+            shown = np.isin(from_words(self.buffer.ids()), from_words(self.buffer.ids(newest=size)))
+
         def ring(leaf: np.ndarray) -> np.ndarray:
             array = np.zeros((self.buffer_size, self.n_envs, *leaf.shape[1:]), leaf.dtype)
-            array[slots] = leaf.reshape(self.n_envs, size, *leaf.shape[1:]).swapaxes(0, 1)
+            array[slots] = leaf[shown].reshape(self.n_envs, size, *leaf.shape[1:]).swapaxes(0, 1)
             array.flags.writeable = False
             return array
 
@@ -51,7 +55,10 @@ def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
 
 
 def _derived(name: str, read: Callable[["ReplayBuffer"], Any]) -> Any:
-    """Make a property for one of SB3's counters. A count of our own could miss a write, as at Ctrl-C."""
+    """Make a property for one of SB3's counters.
+
+    It is computed from the stored steps: a separate count would go wrong if Ctrl-C came between the two updates.
+    """
 
     def check(self: "ReplayBuffer", value: Any) -> None:
         if value != read(self):
@@ -80,6 +87,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     """
 
     _added_before_reset: int = 0
+    # So many of the last envs have been given one step more than the others, by an uneven `extend_from`.
+    _envs_ahead: int = 0
 
     observations = _as_in_sb3(lambda steps: steps.obs)
     next_observations = _as_in_sb3(lambda steps: steps.next_obs)
@@ -147,6 +156,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # A plain array needs only a cast, and `add` then has the step's leaves at hand.
         is_plain = extras is None and not isinstance(obs, dict) and obs.shape != (1,)
         self._obs_type = obs.dtype.type if is_plain else None
+        check_discount(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        getattr(super(), "__setstate__", vars(self).update)(state)  # Only SB3's HerReplayBuffer has one.
+        check_loaded(self)
+
+    def _uses_gamma(self) -> bool:
+        """With one step, samples carry no `discounts`, and the model applies its own gamma."""
+        return self.n_steps > 1
 
     def size(self) -> int:
         """Return the number of stored steps of each env."""
@@ -165,55 +183,74 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Store one step of every env."""
+        """Store one step of every env. With one env, the env axis may be left out."""
         terminated, truncated = _per_env(done, bool), self._no_timeouts
         if self.handle_timeout_termination:
+            if isinstance(infos, dict):
+                infos = [infos]
             if len(infos) != terminated.size:
                 raise ValueError(
                     f"infos: expected one for each of {terminated.size} dones, got {len(infos)}."
                 )
             for info in infos:
-                if info.get(_TIMEOUT):
-                    truncated = np.array([info.get(_TIMEOUT, False) for info in infos], bool)
+                if info.get(TIMEOUT):
+                    truncated = np.array([info.get(TIMEOUT, False) for info in infos], bool)
                     terminated = terminated.reshape(-1) > truncated
                     break
         action, reward = asarray(action, self._action_type), _per_env(reward)
         if action.shape != self._action_shape and action.size == self.n_envs * self.action_dim:
             action = action.reshape(self._action_shape)
         if self._obs_type is None:
-            obs, next_obs = stored_form(obs, self._example.obs), stored_form(next_obs, self._example.obs)
+            example, one_env = self._example.obs, self.n_envs == 1
+            obs, next_obs = stored_form(obs, example, one_env), stored_form(next_obs, example, one_env)
             self.buffer.add(Step(obs, action, reward, next_obs, terminated, truncated, self._extras()))
         else:
             obs, next_obs = asarray(obs, self._obs_type), asarray(next_obs, self._obs_type)
+            if self.n_envs == 1:
+                axes = self._example.obs.ndim
+                obs = obs[None] if obs.ndim == axes else obs
+                next_obs = next_obs[None] if next_obs.ndim == axes else next_obs
             self.buffer._add_leaves([obs, action, reward, next_obs, terminated, truncated])
 
     def extend_from(self, other: buffers.ReplayBuffer) -> None:
-        """Add the steps of another SB3 buffer with the same spaces and number of envs, oldest first."""
+        """Add the steps of another SB3 buffer with the same spaces, oldest first.
+
+        They are a run of their own: no n-step sum or goal joins them to steps added before or after. If
+        `other` has another number of envs, its envs' steps are laid end to end and divided among this one's.
+        """
         if not isinstance(other, buffers.ReplayBuffer):
             raise TypeError(f"other: expected a model's replay_buffer, got a {type(other).__name__}.")
-        for name in "n_envs", "observation_space", "action_space":
+        for name in "observation_space", "action_space":
             if getattr(other, name) != getattr(self, name):
                 raise ValueError(f"other.{name}: expected {getattr(self, name)}, got {getattr(other, name)}.")
-        size, pos, shared = other.size(), other.pos, other.optimize_memory_usage
-        # There, `next_obs` is the next slot's `obs`, so the newest has overwritten the oldest.
-        size -= shared and other.full
-        obs: Tree
-        next_obs: Tree
-        obs, actions, rewards = other.observations, other.actions, other.rewards
-        next_obs, dones, timeouts = obs if shared else other.next_observations, other.dones, other.timeouts
-        infos = getattr(other, "infos", None)
-        for slot in np.arange(pos - size, pos) % other.buffer_size:
-            self.add(
-                optree.tree_map(itemgetter(slot), obs),
-                optree.tree_map(itemgetter((slot + shared) % other.buffer_size), next_obs),
-                actions[slot],
-                rewards[slot],
-                dones[slot],
-                [
-                    {**({} if infos is None else infos[slot, env]), _TIMEOUT: bool(timeout)}
-                    for env, timeout in enumerate(timeouts[slot])
-                ],
-            )
+        if not (len(other.buffer) if isinstance(other, ReplayBuffer) else other.size()):
+            return
+        steps = StoredSteps.of(other)
+        # The steps left over after an even division go to the envs that are next in line to be ahead.
+        in_line = (self.n_envs - 1 - self._envs_ahead - np.arange(self.n_envs)) % self.n_envs
+        self.buffer.cut()
+        try:
+            for positions, mask in steps.divided(in_line, self.buffer_size):
+                if mask.all():
+                    self.add(*steps.row(positions))
+                else:
+                    self._add_masked(mask, *steps.row(positions))
+                    self._envs_ahead = (self._envs_ahead + int(mask.sum())) % self.n_envs
+                if (ends := steps.cut[positions] & mask).any():
+                    self.buffer.cut(ends)
+        finally:
+            self.buffer.cut()
+
+    def _add_masked(
+        self, mask: Array, obs: Tree, next_obs: Tree, action: Array, reward: Array, done: Array, infos: Any
+    ) -> None:
+        """Like `add`, for the envs in `mask` only, and for arguments that already have the stored shapes."""
+        truncated = np.array([info[TIMEOUT] for info in infos]) & self.handle_timeout_termination
+        action = asarray(action, self._action_type)
+        obs, next_obs = (stored_form(each, self._example.obs) for each in (obs, next_obs))
+        self.buffer.add(
+            Step(obs, action, reward, next_obs, done & ~truncated, truncated, self._extras()), mask
+        )
 
     def reset(self) -> None:
         """Empty the buffer."""
@@ -243,7 +280,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
 
     def _reseed(self) -> None:
-        """Follow NumPy's global generator, which SB3 seeds. A state of our own would come back with a load."""
+        """Seed the next draw from NumPy's global generator, which the model's `seed` sets.
+
+        The buffer's own generator is saved with it, so after a load every model would draw the same batches.
+        """
         self.buffer._generator[0] = int(np.random.random() * 2**53)  # noqa: NPY002
 
     def _overrides_get_samples(self) -> bool:

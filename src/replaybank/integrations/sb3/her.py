@@ -14,7 +14,7 @@ from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 from replaybank.core.arguments import one_of, real_number
 from replaybank.core.hindsight import DESIRED, check_goals
 from replaybank.core.options import STRATEGIES, Hindsight
-from replaybank.core.records import Transitions, Tree
+from replaybank.core.records import Array, Transitions, Tree
 from replaybank.core.steps import StepLayout
 from replaybank.integrations.sb3.buffer import ReplayBuffer
 
@@ -86,13 +86,22 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if not self.copy_info_dict:
             super().add(obs, next_obs, action, reward, done, infos)
             return
-        slot, before = self.pos, self._added()
+        places, before = self._extras(), self._added()
         try:
             super().add(obs, next_obs, action, reward, done, infos)
         finally:
             # Ctrl-C may come when the step is already stored.
             if self._added() > before:
-                self.infos[slot] = infos
+                self.infos.reshape(-1)[places] = infos
+
+    def _add_masked(self, mask: Array, *step: Any) -> None:  # type: ignore[override]
+        places = self._extras()
+        super()._add_masked(mask, *step)
+        if self.copy_info_dict:
+            self.infos.reshape(-1)[places[mask]] = np.array(step[-1])[mask]
+
+    def _uses_gamma(self) -> bool:
+        return super()._uses_gamma() or self._strategy == "geometric"
 
     def truncate_last_trajectory(self) -> None:
         """End the episodes in progress, as a time limit would."""
@@ -102,10 +111,12 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         return np.int32(0) if self.copy_info_dict else None
 
     def _extras(self) -> Tree:
-        """Infos are no arrays, so a step stores where its info is."""
-        return (
-            self.pos * self.n_envs + np.arange(self.n_envs, dtype=np.int32) if self.copy_info_dict else None
-        )
+        """Infos are not arrays, so they are kept in `infos`, and a step stores its info's flat index there."""
+        if not self.copy_info_dict:
+            return None
+        envs = np.arange(self.n_envs)
+        slots = (self.pos + (envs >= self.n_envs - self._envs_ahead)) % self.buffer_size
+        return (slots * self.n_envs + envs).astype(np.int32)
 
     def _hindsight(self, env: VecNormalize | None) -> Hindsight:
         reward_fn = functools.partial(self._compute_reward, env)

@@ -55,12 +55,17 @@ def guess_stack_axis(obs: Tree, frame_stack: Any) -> Any:
     return min((0, -1), key=lambda axis: (obs.shape[axis] % depth != 0, obs.shape[axis]))
 
 
-def stored_form(value: Any, example: Tree) -> Tree:
-    """Cast the observations of all envs as SB3's buffer does, and give `Discrete` ones their axis."""
+def stored_form(value: Any, example: Tree, one_env: bool = False) -> Tree:
+    """Cast the observations of all envs as SB3's buffer does, and give `Discrete` ones their axis.
+
+    With `one_env`, an observation that lacks the env axis is given one.
+    """
     if isinstance(example, dict):
         if not isinstance(value, Mapping) or not example.keys() <= value.keys():
             return value  # The buffer refuses it, and names the place.
-        return {key: stored_form(value[key], leaf) for key, leaf in example.items()}
+        return {key: stored_form(value[key], leaf, one_env) for key, leaf in example.items()}
     # By type: an unpickled dtype is another object, which would miss the buffer's quick check.
     array = np.asarray(value, example.dtype.type)
+    if one_env and (array.shape == example.shape or (not array.shape and example.size == 1)):
+        return array.reshape(1, *example.shape)
     return array[:, None] if array.ndim == 1 and example.shape == (1,) else array
