@@ -47,7 +47,7 @@ class Saboteur:
         self.counter, self.number, self.error, self.struck = itertools.count(), number, error, None
         for name in ("mkdir", "open", "fsync", "replace", "unlink", "listdir"):
             patch.setattr(os, name, self.wrap(name, getattr(os, name)))
-        patch.setattr(fcntl, "flock", self.wrap("flock", fcntl.flock))
+        patch.setattr("portalocker.portalocker.LOCKER", self.wrap("flock", fcntl.flock))
         patch.setattr(io, "FileIO", self.wrap("read", io.FileIO))
         patch.setattr(io, "open", self.wrap("read", io.open))
         wrap, real = self.wrap, builtins.open

@@ -9,8 +9,11 @@ from support import Model, assert_same, stack
 import replaybank as rb
 
 
-def test_a_released_service_folder_resumes_whole_and_goes_on(serve, tmp_path):
+def test_a_released_service_folder_resumes_whole_among_system_files_and_goes_on(serve, tmp_path):
     folder = shutil.copytree(recipes.KEPT / "service", tmp_path / "service")
+    (folder / "lost+found").mkdir()
+    for clutter in ".nfs1", ".DS_Store", "shard-0/.DS_Store", "shard-1/buffer/.nfs1":
+        (folder / clutter).touch()
     writes, models = recipes.service_writes(), []
     example = writes[0][0].example
     for _, steps, mask, priority in writes:

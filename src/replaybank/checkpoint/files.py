@@ -7,7 +7,6 @@ import re
 import stat
 import sys
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
+
+from replaybank.core.folders import FolderLock
 
 MANIFEST = "replaybank.json"
 LOCK = "replaybank.lock"
@@ -29,7 +30,7 @@ PIECE_BYTES = 1 << 20
 
 _ARRAY_NAME = re.compile(r"(steps|index|priorities)-([0-9a-f]{32})\.npy")
 _TEMPORARY_NAME = re.compile(r"replaybank-[0-9a-f]{32}\.tmp")
-_held: set[tuple[int, str]] = set()
+_held: set[tuple[int, int, str]] = set()  # The process, thread and folder of each `locked` block in progress.
 
 
 class CheckpointError(ValueError):
@@ -223,42 +224,13 @@ def read_array(folder: Path, file: File) -> np.ndarray:
 @contextmanager
 def locked(folder: Path, writing: bool) -> Iterator[None]:
     """Wait for the folder: one writer, or any number of readers. The system frees a killed process's lock."""
-    holder = threading.get_ident(), os.path.realpath(folder)
+    holder = os.getpid(), threading.get_ident(), os.path.realpath(folder)
     if holder in _held:
         raise RuntimeError(f"{folder} is in use by a save or load that this call interrupted. Let it finish.")
-    flags = (os.O_RDWR | os.O_CREAT if writing else os.O_RDONLY) | getattr(os, "O_NONBLOCK", 0)
+    lock = FolderLock(folder / LOCK, shared=not writing)
     try:
-        descriptor = os.open(folder / LOCK, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
-    except OSError:
-        if writing:
-            raise
-        descriptor = None  # A copy of a checkpoint need not have the file.
-    _held.add(holder)
-    try:
-        if descriptor is not None and not _flock(descriptor, "LOCK_EX" if writing else "LOCK_SH") and writing:
-            warnings.warn(f"{folder} cannot be locked: use it from one process at a time.", stacklevel=1)
+        _held.add(holder)
         yield
     finally:
         _held.discard(holder)
-        if descriptor is not None:
-            try:
-                # Closing alone would leave the lock with any process that was forked meanwhile.
-                with suppress(OSError):
-                    _flock(descriptor, "LOCK_UN")
-            finally:
-                os.close(descriptor)
-
-
-def _flock(descriptor: int, operation: str) -> bool:
-    """Return False where the system or the file system has no locks."""
-    if sys.platform == "win32":
-        return False
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, getattr(fcntl, operation))
-    except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.ENOSYS, errno.ENOLCK):
-            raise
-        return False
-    return True
+        lock.release()

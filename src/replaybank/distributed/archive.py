@@ -4,13 +4,12 @@ import hashlib
 import json
 import os
 import re
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
 from replaybank.checkpoint import files, is_checkpoint
 from replaybank.checkpoint.manifest import encode_options
+from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.distributed.blueprint import Blueprint
 from replaybank.host.checkpoint import load
 from replaybank.host.sharing import Part
@@ -32,7 +31,7 @@ class Archive:
         if root.exists() and not ours:
             if not root.is_dir():
                 raise ValueError(f"folder: expected a folder or a new name, got the file {root}.")
-            if others := [name for name in os.listdir(root) if not re.fullmatch(r"shard-\d+", name)]:
+            if others := [name for name in names_in(root) if not re.fullmatch(r"shard-\d+", name)]:
                 raise ValueError(
                     f"folder: expected {root} to be empty or a service's own, got {others[0]!r} in it. "
                     "Name a new folder."
@@ -40,31 +39,15 @@ class Archive:
         if (first := root / "shard-0" / LEDGER).exists():
             self._read(first)  # Before anything is made, as this shard may be one too many.
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = open(self._folder / "lock", "ab")  # noqa: SIM115
-        self._acquire()
-
-    def _acquire(self) -> None:
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            try:
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    self.close()
-                    raise ValueError(
-                        f"folder: {self._folder.parent} is in use by another service. Close that one, or "
-                        "name a new folder."
-                    ) from None
-                time.sleep(0.05)
-            except OSError:  # The file system has no locks. Each save warns of that.
-                return
+        try:
+            self._lock = FolderLock(self._folder / "lock", timeout=_LOCK_SECONDS)
+        except FolderInUse:
+            raise ValueError(
+                f"folder: {root} is in use by another service. Close that one, or name a new folder."
+            ) from None
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
 
     def _read(self, path: Path) -> list[Any]:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.core.memory import machine_memory, require_memory
 
 _LOCK = "storage.lock"
@@ -59,13 +60,12 @@ class Folder(Memory):
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f"folder: expected a path, got {folder!r}.")
         if os.name != "posix":
-            raise ValueError("folder: expected a POSIX system, whose file locks it needs, got another.")
+            raise ValueError("folder: expected a POSIX system, whose memory maps it needs, got another.")
         self.path = Path(folder).absolute()
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"folder: expected a folder, got the file {self.path}.")
         self.path.mkdir(parents=True, exist_ok=True)
-        # A file system's root has lost+found, and a scratch disk is a likely place for a buffer.
-        others = sorted(set(os.listdir(self.path)) - _FILES - {"lost+found"})
+        others = [name for name in names_in(self.path) if name not in _FILES]
         if others:
             raise ValueError(
                 f"folder: expected an empty or new one, got {self.path}, which holds {others[0]!r}."
@@ -127,30 +127,22 @@ def _allocate(descriptor: int, start: int, stop: int) -> None:
         start += os.pwrite(descriptor, zeros[: stop - start], start)
 
 
-def _claim(folder: Path) -> int:
-    import fcntl
-
-    while True:
-        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise ValueError(
-                f"folder: expected one that is free, got {folder}, which another buffer is using. "
-                "Delete that buffer first, or name another folder."
-            ) from None
-        if os.fstat(descriptor).st_nlink:
-            return descriptor
-        os.close(descriptor)  # Its last owner removed the file between our opening and locking it.
+def _claim(folder: Path) -> FolderLock:
+    try:
+        return FolderLock(folder / _LOCK, timeout=0)
+    except FolderInUse:
+        raise ValueError(
+            f"folder: expected one that is free, got {folder}, which another buffer is using. "
+            "Delete that buffer first, or name another folder."
+        ) from None
 
 
-def _release(folder: Path, descriptor: int, owner: int) -> None:
+def _release(folder: Path, lock: FolderLock, owner: int) -> None:
     if os.getpid() == owner:
         for name in [*(_FILES - {_LOCK}), _LOCK]:
             with suppress(OSError):
                 (folder / name).unlink()
-    os.close(descriptor)
+    lock.release()
 
 
 class ForkGuard:

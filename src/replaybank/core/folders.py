@@ -1,0 +1,155 @@
+"""Folders that the library keeps files in: locking one, and telling a user's files from the system's."""
+
+import errno
+import math
+import os
+import re
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from replaybank.core.errors import warn
+
+_CLUTTER = re.compile(
+    r"""
+      lost\+found | \.Trash-\d+ | \.directory                      # Linux
+    | \.nfs.* | \.fuse_hidden.* | \.smb.* | \.__afs.* | \.panfs.*  # Deleted while open, on a mounted file system
+    | \.snapshots? | \.zfs | \.lustre                              # Kept by a file server
+    | \.DS_Store | \._.* | \.localized | \.Trashes | \.TemporaryItems | \.Spotlight-V100 | \.fseventsd  # macOS
+    | [Tt]humbs\.db | [Dd]esktop\.ini | \$RECYCLE\.BIN | System\ Volume\ Information  # Windows
+    """,
+    re.VERBOSE,
+)
+# 524 is Linux's internal ENOTSUPP, which some cluster file systems let through.
+_NO_LOCKS = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOLCK, errno.EINVAL, 524)
+_RETRY_SECONDS = 0.05
+
+
+def names_in(folder: Path) -> list[str]:
+    """List a folder in order, without what operating systems and file servers put there unasked."""
+    return sorted(name for name in os.listdir(folder) if not _CLUTTER.fullmatch(name))
+
+
+class FolderInUse(Exception):
+    """Another holder kept a folder's lock for longer than the caller would wait."""
+
+
+class FolderLock:
+    """A lock on a folder, held from construction until `release`, its collection or the end of the process.
+
+    It is the system's lock on a file in the folder (`flock` on POSIX), so a kill frees it, and it also holds
+    between threads and against earlier releases. A forked process does not inherit it. Where the file system
+    has no locks, an exclusive holder is warned and goes on.
+
+    Args:
+        path: The lock file. An exclusive holder creates it.
+        shared: Admit other shared holders. This writes nothing, so it works in a read-only folder, and it
+            locks nothing if the file cannot be opened, as a copy of a folder need not have it.
+        timeout: The seconds to wait before raising `FolderInUse`.
+    """
+
+    _descriptor: int | None = None
+
+    def __init__(self, path: Path, *, shared: bool = False, timeout: float = math.inf) -> None:
+        # Imported here, as it would add to every `import replaybank`. It is the one library that has shared
+        # locks of the system's kind: filelock's need a writable folder.
+        import portalocker
+
+        self._library, self._path, self._shared = portalocker, path, shared
+        deadline = time.monotonic() + timeout
+        try:
+            while not self._try_to_lock(blocking=timeout == math.inf):
+                self._close()
+                if time.monotonic() >= deadline:
+                    raise FolderInUse(path.parent)
+                time.sleep(_RETRY_SECONDS)
+        except BaseException:
+            self._close()
+            raise
+
+    def _try_to_lock(self, blocking: bool) -> bool:
+        """Return False if the caller must try again."""
+        library = self._library
+        self._descriptor = self._open()
+        if self._descriptor is None:
+            return True
+        _OPEN_LOCKS.add(self)
+        flags = library.LOCK_SH if self._shared else library.LOCK_EX
+        try:
+            library.lock(self._descriptor, flags if blocking else flags | library.LOCK_NB)
+        except library.AlreadyLocked:
+            return False
+        except library.LockException as error:
+            cause = error.__cause__ if isinstance(error.__cause__, OSError) else OSError(str(error))
+            if cause.errno not in _NO_LOCKS:
+                raise OSError(cause.errno, cause.strerror or str(cause), str(self._path)) from None
+            if not self._shared:
+                warn(
+                    f"{self._path.parent} cannot be locked ({cause.strerror}): use it from one process at a time."
+                )
+                # Holders within this process can still be told apart.
+                return not any(other is not self and other._has_file_of(self) for other in list(_OPEN_LOCKS))
+            return True
+        # The last holder may have deleted the file while this one waited, and a newcomer would lock another.
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+    def _has_file_of(self, other: "FolderLock") -> bool:
+        return os.path.realpath(self._path) == os.path.realpath(other._path)
+
+    def _open(self) -> int | None:
+        # Without O_NONBLOCK, a named pipe in the file's place would hang the call.
+        flags = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+        try:
+            return os.open(
+                self._path, flags | (os.O_RDONLY if self._shared else os.O_RDWR | os.O_CREAT), 0o666
+            )
+        except OSError:
+            if self._shared:
+                return None
+            if self._path.is_symlink():
+                raise LinkedLock(
+                    errno.ELOOP,
+                    f"{self._path}: expected a plain lock file, got a symbolic link. Delete it: it holds no data.",
+                ) from None
+            raise
+
+    def release(self) -> None:
+        """Give the folder up. A second call, or one in a forked process, does nothing."""
+        try:
+            if self._descriptor is not None:
+                # Closing alone would leave the lock with a process that native code has forked meanwhile.
+                with suppress(self._library.LockException):
+                    self._library.unlock(self._descriptor)
+        finally:
+            self._close()
+
+    def __del__(self) -> None:
+        if self._descriptor is not None:
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _OPEN_LOCKS.discard(self)
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class LinkedLock(OSError, ValueError):
+    """A lock file is a symbolic link, which could lead out of its folder."""
+
+
+_OPEN_LOCKS: weakref.WeakSet[FolderLock] = weakref.WeakSet()
+
+
+def _close_inherited_locks() -> None:
+    """A child shares its parent's locks, and would keep them after the parent was killed."""
+    for lock in list(_OPEN_LOCKS):
+        lock._close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_locks)
