@@ -88,3 +88,28 @@ def test_both_runtimes_give_the_same_ids_across_2_to_the_32():
         return pair.buffer.ids(), pair.slot_ids()
 
     assert_same(ids(JAX), ids(HOST))
+
+
+@pytest.mark.parametrize("each", [2**30 - 2, 2**30 - 1, 2**31 - 1, 2**32 - 1, 2**40])
+@pytest.mark.parametrize("wide", [False, True])
+def test_jax_num_added_stops_at_the_largest_int32_unless_x64_is_on(each, wide, request):
+    if wide:
+        request.getfixturevalue("x64")
+    buffer = JAX.ItemBuffer(4, 2, example=np.int32(0))
+    skip_writes(JAX, buffer, each)
+    buffer.add(np.int32([1, 2]))
+    assert buffer.num_added == min(2 * each + 2, 2**63 if wide else 2**31 - 1)
+
+
+def test_jax_noticed_cuts_stop_at_the_largest_int32_and_disturb_nothing_else():
+    steps = Steps(2, with_goals, depth=2)
+    pair = make(JAX, steps)
+    state = on_host(pair.buffer.state)
+    pair.buffer.state = replace(state, frames=replace(state.frames, cuts=np.int32([2**31 - 3, 0]))).closed()
+    counts = []
+    for word in ["..", "j.", "jj", "jj"]:
+        steps.add(pair, word)
+        counts.append(pair.buffer.noticed_cuts)
+    assert counts == [2**31 - 3, 2**31 - 2, 2**31 - 1, 2**31 - 1]
+    assert not pair.buffer.is_full()
+    pair.check_contents()

@@ -12,9 +12,11 @@ import replaybank.jax as rbx
 CAPACITY = 2**22
 
 
-def fresh_bytes(function, buffer, example, *arguments):
+def fresh_bytes(function, buffer, example, *arguments, seeds=None):
     """The bytes that `function(state, *arguments)` needs beyond the donated state."""
     state = jax.eval_shape(lambda: buffer.init(example))
+    if seeds:
+        state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((seeds, *leaf.shape), leaf.dtype), state)
     memory = jax.jit(function, donate_argnums=0).lower(state, *arguments).compile().memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
@@ -115,3 +117,70 @@ def test_updates_that_owe_nothing_to_the_batch_but_its_ids_are_in_place(buffer, 
 
     arguments = jax.random.split(jax.random.key(0), 3), source.many(["." * (buffer.num_envs or 1)] * 3)
     assert fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, source.example, arguments) < CAPACITY
+
+
+def fresh_bytes_of_loop(iteration, buffer, source, seeds=None):
+    """Scan `iteration(state, key)` after an `add`, for one buffer or under `vmap` for several."""
+
+    def turn(state, arguments):
+        key, (x, mask, options) = arguments
+        return iteration(buffer.add(state, x, mask, **options), key)
+
+    def train(state, key):
+        writes = source.many(["." * (buffer.num_envs or 1)] * 3)
+        return jax.lax.scan(turn, state, (jax.random.split(key, 3), writes))
+
+    if seeds is None:
+        return fresh_bytes(train, buffer, source.example, jax.random.key(0))
+    return fresh_bytes(
+        jax.vmap(train), buffer, source.example, jax.random.split(jax.random.key(0), seeds), seeds=seeds
+    )
+
+
+def errors_of(record):
+    return sum(abs(leaf * 1.0).reshape(8, -1).sum(1) for leaf in jax.tree.leaves(record))
+
+
+PRIORITIZED_CASES = {
+    "items": (rbx.ItemBuffer(CAPACITY, sampler=PRIORITIZED), Rows(episodes=False), {}),
+    "rows": CASES["prioritized rows"],
+    "stacks": CASES["prioritized stacks"],
+}
+
+
+@pytest.mark.parametrize("case", PRIORITIZED_CASES)
+def test_loop_that_draws_a_second_batch_before_its_updates_is_in_place(case):
+    buffer, source, read = PRIORITIZED_CASES[case]
+
+    def iteration(state, key):
+        first, second = (buffer.sample(state, own, 8, **read) for own in jax.random.split(key))
+        state = buffer.update_priorities(state, getattr(first, "start", first.ids), errors_of(first))
+        state = buffer.update(state, first.ids, {"n": np.ones(first.ids.shape[:-1], np.int32)})
+        return state, errors_of(second)
+
+    assert fresh_bytes_of_loop(iteration, buffer, source) < CAPACITY
+
+
+@pytest.mark.parametrize("case", ["steps", "prioritized stacks"])
+def test_loop_that_rewrites_the_rewards_of_its_batch_is_in_place(case):
+    buffer, source, read = CASES[case]
+
+    def iteration(state, key):
+        batch = buffer.sample(state, key, 8, **read)
+        return buffer.update(state, batch.ids, reward=np.ones(8, np.float32)), errors_of(batch)
+
+    assert fresh_bytes_of_loop(iteration, buffer, source) < CAPACITY
+
+
+@pytest.mark.parametrize("seeds", [None, 2])
+@pytest.mark.parametrize("case", ["items", "stacks"])
+def test_manuals_recipe_for_waiting_until_the_buffer_is_ready_is_in_place(case, seeds):
+    buffer, source, read = PRIORITIZED_CASES[case]
+
+    def iteration(state, key):
+        ready, batch = buffer.can_sample(state), buffer.sample(state, key, 8, **read)
+        errors = jax.lax.cond(ready, errors_of, lambda batch: np.zeros(8, np.float32), batch)
+        state = buffer.update_priorities(state, batch.ids, errors, mask=ready)
+        return buffer.update(state, batch.ids, {"n": errors.astype(np.int32)}, mask=ready), errors
+
+    assert fresh_bytes_of_loop(iteration, buffer, source, seeds) < CAPACITY

@@ -34,6 +34,14 @@ class OnJax:
     def nbytes(self):
         return self.buffer.nbytes(self.state)
 
+    @property
+    def num_added(self):
+        return int(self.buffer.num_added(self.state))
+
+    @property
+    def noticed_cuts(self):
+        return int(self.buffer.noticed_cuts(self.state))
+
     def __getattr__(self, name):
         member = getattr(self.__dict__["buffer"], name)
         for names, call in (

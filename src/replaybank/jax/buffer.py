@@ -19,7 +19,7 @@ from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Prioritized, set_frozen
 from replaybank.core.records import Array, Tree, Windows
-from replaybank.jax import inputs, samplers, store, tree, windows
+from replaybank.jax import counts, inputs, samplers, store, tree, windows
 from replaybank.jax.compiler import after_reads, compiled, in_place, reading
 from replaybank.jax.format import Format, OpenState, State, on_host
 from replaybank.jax.lapping import most_lapped
@@ -59,19 +59,34 @@ def _clear(state: OpenState) -> OpenState:
     return samplers.cleared(store.cleared(state))
 
 
-@in_place
-def _update(state: OpenState, ids: Array, values: dict[int, Array]) -> OpenState:
-    return store.overwrite(state, state.ring.locate(ids), values)
+def _null_unless(mask: Array | None, ids: Array) -> Array:
+    return ids if mask is None else jnp.where(mask[..., None], ids, NULL)
 
 
 @in_place
-def _update_priorities(state: OpenState, ids: Array, priorities: Array) -> OpenState:
+def _update(state: OpenState, ids: Array, values: dict[int, Array], mask: Array | None) -> OpenState:
+    return store.overwrite(state, state.ring.locate(_null_unless(mask, ids)), values)
+
+
+@in_place
+def _update_priorities(state: OpenState, ids: Array, priorities: Array, mask: Array | None) -> OpenState:
+    ids = _null_unless(mask, ids)
     return samplers.update(state, state.ring.locate(ids), ids[..., 1] != NULL, priorities)
 
 
 @compiled()
 def _size(state: OpenState) -> Array:
     return state.ring.size.sum(dtype=jnp.int32)
+
+
+@compiled()
+def _num_added(state: OpenState) -> Array:
+    return counts.num_added(state.ring)
+
+
+@compiled()
+def _noticed_cuts(state: OpenState) -> Array:
+    return jnp.zeros((), jnp.int32) if state.frames is None else counts.capped_sum(state.frames.cuts)
 
 
 _is_full = compiled()(store.is_full)
@@ -181,6 +196,23 @@ class Buffer(Configured):
         self._check(state)
         return _size(state)
 
+    def num_added(self, state: State) -> Array:
+        """The number of steps ever stored, over all envs. `clear` does not reset it.
+
+        It is int32 and stops at 2**31 - 1. With x64 it is int64 and exact, as the state counts on either way.
+        """
+        self._check(state)
+        return _num_added(state)
+
+    def noticed_cuts(self, state: State) -> Array:
+        """How many of the steps ever stored did not follow from the step before, with no flag between.
+
+        Only a `ReplayBuffer` can notice that, so the others give 0. It is int32 and stops at 2**31 - 1.
+        `clear` does not reset it.
+        """
+        self._check(state)
+        return _noticed_cuts(state)
+
     def is_full(self, state: State) -> Array:
         """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
         self._check(state)
@@ -228,7 +260,16 @@ class Buffer(Configured):
         self._check(state)
         checkpoint.save(self, state, path, progress)
 
-    def update(self, state: State, ids: Array, values: Tree) -> State:
+    def update(
+        self,
+        state: State,
+        ids: Array,
+        values: Tree = None,
+        *,
+        reward: Array = None,
+        action: Tree = None,
+        mask: Array = None,
+    ) -> State:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
 
         Args:
@@ -236,24 +277,33 @@ class Buffer(Configured):
             ids: From a batch, a window or `ids`.
             values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
                 leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
+            reward: New rewards of single steps, for a `ReplayBuffer`.
+            action: New actions, for a `ReplayBuffer`. Parts may be left out as in `values`.
+            mask: A flag for each id, or one for the call. Where it is False nothing changes, whatever the id.
         """
         layout, ids = self._check(state).layout, inputs.check_ids(ids)
         hint = "Each value needs the leading axes of the ids."
         arrays = {
             number: inputs.conform(layout.fields[number], leaf, ids.shape[:-1], hint)
-            for number, leaf in layout.split_update(values).items()
+            for number, leaf in layout.split_update(values, reward, action).items()
         }
-        return _update(state, ids, arrays)
+        mask = inputs.check_update_mask(mask, ids)
+        # A batch's ids wait for its read of `values`, but not for that of rewards and actions.
+        return _update(
+            after_reads(state, ids if reward is None and action is None else None), ids, arrays, mask
+        )
 
-    def update_priorities(self, state: State, ids: Array, priorities: Array) -> State:
+    def update_priorities(self, state: State, ids: Array, priorities: Array, *, mask: Array = None) -> State:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
-        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`.
+        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a
+        flag for each id, or one for the call. Where it is False nothing changes, and nothing is counted.
         """
         self._check(state).config.prioritized("update_priorities")
         ids = inputs.check_ids(ids)
         values = inputs.conform(PRIORITIES, priorities, ids.shape[:-1], "Give one for each id.")
-        return _update_priorities(state, ids, values)
+        mask = inputs.check_update_mask(mask, ids)
+        return _update_priorities(after_reads(state, ids), ids, values, mask)
 
     def priorities(self, state: State, ids: Array) -> Array:
         """Return the priorities of `ids` as float32, 0 for a stale one."""

@@ -18,7 +18,7 @@ from replaybank.checkpoint.blocks import COUNT, ENV, WHOLE_NEXT_COUNT, WHOLE_OBS
 from replaybank.checkpoint.files import MANIFEST, PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.core import leaves
-from replaybank.core.arguments import Progress
+from replaybank.core.arguments import INDEX_LIMIT, Progress
 from replaybank.core.ids import first_ids, to_words
 from replaybank.core.leaves import Field
 from replaybank.core.records import Array, Tree
@@ -145,6 +145,7 @@ class Source:
             lapped=none if state.frames is None else np.asarray(state.frames.lapped),
             largest_priority=1.0 if kept is None else float(kept.largest),
             ignored_priorities=0 if kept is None else int(kept.ignored),
+            noticed_cuts=0 if state.frames is None else int(state.frames.cuts.sum(dtype=np.int64)),
         )
         self.batch_bytes = _batch_bytes(self.buffer)
 
@@ -308,9 +309,11 @@ class _Filler:
             totals = _by_env(saved, table, counts)
             self._frames_before = np.cumsum(counts) - counts - (np.cumsum(totals) - totals)[table[:, ENV]]
             head, surplus = _int32(totals % state.format.frame_slots), _int32(totals - saved.sizes)
-            state = replace(
-                state, frames=replace(state.frames, head=head, lapped=saved.lapped, surplus=surplus)
-            )
+            # A checkpoint has only the total, so the first env is given all of them.
+            cuts = np.zeros_like(head)
+            cuts[0] = min(saved.noticed_cuts, INDEX_LIMIT)
+            frames = replace(state.frames, head=head, lapped=saved.lapped, surplus=surplus, cuts=cuts)
+            state = replace(state, frames=frames)
         if state.priorities is not None:
             largest = jnp.array(np.float32(saved.largest_priority))
             ignored = jnp.array(_int32(saved.ignored_priorities))

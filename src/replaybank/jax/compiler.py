@@ -87,7 +87,8 @@ def in_place(function: Function) -> Function:
             return (keeping if _any_traced(args) else alone)(state, *args)
         result = donating(state, *args)
         # A write reads the sum tree too, and its top comes after all of those reads.
-        _note(result, [*state.reads, *(result.priorities.levels[-1:] if result.priorities else ())])
+        for read in (*state.reads, list(result.priorities.levels[-1:] if result.priorities else ())):
+            _note(result, read)
         return result
 
     return call
@@ -113,21 +114,36 @@ def reading(*static: int) -> Callable[[Function], Function]:
 
 
 def _note(state: State, arrays: list[Array]) -> None:
+    if jax.default_backend() == "cpu" and (read := _of_trace(state, arrays)):
+        state.reads.append(read)
+
+
+def _of_trace(state: State, arrays: list[Array]) -> list[Array]:
     # An array of an inner trace, such as a branch of `cond`, may not outlive it.
     trace = getattr(state.counters, "_trace", None)
-    if trace is not None and jax.default_backend() == "cpu":
-        state.reads.extend(array for array in arrays if getattr(array, "_trace", None) is trace)
+    return [array for array in arrays if trace is not None and getattr(array, "_trace", None) is trace]
 
 
 _after_all = compiled()(after_all)
 
 
-def after_reads(state: State) -> State:
+def after_reads(state: State, ids: Array = None) -> State:
     """Return an equal state, a write to which comes after the reads of this one that have been traced so far.
 
     On a CPU, XLA would otherwise copy the tables for a step that owes nothing to the batch drawn before it.
     Every write takes its indices from the counters, so it is enough that those wait.
+
+    Args:
+        state: The state to be written.
+        ids: Those of an update, if they already order it after the read that gave them out.
     """
-    if not is_traced(state.counters) or not state.reads:
+    if not is_traced(state.counters):
         return state
-    return replace(state, counters=_after_all(state.counters, state.reads))
+    own = [read for read in state.reads if any(array is ids for array in read)]
+    earlier = [array for read in state.reads if not any(read is other for other in own) for array in read]
+    if not earlier:
+        return state
+    waiting = replace(state, counters=_after_all(state.counters, earlier))
+    # A later `add` has yet to wait for these.
+    waiting.reads.extend(own)
+    return waiting

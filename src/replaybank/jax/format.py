@@ -108,6 +108,8 @@ class Frames:
         head: The slot that each env writes next.
         lapped: The env has lost steps for want of frames.
         surplus: The env's stored steps use at most this many more frames than they are steps.
+        cuts: How many of the env's steps did not follow from the one before, with no flag between. It stops at
+            2**31 - 1.
     """
 
     tables: tuple[Array, ...]
@@ -115,6 +117,7 @@ class Frames:
     head: Array
     lapped: Array
     surplus: Array
+    cuts: Array
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,9 @@ class OpenState:
         if self.next_since is not None:
             counters.append(self.next_since)
         if frames is not None:
-            counters += [frames.head, frames.lapped, frames.surplus]
+            # `cuts` takes the 31 bits above `lapped`, which are zero in the states that release 0.1.0 saved.
+            shared = frames.cuts.astype(np.uint32) << 1 | frames.lapped.astype(np.uint32)
+            counters += [frames.head, shared, frames.surplus]
         counters = [counter.astype(np.int32) for counter in counters]
         joint = once(jnp.stack(counters)) if any(map(is_traced, counters)) else jnp.array(np.stack(counters))
         tables, last = ((), ()) if frames is None else (frames.tables, frames.last)
@@ -158,8 +163,8 @@ class State:
     format: Format = field(metadata={"static": True})
 
     @functools.cached_property
-    def reads(self) -> list[Array]:
-        """What has been read from a traced state, for `compiler.after_reads`. No part of the pytree."""
+    def reads(self) -> list[list[Array]]:
+        """The results of each read of a traced state, for `compiler.after_reads`. No part of the pytree."""
         return []
 
 
@@ -168,7 +173,12 @@ def opened(state: State) -> OpenState:
     format = state.format
     head, size, low, high, *more = (state.counters[row] for row in range(len(state.counters)))
     ring = Ring(head, size, low.astype(np.uint32), high, format.config.slots, format.time_major)
-    frames = Frames(state.frames, state.last, more[1], more[2] != 0, more[3]) if more[1:] else None
+    frames = None
+    if more[1:]:
+        frame_head, shared, surplus = more[1:]
+        frames = Frames(
+            state.frames, state.last, frame_head, shared & 1 != 0, surplus, shared >> 1 & INDEX_LIMIT
+        )
     return OpenState(ring, state.rows, more[0] if more else None, frames, state.priorities, format)
 
 

@@ -1,6 +1,7 @@
 """The rings of frames, in which each observation is stored once. `format` describes them."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def empty(format: Format) -> Frames:
     )
     tables = packing.tables(envs * format.frame_slots)
     none = jnp.zeros(envs, jnp.int32)
-    return Frames(tables, last, none, jnp.zeros(envs, bool), none)
+    return Frames(tables, last, none, jnp.zeros(envs, bool), none, none)
 
 
 def _split(format: Format, leaves: list[Array]) -> list[Array]:
@@ -96,7 +97,8 @@ def write(state: OpenState, arrays: list[Array], stream: Stream) -> tuple[Frames
     pointers = [slot(end - depth, frames.head) for end in ((obs_end, next_end) if depth > 1 else (obs_end,))]
     intact = (stream.mask & (obs_end - depth >= oldest_kept)).sum(axis=0, dtype=jnp.int32)
     surplus = frames.surplus + jnp.minimum(count - stream.count, slots - frames.surplus)
-    changed = Frames(tuple(tables), tuple(last), advance(frames.head, count, slots), frames.lapped, surplus)
+    head = advance(frames.head, count, slots)
+    changed = replace(frames, tables=tuple(tables), last=tuple(last), head=head, surplus=surplus)
     return changed, Written(follows, pointers, intact, count)
 
 

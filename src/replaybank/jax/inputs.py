@@ -77,6 +77,14 @@ def check_ids(ids: Any, width: int = 2) -> Array:
     return conform(Field("ids", (width,), INT32), ids, batch_shape(ids, width))
 
 
+def check_update_mask(mask: Any, ids: Array) -> Array | None:
+    """Check the mask of an update, which has a flag for each id or one for the whole call."""
+    if mask is None:
+        return None
+    scalar = not isinstance(mask, list | tuple) and np.ndim(mask) == 0
+    return conform(MASK, mask, () if scalar else ids.shape[:-1], "Give one for each id, or one for the call.")
+
+
 def fraction(name: str, value: Any) -> Any:
     """Return a number in 0..1, or a traced scalar, whose value cannot be checked."""
     if not is_traced(value):

@@ -13,7 +13,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.ids import NULL
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
 from replaybank.core.records import Array, Tree
-from replaybank.jax import inputs
+from replaybank.jax import counts, inputs
 from replaybank.jax.compiler import compiled
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
@@ -78,6 +78,14 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """The number of stored steps, over all members."""
         return sum(buffer.size(own) for buffer, own in zip(self._buffers, self._check(state), strict=True))
 
+    def num_added(self, state: States) -> Array:
+        """The sum of the members' `num_added`. Without x64 it stops at 2**31 - 1."""
+        return self._total("num_added", state)
+
+    def noticed_cuts(self, state: States) -> Array:
+        """The sum of the members' `noticed_cuts`. It stops at 2**31 - 1."""
+        return self._total("noticed_cuts", state)
+
     def can_sample(self, state: States, *args: Any, **options: Any) -> Array:
         """Whether every member with a share above 0 can."""
         state = self._check(state)
@@ -103,18 +111,34 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", state, ids, args, options)
 
-    def update(self, state: States, ids: Array, values: Tree) -> States:
+    def update(
+        self,
+        state: States,
+        ids: Array,
+        values: Tree = None,
+        *,
+        reward: Array = None,
+        action: Tree = None,
+        mask: Array = None,
+    ) -> States:
         """Overwrite stored fields, each in the member that its id names."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         # The layouts are equal, so a refusal comes before the first state is used up.
-        return tuple(b.update(state[m], _own_ids(ids, m), values) for m, b in enumerate(self._buffers))
+        return tuple(
+            buffer.update(state[m], _own_ids(ids, m), values, reward=reward, action=action, mask=mask)
+            for m, buffer in enumerate(self._buffers)
+        )
 
-    def update_priorities(self, state: States, ids: Array, priorities: Array) -> States:
+    def update_priorities(
+        self, state: States, ids: Array, priorities: Array, *, mask: Array = None
+    ) -> States:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         return tuple(
-            buffer.update_priorities(state[m], _own_ids(ids, m), priorities) if m in members else state[m]
+            buffer.update_priorities(state[m], _own_ids(ids, m), priorities, mask=mask)
+            if m in members
+            else state[m]
             for m, buffer in enumerate(self._buffers)
         )
 
@@ -128,6 +152,10 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         members, state = self._prioritized("ignored_priorities"), self._check(state)
         return sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
+
+    def _total(self, method: str, state: States) -> Array:
+        members = zip(self._buffers, self._check(state), strict=True)
+        return counts.capped_sum(jnp.stack([getattr(buffer, method)(own) for buffer, own in members]))
 
     def _check(self, state: Any) -> States:
         expected = f"state: expected a tuple of {len(self._buffers)} states, one for each buffer"

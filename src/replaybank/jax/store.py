@@ -60,9 +60,12 @@ def write(state: OpenState, arrays: list[Array], stream: Stream) -> OpenState:
     flags = terminated * jnp.int32(TERMINATED) + truncated * jnp.int32(TRUNCATED)
     old, after_end = state, _after_end(state, stream, flags)
     frames, written = framing.write(state, arrays, stream)
+    noticed = stream.mask & ~after_end & ~written.follows
+    cuts = frames.cuts + jnp.minimum(noticed.sum(axis=0, dtype=jnp.int32), INDEX_LIMIT - frames.cuts)
+    frames = replace(frames, cuts=cuts)
     state, since = _count_episodes(state, stream, flags, after_end | ~written.follows)
     state = _append(replace(state, frames=frames), [flags, since, *written.pointers, *payload], stream)
-    state = _mark_cuts(state, stream.age + 1, stream.mask & ~after_end & ~written.follows)
+    state = _mark_cuts(state, stream.age + 1, noticed)
     return state if format.always_fits else drop_lapped(state, old, stream, written)
 
 
