@@ -30,6 +30,10 @@ SUBSET = [
     "tests/integrations/test_sb3.py",
     "tests/integrations/test_torch.py",
     "tests/onpolicy/test_advantages.py",
+    "tests/released/test_released_interface.py",
+    "tests/released/test_released_pickles.py",
+    "tests/released/test_released_sb3.py",
+    "tests/test_folders.py",
 ]
 
 

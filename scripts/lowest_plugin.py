@@ -1,5 +1,7 @@
 """A pytest plugin for `check_lowest.py`: what the tests use, but not the package, and old versions lack."""
 
+import pickle
+
 import jax
 import jax.experimental
 import numpy as np
@@ -14,7 +16,15 @@ def assert_allclose(actual, desired, *args, strict=False, **options):
     _assert_allclose(actual, desired, *args, **options)
 
 
+class Unpickler(pickle.Unpickler):
+    """Reads the kept pickles, which were written under NumPy 2. That renamed the modules that rebuild an array."""
+
+    def find_class(self, module, name):
+        return super().find_class(module.replace("numpy._core", "numpy.core"), name)
+
+
 if np.lib.NumpyVersion(np.__version__) < "2.0.0":
     np.testing.assert_allclose = assert_allclose
+    pickle.load = lambda file, **options: Unpickler(file, **options).load()
 if not hasattr(jax, "enable_x64"):
     jax.enable_x64 = jax.experimental.enable_x64

@@ -11,7 +11,8 @@ MORE = "..T.-..."
 
 
 def unpickle(name):
-    return pickle.loads((KEPT / f"pickles/{name}.pkl").read_bytes())
+    with open(KEPT / f"pickles/{name}.pkl", "rb") as file:
+        return pickle.load(file)
 
 
 def saved_ids(runtime, name):
@@ -27,8 +28,14 @@ def drop_evicted(model, ids):
         del rows[: len(rows) - len(kept)]
 
 
-def check_whole(buffer, recipe, ids=None, evicts=False):
-    """Assert that `buffer` is what `recipe` made, and that it goes on as the model does."""
+def check_whole(buffer, recipe, ids=None, *, evicts=False, views=True):
+    """Assert that `buffer` is what `recipe` made, and that it goes on as the model does.
+
+    Args:
+        ids: Those that the release gave out.
+        evicts: The buffer may hold fewer steps than its capacity allows, as on JAX.
+        views: Also read windows and draw batches, each of which costs a compilation on JAX.
+    """
     model, source = recipe.model()
     assert (buffer.capacity, buffer.num_envs) == (recipe.capacity, source.num_envs)
     assert (buffer.min_size, buffer.sampler) == (model.min_size, model.sampler or type(buffer.sampler)())
@@ -39,7 +46,7 @@ def check_whole(buffer, recipe, ids=None, evicts=False):
     if len(model):
         assert ids is None or buffer.ids().tolist() == ids
         pair.learn_ids()
-        check_reads(pair, recipe.kind)
+        check_reads(pair, recipe.kind, views)
     else:
         assert len(buffer) == 0 and not buffer.can_sample()
 
@@ -53,11 +60,13 @@ def check_whole(buffer, recipe, ids=None, evicts=False):
             drop_evicted(model, buffer.ids())
         pair.learn_ids()
         if time in (0, model.slots + 1):
-            check_reads(pair, recipe.kind)
+            check_reads(pair, recipe.kind, views)
 
 
-def check_reads(pair, kind):
+def check_reads(pair, kind, views):
     pair.check_contents()
+    if not views:
+        return
     if kind != "ItemBuffer":
         pair.check_get(Window(3, "pad"))
     view = {"ItemBuffer": Item(), "SequenceBuffer": Window(2), "ReplayBuffer": NStep(3)}[kind]

@@ -27,9 +27,10 @@ def test_a_released_checkpoint_opens_whole_and_goes_on(runtime, writer, name):
     # On JAX, a host's checkpoint gets only as much room for first observations as its data needs.
     evicts = recipe.kind == "ReplayBuffer" and recipe.text != ""
     evicts &= runtime.is_jax if writer == "host" else recipe.episode_length is None
+    views = not runtime.is_jax or name == "steps-stacks-prioritized"
     if writer == "host":
         assert len(buffer) == len(recipe.model()[0])
-    check_whole(buffer, recipe, saved_ids(writer, name), evicts)
+    check_whole(buffer, recipe, saved_ids(writer, name), evicts=evicts, views=views)
 
 
 def test_a_released_checkpoint_opens_without_an_example():
@@ -63,7 +64,7 @@ def check_on_two_devices():
     buffer, state = sharding.load(KEPT / "sharded", jax.sharding.Mesh(jax.devices(), ("device",)))
     for number, recipe in enumerate(SHARDS):
         shard = jax.tree.map(lambda leaf, number=number: jax.numpy.array(jax.device_get(leaf)[number]), state)
-        check_whole(OnJax(buffer, shard), recipe)
+        check_whole(OnJax(buffer, shard), recipe, views=False)
 
 
 def test_a_released_sharded_save_opens_on_two_jax_devices():

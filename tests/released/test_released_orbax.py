@@ -39,7 +39,7 @@ def test_a_released_training_state_opens_with_its_mixture_and_its_vmapped_buffer
 
     assert state["weights"].tolist() == [0, 1, 2]
     for name, member in zip(MIXTURE, state["mixture"], strict=True):
-        check_whole(OnJax(buffer_of(RECIPES[name]), member), RECIPES[name])
+        check_whole(OnJax(buffer_of(RECIPES[name]), member), RECIPES[name], views=False)
     for number, recipe in enumerate(SHARDS):
         seed = jax.tree.map(lambda leaf, number=number: leaf[number], state["seeds"])
-        check_whole(OnJax(buffer, seed), recipe)
+        check_whole(OnJax(buffer, seed), recipe, views=False)

@@ -2,7 +2,7 @@
 
 From the repository's root, with the release's source in RELEASE:
 
-    PYTHONPATH=RELEASE/src:tests python -m released.write host jax sb3
+    PYTHONPATH=RELEASE/src:tests python -m released.write host jax sb3 interface
     PYTHONPATH=RELEASE/src:tests scripts/loopback-only python -m released.write service
 """
 
@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 from released import recipes
@@ -158,8 +159,18 @@ def service():
         cluster.shutdown()
 
 
+def interface():
+    from released import surface
+
+    new("signatures.txt").write_text("".join(f"{line}\n" for line in surface.public_lines()))
+    flags = {command: surface.flags(*command.split()) for command in ["", *surface.COMMANDS]}
+    with tempfile.TemporaryDirectory() as folder:
+        document = {"flags": flags, "calls": surface.answers(Path(folder))}
+    new("command.json").write_text(json.dumps(document, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     if rb.__version__ != KEPT.name:
         sys.exit(f"Expected replaybank {KEPT.name}, got {rb.__version__}.")
     for part in sys.argv[1:]:
-        {"host": host, "jax": jax, "sb3": sb3, "service": service}[part]()
+        {"host": host, "jax": jax, "sb3": sb3, "service": service, "interface": interface}[part]()

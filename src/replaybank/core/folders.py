@@ -122,7 +122,7 @@ class FolderLock:
         try:
             if self._descriptor is not None:
                 # Closing alone would leave the lock with a process that native code has forked meanwhile.
-                with suppress(self._library.LockException):
+                with suppress(OSError, self._library.LockException):
                     self._library.unlock(self._descriptor)
         finally:
             self._close()
