@@ -1,9 +1,9 @@
 import pytest
 
-from replaybank.datasets import columns
+from replaybank.datasets.files import arrays
 
 
-@pytest.fixture(params=[100, columns.CHUNK_BYTES], ids=["tiny chunks", "one chunk"])
+@pytest.fixture(params=[100, arrays.CHUNK_BYTES], ids=["tiny chunks", "one chunk"])
 def chunking(request, monkeypatch):
     """Run once with chunks of two or three steps, whose edges fall everywhere in the episodes."""
-    monkeypatch.setattr(columns, "CHUNK_BYTES", request.param)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", request.param)

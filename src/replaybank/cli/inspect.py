@@ -13,7 +13,7 @@ from replaybank.cli.records import Episodes
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset
-from replaybank.datasets.columns import Field, flatten
+from replaybank.datasets.trees import ArraySpec, flatten
 
 _STATISTICS: dict[str, Any] = {
     "mean": np.mean,
@@ -38,7 +38,7 @@ def describe(path: str, options: dict[str, Any]) -> tuple[dict[str, Any], Episod
     return {"path": path, **facts, **_episodes(episodes)}, episodes
 
 
-def _field(path: str, field: Field, steps: int) -> dict[str, Any]:
+def _field(path: str, field: ArraySpec, steps: int) -> dict[str, Any]:
     return {
         "path": path,
         "dtype": field.dtype.name,
@@ -62,7 +62,7 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
     summary = checkpoint.summary(folder)
     steps, layout = summary.pop("size"), manifest.read(folder).buffer.layout
     del summary["fields"]
-    by_path = {field.path: Field(field.shape, field.dtype) for field in layout.fields} if layout else {}
+    by_path = {field.path: ArraySpec(field.shape, field.dtype) for field in layout.fields} if layout else {}
     if isinstance(layout, StepLayout):
         # Named as in a dataset, which is how --omit takes them.
         by_path = flatten(layout.join(by_path.values())._replace(next_obs=None))

@@ -10,13 +10,15 @@ import numpy as np
 
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.catalog import Catalog
-from replaybank.datasets.columns import Field, flatten
-from replaybank.datasets.findings import Finding, findings
-from replaybank.datasets.plan import Plan
-from replaybank.datasets.stream import chunk_rows, owned, pieces, regrouped, step_bytes
-from replaybank.datasets.survey import Survey, moments, survey
-from replaybank.datasets.table import UnreadableDataset
+from replaybank.datasets.audit.moments import moments
+from replaybank.datasets.audit.report import findings
+from replaybank.datasets.audit.scan import Scan, scan
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.episodes.stream import chunk_rows, owned, pieces, regrouped, step_bytes
+from replaybank.datasets.errors import UnreadableDataset
+from replaybank.datasets.findings import Finding
+from replaybank.datasets.trees import ArraySpec, flatten
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -44,17 +46,17 @@ class Dataset:
     def __init__(self, source: Any, catalog: Catalog, progress: Progress | None = None) -> None:
         self._source, self._catalog = source, catalog
         self.name: str = catalog.name
-        self.format: str = catalog.reader.format
-        self.metadata: dict[str, Any] = catalog.reader.metadata
-        self._plan = plan = _planned(catalog, progress)
-        self._survey: Survey | None = None
-        self.lengths: np.ndarray = plan.lengths.copy()
-        self.terminated: np.ndarray = plan.terminated[plan.last_rows]
-        self.num_steps: int = int(plan.lengths.sum())
-        self.num_episodes: int = len(plan.lengths)
-        self.dropped: int = sum(map(len, plan.dropped.values()))
-        stored = catalog.like._replace(next_obs=None)
-        self.fields: dict[str, Field] = flatten(stored)
+        self.format: str = catalog.table_set.format
+        self.metadata: dict[str, Any] = catalog.table_set.metadata
+        self._index = index = _indexed(catalog, progress)
+        self._scan: Scan | None = None
+        self.lengths: np.ndarray = index.lengths.copy()
+        self.terminated: np.ndarray = index.terminated[index.last_rows]
+        self.num_steps: int = int(index.lengths.sum())
+        self.num_episodes: int = len(index.lengths)
+        self.dropped: int = sum(map(len, index.dropped.values()))
+        stored = catalog.spec._replace(next_obs=None)
+        self.fields: dict[str, ArraySpec] = flatten(stored)
         self.nbytes: int = self.num_steps * step_bytes(stored)
 
     def __repr__(self) -> str:
@@ -65,27 +67,27 @@ class Dataset:
         return self.num_episodes
 
     def __iter__(self) -> Iterator[Step]:
-        return map(owned, regrouped(self._pieces(), self._plan.lengths))
+        return map(owned, regrouped(self._pieces(), self._index.lengths))
 
     def __getitem__(self, index: int) -> Step:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"episode {index} is out of range: {self.name} has {len(self)} episodes.")
-        stop, length = int(self._plan.last_rows[index]) + 1, int(self._plan.lengths[index])
-        (episode,) = regrouped(pieces(self._catalog, self._plan, stop - length, stop), [length])
+        stop, length = int(self._index.last_rows[index]) + 1, int(self._index.lengths[index])
+        (episode,) = regrouped(pieces(self._catalog, self._index, stop - length, stop), [length])
         return owned(episode)
 
     def chunks(self, size: int | None = None) -> Iterator[Step]:
         """Yield all steps in order, `size` at a time (default: a few MB), across the ends of episodes."""
-        size = chunk_rows(self._catalog.like) if size is None else whole_number("size", size)
+        size = chunk_rows(self._catalog.spec) if size is None else whole_number("size", size)
         return map(owned, regrouped(self._pieces(), repeat(size)))
 
     @cached_property
     def returns(self) -> np.ndarray:
         """`float64[episodes]`: undiscounted sums of rewards, with one more axis for vector rewards."""
-        like = self._catalog.like._replace(obs=None, action=None, next_obs=None, extras=None)
-        sums = np.zeros((len(self), *like.reward.shape))
+        spec = self._catalog.spec._replace(obs=None, action=None, next_obs=None, extras=None)
+        sums = np.zeros((len(self), *spec.reward.shape))
         episode = 0
-        for piece in pieces(self._catalog, self._plan, like=like):
+        for piece in pieces(self._catalog, self._index, spec=spec):
             done = piece.terminated | piece.truncated
             starts = np.append(0, np.flatnonzero(done[:-1]) + 1)
             with np.errstate(all="ignore"):
@@ -111,43 +113,43 @@ class Dataset:
                 False, only what the flags and headers show is reported, and nothing is read.
             progress: Called as `progress(done, total)`.
         """
-        if deep and self._survey is None:
-            self._survey = survey(self._catalog, self._plan, progress)
-        return findings(self._catalog, self._plan, self._survey if deep else None)
+        if deep and self._scan is None:
+            self._scan = scan(self._catalog, self._index, progress)
+        return findings(self._catalog, self._index, self._scan if deep else None)
 
     @cached_property
     def _moments(self) -> tuple[Tree, Tree]:
-        return moments(self._catalog, self._plan)
+        return moments(self._catalog, self._index)
 
-    def _pieces(self, progress: Progress | None = None, like: Step | None = None) -> Iterator[Step]:
-        """All steps, in arrays that must not be changed. Fields that are None in `like` are not read."""
+    def _pieces(self, progress: Progress | None = None, spec: Step | None = None) -> Iterator[Step]:
+        """All steps, in arrays that must not be changed. Fields that are None in `spec` are not read."""
         done = 0
-        for piece in pieces(self._catalog, self._plan, like=like):
+        for piece in pieces(self._catalog, self._index, spec=spec):
             yield piece
             done += len(piece.reward)
             if progress:
                 progress(done, self.num_steps)
 
 
-def _planned(catalog: Catalog, progress: Progress | None) -> Plan:
+def _indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
     """The plan under the catalog's options, after any pass over the data that they need."""
     options, resets = catalog.options, _NO_ROWS
 
-    def plan_without(unwanted: np.ndarray) -> Plan:
-        plan = Plan(catalog.flags, options, resets, unwanted)
-        if not len(plan.lengths):
-            dropped = sum(map(len, plan.dropped.values()))
+    def index_without(unwanted: np.ndarray) -> StepIndex:
+        index = StepIndex(catalog.flags, options, resets, unwanted)
+        if not len(index.lengths):
+            dropped = sum(map(len, index.dropped.values()))
             why = "are not finite or have" if len(unwanted) else "have"
             raise UnreadableDataset(
                 f"{catalog.name}: holds no steps: its {dropped} rows {why} no next observation."
             )
-        return plan
+        return index
 
-    plan = plan_without(_NO_ROWS)
+    index = index_without(_NO_ROWS)
     if options.resets == "truncate":
-        found = survey(catalog, plan, progress)
+        found = scan(catalog, index, progress)
         resets = np.union1d(found.breaks, found.jumps)
-        plan = plan_without(_NO_ROWS)
+        index = index_without(_NO_ROWS)
     if options.nonfinite == "drop":
-        plan = plan_without(survey(catalog, plan, progress, jumps=False).nonfinite_rows)
-    return plan
+        index = index_without(scan(catalog, index, progress, jumps=False).nonfinite_rows)
+    return index

@@ -11,10 +11,10 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import conform
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
-from replaybank.datasets.columns import flatten, tree_map
+from replaybank.datasets.episodes.stream import chunk_rows, gathered, owned, regrouped, spans, taken
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
-from replaybank.datasets.stream import chunk_rows, gathered, owned, regrouped, spans, taken
+from replaybank.datasets.trees import flatten, tree_map
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
@@ -66,10 +66,10 @@ class Feed:
             and dataset.format != "buffer"
             and getattr(example, "extras", None) is None
         )
-        self._like = dataset._catalog.like
+        self._spec = dataset._catalog.spec
         if transform is None:
-            self._like = self._like._replace(extras=None) if self._drops_extras else self._like
-            self.example: Step = tree_map(lambda like: np.zeros(like.shape, like.dtype), self._like)
+            self._spec = self._spec._replace(extras=None) if self._drops_extras else self._spec
+            self.example: Step = tree_map(lambda spec: np.zeros(spec.shape, spec.dtype), self._spec)
         else:
             changed = self._transformed(dataset[0])
             self._layout = StepLayout.of(changed, axes=1, hint=_HINT)
@@ -88,7 +88,7 @@ class Feed:
         size = chunk_rows(self.example)
         if self._num_envs is not None:
             yield from self._dealt(self._num_envs, rows, size)
-        elif rows is None and self._transform is None and len(self.dataset._catalog.reader.parts) == 1:
+        elif rows is None and self._transform is None and len(self.dataset._catalog.table_set.parts) == 1:
             yield from self._masked()
         elif rows is None:
             yield from ((steps, None) for steps in gathered(self._steps(), max(size // 2, 1)))
@@ -100,19 +100,19 @@ class Feed:
     def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
         """A flat source as it lies. The buffer skips dropped rows faster than they can be copied out."""
         done = 0
-        for steps, keep in spans(self.dataset._catalog, self.dataset._plan, like=self._like):
+        for steps, keep in spans(self.dataset._catalog, self.dataset._index, spec=self._spec):
             yield steps, keep
             done += int(np.count_nonzero(keep))
             if self._progress:
                 self._progress(done, self.steps)
 
     def _steps(self) -> Iterator[Step]:
-        pieces = self.dataset._pieces(self._progress, self._like)
+        pieces = self.dataset._pieces(self._progress, self._spec)
         if self._transform is None:
             yield from pieces
             return
         # The first episode has been transformed already, and a transform may count or draw.
-        episodes = regrouped(pieces, self.dataset._plan.lengths)
+        episodes = regrouped(pieces, self.dataset._index.lengths)
         next(episodes)
         yield self._first
         for episode in episodes:
@@ -134,7 +134,7 @@ class Feed:
         return self._layout.join([np.array(conform(field, leaf, (length,), _HINT)) for field, leaf in pairs])
 
     def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:
-        owners, stops = _deal(self.dataset._plan.lengths, envs, -(-self.capacity // envs))
+        owners, stops = _deal(self.dataset._index.lengths, envs, -(-self.capacity // envs))
         at = 0
         for pool in gathered(self._steps(), max(size * _POOL_CHUNKS, envs * (rows or 1))):
             count = len(pool.reward)

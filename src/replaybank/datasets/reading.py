@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from replaybank.core.arguments import Progress, check_progress
-from replaybank.datasets.catalog import Catalog
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.detect import recognise
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.formats.detect import recognise
 from replaybank.datasets.options import OPTION_NAMES, Options
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step
-from replaybank.datasets import hdf5
-from replaybank.datasets.columns import flatten
+from replaybank.datasets.episodes.stream import chunk_rows, gathered
 from replaybank.datasets.export.output import (
     as_infos,
     check_keys,
@@ -16,8 +15,9 @@ from replaybank.datasets.export.output import (
     staged,
     storable,
 )
+from replaybank.datasets.files import hdf5
 from replaybank.datasets.reading import read
-from replaybank.datasets.stream import chunk_rows, gathered
+from replaybank.datasets.trees import flatten
 
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
@@ -49,16 +49,16 @@ def write_d4rl(
         raise ValueError(f"{target}: expected the path of a file to write, got a folder or a device.")
     refuse_existing(target, overwrite)
     dataset = read(source, **options)
-    like = dataset._catalog.like
-    check_keys(like.obs, "obs")
-    check_keys(like.action, "action")
+    spec = dataset._catalog.spec
+    check_keys(spec.obs, "obs")
+    check_keys(spec.action, "action")
     with staged(target, overwrite) as stage, h5py.File(stage, "w") as file:
         arrays = {
             name: file.create_dataset(name, (dataset.num_steps, *field.shape), storable(field.dtype))
-            for name, field in _members(like).items()
+            for name, field in _members(spec).items()
         }
         at = 0
-        for steps in gathered(dataset._pieces(progress), chunk_rows(like)):
+        for steps in gathered(dataset._pieces(progress), chunk_rows(spec)):
             for name, values in _members(steps).items():
                 arrays[name][at : at + len(values)] = values.astype(arrays[name].dtype, copy=False)
             at += len(steps.reward)

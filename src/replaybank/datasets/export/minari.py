@@ -13,9 +13,8 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
-from replaybank.datasets import hdf5
-from replaybank.datasets.columns import Field, rows_of
 from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.episodes.stream import pieces
 from replaybank.datasets.export import spaces
 from replaybank.datasets.export.output import (
     as_infos,
@@ -25,6 +24,7 @@ from replaybank.datasets.export.output import (
     staged,
     storable,
 )
+from replaybank.datasets.files import hdf5
 from replaybank.datasets.formats.minari import (
     MAIN_FILE,
     METADATA_FILE,
@@ -33,8 +33,7 @@ from replaybank.datasets.formats.minari import (
     describes_dataset,
 )
 from replaybank.datasets.reading import read
-from replaybank.datasets.stream import pieces
-from replaybank.datasets.survey import differs
+from replaybank.datasets.trees import ArraySpec, differs, rows_of
 
 _VERSION = "0.5.0"
 """The oldest release with this layout. Minari refuses a dataset that is marked newer than itself."""
@@ -120,9 +119,9 @@ def _identifier(dataset_id: str | None, folder: Path) -> str:
 
 def _described(dataset: Dataset, env: Any) -> dict[str, Any]:
     """The spaces, the env's spec, and what a Minari source says about itself."""
-    like = dataset._catalog.like
-    check_keys(like.obs, "obs")
-    check_keys(like.action, "action")
+    spec = dataset._catalog.spec
+    check_keys(spec.obs, "obs")
+    check_keys(spec.action, "action")
     entries: dict[str, Any] = {}
     declared: tuple[Space, Space] = ({}, {})
     if dataset.format == "minari":
@@ -137,10 +136,10 @@ def _described(dataset: Dataset, env: Any) -> dict[str, Any]:
         # As in Minari, an env whose spec holds a function is described by its spaces alone.
         with contextlib.suppress(AttributeError, TypeError, ValueError):
             entries["env_spec"] = env.spec.to_json()
-    entries["observation_space"] = spaces.fitted(like.obs, declared[0], "obs", env is not None)
-    entries["action_space"] = spaces.fitted(like.action, declared[1], "action", env is not None)
-    is_scalar = isinstance(like.action, Field) and not like.action.shape
-    if not declared[1] and is_scalar and like.action.dtype.kind in "iu":
+    entries["observation_space"] = spaces.fitted(spec.obs, declared[0], "obs", env is not None)
+    entries["action_space"] = spaces.fitted(spec.action, declared[1], "action", env is not None)
+    is_scalar = isinstance(spec.action, ArraySpec) and not spec.action.shape
+    if not declared[1] and is_scalar and spec.action.dtype.kind in "iu":
         entries["action_space"] = _discrete(dataset)
     return entries
 
@@ -148,7 +147,7 @@ def _described(dataset: Dataset, env: Any) -> dict[str, Any]:
 def _discrete(dataset: Dataset) -> Space:
     """The smallest Discrete space that holds 0 and every action."""
     catalog, low, high = dataset._catalog, 0, 0
-    for piece in pieces(catalog, dataset._plan, like=catalog.like._replace(obs=None, extras=None)):
+    for piece in pieces(catalog, dataset._index, spec=catalog.spec._replace(obs=None, extras=None)):
         low, high = min(low, int(piece.action.min())), max(high, int(piece.action.max()))
     return {"type": "Discrete", "dtype": "int64", "start": low, "n": high + 1 - low}
 

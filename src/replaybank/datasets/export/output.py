@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.columns import flatten
+from replaybank.datasets.trees import flatten
 
 
 class OutputExists(FileExistsError, ValueError):

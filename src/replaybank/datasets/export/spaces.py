@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.columns import Field
 from replaybank.datasets.export.output import storable
 from replaybank.datasets.formats.minari import Space, space_shape
+from replaybank.datasets.trees import ArraySpec
 
 
 def children(tree: Tree) -> dict[str, Tree] | list[Tree] | None:
     """One level of a tree as a Dict or a Tuple space would have it, or None for a leaf."""
-    if isinstance(tree, Field | np.ndarray):
+    if isinstance(tree, ArraySpec | np.ndarray):
         return None
     if isinstance(tree, Mapping):
         return {str(key): child for key, child in tree.items() if child is not None}
@@ -43,12 +43,12 @@ def serialised(space: Any) -> Space:
     raise TypeError(f"env: expected spaces of arrays, or Dicts and Tuples of them, got {space!r}.")
 
 
-def fitted(like: Tree, declared: Space, path: str, strict: bool) -> Space:
-    """The space of the fields `like`: `declared` where that fits, else a Box of all the dtype's values.
+def fitted(spec: Tree, declared: Space, path: str, strict: bool) -> Space:
+    """The space of the fields `spec`: `declared` where that fits, else a Box of all the dtype's values.
 
     With `strict`, a declared space that does not fit is refused.
     """
-    level = children(like)
+    level = children(spec)
     parts = declared.get("subspaces")
     if isinstance(level, dict):
         if strict and (not isinstance(parts, dict) or set(parts) != set(level)):
@@ -63,16 +63,16 @@ def fitted(like: Tree, declared: Space, path: str, strict: bool) -> Space:
             parts = [{}] * len(level)
         listed = [fitted(child, parts[i], f"{path}/{i}", strict) for i, child in enumerate(level)]
         return {"type": "Tuple", "subspaces": listed}
-    if space_shape(declared) == like.shape:
+    if space_shape(declared) == spec.shape:
         return declared
     if strict:
         came = f"a {declared['type']} of shape {space_shape(declared)}"
-        raise ValueError(f"env: expected a space of shape {like.shape} for {path}, got {came}.")
-    dtype = storable(like.dtype)
+        raise ValueError(f"env: expected a space of shape {spec.shape} for {path}, got {came}.")
+    dtype = storable(spec.dtype)
     if dtype.kind == "c":
         raise ValueError(f"{path}: expected real numbers, as no space holds others, got {dtype}.")
     bounds: tuple[Any, Any] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
     if dtype.kind in "iu":
         bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    low, high = (np.full(like.shape, bound, dtype).tolist() for bound in bounds)
-    return {"type": "Box", "dtype": str(dtype), "shape": list(like.shape), "low": low, "high": high}
+    low, high = (np.full(spec.shape, bound, dtype).tolist() for bound in bounds)
+    return {"type": "Box", "dtype": str(dtype), "shape": list(spec.shape), "low": low, "high": high}

@@ -1,1 +1,1 @@
-"""One module for each family of datasets."""
+"""What the arrays of each dataset format mean. A format's module turns them into `Table`s."""

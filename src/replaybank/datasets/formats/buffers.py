@@ -9,9 +9,10 @@ import numpy as np
 
 from replaybank.core.ids import from_words
 from replaybank.core.records import Step
-from replaybank.datasets.columns import Column, leaves_of, tree_map
-from replaybank.datasets.stream import chunk_rows
-from replaybank.datasets.table import Marks, Reader, Table
+from replaybank.datasets.episodes.stream import chunk_rows
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet
+from replaybank.datasets.trees import leaves_of, tree_map
 
 
 def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
@@ -29,7 +30,7 @@ def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return buffer, state
 
 
-def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
+def table_set(buffer: Any, state: tuple[Any, ...]) -> TableSet:
     """The reader of the steps that the buffer holds now."""
     if not (buffer.size(*state) if state else len(buffer)):
         raise ValueError("holds no steps.")
@@ -60,22 +61,24 @@ def reader(buffer: Any, state: tuple[Any, ...]) -> Reader:
 
         numbers = iter(range(len(leaves_of(first))))
 
-        def column(leaf: np.ndarray) -> Column:
-            return Column(
+        def array(leaf: np.ndarray) -> LazyArray:
+            return LazyArray(
                 "step", (total, *leaf.shape[1:]), leaf.dtype, functools.partial(read, next(numbers))
             )
 
-        steps = tree_map(column, first)
+        steps = tree_map(array, first)
 
-        def marks(rows: int) -> Marks:
+        def read_stored_flags(rows: int) -> StoredFlags:
             terminated, truncated = np.zeros((2, rows), bool)
             for start in range(0, rows, size):
                 stop = min(start + size, rows)
                 terminated[start:stop] = steps.terminated.read(start, stop)
                 truncated[start:stop] = steps.truncated.read(start, stop)
             truncated |= np.isin(from_words(ids), from_words(newest)) & ~terminated
-            return Marks(terminated, truncated)
+            return StoredFlags(terminated, truncated)
 
-        yield lambda _: Table(steps.obs, steps.action, steps.reward, marks, steps.next_obs, steps.extras)
+        yield lambda _: Table(
+            steps.obs, steps.action, steps.reward, read_stored_flags, steps.next_obs, steps.extras
+        )
 
-    return Reader("buffer", [""], opened)
+    return TableSet("buffer", [""], opened)

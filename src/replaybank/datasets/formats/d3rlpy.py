@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.columns import Column, listing, read_flags, tree_map
-from replaybank.datasets.table import Marks, Table, count_rows, others, require, unequal
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import LazyArray, read_flags
+from replaybank.datasets.formats.table import StoredFlags, Table, count_rows, other_arrays, require, unequal
+from replaybank.datasets.trees import tree_map
 
 _FLAT = ("observations", "actions", "rewards", "terminals")
 _SETTINGS = ("episode_terminals", "discrete_action", "version", "create_mask", "mask_size")
@@ -25,10 +27,10 @@ def version(members: Mapping[str, Any]) -> str | None:
 
 def _scalar(members: Mapping[str, Any], key: str) -> Any:
     require(members, "d3rlpy", key)
-    column = members[key]
-    if not isinstance(column, Column) or column.shape not in ((), (1,)):
+    array = members[key]
+    if not isinstance(array, LazyArray) or array.shape not in ((), (1,)):
         raise ValueError(f"expected a single value in {key!r}.")
-    return np.asarray(column.read(0, 1)).item()
+    return np.asarray(array.read(0, 1)).item()
 
 
 def flat_table(members: Mapping[str, Any]) -> Table:
@@ -36,14 +38,14 @@ def flat_table(members: Mapping[str, Any]) -> Table:
     require(members, "d3rlpy", *_FLAT)
     obs, action, reward, terminals = (members[key] for key in _FLAT)
     ends = members.get("episode_terminals", terminals)
-    extras = others(members, *_FLAT, *_SETTINGS)
+    extras = other_arrays(members, *_FLAT, *_SETTINGS)
     if version(members) is not None:
 
-        def marks(rows: int) -> Marks:
+        def read_stored_flags(rows: int) -> StoredFlags:
             terminated, end = read_flags(terminals, rows), read_flags(ends, rows)
-            return Marks(terminated, end & ~terminated, end)
+            return StoredFlags(terminated, end & ~terminated, end)
 
-        return Table(obs, action, reward, marks, extras=extras)
+        return Table(obs, action, reward, read_stored_flags, extras=extras)
 
     # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
     total = count_rows(obs, "observations")
@@ -51,13 +53,13 @@ def flat_table(members: Mapping[str, Any]) -> Table:
         if count_rows(tree, what) != total:
             raise unequal(obs, tree)
 
-    def shifted_marks(rows: int) -> Marks:
+    def read_shifted_flags(rows: int) -> StoredFlags:
         terminated, end = read_flags(terminals, total), read_flags(ends, total)
-        return Marks(terminated[1:], (end & ~terminated)[1:], end[1:], spacer=end[:-1])
+        return StoredFlags(terminated[1:], (end & ~terminated)[1:], end[1:], final_only=end[:-1])
 
     action, extras = tree_map(lambda c: c.part(0, total - 1) if c.rows == total else c, (action, extras))
-    reward = tree_map(lambda column: column.part(1, total), reward)
-    return Table(obs, action, reward, shifted_marks, extras=extras, may_hold_final=True)
+    reward = tree_map(lambda array: array.part(1, total), reward)
+    return Table(obs, action, reward, read_shifted_flags, extras=extras, may_hold_final=True)
 
 
 def count_episodes(members: Mapping[str, Any]) -> int:
@@ -81,9 +83,9 @@ def episode_table(members: Mapping[str, Any], episode: int) -> Table:
             parts.append(members[part])
         return tuple(parts)
 
-    def marks(rows: int) -> Marks:
+    def read_stored_flags(rows: int) -> StoredFlags:
         end = np.arange(rows) == rows - 1
         terminated = end & bool(_scalar(members, f"terminated_{episode}"))
-        return Marks(terminated, end & ~terminated, end)
+        return StoredFlags(terminated, end & ~terminated, end)
 
-    return Table(member("observations"), member("actions"), member("rewards"), marks)
+    return Table(member("observations"), member("actions"), member("rewards"), read_stored_flags)

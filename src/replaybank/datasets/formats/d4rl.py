@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from replaybank.datasets.columns import read_flags
-from replaybank.datasets.table import Marks, Table, others, require
+from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.formats.table import StoredFlags, Table, other_arrays, require
 
 KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations", "metadata")
 
@@ -13,15 +13,15 @@ def table(members: Mapping[str, Any]) -> Table:
     """The table of a D4RL file or mapping."""
     require(members, "d4rl", "observations", "actions", "terminals")
 
-    def marks(rows: int) -> Marks:
+    def read_stored_flags(rows: int) -> StoredFlags:
         timeouts = read_flags(members["timeouts"], rows) if "timeouts" in members else None
-        return Marks(read_flags(members["terminals"], rows), timeouts)
+        return StoredFlags(read_flags(members["terminals"], rows), timeouts)
 
     return Table(
         members["observations"],
         members["actions"],
         members.get("rewards"),
-        marks,
+        read_stored_flags,
         members.get("next_observations"),
-        others(members, *KEYS),
+        other_arrays(members, *KEYS),
     )

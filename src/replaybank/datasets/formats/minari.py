@@ -12,9 +12,11 @@ import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.core.records import Tree
-from replaybank.datasets import arrow, hdf5
-from replaybank.datasets.columns import Column, listing, read_ahead, read_flags, text_column, tree_map
-from replaybank.datasets.table import Marks, Reader, Table, count_rows, others, require
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files import arrow, hdf5
+from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
+from replaybank.datasets.trees import tree_map
 
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
@@ -52,7 +54,7 @@ def describes_dataset(folder: Path) -> bool:
     return has_parts or (b'"data_format"' in text and b'"total_episodes"' in text)
 
 
-def hdf5_reader(path: Path) -> Reader:
+def hdf5_tables(path: Path) -> TableSet:
     """The reader of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
     with hdf5.opened(path) as root:
         names = episode_names(root)
@@ -66,10 +68,10 @@ def hdf5_reader(path: Path) -> Reader:
         with hdf5.opened(path) as root:
             yield lambda part: _table(root.group(names[part]), *spaces)
 
-    return Reader("minari", names, opened, metadata)
+    return TableSet("minari", names, opened, metadata)
 
 
-def arrow_reader(folder: Path) -> Reader:
+def arrow_tables(folder: Path) -> TableSet:
     """The reader of a `data` folder in the arrow or parquet layout."""
     metadata = _load_json(folder / METADATA_FILE)
     names = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
@@ -89,14 +91,14 @@ def arrow_reader(folder: Path) -> Reader:
         if steps not in (rows - 1, rows):
             raise ValueError(f"declares {steps!r} steps, but holds {rows} rows.")
         for key in _KEYS[1:]:
-            members[key] = tree_map(lambda column: column.part(0, int(steps)), members.get(key))
+            members[key] = tree_map(lambda array: array.part(0, int(steps)), members.get(key))
         return _table(members, *spaces)
 
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:
         yield table_of
 
-    return Reader("minari", names, opened, metadata)
+    return TableSet("minari", names, opened, metadata)
 
 
 def _spaces(metadata: dict[str, Any], episodes: int) -> tuple[Space, Space]:
@@ -124,18 +126,18 @@ def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) ->
     obs, action = _decoded(members["observations"], obs_space), _decoded(members["actions"], action_space)
     steps = count_rows(action, "actions")
 
-    def marks(rows: int) -> Marks:
+    def read_stored_flags(rows: int) -> StoredFlags:
         flags = (read_flags(members[key], rows) for key in _KEYS[3:])
-        return Marks(*flags, end=np.arange(rows) == rows - 1)  # type: ignore[misc]
+        return StoredFlags(*flags, end=np.arange(rows) == rows - 1)  # type: ignore[misc]
 
     # The first of T+1 infos comes from the reset. A step takes the one that it returned.
-    extras = others(members, *_KEYS)
+    extras = other_arrays(members, *_KEYS)
     extras = {key: c.part(1, c.rows) if c.rows == steps + 1 else c for key, c in extras.items()}
-    return Table(obs, action, members.get("rewards"), marks, extras=extras, may_hold_final=True)
+    return Table(obs, action, members.get("rewards"), read_stored_flags, extras=extras, may_hold_final=True)
 
 
 def _decoded(member: Any, space: Space) -> Tree:
-    """Give stored columns the structure and the shapes of their space."""
+    """Give stored arrays the structure and the shapes of their space."""
     kind = space.get("type")
     if isinstance(member, dict):
         subspaces = space.get("subspaces") or {}
@@ -145,27 +147,25 @@ def _decoded(member: Any, space: Space) -> Tree:
                 spaces = subspaces or [{}] * len(names)
                 return tuple(_decoded(member[name], part) for name, part in zip(names, spaces, strict=True))
         return {key: _decoded(child, subspaces.get(key, {})) for key, child in member.items()}
-    column: Column = member
-    if column.rows <= 0:
-        return (
-            column if column.numeric else Column(column.name, column.shape, np.dtype(np.uint8), column.read)
-        )
+    array: LazyArray = member
+    if array.rows <= 0:
+        return array if array.numeric else LazyArray(array.name, array.shape, np.dtype(np.uint8), array.read)
     shape = space_shape(space)
     # `jpeg_encoding` is missing from older data, whose pixels are raw, so the stored form decides.
     maybe_image = shape is None or len(shape) > 1
-    if not column.numeric or (maybe_image and column.dtype == np.uint8 and len(column.shape) == 2):
-        first = column.read(0, 1)[0]
+    if not array.numeric or (maybe_image and array.dtype == np.uint8 and len(array.shape) == 2):
+        first = array.read(0, 1)[0]
         head = first[:3] if isinstance(first, bytes | np.ndarray) else b""
-        if bytes(head) == _JPEG and (shape is None or np.prod(shape) != np.prod(column.shape[1:])):
-            return _frames(column, shape)
+        if bytes(head) == _JPEG and (shape is None or np.prod(shape) != np.prod(array.shape[1:])):
+            return _frames(array, shape)
         if isinstance(first, str | bytes) and kind != "Box":
-            return text_column(column.name, column.read(0, column.rows))
-    return column if shape is None or shape == column.shape[1:] or not column.numeric else _fit(column, shape)
+            return text_array(array.name, array.read(0, array.rows))
+    return array if shape is None or shape == array.shape[1:] or not array.numeric else _fit(array, shape)
 
 
-def _fit(column: Column, shape: tuple[int, ...]) -> Column:
-    """Unflatten a column. Data that its space does not describe is read as it is stored."""
-    return column.reshaped(shape) if np.prod(shape) == np.prod(column.shape[1:]) else column
+def _fit(array: LazyArray, shape: tuple[int, ...]) -> LazyArray:
+    """Unflatten an array. Data that its space does not describe is read as it is stored."""
+    return array.reshaped(shape) if np.prod(shape) == np.prod(array.shape[1:]) else array
 
 
 def space_shape(space: Space) -> tuple[int, ...] | None:
@@ -182,8 +182,8 @@ def space_shape(space: Space) -> tuple[int, ...] | None:
     return None
 
 
-def _frames(column: Column, shape: tuple[int, ...] | None) -> Column:
-    """A column of JPEG images as pixels."""
+def _frames(array: LazyArray, shape: tuple[int, ...] | None) -> LazyArray:
+    """An array of JPEG images as pixels."""
     with needs_extra("datasets", "Reading JPEG frames"):
         from PIL import Image
 
@@ -192,18 +192,18 @@ def _frames(column: Column, shape: tuple[int, ...] | None) -> Column:
         bands = len(found.getbands())
         return found, (found.height, found.width, bands)[: 3 if bands > 1 else 2]
 
-    size = image(column.read(0, 1)[0])[1]
+    size = image(array.read(0, 1)[0])[1]
     if shape is not None and shape not in (size, (*size, 1)):
-        raise ValueError(f"{column.name!r}: expected frames of shape {list(shape)}, got {list(size)}.")
+        raise ValueError(f"{array.name!r}: expected frames of shape {list(shape)}, got {list(size)}.")
 
     def read(start: int, stop: int) -> np.ndarray:
         frames = np.empty((stop - start, *size), np.uint8)
-        for frame, encoded in zip(frames, column.read(start, stop), strict=True):
+        for frame, encoded in zip(frames, array.read(start, stop), strict=True):
             found, came = image(encoded)
             if came != size:
-                raise ValueError(f"{column.name!r}: expected frames of shape {list(size)}, got {list(came)}.")
+                raise ValueError(f"{array.name!r}: expected frames of shape {list(size)}, got {list(came)}.")
             frame[...] = np.asarray(found)
         return frames
 
-    pixels = Column(column.name, (column.rows, *size), np.dtype(np.uint8), read_ahead(read, column.rows, 1))
+    pixels = LazyArray(array.name, (array.rows, *size), np.dtype(np.uint8), read_ahead(read, array.rows, 1))
     return pixels.reshaped(shape or size)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.columns import Column, read_flags, read_scalars, tree_map
-from replaybank.datasets.plan import following
-from replaybank.datasets.table import Marks, Table, count_rows, others, require, unequal
+from replaybank.datasets.episodes.index import following
+from replaybank.datasets.files.arrays import LazyArray, read_flags, read_scalars
+from replaybank.datasets.formats.table import StoredFlags, Table, count_rows, other_arrays, require, unequal
+from replaybank.datasets.trees import tree_map
 
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
@@ -27,9 +28,9 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
         obs = {key: members[key] for key in observed}
 
     def shifted(tree: Any) -> Any:
-        return tree_map(lambda column: column.part(1, total) if column.rows == total else column, tree)
+        return tree_map(lambda array: array.part(1, total) if array.rows == total else array, tree)
 
-    def marks(rows: int) -> Marks:
+    def read_stored_flags(rows: int) -> StoredFlags:
         first, last = np.zeros(total, bool), np.zeros(total, bool)
         if "step_type" in members:
             kinds = read_scalars(members["step_type"], total)
@@ -46,14 +47,14 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
             terminated = read_scalars(members["discount"], total) == 0
         else:
             terminated = np.zeros(total, bool)
-        return Marks(terminated[1:], (end & ~terminated)[1:], end[1:], spacer=end[:-1])
+        return StoredFlags(terminated[1:], (end & ~terminated)[1:], end[1:], final_only=end[:-1])
 
-    extras = shifted(others(members, *_BOOKKEEPING, *observed))
+    extras = shifted(other_arrays(members, *_BOOKKEEPING, *observed))
     action, reward = shifted(members["action"]), shifted(members.get("reward"))
-    return Table(obs, action, reward, marks, extras=extras, may_hold_final=True)
+    return Table(obs, action, reward, read_stored_flags, extras=extras, may_hold_final=True)
 
 
 def _is_observed(key: str, member: Any) -> bool:
     if key in _BOOKKEEPING or key in _NEVER_OBSERVED or key.startswith("log_") or key == "log":
         return False
-    return not isinstance(member, Column) or (member.numeric and member.rows >= 0)
+    return not isinstance(member, LazyArray) or (member.numeric and member.rows >= 0)

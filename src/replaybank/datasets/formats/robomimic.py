@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.columns import Column, listing, read_flags
-from replaybank.datasets.hdf5 import Group
-from replaybank.datasets.table import Marks, Table, others, require
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import LazyArray, read_flags
+from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.formats.table import StoredFlags, Table, other_arrays, require
 
 
 def demos(root: Group, split: str | None) -> list[str]:
@@ -22,9 +23,9 @@ def demos(root: Group, split: str | None) -> list[str]:
     if split is None:
         return _with_steps(data, names)
     masks = root.group("mask") if "mask" in root else {}
-    if split not in masks or not isinstance(column := masks[split], Column) or len(column.shape) != 1:
+    if split not in masks or not isinstance(array := masks[split], LazyArray) or len(array.shape) != 1:
         raise ValueError(f"split: expected one of {listing(masks)}, got {split!r}.")
-    listed = {name.decode() if isinstance(name, bytes) else name for name in column.read(0, column.rows)}
+    listed = {name.decode() if isinstance(name, bytes) else name for name in array.read(0, array.rows)}
     if missing := listed.difference(names):
         raise ValueError(f"split {split!r} lists {listing(missing)}, which the file does not hold.")
     return _with_steps(data, [name for name in names if name in listed])
@@ -61,11 +62,15 @@ def table(demo: Mapping[str, Any], obs_key: str | None) -> Table:
         )
     require(demo, "robomimic", key, "actions")
 
-    def marks(rows: int) -> Marks:
+    def read_stored_flags(rows: int) -> StoredFlags:
         end = np.arange(rows) == rows - 1
         dones = read_flags(demo["dones"], rows) if "dones" in demo else np.zeros(rows, bool)
-        return Marks(dones, end & ~dones, end)
+        return StoredFlags(dones, end & ~dones, end)
 
-    extras = others(demo, key, f"next_{key}", "next_obs", "actions", "rewards", "dones", "initial_state")
+    extras = other_arrays(
+        demo, key, f"next_{key}", "next_obs", "actions", "rewards", "dones", "initial_state"
+    )
     next_obs = demo.get(f"next_{key}") or None
-    return Table(obs, demo["actions"], demo.get("rewards"), marks, next_obs, extras, may_hold_final=True)
+    return Table(
+        obs, demo["actions"], demo.get("rewards"), read_stored_flags, next_obs, extras, may_hold_final=True
+    )

@@ -7,10 +7,10 @@ import numpy as np
 from replaybank.core.arguments import Progress
 from replaybank.core.leaves import kind_of
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.catalog import Catalog
-from replaybank.datasets.columns import flatten, leaves_of, tree_map
-from replaybank.datasets.plan import Plan
-from replaybank.datasets.stream import pieces
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.episodes.stream import pieces
+from replaybank.datasets.trees import as_matrix, differs, flatten, leaves_of, tree_map
 
 # A jump moves the elements of an observation this many times their usual step, on average. Capping each
 # element keeps a collision, which throws a few velocities far, from counting as a reset, which moves most.
@@ -18,7 +18,7 @@ _JUMP, _CAP, _OVER_NEIGHBOURS = 10.0, 25.0, 4.0
 
 
 @dataclass(slots=True, eq=False)
-class Survey:
+class Scan:
     """What a pass over the values found. Arrays hold row numbers unless said.
 
     Attributes:
@@ -38,57 +38,12 @@ class Survey:
     constant: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-def moments(catalog: Catalog, plan: Plan) -> tuple[Tree, Tree]:
-    """The mean and standard deviation of `obs`."""
-    fields = leaves_of(catalog.like.obs)
-    means = [np.zeros(field.shape) for field in fields]
-    squares = [np.zeros(field.shape) for field in fields]
-    count = 0
-    for piece in pieces(catalog, plan, like=catalog.like._replace(action=None, extras=None)):
-        rows = len(piece.reward)
-        # Deviations are summed about each piece's own mean: raw squares cancel when the mean is large.
-        for mean, square, leaf in zip(means, squares, leaves_of(piece.obs), strict=True):
-            with np.errstate(all="ignore"):
-                values = leaf.astype(np.float64)
-                first = values[0].copy()
-                values -= first
-                centre = values.mean(axis=0)
-                values -= centre
-                shift = first + centre - mean
-                square += np.square(values, out=values).sum(axis=0) + shift**2 * (
-                    count * rows / (count + rows)
-                )
-                mean += shift * (rows / (count + rows))
-        count += rows
-
-    def typed(arrays: list[np.ndarray]) -> Tree:
-        dtypes = (np.float64 if field.dtype == np.float64 else np.float32 for field in fields)
-        values = map(np.asarray, arrays, dtypes)
-        return tree_map(lambda _: next(values), catalog.like.obs)
-
-    return typed(means), typed([np.sqrt(square / count) for square in squares])
-
-
-def differs(one: Tree, other: Tree) -> np.ndarray:
-    """`bool[rows]`: the two trees' rows differ in some bit."""
-    pairs = zip(leaves_of(one), leaves_of(other), strict=True)
-    return np.logical_or.reduce([(_bits(a) != _bits(b)).any(axis=1) for a, b in pairs])
-
-
-def _flat(leaf: np.ndarray) -> np.ndarray:
-    return leaf.reshape(len(leaf), int(np.prod(leaf.shape[1:])))
-
-
-def _bits(leaf: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(_flat(leaf)).view(f"u{leaf.itemsize if leaf.itemsize <= 8 else 8}")
-
-
-def survey(catalog: Catalog, plan: Plan, progress: Progress | None, jumps: bool = True) -> Survey:
+def scan(catalog: Catalog, index: StepIndex, progress: Progress | None, jumps: bool = True) -> Scan:
     """Read every step, and a second time if jumps have to be looked for."""
-    steps = int(plan.lengths.sum())
-    floats = any(field.dtype.kind == "f" for field in leaves_of(catalog.like.obs))
+    steps = int(index.lengths.sum())
+    floats = any(field.dtype.kind == "f" for field in leaves_of(catalog.spec.obs))
     # Where each episode is a table of its own, a reset cannot hide between two rows.
-    jumps = jumps and floats and not catalog.has_next and len(catalog.reader.parts) == 1
+    jumps = jumps and floats and not catalog.has_next and len(catalog.table_set.parts) == 1
     total = steps * (1 + jumps)
     apart = np.zeros(steps, bool)
     nonfinite: dict[str, list[np.ndarray]] = {}
@@ -96,14 +51,14 @@ def survey(catalog: Catalog, plan: Plan, progress: Progress | None, jumps: bool 
     constant: dict[str, np.ndarray] = {}
     travel, moves = 0.0, 0
     at, last = 0, None
-    for piece in pieces(catalog, plan):
+    for piece in pieces(catalog, index):
         stop = at + len(piece.reward)
         if last is not None:
             apart[at - 1] = differs(last, _rows(piece.obs, slice(1)))[0]
         apart[at : stop - 1] = differs(_rows(piece.next_obs, slice(-1)), _rows(piece.obs, slice(1, None)))
         last = _rows(piece.next_obs, slice(-1, None))
         for path, leaf in flatten(piece._replace(terminated=None, truncated=None)).items():
-            values = _flat(leaf)
+            values = as_matrix(leaf)
             if kind_of(values.dtype) in "fc" and not (finite := np.isfinite(values)).all():
                 nonfinite.setdefault(path, []).append(at + np.flatnonzero(~finite.all(axis=1)))
             path = path.removeprefix("next_")
@@ -118,16 +73,16 @@ def survey(catalog: Catalog, plan: Plan, progress: Progress | None, jumps: bool 
         if progress:
             progress(at, total)
 
-    rows = np.flatnonzero(plan.keep)
-    done = (plan.terminated | plan.truncated)[rows]
+    rows = np.flatnonzero(index.keep)
+    done = (index.terminated | index.truncated)[rows]
     goes_on = done & ~apart
     goes_on[-1] = False
     found = {path: rows[np.concatenate(parts)] for path, parts in nonfinite.items()}
     leaps = np.zeros(steps, bool)
     if jumps:
-        leaps = _leaps(catalog, plan, np.divide(travel, np.maximum(moves, 1)), progress) & ~done
+        leaps = _leaps(catalog, index, np.divide(travel, np.maximum(moves, 1)), progress) & ~done
     bad = np.unique(np.concatenate([rows[:0], *found.values()]))
-    return Survey(rows[apart & ~done], rows[leaps], rows[goes_on], found, bad, constant)
+    return Scan(rows[apart & ~done], rows[leaps], rows[goes_on], found, bad, constant)
 
 
 def _rows(tree: Tree, rows: slice) -> Tree:
@@ -138,15 +93,17 @@ def _distances(piece: Step) -> np.ndarray:
     """`[rows, elements]`: how far each float element of the observation moves in each step."""
     pairs = zip(leaves_of(piece.obs), leaves_of(piece.next_obs), strict=True)
     with np.errstate(all="ignore"):
-        moves = [np.subtract(_flat(b), _flat(a), dtype=float) for a, b in pairs if a.dtype.kind == "f"]
+        moves = [
+            np.subtract(as_matrix(b), as_matrix(a), dtype=float) for a, b in pairs if a.dtype.kind == "f"
+        ]
     return np.nan_to_num(np.abs(np.concatenate(moves, axis=1)), copy=False, nan=0.0, posinf=0.0)
 
 
-def _leaps(catalog: Catalog, plan: Plan, usual: np.ndarray, progress: Progress | None) -> np.ndarray:
+def _leaps(catalog: Catalog, index: StepIndex, usual: np.ndarray, progress: Progress | None) -> np.ndarray:
     """`bool[steps]`: the observation moves far more than `usual`, and than in the steps on either side."""
-    steps, moving = int(plan.lengths.sum()), usual > 0
+    steps, moving = int(index.lengths.sum()), usual > 0
     scores, at = np.zeros(steps + 2, np.float32), 1
-    for piece in pieces(catalog, plan, like=catalog.like._replace(action=None, extras=None)):
+    for piece in pieces(catalog, index, spec=catalog.spec._replace(action=None, extras=None)):
         with np.errstate(all="ignore"):
             ratios = np.minimum(_distances(piece)[:, moving] / usual[moving], _CAP)
         scores[at : at + len(ratios)] = ratios.sum(axis=1) / max(moving.sum(), 1)

@@ -1,4 +1,4 @@
-"""npz files as trees of columns, unpacked a run of rows at a time and never unpickled."""
+"""npz files as trees of unread arrays, unpacked a run of rows at a time and never unpickled."""
 
 import math
 import zipfile
@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from replaybank.datasets.columns import CHUNK_BYTES, Column, nest, read_ahead
+from replaybank.datasets.files.arrays import CHUNK_BYTES, LazyArray, read_ahead
+from replaybank.datasets.trees import nest
 
 _MOST_INFLATION = 1040
 """Deflate cannot shrink data by more."""
@@ -53,10 +54,10 @@ class _Members(Mapping[str, Any]):
         inflation = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_INFLATION}.get(node.compress_type)
         if inflation and node.file_size > self._size * inflation:
             raise ValueError(f"{name!r} declares {node.file_size:,} bytes, more than the file can hold.")
-        return _column(name, self._stack.enter_context(self._archive.open(node)), node.file_size)
+        return _array(name, self._stack.enter_context(self._archive.open(node)), node.file_size)
 
 
-def _column(name: str, stream: IO[bytes], size: int) -> Column:
+def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, by_columns, dtype = read_header(stream)
     if dtype.hasobject:
@@ -82,11 +83,11 @@ def _column(name: str, stream: IO[bytes], size: int) -> Column:
         return array
 
     if not shape:
-        return Column(name, shape, dtype, lambda start, stop: take(0, ()))
+        return LazyArray(name, shape, dtype, lambda start, stop: take(0, ()))
     if by_columns:
         # No row of an array in Fortran's order is whole before its end, so it is read at once.
         whole = read_ahead(lambda start, stop: take(0, shape[::-1]).T[start:], shape[0], max(shape[0], 1))
-        return Column(name, shape, dtype, whole)
+        return LazyArray(name, shape, dtype, whole)
     row_bytes = declared // max(shape[0], 1)
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -94,4 +95,4 @@ def _column(name: str, stream: IO[bytes], size: int) -> Column:
         stop += stop == shape[0] - 1
         return take(start * row_bytes, (stop - start, *shape[1:]))
 
-    return Column(name, shape, dtype, read_ahead(read, shape[0], 1))
+    return LazyArray(name, shape, dtype, read_ahead(read, shape[0], 1))

@@ -6,63 +6,65 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.records import Step, Tree
-from replaybank.datasets import columns
-from replaybank.datasets.catalog import Catalog
-from replaybank.datasets.columns import Column, Field, flatten, joined, rows_of, tree_map
-from replaybank.datasets.plan import Plan
-from replaybank.datasets.table import Table, blaming
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.errors import errors_named
+from replaybank.datasets.files import arrays
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.formats.table import Table
+from replaybank.datasets.trees import ArraySpec, flatten, joined, rows_of, tree_map
 
 
-def step_bytes(like: Tree) -> int:
+def step_bytes(spec: Tree) -> int:
     """The bytes of one step, given its fields or its arrays."""
-    return max(sum(field.nbytes for field in flatten(like).values()), 1)
+    return max(sum(field.nbytes for field in flatten(spec).values()), 1)
 
 
-def chunk_rows(like: Tree) -> int:
+def chunk_rows(spec: Tree) -> int:
     """How many steps make a chunk."""
-    return max(columns.CHUNK_BYTES // step_bytes(like), 1)
+    return max(arrays.CHUNK_BYTES // step_bytes(spec), 1)
 
 
 def pieces(
-    catalog: Catalog, plan: Plan, start: int = 0, stop: int | None = None, like: Step | None = None
+    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
 ) -> Iterator[Step]:
     """Yield the steps among the rows `start:stop`, in pieces of a chunk or less.
 
-    The arrays may be views of each other and of the source. Fields that are None in `like` are not read.
+    The arrays may be views of each other and of the source. Fields that are None in `spec` are not read.
     """
-    for steps, keep in spans(catalog, plan, start, stop, like):
+    for steps, keep in spans(catalog, index, start, stop, spec):
         yield steps if keep.all() else taken(steps, np.flatnonzero(keep))
 
 
 def spans(
-    catalog: Catalog, plan: Plan, start: int = 0, stop: int | None = None, like: Step | None = None
+    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
 ) -> Iterator[tuple[Step, np.ndarray]]:
     """Like `pieces`, but rows that are no steps are left in, and a mask comes with each piece."""
-    like = catalog.like if like is None else like
-    starts, size = catalog.starts, chunk_rows(like)
+    spec = catalog.spec if spec is None else spec
+    starts, size = catalog.starts, chunk_rows(spec)
     stop = int(starts[-1]) if stop is None else stop
     with catalog.tables() as table_of:
         for part in range(np.searchsorted(starts, start, "right") - 1, np.searchsorted(starts, stop)):
             first, table = int(starts[part]), None
             end = min(stop, int(starts[part + 1]))
             for row in range(max(start, first), end, size):
-                keep = plan.keep[row : min(row + size, end)]
+                keep = index.keep[row : min(row + size, end)]
                 if keep.any():
                     # It ends on a step, because a table's last row may have no observation after it.
                     span = slice(row, row + len(keep) - int(keep[::-1].argmax()))
-                    with blaming(catalog.name, catalog.reader.parts[part]):
+                    with errors_named(catalog.name, catalog.table_set.parts[part]):
                         table = table or table_of(part)
-                        steps = _read(table, like, plan, span, row - first)
-                    yield steps, plan.keep[span]
+                        steps = _read(table, spec, index, span, row - first)
+                    yield steps, index.keep[span]
 
 
-def _read(table: Table, like: Step, plan: Plan, span: slice, start: int) -> Step:
-    count, repeats = span.stop - span.start, np.flatnonzero(plan.repeat[span])
+def _read(table: Table, spec: Step, index: StepIndex, span: slice, start: int) -> Step:
+    count, repeats = span.stop - span.start, np.flatnonzero(index.repeat[span])
 
     def load(fields: Tree, tree: Tree, length: int = count) -> Tree:
         if fields is None:
             return None
-        return tree_map(lambda field, column: _load(field, column, start, length), fields, tree)
+        return tree_map(lambda field, array: _load(field, array, start, length), fields, tree)
 
     def successors(obs: np.ndarray) -> np.ndarray:
         if not len(repeats):
@@ -73,16 +75,16 @@ def _read(table: Table, like: Step, plan: Plan, span: slice, start: int) -> Step
         return after
 
     if table.next_obs is not None:
-        obs, next_obs = load(like.obs, table.obs), load(like.obs, table.next_obs)
+        obs, next_obs = load(spec.obs, table.obs), load(spec.obs, table.next_obs)
     else:
-        chain = load(like.obs, table.obs, count + (not plan.repeat[span.stop - 1]))
+        chain = load(spec.obs, table.obs, count + (not index.repeat[span.stop - 1]))
         obs, next_obs = rows_of(chain, 0, count), tree_map(successors, chain)
     if table.reward is None:
-        reward = np.zeros((count, *like.reward.shape), like.reward.dtype)
+        reward = np.zeros((count, *spec.reward.shape), spec.reward.dtype)
     else:
-        reward = load(like.reward, table.reward)
-    action, extras = load(like.action, table.action), load(like.extras, table.extras)
-    return Step(obs, action, reward, next_obs, plan.terminated[span], plan.truncated[span], extras)
+        reward = load(spec.reward, table.reward)
+    action, extras = load(spec.action, table.action), load(spec.extras, table.extras)
+    return Step(obs, action, reward, next_obs, index.terminated[span], index.truncated[span], extras)
 
 
 def taken(steps: Step, rows: np.ndarray) -> Step:
@@ -90,15 +92,15 @@ def taken(steps: Step, rows: np.ndarray) -> Step:
     return tree_map(lambda leaf: leaf.take(rows, axis=0), steps)
 
 
-def _load(field: Field, column: Column, start: int, count: int) -> np.ndarray:
-    array = column.read(start, start + count)
-    if column.text:
-        array = np.pad(array, ((0, 0), (0, field.shape[0] - array.shape[1])))
-    if array.shape != (count, *field.shape):
+def _load(field: ArraySpec, array: LazyArray, start: int, count: int) -> np.ndarray:
+    values = array.read(start, start + count)
+    if array.text:
+        values = np.pad(values, ((0, 0), (0, field.shape[0] - values.shape[1])))
+    if values.shape != (count, *field.shape):
         raise ValueError(
-            f"{column.name!r}: expected {[count, *field.shape]} values, got {list(array.shape)}."
+            f"{array.name!r}: expected {[count, *field.shape]} values, got {list(values.shape)}."
         )
-    return array.astype(field.dtype, copy=False)
+    return values.astype(field.dtype, copy=False)
 
 
 def gathered(parts: Iterable[Step], least: int) -> Iterator[Step]:

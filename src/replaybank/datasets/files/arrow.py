@@ -1,4 +1,4 @@
-"""A folder of Arrow or Parquet files as a tree of columns."""
+"""A folder of Arrow or Parquet files as a tree of unread arrays."""
 
 import functools
 import math
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.errors import needs_extra
-from replaybank.datasets.columns import Column, listing
-from replaybank.datasets.table import check_file
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.files.opening import check_file
 
 
 def episode_members(folder: Path) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _member(pa: Any, field: Any, name: str, rows: int, load: Callable[[], Any]) 
         def objects(start: int, stop: int) -> np.ndarray:
             return np.fromiter(load()[start:stop].to_pylist(), object)
 
-        return Column(name, (rows,), np.dtype(object), objects)
+        return LazyArray(name, (rows,), np.dtype(object), objects)
 
     shape: tuple[int, ...] = (kind.list_size,) if is_list else ()
     # Minari notes the shape of an info here, as no space gives it.
@@ -98,4 +99,4 @@ def _member(pa: Any, field: Any, name: str, rows: int, load: Callable[[], Any]) 
             )
         return values.to_numpy(zero_copy_only=False).reshape(stop - start, *shape)
 
-    return Column(name, (rows, *shape), pa.array([], scalar).to_numpy(zero_copy_only=False).dtype, read)
+    return LazyArray(name, (rows, *shape), pa.array([], scalar).to_numpy(zero_copy_only=False).dtype, read)

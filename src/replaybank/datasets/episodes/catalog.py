@@ -8,12 +8,14 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.columns import MOST_ROW_BYTES, Column, Field, flatten, listing, tree_map
+from replaybank.datasets.episodes.index import join_flags, table_flags
+from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.files.arrays import MOST_ROW_BYTES, LazyArray
+from replaybank.datasets.formats.table import Table, TableSet, count_rows, unequal
 from replaybank.datasets.options import Options, under
-from replaybank.datasets.plan import join_flags, table_flags
-from replaybank.datasets.table import Reader, Table, blaming, count_rows, unequal
+from replaybank.datasets.trees import ArraySpec, flatten, tree_map
 
-FLAG = Field((), np.dtype(bool))
+FLAG = ArraySpec((), np.dtype(bool))
 
 
 class Catalog:
@@ -21,17 +23,17 @@ class Catalog:
 
     Attributes:
         name: The source, for messages.
-        reader: Its reader.
+        table_set: Its tables.
         starts: `[parts + 1]`: where each table begins among the rows of all.
         flags: The flags of all rows.
-        like: A `Step` of `Field`s.
+        spec: A `Step` of `ArraySpec`s.
         skipped: Members that could not be extras, and why.
         rewardless: The parts that store no rewards.
-        has_next: Next observations are stored in columns of their own.
+        has_next: Next observations are stored in arrays of their own.
     """
 
-    def __init__(self, name: str, reader: Reader, options: Options, progress: Progress | None) -> None:
-        self.name, self.reader, self.options = name, reader, options
+    def __init__(self, name: str, table_set: TableSet, options: Options, progress: Progress | None) -> None:
+        self.name, self.table_set, self.options = name, table_set, options
         self.skipped: dict[str, str] = {}
         self.rewardless: list[int] = []
         self.has_next = False
@@ -40,26 +42,28 @@ class Catalog:
         self._seen: set[str] = set()
         counts, flags = [], []
         with self._opened() as table_of:
-            for part, label in enumerate(reader.parts):
-                with blaming(name, label):
+            for part, label in enumerate(table_set.parts):
+                with errors_named(name, label):
                     table = table_of(part)
                     rows, has_final = self._measure(table)
                     counts.append(rows)
                     if rows:
                         self._merge(part, table, rows)
-                        flags.append(table_flags(table.marks(rows), self.has_next, has_final, options))
+                        flags.append(
+                            table_flags(table.read_stored_flags(rows), self.has_next, has_final, options)
+                        )
                 if progress:
-                    progress(part + 1, len(reader.parts))
-        with blaming(name):
+                    progress(part + 1, len(table_set.parts))
+        with errors_named(name):
             if not flags:
                 raise ValueError("holds no steps.")
-            self.like = self._settle()
+            self.spec = self._step_spec()
         self.starts = np.append(0, np.cumsum(counts))
         self.flags = join_flags(flags)
 
     @contextmanager
     def tables(self) -> Iterator[Callable[[int], Table]]:
-        """Open the source, and give a function from a part's number to its table, with `like`'s fields."""
+        """Open the source, and give a function from a part's number to its table, with `spec`'s fields."""
 
         def checked(part: int) -> Table:
             table = table_of(part)
@@ -74,14 +78,14 @@ class Catalog:
     def locate(self, row: int) -> tuple[str, int]:
         """The name of the part that holds a row of the whole, and the row's number there."""
         part = int(np.searchsorted(self.starts, row, "right")) - 1
-        return self.reader.parts[part], int(row - self.starts[part])
+        return self.table_set.parts[part], int(row - self.starts[part])
 
     @contextmanager
     def _opened(self) -> Iterator[Callable[[int], Table]]:
         # Only opening is blamed on the file: the caller's own errors pass through this context too.
         with ExitStack() as stack:
-            with blaming(self.name):
-                table_of = stack.enter_context(self.reader.open())
+            with errors_named(self.name):
+                table_of = stack.enter_context(self.table_set.open())
             yield table_of
 
     def _measure(self, table: Table) -> tuple[int, bool]:
@@ -95,7 +99,7 @@ class Catalog:
         if table.next_obs is not None and count_rows(table.next_obs, "next observations") != rows:
             raise unequal(table.next_obs, table.action)
         if table.reward is not None:
-            if not isinstance(table.reward, Column):
+            if not isinstance(table.reward, LazyArray):
                 raise ValueError(f"expected an array of rewards, got {listing(flatten(table.reward))}.")
             if count_rows(table.reward, "rewards") != rows:
                 raise unequal(table.reward, table.action)
@@ -136,30 +140,32 @@ class Catalog:
                     f"expected the fields {listing(flatten(known, name))} throughout, got "
                     f"{listing(flatten(tree, name))}. Leave the odd ones out with omit=."
                 )
-            self._fields[name] = tree_map(_field, tree) if known is None else tree_map(_widened, known, tree)
+            self._fields[name] = (
+                tree_map(_spec_of, tree) if known is None else tree_map(_widened, known, tree)
+            )
         extras = flatten(table.extras)
         if first:
-            paths = {id(column): path for path, column in extras.items()}
-            self._extra_paths = tree_map(lambda column: paths[id(column)], table.extras)
+            paths = {id(array): path for path, array in extras.items()}
+            self._extra_paths = tree_map(lambda array: paths[id(array)], table.extras)
         self._merge_extras(extras, rows, first)
 
-    def _merge_extras(self, columns: dict[str, Column], rows: int, first: bool) -> None:
+    def _merge_extras(self, arrays: dict[str, LazyArray], rows: int, first: bool) -> None:
         known = self._fields.setdefault("extras", {})
-        for key in [*columns, *(key for key in known if key not in columns)]:
+        for key in [*arrays, *(key for key in known if key not in arrays)]:
             self._seen.add(f"extras/{key}")
             if key in self.skipped or not self._wanted(key):
                 continue
-            column = columns.get(key)
-            if column is None or not (first or key in known):
+            array = arrays.get(key)
+            if array is None or not (first or key in known):
                 self.skipped[key] = "some episodes lack it"
-            elif not column.numeric:
+            elif not array.numeric:
                 self.skipped[key] = "it holds no numbers"
-            elif column.rows != rows or 0 in column.shape:
+            elif array.rows != rows or 0 in array.shape:
                 self.skipped[key] = "it does not have one row a step"
-            elif not first and known[key].shape != column.shape[1:]:
+            elif not first and known[key].shape != array.shape[1:]:
                 self.skipped[key] = "its shape differs between episodes"
             else:
-                known[key] = _field(column) if first else _widened(known[key], column)
+                known[key] = _spec_of(array) if first else _widened(known[key], array)
                 continue
             known.pop(key, None)
 
@@ -168,7 +174,7 @@ class Catalog:
         chosen = extras if isinstance(extras, bool) else any(under(key, name) for name in extras)
         return chosen and not any(under(f"extras/{key}", name) for name in self.options.omit)
 
-    def _settle(self) -> Step:
+    def _step_spec(self) -> Step:
         """The fields of a step, once every table has been seen."""
         fields, options = self._fields, self.options
         for name in options.omit:
@@ -181,31 +187,31 @@ class Catalog:
                 why = f" ({self.skipped[name]})" if name in self.skipped else ""
                 raise ValueError(f"extras: expected per-step arrays among {found}, got {name!r}{why}.")
         reward = fields.get("reward", FLAG)
-        reward = Field(reward.shape, np.dtype(np.float64 if reward.dtype == np.float64 else np.float32))
+        reward = ArraySpec(reward.shape, np.dtype(np.float64 if reward.dtype == np.float64 else np.float32))
         # A buffer's extras keep their structure if they are all wanted.
         if not fields["extras"] or flatten(self._extra_paths).keys() != fields["extras"].keys():
             self._extra_paths = {key: key for key in fields["extras"]} or None
         extras = tree_map(fields["extras"].__getitem__, self._extra_paths)
-        like = Step(fields["obs"], fields["action"], reward, fields["obs"], FLAG, FLAG, extras)
-        for path, field in flatten(like).items():
+        spec = Step(fields["obs"], fields["action"], reward, fields["obs"], FLAG, FLAG, extras)
+        for path, field in flatten(spec).items():
             if field.nbytes > MOST_ROW_BYTES:
                 raise ValueError(
                     f"{path!r} declares {field.nbytes} bytes a step, past what memory can serve."
                 )
-        return like
+        return spec
 
 
-def _field(column: Column) -> Field:
-    dtype: Any = column.dtype
-    return Field(column.shape[1:], dtype if dtype.isnative else dtype.newbyteorder("="))
+def _spec_of(array: LazyArray) -> ArraySpec:
+    dtype: Any = array.dtype
+    return ArraySpec(array.shape[1:], dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
-def _widened(known: Field, column: Column) -> Field:
-    shape = column.shape[1:]
-    if column.text:
+def _widened(known: ArraySpec, array: LazyArray) -> ArraySpec:
+    shape = array.shape[1:]
+    if array.text:
         shape = max(shape, known.shape)
     elif shape != known.shape:
-        raise ValueError(f"expected rows of shape {list(known.shape)} throughout, got {column.describe()}.")
-    return Field(
-        shape, known.dtype if known.dtype == column.dtype else np.result_type(known.dtype, column.dtype)
+        raise ValueError(f"expected rows of shape {list(known.shape)} throughout, got {array.describe()}.")
+    return ArraySpec(
+        shape, known.dtype if known.dtype == array.dtype else np.result_type(known.dtype, array.dtype)
     )

@@ -2,64 +2,48 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from replaybank.core.leaves import to_numpy
-from replaybank.datasets import hdf5, npz
-from replaybank.datasets.columns import Column, in_memory, listing, nest
+from replaybank.datasets.errors import MissingDataset, errors_named, listing
+from replaybank.datasets.files import hdf5
+from replaybank.datasets.files.opening import Members, Opener, holds_arrays, members_of, opener_of
 from replaybank.datasets.formats import buffers, d3rlpy, d4rl, minari, npz_episodes, ogbench, robomimic
+from replaybank.datasets.formats.table import Table, TableSet
 from replaybank.datasets.options import FORMATS, Options
-from replaybank.datasets.table import MissingDataset, Reader, Table, blaming, check_file
-
-Members = Mapping[str, Any]
-Opener = Callable[[], AbstractContextManager[Any]]
-
-_HDF5 = b"\x89HDF\r\n\x1a\n"
-_STRANGERS = {
-    b"\x80": "a pickle, which is never loaded",
-    b"\x93NUMPY": "a single .npy array, not a dataset",
-    b"\x1f\x8b": "a gzip archive: unpack it first",
-    b"ARROW1": "one Arrow file: give the folder of its Minari dataset",
-    b"PAR1": "one Parquet file: give the folder of its Minari dataset",
-    b"<": "HTML or XML, perhaps left by a failed download",
-}
 
 
-def recognise(source: Any, options: Options) -> tuple[str, Reader]:
+def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
     """Give a name for `source`, and its reader."""
     if isinstance(source, str | bytes | os.PathLike):
         name = os.fsdecode(source)
-        with blaming(name):
+        with errors_named(name):
             path = Path(name).expanduser().absolute()
             if not name or not path.exists():
                 raise MissingDataset(f"{name}: no such file or folder.")
             return name, _checked(_folder(path, options) if path.is_dir() else _file(path, options), options)
     if isinstance(source, Mapping):
-        with blaming("arrays"):
-            members = _members(source)
+        with errors_named("arrays"):
+            members = members_of(source)
             return "arrays", _checked(_container(lambda: nullcontext(members), options), options)
     if found := buffers.split_source(source):
-        with blaming("buffer"):
-            return "buffer", _checked(buffers.reader(*found), options)
+        with errors_named("buffer"):
+            return "buffer", _checked(buffers.table_set(*found), options)
     raise TypeError(
         "source: expected a path, a Dataset, a mapping of arrays, a ReplayBuffer or a JAX (buffer, state), "
         f"got a {type(source).__name__}."
     )
 
 
-def _checked(reader: Reader, options: Options) -> Reader:
-    if options.format not in (None, reader.format):
-        raise ValueError(f"cannot be read as {options.format}: it is laid out as {reader.format}.")
+def _checked(table_set: TableSet, options: Options) -> TableSet:
+    if options.format not in (None, table_set.format):
+        raise ValueError(f"cannot be read as {options.format}: it is laid out as {table_set.format}.")
     for option, formats in (("split", ["robomimic"]), ("obs_key", ["robomimic", "npz"])):
-        if getattr(options, option) is not None and reader.format not in formats:
-            raise ValueError(f"{option}= applies to {' and '.join(formats)}, not to {reader.format}.")
-    return reader
+        if getattr(options, option) is not None and table_set.format not in formats:
+            raise ValueError(f"{option}= applies to {' and '.join(formats)}, not to {table_set.format}.")
+    return table_set
 
 
 def format_of(members: Members, is_hdf5: bool = False) -> str:
@@ -93,35 +77,13 @@ def format_of(members: Members, is_hdf5: bool = False) -> str:
     raise ValueError(f"unknown format, with the keys {listing(members)}.{hint} Known: {', '.join(FORMATS)}.")
 
 
-def _opener(path: Path) -> Opener:
-    head = check_file(path)
-    if head.startswith(b"PK"):
-        return lambda: npz.opened(path)
-    if _is_hdf5(path):
-        return lambda: hdf5.opened(path)
-    what = next((what for magic, what in _STRANGERS.items() if head.startswith(magic)), None)
-    raise ValueError(
-        f"is {what}." if what else f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}."
-    )
-
-
-def _is_hdf5(path: Path) -> bool:
-    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
-    with path.open("rb") as file:
-        for offset in (0, *(512 << power for power in range(16))):
-            file.seek(offset)
-            if file.read(8) == _HDF5:
-                return True
-    return False
-
-
-def _file(path: Path, options: Options) -> Reader:
+def _file(path: Path, options: Options) -> TableSet:
     if path.name == minari.METADATA_FILE:
         return _folder(path.parent, options)
-    return _container(_opener(path), options, path)
+    return _container(opener_of(path), options, path)
 
 
-def _container(opener: Opener, options: Options, path: Path | None = None) -> Reader:
+def _container(opener: Opener, options: Options, path: Path | None = None) -> TableSet:
     """The reader of one file or mapping."""
     with opener() as root:
         is_hdf5 = isinstance(root, hdf5.Group)
@@ -130,7 +92,7 @@ def _container(opener: Opener, options: Options, path: Path | None = None) -> Re
         parts, metadata = [""], {}
         make: Callable[[Any, int], Table]
         if format == "minari" and is_hdf5 and path:
-            return minari.hdf5_reader(path)
+            return minari.hdf5_tables(path)
         if format == "robomimic" and is_hdf5:
             parts, metadata = robomimic.demos(root, options.split), robomimic.metadata(root)
             make = lambda data, part: robomimic.table(data.group(parts[part]), options.obs_key)  # noqa: E731
@@ -147,7 +109,7 @@ def _container(opener: Opener, options: Options, path: Path | None = None) -> Re
             top = root.group("data") if format == "robomimic" else root
             yield lambda part: make(top, part)
 
-    return Reader(format, parts, opened, metadata)
+    return TableSet(format, parts, opened, metadata)
 
 
 def _flat_table(format: str, members: Members, options: Options) -> Table:
@@ -156,18 +118,18 @@ def _flat_table(format: str, members: Members, options: Options) -> Table:
     return {"d4rl": d4rl.table, "ogbench": ogbench.table, "d3rlpy": d3rlpy.flat_table}[format](members)
 
 
-def _folder(folder: Path, options: Options) -> Reader:
+def _folder(folder: Path, options: Options) -> TableSet:
     for data in (folder, folder / "data"):
         if (data / minari.MAIN_FILE).exists():
             return _file(data / minari.MAIN_FILE, options)
         if minari.describes_dataset(data):
-            return minari.arrow_reader(data)
+            return minari.arrow_tables(data)
     children = sorted((child for child in folder.iterdir() if child.name[0] != "."), key=_natural)
     suffixed = [
         child for child in children if child.suffix in (".npz", ".hdf5", ".h5") and not child.is_dir()
     ]
     # A file with such a name has to be readable. One without is data only if it begins as data does.
-    files = suffixed or [child for child in children if child.is_file() and _holds_arrays(child)]
+    files = suffixed or [child for child in children if child.is_file() and holds_arrays(child)]
     if not files:
         if (folder / "replaybank.json").exists():
             raise ValueError("is a checkpoint, not a dataset. Give the buffer that load returns for it.")
@@ -176,14 +138,9 @@ def _folder(folder: Path, options: Options) -> Reader:
             f"holds no dataset: expected Minari's 'data' or a file for each episode, found {found}."
         )
     if len(files) == 1:
-        with blaming(str(files[0])):
+        with errors_named(str(files[0])):
             return _file(files[0], options)
     return _episode_files(files, options)
-
-
-def _holds_arrays(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(8).startswith((b"PK\x03\x04", _HDF5))
 
 
 def _natural(path: Path) -> list[Any]:
@@ -191,14 +148,14 @@ def _natural(path: Path) -> list[Any]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", path.name))]
 
 
-def _episode_files(files: Sequence[Path], options: Options) -> Reader:
+def _episode_files(files: Sequence[Path], options: Options) -> TableSet:
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:
         with ExitStack() as current:
 
             def table_of(part: int) -> Table:
                 current.close()
-                members = current.enter_context(_opener(files[part])())
+                members = current.enter_context(opener_of(files[part])())
                 if (format := options.format or format_of(members, isinstance(members, hdf5.Group))) != "npz":
                     names = listing(file.name for file in files)
                     raise ValueError(f"is a whole {format} dataset, not an episode. Give one of {names}.")
@@ -206,28 +163,4 @@ def _episode_files(files: Sequence[Path], options: Options) -> Reader:
 
             yield table_of
 
-    return Reader("npz", [file.name for file in files], opened)
-
-
-def _members(source: Members) -> Members:
-    h5py = sys.modules.get("h5py")
-    if h5py is not None and isinstance(source, h5py.Group):
-        return hdf5.Group(source.id, "")
-    return nest({str(key): _member(str(key), source[key]) for key in source})
-
-
-def _member(name: str, value: Any) -> Any:
-    """A tree of columns. Lists are arrays; dicts and tuples of arrays are containers."""
-    if isinstance(value, Mapping):
-        return {key: _member(f"{name}/{key}", child) for key, child in value.items()}
-    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
-        children = [_member(f"{name}/{i}", child) for i, child in enumerate(value)]
-        return value._make(children) if hasattr(value, "_make") else tuple(children)
-    h5py = sys.modules.get("h5py")
-    if h5py is not None and isinstance(value, h5py.Dataset) and value.shape:
-        return Column(name, value.shape, value.dtype, lambda start, stop: value[start:stop])
-    try:
-        return in_memory(name, to_numpy(name, value))
-    except (TypeError, ValueError):
-        # It may be a note that nothing reads. If it is needed, the table's checks refuse it by name.
-        return in_memory(name, np.asarray(value if isinstance(value, str | bytes | np.ndarray) else None))
+    return TableSet("npz", [file.name for file in files], opened)

@@ -1,4 +1,4 @@
-"""HDF5 files as trees of columns, with nothing read from outside the file."""
+"""HDF5 files as trees of unread arrays, with nothing read from outside the file."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.errors import needs_extra
-from replaybank.datasets.columns import Column, read_ahead
-from replaybank.datasets.heaps import check_heaps, check_lengths
+from replaybank.datasets.files.arrays import LazyArray, read_ahead
+from replaybank.datasets.files.hdf5_damage import check_heaps, check_lengths
 
 _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
@@ -33,7 +33,7 @@ def _memory_type(dtype: np.dtype[Any]) -> Any:
     return library().h5t.py_create(dtype)
 
 
-def _before_strings(handle: Any) -> None:
+def _check_strings(handle: Any) -> None:
     """Make sure that values of variable length can be read from the file of `handle`."""
     file = library().h5i.get_file_id(handle)
     path = os.fsdecode(file.name)
@@ -64,7 +64,7 @@ def opened(path: Path) -> Iterator["Group"]:
 
 
 class Group(Mapping[str, Any]):
-    """A group whose members are columns and dicts of columns, opened as they are asked for.
+    """A group whose members are arrays and dicts of arrays, opened as they are asked for.
 
     It uses h5py's low-level interface, which opens a small dataset several times faster.
     """
@@ -100,7 +100,7 @@ class Group(Mapping[str, Any]):
     def attributes(self) -> dict[str, Any]:
         """The group's attributes, as plain Python values."""
         if self._h5py.h5a.get_num_attrs(self._handle):
-            _before_strings(self._handle)
+            _check_strings(self._handle)
         plain = {
             key: np.asarray(value).tolist() for key, value in self._h5py.Group(self._handle).attrs.items()
         }
@@ -112,7 +112,7 @@ class Group(Mapping[str, Any]):
             raise ValueError(f"the groups around {self._path + key!r} are nested or linked without end.")
         handle = self._follow(self._handle, self._names[key], 0)
         if isinstance(handle, self._h5py.h5d.DatasetID):
-            return self._column(self._path + key, handle)
+            return self._array(self._path + key, handle)
         if not isinstance(handle, self._h5py.h5g.GroupID):
             return {}
         group = Group(handle, f"{self._path}{key}/")
@@ -138,7 +138,7 @@ class Group(Mapping[str, Any]):
             node = self._follow(node, step, depth + 1)
         return node
 
-    def _column(self, name: str, handle: Any) -> Column:
+    def _array(self, name: str, handle: Any) -> LazyArray:
         h5py = self._h5py
         settings = handle.get_create_plist()
         layout = settings.get_layout()
@@ -147,7 +147,7 @@ class Group(Mapping[str, Any]):
             raise ValueError(f"{name!r} keeps its data in external files, which are never opened.")
         shape, dtype = handle.shape, handle.dtype
         if shape is None:
-            return Column(name, (), np.dtype(object), lambda start, stop: np.array(None))
+            return LazyArray(name, (), np.dtype(object), lambda start, stop: np.array(None))
         size = math.prod(shape) * dtype.itemsize
         chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else None
         if size > _MOST_UNWRITTEN:
@@ -164,7 +164,7 @@ class Group(Mapping[str, Any]):
             nonlocal checked
             if not shape or dtype.kind not in "biuf":
                 if dtype.hasobject and not checked:
-                    _before_strings(handle)
+                    _check_strings(handle)
                     checked = True
                 return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])
             rows = np.empty((stop - start, *shape[1:]), dtype)
@@ -176,5 +176,5 @@ class Group(Mapping[str, Any]):
 
         if chunks and shape[0]:
             band = min(chunks[0], max(_MOST_BAND // max(size // shape[0], 1), 1))
-            return Column(name, shape, dtype, read_ahead(read, shape[0], band))
-        return Column(name, shape, dtype, read)
+            return LazyArray(name, shape, dtype, read_ahead(read, shape[0], band))
+        return LazyArray(name, shape, dtype, read)

@@ -5,56 +5,58 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replaybank.datasets.formats.table import StoredFlags
 from replaybank.datasets.options import Options
-from replaybank.datasets.table import Marks
 
 
 @dataclass(slots=True, eq=False)
-class Flags:
+class RowFlags:
     """The flags of all tables, joined. Each is `bool[rows]`.
 
     Attributes:
         terminated: Terminations that count.
         truncated: Truncations that count.
         end: The row is an episode's last whatever its flags say, as a table's last row is.
-        spacer: The row only holds a final observation.
-        paired: The row's next observation is stored, even if it ends an episode.
+        final_only: The row only holds a final observation.
+        has_next_obs: The row's next observation is stored, even if it ends an episode.
         inner: A flag was set inside an episode whose ends the file marks in another way.
     """
 
     terminated: np.ndarray
     truncated: np.ndarray
     end: np.ndarray
-    spacer: np.ndarray
-    paired: np.ndarray
+    final_only: np.ndarray
+    has_next_obs: np.ndarray
     inner: np.ndarray
 
 
-def table_flags(marks: Marks, has_next: bool, has_final: bool, options: Options) -> Flags:
+def table_flags(
+    read_stored_flags: StoredFlags, has_next: bool, has_final: bool, options: Options
+) -> RowFlags:
     """Complete the marks of a table that has at least one row."""
-    nowhere = np.zeros(len(marks.terminated), bool)
-    spacer = nowhere if marks.spacer is None else marks.spacer
-    terminated = marks.terminated & ~spacer
-    truncated = nowhere if marks.truncated is None else marks.truncated & ~spacer
-    before_spacer = following(spacer) & ~spacer
-    end = before_spacer | (nowhere if marks.end is None else marks.end & ~spacer)
-    paired = np.ones_like(end) if has_next else before_spacer
-    if marks.goes_on is not None:
-        paired[:-1] |= marks.goes_on[:-1]
-    paired[-1] |= has_final
+    nowhere = np.zeros(len(read_stored_flags.terminated), bool)
+    final_only = nowhere if read_stored_flags.final_only is None else read_stored_flags.final_only
+    terminated = read_stored_flags.terminated & ~final_only
+    truncated = nowhere if read_stored_flags.truncated is None else read_stored_flags.truncated & ~final_only
+    before_final = following(final_only) & ~final_only
+    end = before_final | (nowhere if read_stored_flags.end is None else read_stored_flags.end & ~final_only)
+    has_next_obs = np.ones_like(end) if has_next else before_final
+    if read_stored_flags.goes_on is not None:
+        has_next_obs[:-1] |= read_stored_flags.goes_on[:-1]
+    has_next_obs[-1] |= has_final
     inner = nowhere
-    if marks.end is not None and options.inner_flags == "ignore":
+    if read_stored_flags.end is not None and options.inner_flags == "ignore":
         inner = (terminated | truncated) & ~end
         terminated, truncated = terminated & end, truncated & end
-    end[-1] = not spacer[-1]
-    return Flags(terminated, truncated, end, spacer, paired, inner)
+    end[-1] = not final_only[-1]
+    return RowFlags(terminated, truncated, end, final_only, has_next_obs, inner)
 
 
-def join_flags(parts: Sequence[Flags]) -> Flags:
+def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
     """The flags of several tables, one after another."""
     if len(parts) == 1:
         return parts[0]
-    return Flags(*(np.concatenate([getattr(part, name) for part in parts]) for name in Flags.__slots__))
+    return RowFlags(*(np.concatenate([getattr(part, name) for part in parts]) for name in RowFlags.__slots__))
 
 
 def following(flags: np.ndarray) -> np.ndarray:
@@ -67,7 +69,7 @@ def preceding(flags: np.ndarray) -> np.ndarray:
     return np.append(False, flags[:-1])
 
 
-class Plan:
+class StepIndex:
     """What becomes of each row under some options.
 
     Attributes:
@@ -82,11 +84,11 @@ class Plan:
         lengths: The steps in each episode.
     """
 
-    def __init__(self, flags: Flags, options: Options, resets: np.ndarray, unwanted: np.ndarray) -> None:
+    def __init__(self, flags: RowFlags, options: Options, resets: np.ndarray, unwanted: np.ndarray) -> None:
         """`resets` are the numbers of rows that also end an episode, `unwanted` of rows to leave out."""
         terminated, truncated = flags.terminated.copy(), flags.truncated.copy()
         self.unflagged = flags.end & ~terminated & ~truncated
-        keep = ~flags.spacer
+        keep = ~flags.final_only
         self.dropped: dict[str, np.ndarray] = {}
 
         if options.flag_runs != "keep":
@@ -107,9 +109,9 @@ class Plan:
         truncated[resets] |= ~terminated[resets]
 
         self.closed = (terminated | truncated) & keep
-        blind = self.closed & ~flags.paired
-        self.repeat = blind & terminated
-        self.dropped["no_next_obs"] = np.flatnonzero(blind & ~terminated)
+        lacks_next_obs = self.closed & ~flags.has_next_obs
+        self.repeat = lacks_next_obs & terminated
+        self.dropped["no_next_obs"] = np.flatnonzero(lacks_next_obs & ~terminated)
         self.dropped["nonfinite"] = unwanted
         keep[self.dropped["no_next_obs"]] = False
         keep[unwanted] = False

@@ -1,0 +1,1 @@
+"""What `Dataset.report` and the statistics are made from."""

@@ -1,0 +1,1 @@
+"""From a source's tables to episodes: which rows are steps, and reading them in order."""

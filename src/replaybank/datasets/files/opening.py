@@ -1,0 +1,96 @@
+"""Opening a file or a mapping as members: a mapping from names to trees of unread arrays."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.leaves import to_numpy
+from replaybank.datasets.files import hdf5, npz
+from replaybank.datasets.files.arrays import LazyArray, in_memory
+from replaybank.datasets.trees import nest
+
+Members = Mapping[str, Any]
+
+
+Opener = Callable[[], AbstractContextManager[Any]]
+
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+
+
+_OTHER_FILE_TYPES = {
+    b"\x80": "a pickle, which is never loaded",
+    b"\x93NUMPY": "a single .npy array, not a dataset",
+    b"\x1f\x8b": "a gzip archive: unpack it first",
+    b"ARROW1": "one Arrow file: give the folder of its Minari dataset",
+    b"PAR1": "one Parquet file: give the folder of its Minari dataset",
+    b"<": "HTML or XML, perhaps left by a failed download",
+}
+
+
+def opener_of(path: Path) -> Opener:
+    head = check_file(path)
+    if head.startswith(b"PK"):
+        return lambda: npz.opened(path)
+    if _is_hdf5(path):
+        return lambda: hdf5.opened(path)
+    what = next((what for magic, what in _OTHER_FILE_TYPES.items() if head.startswith(magic)), None)
+    raise ValueError(
+        f"is {what}." if what else f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}."
+    )
+
+
+def _is_hdf5(path: Path) -> bool:
+    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
+    with path.open("rb") as file:
+        for offset in (0, *(512 << power for power in range(16))):
+            file.seek(offset)
+            if file.read(8) == _HDF5:
+                return True
+    return False
+
+
+def holds_arrays(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8).startswith((b"PK\x03\x04", _HDF5))
+
+
+def members_of(source: Members) -> Members:
+    h5py = sys.modules.get("h5py")
+    if h5py is not None and isinstance(source, h5py.Group):
+        return hdf5.Group(source.id, "")
+    return nest({str(key): _member(str(key), source[key]) for key in source})
+
+
+def _member(name: str, value: Any) -> Any:
+    """A tree of unread arrays. Lists are arrays; dicts and tuples of arrays are containers."""
+    if isinstance(value, Mapping):
+        return {key: _member(f"{name}/{key}", child) for key, child in value.items()}
+    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
+        children = [_member(f"{name}/{i}", child) for i, child in enumerate(value)]
+        return value._make(children) if hasattr(value, "_make") else tuple(children)
+    h5py = sys.modules.get("h5py")
+    if h5py is not None and isinstance(value, h5py.Dataset) and value.shape:
+        return LazyArray(name, value.shape, value.dtype, lambda start, stop: value[start:stop])
+    try:
+        return in_memory(name, to_numpy(name, value))
+    except (TypeError, ValueError):
+        # It may be a note that nothing reads. If it is needed, the table's checks refuse it by name.
+        return in_memory(name, np.asarray(value if isinstance(value, str | bytes | np.ndarray) else None))
+
+
+def check_file(path: Path) -> bytes:
+    """Refuse what cannot be a data file, and give the first bytes of one that can."""
+    if not path.is_file():
+        raise ValueError(f"{path.name!r} is not a regular file.")
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise ValueError(f"{path.name!r} is empty (0 bytes).")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path.name!r} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
+    return head

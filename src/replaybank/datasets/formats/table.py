@@ -1,0 +1,117 @@
+"""What a format's reader hands over: tables of unread arrays, and the flags as the file has them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.memory import machine_memory
+from replaybank.core.records import Tree
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.trees import flatten
+
+
+@dataclass(slots=True, eq=False)
+class StoredFlags:
+    """The flags of a table's rows, each `bool[rows]`.
+
+    Attributes:
+        terminated: The file's termination flags.
+        truncated: The file's truncation flags, if it has any.
+        end: Where the file marks the ends of episodes apart from the flags. Flags then count only on
+            those rows. None where every flag ends an episode.
+        final_only: The row is no step: it holds only the final observation of the step before.
+        goes_on: The next row holds this one's next observation, even if this one is flagged.
+    """
+
+    terminated: np.ndarray
+    truncated: np.ndarray | None = None
+    end: np.ndarray | None = None
+    final_only: np.ndarray | None = None
+    goes_on: np.ndarray | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Table:
+    """A file's rows, or one episode's: row t has an observation, the action chosen on it and its reward.
+
+    Attributes:
+        obs: A tree of unread arrays.
+        action: A tree of unread arrays, whose length is the table's.
+        reward: An array, or None if no rewards are stored.
+        read_stored_flags: Reads the flags, given the number of rows.
+        next_obs: Like `obs`, or None if the next row's observation has to serve.
+        extras: Any other members by path. Those that are no per-step arrays are left out later.
+        may_hold_final: `obs` may have one more row, the last step's next observation.
+    """
+
+    obs: Tree
+    action: Tree
+    reward: Tree
+    read_stored_flags: Callable[[int], StoredFlags]
+    next_obs: Tree = None
+    extras: Tree = field(default_factory=dict)
+    may_hold_final: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class TableSet:
+    """A recognised source.
+
+    Attributes:
+        format: The name of its format.
+        parts: The names of its tables, in order. A source that is one table has `[""]`.
+        open: Gives a context in which a function makes the table of a part's number. A table can be
+            read until the next one is made.
+        metadata: What the source says about itself.
+    """
+
+    format: str
+    parts: Sequence[str]
+    open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@functools.cache
+def _most_rows() -> int:
+    """The most rows that can be indexed, at the 16 bytes of flags that each takes meanwhile."""
+    return min(INDEX_LIMIT, (machine_memory() or 1 << 62) // 16)
+
+
+def count_rows(tree: Tree, what: str) -> int:
+    """The length that all arrays of `tree` share."""
+    arrays: list[LazyArray] = list(flatten(tree).values())
+    if not arrays:
+        raise ValueError(f"expected {what}, got an empty group.")
+    for array in arrays:
+        if not array.numeric or array.rows < 0:
+            raise ValueError(f"expected {what} as rows of numbers, got {array.describe()}.")
+        if array.rows > _most_rows():
+            raise ValueError(f"{array.describe()} declares more rows than this machine's memory can index.")
+        if array.rows != arrays[0].rows:
+            raise unequal(arrays[0], array)
+    return arrays[0].rows
+
+
+def unequal(one: Tree, other: Tree) -> ValueError:
+    """The error for two trees of unread arrays whose lengths disagree."""
+    first, second = (next(iter(flatten(tree).values())) for tree in (one, other))
+    return ValueError(f"columns of unequal length: {first.describe()} and {second.describe()}.")
+
+
+def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
+    """Refuse members that lack one of `keys`."""
+    if missing := [key for key in keys if key not in members]:
+        raise ValueError(f"the {format} format needs {listing(missing)}; found {listing(members)}.")
+
+
+def other_arrays(members: Mapping[str, Any], *used: str) -> dict[str, LazyArray]:
+    """The arrays of all members but `used`, by path."""
+    arrays = flatten({key: members[key] for key in members if key not in used})
+    # An export keeps extras in the group `infos`, also one that has this name itself.
+    return {"infos" if path == "infos/infos" else path: array for path, array in arrays.items()}
