@@ -42,6 +42,53 @@ def test_minari_loads_an_export(tmp_path, monkeypatch, chunking):
         )
 
 
+@pytest.mark.parametrize("name", ["walk/random-v0", "lab/walk/random-v0", "random-v3"])
+def test_minari_lists_an_export_under_its_root(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    datasets.write_minari(SOUND, tmp_path / name)
+    assert list(minari.list_local_datasets()) == [name]
+    assert minari.load_dataset(name).id == name
+    assert len(minari.namespace.list_local_namespaces()) == name.count("/")
+
+
+def test_a_relative_path_is_the_id_of_an_export_outside_minaris_root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    datasets.write_minari(SOUND, "walk/random-v0")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    assert list(minari.list_local_datasets()) == ["walk/random-v0"]
+
+
+def test_an_id_that_minari_would_not_list_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    with pytest.warns(UserWarning, match="will not list.*walk/random-v0"):
+        datasets.write_minari(SOUND, tmp_path / "random-v0", dataset_id="walk/random-v0")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "oldest"),
+    [
+        ((32, 32, 3), np.uint8, "0.5.4"),
+        ((84, 84), np.uint8, "0.5.4"),
+        ((4, 84, 84), np.uint8, "0.5.0"),
+        ((32, 32), np.float32, "0.5.0"),
+    ],
+)
+def test_raw_images_are_not_offered_to_a_minari_that_decodes_them_as_jpeg(tmp_path, shape, dtype, oldest):
+    arrays = SOUND | {"observations": {"camera": (np.zeros((3, *shape), dtype),)}}
+    loaded = minari.MinariDataset(datasets.write_minari(arrays, tmp_path / "a") / "data")
+    assert loaded.minari_version == oldest
+
+
+def test_a_space_that_older_minari_lacks_raises_the_version_that_is_claimed(tmp_path):
+    env = gymnasium.make("CartPole-v1")
+    env.action_space = gymnasium.spaces.MultiDiscrete([2, 2])
+    arrays = counting(np.zeros((2, 4)), [1]) | {"actions": np.ones((2, 2), int)}
+    assert (
+        minari.MinariDataset(datasets.write_minari(arrays, tmp_path / "a", env=env) / "data").minari_version
+        == "0.5.2"
+    )
+
+
 def test_minari_gets_nested_spaces_lossless_pixels_and_infos(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
     obs = {"pixels": pixels, "pair": (np.arange(4), np.arange(4) > 1)}

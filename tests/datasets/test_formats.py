@@ -7,6 +7,7 @@ from support import assert_same
 from support import dataset_files as files
 from support.dataset_files import counting, everything, play, steps_of
 
+import replaybank as rb
 from replaybank import datasets
 
 EPISODES = play()
@@ -103,6 +104,48 @@ class TestD4rl:
         assert steps.next_obs["goal"].tolist() == [[3, 4], [5, 6], [5, 6]]
         assert (steps.reward.dtype, steps.extras) == (np.float32, None)
 
+    @pytest.mark.parametrize("save", [files.save_npz, files.save_hdf5])
+    @pytest.mark.parametrize("key", ["rewards", "timeouts", "next_observations"])
+    def test_a_key_in_the_singular_means_the_same(self, tmp_path, save, key):
+        arrays = files.d4rl_arrays(EPISODES)
+        arrays[key[:-1]] = arrays.pop(key)
+        assert_same(everything(datasets.read(save(tmp_path / "a", arrays))), steps_of(EPISODES))
+
+    def test_a_reward_tells_an_npz_from_ogbench(self, tmp_path):
+        episodes = [e._replace(terminated=True) for e in EPISODES]
+        arrays = files.d4rl_arrays(episodes, final=False)
+        arrays = {key: arrays[key] for key in ("observations", "actions", "terminals")} | {
+            "reward": arrays["rewards"]
+        }
+        dataset = datasets.read(files.save_npz(tmp_path / "a", arrays))
+        assert dataset.format == "d4rl"
+        assert_same(everything(dataset), steps_of(episodes, final=False))
+
+    @pytest.mark.parametrize("save", [files.save_npz, files.save_hdf5])
+    @pytest.mark.parametrize("final", [False, True])
+    def test_a_folder_with_a_file_for_each_episode_is_one_dataset(self, tmp_path, save, final):
+        for i, episode in enumerate(EPISODES):
+            arrays = files.d4rl_arrays([episode], final)
+            del arrays["timeouts"]
+            save(tmp_path / f"{i}.hdf5", arrays)
+        dataset = datasets.read(tmp_path)
+        assert dataset.format == "d4rl"
+        assert_same(everything(dataset), steps_of(EPISODES, final))
+
+    def test_files_of_several_episodes_are_joined_only_when_asked(self, tmp_path):
+        files.d4rl(tmp_path / "expert.hdf5", EPISODES[:5])
+        files.d4rl(tmp_path / "random.hdf5", EPISODES[5:], final=False)
+        with pytest.raises(ValueError, match=r"whole d4rl dataset.*format='d4rl' to join"):
+            datasets.read(tmp_path)
+        expected = files.join([steps_of(EPISODES[:5]), steps_of(EPISODES[5:], final=False)])
+        assert_same(everything(datasets.read(tmp_path, "d4rl")), expected)
+
+    def test_a_file_of_another_format_in_such_a_folder_is_named(self, tmp_path):
+        files.d4rl(tmp_path / "0.hdf5", EPISODES[:1])
+        files.d3rlpy_v1(tmp_path / "1.hdf5", EPISODES[1:2])
+        with pytest.raises(ValueError, match=r"'1.hdf5': is laid out as d3rlpy"):
+            datasets.read(tmp_path)
+
 
 class TestOgbench:
     episodes = tuple(e._replace(reward=e.reward * 0, terminated=False) for e in EPISODES)
@@ -136,6 +179,20 @@ class TestOgbench:
         del arrays["timeouts"]
         steps = everything(datasets.read(arrays))
         assert (steps.next_obs.tolist(), steps.terminated.tolist()) == ([1, 2, 3, 11], [0, 1, 1, 0])
+
+    def test_episodes_of_unequal_length_cast_doubt_on_the_guess(self, tmp_path):
+        path = files.ogbench(tmp_path / "maze.npz", EPISODES)
+        finding = kinds(datasets.read(path))["ambiguous_format"]
+        assert finding.suspicious and 'format="d4rl"' in str(finding)
+        with pytest.warns(UserWarning, match='format="d4rl".*format="ogbench"') as caught:
+            rb.ReplayBuffer.from_dataset(path)
+        assert [warning.filename for warning in caught] == [__file__]
+        assert "ambiguous_format" not in kinds(datasets.read(path, "ogbench"))
+
+    def test_trajectories_of_one_length_raise_no_doubt_even_if_the_last_is_cut_short(self):
+        obs, action, last = files.with_final_rows(play([4, 4, 4]))
+        arrays = {"observations": obs, "actions": action, "terminals": last}
+        assert "ambiguous_format" not in kinds(datasets.read(files.rows(arrays, np.s_[:-2])))
 
     def test_format_overrides_the_guess(self, tmp_path):
         path = files.ogbench(tmp_path / "maze.npz", EPISODES)
@@ -215,7 +272,8 @@ class TestRobomimic:
         assert dataset[0].terminated.tolist() == [0, 0, 0, 1]
         found = kinds(dataset)["inner_flags"]
         assert (found.count, found.part, found.row) == (2, "demo_0", 1)
-        assert datasets.read(path, **found.options).lengths.tolist() == [2, 1, 1]
+        assert (found.suspicious, found.options) == (False, {})
+        assert datasets.read(path, inner_flags="split").lengths.tolist() == [2, 1, 1]
 
     def test_a_split_selects_demonstrations(self, tmp_path):
         dataset = datasets.read(files.robomimic(tmp_path / "a", EPISODES), split="valid")
@@ -237,6 +295,38 @@ class TestRobomimic:
         expected = steps_of(episodes, final=False)
         steps = everything(datasets.read(files.robomimic(tmp_path / "a", episodes, edit=isaac)))
         assert_same(steps, expected._replace(extras={"states/robot/joints": expected.action}))
+
+    @staticmethod
+    def isaac_lab(path, resets=1):
+        """The scene's state is recorded after each action, and after each reset as `initial_state`."""
+
+        def scene(values):
+            return {"articulation": {"robot": {"joint_position": values}}}
+
+        demos = {
+            f"demo_{i}": {"obs": -e.obs[:-1], "actions": e.action, "states": scene(e.obs[1:])}
+            | ({"initial_state": scene(e.obs[resets - 1 :: -1])} if resets else {})
+            for i, e in enumerate(EPISODES)
+        }
+        with h5py.File(files.save_hdf5(path, {"data": demos}), "a") as file:
+            for i, episode in enumerate(EPISODES):
+                file[f"data/demo_{i}"].attrs["success"] = episode.terminated
+        return path, [e._replace(obs=scene(e.obs), reward=0 * e.reward, terminated=False) for e in EPISODES]
+
+    @pytest.mark.parametrize("resets", [1, 2])
+    def test_isaac_lab_pairs_an_action_with_the_state_before_it(self, tmp_path, resets, chunking):
+        path, episodes = self.isaac_lab(tmp_path / "a", resets)
+        assert_same(everything(datasets.read(path, obs_key="states", extras=False)), steps_of(episodes))
+
+    def test_isaac_lab_keeps_each_demonstrations_success(self, tmp_path):
+        dataset = datasets.read(self.isaac_lab(tmp_path / "a")[0], obs_key="states")
+        expected = [[e.terminated] * len(e.reward) for e in EPISODES]
+        assert [episode.extras["success"].tolist() for episode in dataset] == expected
+        assert dataset.metadata["success"] == {f"demo_{i}": e.terminated for i, e in enumerate(EPISODES)}
+
+    def test_isaac_lab_states_without_the_initial_one_are_refused(self, tmp_path):
+        with pytest.raises(ValueError, match=r"demo_0.*lacks 'initial_state/articulation"):
+            datasets.read(self.isaac_lab(tmp_path / "a", resets=0)[0], obs_key="states")
 
     def test_a_demonstration_with_no_samples_is_no_episode(self, tmp_path):
         path = files.robomimic(tmp_path / "a", EPISODES[:2])

@@ -45,7 +45,9 @@ def _remedies(given: dict[str, Any], findings: list[Finding]) -> list[str]:
     options = dict(given)
     for finding in findings:
         for name, value in finding.options.items() if finding.suspicious else ():
-            options[name] = [*options.get(name, ()), *value] if name == "omit" else value
+            if name == "omit":
+                value = list(dict.fromkeys([*options.get(name, ()), *value]))
+            options[name] = value
     return as_arguments(options)
 
 

@@ -12,15 +12,15 @@ from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.audit.moments import moments
 from replaybank.datasets.audit.report import findings
+from replaybank.datasets.audit.resets import proven_resets
 from replaybank.datasets.audit.scan import Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
-from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.episodes.stream import chunk_rows, owned, pieces, regrouped, step_bytes
 from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.findings import Finding
+from replaybank.datasets.options import Options
 from replaybank.datasets.trees import ArraySpec, flatten
-
-_NO_ROWS = np.zeros(0, np.int64)
 
 
 class Dataset:
@@ -110,7 +110,8 @@ class Dataset:
 
         Args:
             deep: Also read all the data, to find unflagged resets, NaNs and constant fields. With
-                False, only what the flags and headers show is reported, and nothing is read.
+                False, only what the flags and headers show is reported. Nothing is read then, but the
+                observations between terminations that follow one another, if next observations are stored.
             progress: Called as `progress(done, total)`.
         """
         if deep and self._scan is None:
@@ -132,24 +133,27 @@ class Dataset:
 
 
 def _indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
-    """The plan under the catalog's options, after any pass over the data that they need."""
-    options, resets = catalog.options, _NO_ROWS
+    """The index under the catalog's options, after any pass over the data that they need."""
+    flags, options = catalog.flags, catalog.options
+    found: dict[str, np.ndarray] = {}
 
-    def index_without(unwanted: np.ndarray) -> StepIndex:
-        index = StepIndex(catalog.flags, options, resets, unwanted)
-        if not len(index.lengths):
-            dropped = sum(map(len, index.dropped.values()))
-            why = "are not finite or have" if len(unwanted) else "have"
+    def index() -> StepIndex:
+        made = StepIndex(flags, options, **found)
+        if not len(made.lengths):
+            dropped = sum(map(len, made.dropped.values()))
+            why = "are not finite or have" if len(made.dropped["nonfinite"]) else "have"
             raise UnreadableDataset(
                 f"{catalog.name}: holds no steps: its {dropped} rows {why} no next observation."
             )
-        return index
+        return made
 
-    index = index_without(_NO_ROWS)
+    if options.flag_runs != "keep":
+        runs, as_stored = run_rows(flags.terminated, flags.truncated, flags), StepIndex(flags, Options())
+        # 'last' bootstraps from a run's next observations, so they must be real. 'first' uses none of them.
+        found["true_ends"] = proven_resets(catalog, as_stored, runs, repeats=options.flag_runs == "last")
     if options.resets == "truncate":
-        found = scan(catalog, index, progress)
-        resets = np.union1d(found.breaks, found.jumps)
-        index = index_without(_NO_ROWS)
+        scanned = scan(catalog, index(), progress)
+        found["resets"] = np.union1d(scanned.breaks, scanned.jumps)
     if options.nonfinite == "drop":
-        index = index_without(scan(catalog, index, progress, jumps=False).nonfinite_rows)
-    return index
+        found["nonfinite"] = scan(catalog, index(), progress, jumps=False).nonfinite_rows
+    return index()

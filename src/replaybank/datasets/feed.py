@@ -11,6 +11,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.leaves import conform
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
+from replaybank.datasets.audit.episode_ends import warn_of_format
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, owned, regrouped, spans, taken
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
@@ -50,6 +51,7 @@ class Feed:
         self._progress = self.buffer_options.pop("progress", None)
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
         self.dataset = dataset = read(source, progress=self._progress, **ours)
+        warn_of_format(dataset._catalog, stacklevel=3)
         self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
         self.capacity = self.steps if capacity is None else whole_number("capacity", capacity)
         if self.capacity < self.steps:

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -35,3 +37,10 @@ class Finding:
         part = f" of {self.part!r}" if self.part else ""
         example = "" if self.row is None else f" Example: row {self.row}{part}."
         return f"{self.message}{example} {self.remedy}".rstrip()
+
+
+def on_rows(kind: str, rows: np.ndarray, message: str, remedy: str = "", **more: Any) -> Finding:
+    """A finding whose message ends in a count of rows. Its example is a row of the whole source."""
+    example = int(rows[0]) if len(rows) else None
+    text = f"{message}: {len(rows):,}."
+    return Finding(kind=kind, count=len(rows), row=example, message=text, remedy=remedy, **more)

@@ -90,8 +90,19 @@ def differs(one: Tree, other: Tree) -> np.ndarray:
 
 
 def as_matrix(leaf: np.ndarray) -> np.ndarray:
+    """The same values as `[rows, elements]`."""
     return leaf.reshape(len(leaf), int(np.prod(leaf.shape[1:])))
 
 
 def _bits(leaf: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(as_matrix(leaf)).view(f"u{leaf.itemsize if leaf.itemsize <= 8 else 8}")
+
+
+def following(flags: np.ndarray) -> np.ndarray:
+    """For each row, the flag of the row after it."""
+    return np.append(flags[1:], False)
+
+
+def preceding(flags: np.ndarray) -> np.ndarray:
+    """For each row, the flag of the row before it."""
+    return np.append(False, flags[:-1])

@@ -1,4 +1,4 @@
-"""Passes over all of a dataset's values: statistics, and the rows that look wrong."""
+"""A pass over all of a dataset's values, for the rows that look wrong."""
 
 from dataclasses import dataclass, field
 
@@ -42,8 +42,9 @@ def scan(catalog: Catalog, index: StepIndex, progress: Progress | None, jumps: b
     """Read every step, and a second time if jumps have to be looked for."""
     steps = int(index.lengths.sum())
     floats = any(field.dtype.kind == "f" for field in leaves_of(catalog.spec.obs))
-    # Where each episode is a table of its own, a reset cannot hide between two rows.
-    jumps = jumps and floats and not catalog.has_next and len(catalog.table_set.parts) == 1
+    # Stored next observations prove a reset. Most formats with several tables have one for each episode.
+    is_flat = len(catalog.table_set.parts) == 1 or catalog.table_set.format == "d4rl"
+    jumps = jumps and floats and not catalog.has_next and is_flat
     total = steps * (1 + jumps)
     apart = np.zeros(steps, bool)
     nonfinite: dict[str, list[np.ndarray]] = {}

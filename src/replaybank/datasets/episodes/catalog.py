@@ -49,9 +49,8 @@ class Catalog:
                     counts.append(rows)
                     if rows:
                         self._merge(part, table, rows)
-                        flags.append(
-                            table_flags(table.read_stored_flags(rows), self.has_next, has_final, options)
-                        )
+                        stored = table.read_stored_flags(rows)
+                        flags.append(table_flags(stored, table.next_obs is not None, has_final, options))
                 if progress:
                     progress(part + 1, len(table_set.parts))
         with errors_named(name):
@@ -82,7 +81,8 @@ class Catalog:
 
     @contextmanager
     def _opened(self) -> Iterator[Callable[[int], Table]]:
-        # Only opening is blamed on the file: the caller's own errors pass through this context too.
+        # Errors raised in the caller's block pass through this context too, and must keep their type. So
+        # only the opening is wrapped.
         with ExitStack() as stack:
             with errors_named(self.name):
                 table_of = stack.enter_context(self.table_set.open())
@@ -122,7 +122,7 @@ class Catalog:
     def _merge(self, part: int, table: Table, rows: int) -> None:
         """Widen the fields met so far to hold this table's too."""
         first = not self._fields
-        self.has_next = table.next_obs is not None
+        self.has_next |= table.next_obs is not None
         if table.reward is None:
             self.rewardless.append(part)
         trees = [

@@ -7,6 +7,9 @@ import numpy as np
 
 from replaybank.datasets.formats.table import StoredFlags
 from replaybank.datasets.options import Options
+from replaybank.datasets.trees import following, preceding
+
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +22,9 @@ class RowFlags:
         end: The row is an episode's last whatever its flags say, as a table's last row is.
         final_only: The row only holds a final observation.
         has_next_obs: The row's next observation is stored, even if it ends an episode.
+        goes_on: The format defines that no reset follows the row, even if it is flagged.
         inner: A flag was set inside an episode whose ends the file marks in another way.
+        inner_terminated: That flag is a termination.
     """
 
     terminated: np.ndarray
@@ -27,29 +32,37 @@ class RowFlags:
     end: np.ndarray
     final_only: np.ndarray
     has_next_obs: np.ndarray
+    goes_on: np.ndarray
     inner: np.ndarray
+    inner_terminated: np.ndarray
 
 
-def table_flags(
-    read_stored_flags: StoredFlags, has_next: bool, has_final: bool, options: Options
-) -> RowFlags:
-    """Complete the marks of a table that has at least one row."""
-    nowhere = np.zeros(len(read_stored_flags.terminated), bool)
-    final_only = nowhere if read_stored_flags.final_only is None else read_stored_flags.final_only
-    terminated = read_stored_flags.terminated & ~final_only
-    truncated = nowhere if read_stored_flags.truncated is None else read_stored_flags.truncated & ~final_only
+def table_flags(stored: StoredFlags, has_next: bool, has_final: bool, options: Options) -> RowFlags:
+    """Complete the stored flags of a table that has at least one row.
+
+    Args:
+        stored: The flags as the file has them.
+        has_next: The table stores next observations in arrays of their own.
+        has_final: Its observations have one row more than its actions.
+        options: Those of `read`.
+    """
+    nowhere = np.zeros(len(stored.terminated), bool)
+    final_only = nowhere if stored.final_only is None else stored.final_only
+    goes_on = nowhere if stored.goes_on is None else stored.goes_on
+    terminated = stored.terminated & ~final_only
+    truncated = nowhere if stored.truncated is None else stored.truncated & ~final_only
     before_final = following(final_only) & ~final_only
-    end = before_final | (nowhere if read_stored_flags.end is None else read_stored_flags.end & ~final_only)
+    end = before_final | (nowhere if stored.end is None else stored.end & ~final_only)
     has_next_obs = np.ones_like(end) if has_next else before_final
-    if read_stored_flags.goes_on is not None:
-        has_next_obs[:-1] |= read_stored_flags.goes_on[:-1]
+    has_next_obs[:-1] |= goes_on[:-1]
     has_next_obs[-1] |= has_final
-    inner = nowhere
-    if read_stored_flags.end is not None and options.inner_flags == "ignore":
-        inner = (terminated | truncated) & ~end
+    inner = inner_terminated = nowhere
+    if stored.end is not None and options.inner_flags == "ignore":
+        inner, inner_terminated = (terminated | truncated) & ~end, terminated & ~end
         terminated, truncated = terminated & end, truncated & end
-    end[-1] = not final_only[-1]
-    return RowFlags(terminated, truncated, end, final_only, has_next_obs, inner)
+    if not stored.continues:
+        end[-1] = not final_only[-1]
+    return RowFlags(terminated, truncated, end, final_only, has_next_obs, goes_on, inner, inner_terminated)
 
 
 def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
@@ -59,14 +72,9 @@ def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
     return RowFlags(*(np.concatenate([getattr(part, name) for part in parts]) for name in RowFlags.__slots__))
 
 
-def following(flags: np.ndarray) -> np.ndarray:
-    """For each row, the flag of the row after it."""
-    return np.append(flags[1:], False)
-
-
-def preceding(flags: np.ndarray) -> np.ndarray:
-    """For each row, the flag of the row before it."""
-    return np.append(False, flags[:-1])
+def run_rows(terminated: np.ndarray, truncated: np.ndarray, flags: RowFlags) -> np.ndarray:
+    """The terminations that another directly follows, with nothing else that ends an episode between."""
+    return np.flatnonzero(terminated & following(terminated) & ~truncated & ~flags.end)
 
 
 class StepIndex:
@@ -76,7 +84,7 @@ class StepIndex:
         keep: `bool[rows]`: the row is a step.
         terminated: `bool[rows]`.
         truncated: `bool[rows]`.
-        repeat: `bool[rows]`: a termination with no next observation, so `next_obs` repeats `obs`.
+        repeats_obs: `bool[rows]`: a termination with no next observation, so `next_obs` repeats `obs`.
         closed: `bool[rows]`: the row ended an episode before any was dropped.
         unflagged: `bool[rows]`: an episode stops here with no flag in the file.
         dropped: The numbers of the rows left out, by the reason.
@@ -84,19 +92,34 @@ class StepIndex:
         lengths: The steps in each episode.
     """
 
-    def __init__(self, flags: RowFlags, options: Options, resets: np.ndarray, unwanted: np.ndarray) -> None:
-        """`resets` are the numbers of rows that also end an episode, `unwanted` of rows to leave out."""
+    def __init__(
+        self,
+        flags: RowFlags,
+        options: Options,
+        true_ends: np.ndarray = _NO_ROWS,
+        resets: np.ndarray = _NO_ROWS,
+        nonfinite: np.ndarray = _NO_ROWS,
+    ) -> None:
+        """The arrays hold row numbers, found by reading the observations.
+
+        Args:
+            flags: The flags of all rows.
+            options: Those of `read`.
+            true_ends: Terminations that a reset follows, so that a flag on the next row makes no run.
+            resets: Rows with no flag that also end an episode.
+            nonfinite: Rows to leave out.
+        """
         terminated, truncated = flags.terminated.copy(), flags.truncated.copy()
         self.unflagged = flags.end & ~terminated & ~truncated
         keep = ~flags.final_only
         self.dropped: dict[str, np.ndarray] = {}
 
         if options.flag_runs != "keep":
-            continued = terminated & following(terminated) & ~truncated & ~flags.end
+            runs = np.setdiff1d(run_rows(terminated, truncated, flags), true_ends)
             if options.flag_runs == "last":
-                terminated &= ~continued
+                terminated[runs] = False
             else:
-                self.dropped["flag_runs"] = np.flatnonzero(continued) + 1
+                self.dropped["flag_runs"] = runs + 1
                 keep[self.dropped["flag_runs"]] = False
         if options.terminals == "truncate":
             truncated |= terminated
@@ -106,15 +129,18 @@ class StepIndex:
         if options.time_limit is not None:
             limits = _limits(terminated | truncated | ~keep, options.time_limit)
             terminated[limits], truncated[limits] = False, True
+        if options.terminals == "terminate":
+            # A termination that was ignored for lying inside an episode is real if a reset follows it.
+            terminated[resets] |= flags.inner_terminated[resets]
         truncated[resets] |= ~terminated[resets]
 
         self.closed = (terminated | truncated) & keep
         lacks_next_obs = self.closed & ~flags.has_next_obs
-        self.repeat = lacks_next_obs & terminated
+        self.repeats_obs = lacks_next_obs & terminated
         self.dropped["no_next_obs"] = np.flatnonzero(lacks_next_obs & ~terminated)
-        self.dropped["nonfinite"] = unwanted
+        self.dropped["nonfinite"] = nonfinite
         keep[self.dropped["no_next_obs"]] = False
-        keep[unwanted] = False
+        keep[nonfinite] = False
         truncated |= ~following(keep) & ~terminated
         self.keep, self.terminated, self.truncated = keep, terminated & keep, truncated & keep
 

@@ -59,7 +59,7 @@ def spans(
 
 
 def _read(table: Table, spec: Step, index: StepIndex, span: slice, start: int) -> Step:
-    count, repeats = span.stop - span.start, np.flatnonzero(index.repeat[span])
+    count, repeats = span.stop - span.start, np.flatnonzero(index.repeats_obs[span])
 
     def load(fields: Tree, tree: Tree, length: int = count) -> Tree:
         if fields is None:
@@ -77,7 +77,7 @@ def _read(table: Table, spec: Step, index: StepIndex, span: slice, start: int) -
     if table.next_obs is not None:
         obs, next_obs = load(spec.obs, table.obs), load(spec.obs, table.next_obs)
     else:
-        chain = load(spec.obs, table.obs, count + (not index.repeat[span.stop - 1]))
+        chain = load(spec.obs, table.obs, count + (not index.repeats_obs[span.stop - 1]))
         obs, next_obs = rows_of(chain, 0, count), tree_map(successors, chain)
     if table.reward is None:
         reward = np.zeros((count, *spec.reward.shape), spec.reward.dtype)

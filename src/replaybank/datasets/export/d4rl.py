@@ -6,6 +6,7 @@ from typing import Any
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step
+from replaybank.datasets.audit.episode_ends import warn_of_format
 from replaybank.datasets.episodes.stream import chunk_rows, gathered
 from replaybank.datasets.export.output import (
     as_infos,
@@ -49,6 +50,7 @@ def write_d4rl(
         raise ValueError(f"{target}: expected the path of a file to write, got a folder or a device.")
     refuse_existing(target, overwrite)
     dataset = read(source, **options)
+    warn_of_format(dataset._catalog, stacklevel=2)
     spec = dataset._catalog.spec
     check_keys(spec.obs, "obs")
     check_keys(spec.action, "action")

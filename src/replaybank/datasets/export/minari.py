@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -13,9 +12,10 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
+from replaybank.datasets.audit.episode_ends import warn_of_format
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.stream import pieces
-from replaybank.datasets.export import spaces
+from replaybank.datasets.export import minari_ids, spaces
 from replaybank.datasets.export.output import (
     as_infos,
     check_keys,
@@ -34,9 +34,6 @@ from replaybank.datasets.formats.minari import (
 )
 from replaybank.datasets.reading import read
 from replaybank.datasets.trees import ArraySpec, differs, rows_of
-
-_VERSION = "0.5.0"
-"""The oldest release with this layout. Minari refuses a dataset that is marked newer than itself."""
 
 _LISTS = ("author", "author_email")
 _INHERITED = (
@@ -61,13 +58,16 @@ def write_minari(
 
     Extras become `infos`, after a first row of zeros that stands for the reset. Minari keeps one chain of
     observations for each episode, so an unflagged reset ends the episode with a truncation.
+    The dataset is marked with the oldest Minari that reads it: 0.5.0, or 0.5.2 with a `MultiDiscrete` or
+    `MultiBinary` space, or 0.5.4 with images.
 
     Args:
         source: Anything that `read` takes.
         path: The dataset's folder. `minari.load_dataset` finds it under `MINARI_DATASETS_PATH`.
         env: A Gymnasium env, for its spaces and its spec. By default a Minari source keeps its own, a
             scalar integer action is `Discrete`, and other fields are unbounded `Box`es.
-        dataset_id: Such as `"cartpole/random-v0"`. By default it is made of the folder's name.
+        dataset_id: Such as `"cartpole/random-v0"`. By default it is the folder's place under
+            `MINARI_DATASETS_PATH`, or else a relative `path` as it is given, or else the folder's name.
         metadata: More entries for `metadata.json`, such as `author` and `description`.
         overwrite: Replace a Minari dataset that is there. Without it that is a `FileExistsError`.
         progress: Called as `progress(steps_done, steps)`.
@@ -84,9 +84,13 @@ def write_minari(
             raise ValueError(
                 f"{folder}: is not a Minari dataset, so it is not replaced. Choose another path."
             )
-    entries = json.loads(json.dumps(metadata or {})) | {"dataset_id": _identifier(dataset_id, folder)}
+    dataset_id = minari_ids.dataset_id(dataset_id, Path(path))
+    entries = json.loads(json.dumps(metadata or {})) | {"dataset_id": dataset_id}
     dataset = read(source, **options)
+    warn_of_format(dataset._catalog, stacklevel=2)
     described = _described(dataset, env)
+    # Minari refuses a dataset that is marked newer than itself.
+    version = max(spaces.oldest_minari(described[f"{name}_space"]) for name in ("observation", "action"))
     with staged(data, overwrite) as stage:
         stage.mkdir()
         with h5py.File(stage / MAIN_FILE, "w", track_order=True) as file:
@@ -99,22 +103,14 @@ def write_minari(
             "total_steps": dataset.num_steps,
             "data_format": "hdf5",
             "jpeg_encoding": False,
-            "minari_version": _VERSION,
+            "minari_version": version,
             "dataset_size": round((stage / MAIN_FILE).stat().st_size / 1e6, 1),
         }
         # Minari makes a set of these, which would take a lone string apart.
         entries |= {key: [entries[key]] for key in _LISTS if isinstance(entries.get(key), str)}
         (stage / METADATA_FILE).write_text(json.dumps(entries))
+    minari_ids.mark_namespaces(dataset_id, Path(path))
     return folder
-
-
-def _identifier(dataset_id: str | None, folder: Path) -> str:
-    if dataset_id is None:
-        name = re.sub(r"[^-\w]", "_", folder.name)
-        return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
-    if not isinstance(dataset_id, str) or not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", dataset_id):
-        raise ValueError(f"dataset_id: expected a name such as 'cartpole/random-v0', got {dataset_id!r}.")
-    return dataset_id
 
 
 def _described(dataset: Dataset, env: Any) -> dict[str, Any]:

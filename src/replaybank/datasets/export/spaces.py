@@ -43,6 +43,24 @@ def serialised(space: Any) -> Space:
     raise TypeError(f"env: expected spaces of arrays, or Dicts and Tuples of them, got {space!r}.")
 
 
+def oldest_minari(space: Space) -> str:
+    """The oldest release of Minari from which on all can read the space's values as they are written here."""
+    if parts := space.get("subspaces"):
+        return max(map(oldest_minari, parts.values() if isinstance(parts, dict) else parts))
+    # 0.5.3 decodes every image as JPEG. From 0.5.4 on, `jpeg_encoding` can say that pixels are raw.
+    if _is_image(space):
+        return "0.5.4"
+    return "0.5.2" if space.get("type") in ("MultiDiscrete", "MultiBinary") else "0.5.0"
+
+
+def _is_image(space: Space) -> bool:
+    """Whether Minari takes the space for an image."""
+    if space.get("type") != "Box" or space.get("dtype") != "uint8" or len(space["shape"]) not in (2, 3):
+        return False
+    whole_range = np.all(np.equal(space["low"], 0)) and np.all(np.equal(space["high"], 255))
+    return min(space["shape"][:2]) >= 32 and bool(whole_range)
+
+
 def fitted(spec: Tree, declared: Space, path: str, strict: bool) -> Space:
     """The space of the fields `spec`: `declared` where that fits, else a Box of all the dtype's values.
 

@@ -1,4 +1,4 @@
-"""Arrays that are read a run of rows at a time, and trees of them."""
+"""Arrays that are read a run of rows at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -67,8 +67,23 @@ class LazyArray:
 
 
 def in_memory(name: str, array: np.ndarray) -> LazyArray:
-    """Present an array as an array."""
+    """Present a NumPy array as a `LazyArray`."""
     return LazyArray(name, array.shape, array.dtype, lambda a, b: array[a:b] if array.ndim else array)
+
+
+def concatenated(first: LazyArray, second: LazyArray) -> LazyArray:
+    """The rows of two arrays, one after the other, still unread."""
+    if first.shape[1:] != second.shape[1:] or min(first.rows, second.rows) < 0:
+        raise ValueError(f"expected rows of one shape, got {first.describe()} and {second.describe()}.")
+    dtype, border = np.result_type(first.dtype, second.dtype), first.rows
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if stop <= border:
+            return first.read(start, stop).astype(dtype, copy=False)
+        rest = second.read(max(start - border, 0), stop - border).astype(dtype, copy=False)
+        return np.concatenate([first.read(start, border), rest]) if start < border else rest
+
+    return LazyArray(first.name, (border + second.rows, *first.shape[1:]), dtype, read)
 
 
 def text_array(name: str, lines: Iterable[str | bytes | None]) -> LazyArray:
@@ -100,7 +115,7 @@ def read_ahead(read: Callable[[int, int], np.ndarray], rows: int, band: int) -> 
 def read_flags(array: Tree, rows: int) -> np.ndarray:
     """Read an array of `rows` booleans or 0/1 numbers, `(rows,)` or `(rows, 1)`, as `bool[rows]`."""
     values = read_scalars(array, rows)
-    # Compared as bytes: that is quick, and makes a true boolean of any byte in a damaged file.
+    # A damaged file can hold booleans whose byte is neither 0 nor 1. Comparing the bytes gives valid ones.
     flags = (values.view(np.uint8) if values.dtype == bool else values) != 0
     if values.dtype != bool and (odd := flags & (values != 1)).any():
         row = int(odd.argmax())

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,7 @@ from replaybank.datasets.files.arrays import LazyArray, in_memory
 from replaybank.datasets.trees import nest
 
 Members = Mapping[str, Any]
-
-
-Opener = Callable[[], AbstractContextManager[Any]]
-
+"""The top level of a file by name. A value is a `LazyArray`, or a tree of them."""
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
@@ -32,12 +30,26 @@ _OTHER_FILE_TYPES = {
 }
 
 
-def opener_of(path: Path) -> Opener:
+@dataclass(frozen=True)
+class DataFile:
+    """A file that can be opened any number of times, or a mapping that stands in for one.
+
+    Attributes:
+        open: Gives a context that holds the members.
+        path: None for a mapping.
+    """
+
+    open: Callable[[], AbstractContextManager[Any]]
+    path: Path | None = None
+
+
+def data_file(path: Path) -> DataFile:
+    """Recognise an npz or HDF5 file by its first bytes."""
     head = check_file(path)
     if head.startswith(b"PK"):
-        return lambda: npz.opened(path)
+        return DataFile(lambda: npz.opened(path), path)
     if _is_hdf5(path):
-        return lambda: hdf5.opened(path)
+        return DataFile(lambda: hdf5.opened(path), path)
     what = next((what for magic, what in _OTHER_FILE_TYPES.items() if head.startswith(magic)), None)
     raise ValueError(
         f"is {what}." if what else f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}."
@@ -55,11 +67,13 @@ def _is_hdf5(path: Path) -> bool:
 
 
 def holds_arrays(path: Path) -> bool:
+    """Whether a file begins as an npz or HDF5 file does."""
     with path.open("rb") as file:
         return file.read(8).startswith((b"PK\x03\x04", _HDF5))
 
 
 def members_of(source: Members) -> Members:
+    """The members of a caller's mapping, or of an open h5py group."""
     h5py = sys.modules.get("h5py")
     if h5py is not None and isinstance(source, h5py.Group):
         return hdf5.Group(source.id, "")
@@ -79,7 +93,7 @@ def _member(name: str, value: Any) -> Any:
     try:
         return in_memory(name, to_numpy(name, value))
     except (TypeError, ValueError):
-        # It may be a note that nothing reads. If it is needed, the table's checks refuse it by name.
+        # Not numbers, such as a description. That is an error only if the format needs this member.
         return in_memory(name, np.asarray(value if isinstance(value, str | bytes | np.ndarray) else None))
 
 

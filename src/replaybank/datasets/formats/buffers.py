@@ -30,8 +30,8 @@ def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return buffer, state
 
 
-def table_set(buffer: Any, state: tuple[Any, ...]) -> TableSet:
-    """The reader of the steps that the buffer holds now."""
+def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
+    """The one table of the steps that the buffer holds now."""
     if not (buffer.size(*state) if state else len(buffer)):
         raise ValueError("holds no steps.")
     ids = np.asarray(buffer.ids(*state))

@@ -7,14 +7,35 @@ import numpy as np
 
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, read_flags
-from replaybank.datasets.formats.table import StoredFlags, Table, count_rows, other_arrays, require, unequal
+from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    one_table,
+    other_arrays,
+    require,
+    tables_in_file,
+    unequal,
+)
+from replaybank.datasets.options import Options
 from replaybank.datasets.trees import tree_map
 
 _FLAT = ("observations", "actions", "rewards", "terminals")
 _SETTINGS = ("episode_terminals", "discrete_action", "version", "create_mask", "mask_size")
 
 
-def version(members: Mapping[str, Any]) -> str | None:
+def tables(file: DataFile, options: Options) -> TableSet:
+    """A table for each episode of layout 2.1, or the one table of an older file."""
+    with file.open() as members:
+        if _version(members) != "2.1" and "num_episodes" not in members:
+            return one_table("d3rlpy", file, _flat_table)
+        parts = [f"episode {i}" for i in range(_count_episodes(members))]
+    return tables_in_file("d3rlpy", file, parts, _episode_table)
+
+
+def _version(members: Mapping[str, Any]) -> str | None:
     """The version of the layout, which the oldest files do not state."""
     if "version" not in members:
         return None
@@ -33,13 +54,13 @@ def _scalar(members: Mapping[str, Any], key: str) -> Any:
     return np.asarray(array.read(0, 1)).item()
 
 
-def flat_table(members: Mapping[str, Any]) -> Table:
+def _flat_table(members: Mapping[str, Any]) -> Table:
     """The table of a file of release 1.1 or earlier."""
     require(members, "d3rlpy", *_FLAT)
     obs, action, reward, terminals = (members[key] for key in _FLAT)
     ends = members.get("episode_terminals", terminals)
     extras = other_arrays(members, *_FLAT, *_SETTINGS)
-    if version(members) is not None:
+    if _version(members) is not None:
 
         def read_stored_flags(rows: int) -> StoredFlags:
             terminated, end = read_flags(terminals, rows), read_flags(ends, rows)
@@ -62,7 +83,7 @@ def flat_table(members: Mapping[str, Any]) -> Table:
     return Table(obs, action, reward, read_shifted_flags, extras=extras, may_hold_final=True)
 
 
-def count_episodes(members: Mapping[str, Any]) -> int:
+def _count_episodes(members: Mapping[str, Any]) -> int:
     """The number of episodes in a file of version 2.1."""
     episodes = _scalar(members, "num_episodes")
     if not isinstance(episodes, int) or not 0 <= episodes <= len(members):
@@ -70,7 +91,7 @@ def count_episodes(members: Mapping[str, Any]) -> int:
     return episodes
 
 
-def episode_table(members: Mapping[str, Any], episode: int) -> Table:
+def _episode_table(members: Mapping[str, Any], episode: int) -> Table:
     """The table of one episode in a file of version 2.1."""
 
     def member(name: str) -> Any:

@@ -15,7 +15,17 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
-from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
+from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    other_arrays,
+    require,
+    tables_in_file,
+)
+from replaybank.datasets.options import Options
 from replaybank.datasets.trees import tree_map
 
 MAIN_FILE = "main_data.hdf5"
@@ -54,25 +64,23 @@ def describes_dataset(folder: Path) -> bool:
     return has_parts or (b'"data_format"' in text and b'"total_episodes"' in text)
 
 
-def hdf5_tables(path: Path) -> TableSet:
-    """The reader of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
-    with hdf5.opened(path) as root:
+def tables(file: DataFile, options: Options) -> TableSet:
+    """A table for each episode of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
+    with file.open() as root:
+        if not isinstance(root, hdf5.Group) or file.path is None:
+            raise ValueError(f"cannot be read as minari, which is an HDF5 layout; found {listing(root)}.")
         names = episode_names(root)
         if len(root) and not names:
             raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
-        metadata = root.attributes() | _load_json(path.with_name(METADATA_FILE))
+        metadata = root.attributes() | _load_json(file.path.with_name(METADATA_FILE))
     spaces = _spaces(metadata, len(names))
-
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        with hdf5.opened(path) as root:
-            yield lambda part: _table(root.group(names[part]), *spaces)
-
-    return TableSet("minari", names, opened, metadata)
+    return tables_in_file(
+        "minari", file, names, lambda root, i: _table(root.group(names[i]), *spaces), metadata
+    )
 
 
 def arrow_tables(folder: Path) -> TableSet:
-    """The reader of a `data` folder in the arrow or parquet layout."""
+    """A table for each episode of a `data` folder in the arrow or parquet layout."""
     metadata = _load_json(folder / METADATA_FILE)
     names = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
     spaces = _spaces(metadata, len(names))

@@ -1,22 +1,46 @@
-"""Dreamer, DrQ-v2, ExORL and V-D4RL: each row holds the action and reward that led to its observation."""
+"""DreamerV2, DrQ-v2, ExORL and V-D4RL: each row holds the action and reward that led to its observation."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.episodes.index import following
 from replaybank.datasets.files.arrays import LazyArray, read_flags, read_scalars
-from replaybank.datasets.formats.table import StoredFlags, Table, count_rows, other_arrays, require, unequal
-from replaybank.datasets.trees import tree_map
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.formats import dreamer_v3
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    one_table,
+    other_arrays,
+    require,
+    unequal,
+)
+from replaybank.datasets.options import Options
+from replaybank.datasets.trees import following, tree_map
 
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
 
 
+def tables(file: DataFile, options: Options) -> TableSet:
+    """The one table of a file or mapping. DreamerV3's chunks have the same keys, but another alignment."""
+
+    def make(members: Members) -> Table:
+        if dreamer_v3.is_chunk(members):
+            return dreamer_v3.table(members, file.path, options.obs_key)
+        return table(members, options.obs_key)
+
+    return one_table("npz", file, make)
+
+
 def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
     """The table of one episode's file, or of several episodes joined with their dummy rows."""
     require(members, "npz", "action", *([obs_key] if obs_key else []))
+    if dreamer_v3.is_chunk(members):
+        raise ValueError("is a chunk of DreamerV3, among files of episodes. Keep them in separate folders.")
     total = count_rows(members["action"], "actions")
     if "reward" in members and count_rows(members["reward"], "rewards") != total:
         raise unequal(members["reward"], members["action"])
@@ -39,6 +63,8 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
             first, last = kinds == 0, kinds == 2
         if "is_first" in members:
             first = read_flags(members["is_first"], total)
+        if "is_last" in members:
+            last = read_flags(members["is_last"], total)
         end = last | following(first)
         end[-1] = True
         if "is_terminal" in members:

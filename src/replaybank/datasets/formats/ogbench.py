@@ -6,8 +6,23 @@ from typing import Any
 import numpy as np
 
 from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats import d4rl
-from replaybank.datasets.formats.table import StoredFlags, Table, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, one_table, require
+from replaybank.datasets.options import Options
+
+
+def tables(file: DataFile, options: Options) -> TableSet:
+    """The one table of an OGBench file or mapping."""
+    table_set = one_table("ogbench", file, table)
+    with file.open() as members:
+        table_set.guessed = is_guess(members)
+    return table_set
+
+
+def is_guess(members: Members) -> bool:
+    """Whether the members lack the keys that only OGBench has."""
+    return "masks" not in members and "valids" not in members
 
 
 def table(members: Mapping[str, Any]) -> Table:

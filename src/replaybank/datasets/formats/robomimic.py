@@ -2,18 +2,40 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
-from replaybank.datasets.files.arrays import LazyArray, read_flags
+from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
-from replaybank.datasets.formats.table import StoredFlags, Table, other_arrays, require
+from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
+from replaybank.datasets.options import Options
+from replaybank.datasets.trees import flatten, nest
 
 
-def demos(root: Group, split: str | None) -> list[str]:
+def tables(file: DataFile, options: Options) -> TableSet:
+    """A table for each demonstration."""
+    with file.open() as root:
+        if not isinstance(root, Group):
+            raise ValueError(f"cannot be read as robomimic, which is an HDF5 layout; found {listing(root)}.")
+        names = _demos(root, options.split)
+        metadata = _metadata(root, names)
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        with file.open() as root:
+            data = root.group("data")
+            yield lambda part: _table(data.group(names[part]), options.obs_key)
+
+    return TableSet("robomimic", names, opened, metadata)
+
+
+def _demos(root: Group, split: str | None) -> list[str]:
     """The names of the demonstrations in order, or of those that `mask/<split>` lists."""
     require(root, "robomimic", "data")
     data = root.group("data")
@@ -40,10 +62,14 @@ def _with_steps(data: Group, names: list[str]) -> list[str]:
     return [name for name in names if not is_empty(data.group(name))]
 
 
-def metadata(root: Group) -> dict[str, Any]:
-    """The env's arguments and the names of the splits."""
+def _metadata(root: Group, names: list[str]) -> dict[str, Any]:
+    """The env's arguments, the names of the splits, and which of Isaac Lab's demonstrations succeeded."""
     found: dict[str, Any] = {"splits": list(root.group("mask")) if "mask" in root else []}
-    if isinstance(text := root.group("data").attributes().get("env_args"), str):
+    data = root.group("data")
+    outcomes = {name: data.group(name).flag_attribute("success") for name in names}
+    if success := {name: outcome for name, outcome in outcomes.items() if outcome is not None}:
+        found["success"] = success
+    if isinstance(text := data.attributes().get("env_args"), str):
         try:
             found["env_args"] = json.loads(text)
         except ValueError:
@@ -51,7 +77,7 @@ def metadata(root: Group) -> dict[str, Any]:
     return found
 
 
-def table(demo: Mapping[str, Any], obs_key: str | None) -> Table:
+def _table(demo: Group, obs_key: str | None) -> Table:
     """The table of one demonstration."""
     key = obs_key or "obs"
     obs = demo.get(key)
@@ -70,7 +96,34 @@ def table(demo: Mapping[str, Any], obs_key: str | None) -> Table:
     extras = other_arrays(
         demo, key, f"next_{key}", "next_obs", "actions", "rewards", "dones", "initial_state"
     )
-    next_obs = demo.get(f"next_{key}") or None
-    return Table(
-        obs, demo["actions"], demo.get("rewards"), read_stored_flags, next_obs, extras, may_hold_final=True
-    )
+    action, next_obs = demo["actions"], demo.get(f"next_{key}") or None
+    if (success := demo.flag_attribute("success")) is not None and "success" not in extras:
+        extras["success"] = in_memory("success", np.broadcast_to(success, count_rows(action, "actions")))
+    if key == "states" and next_obs is None and _is_isaac_lab(demo, obs):
+        obs = _states_from_reset(demo, obs)
+    return Table(obs, action, demo.get("rewards"), read_stored_flags, next_obs, extras, may_hold_final=True)
+
+
+def _is_isaac_lab(demo: Group, states: Tree) -> bool:
+    """robomimic's `states` is one array. Isaac Lab's is a group of the scene's assets, by their kind."""
+    kinds = {"articulation", "rigid_object", "deformable_object"}
+    return "initial_state" in demo or (isinstance(states, dict) and bool(kinds & set(states)))
+
+
+def _states_from_reset(demo: Group, states: Tree) -> Tree:
+    """Isaac Lab records `states` after each action, and the state before the first as `initial_state`."""
+    after, start = flatten(states, "states"), flatten(demo.get("initial_state"), "states")
+    if missing := [path.replace("states", "initial_state", 1) for path in after if path not in start]:
+        raise ValueError(
+            f"lacks {listing(missing)}. Isaac Lab records 'states' after each action, so the state before "
+            "the first is unknown. Read its 'obs' instead, and take the states from the extras."
+        )
+
+    def last_reset(first: LazyArray, later: LazyArray) -> LazyArray:
+        # An env that was reset several times before its first action has a row for each reset.
+        if first.shape != later.shape[1:]:
+            return first.part(max(first.rows - 1, 0), first.rows)
+        return in_memory(first.name, np.asarray(first.read(0, max(first.rows, 1)))[None])
+
+    joined = {path: concatenated(last_reset(start[path], array), array) for path, array in after.items()}
+    return nest(joined)["states"]

@@ -1,9 +1,10 @@
-"""What a format's reader hands over: tables of unread arrays, and the flags as the file has them."""
+"""What a format's module hands over: tables of unread arrays, and the flags as the file has them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.files.opening import DataFile, Members, data_file
 from replaybank.datasets.trees import flatten
 
 
@@ -27,6 +29,7 @@ class StoredFlags:
             those rows. None where every flag ends an episode.
         final_only: The row is no step: it holds only the final observation of the step before.
         goes_on: The next row holds this one's next observation, even if this one is flagged.
+        continues: The next table goes on where this one stops, so the last row need not end an episode.
     """
 
     terminated: np.ndarray
@@ -34,6 +37,7 @@ class StoredFlags:
     end: np.ndarray | None = None
     final_only: np.ndarray | None = None
     goes_on: np.ndarray | None = None
+    continues: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +65,7 @@ class Table:
 
 @dataclass(slots=True, eq=False)
 class TableSet:
-    """A recognised source.
+    """All tables of a source whose format has been recognised.
 
     Attributes:
         format: The name of its format.
@@ -69,12 +73,52 @@ class TableSet:
         open: Gives a context in which a function makes the table of a part's number. A table can be
             read until the next one is made.
         metadata: What the source says about itself.
+        guessed: It was taken for OGBench only because it lacks D4RL's rewards and timeouts.
     """
 
     format: str
     parts: Sequence[str]
     open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
     metadata: dict[str, Any] = field(default_factory=dict)
+    guessed: bool = False
+
+
+def tables_in_file(
+    format: str,
+    file: DataFile,
+    parts: Sequence[str],
+    make: Callable[[Any, int], Table],
+    metadata: dict[str, Any] | None = None,
+) -> TableSet:
+    """Tables that share a file. `make(members, number)` gives the table of `parts[number]`."""
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        with file.open() as members:
+            yield functools.partial(make, members)
+
+    return TableSet(format, parts, opened, metadata or {})
+
+
+def one_table(format: str, file: DataFile, make: Callable[[Members], Table]) -> TableSet:
+    """A file that is a single table."""
+    return tables_in_file(format, file, [""], lambda members, _: make(members))
+
+
+def one_table_per_file(format: str, paths: Sequence[Path], make: Callable[[Members], Table]) -> TableSet:
+    """Files that are a table each. Only one is open at a time."""
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        with ExitStack() as current:
+
+            def table_of(part: int) -> Table:
+                current.close()
+                return make(current.enter_context(data_file(paths[part]).open()))
+
+            yield table_of
+
+    return TableSet(format, [path.name for path in paths], opened)
 
 
 @functools.cache

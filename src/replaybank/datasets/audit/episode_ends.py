@@ -1,0 +1,182 @@
+"""Findings about where episodes end, and why.
+
+An option of `read` acts on the whole source. So a finding offers one only if it would leave the sound
+episodes as they are. Otherwise the finding has no `options`, and its remedy says what to check.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaybank.datasets.audit.resets import likely_resets, proven_resets
+from replaybank.datasets.audit.scan import Scan
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex, run_rows
+from replaybank.datasets.findings import Finding, on_rows
+from replaybank.datasets.trees import following, leaves_of, preceding
+
+
+def about_format(catalog: Catalog) -> Iterator[Finding]:
+    """Doubt a guess of OGBench, whose trajectories within a file all have one length."""
+    flags = catalog.flags
+    if catalog.options.format or not catalog.table_set.guessed:
+        return
+    ends = np.flatnonzero(flags.truncated)
+    lengths = np.diff(ends, prepend=-1)
+    # A slice of OGBench's arrays may stop in the middle of a trajectory, but not run on past its length.
+    if len(ends) and (lengths.min() < lengths.max() or len(flags.end) - 1 - ends[-1] > lengths.max()):
+        yield on_rows(
+            "ambiguous_format",
+            ends,
+            "Read as OGBench, in which 'terminals' are no terminations. But its episodes have one length, "
+            "and these differ, as D4RL's do. Flags read as truncations",
+            'Read with format="d4rl" if the episodes terminated there. If they were only stopped, '
+            'confirm this reading with format="ogbench".',
+            options={"format": "d4rl"},
+        )
+
+
+def warn_of_format(catalog: Catalog, stacklevel: int) -> None:
+    """Warn of a doubtful format, in a call that reads a source without showing its report."""
+    for finding in about_format(catalog):
+        warnings.warn(f"{catalog.name}: {finding.message} {finding.remedy}", stacklevel=stacklevel + 1)
+
+
+def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) -> Iterator[Finding]:
+    """Time limits, runs of flags, flags inside episodes, and resets that disagree with the flags."""
+    unflagged_steps = int(index.lengths.sum()) - len(index.lengths)
+    if scan and len(scan.breaks) >= 3 and 2 * len(scan.breaks) > unflagged_steps:
+        # The other findings here compare a row with the next, which then means nothing.
+        yield on_rows(
+            "unordered_rows",
+            scan.breaks,
+            "The rows are not in time order: they are shuffled, or several envs' steps alternate. Steps "
+            "with no flag whose next observation is not the following row's observation",
+            "One-step transitions are still right, but episodes, returns, n-step sums and windows mean "
+            "nothing. If the rows should be in order, check that both observations were processed alike.",
+        )
+        return
+    runs = run_rows(index.terminated, index.truncated, catalog.flags)
+    # Where the format defines that no reset follows a flag, as for OGBench's masks, nothing is amiss.
+    runs = runs[~catalog.flags.goes_on[runs]]
+    runs = np.setdiff1d(runs, proven_resets(catalog, index, runs))
+    inner = np.flatnonzero(catalog.flags.inner & ~_final_runs(catalog))
+    continued, resets = runs[:0], None
+    if scan:
+        continued = scan.continued[(index.terminated & ~catalog.flags.goes_on)[scan.continued]]
+        # If the row after a flag was dropped, the next step is another episode's, and proves nothing.
+        doubted = np.union1d(np.union1d(runs, continued), inner[following(index.keep)[inner]])
+        resets = np.union1d(likely_resets(catalog, index, doubted), scan.breaks)
+        runs = runs[:0] if _mostly(np.isin(runs, resets)) else runs
+    elif index.terminated[index.keep].all():
+        runs = runs[:0]
+    # Many writers, and D4RL's qlearning_dataset, store the next episode's first observation as a last
+    # step's next one. That looks like an episode going on, but for the size of the change.
+    reset_as_next = resets is not None and _mostly(np.isin(continued, resets))
+
+    yield from _time_limits(catalog, index, runs, continued if reset_as_next else continued[:0])
+    yield on_rows(
+        "flag_runs",
+        runs + 1,
+        "Terminations that directly follow another, each making an episode of one step",
+        "Read with flag_runs='last' to count only a run's last flag, with flag_runs='first' to drop the "
+        "rows after its first, or with terminals='ignore' if the flags only mark success.",
+        options={"flag_runs": "last"},
+    )
+    yield from _inner_flags(catalog, inner, resets)
+    if scan:
+        yield from _unflagged_resets(scan)
+        if not reset_as_next:
+            yield from _flags_without_reset(catalog, index, continued)
+
+
+def _mostly(flags: np.ndarray) -> bool:
+    return 2 * np.count_nonzero(flags) > len(flags)
+
+
+def _time_limits(
+    catalog: Catalog, index: StepIndex, runs: np.ndarray, reset_as_next: np.ndarray
+) -> Iterator[Finding]:
+    flags = catalog.flags
+    ends = np.flatnonzero(index.closed | flags.final_only)
+    lengths = np.diff(ends, prepend=-1)[index.closed[ends]]
+    ends = ends[index.closed[ends]]
+    limit = int(lengths.max())
+    longest = ends[(lengths == limit) & ~(index.unflagged[ends] & (ends == ends[-1]))]
+    # Under a time limit, far more episodes have the greatest length than are one step shorter.
+    piled = len(longest) > 2 * np.count_nonzero(lengths == limit - 1)
+    enough = len(longest) >= 3 or len(longest) == np.count_nonzero(index.terminated) == 2
+    # If some episodes of that length are truncated, the file records its limits and the others did terminate.
+    if limit == 1 or not piled or not enough or not index.terminated[longest].all():
+        return
+    # A time limit flags one row. A flag that is one of several in a row comes from the task.
+    if (flags.terminated | flags.inner)[longest - 1].any() or _mostly(np.isin(longest, runs)):
+        return
+    remedy = f"Read with time_limit={limit} to bootstrap through them."
+    options: dict[str, Any] = {"time_limit": limit}
+    if np.isin(longest, reset_as_next).any():
+        remedy, options = (
+            "Their stored next observations are those after the reset, and must not be bootstrapped from. "
+            "Remove the next observations from the source, and audit it again.",
+            {},
+        )
+    message = f"Episodes that terminate on step {limit}, which none outlasts, as if by a time limit"
+    yield on_rows("time_limit_terminals", longest, message, remedy, options=options)
+
+
+def _final_runs(catalog: Catalog) -> np.ndarray:
+    """`bool[rows]`: an inner flag from which flags run on, without a gap, to the episode's last row."""
+    flags = catalog.flags
+    rows = np.flatnonzero(flags.inner & ~flags.end)
+    others = np.flatnonzero(~flags.inner | flags.end)
+    stops = others[np.searchsorted(others, rows)]
+    final = np.zeros_like(flags.inner)
+    final[rows] = (flags.terminated | flags.truncated | flags.inner)[stops]
+    return final
+
+
+def _inner_flags(catalog: Catalog, inside: np.ndarray, resets: np.ndarray | None) -> Iterator[Finding]:
+    """`inside` are the inner flags that are not part of a run at an episode's end."""
+    rows = np.flatnonzero(catalog.flags.inner)
+    message = "Flags inside an episode, which were ignored as the format marks its ends in another way"
+    options = {}
+    if not len(inside):
+        remedy = "Nothing needs mending: they only repeat the flag of the episode's last row."
+    elif resets is None:
+        remedy = "The full audit, which reads the observations, tells whether the env was reset there."
+    elif np.isin(rows, resets).all():
+        remedy = "The observation jumps after each. Read with inner_flags='split' to end an episode there."
+        options = {"inner_flags": "split"}
+    else:
+        remedy = "Not all of them are followed by a reset, so check what they mark, such as a lost life."
+    yield on_rows("inner_flags", rows, message, remedy, options=options, suspicious=bool(len(inside)))
+
+
+def _unflagged_resets(scan: Scan) -> Iterator[Finding]:
+    message = "Steps with no flag whose next observation is not the following step's observation"
+    remedy = "Read with resets='truncate' to end an episode there."
+    yield on_rows("unflagged_resets", scan.breaks, message, remedy, options={"resets": "truncate"})
+    message = "Steps with no flag whose observation jumps as at a reset"
+    remedy = "Read with time_limit= if the env's limit is known, else with resets='truncate'."
+    yield on_rows("unflagged_resets", scan.jumps, message, remedy, options={"resets": "truncate"})
+
+
+def _flags_without_reset(catalog: Catalog, index: StepIndex, continued: np.ndarray) -> Iterator[Finding]:
+    # Terminations in a run are reported as flag_runs. The last step has no successor to compare with.
+    single = index.terminated & ~following(index.terminated) & ~preceding(index.terminated)
+    single[index.last_rows[-1]] = False
+    rows = continued[single[continued]]
+    sound = int(single.sum()) - len(rows)
+    message = "Terminations after which the observation goes on unchanged, as if no reset had come"
+    if sound <= max(1, len(rows) // 10):
+        remedy = (
+            "Read with terminals='truncate' to bootstrap through them, or terminals='ignore' to join them up."
+        )
+        yield on_rows("flags_without_reset", rows, message, remedy, options={"terminals": "truncate"})
+        return
+    # With few possible observations, an episode sometimes starts by chance where the last one ended.
+    by_chance = sound > len(rows) and all(leaf.dtype.kind in "biu" for leaf in leaves_of(catalog.spec.obs))
+    remedy = f"A reset does follow {sound:,} others, so check these rows, and mend their flags in the source."
+    yield on_rows("flags_without_reset", rows, message, remedy, suspicious=not by_chance)

@@ -1,0 +1,78 @@
+"""Whether the env was reset after certain rows, as far as the observations tell.
+
+A flag alone cannot say whether it ends an episode or only marks success, and the right remedy depends on it.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replaybank.core.records import Step, Tree
+from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.episodes.stream import pieces
+from replaybank.datasets.trees import as_matrix, differs, joined, leaves_of, rows_of
+
+_RESET_SIZE = 3.0
+"""A change of the observation this many times as large as an ordinary step's is taken for a reset."""
+
+_CAP = 25.0
+"""No element counts for more than this many of its usual changes, so that one alone decides nothing."""
+
+
+def proven_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
+    """Those of the sorted `rows` whose stored next observation is not the following row's observation.
+
+    Without `repeats`, a next observation that only repeats its row's own is no proof.
+    """
+    found = [rows[:0]]
+    if catalog.has_next and len(rows):
+        for numbers, steps, following_obs in _neighbours(catalog, index, int(rows[0]), int(rows[-1]) + 2):
+            apart = differs(steps.next_obs, following_obs)
+            found.append(numbers[apart if repeats else apart & differs(steps.next_obs, steps.obs)])
+    return np.intersect1d(rows, np.concatenate(found))
+
+
+def likely_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray) -> np.ndarray:
+    """Those of `rows` after which the observation jumps, or returns to the dataset's first one."""
+    if not len(rows):
+        return rows
+    ordinary = index.keep & ~index.terminated & ~index.truncated
+    ordinary[rows] = False
+    usual, count, start = 0.0, 0, None
+    for numbers, steps, following_obs in _neighbours(catalog, index):
+        start = rows_of(steps.obs, 0, 1) if start is None else start
+        usual = usual + _changes(steps.obs, following_obs)[ordinary[numbers]].sum(axis=0)
+        count += int(ordinary[numbers].sum())
+    if not count:
+        return rows
+    usual = np.divide(usual, count)
+    sizes, restarts = np.zeros(len(ordinary), np.float32), np.zeros(len(ordinary), bool)
+    for numbers, steps, following_obs in _neighbours(catalog, index):
+        changes = _changes(steps.obs, following_obs)
+        with np.errstate(all="ignore"):
+            sizes[numbers] = np.minimum(changes[:, usual > 0] / usual[usual > 0], _CAP).sum(axis=1)
+        restarts[numbers] = changes.any(axis=1) & ~differs(following_obs, start)
+    return rows[(sizes[rows] > _RESET_SIZE * sizes[ordinary].mean()) | restarts[rows]]
+
+
+def _neighbours(
+    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None
+) -> Iterator[tuple[np.ndarray, Step, Tree]]:
+    """Yield the row numbers of steps, their observations, and the observation of the step after each."""
+    numbers = start + np.flatnonzero(index.keep[start:stop])
+    stop = min(stop or len(index.keep), len(index.keep))
+    at, held = 0, []
+    for piece in pieces(catalog, index, start, stop, catalog.spec._replace(action=None, extras=None)):
+        steps = joined([*held, piece])
+        if count := len(steps.reward) - 1:
+            yield numbers[at : at + count], rows_of(steps, 0, count), rows_of(steps.obs, 1, count + 1)
+        at, held = at + count, [rows_of(steps, count, count + 1)]
+
+
+def _changes(before: Tree, after: Tree) -> np.ndarray:
+    """`[rows, elements]`: how far each element moves. A change that is not finite counts as none."""
+    pairs = zip(leaves_of(before), leaves_of(after), strict=True)
+    with np.errstate(all="ignore"):
+        moves = [as_matrix(b).real.astype(float) - as_matrix(a).real.astype(float) for a, b in pairs]
+    return np.nan_to_num(np.abs(np.concatenate(moves, axis=1)), copy=False, nan=0.0, posinf=0.0)
