@@ -12,9 +12,9 @@ import replaybank.jax as rbx
 
 
 def restore(name, target):
-    """The call that 0.1.0's manual gave: restore into what `init` returns."""
+    """The manual's migration, around the call that 0.1.0's manual gave."""
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(KEPT / "orbax" / name, target)
+        return rbx.restore_from_0_1(lambda tree: checkpointer.restore(KEPT / "orbax" / name, tree), target)
 
 
 def buffer_of(recipe):

@@ -20,8 +20,10 @@ from replaybank.jax.minibatches import minibatches
 from replaybank.jax.mixture import Mixture
 from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
+from replaybank.jax.stored import register_with_flax, restore_from_0_1
 
 register_with_jax()
+register_with_flax(ItemBuffer, Mixture, ReplayBuffer, SequenceBuffer)
 
 __all__ = [
     "Batch",
@@ -41,5 +43,6 @@ __all__ = [
     "gae",
     "load",
     "minibatches",
+    "restore_from_0_1",
     "vtrace",
 ]

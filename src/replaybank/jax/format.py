@@ -7,10 +7,9 @@ either ring laps, the oldest steps leave, so the stored steps of an env are alwa
 """
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -146,21 +145,21 @@ class OpenState:
         return State(joint, self.rows, tables, last, self.priorities, self.format)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State:
     """The data of a JAX buffer: a pytree, made by `init` and to be changed only by the buffer's methods.
 
-    Its fields and leaves are internal, and may differ between releases.
+    Its fields are internal. Orbax and `flax.serialization` can save it, and refuse to restore it into another layout.
     """
 
+    # `stored` makes this a pytree, and says what of it must never change.
     # One array, `[counters, envs]`: each leaf costs an argument in every call, and a kernel and a copy in a loop.
     counters: Array
     rows: tuple[Array, ...]
     frames: tuple[Array, ...]
     last: tuple[Array, ...]
     priorities: Priorities | None
-    format: Format = field(metadata={"static": True})
+    format: Format
 
     @functools.cached_property
     def reads(self) -> list[list[Array]]:

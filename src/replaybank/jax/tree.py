@@ -7,7 +7,6 @@ tell sixteen siblings apart.
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,7 +17,6 @@ FAN = 16
 Levels = tuple[Array, ...]
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Priorities:
     """The tree of masses, each slot's priority, the largest so far, and how many bad ones were ignored."""
