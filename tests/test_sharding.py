@@ -36,6 +36,47 @@ def test_on_four_devices():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+NUMBERED = rbx.ItemBuffer(4, sampler=rb.Prioritized())
+
+
+def numbered_states(*shape):
+    """Buffers along leading axes. The nth holds the items n and -n, with priorities n + 1 and 1."""
+
+    def fill(n):
+        state = NUMBERED.add(NUMBERED.init(np.float32(0)), n, priority=n + 1)
+        return NUMBERED.add(state, -n, priority=1.0)
+
+    states = jax.vmap(fill)(np.arange(np.prod(shape), dtype=np.float32))
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), states)
+
+
+def assert_numbered(loaded, shape):
+    buffer, states = loaded
+    assert buffer == NUMBERED
+    assert {leaf.shape[: len(shape)] for leaf in jax.tree.leaves(states)} == {shape}
+    for n, index in enumerate(np.ndindex(shape)):
+        state = shard(states, index)
+        assert buffer.contents(state).tolist() == [n, -n]
+        assert buffer.priorities(state, buffer.ids(state)).tolist() == [n + 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 3), (2, 1, 2)])
+def test_seeds_on_one_device_load_back_in_one_call(shape, tmp_path):
+    sharding.save(NUMBERED, numbered_states(*shape), tmp_path)
+    assert_numbered(sharding.load(tmp_path), shape)
+    assert_numbered(sharding.load(tmp_path, mesh(1)), shape)
+
+
+def test_seeds_under_a_pointer_of_version_1_load_back_in_one_call(tmp_path):
+    sharding.save(NUMBERED, numbered_states(3), tmp_path)
+    pointer = tmp_path / "replaybank-shards.json"
+    document = json.loads(pointer.read_text())
+    pointer.write_text(
+        json.dumps({key: document[key] for key in ("format", "save", "shards")} | {"version": 1})
+    )
+    assert_numbered(sharding.load(tmp_path, mesh(1)), (3,))
+
+
 def mesh(count=4):
     return Mesh(jax.devices()[:count], ("device",))
 
@@ -406,6 +447,23 @@ class TestFourDevices:
             assert_same(buffer.contents(own), host.contents())
             assert_same(buffer.ids(own), host.ids())
 
+    @pytest.mark.parametrize(
+        ("shape", "grid", "spec"),
+        [((4, 2), (4,), ("a",)), ((8,), (4,), ("a",)), ((2, 2), (2, 2), ("a", "b"))],
+    )
+    def test_state_with_more_axes_or_shards_than_devices_comes_back_as_it_lay(
+        self, shape, grid, spec, tmp_path
+    ):
+        devices = Mesh(np.array(jax.devices()).reshape(grid), spec)
+        placed = jax.NamedSharding(devices, PartitionSpec(*spec))
+        sharding.save(NUMBERED, jax.device_put(numbered_states(*shape), placed), tmp_path)
+        loaded = sharding.load(tmp_path, devices)
+        assert_numbered(loaded, shape)
+        assert all(leaf.sharding.is_equivalent_to(placed, leaf.ndim) for leaf in jax.tree.leaves(loaded[1]))
+        assert_numbered(sharding.load(tmp_path), shape)
+        with pytest.raises(ValueError, match=r"mesh: expected .* got 3"):
+            sharding.load(tmp_path, mesh(3))
+
     def test_resumed_shards_go_on_as_if_never_saved(self, tmp_path):
         buffer, state, _ = saved_states()
         with jax.set_mesh(mesh()):
@@ -483,7 +541,17 @@ class TestFourDevices:
 
         pointer = tmp_path / "replaybank-shards.json"
         good = json.loads(pointer.read_text())
-        for change in ({"save": "../elsewhere"}, {"shards": 3}, {"shards": 10**12}, {"version": 2}):
+        for change in (
+            {"save": "../elsewhere"},
+            {"shards": 3},
+            {"shards": 10**12},
+            {"version": 3},
+            {"shape": [3]},
+            {"shape": [-2, -2]},
+            {"shape": 4},
+            {"devices": 3},
+            {"devices": 0},
+        ):
             pointer.write_text(json.dumps(good | change))
             with pytest.raises(ValueError, match=pointer.name):
                 sharding.load(tmp_path, mesh())

@@ -5,24 +5,37 @@ current save, and replacing that file switches all shards at once.
 """
 
 import json
+import math
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from replaybank.checkpoint import files
 from replaybank.checkpoint.files import CheckpointError, damaged
 
 POINTER = "replaybank-shards.json"
 FORMAT = "replaybank shards"
-VERSION = 1
+VERSION = 2
 
 _SAVE_NAME = re.compile(r"save-[0-9a-f]{16}")
 _SHARD_NAME = re.compile(r"shard-[0-9]+")
 _MOST_SHARDS = 1 << 20
+
+
+class Arrangement(NamedTuple):
+    """How the shards lay in the state that was saved.
+
+    Attributes:
+        shape: The state's leading axes. Shards are numbered along them in C order.
+        devices: How many devices the first axis was split over. Version 1 did not record it, and gives 1.
+    """
+
+    shape: tuple[int, ...]
+    devices: int
 
 
 def is_sharded(path: Any) -> bool:
@@ -32,7 +45,15 @@ def is_sharded(path: Any) -> bool:
 
 def folders(path: Any) -> list[Path]:
     """Return each shard's checkpoint, in order. The next save moves them."""
-    root = files.as_folder(path)
+    return _read(files.as_folder(path))[0]
+
+
+def arrangement(path: Any) -> Arrangement:
+    """Return how the shards of `folders` make up a state."""
+    return _read(files.as_folder(path))[1]
+
+
+def _read(root: Path) -> tuple[list[Path], Arrangement]:
     pointer = root / POINTER
     if not os.path.lexists(root):
         raise FileNotFoundError(f"{root}: there is no such checkpoint.")
@@ -63,7 +84,11 @@ def folders(path: Any) -> list[Path]:
             raise CheckpointError(f"{folder} is missing, or a link. Copy a checkpoint's folder whole.")
     if (root / name / f"shard-{count}").exists():
         raise damaged(pointer, f"it counts {count} shards, and there are more")
-    return found
+    shape, devices = document.get("shape", [count]), document.get("devices", 1)
+    whole = isinstance(shape, list) and shape and all(type(n) is int and n > 0 for n in [*shape, devices])
+    if not whole or math.prod(shape) != count or shape[0] % devices:
+        raise damaged(pointer, f"its shape and devices do not fit its {count} shards")
+    return found, Arrangement(tuple(shape), devices)
 
 
 @contextmanager
@@ -74,9 +99,11 @@ def opened(path: Any) -> Iterator[list[Path]]:
         yield folders(root)
 
 
-def save(path: Any, count: int, save_shard: Callable[[int, Path], None]) -> None:
+def save(
+    path: Any, count: int, save_shard: Callable[[int, Path], None], arranged: Arrangement | None = None
+) -> None:
     """Call `save_shard(number, folder)` for each shard. If anything raises, `path` holds what it held before."""
-    root = files.as_folder(path)
+    root, arranged = files.as_folder(path), arranged or Arrangement((count,), 1)
     if os.path.lexists(root / files.MANIFEST) or (os.path.lexists(root) and not root.is_dir()):
         raise CheckpointError(f"{root} is a file, or one buffer's checkpoint. Save shards to another path.")
     made = [parent for parent in (root, *root.parents) if not parent.exists()]
@@ -101,6 +128,7 @@ def save(path: Any, count: int, save_shard: Callable[[int, Path], None]) -> None
                 save_shard(number, folder)
             files.sync_folder(new)
             document = {"format": FORMAT, "version": VERSION, "save": new.name, "shards": count}
+            document |= arranged._asdict()
             with files._temporary(root) as (stream, temporary):
                 stream.write(json.dumps(document).encode() + b"\n")
             files.sync_folder(root)

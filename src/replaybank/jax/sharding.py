@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -22,7 +23,7 @@ from replaybank.checkpoint.files import CheckpointError
 from replaybank.core.records import Array, Tree
 from replaybank.jax import checkpoint, inputs
 from replaybank.jax.buffer import Buffer
-from replaybank.jax.format import State, on_host
+from replaybank.jax.format import Format, State, on_host
 from replaybank.jax.mixture import Mixture
 from replaybank.jax.shard_weights import Axis, sample, sample_sequences
 
@@ -45,13 +46,18 @@ def stacked(state: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[None], state)
 
 
-def _split(mesh: Mesh, axis: Axis | None) -> tuple[NamedSharding, int]:
-    """Return how a state lies on the mesh, and its number of shards."""
+def _axis_names(mesh: Mesh, axis: Axis | None) -> tuple[str, ...]:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh: expected a jax.sharding.Mesh, got a {type(mesh).__name__}.")
     names = mesh.axis_names if axis is None else axis if isinstance(axis, tuple) else (axis,)
     if not names or any(name not in mesh.axis_names for name in names):
         raise ValueError(f"axis: expected some of the mesh's axes, {mesh.axis_names}, got {axis!r}.")
+    return names
+
+
+def _split(mesh: Mesh, axis: Axis | None) -> tuple[NamedSharding, int]:
+    """Return how a state lies on the mesh, and its number of shards."""
+    names = _axis_names(mesh, axis)
     return NamedSharding(mesh, PartitionSpec(names)), math.prod(mesh.shape[name] for name in names)
 
 
@@ -74,15 +80,21 @@ def init(buffer: Buffer | Mixture, example: Tree, mesh: Mesh, axis: Axis | None 
     return jax.jit(make, out_shardings=sharding)()
 
 
+def _only_shard(block: State) -> State:
+    """Drop the leading axes, all of length 1."""
+    lead = block.counters.ndim - 2
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[lead:]), block)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _read_block(read: Callable[..., list[Array]], block: State, *places: Array) -> list[Array]:
-    return read(local(block), *places)
+    return read(_only_shard(block), *places)
 
 
 def _source(buffer: Buffer, block: Any) -> checkpoint.Source:
-    """Read a shard where it lies. Outside `jit`, dropping its leading axis would copy its storage."""
+    """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
     priorities = block.priorities and replace(block.priorities, levels=(), values=None)
-    small = local(jax.device_get(replace(block, rows=(), frames=(), last=(), priorities=priorities)))
+    small = _only_shard(jax.device_get(replace(block, rows=(), frames=(), last=(), priorities=priorities)))
     buffer._check(small)
     return checkpoint.Source(buffer, on_host(small), lambda read, *places: _read_block(read, block, *places))
 
@@ -95,18 +107,26 @@ def _no_mesh() -> AbstractContextManager[Any]:
     return jax.set_mesh(Mesh(np.empty((), object), ()))
 
 
-def _block(number: int, leaf: Any) -> Array:
-    """Return `leaf[number : number + 1]`, without a copy if a device holds just that."""
+def _block(index: tuple[int, ...], leaf: Any) -> Array:
+    """Return `leaf[index]` with its leading axes kept. There is no copy if a device holds just that."""
     for shard in getattr(leaf, "addressable_shards", ()):
-        if shard.data.shape == (1, *leaf.shape[1:]) and (shard.index[0].start or 0) == number:
-            return shard.data
-    return leaf[number : number + 1]
+        within = tuple(at - (part.start or 0) for at, part in zip(index, shard.index, strict=False))
+        shape, lead = shard.data.shape, len(index)
+        if shape[lead:] == leaf.shape[lead:] and all(
+            0 <= at < n for at, n in zip(within, shape, strict=False)
+        ):
+            if math.prod(shape[:lead]) == 1:
+                return shard.data
+            leaf, index = shard.data, within
+            break
+    return leaf[tuple(slice(at, at + 1) for at in index)]
 
 
 def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
     """Save all shards as one: after a kill or an error, `path` holds the whole of this save or of the last.
 
-    It takes a state from `init`, `pmap` or `vmap`, outside `jit`. The state stays usable.
+    It takes a state from `init`, `pmap` or `vmap`, with any number of leading axes, outside `jit`.
+    The state stays usable.
     """
     if not isinstance(buffer, Buffer) or not isinstance(state, State):
         hint = " Save each member of a mixture, with its state, to a path of its own."
@@ -117,9 +137,10 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
     leaves = jax.tree.leaves(state)
     if any(map(inputs.is_traced, leaves)):
         raise TypeError("state: expected a concrete one, got a traced one. Save outside jit and shard_map.")
-    if state.counters.ndim != 3:
+    shape = state.counters.shape[:-2]
+    if not shape or 0 in shape:
         raise ValueError(
-            f"state: expected one leading axis of shards, got {state.counters.ndim - 2}. "
+            f"state: expected leading axes of one or more shards, got {list(shape)}. "
             "The state of a single buffer is saved by buffer.save."
         )
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
@@ -128,55 +149,112 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
         )
 
     def source(number: int) -> checkpoint.Source:
-        return _source(buffer, jax.tree.map(functools.partial(_block, number), state))
+        index = tuple(map(int, np.unravel_index(number, shape)))
+        return _source(buffer, jax.tree.map(functools.partial(_block, index), state))
+
+    pieces = getattr(state.counters, "addressable_shards", None)
+    arranged = shards.Arrangement(shape, shape[0] // len(pieces[0].data) if pieces else 1)
 
     with _no_mesh():
         source(0)  # Another buffer's state is refused before anything is made.
-        shards.save(path, len(state.counters), lambda number, folder: writing.save(folder, source(number)))
+        shards.save(
+            path, math.prod(shape), lambda number, folder: writing.save(folder, source(number)), arranged
+        )
 
 
-_stack_in_place = jax.jit(stacked, donate_argnums=0)
+def _repeated(state: State, shape: tuple[int, ...]) -> State:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape + leaf.shape), state)
+
+
+_repeat = jax.jit(_repeated, static_argnums=1)
+_add_axes_in_place = jax.jit(_repeated, static_argnums=1, donate_argnums=0)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put_in_block(block: State, index: tuple[int, ...], state: State) -> State:
+    return jax.tree.map(lambda all_shards, one: all_shards.at[index].set(one), block, state)
+
+
+def _placement(mesh: Mesh, axis: Axis | None, saved: shards.Arrangement, path: Any) -> NamedSharding:
+    """Return how a saved state goes onto the mesh, or refuse the mesh."""
+    sharding, count = _split(mesh, axis)
+    if not sharding.is_fully_addressable:
+        raise ValueError("mesh: expected this process's devices, got one that spans processes. Use Orbax.")
+    if count in (saved.shape[0], saved.devices):
+        return sharding
+    names = _axis_names(mesh, axis)
+    if tuple(mesh.shape[name] for name in names) == saved.shape[: len(names)]:
+        return NamedSharding(mesh, PartitionSpec(*names))
+    as_saved = f" (or {saved.devices}, as when it was saved)" * (1 < saved.devices < saved.shape[0])
+    raise ValueError(
+        f"mesh: expected {saved.shape[0]} devices along {sharding.spec[0]!r}{as_saved}, for the shards "
+        f"{list(saved.shape)} of {path}, got {count}. Without a mesh, all go onto one device. Each of "
+        "sharding.folders(path) also loads alone, as an ordinary checkpoint."
+    )
 
 
 def load(
-    path: str | os.PathLike[str], mesh: Mesh, axis: Axis | None = None, *, example: Tree = None
+    path: str | os.PathLike[str], mesh: Mesh | None = None, axis: Axis | None = None, *, example: Tree = None
 ) -> tuple[Any, State]:
-    """Return the buffer and the sharded state that `save` wrote. Each shard goes straight to its device.
+    """Return the buffer and the state that `save` wrote, with the leading axes that it had.
 
     Args:
         path: As given to `save`.
-        mesh: The devices. They, and the mesh's shape, may differ from those of the save.
+        mesh: The devices over which the first axis is split: one for each of its entries, or as many as at the
+            save. If the mesh's axes instead match several leading axes, each splits its own. Each shard goes
+            straight to its device. Without a mesh, all go onto the default device, as for `vmap`.
         axis: As for `init`.
         example: As for `replaybank.jax.load`.
 
     Raises:
-        ValueError: The checkpoint is damaged, or `axis` has another number of shards than was saved.
+        ValueError: The checkpoint is damaged, or `axis` has a number of devices that does not fit it.
     """
-    sharding, count = _split(mesh, axis)
-    if not sharding.is_fully_addressable:
-        raise ValueError("mesh: expected this process's devices, got one that spans processes. Use Orbax.")
-    buffers, blocks = [], []
+    if mesh is None and axis is not None:
+        raise ValueError(f"mesh: expected one that has the axis {axis!r}, got None.")
     with shards.opened(path) as saved, _no_mesh():
-        if len(saved) != count:
-            raise ValueError(
-                f"mesh: expected {len(saved)} devices along {sharding.spec[0]!r}, one for each shard of {path}, "
-                f"got {count}. Each of sharding.folders(path) also loads alone, as an ordinary checkpoint."
-            )
-        for device, index in sharding.devices_indices_map((count,)).items():
-            folder = saved[index[0].start or 0]
-            with jax.default_device(device):
-                buffer, state = checkpoint.load(folder, example=example)
-                blocks.append(_stack_in_place(jax.device_put(state, device, may_alias=True)))
-            buffers.append(buffer)
-            if buffer != buffers[0] or blocks[-1].format != blocks[0].format:
-                raise CheckpointError(
-                    f"{folder}: expected a shard of {buffers[0]!r} with its fields, got another."
-                )
+        arranged = shards.arrangement(path)
+        grid = np.array(saved, object).reshape(arranged.shape)
+        loader = _Loader(example)
+        if mesh is None:
+            state = loader.block(grid, None)
+            return loader.buffer, state
+        sharding = _placement(mesh, axis, arranged, path)
+        places = sharding.devices_indices_map(grid.shape)
+        blocks = [loader.block(grid[index], device) for device, index in places.items()]
 
     def join(*parts: Array) -> Array:
-        return jax.make_array_from_single_device_arrays((count, *parts[0].shape[1:]), sharding, list(parts))
+        shape = grid.shape + parts[0].shape[grid.ndim :]
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
 
-    return buffers[0], jax.tree.map(join, *blocks)
+    return loader.buffer, jax.tree.map(join, *blocks)
+
+
+class _Loader:
+    """Loads shards, and checks that all are of the first one's buffer."""
+
+    def __init__(self, example: Tree) -> None:
+        self._example = example
+        self.buffer: Any = None
+        self._format: Format | None = None
+
+    def block(self, folders: np.ndarray, device: Any) -> State:
+        """Stack an array of shards on a device. They load one by one, so one shard is all the extra memory."""
+        with nullcontext() if device is None else jax.default_device(device):
+            start = _add_axes_in_place if folders.size == 1 else _repeat
+            block = start(self._shard(folders.flat[0], device), folders.shape)
+            for index in list(np.ndindex(folders.shape))[1:]:
+                block = _put_in_block(block, index, self._shard(folders[index], device))
+        return block
+
+    def _shard(self, folder: Path, device: Any) -> State:
+        buffer, state = checkpoint.load(folder, example=self._example)
+        if self.buffer is None:
+            self.buffer, self._format = buffer, state.format
+        if buffer != self.buffer or state.format != self._format:
+            raise CheckpointError(
+                f"{folder}: expected a shard of {self.buffer!r} with its fields, got another."
+            )
+        return jax.device_put(state, device, may_alias=True)
 
 
 def folders(path: str | os.PathLike[str]) -> list[Path]:
