@@ -32,7 +32,6 @@ SUBSET = [
     "tests/onpolicy/test_advantages.py",
     "tests/released/test_released_interface.py",
     "tests/released/test_released_pickles.py",
-    "tests/released/test_released_sb3.py",
     "tests/test_folders.py",
 ]
 
