@@ -25,7 +25,8 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, list(args))
         except click.MissingParameter:
-            # In `inspect --plot PATH`, the path was taken for the plot's file.
+            # --plot has an optional value, so in `inspect --plot PATH` click takes PATH for that value.
+            # Parse again with the value left empty.
             if "--plot" not in args:
                 raise
             return super().parse_args(ctx, ["--plot=" if word == "--plot" else word for word in args])
@@ -59,7 +60,7 @@ def _print(facts: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]]
 def app() -> None:
     """Look into, check and convert offline RL datasets and replaybank checkpoints.
 
-    PATH is a checkpoint's folder, or a D4RL, Minari, OGBench, robomimic, d3rlpy or npz-per-episode dataset.
+    PATH is a checkpoint's folder, or a D4RL, Minari, OGBench, robomimic, d3rlpy, Dreamer or DrQ-v2 dataset.
 
     \b
     Exit status:
@@ -111,9 +112,9 @@ def _inspect(path: str, plot: str | None, overwrite: bool, as_json: bool, option
 def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> Status:
     """Find what would silently hurt learning.
 
-    Reports time limits stored as terminals, runs of flags, unflagged resets, NaN or infinite values and
-    constant fields, each with a count, an example row and the remedy. Exits with 1 if any is suspicious.
-    Give a remedy's options here to see its effect, and to convert to apply it.
+    Reports time limits stored as terminals, runs of flags, unflagged resets, shuffled rows, NaN or infinite
+    values and constant fields, each with a count, an example row and the remedy. Exits with 1 if any is
+    suspicious. Give a remedy's options here to see its effect, and to convert to apply it.
     """
     facts = audit.examine(path, options, not quick)
     _print(facts, as_json, audit.show)

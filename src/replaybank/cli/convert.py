@@ -42,7 +42,7 @@ def convert(
     with sources.dataset(path, options) as dataset:
         if to == "checkpoint":
             settings = (_inherited(folder) if folder else {}) | shape
-            # A conversion loses no field unasked, whatever the capacity.
+            # from_dataset would leave out the extras if the capacity is larger than the dataset.
             settings["extras"] = options.get("extras", True)
             with terminal.progress("Reading") as progress:
                 buffer = rb.ReplayBuffer.from_dataset(dataset, progress=progress, **settings)
@@ -78,7 +78,7 @@ def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:
 def _inherited(folder: Path) -> dict[str, Any]:
     """Return the options of the saved buffer."""
     saved = manifest.read(folder).buffer
-    # Envs round their slots up, and so may hold more steps than the capacity.
+    # Each env's share of the capacity is rounded up, so a buffer may hold more steps than its capacity.
     return saved.arguments | {"capacity": max(saved.config.capacity, saved.size)}
 
 
@@ -88,7 +88,7 @@ def _save(buffer: Any, target: Path) -> None:
         with terminal.progress("Saving") as progress:
             buffer.save(target, progress=progress)
     except BaseException:
-        # A failed save takes its data away, but leaves the folder and its lock.
+        # A failed save deletes the data that it wrote, but not the new folder and its lock file.
         with suppress(OSError):
             if is_new and set(os.listdir(target)) <= {files.LOCK}:
                 (target / files.LOCK).unlink(missing_ok=True)

@@ -42,7 +42,7 @@ def figure(episodes: Episodes, name: str) -> Figure:
 
 
 def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np.ndarray) -> None:
-    # Beyond this, the width of an axis overflows.
+    # Values beyond 1e300 count as infinite, because matplotlib's width of the axis would overflow.
     finite = np.abs(values.astype(float)) < 1e300
     low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 0)
     if (values[finite] % 1 == 0).all() and high - low < _BINS and abs(high) < 1e9:

@@ -17,7 +17,7 @@ def verify(path: str, options: dict[str, Any]) -> dict[str, Any]:
     except FileNotFoundError:
         raise
     except ValueError as error:
-        # An option that does not fit the source is no damage.
+        # If the source reads without the options, they are at fault: that is an error, not damage.
         if options and verify(path, {})["ok"]:
             raise
         return {"path": path, "ok": False, "error": respelled(str(error))}

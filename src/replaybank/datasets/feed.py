@@ -32,7 +32,7 @@ class Feed:
         steps: How many steps will be written.
         episodes: How many episodes they form.
         example: One step with no leading axis, after the transform.
-        buffer_options: The options that are not the readers'.
+        buffer_options: The options that are not those of `read`.
     """
 
     def __init__(
@@ -59,7 +59,8 @@ class Feed:
                 f"capacity: expected at least the {self.steps} steps of {dataset.name}, got {self.capacity}. "
                 "Leave it out to fit the dataset."
             )
-        # Room to spare is for an env's steps, and those lack a file's other arrays. An example says it outright.
+        # A capacity beyond the dataset means that an env will add steps later, and those lack the file's other
+        # arrays. So extras are then left out unless asked for. So they are if `example` has none.
         example = options.get("example")
         self._drops_extras = (
             (self.capacity > self.steps or example is not None)
@@ -100,7 +101,7 @@ class Feed:
                 yield (steps if mask[-1] else taken(steps, np.arange(rows) * mask)), mask
 
     def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
-        """A flat source as it lies. The buffer skips dropped rows faster than they can be copied out."""
+        """A flat source's rows as they are stored, with dropped ones masked. That saves a copy of the rest."""
         done = 0
         for steps, keep in spans(self.dataset._catalog, self.dataset._index, spec=self._spec):
             yield steps, keep
@@ -113,7 +114,8 @@ class Feed:
         if self._transform is None:
             yield from pieces
             return
-        # The first episode has been transformed already, and a transform may count or draw.
+        # The first episode was transformed to get the example. It is not transformed again, because a
+        # transform may keep a count or draw random numbers.
         episodes = regrouped(pieces, self.dataset._index.lengths)
         next(episodes)
         yield self._first
@@ -136,6 +138,7 @@ class Feed:
         return self._layout.join([np.array(conform(field, leaf, (length,), _HINT)) for field, leaf in pairs])
 
     def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:
+        """Writes of `[time, env, ...]`, with the episodes spread over the envs."""
         owners, stops = _deal(self.dataset._index.lengths, envs, -(-self.capacity // envs))
         at = 0
         for pool in gathered(self._steps(), max(size * _POOL_CHUNKS, envs * (rows or 1))):

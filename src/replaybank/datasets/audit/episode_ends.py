@@ -100,11 +100,11 @@ def _time_limits(
     catalog: Catalog, index: StepIndex, runs: np.ndarray, reset_as_next: np.ndarray
 ) -> Iterator[Finding]:
     flags = catalog.flags
-    ends = np.flatnonzero(index.closed | flags.final_only)
-    lengths = np.diff(ends, prepend=-1)[index.closed[ends]]
-    ends = ends[index.closed[ends]]
+    # An episode begins after the last row of the one before, or after that one's final observation.
+    borders = np.union1d(index.closed, np.flatnonzero(flags.final_only))
+    ends, lengths = index.closed, np.diff(borders, prepend=-1)[np.isin(borders, index.closed)]
     limit = int(lengths.max())
-    longest = ends[(lengths == limit) & ~(index.unflagged[ends] & (ends == ends[-1]))]
+    longest = ends[(lengths == limit) & ~(np.isin(ends, index.unflagged) & (ends == ends[-1]))]
     # Under a time limit, far more episodes have the greatest length than are one step shorter.
     piled = len(longest) > 2 * np.count_nonzero(lengths == limit - 1)
     enough = len(longest) >= 3 or len(longest) == np.count_nonzero(index.terminated) == 2

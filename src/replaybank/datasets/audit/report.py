@@ -39,7 +39,7 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
         yield on_rows(f"dropped_{reason}", rows, reasons[reason], suspicious=False)
     yield on_rows(
         "unflagged_end",
-        np.flatnonzero(index.unflagged),
+        index.unflagged,
         "Episodes that stop with no flag, read as truncated",
         suspicious=False,
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaybank.datasets.formats.table import StoredFlags
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import following, preceding
+from replaybank.datasets.trees import following
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -49,12 +49,16 @@ def table_flags(stored: StoredFlags, has_next: bool, has_final: bool, options: O
     nowhere = np.zeros(len(stored.terminated), bool)
     final_only = nowhere if stored.final_only is None else stored.final_only
     goes_on = nowhere if stored.goes_on is None else stored.goes_on
-    terminated = stored.terminated & ~final_only
-    truncated = nowhere if stored.truncated is None else stored.truncated & ~final_only
-    before_final = following(final_only) & ~final_only
-    end = before_final | (nowhere if stored.end is None else stored.end & ~final_only)
-    has_next_obs = np.ones_like(end) if has_next else before_final
-    has_next_obs[:-1] |= goes_on[:-1]
+    terminated, truncated = stored.terminated, nowhere if stored.truncated is None else stored.truncated
+    end = np.zeros(len(nowhere), bool) if stored.end is None else stored.end.copy()
+    has_next_obs = np.ones_like(end) if has_next else np.zeros(len(end), bool)
+    if stored.final_only is not None:
+        before_final = following(final_only) & ~final_only
+        terminated, truncated = terminated & ~final_only, truncated & ~final_only
+        end = end & ~final_only | before_final
+        has_next_obs |= before_final
+    if stored.goes_on is not None:
+        has_next_obs[:-1] |= goes_on[:-1]
     has_next_obs[-1] |= has_final
     inner = inner_terminated = nowhere
     if stored.end is not None and options.inner_flags == "ignore":
@@ -84,9 +88,9 @@ class StepIndex:
         keep: `bool[rows]`: the row is a step.
         terminated: `bool[rows]`.
         truncated: `bool[rows]`.
-        repeats_obs: `bool[rows]`: a termination with no next observation, so `next_obs` repeats `obs`.
-        closed: `bool[rows]`: the row ended an episode before any was dropped.
-        unflagged: `bool[rows]`: an episode stops here with no flag in the file.
+        repeats_obs: The numbers of the terminations with no next observation, whose `next_obs` repeats `obs`.
+        closed: The numbers of the rows that ended an episode before any was dropped.
+        unflagged: The numbers of the rows on which an episode stops with no flag in the file.
         dropped: The numbers of the rows left out, by the reason.
         last_rows: The row of each episode's last step.
         lengths: The steps in each episode.
@@ -110,7 +114,10 @@ class StepIndex:
             nonfinite: Rows to leave out.
         """
         terminated, truncated = flags.terminated.copy(), flags.truncated.copy()
-        self.unflagged = flags.end & ~terminated & ~truncated
+        # Ends are few, so most of the work is on their row numbers. Temporary arrays as long as the
+        # source, with their page faults, took a third as long as reading all of a D4RL file.
+        ends = np.flatnonzero(flags.end)
+        self.unflagged = ends[~terminated[ends] & ~truncated[ends]]
         keep = ~flags.final_only
         self.dropped: dict[str, np.ndarray] = {}
 
@@ -125,7 +132,7 @@ class StepIndex:
             truncated |= terminated
         if options.terminals != "terminate":
             terminated[:] = False
-        truncated |= flags.end & ~terminated
+        truncated[ends] |= ~terminated[ends]
         if options.time_limit is not None:
             limits = _limits(terminated | truncated | ~keep, options.time_limit)
             terminated[limits], truncated[limits] = False, True
@@ -134,19 +141,23 @@ class StepIndex:
             terminated[resets] |= flags.inner_terminated[resets]
         truncated[resets] |= ~terminated[resets]
 
-        self.closed = (terminated | truncated) & keep
-        lacks_next_obs = self.closed & ~flags.has_next_obs
-        self.repeats_obs = lacks_next_obs & terminated
-        self.dropped["no_next_obs"] = np.flatnonzero(lacks_next_obs & ~terminated)
+        closed = np.flatnonzero(terminated | truncated)
+        self.closed = closed = closed[keep[closed]]
+        lack_next_obs = closed[~flags.has_next_obs[closed]]
+        self.repeats_obs = lack_next_obs[terminated[lack_next_obs]]
+        self.dropped["no_next_obs"] = lack_next_obs[~terminated[lack_next_obs]]
         self.dropped["nonfinite"] = nonfinite
         keep[self.dropped["no_next_obs"]] = False
         keep[nonfinite] = False
-        truncated |= ~following(keep) & ~terminated
-        self.keep, self.terminated, self.truncated = keep, terminated & keep, truncated & keep
 
-        done = self.terminated | self.truncated
-        self.last_rows = np.flatnonzero(done)
-        self.lengths = self.last_rows + 1 - np.flatnonzero(keep & ~preceding(keep & ~done))
+        # The step before a row that is left out ends its episode.
+        gaps = np.flatnonzero(~keep)
+        before = gaps[gaps > 0] - 1
+        truncated[before] |= ~terminated[before]
+        terminated[gaps] = truncated[gaps] = False
+        self.keep, self.terminated, self.truncated = keep, terminated, truncated
+        self.last_rows = np.flatnonzero(terminated | truncated)
+        self.lengths = np.diff(self.last_rows + 1 - np.searchsorted(gaps, self.last_rows), prepend=0)
 
 
 def _limits(end: np.ndarray, limit: int) -> np.ndarray:

@@ -50,7 +50,8 @@ def spans(
             for row in range(max(start, first), end, size):
                 keep = index.keep[row : min(row + size, end)]
                 if keep.any():
-                    # It ends on a step, because a table's last row may have no observation after it.
+                    # Rows that are no steps are cut from the span's end. Each row is read with the
+                    # observation after it, and a table's last row may have none.
                     span = slice(row, row + len(keep) - int(keep[::-1].argmax()))
                     with errors_named(catalog.name, catalog.table_set.parts[part]):
                         table = table or table_of(part)
@@ -59,7 +60,8 @@ def spans(
 
 
 def _read(table: Table, spec: Step, index: StepIndex, span: slice, start: int) -> Step:
-    count, repeats = span.stop - span.start, np.flatnonzero(index.repeats_obs[span])
+    count = span.stop - span.start
+    repeats = index.repeats_obs[slice(*index.repeats_obs.searchsorted([span.start, span.stop]))] - span.start
 
     def load(fields: Tree, tree: Tree, length: int = count) -> Tree:
         if fields is None:
@@ -77,7 +79,7 @@ def _read(table: Table, spec: Step, index: StepIndex, span: slice, start: int) -
     if table.next_obs is not None:
         obs, next_obs = load(spec.obs, table.obs), load(spec.obs, table.next_obs)
     else:
-        chain = load(spec.obs, table.obs, count + (not index.repeats_obs[span.stop - 1]))
+        chain = load(spec.obs, table.obs, count + (count - 1 not in repeats[-1:]))
         obs, next_obs = rows_of(chain, 0, count), tree_map(successors, chain)
     if table.reward is None:
         reward = np.zeros((count, *spec.reward.shape), spec.reward.dtype)

@@ -29,7 +29,7 @@ def library() -> Any:
 
 @functools.cache
 def _memory_type(dtype: np.dtype[Any]) -> Any:
-    """Making one takes five times as long as a small read."""
+    """HDF5's type for a dtype. It is cached because making one takes five times as long as a small read."""
     return library().h5t.py_create(dtype)
 
 
@@ -58,13 +58,13 @@ def _references(handle: Any, path: str) -> Iterator[bytes]:
 @contextmanager
 def opened(path: Path) -> Iterator["Group"]:
     """Open a file for reading, and give its root."""
-    # Columns read whole bands of chunks themselves, so HDF5's cache would only hold a second copy.
+    # `read_ahead` reads whole bands of chunks, so HDF5's cache would only hold a second copy.
     with library().File(path, "r", rdcc_nbytes=0) as file:
         yield Group(file["/"].id, "")
 
 
 class Group(Mapping[str, Any]):
-    """A group whose members are arrays and dicts of arrays, opened as they are asked for.
+    """A group whose members are `LazyArray`s and dicts of them, opened as they are asked for.
 
     It uses h5py's low-level interface, which opens a small dataset several times faster.
     """
@@ -152,7 +152,7 @@ class Group(Mapping[str, Any]):
         h5py = self._h5py
         settings = handle.get_create_plist()
         layout = settings.get_layout()
-        # Even the shape of a virtual dataset may be looked up in other files.
+        # This comes first, because HDF5 may open other files just to find a virtual dataset's shape.
         if layout == h5py.h5d.VIRTUAL or settings.get_external_count():
             raise ValueError(f"{name!r} keeps its data in external files, which are never opened.")
         shape, dtype = handle.shape, handle.dtype

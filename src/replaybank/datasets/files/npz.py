@@ -14,7 +14,7 @@ from replaybank.datasets.files.arrays import CHUNK_BYTES, LazyArray, read_ahead
 from replaybank.datasets.trees import nest
 
 _MOST_INFLATION = 1040
-"""Deflate cannot shrink data by more."""
+"""Deflate shrinks data by at most this factor, so a member that declares more is damaged."""
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
     def take(offset: int, shape: tuple[int, ...]) -> np.ndarray:
         if stream.tell() > origin + offset:
             stream.seek(0)
-        # Skipping by reading keeps the archive's checksum running.
+        # zipfile stops testing a stored member's checksum after a seek forward, so skip by reading.
         while gap := origin + offset - stream.tell():
             if not stream.read(min(gap, CHUNK_BYTES)):
                 raise EOFError(f"{name!r} ends early")
@@ -85,7 +85,7 @@ def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
     if not shape:
         return LazyArray(name, shape, dtype, lambda start, stop: take(0, ()))
     if by_columns:
-        # No row of an array in Fortran's order is whole before its end, so it is read at once.
+        # In Fortran order every row is spread over the whole member, so all of it is read at once.
         whole = read_ahead(lambda start, stop: take(0, shape[::-1]).T[start:], shape[0], max(shape[0], 1))
         return LazyArray(name, shape, dtype, whole)
     row_bytes = declared // max(shape[0], 1)

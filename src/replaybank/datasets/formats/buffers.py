@@ -39,7 +39,7 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
     total = len(ids)
 
     def fetch(start: int, size: int) -> Step:
-        # Every call asks for as many ids, the last repeated, so that JAX compiles once.
+        # JAX compiles for each number of ids, so a short last block is padded by repeating the last id.
         got = buffer.get_sequences(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], 1)
         if not np.all(got.mask):
             raise ValueError("steps have been overwritten since it was first read. Call read() again.")

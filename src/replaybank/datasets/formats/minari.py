@@ -95,7 +95,8 @@ def arrow_tables(folder: Path) -> TableSet:
         if steps is None:
             flagged = rows and any(read_flags(members[key], rows)[-1] for key in _KEYS[3:])
             steps = rows if flagged else max(rows - 1, 0)
-        # An episode whose final observation is missing has no row of padding either.
+        # The last row normally holds only the final observation, with padding in the other arrays. If that
+        # observation was not recorded, every row is a step.
         if steps not in (rows - 1, rows):
             raise ValueError(f"declares {steps!r} steps, but holds {rows} rows.")
         for key in _KEYS[1:]:

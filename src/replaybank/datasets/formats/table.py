@@ -157,5 +157,5 @@ def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
 def other_arrays(members: Mapping[str, Any], *used: str) -> dict[str, LazyArray]:
     """The arrays of all members but `used`, by path."""
     arrays = flatten({key: members[key] for key in members if key not in used})
-    # An export keeps extras in the group `infos`, also one that has this name itself.
+    # An export puts extras in the group `infos`, so an extra named `infos` comes back as `infos/infos`.
     return {"infos" if path == "infos/infos" else path: array for path, array in arrays.items()}
