@@ -56,6 +56,16 @@ def cluster(only_loopback):
 
 
 @pytest.fixture
+def local_ray(monkeypatch):
+    """Run actors in this process, for tests that make hundreds of services or never need a second process."""
+    from support.local_ray import LocalRay
+
+    local = LocalRay(monkeypatch)
+    yield local
+    local.kill_all()
+
+
+@pytest.fixture
 def serve(cluster):
     """Make services whose shards lie on the two nodes in turn, and stop them after the test."""
     from replaybank.distributed import ReplayService

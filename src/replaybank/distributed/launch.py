@@ -1,6 +1,7 @@
 """Starting and stopping a service's actors."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,17 @@ from typing import Any
 import numpy as np
 import ray
 
-from replaybank.distributed.blueprint import Blueprint
 from replaybank.distributed.limiter import Gate, RateLimiter, recount
+from replaybank.distributed.placement import Options, place_shards, warn_unreserved
 from replaybank.distributed.remote import Remote, ask_all
+from replaybank.distributed.resuming import check_folder
+from replaybank.distributed.settings import Settings
 
-# Actors reserve no core, so that they cannot keep out the writers they wait for, nor be kept out by them.
-# Clients repeat calls themselves, and know when that is safe.
+# Actors ask for no CPU: shards that held the last CPUs would keep their writers from starting, and the other
+# way round. Ray retries no call, because its retries run out of order. Clients repeat calls themselves.
 _DEFAULTS = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
 _START_SECONDS = 300.0
+_RESERVE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -34,50 +38,53 @@ class Actors:
             remote.stop()
 
 
-def per_shard(options: Any, shards: int) -> list[Mapping[str, Any]]:
-    """Check `shard_options`, and return those of each shard."""
-    listed = [options or {}] * shards if options is None or isinstance(options, Mapping) else options
-    if not isinstance(listed, Sequence) or not all(isinstance(one, Mapping) for one in listed):
-        raise TypeError(
-            f"shard_options: expected a dict of Ray's actor options or a list of them, got {options!r}."
-        )
-    if len(listed) != shards:
-        raise ValueError(f"shard_options: expected one for each of {shards} shards, got {len(listed)}.")
-    for name in ("max_concurrency", "max_task_retries"):
-        if any(name in one for one in listed):
-            raise ValueError(f"shard_options: expected no {name}, which would let writes change places.")
-    return list(listed)
-
-
 def launch(
-    plan: Blueprint,
+    settings: Settings,
     limiter: RateLimiter | None,
     seeds: np.ndarray,
     folder: Path | None,
     save_every: float | None,
-    options: list[Mapping[str, Any]],
+    options: list[Options],
     timeout: float,
 ) -> Actors:
     """Start the actors, on a new local Ray if there is no cluster to join, and wait until they serve."""
-    # Here, because it loads Numba, which clients do without.
+    # Imported here, because clients do without the host engine's compiled code, which this loads.
     from replaybank.distributed.shard import Shard
 
     if not ray.is_initialized():
         ray.init(include_dashboard=False)
-    patience = max(timeout, _START_SECONDS)
+    start_timeout = max(timeout, _START_SECONDS)
+    nbytes = [settings.shard_bytes(number) for number in range(settings.shards)]
+    additions, new_id = place_shards(options, nbytes), secrets.token_hex(16)
+
+    def start_shard(number: int, added: Options) -> Remote:
+        chosen = {**_DEFAULTS, "scheduling_strategy": "SPREAD", **options[number], **added}
+        maker: Any = ray.remote(Shard).options(**chosen)
+        actor = maker.remote(settings, number, int(seeds[number]), folder, save_every, new_id)
+        return Remote(actor, f"Shard {number}", start_timeout)
+
     actors = Actors([], None)
     try:
-        for number, own in enumerate(options):
-            maker: Any = ray.remote(Shard).options(**{**_DEFAULTS, "scheduling_strategy": "SPREAD", **own})
-            actor = maker.remote(plan, number, int(seeds[number]), folder, save_every)
-            actors.shards.append(Remote(actor, f"Shard {number}", patience))
+        for number, added in enumerate(additions):
+            actors.shards.append(start_shard(number, added))
         if limiter is not None and limiter.samples_per_insert is not None:
-            maker = ray.remote(Gate).options(**_DEFAULTS, max_concurrency=1 << 16)
-            actor = maker.remote(limiter, plan.writers)
-            actors = Actors(actors.shards, Remote(actor, "The rate limiter", patience))
+            maker: Any = ray.remote(Gate).options(**_DEFAULTS, max_concurrency=1 << 16)
+            actor = maker.remote(limiter, settings.writers)
+            actors = Actors(actors.shards, Remote(actor, "The rate limiter", start_timeout))
+        # Ray tells only the cluster's free memory, not each node's, and another job may take it first. So a
+        # shard can still be left waiting for memory that it seemed to have.
+        deadline = time.monotonic() + _RESERVE_SECONDS
+        for number, added in enumerate(additions):
+            if "memory" in added and not actors.shards[number].is_up_by(deadline):
+                ray.kill(actors.shards[number].actor)
+                warn_unreserved([number], nbytes)
+                actors.shards[number] = start_shard(number, {**added, "memory": None})
+        saved_id = folder and check_folder(folder, ask_all(actors.shards, "inspect_folder"))
         ask_all(actors.shards, "warm_up")
+        if folder:  # Only now that every shard has loaded, so that a refused folder stays as it was.
+            ask_all(actors.shards, "join_service", saved_id or new_id)
         recount(actors.gate, actors.shards)
+        return actors.with_timeout(timeout)
     except BaseException:
         actors.stop()
         raise
-    return actors.with_timeout(timeout)

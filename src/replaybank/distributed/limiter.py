@@ -12,10 +12,10 @@ from replaybank.core.options import set_frozen
 from replaybank.distributed.remote import Call, Remote, ask_all
 
 _RECOUNT_SECONDS = 1.0
-_ADVANCE = 0.25
+_ADVANCE_OF_TOLERANCE = 0.25
 """The share of the tolerance that all writers together, and each sampling client, may take ahead of need."""
-_TRUST = 1 / 32
-"""The share of its leave so far that a client may take ahead of need. What it never uses is lost."""
+_ADVANCE_OF_PAST = 1 / 32
+"""The share of its credit so far that a client may take ahead of need. What it never uses is lost."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,10 @@ class RateLimiter:
 
 
 class Gate:
-    """The actor that keeps the balance. Calls wait here, never in a shard.
+    """The rate limiter's actor, which grants credit: the right to write some steps or to sample some rows.
 
-    The side that is not ahead always passes, however large its call, so both can never wait at once.
+    Calls wait here, never in a shard. The side that is not ahead always passes, however large its call, so
+    writers and samplers never wait for each other at once.
     """
 
     def __init__(self, limiter: RateLimiter, writers: int) -> None:
@@ -76,7 +77,7 @@ class Gate:
         room = missing + max(0, math.floor((self._tolerance - self._balance) / self._rate))
         if count > room and self._balance > 0:
             return 0
-        spare = min(spare, int(_ADVANCE * self._tolerance / self._rate / self._writers))
+        spare = min(spare, int(_ADVANCE_OF_TOLERANCE * self._tolerance / self._rate / self._writers))
         granted = max(count, min(room, count + spare))
         self._balance += max(0, granted - missing) * self._rate
         self._missing = max(0, missing - granted)
@@ -86,12 +87,16 @@ class Gate:
         room = math.floor(self._tolerance + self._balance)
         if count > room and self._balance < 0:
             return 0
-        granted = max(count, min(room, count + min(spare, int(_ADVANCE * self._tolerance))) // count * count)
+        spare = min(spare, int(_ADVANCE_OF_TOLERANCE * self._tolerance))
+        granted = max(count, min(room, count + spare) // count * count)
         self._balance -= granted
         return granted
 
     async def take(self, inserting: bool, count: int, spare: int, seconds: float) -> int | None:
-        """Return leave for `count` and up to `spare` more. 0 after `seconds`; None before any `recount`."""
+        """Wait for credit for `count` steps or rows, and up to `spare` more, and return the amount.
+
+        Returns 0 if there is none within `seconds`, and None if the gate has restarted and needs a `recount`.
+        """
         if self._missing is None:
             return None
         deadline = time.monotonic() + seconds
@@ -112,7 +117,7 @@ def recount(gate: Remote | None, shards: list[Remote]) -> None:
 
 
 class Allowance:
-    """A client's leave to insert or to sample, fetched from the gate as it runs out."""
+    """A client's credit for writing or for sampling, fetched from the gate as it runs out."""
 
     def __init__(self, gate: Remote | None, shards: list[Remote], inserting: bool) -> None:
         self._gate, self._shards, self._inserting = gate, shards, inserting
@@ -125,13 +130,16 @@ class Allowance:
             return
         need, seconds, deadline = int(count - self.left), 0.0, began + self.patience
         while True:
-            call = Call(self._gate, "take", self._inserting, need, int(_TRUST * self._granted), seconds)
+            call = Call(
+                self._gate, "take", self._inserting, need, int(_ADVANCE_OF_PAST * self._granted), seconds
+            )
             if granted := call.result(time.monotonic() + seconds + self._gate.timeout):
                 self.left += granted
                 self._granted += granted
                 return
             before_waiting()
-            # Samplers may be waiting for steps that are gone, which only the writers can bring back.
+            # If a restart has emptied the shards, samplers wait for `min_size` steps and writers for samples.
+            # A recount lets the writers through.
             if granted is None or (self._inserting and seconds):
                 recount(self._gate, self._shards)
             seconds = max(0.0, min(deadline - time.monotonic(), _RECOUNT_SECONDS))

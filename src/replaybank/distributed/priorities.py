@@ -5,9 +5,9 @@ from collections import deque
 
 import numpy as np
 
-from replaybank.distributed.remote import Call, Remote, results
+from replaybank.distributed.remote import Call, Remote, results, send_all
 
-_UNDER_WAY = 4  # For each shard.
+_UNDER_WAY = 4  # An update waits while each shard has about this many that it has not acknowledged.
 
 
 class Priorities:
@@ -15,41 +15,49 @@ class Priorities:
 
     def __init__(self, shards: list[Remote]) -> None:
         self._shards, self._lock = shards, threading.RLock()
-        self._calls: deque[Call] = deque()
-        self._news: list[Call] = []
+        self._updates: deque[Call] = deque()
+        self._announcements: list[Call] = []
         self.largest = 1.0
 
-    def send(self, ids: np.ndarray, values: np.ndarray, seats: dict[int, np.ndarray]) -> None:
+    def send(self, ids: np.ndarray, values: np.ndarray, positions: dict[int, np.ndarray]) -> None:
+        calls = [
+            Call(self._shards[shard], "update_priorities", ids[where], values[where])
+            for shard, where in positions.items()
+        ]
         with self._lock:
-            self._settle(_UNDER_WAY * len(self._shards))
-            for shard, where in seats.items():
-                self._calls.append(Call(self._shards[shard], "update_priorities", ids[where], values[where]))
+            self._await_replies(_UNDER_WAY * len(self._shards))
+            # One operation, so an interrupt queues the update for all shards or for none. What it leaves
+            # unsent goes out with the next update or flush.
+            self._updates.extend(calls)
+            send_all(self._updates)
 
-    def note(self, largest: float) -> None:
+    def note_largest(self, largest: float) -> None:
         """Take in the largest priority of one shard."""
         if largest > self.largest:
             with self._lock:
-                self.largest = max(largest, self.largest)
+                largest = max(largest, self.largest)
                 if len(self._shards) > 1:
-                    self._news = [Call(shard, "learn_largest", self.largest) for shard in self._shards]
+                    self._announcements = [Call(shard, "learn_largest", largest) for shard in self._shards]
+                    send_all(self._announcements)
+                self.largest = largest
 
-    def _settle(self, leave: int) -> None:
-        while len(self._calls) > leave:
+    def _await_replies(self, most_left: int) -> None:
+        while len(self._updates) > most_left:
+            call = self._updates[0]
             try:
-                largest = self._calls[0].result()
-            except ConnectionError:
-                raise
+                largest = call.result()
             except Exception as error:
-                self._calls.popleft()
-                error.add_note(
-                    "A shard refused an earlier update_priorities. Repeat the call that raised this."
-                )
+                if call.refused:
+                    self._updates.popleft()
+                    error.add_note(
+                        "A shard refused an earlier update_priorities. Repeat the call that raised this."
+                    )
                 raise
-            self._calls.popleft()
-            self.note(largest)
+            self.note_largest(largest)
+            self._updates.popleft()
 
     def flush(self) -> None:
         with self._lock:
-            self._settle(0)
-            results(self._news)
-            self._news = []
+            self._await_replies(0)
+            results(self._announcements)
+            self._announcements = []

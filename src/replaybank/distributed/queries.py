@@ -9,14 +9,14 @@ import optree
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.hindsight import check_goals
 from replaybank.core.ids import batch_shape
-from replaybank.core.leaves import INT32, Field, Shape, conform
+from replaybank.core.leaves import INT32, MASK, Field, Shape, conform
 from replaybank.core.options import Hindsight, Prioritized
 from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows
-from replaybank.distributed.blueprint import Blueprint
+from replaybank.distributed.settings import Settings
 from replaybank.host.replay import ReplayBuffer
 
 ID_WIDTH = 3
-"""An id is the shard's own two words and then a tag: `life * shards + shard`, with a new life at each start."""
+"""An id is the shard's own two words and then a tag: `run * shards + shard`, with a new run at each start."""
 
 _IDS = Field("ids", (ID_WIDTH,), INT32)
 
@@ -40,29 +40,29 @@ class Query(NamedTuple):
         return getattr(buffer, verb)(first, gamma=self.gamma, n_step=self.n_step, hindsight=self.hindsight)
 
 
-def _beta(plan: Blueprint, beta: float | None) -> float | None:
-    if beta is None and not isinstance(plan.config.sampler, Prioritized):
+def _beta(settings: Settings, beta: float | None) -> float | None:
+    if beta is None and not isinstance(settings.config.sampler, Prioritized):
         return None
-    return plan.config.beta(beta)
+    return settings.config.beta(beta)
 
 
-def items(plan: Blueprint, *, beta: float | None = None) -> tuple[Query, float | None]:
-    return Query(), _beta(plan, beta)
+def items(settings: Settings, *, beta: float | None = None) -> tuple[Query, float | None]:
+    return Query(), _beta(settings, beta)
 
 
 def transitions(
-    plan: Blueprint, *, gamma: float, n_step: int = 1, hindsight: Any = None, beta: float | None = None
+    settings: Settings, *, gamma: float, n_step: int = 1, hindsight: Any = None, beta: float | None = None
 ) -> tuple[Query, float | None]:
     if hindsight is not None:
-        check_goals(hindsight, plan.layout)  # type: ignore[arg-type]
+        check_goals(hindsight, settings.layout)  # type: ignore[arg-type]
     query = Query(None, "pad", fraction("gamma", gamma), whole_number("n_step", n_step), hindsight)
-    return query, _beta(plan, beta)
+    return query, _beta(settings, beta)
 
 
 def windows(
-    plan: Blueprint, length: int, boundaries: str = "cross", *, beta: float | None = None
+    settings: Settings, length: int, boundaries: str = "cross", *, beta: float | None = None
 ) -> tuple[Query, float | None]:
-    return Query(plan.config.window(length, boundaries), boundaries), _beta(plan, beta)
+    return Query(settings.config.window(length, boundaries), boundaries), _beta(settings, beta)
 
 
 class Rows(NamedTuple):
@@ -79,25 +79,33 @@ def tagged(words: np.ndarray, tags: Any) -> np.ndarray:
     return ids
 
 
-def route(ids: Array, shards: int) -> tuple[np.ndarray, Shape, dict[int, np.ndarray]]:
-    """Check a user's ids. Return a flat copy, their batch shape, and the positions that each shard owns."""
+def route(ids: Array, shards: int, mask: Array = None) -> tuple[np.ndarray, Shape, dict[int, np.ndarray]]:
+    """Check a user's ids. Return a flat copy, their batch shape, and the positions that each shard owns.
+
+    An id where `mask` is False is not checked, and goes to no shard.
+    """
     ids = np.asarray(ids) if isinstance(ids, list | tuple) else ids
     shape = batch_shape(ids, ID_WIDTH)
     flat = conform(_IDS, ids, shape).reshape(-1, ID_WIDTH).copy()
     foreign = (flat[:, 2] < shards) & (flat[:, :2] != -1).any(axis=1)
+    row_shards = flat[:, 2] % shards
+    if mask is not None:
+        given = () if np.ndim(mask) == 0 else shape
+        chosen = conform(MASK, mask, given, "Give one for each id, or one for the call.").reshape(-1)
+        foreign, row_shards = foreign & chosen, np.where(chosen, row_shards, -1)
     if foreign.any():
         raise ValueError(f"ids: expected ids that this service gave out, got {flat[foreign][0].tolist()}.")
-    return flat, shape, seats_of(flat[:, 2] % shards, shards) or {0: np.arange(0)}
+    return flat, shape, positions_by_shard(row_shards, shards) or {0: np.arange(0)}
 
 
-def seats_of(source: np.ndarray, shards: int) -> dict[int, np.ndarray]:
-    """Map each shard that occurs in `source` to its positions there."""
-    return {shard: seats for shard in range(shards) if len(seats := np.flatnonzero(source == shard))}
+def positions_by_shard(row_shards: np.ndarray, shards: int) -> dict[int, np.ndarray]:
+    """Map each shard that occurs in `row_shards` to its positions there."""
+    return {shard: where for shard in range(shards) if len(where := np.flatnonzero(row_shards == shard))}
 
 
-def structure(plan: Blueprint, query: Query) -> optree.PyTreeSpec:
+def structure(settings: Settings, query: Query) -> optree.PyTreeSpec:
     """Return the structure of the record that answers a query."""
-    tree = plan.layout.join([0] * len(plan.layout.fields))
+    tree = settings.layout.join([0] * len(settings.layout.fields))
     record: Any
     if query.length is not None:
         record = Windows(tree, *[0] * 6)
@@ -108,26 +116,26 @@ def structure(plan: Blueprint, query: Query) -> optree.PyTreeSpec:
     return optree.tree_structure(record, namespace=NAMESPACE)
 
 
-def interleave(parts: Sequence[np.ndarray], seats: Sequence[np.ndarray]) -> np.ndarray:
-    """Put each part's rows in its seats. Always a copy: what Ray delivers is read-only, and pins its store."""
+def interleave(parts: Sequence[np.ndarray], positions: Sequence[np.ndarray]) -> np.ndarray:
+    """Put each part's rows at its positions, in a copy: Ray's arrays are read-only, and hold its memory."""
     if len(parts) == 1:
         return parts[0].copy()
     joint = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
-    for part, where in zip(parts, seats, strict=True):
+    for part, where in zip(parts, positions, strict=True):
         joint[where] = part
     return joint
 
 
 def join(
-    spec: optree.PyTreeSpec, parts: list[Rows], seats: list[np.ndarray], shape: Shape, beta: float | None
+    spec: optree.PyTreeSpec, parts: list[Rows], positions: list[np.ndarray], shape: Shape, beta: float | None
 ) -> Any:
     """Make one record of the shards' rows, with the weights that one buffer would give them."""
-    leaves = [interleave(same, seats) for same in zip(*(part.leaves for part in parts), strict=True)]
+    leaves = [interleave(same, positions) for same in zip(*(part.leaves for part in parts), strict=True)]
     if len(shape) != 1:
         leaves = [leaf.reshape(shape + leaf.shape[1:]) for leaf in leaves]
     record: Any = spec.unflatten(leaves)
     if beta is not None:
-        masses = interleave([part.masses for part in parts if part.masses is not None], seats)
+        masses = interleave([part.masses for part in parts if part.masses is not None], positions)
         real, weight = masses > 0, np.zeros(len(masses), np.float32)
         weight[real] = (masses[real].min(initial=np.inf) / masses[real]) ** beta
         record.weight = weight.reshape(shape)

@@ -1,6 +1,7 @@
 """Calls to Ray actors that outlast a restart, and end within a timeout."""
 
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,13 @@ class Remote:
     def ask(self, method: str, *args: Any) -> Any:
         return Call(self, method, *args).result()
 
+    def is_up_by(self, deadline: float) -> bool:
+        """Wait until a time of `time.monotonic` for Ray to start the actor."""
+        started, _ = ray.wait(
+            [self.actor.__ray_ready__.remote()], timeout=max(0, deadline - time.monotonic())
+        )
+        return bool(started)
+
     def stop(self) -> None:
         """Kill the actor, and wait until it no longer answers."""
         ray.kill(self.actor)
@@ -34,11 +42,24 @@ class Remote:
 
 
 class Call:
-    """A call under way. It must be safe to repeat."""
+    """A call of an actor's method, which must be safe to repeat.
+
+    Making a `Call` sends nothing. So a client can first record it and then `send` it, and an interrupt
+    between the two leaves a call that is still to be sent, never one that was sent and forgotten.
+
+    Attributes:
+        refused: The actor ran the call and raised an error, so sending it again would not help.
+    """
 
     def __init__(self, remote: Remote, method: str, *args: Any) -> None:
-        self._remote, self._method, self._args = remote, getattr(remote.actor, method), args
-        self._reply = self._method.remote(*args)
+        self.remote, self._method, self._args = remote, getattr(remote.actor, method), args
+        self._reply: Any = None
+        self.refused = False
+
+    def send(self) -> None:
+        """Hand the call to Ray, unless that is done."""
+        if self._reply is None:
+            self._reply = self._method.remote(*self._args)
 
     def result(self, deadline: float | None = None) -> Any:
         """Wait for the reply until a time of `time.monotonic`, calling again if the actor restarts or is not ready.
@@ -46,16 +67,15 @@ class Call:
         Raises:
             ConnectionError: There was no reply. The wait can be taken up again.
         """
-        name, timeout = self._remote.name, self._remote.timeout
+        name, timeout = self.remote.name, self.remote.timeout
         deadline, deaths = deadline or time.monotonic() + timeout, 0
+        self.send()
         while True:
             try:
                 return ray.get(self._reply, timeout=max(deadline - time.monotonic(), 1e-3))
             except RayTaskError as error:
-                if (
-                    not isinstance(error.cause, ConnectionError)
-                    or time.monotonic() + _PAUSE_SECONDS > deadline
-                ):
+                self.refused = not isinstance(error.cause, ConnectionError)
+                if self.refused or time.monotonic() + _PAUSE_SECONDS > deadline:
                     raise error.cause from None
             except RayError as error:
                 deaths += isinstance(error, ActorDiedError)
@@ -72,9 +92,25 @@ class Call:
             self._reply = self._method.remote(*self._args)
 
 
+def finish_if_interrupted(action: Callable[[], object]) -> None:
+    """Run a short action that is safe to repeat. If Ctrl-C stops it, run it again before passing that on."""
+    try:
+        action()
+    except (KeyboardInterrupt, SystemExit):
+        action()
+        raise
+
+
+def send_all(calls: Iterable[Call]) -> None:
+    """Send, in order, the calls that have not been sent."""
+    for call in calls:
+        call.send()
+
+
 def results(calls: list[Call]) -> list[Any]:
-    """Wait for several calls, with one timeout for them all."""
-    deadline = time.monotonic() + max((call._remote.timeout for call in calls), default=0)
+    """Send several calls and wait for them, with one timeout. An interrupt leaves all of them sent, or none."""
+    finish_if_interrupted(lambda: send_all(calls))
+    deadline = time.monotonic() + max((call.remote.timeout for call in calls), default=0)
     return [call.result(deadline) for call in calls]
 
 

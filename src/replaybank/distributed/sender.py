@@ -1,90 +1,136 @@
-"""A writer's side of its stream: checking, batching, and sending until acknowledged.
+"""A writer's side of its stream: checking writes, gathering them, and sending them until acknowledged.
 
-A message is a header (writer, session, its number in the session, the steps before it, the steps in it) and a
-list of pieces. A piece is a method of `host.sharing.Part` with its arguments, or checked `"arrays"` to pack.
-One with no pieces only asks what was lost. It uses up no number, so that its own loss leaves no gap to cut at.
+A session is one client's time as the holder of a writer's envs. It sends numbered messages, and the shard
+stores each number once, so sending a message twice does no harm. A message is a `Header` and a list of
+pieces. A piece is a method of `host.sharing.Part` with its arguments, or checked `"arrays"` to pack.
+A message with no pieces only asks how many steps were lost. It takes no number, because the shard would
+cut the episodes at the gap if that message were itself lost.
+
+Ctrl-C can stop any line. So a write is taken, and a draft becomes a message, in a single statement each,
+and a message is recorded before it is sent. Python runs signal handlers only at calls and at the ends of
+loop bodies, never between the stores of one assignment.
 """
 
+import itertools
 import threading
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
+from ray.exceptions import RayError
 
 from replaybank.core.leaves import MASK, PRIORITY, conform
 from replaybank.core.records import Tree
-from replaybank.distributed.blueprint import Blueprint
 from replaybank.distributed.limiter import Allowance
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import Call, Remote
+from replaybank.distributed.remote import Call, Remote, send_all
+from replaybank.distributed.settings import Settings
+from replaybank.host.items import ItemBuffer
 from replaybank.host.samplers import check_priorities
 
 MESSAGE_BYTES = 1 << 20
-"""Small writes are gathered until they are this large,"""
+"""Gathered writes are sent when they reach this size."""
 LINGER_SECONDS = 0.05
-"""or until a write finds that the last message is this old."""
+"""Gathered writes are also sent by a write that comes this long after the last message."""
 LONGEST_BYTES = 1 << 24
-"""A longer write is split."""
+"""A larger write is split into messages of this size."""
 UNDER_WAY = 4
 """A write waits while this many messages are unacknowledged."""
 
 _PIECE_BYTES = 128  # What Python needs to keep a piece, besides its data.
 
 
+class Header(NamedTuple):
+    """A message's place in its session. Its `serial` is its own, even if it is empty and shares a `number`."""
+
+    writer: int
+    session: int
+    number: int
+    steps_before: int
+    steps: int
+    serial: int
+
+
 @dataclass
 class _Message:
-    header: tuple[int, ...]
-    pieces: Any
+    header: Header
+    pieces: Any  # A list, or a reference to one in Ray's object store.
     call: Call
 
 
+@dataclass
+class _Draft:
+    """The next message. Each write in it is its pieces and its count of steps."""
+
+    number: int = 0
+    steps_before: int = 0
+    writes: list[tuple[list[Any], int]] = field(default_factory=list)
+    nbytes: int = 0
+
+    @property
+    def steps(self) -> int:
+        return sum(steps for _, steps in self.writes)
+
+
 class Sender:
-    """A write that raises was not taken. One that returns is sent, again if need be, until a shard has it."""
+    """Takes a writer's writes, and sends each until the shard has it.
+
+    A write that returns was taken. One that raises an error was not. An interrupted one was taken whole or
+    not at all.
+
+    Attributes:
+        needs_cut: A write was interrupted. The caller cannot know if it was taken, so the next write may
+            skip a step or repeat one, and the episodes are cut before it.
+    """
 
     def __init__(
-        self, plan: Blueprint, writer: int, shard: Remote, allowance: Allowance, priorities: Priorities
+        self, settings: Settings, writer: int, shard: Remote, allowance: Allowance, priorities: Priorities
     ) -> None:
-        self._plan, self._writer, self._shard = plan, writer, shard
+        self._settings, self._writer, self._shard = settings, writer, shard
         self._allowance, self._priorities = allowance, priorities
-        self._lead = () if plan.num_envs is None else (plan.num_envs,)
-        self._envs = plan.num_envs or 1
-        self._row_bytes = self._envs * (1 + sum(field.nbytes for field in plan.layout.fields))
-        # A write waits for the limiter with `_turn` alone, so that the thread it waits for can still flush.
-        self._turn, self._lock = threading.RLock(), threading.RLock()
+        self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
+        self._envs = settings.num_envs or 1
+        self._row_bytes = self._envs * (1 + sum(field.nbytes for field in settings.layout.fields))
+        # Three locks, taken in this order, so that one kind of wait does not hold up other threads: a
+        # learner must be able to flush while a write waits for the limiter, and to sample while it waits for
+        # the shard.
+        self._limiter_lock, self._reply_lock = threading.RLock(), threading.RLock()
+        self._queue_lock = threading.RLock()  # For `_draft` and `_messages`.
         self._session: int | None = None
-        self._messages: deque[_Message] = deque()
-        self._sent_messages = self._sent_steps = 0
-        self._pieces: list[Any] = []
-        self._steps = self._bytes = 0
+        self._messages: tuple[_Message, ...] = ()  # Unacknowledged, oldest first.
+        self._draft, self._serials = _Draft(), itertools.count()
         self._due = 0.0
+        self.needs_cut = False
 
     def __del__(self) -> None:
-        if self._steps:
+        # An interrupted constructor leaves no draft.
+        if hasattr(self, "_draft") and (steps := self._draft.steps):
             warnings.warn(
-                f"Writer {self._writer} was dropped with {self._steps} steps unsent. Call flush(), or use `with`.",
+                f"Writer {self._writer} was dropped with {steps} steps unsent. Call flush(), or use `with`.",
                 RuntimeWarning,
                 stacklevel=1,
             )
 
     def add(self, tree: Tree, mask: Any, priority: Any, *more: Any) -> None:
-        data = self._plan.packer.one([*self._plan.layout.split(tree), *more], mask)
+        data = self._settings.packer.one([*self._settings.layout.split(tree), *more], mask)
+        # The packed data ends with the mask, one byte for each env.
         steps = self._envs if mask is None else self._envs - data.count(0, -self._envs)
         pieces: list[Any] = [("write", data, self._envs)]
         if priority is not None:
-            written = np.ones(self._lead, bool) if mask is None else conform(MASK, mask, self._lead)
-            pieces.append(("prioritize", written.copy(), self._checked(priority, written)[written]))
+            written = np.ones(self._env_axis, bool) if mask is None else conform(MASK, mask, self._env_axis)
+            pieces.append(("prioritize", written.copy(), self._check_priority(priority, written)[written]))
         self._write(steps, self._gather, pieces, steps, len(data))
 
     def extend(self, tree: Tree, mask: Any, priority: Any, *more: Any) -> None:
-        packer = self._plan.packer
-        arrays = packer.check_many([*self._plan.layout.split(tree), *more], mask)
+        packer = self._settings.packer
+        arrays = packer.check_many([*self._settings.layout.split(tree), *more], mask)
         written = arrays[-1]
-        values = None if priority is None else self._checked(priority, written)
+        values = None if priority is None else self._check_priority(priority, written)
 
         def priorities(rows: slice) -> list[Any]:
             return (
@@ -103,106 +149,124 @@ class Sender:
             # The copy in Ray's store is the only one made here, and serves for sending again too. The store
             # may be full, so no part is sent until all are in it.
             stored = [ray.put([("arrays", [a[rows] for a in arrays]), *priorities(rows)]) for rows in parts]
-            self._send_gathered()
-            for rows, part in zip(parts, stored, strict=True):
-                self._send(part, int(np.count_nonzero(written[rows])))
+            counts = [int(np.count_nonzero(written[rows])) for rows in parts]
+            self._send_draft(*zip(stored, counts, strict=True))
 
         self._write(steps, send_in_parts)
 
     def cut(self, mask: Any) -> None:
-        packed = self._plan.packer.env_mask(mask)
-        with self._lock:
-            self._admit()
+        packed = self._settings.packer.env_mask(mask)
+        with self._reply_lock:
+            self._prepare_write()
             self._gather([("cut", packed)], 0, len(packed))
 
-    def _checked(self, priority: Any, written: np.ndarray) -> np.ndarray:
-        self._plan.config.prioritized("priority")
+    def _check_priority(self, priority: Any, written: np.ndarray) -> np.ndarray:
+        self._settings.config.prioritized("priority")
         values = conform(PRIORITY, priority, written.shape, "Give one for each entry.")
         check_priorities("priority", values[written])
         return values
 
     def _write(self, steps: int, take: Callable[..., None], *args: Any) -> None:
-        """Do all the waiting, and so all that can fail, and then `take` the write."""
+        """Wait for the limiter and the shard, either of which can fail, and only then `take` the write."""
         began = time.monotonic()
-        with self._turn:
+        with self._limiter_lock:
             self._allowance.secure(steps, self.flush, began)
-            with self._lock:
-                self._admit()
+            with self._reply_lock:
+                self._prepare_write()
                 take(*args)
             self._allowance.left -= steps
 
-    def _admit(self) -> None:
+    def _prepare_write(self) -> None:
         if self._session is None:
             self._session = self._shard.ask("open", self._writer)
         if len(self._messages) >= UNDER_WAY:
-            self._settle(UNDER_WAY - 1)
+            self._await_replies(UNDER_WAY - 1)
+        if self.needs_cut:
+            if self._settings.kind is not ItemBuffer:
+                with self._queue_lock:
+                    self._draft.writes.append(([("cut", None)], 0))
+            self.needs_cut = False
 
     def _gather(self, pieces: list[Any], steps: int, nbytes: int) -> None:
-        self._pieces += pieces
-        self._steps += steps
-        self._bytes += nbytes + _PIECE_BYTES * len(pieces)
-        if self._bytes >= MESSAGE_BYTES or time.monotonic() >= self._due:
-            self._send_gathered()
+        with self._queue_lock:
+            draft = self._draft
+            draft.nbytes += nbytes + _PIECE_BYTES * len(pieces)
+            draft.writes.append((pieces, steps))
+            if draft.nbytes >= MESSAGE_BYTES or time.monotonic() >= self._due:
+                self._send_draft()
 
-    def _send_gathered(self) -> None:
-        if self._pieces:
-            self._send(self._pieces, self._steps)
-            self._pieces, self._steps, self._bytes = [], 0, 0
+    def _send_draft(self, *more: tuple[Any, int]) -> None:
+        """Make messages of the gathered writes and of `more`, each its pieces and steps. Send all unsent ones."""
+        with self._queue_lock:
+            draft, messages = self._draft, list(self._messages)
+            gathered = [piece for pieces, _ in draft.writes for piece in pieces]
+            number, before = draft.number, draft.steps_before
+            for pieces, steps in [(gathered, draft.steps), *more] if gathered else more:
+                assert self._session is not None
+                header = Header(self._writer, self._session, number, before, steps, next(self._serials))
+                messages.append(_Message(header, pieces, self._call(header, pieces, is_oldest=not messages)))
+                number, before = number + bool(pieces), before + steps
+                self._due = time.monotonic() + LINGER_SECONDS
+            self._messages, self._draft = tuple(messages), _Draft(number, before)
+            # The write is taken, so it must not raise now. If Ray cannot accept a message yet (its object
+            # store is full), the next wait for a reply tries again and reports that.
+            with suppress(RayError):
+                send_all(message.call for message in messages)
 
-    def _send(self, pieces: Any, steps: int) -> None:
-        assert self._session is not None
-        header = (self._writer, self._session, self._sent_messages, self._sent_steps, steps)
-        call = Call(self._shard, "write", header, not self._messages, pieces)
-        self._messages.append(_Message(header, pieces, call))
-        self._sent_messages += bool(pieces)
-        self._sent_steps += steps
-        self._due = time.monotonic() + LINGER_SECONDS
+    def _call(self, header: Header, pieces: Any, is_oldest: bool) -> Call:
+        return Call(self._shard, "write", tuple(header), is_oldest, pieces)
 
-    def _settle(self, leave: int) -> None:
-        while len(self._messages) > leave:
+    def _await_replies(self, most_left: int) -> None:
+        while len(self._messages) > most_left:
             message = self._messages[0]
             try:
                 reply = message.call.result()
-            except ConnectionError:
-                raise
             except Exception:
-                self._messages.popleft()  # The shard refused it, and would again.
+                if message.call.refused:
+                    self._drop_oldest()
                 raise
-            if reply is None:
-                message.call = Call(self._shard, "write", message.header, True, message.pieces)
+            if reply is None:  # The shard restarted, and waits for an earlier message. None will come.
+                message.call = self._call(message.header, message.pieces, is_oldest=True)
                 continue
-            self._messages.popleft()
             lost, largest = reply
-            self._priorities.note(largest)
+            self._priorities.note_largest(largest)
             if lost:
-                warnings.warn(
-                    f"{self._shard.name} restarted, and lost the {lost} steps that writer {self._writer} had "
-                    "sent since its last checkpoint.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+                self._report_loss(lost)
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        with self._queue_lock:
+            self._messages = self._messages[1:]
+
+    def _report_loss(self, lost: int) -> None:
+        try:
+            warnings.warn(
+                f"{self._shard.name} restarted, and lost the {lost} steps that writer {self._writer} had "
+                "sent since its last checkpoint.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        except RuntimeWarning:  # A filter made the warning an error. Later calls must not raise it again.
+            self._drop_oldest()
+            raise
 
     def reopen(self) -> None:
         """After a flush, make the next write take the envs back from whoever has them."""
-        with self._lock:
-            self._session, self._sent_messages, self._sent_steps = None, 0, 0
+        with self._reply_lock, self._queue_lock:
+            self._session, self._draft = None, _Draft()
 
     def nudge(self) -> None:
-        """Send what is gathered, unless another thread is writing. Never waits."""
-        if self._lock.acquire(blocking=False):
-            try:
-                if len(self._messages) <= UNDER_WAY:
-                    self._send_gathered()
-            finally:
-                self._lock.release()
+        """Send what is gathered, unless too much is under way. Never waits for a reply."""
+        if len(self._messages) <= UNDER_WAY:
+            self._send_draft()
 
     def flush(self, durable: bool = False) -> None:
-        with self._lock:
-            self._send_gathered()
-            self._settle(0)
+        with self._reply_lock:
+            self._send_draft()
+            self._await_replies(0)
             if durable:
                 self._shard.ask("save", None)
                 if self._session is not None:
-                    # Its reply tells of steps that a restart lost before they could be saved.
-                    self._send([], 0)
-                    self._settle(0)
+                    # The reply to this empty message tells of steps that a restart lost before the save.
+                    self._send_draft(([], 0))
+                    self._await_replies(0)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import optree
 
 from replaybank.checkpoint.files import as_folder
 from replaybank.checkpoint.structure import example_of
@@ -14,15 +13,16 @@ from replaybank.core.arguments import real_number, whole_number
 from replaybank.core.config import UNIFORM, Config, Configured
 from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries, Sampler
-from replaybank.core.records import NAMESPACE, Array, Step, Tree
+from replaybank.core.records import Array, Step, Tree
 from replaybank.distributed import queries
-from replaybank.distributed.blueprint import Blueprint
 from replaybank.distributed.drawing import Drawer
-from replaybank.distributed.launch import launch, per_shard
+from replaybank.distributed.launch import launch
 from replaybank.distributed.limiter import Allowance, RateLimiter, recount
+from replaybank.distributed.placement import check_options
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import Call, ask_all, results
+from replaybank.distributed.remote import Call, ask_all, finish_if_interrupted, results
 from replaybank.distributed.sender import Sender
+from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.samplers import check_priorities, make_generator
@@ -33,7 +33,12 @@ _READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
     ReplayBuffer: queries.transitions,
     SequenceBuffer: queries.windows,
 }
-_SHARED = ("_plan", "_actors", "_limiter", "_prefetch", "_folder", "_number", "_metered")
+_PICKLED = ("_settings", "_actors", "_limiter", "_prefetch", "_folder", "_number", "_metered")
+
+
+def _split_seed(seed: Any, shards: int) -> np.ndarray:
+    """Return a seed for each shard, and last one for the client."""
+    return np.random.SeedSequence(int(make_generator(seed)[0])).generate_state(shards + 1)
 
 
 class ReplayService(Configured):
@@ -56,6 +61,7 @@ class ReplayService(Configured):
         timeout: The seconds after which the limiter raises `TimeoutError`, and a silent shard
             `ConnectionError`.
         shard_options: Ray's actor options, such as `resources`, for all shards or as a list for each.
+            Each shard reserves the memory that it will need, unless these give `memory`.
         min_size, sampler, frame_stack, stack_axis, seed: As for `kind`.
     """
 
@@ -98,57 +104,57 @@ class ReplayService(Configured):
         num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         min_size = max(whole_number("min_size", min_size, 0), limiter.min_size if limiter else 0)
         config = Config(capacity, writers * (num_envs or 1), min_size, sampler, frame_stack, stack_axis)
-        plan = Blueprint(kind, config, num_envs, writers, shards, example)
+        settings = Settings(kind, config, num_envs, writers, shards, example)
 
-        self._plan = replace(plan, example=example_of(plan.layout))
+        self._settings = replace(settings, example=example_of(settings.layout))
         self._limiter = limiter and replace(limiter, min_size=min_size)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._folder = None if folder is None else as_folder(folder).resolve()
         self._number, self._metered = 0 if writers == 1 else None, True
-        seeds = np.random.SeedSequence(int(make_generator(seed)[0])).generate_state(shards + 1)
+        seeds = _split_seed(seed, shards)
         self._actors = launch(
-            self._plan,
+            self._settings,
             self._limiter,
             seeds,
             self._folder,
             None if save_every is None else real_number("save_every", save_every, 0.01),
-            per_shard(shard_options, shards),
+            check_options(shard_options, shards),
             real_number("timeout", timeout, 0.01),
         )
         self._connect(int(seeds[-1]))
         self._owner = True
 
     def _connect(self, seed: int | None = None) -> None:
-        plan, gate = self._plan, self._actors.gate
-        self._config, self._shards, self._owner = plan.config, self._actors.shards, False
+        settings, gate = self._settings, self._actors.gate
+        self._config, self._shards, self._owner = settings.config, self._actors.shards, False
         self._priorities = Priorities(self._shards)
         wait_for = self._limiter.min_size if self._limiter else None
         samples = Allowance(gate, self._shards, inserting=False)
-        self._drawer = Drawer(plan, self._shards, self._prefetch, wait_for, samples, self._priorities, seed)
+        self._drawer = Drawer(
+            settings, self._shards, self._prefetch, wait_for, samples, self._priorities, seed
+        )
         self._sender = None
         if self._number is not None:
             inserts = Allowance(gate if self._metered else None, self._shards, inserting=True)
-            shard = self._shards[plan.place(self._number)[0]]
-            self._sender = Sender(plan, self._number, shard, inserts, self._priorities)
+            shard = self._shards[settings.locate(self._number)[0]]
+            self._sender = Sender(settings, self._number, shard, inserts, self._priorities)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SHARED}
+        return {name: getattr(self, name) for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._connect()
 
     def __repr__(self) -> str:
-        plan = self._plan
-        shown = (
-            f"num_envs={plan.num_envs}, writers={plan.writers}, shards={plan.shards}, sampler={self.sampler}"
-        )
-        return f"ReplayService({plan.kind.__name__}, {self.capacity}, {shown})"
+        settings = self._settings
+        counts = f"num_envs={settings.num_envs}, writers={settings.writers}, shards={settings.shards}"
+        return f"ReplayService({settings.kind.__name__}, {self.capacity}, {counts}, sampler={self.sampler})"
 
     @property
     def num_envs(self) -> int | None:
         """The length of a write's env axis, or None if it has none."""
-        return self._plan.num_envs
+        return self._settings.num_envs
 
     def writer(self, number: int, *, metered: bool = True, timeout: float | None = None) -> Self:
         """Return a client that writes to the envs of one writer. With `writers=1`, every client does.
@@ -162,7 +168,7 @@ class ReplayService(Configured):
         """
         state = self.__getstate__()
         state.update(
-            _number=whole_number("number", number, 0, self._plan.writers - 1), _metered=bool(metered)
+            _number=whole_number("number", number, 0, self._settings.writers - 1), _metered=bool(metered)
         )
         if timeout is not None:
             state["_actors"] = self._actors.with_timeout(real_number("timeout", timeout, 0.01))
@@ -173,61 +179,67 @@ class ReplayService(Configured):
     def _writing(self) -> Sender:
         if self._sender is None:
             raise ValueError(
-                f"This service has {self._plan.writers} writers, and this client is none of them. "
+                f"This service has {self._settings.writers} writers, and this client is none of them. "
                 "Write through service.writer(number)."
             )
         return self._sender
 
     def _require(self, what: str, *kinds: type) -> None:
-        if self._plan.kind not in kinds:
+        if self._settings.kind not in kinds:
             expected = " or ".join(kind.__name__ for kind in kinds)
             raise TypeError(
-                f"{what}: expected a service of {expected}, got one of {self._plan.kind.__name__}."
+                f"{what}: expected a service of {expected}, got one of {self._settings.kind.__name__}."
             )
 
     def _done(self, done: Array) -> tuple[Array, ...]:
         if done is not False:
             self._require("done", SequenceBuffer)
-        return (done,) if self._plan.kind is SequenceBuffer else ()
+        return (done,) if self._settings.kind is SequenceBuffer else ()
+
+    def _note_interrupt(self) -> None:
+        if self._sender is not None:
+            self._sender.needs_cut = True
 
     def add(self, x: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
-        """Write one item, row or step (one for each env). If this raises, it was not taken."""
-        self._writing().add(x, mask, priority, *self._done(done))
+        """Write one item, row or step (one for each env).
+
+        If this raises an error, nothing was written. If Ctrl-C interrupts it, the write is stored whole or
+        not at all, and the writer's episodes are cut before its next write.
+        """
+        try:
+            self._writing().add(x, mask, priority, *self._done(done))
+        except (KeyboardInterrupt, SystemExit):
+            self._note_interrupt()
+            raise
 
     def extend(self, xs: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Like `add`, with one more leading axis on every argument."""
-        self._writing().extend(xs, mask, priority, *self._done(done))
+        try:
+            self._writing().extend(xs, mask, priority, *self._done(done))
+        except (KeyboardInterrupt, SystemExit):
+            self._note_interrupt()
+            raise
 
     def cut(self, mask: Array = None) -> None:
         """End the episodes of this writer's envs, or of those in `mask`."""
-        self._require("cut", SequenceBuffer, ReplayBuffer)
-        self._writing().cut(mask)
+        try:
+            self._require("cut", SequenceBuffer, ReplayBuffer)
+            self._writing().cut(mask)
+        except (KeyboardInterrupt, SystemExit):
+            self._note_interrupt()
+            raise
 
     def preload(self, source: Any, transform: Callable[[Step], Step] | None = None, **options: Any) -> None:
         """Spread a dataset over all envs, unmetered, before the writers start. See `ReplayBuffer.from_dataset`."""
-        from replaybank.datasets.feed import Feed
-        from replaybank.datasets.options import OPTION_NAMES
+        from replaybank.distributed.preload import open_feed, write_feed
 
         self._require("preload", ReplayBuffer)
-        plan, envs = self._plan, self._plan.num_envs
-        if unknown := set(options) - {*OPTION_NAMES, "progress"}:
-            raise TypeError(f"preload: expected options of datasets.read, got {sorted(unknown)}.")
-        if transform is None and plan.example.extras is None:
-            options.setdefault("extras", False)
-        feed = Feed(source, self.capacity, transform, plan.config.envs, {**options, "example": plan.example})
+        feed = open_feed(self._settings, source, transform, options)
         self.flush()
         if self._sender is not None:
             self._sender.reopen()
-        clients = [self.writer(number, metered=False) for number in range(plan.writers)]
-        write: Any
-        for write in feed.writes():
-            leaves, structure = optree.tree_flatten(write, namespace=NAMESPACE)
-            for number, client in enumerate(clients):
-                own = number if envs is None else slice(number * envs, (number + 1) * envs)
-                client.extend(*structure.unflatten(leaf[:, own] for leaf in leaves))
-        for client in clients:
-            client.cut()
-            client.flush()
+        writers = [self.writer(number, metered=False) for number in range(self._settings.writers)]
+        write_feed(feed, writers, self.num_envs)
 
     def flush(self, *, durable: bool = False) -> None:
         """Wait until the shards have this client's writes and updates, and drop the batches it drew ahead.
@@ -236,7 +248,7 @@ class ReplayService(Configured):
         """
         if durable:
             self._writing()
-            self._checkpoints("durable")
+            self._require_folder("durable")
         if self._sender is not None:
             self._sender.flush(durable)
         self._priorities.flush()
@@ -266,61 +278,75 @@ class ReplayService(Configured):
         """Whether the shards hold `min_size` steps, and a step (or such a window) can be drawn."""
         if length is not None:
             self._require("length", SequenceBuffer, ReplayBuffer)
-        query, _ = queries.windows(self._plan, 1 if length is None else length, boundaries)
+        query, _ = queries.windows(self._settings, 1 if length is None else length, boundaries)
         self._nudge()
         size, log_masses = self._drawer.survey(query)
         return size >= self.min_size and bool(log_masses.max() > -np.inf)
 
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw from all shards as from one buffer. Takes and returns what `kind.sample` does."""
-        query, beta = _READS[self._plan.kind](self._plan, *args, **options)
+        query, beta = _READS[self._settings.kind](self._settings, *args, **options)
         return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
 
     def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw windows, as `ReplayBuffer.sample_sequences` does."""
         self._require("sample_sequences", ReplayBuffer)
-        query, beta = queries.windows(self._plan, *args, **options)
+        query, beta = queries.windows(self._settings, *args, **options)
         return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
 
     def get(self, ids: Array, *args: Any, **options: Any) -> Any:
         """Like `sample`, for the given ids. The limiter does not count these."""
-        return self._get(ids, *_READS[self._plan.kind](self._plan, *args, **options))
+        return self._get(ids, *_READS[self._settings.kind](self._settings, *args, **options))
 
     def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         self._require("get_sequences", ReplayBuffer)
-        return self._get(ids, *queries.windows(self._plan, *args, **options))
+        return self._get(ids, *queries.windows(self._settings, *args, **options))
 
     def _get(self, ids: Array, query: queries.Query, beta: float | None) -> Any:
-        flat, shape, seats = queries.route(ids, len(self._shards))
-        parts = results([Call(self._shards[s], "get", flat[where], query) for s, where in seats.items()])
-        return queries.join(queries.structure(self._plan, query), parts, list(seats.values()), shape, beta)
+        flat, shape, positions = queries.route(ids, len(self._shards))
+        parts = results([Call(self._shards[s], "get", flat[where], query) for s, where in positions.items()])
+        return queries.join(
+            queries.structure(self._settings, query), parts, list(positions.values()), shape, beta
+        )
 
-    def update(self, ids: Array, values: Tree) -> None:
+    def update(
+        self,
+        ids: Array,
+        values: Tree = None,
+        *,
+        reward: Array = None,
+        action: Tree = None,
+        mask: Array = None,
+    ) -> None:
         """Overwrite stored fields, as the host buffer does, and wait until that is done."""
-        flat, shape, seats = queries.route(ids, len(self._shards))
-        fields, hint = self._plan.layout.fields, "Each value needs the leading axes of the ids."
-        arrays = {
-            number: conform(fields[number], value, shape, hint).reshape(len(flat), *fields[number].shape)
-            for number, value in self._plan.layout.split_update(values).items()
-        }
-        own = {shard: {n: array[where] for n, array in arrays.items()} for shard, where in seats.items()}
-        results([Call(self._shards[s], "update", flat[where], own[s]) for s, where in seats.items()])
+        flat, shape, positions = queries.route(ids, len(self._shards), mask)
+        layout, hint = self._settings.layout, "Each value needs the leading axes of the ids."
+        arrays = {}
+        for number, value in layout.split_update(values, reward, action).items():
+            field = layout.fields[number]
+            arrays[number] = conform(field, value, shape, hint).reshape(len(flat), *field.shape)
+        calls = [
+            Call(self._shards[shard], "update", flat[where], {n: array[where] for n, array in arrays.items()})
+            for shard, where in positions.items()
+        ]
+        results(calls)
 
-    def update_priorities(self, ids: Array, priorities: Array) -> None:
-        """Send each priority to the shard of its id, without waiting. Stale ids are skipped."""
+    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
+        """Send each priority to its shard, without waiting. Stale ids are skipped, as are those not in `mask`."""
         self._config.prioritized("update_priorities")
-        flat, shape, seats = queries.route(ids, len(self._shards))
+        flat, shape, positions = queries.route(ids, len(self._shards), mask)
         values = conform(PRIORITIES, priorities, shape, "Give one for each id.").reshape(-1)
-        check_priorities("priorities", values)
-        self._priorities.send(flat, values, seats)
+        for where in positions.values():
+            check_priorities("priorities", values[where])
+        self._priorities.send(flat, values, positions)
 
     def priorities(self, ids: Array) -> Array:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._config.prioritized("priorities")
-        flat, shape, seats = queries.route(ids, len(self._shards))
-        parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in seats.items()])
-        return queries.interleave(parts, list(seats.values())).reshape(shape)
+        flat, shape, positions = queries.route(ids, len(self._shards))
+        parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in positions.items()])
+        return queries.interleave(parts, list(positions.values())).reshape(shape)
 
     def ids(self, newest: int | None = None) -> Array:
         """Flush, and return the ids of `contents()`, or with `newest=k` each env's latest k.
@@ -333,13 +359,13 @@ class ReplayService(Configured):
             return np.concatenate(
                 ask_all(self._shards, "ids", newest, slice(None)), axis=int(newest is not None)
             )
-        shard, envs = self._plan.place(self._number)
+        shard, envs = self._settings.locate(self._number)
         return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start).copy()
 
     def contents(self) -> Tree:
         """Flush, and copy everything stored: oldest first, env after env, writer after writer."""
         self.flush()
-        return self._plan.layout.join(
+        return self._settings.layout.join(
             map(np.concatenate, zip(*ask_all(self._shards, "contents"), strict=True))
         )
 
@@ -349,21 +375,23 @@ class ReplayService(Configured):
         ask_all(self._shards, "clear")
         recount(self._actors.gate, self._shards)
 
-    def _checkpoints(self, what: str) -> None:
+    def _require_folder(self, what: str) -> None:
         if self._folder is None:
             raise ValueError(f"{what}: expected a service with folder=, got one that keeps no checkpoints.")
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from."""
         if path is None:
-            self._checkpoints("save without a path")
+            self._require_folder("save without a path")
         folder = None if path is None else as_folder(path).resolve()
         if folder is not None and self._folder in folder.parents:
             raise ValueError(
                 f"path: expected one outside the service's folder, got {folder}. It would stop a resume."
             )
         self.flush()
-        ask_all(self._shards, "save", folder)
+        times = ask_all(self._shards, "save", folder)
+        if len(times) > 1:  # So that a resume can tell if a shard's folder is from an earlier save.
+            ask_all(self._shards, "record_joint_save", folder, times)
 
     def close(self) -> None:
         """Flush. The object that made the service then saves it, if it has a `folder`, and stops it."""
@@ -374,6 +402,9 @@ class ReplayService(Configured):
         self.flush()
         if self._folder is not None:
             self.save()
+        finish_if_interrupted(self._stop)
+
+    def _stop(self) -> None:
         self._owner = False
         self._actors.stop()
 

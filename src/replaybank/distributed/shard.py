@@ -1,4 +1,4 @@
-"""The actor that holds one host buffer. No call of it ever waits for another."""
+"""The actor that holds one host buffer. It answers calls in order, and never waits for another actor."""
 
 import logging
 import secrets
@@ -17,62 +17,88 @@ import ray
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL, env_shift, from_words, to_words
 from replaybank.core.records import NAMESPACE, Windows
-from replaybank.distributed.archive import Archive
-from replaybank.distributed.blueprint import Blueprint
 from replaybank.distributed.queries import ID_WIDTH, Query, Rows, tagged
+from replaybank.distributed.settings import Settings
+from replaybank.distributed.shard_folder import FolderReport, ShardFolder
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.sequences import SequenceBuffer
 from replaybank.host.sharing import Part
 
-_LIVES = 16  # Ids from more restarts ago are stale.
+_RUNS_KEPT = 16  # A run is the time between two restarts. Ids from earlier runs than these are stale.
 
 
 @dataclass
 class _Stream:
-    """Who holds a writer's envs, and how many of that session's messages and steps are accounted for."""
+    """The session that holds a writer's envs.
+
+    Attributes:
+        messages: The number of its next message.
+        steps: Its steps before that message, stored or lost.
+        after_loss: The serial of the last message that came after steps which a restart had lost.
+        lost: How many steps those were. It is kept, so that the message gets the same reply if it comes twice.
+    """
 
     session: int = 0
     messages: int = 0
     steps: int = 0
+    after_loss: int | None = None
+    lost: int = 0
 
 
 class Shard:
-    """Ray runs the constructor again after a crash, which is what brings the checkpoint back."""
+    """One part of the service's data. Ray runs the constructor again after a crash, which loads the checkpoint."""
 
     def __init__(
-        self, plan: Blueprint, number: int, seed: Any, folder: Path | None, save_every: float | None
+        self,
+        settings: Settings,
+        number: int,
+        seed: Any,
+        root: Path | None,
+        save_every: float | None,
+        service_id: str,
     ) -> None:
-        self._plan, self._number, self._folder = plan, number, folder
+        self._settings, self._number = settings, number
+        self._folder = None if root is None else ShardFolder(root, settings, number)
+        self._service_id: str | None = service_id  # With a folder, it is read from there.
         self._lock, self._unsaved = threading.RLock(), False
-        self._streams = {writer: _Stream() for writer in plan.writers_of(number)}
-        # A restart counts ids again from the checkpoint. The tag tells the new ones from those that were lost.
-        self._tag = (1 + secrets.randbelow(2**31 // plan.shards - 1)) * plan.shards + number
-        # Earlier tags, and the heads up to which their ids hold.
-        self._lives: list[tuple[int, list[int]]] = []
+        self._streams = {writer: _Stream() for writer in settings.writers_of(number)}
+        # After a restart the buffer numbers new steps from its checkpoint on, and so reuses the ids of lost
+        # steps. Each run therefore adds a random tag to its ids, whose remainder by `shards` is the shard.
+        self._tag = (1 + secrets.randbelow(2**31 // settings.shards - 1)) * settings.shards + number
+        # The tag of each earlier run, with the id of each env's next step at that run's last save.
+        self._runs: list[tuple[int, list[int]]] = []
         self._seed, self._save_every, self._started = seed, save_every, False
-        self._archive: Archive | None = None
         self._restarted = bool(ray.get_runtime_context().was_current_actor_reconstructed)
         # A first start is left to the first call, as an error here reaches clients only as a dead actor.
         if self._restarted:
             with suppress(Exception):
                 self._start()
 
+    def inspect_folder(self) -> FolderReport:
+        """Report on the shard's folder, and change nothing there."""
+        assert self._folder is not None
+        self._folder.check_root()
+        return self._folder.inspect()
+
     def _start(self) -> None:
-        if self._folder and not self._archive:
-            self._archive = Archive(self._folder, self._plan, self._number, ours=self._restarted)
-        if self._archive and (saved := self._archive.load()):
+        saved = None
+        if self._folder:
+            self._folder.open()
+            self._service_id, saved = self._folder.inspect().service_id, self._folder.load()
+        if saved:
             self._buffer, notes = saved
             self._streams = {writer: _Stream(*stream) for writer, *stream in notes["streams"]}
-            self._lives = notes["lives"][-_LIVES:]
+            self._runs = notes["lives"][-_RUNS_KEPT:]
         else:
-            self._buffer = self._plan.build(self._plan.shard_config(self._number), self._seed)
+            self._buffer = self._settings.build(self._settings.shard_config(self._number), self._seed)
         self._part, self._started = Part(self._buffer), True
-        if self._archive and self._save_every is not None:
+        if self._folder and self._save_every is not None:
             threading.Thread(target=self._keep_saving, args=[self._save_every], daemon=True).start()
 
     @contextmanager
-    def _held(self, changes: bool = False) -> Iterator[None]:
+    def _serving(self, changes: bool = False) -> Iterator[None]:
+        """Start the shard if need be, and keep the thread that saves out while the block runs."""
         if not self._started:
             try:
                 self._start()
@@ -89,17 +115,24 @@ class Shard:
 
     def warm_up(self) -> None:
         """Load or compile the usual kernels, so that the first calls do not spend their timeout on that."""
-        with self._held():
-            envs = self._plan.place(next(iter(self._streams)))[1]
+        with self._serving():
+            envs = self._settings.locate(next(iter(self._streams)))[1]
             count = envs.stop - envs.start
-            # Zeros are a write, and a cut, whose mask leaves out every env.
-            entry = 2 + sum(field.nbytes for field in self._plan.layout.fields)
+            # Zero bytes make a write and a cut whose masks leave out every env, so nothing is stored.
+            entry = 2 + sum(field.nbytes for field in self._settings.layout.fields)
             self._part.write(envs, bytes(count * entry), count)
             self._part.cut(envs, bytes(count))
             self._part.log_mass()
-            query = Query(gamma=1.0) if self._plan.kind is ReplayBuffer else Query()
-            query = Query(1) if self._plan.kind is SequenceBuffer else query
+            query = Query(gamma=1.0) if self._settings.kind is ReplayBuffer else Query()
+            query = Query(1) if self._settings.kind is SequenceBuffer else query
             self.get(np.full((1, ID_WIDTH), NULL, np.int32), query)
+
+    def join_service(self, service_id: str) -> None:
+        """Take the id that all shards in the folder share."""
+        assert self._folder is not None
+        with self._serving():
+            self._service_id = service_id
+            self._folder.mark_unsaved(service_id)
 
     def _keep_saving(self, seconds: float) -> None:
         while True:
@@ -112,23 +145,38 @@ class Shard:
                     "Shard %d could not save, and will try again.", self._number
                 )
 
-    def save(self, path: Path | None) -> None:
-        with self._held():
+    @contextmanager
+    def _folder_in(self, root: Path | None) -> Iterator[ShardFolder]:
+        """Hold the shard's part of `root`, which is by default the service's own folder."""
+        if self._folder and root in (None, self._folder.root):
+            yield self._folder
+            return
+        assert root is not None
+        with closing(ShardFolder(root, self._settings, self._number)) as folder:
+            folder.check_root()
+            folder.open()
+            yield folder
+
+    def save(self, root: Path | None) -> int:
+        """Write a checkpoint, and return its time."""
+        with self._serving(), self._folder_in(root) as folder:
             notes = {
                 "streams": [(writer, *astuple(stream)) for writer, stream in self._streams.items()],
-                "lives": [*self._lives, (self._tag, self._part.heads.tolist())],
+                "lives": [*self._runs, (self._tag, self._part.heads.tolist())],
             }
-            if self._archive and path in (None, self._folder):
-                self._archive.save(self._buffer, notes)
+            saved_at = folder.save(self._buffer, notes, self._service_id, is_copy=folder is not self._folder)
+            if folder is self._folder:
                 self._unsaved = False
-            elif path is not None:
-                with closing(Archive(path, self._plan, self._number)) as archive:
-                    archive.save(self._buffer, notes)
+            return saved_at
+
+    def record_joint_save(self, root: Path | None, times: list[int]) -> None:
+        with self._serving(), self._folder_in(root) as folder:
+            folder.record_joint_save(times)
 
     def open(self, writer: int) -> int:
         """Give a writer's envs to a new session, and return its number."""
-        with self._held(changes=True):
-            # By the clock, so that it also exceeds the sessions which a restart made this shard forget.
+        with self._serving(changes=True):
+            # The number comes from the clock, so that it also exceeds those which a restart has erased.
             return self._begin(writer, max(self._streams[writer].session + 1, time.time_ns())).session
 
     def _begin(self, writer: int, session: int) -> _Stream:
@@ -137,19 +185,20 @@ class Shard:
         return stream
 
     def _cut(self, writer: int) -> None:
-        if self._plan.kind is not ItemBuffer:
-            self._part.cut(self._plan.place(writer)[1])
+        if self._settings.kind is not ItemBuffer:
+            self._part.cut(self._settings.locate(writer)[1])
 
     def write(self, header: tuple[int, ...], is_oldest: bool, pieces: list[Any]) -> tuple[int, float] | None:
         """Store a session's next message, once. See `sender` for its parts.
 
         Returns:
-            How many earlier steps of the session a restart has lost, and the largest priority. None if
-            earlier messages are missing that the writer can still send.
+            How many of the session's steps just before this message a restart has lost, and the largest
+            priority. None if earlier messages are missing, which the writer can still send unless this one
+            `is_oldest` of those that it holds.
         """
-        writer, session, number, steps_before, steps = header
-        with self._held(changes=True):
-            stream, lost = self._streams[writer], 0
+        writer, session, number, steps_before, steps, serial = header
+        with self._serving(changes=True):
+            stream = self._streams[writer]
             if session < stream.session:
                 raise RuntimeError(
                     f"Another client has taken over writer {writer}, and this one's writes are refused. "
@@ -160,27 +209,27 @@ class Shard:
             if number > stream.messages:
                 if not is_oldest:
                     return None
-                lost = steps_before - stream.steps
+                stream.after_loss, stream.lost = serial, steps_before - stream.steps
                 self._cut(writer)
             if number >= stream.messages:
                 stream.messages, stream.steps = number + bool(pieces), steps_before + steps
                 try:
-                    self._store(self._plan.place(writer)[1], pieces)
+                    self._store(self._settings.locate(writer)[1], pieces)
                 except Exception:
                     self._cut(writer)
                     raise
-            return lost, self._part.largest
+            return stream.lost if serial == stream.after_loss else 0, self._part.largest
 
     def _store(self, envs: slice, pieces: list[Any]) -> None:
         part = self._part
         for verb, *args in pieces:
             if verb == "arrays":
-                for data, count in self._plan.packer.many(*args):
+                for data, count in self._settings.packer.many(*args):
                     part.write(envs, data, count)
             else:
                 getattr(part, verb)(envs, *args)
 
-    def _own(self, ids: np.ndarray) -> np.ndarray:
+    def _buffer_ids(self, ids: np.ndarray) -> np.ndarray:
         """Return the buffer's ids for flat ids of the service. Those that a restart lost become null."""
         words, tags = ids[:, :2], ids[:, 2]
         valid = tags == self._tag
@@ -188,7 +237,7 @@ class Shard:
             return words
         numbers = from_words(words)
         envs = np.clip(numbers >> env_shift(self._buffer.num_envs), 0, self._buffer.num_envs - 1)
-        for tag, heads in self._lives:
+        for tag, heads in self._runs:
             valid |= (tags == tag) & (numbers < np.array(heads)[envs])
         return to_words(np.where(valid, numbers, NULL))
 
@@ -203,55 +252,55 @@ class Shard:
 
     def draw(self, query: Query, count: int, largest: float) -> tuple[int, float, float, Rows | None]:
         """Return the size, the log of the mass that the query draws from, the largest priority, and the rows."""
-        with self._held():
+        with self._serving():
             self._part.learn_largest(largest)
             try:
                 rows = self._rows(query.run(self._buffer, "sample", count)) if count else None
             except NotEnoughData:
                 rows = None
-            # A lone shard's mass is compared with nothing.
-            lone = rows is not None and self._plan.shards == 1
+            # The mass only decides how rows are shared among shards, so a single shard skips the sum.
+            lone = rows is not None and self._settings.shards == 1
             log_mass = 0.0 if lone else self._part.log_mass(query.length or 1, query.boundaries)
             return len(self._buffer), log_mass, self._part.largest, rows
 
     def get(self, ids: np.ndarray, query: Query) -> Rows:
-        with self._held():
-            return self._rows(query.run(self._buffer, "get", self._own(ids)))
+        with self._serving():
+            return self._rows(query.run(self._buffer, "get", self._buffer_ids(ids)))
 
     def update(self, ids: np.ndarray, values: dict[int, np.ndarray]) -> None:
-        with self._held(changes=True):
-            self._part.overwrite(self._own(ids), values)
+        with self._serving(changes=True):
+            self._part.overwrite(self._buffer_ids(ids), values)
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> float:
-        with self._held(changes=True):
-            self._buffer.update_priorities(self._own(ids), priorities)
+        with self._serving(changes=True):
+            self._buffer.update_priorities(self._buffer_ids(ids), priorities)
             return self._part.largest
 
     def learn_largest(self, priority: float) -> None:
-        with self._held():
+        with self._serving():
             self._part.learn_largest(priority)
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
-        with self._held():
-            return self._buffer.priorities(self._own(ids))
+        with self._serving():
+            return self._buffer.priorities(self._buffer_ids(ids))
 
     def ids(self, newest: int | None, envs: slice) -> np.ndarray:
-        with self._held():
+        with self._serving():
             ids = self._buffer.ids(newest)
             return tagged(ids if newest is None else ids[:, envs], self._tag)
 
     def contents(self) -> list[np.ndarray]:
-        with self._held():
-            return self._plan.layout.split(self._buffer.contents())
+        with self._serving():
+            return self._settings.layout.split(self._buffer.contents())
 
     def size(self) -> int:
-        with self._held():
+        with self._serving():
             return len(self._buffer)
 
     def nbytes(self) -> int:
-        with self._held():
+        with self._serving():
             return self._buffer.nbytes
 
     def clear(self) -> None:
-        with self._held(changes=True):
+        with self._serving(changes=True):
             self._buffer.clear()

@@ -6,20 +6,29 @@ from typing import Any
 
 from replaybank.core.config import Config, thaw
 from replaybank.core.layout import Layout
-from replaybank.core.options import Recent
+from replaybank.core.options import Prioritized, Recent
 from replaybank.core.records import Tree
+from replaybank.core.steps import StepLayout
+from replaybank.host.items import ItemBuffer
 from replaybank.host.packing import Packer
 from replaybank.host.replay import ReplayBuffer
 
+# For the estimate of a shard's memory.
+_EPISODE_BYTES = 16  # What a step of an episode needs besides its fields.
+_PRIORITY_BYTES = 16  # A step's priority and its share of the sum tree.
+_EPISODE_STEPS = (
+    50  # An episode's first observation is stored whole. Shorter episodes need more than estimated.
+)
+
 
 @dataclass(frozen=True)
-class Blueprint:
-    """The same in every client and shard.
+class Settings:
+    """A service's arguments, of which every client and shard has a copy.
 
     Attributes:
         kind: The class of the host buffers.
-        config: Of the one buffer that the shards make up. Its envs are the writers', writer after writer.
-        num_envs: Of one writer.
+        config: The options of the one buffer that the shards make up. Its envs are the writers', writer after writer.
+        num_envs: The env axis of one writer's writes, if they have one.
     """
 
     kind: Any
@@ -30,12 +39,12 @@ class Blueprint:
     example: Tree
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blueprint, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+        return Settings, tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
     def writers_of(self, shard: int) -> range:
         return range(shard * self.writers // self.shards, (shard + 1) * self.writers // self.shards)
 
-    def place(self, writer: int) -> tuple[int, slice]:
+    def locate(self, writer: int) -> tuple[int, slice]:
         """Return a writer's shard, and its envs there."""
         shard, envs = ((writer + 1) * self.shards - 1) // self.writers, self.num_envs or 1
         first = (writer - self.writers_of(shard).start) * envs
@@ -51,6 +60,21 @@ class Blueprint:
                 sampler.half_life and sampler.half_life * envs / whole.envs,
             )
         return replace(whole, capacity=whole.slots * envs, num_envs=envs, min_size=1, sampler=sampler)
+
+    def shard_bytes(self, shard: int) -> int:
+        """Estimate the memory of a shard's buffer when it is full."""
+        config, layout = self.shard_config(shard), self.layout
+        step, per_env = sum(field.nbytes for field in layout.fields), 0
+        if isinstance(layout, StepLayout):
+            obs = [field.nbytes for field in layout.parts.obs.fields]
+            frames = sum(nbytes // stack.parts for nbytes, stack in zip(obs, layout.stacks, strict=True))
+            step += frames - 2 * sum(obs)  # Of `obs` and `next_obs`, only the new frames are stored.
+            per_env = layout.depth * step + (2 + config.slots // _EPISODE_STEPS) * sum(obs)
+        if self.kind is not ItemBuffer:
+            step += _EPISODE_BYTES
+        if isinstance(config.sampler, Prioritized):
+            step += _PRIORITY_BYTES
+        return config.envs * (config.slots * step + per_env)
 
     def build(self, config: Config, seed: Any = None) -> Any:
         options = {"sampler": config.sampler, "example": self.example, "seed": seed}

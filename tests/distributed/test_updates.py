@@ -1,0 +1,58 @@
+"""Rewriting stored steps across shards."""
+
+import numpy as np
+import pytest
+from support.services import chain, link
+
+import replaybank as rb
+from replaybank.distributed import ReplayService
+
+
+@pytest.fixture
+def service(local_ray):
+    """The steps 0 and 1 on one shard, and 10 and 11 on the other."""
+    service = ReplayService(
+        rb.ReplayBuffer, 8, example=link(0), writers=2, shards=2, sampler=rb.Prioritized()
+    )
+    for number in range(2):
+        with service.writer(number) as writer:
+            writer.extend(chain(10 * number, 10 * number + 2))
+    return service
+
+
+def test_rewards_and_actions_can_be_rewritten(service):
+    ids = service.ids()
+    service.update(ids[[3, 0]], reward=[5.0, 6.0])
+    service.update(ids[1:3], action=[-1, -2])
+    assert service.contents().action.tolist() == [0, -1, -2, 11]
+    assert service.get(ids, gamma=1, n_step=2).reward.tolist() == [7, 1, 6, 5]
+
+
+def test_nothing_changes_where_the_mask_is_false_whatever_the_id(service):
+    ids, mask = service.ids().reshape(2, 2, 3), np.array([[True, False], [False, True]])
+    given = ids.copy()
+    given[0, 1], given[1, 0] = 0, ids[1, 0] + np.int32([99, 0, 0])
+    service.update(given, reward=np.full((2, 2), 5.0), mask=mask)
+    service.update_priorities(given, np.where(mask, 3, np.nan), mask=mask)
+    service.flush()
+    assert service.contents().reward.tolist() == [5, 1, 1, 5]
+    assert service.priorities(ids).tolist() == [[3, 1], [1, 3]]
+
+
+@pytest.mark.parametrize(("mask", "expected"), [(False, 1), (np.True_, 4)])
+def test_one_mask_covers_the_call(service, mask, expected):
+    ids = service.ids()
+    service.update(ids, reward=np.full(4, 4.0), mask=mask)
+    service.update_priorities(ids, np.full(4, 4.0), mask=mask)
+    assert service.contents().reward.tolist() == service.priorities(ids).tolist() == [expected] * 4
+
+
+def test_bad_update_is_refused_and_changes_nothing(service):
+    ids = service.ids()
+    with pytest.raises(ValueError, match=r"mask: expected bool\[4\]"):
+        service.update(ids, reward=np.zeros(4), mask=[True, False])
+    with pytest.raises(ValueError, match="finite"):
+        service.update_priorities(ids, [2, 2, 2, np.nan], mask=[True, False, False, True])
+    with pytest.raises(TypeError, match="reward: expected only for a ReplayBuffer"):
+        ReplayService(rb.ItemBuffer, 8, example=0).update(ids[:0], reward=[])
+    assert service.contents().reward.tolist() == service.priorities(ids).tolist() == [1] * 4
