@@ -241,9 +241,9 @@ class _Loader:
         """Stack an array of shards on a device. They load one by one, so one shard is all the extra memory."""
         with nullcontext() if device is None else jax.default_device(device):
             start = _add_axes_in_place if folders.size == 1 else _repeat
-            block = start(self._shard(folders.flat[0], device), folders.shape)
+            block = start(self._shard(folders.item(0), device), folders.shape)
             for index in list(np.ndindex(folders.shape))[1:]:
-                block = _put_in_block(block, index, self._shard(folders[index], device))
+                block = _put_in_block(block, index, self._shard(folders.item(index), device))
         return block
 
     def _shard(self, folder: Path, device: Any) -> State:
