@@ -123,6 +123,25 @@ def small_save(run: Run, runtime: str, envs: int | None) -> Sequence[Figure]:
     return [Figure("replaybank", [max(written)], "ours"), Figure("a full save", [whole])]
 
 
+def shrinking_load(run: Run) -> Sequence[Contender]:
+    """With few steps in each of many envs, every block has to be rebuilt from its newer half."""
+    envs, slots, folder = run.size(65_536, 1024), 16, run.folder()
+    buffer = rb.ReplayBuffer(envs * slots, envs)
+    buffer.extend(data.episodes(envs * (slots + 3), envs))
+    buffer.save(folder)
+
+    def check(loaded: Any) -> None:
+        ids = buffer.ids(newest=slots // 2)
+        np.testing.assert_array_equal(loaded.ids(newest=slots // 2), ids)
+        got, expected = (each.get(ids[0], gamma=1.0) for each in (loaded, buffer))
+        np.testing.assert_array_equal(got.obs, expected.obs)
+
+    return [
+        Contender("replaybank", partial(rb.load, folder, capacity=envs * slots // 2), "ours", check=check),
+        Contender("a plain load", partial(rb.load, folder)),
+    ]
+
+
 ROWS = [
     Row(
         f"{runtime}: {name}, {'1 env' if envs is None else f'{envs} envs'}",
@@ -138,3 +157,12 @@ ROWS = [
         ("bytes saved after 1% new data", small_save, {"speedup": 20, "unit": "B"}),
     )
 ]
+ROWS.append(
+    Row(
+        "Host: load into half the capacity, 65,536 envs",
+        shrinking_load,
+        group="checkpoints",
+        speedup=1 / 2,
+        min_rounds=3,
+    )
+)

@@ -28,6 +28,14 @@ def test_the_pickle_of_a_memory_mapped_or_a_loaded_buffer_opens(origin):
     check_whole(unpickle(f"{origin}.5"), RECIPES[STACKS], saved_ids("host", STACKS))
 
 
+def test_a_pickle_with_stand_ins_for_a_users_types_opens():
+    buffer, expected = unpickle("stand-ins.5"), RECIPES["items"].model()[0].contents()
+    assert buffer.contents()["memory"]._fields == ("hidden", "cell")
+    assert_same(tuple(buffer.contents()["memory"]), tuple(expected["memory"]))
+    buffer.add(recipes.Memories.row(99))
+    assert buffer.contents()["memory"].hidden[-1].tolist() == [99, -99]
+
+
 def test_an_empty_buffer_keeps_the_layout_of_its_example():
     buffer = unpickle("example-only.5")
     with pytest.raises(ValueError, match="obs"):

@@ -65,6 +65,7 @@ def host():
         write_pickle("mapped", on_host(stacks, folder=folder))
     write_pickle("subclass", on_host(stacks, recipes.Tagged, "mine"))
     write_pickle("loaded", rb.load(KEPT / "host/steps-stacks-prioritized"))
+    write_pickle("stand-ins", rb.load(KEPT / "host/items"))
     write_pickle("example-only", on_host(RECIPES["steps-empty"], example=Steps().example))
 
     members = [on_host(RECIPES[name]) for name in MIXTURE]

@@ -1,7 +1,10 @@
 """Blocks: runs of one env's steps, as bytes.
 
-A block is a record for each step, and then the observations that its records flag as whole. A table of blocks,
-such as the index, is int64 `[blocks, COLUMNS]`.
+A *record* is the bytes of one step. It holds only the newest frame of `next_obs`, since the rest usually follows
+from the step before. An observation that does not follow, such as an episode's first, is stored *whole*.
+
+A block is a record for each step, and then its whole observations. A *table* describes blocks, one in each row
+of an int64 `[blocks, COLUMNS]` array. A checkpoint's *index* is the table of all its blocks.
 """
 
 from collections.abc import Iterator
@@ -24,7 +27,7 @@ WHOLE_OBS_COUNT: Final = 3
 WHOLE_NEXT_COUNT: Final = 4
 FILE: Final = 5
 OFFSET: Final = 6
-HASH: Final = 7  # And the next column.
+HASH: Final = 7  # The block's 128-bit hash fills this column and the next.
 COLUMNS: Final = 9
 
 # Byte offsets in a record. Items have no header.
@@ -33,6 +36,9 @@ FLAGS: Final = 4  # uint8: the bits of `core.steps`, and the two below.
 HEADER: Final = 5
 WHOLE_OBS: Final = 8  # `obs` is not the `next_obs` before it, or the step is its env's oldest.
 WHOLE_NEXT: Final = 16  # `next_obs` is not `obs` moved on by a frame.
+
+_SHORT_RANGE = 2048
+_MANY_RANGES = 64
 
 INCONSISTENT = "a block's flags do not agree with the index"
 
@@ -73,19 +79,18 @@ class Records:
         if not self.depth:
             return records.reshape(-1)
         table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]] = _count_wholes(table, records)
-        pieces: list[np.ndarray] = []
-        for own, whole in zip(spans(table[:, COUNT]), spans(whole_counts(table)), strict=True):
-            pieces += records[own], wholes[whole]
-        return np.concatenate(pieces, axis=None)
+        own, whole = table[:, COUNT] * self.width, whole_counts(table) * self.whole_width
+        data, starts = np.empty(records.size + wholes.size, np.uint8), offsets(own + whole)
+        _copy_ranges(data, starts, records.reshape(-1), offsets(own), own)
+        _copy_ranges(data, starts + own, wholes.reshape(-1), offsets(whole), whole)
+        return data
 
     def split(self, table: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Undo `join`, for blocks at their `OFFSET` in `data`. Return None if they are not as the table says."""
-        starts = table[:, OFFSET]
-        middles, stops = starts + table[:, COUNT] * self.width, starts + self.nbytes(table)
-        records, wholes = (
-            np.concatenate([data[a:b] for a, b in zip(first.tolist(), last.tolist(), strict=True)])
-            for first, last in ((starts, middles), (middles, stops))
-        )
+        own, whole = table[:, COUNT] * self.width, whole_counts(table) * self.whole_width
+        records, wholes = np.empty(own.sum(), np.uint8), np.empty(whole.sum(), np.uint8)
+        _copy_ranges(records, offsets(own), data, table[:, OFFSET], own)
+        _copy_ranges(wholes, offsets(whole), data, table[:, OFFSET] + own, whole)
         records = records.reshape(table[:, COUNT].sum(), self.width)
         if self.episodic and (
             (records[:, FLAGS] & (0xFF ^ self.flags)).any()
@@ -95,28 +100,23 @@ class Records:
             return None
         return records, wholes.reshape(whole_counts(table).sum(), self.whole_width)
 
-    def drop_front(
-        self, records: np.ndarray, wholes: np.ndarray, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Drop an env's first `count` steps, and make the `obs` of the next one whole.
 
-        The records must begin with the env's oldest step, or `depth` steps before the first that is kept.
-        """
-        if not self.depth:
-            return records[count:].copy(), wholes
-        steps, is_next = whole_places(records)
-        kept, later = records[count:].copy(), wholes[steps >= count]
-        if kept[0, FLAGS] & WHOLE_OBS:
-            return kept, later
-        obs, begin = np.zeros(self.whole_width, np.uint8), 0
-        if last := len(wholes) - len(later):
-            obs, begin = wholes[last - 1].copy(), steps[last - 1] + is_next[last - 1]
-        for record in records[max(begin, count - self.depth) : count]:
-            for (frame, at), (stack, start) in zip(self.frames, self.wholes, strict=True):
-                leaf = obs[start : start + stack.nbytes]
-                leaf[:] = np.concatenate([leaf[frame.nbytes :], record[at : at + frame.nbytes]])
-        kept[0, FLAGS] |= WHOLE_OBS
-        return kept, np.concatenate([obs[None], later])
+def _copy_ranges(
+    target: np.ndarray, to: np.ndarray, source: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+) -> None:
+    """Copy `lengths[i]` bytes from `source[starts[i]:]` to `target[to[i]:]`, for every `i`."""
+    # With thousands of envs the ranges are short, and a slice for each would cost more than its bytes. Short
+    # ones of equal length are therefore copied in one call, each as a single element of that size.
+    is_short = (lengths < _SHORT_RANGE) & (len(lengths) > _MANY_RANGES)
+    for length in np.flatnonzero(np.bincount(lengths[is_short & (lengths > 0)])).tolist():
+        into, out_of = (
+            np.ndarray(len(array) - length + 1, f"V{length}", array, strides=(1,))
+            for array in (target, np.ascontiguousarray(source))
+        )
+        chosen = lengths == length
+        into[to[chosen]] = out_of[starts[chosen]]
+    for at, start, length in zip(*(each[~is_short].tolist() for each in (to, starts, lengths)), strict=True):
+        target[at : at + length] = source[start : start + length]
 
 
 def column(rows: np.ndarray, field: Field, offset: int) -> np.ndarray:
@@ -130,12 +130,13 @@ def since(records: np.ndarray) -> np.ndarray:
 
 
 def copy_rows(target: np.ndarray, source: np.ndarray) -> None:
-    """Copy uint8 `[n, width]`. As one element a row, it is several times quicker for narrow rows."""
+    """Copy uint8 `[n, width]`. Viewing each row as one element makes narrow rows several times quicker."""
     if width := source.shape[1]:
         target.view(f"V{width}")[:] = source.view(f"V{width}")
 
 
 def whole_counts(table: np.ndarray) -> np.ndarray:
+    """Return how many whole observations each block has."""
     return table[:, WHOLE_OBS_COUNT] + table[:, WHOLE_NEXT_COUNT]
 
 
@@ -155,47 +156,61 @@ def _count_wholes(table: np.ndarray, records: np.ndarray) -> np.ndarray:
 def steps_of(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each step's env, and how many steps that env had written before it."""
     counts = table[:, COUNT]
-    before = np.repeat(table[:, START] - (np.cumsum(counts) - counts), counts)
+    before = np.repeat(table[:, START] - offsets(counts), counts)
     return np.repeat(table[:, ENV], counts), before + np.arange(len(before))
 
 
-def spans(lengths: np.ndarray) -> Iterator[slice]:
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    """Return where each of consecutive ranges of these lengths begins."""
+    return np.cumsum(lengths) - lengths
+
+
+def _consecutive_slices(lengths: np.ndarray) -> Iterator[slice]:
     """Yield consecutive slices of these lengths."""
     return (slice(*pair) for pair in pairwise([0, *np.cumsum(lengths).tolist()]))
 
 
 def batches(positions: np.ndarray, size: int) -> list[slice]:
-    """Group ascending positions by the multiple of `size` that they have passed."""
-    return list(spans(np.unique(positions // size, return_counts=True)[1]))
+    """Divide ascending positions into slices, one for each value of `position // size`."""
+    return list(_consecutive_slices(np.unique(positions // size, return_counts=True)[1]))
 
 
-def cut(written: np.ndarray, sizes: np.ndarray, slots: int, width: int) -> np.ndarray:
+def divide_into_blocks(written: np.ndarray, sizes: np.ndarray, slots: int, width: int) -> np.ndarray:
     """Divide what each env stores into blocks, and return their table, env after env.
 
-    Blocks lie on a grid of step counts, so that most are the same in the next save. An env's two outermost
-    are not, and so a block holds under a hundredth of its slots. The newest cell is divided further, into
-    halves of halves, which keeps a save small while the buffer is still nearly empty.
+    Blocks begin at multiples of one number of steps, so that the next save finds most of them unchanged. Only an
+    env's oldest and newest change, so blocks are kept to under a hundredth of its slots, unless that would make
+    them tiny. The steps after the last multiple are divided at its halves, quarters and so on, which keeps a
+    save small while the buffer is still nearly empty.
     """
     width = max(width, 1)
     steps = min(max(slots // 128, (1 << 12) // width), PIECE_BYTES // width)
     grid = 1 << max(steps, 1).bit_length() - 1
     halves = grid >> np.arange(1, grid.bit_length())
     halves = halves[halves * width >= 1 << 10]
-    tables = [np.zeros((0, COLUMNS), np.int64)]
-    for env in np.flatnonzero(sizes):
-        first, end = written[env] - sizes[env], written[env]
-        edges = np.concatenate(
-            [[first], np.arange(first - first % grid, end, grid), end - end % halves, [end]]
-        )
-        edges = np.unique(edges[edges >= first])
-        table = np.zeros((len(edges) - 1, COLUMNS), np.int64)
-        table[:, ENV], table[:, START], table[:, COUNT] = env, edges[:-1], np.diff(edges)
-        tables.append(table)
-    return np.concatenate(tables)
+
+    envs = np.flatnonzero(sizes)
+    end = written[envs]
+    first = end - sizes[envs]
+    cells = (end - 1) // grid - first // grid + 1
+    on_grid = (np.repeat(first // grid - offsets(cells), cells) + np.arange(cells.sum())) * grid
+    on_halves = end[:, None] - end[:, None] % halves
+    # Number the stored steps through, env after env, so that one sort orders the beginnings of all blocks.
+    before, total = offsets(sizes[envs]), sizes.sum()
+    beginnings = [
+        np.maximum(on_grid - np.repeat(first, cells), 0) + np.repeat(before, cells),
+        (np.maximum(on_halves - first[:, None], 0) + before[:, None]).reshape(-1),
+    ]
+    edges = np.unique(np.concatenate([*beginnings, [total]]))
+    owner = np.searchsorted(before, edges[:-1], side="right") - 1
+    table = np.zeros((len(owner), COLUMNS), np.int64)
+    table[:, ENV], table[:, COUNT] = envs[owner], np.diff(edges)
+    table[:, START] = edges[:-1] + (first - before)[owner]
+    return table
 
 
 def hashes(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return the two `HASH` columns for consecutive blocks of these lengths."""
-    view = data.data
-    digests = b"".join([xxhash.xxh3_128_digest(view[span]) for span in spans(lengths)])
+    view, edges = data.data, [0, *np.cumsum(lengths).tolist()]
+    digests = b"".join([xxhash.xxh3_128_digest(view[start:stop]) for start, stop in pairwise(edges)])
     return np.frombuffer(digests, "<i8").reshape(-1, 2)

@@ -30,11 +30,38 @@ PIECE_BYTES = 1 << 20
 
 _ARRAY_NAME = re.compile(r"(steps|index|priorities)-([0-9a-f]{32})\.npy")
 _TEMPORARY_NAME = re.compile(r"replaybank-[0-9a-f]{32}\.tmp")
+_NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk quota is used up",
+    errno.EFBIG: "a file would be larger than the system allows",
+}
 _held: set[tuple[int, int, str]] = set()  # The process, thread and folder of each `locked` block in progress.
 
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, too new, or not one at all. The message begins with the file."""
+
+
+class BrokenLink(CheckpointError, FileNotFoundError):
+    """A checkpoint's path is a symbolic link to nothing."""
+
+
+@contextmanager
+def naming_disk_errors(folder: Path, saving: bool = False) -> Iterator[None]:
+    """Add the path to a disk's errors. The system gives none with those of `read`, `write` and `fsync`."""
+    try:
+        yield
+    except OSError as error:
+        if saving and error.errno in _NO_ROOM:
+            raise OSError(
+                error.errno,
+                f"{folder}: the save failed, as {_NO_ROOM[error.errno]} ({os.strerror(error.errno)}). The folder holds "
+                "what it held before. A save needs room for what changed beside the old files: make room, or "
+                "save elsewhere",
+            ) from None
+        if error.errno in (errno.EIO, errno.ESTALE, errno.EROFS) and error.filename is None:
+            error.filename = str(folder)
+        raise
 
 
 def damaged(path: Path, reason: str) -> CheckpointError:
@@ -49,7 +76,7 @@ def as_folder(path: Any) -> Path:
     return Path(os.fsdecode(path)).expanduser()
 
 
-class File(NamedTuple):
+class ArrayFile(NamedTuple):
     """A one-dimensional `.npy` file of `length` elements. Its name gives its kind and its data's checksum."""
 
     name: str
@@ -67,7 +94,7 @@ class File(NamedTuple):
 
 
 def _header(kind: str, length: int) -> bytes:
-    # Spelled out, because readers compare it byte for byte and NumPy is free to change its padding.
+    # Not written by NumPy, which is free to change its padding: readers compare the header byte for byte.
     text = f"{{'descr': '{DTYPES[kind].str}', 'fortran_order': False, 'shape': ({length},), }}"
     return b"\x93NUMPY\x01\x00\x76\x00" + text.ljust(HEADER_BYTES - 11).encode() + b"\n"
 
@@ -82,7 +109,7 @@ def _temporary(folder: Path) -> Iterator[tuple[BinaryIO, Path]]:
         os.fsync(stream.fileno())
 
 
-def write_array(folder: Path, kind: str, pieces: Iterable[np.ndarray]) -> File:
+def write_array(folder: Path, kind: str, pieces: Iterable[np.ndarray]) -> ArrayFile:
     """Write contiguous pieces as one array, and give the file its name once it is whole."""
     checksum, length = xxhash.xxh3_128(), 0
     with _temporary(folder) as (stream, path):
@@ -93,21 +120,32 @@ def write_array(folder: Path, kind: str, pieces: Iterable[np.ndarray]) -> File:
             length += len(piece)
         stream.seek(0)
         stream.write(_header(kind, length))
-    file = name_array(kind, checksum.hexdigest(), length)
+    file = file_named_for(kind, checksum.hexdigest(), length)
     os.replace(path, folder / file.name)
     return file
 
 
-def name_array(kind: str, checksum: str, length: int) -> File:
-    return File(f"{kind}-{checksum}.npy", length)
+def file_named_for(kind: str, checksum: str, length: int) -> ArrayFile:
+    return ArrayFile(f"{kind}-{checksum}.npy", length)
 
 
-def commit(folder: Path, manifest: bytes) -> None:
-    """Replace the manifest. Up to the last line the folder holds the old checkpoint, and then the new one."""
+def commit(folder: Path, content: bytes, name: str = MANIFEST) -> None:
+    """Replace the file that says what `folder` holds. Until the last line that is the old save, and then the new."""
     with _temporary(folder) as (stream, path):
-        stream.write(manifest)
+        stream.write(content)
     sync_folder(folder)
-    os.replace(path, folder / MANIFEST)
+    os.replace(path, folder / name)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a save's folder, if it is new, so that a power cut will not lose it."""
+    refuse_broken_link(folder)
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder}: expected a folder or a new name, got a file. It was left alone.")
+    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for parent in made:
+        sync_folder(parent.parent)
 
 
 def sync_folder(folder: Path) -> None:
@@ -126,20 +164,20 @@ def sync_folder(folder: Path) -> None:
 
 
 def own_files(folder: Path) -> list[str]:
-    """List the names that only a save gives, the manifest and the lock aside."""
+    """List the arrays and temporary files that saves have written in `folder`."""
     names = os.listdir(folder)
     return [name for name in names if _ARRAY_NAME.fullmatch(name) or _TEMPORARY_NAME.fullmatch(name)]
 
 
-def sweep(folder: Path, keep: Iterable[File]) -> None:
-    """Delete what earlier saves left, but for `keep`. What cannot be deleted now is left to the next save."""
+def delete_unlisted(folder: Path, keep: Iterable[ArrayFile]) -> None:
+    """Delete `own_files`, except `keep`. What cannot be deleted now is left to the next save."""
     with suppress(OSError):
         for name in set(own_files(folder)) - {file.name for file in keep}:
             with suppress(OSError):
                 os.unlink(folder / name)
 
 
-def check_present(folder: Path, file: File) -> os.stat_result:
+def check_present(folder: Path, file: ArrayFile) -> os.stat_result:
     """Refuse a file that is missing, a link, or of the wrong size, without opening it."""
     path, size = folder / file.name, HEADER_BYTES + file.nbytes
     try:
@@ -147,42 +185,84 @@ def check_present(folder: Path, file: File) -> os.stat_result:
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing. Copy a checkpoint's folder whole.") from None
     if not stat.S_ISREG(status.st_mode):
-        raise CheckpointError(f"{path}: expected a plain file, got a link or a special file. Copy it here.")
+        raise CheckpointError(not_plain(path, "a plain file"))
     if status.st_size != size:
         if status.st_size < 1024:
-            refuse_pointer(path, path.read_bytes())
+            refuse_lfs_pointer(path, path.read_bytes())
         raise damaged(path, f"expected {size:,} bytes, got {status.st_size:,}")
     return status
 
 
-def refuse_pointer(path: Path, content: bytes) -> None:
+def not_plain(path: Path, expected: str) -> str:
+    """Return the message for a link, or something of the wrong type, inside a checkpoint."""
+    if path.is_symlink():
+        return (
+            f"{path}: expected {expected}, got a symbolic link to {os.readlink(path)!r}. Links inside a "
+            "checkpoint are not followed. Copy it with the files in their place, as `cp -rL` does."
+        )
+    got = "a folder" if path.is_dir() else "a file" if path.is_file() else "a special file"
+    return f"{path}: expected {expected}, got {got}. Restore the checkpoint from a copy."
+
+
+def refuse_broken_link(folder: Path) -> None:
+    """Refuse a path that is, or leads through, a link to nothing, as when a scratch disk is not mounted."""
+    for path in (folder, *folder.parents):
+        if path.exists():
+            return
+        if path.is_symlink():
+            raise BrokenLink(
+                f"{path}: expected a folder, got a symbolic link to {os.readlink(path)!r}, which leads nowhere."
+            )
+
+
+def require_folder(folder: Path) -> None:
+    """Raise the real reason if there is no checkpoint to look into at `folder`."""
+    refuse_broken_link(folder)
+    if not folder.exists():
+        raise FileNotFoundError(f"{folder}: there is no such checkpoint.")
+    # A folder that may not be entered would otherwise look like one without a manifest.
+    with suppress(FileNotFoundError, NotADirectoryError):
+        os.lstat(folder / MANIFEST)
+
+
+def refuse_lfs_pointer(path: Path, content: bytes) -> None:
     if content.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
-def _check_header(stream: BinaryIO, path: Path, file: File) -> None:
+def _check_header(stream: BinaryIO, path: Path, file: ArrayFile) -> None:
     stream.seek(0)
     if stream.read(HEADER_BYTES) != _header(file.kind, file.length):
         raise damaged(path, "its header is not that of the array which the manifest lists")
 
 
-def read_range(folder: Path, file: File, start: int, size: int) -> np.ndarray:
-    """Read some bytes of an array, which the caller must check."""
+def read_ranges(
+    folder: Path, file: ArrayFile, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
+) -> None:
+    """Read ascending ranges of an array's bytes into `out`, joined. The caller must check them for damage."""
+    stops = starts + lengths
+    after_gap = np.append(True, starts[1:] != stops[:-1])
+    filled = 0
     with open(folder / file.name, "rb") as stream:
         _check_header(stream, folder / file.name, file)
-        stream.seek(HEADER_BYTES + start)
-        return np.frombuffer(stream.read(size), np.uint8)
+        for start, stop in zip(
+            starts[after_gap].tolist(), stops[np.roll(after_gap, -1)].tolist(), strict=True
+        ):
+            stream.seek(HEADER_BYTES + start)
+            filled += stream.readinto(out.data[filled : filled + stop - start])
+    if filled < len(out):
+        raise damaged(folder / file.name, "it ends early")
 
 
-class Scan:
+class CheckedStream:
     """Reads a file from front to back. Leaving the `with` block reads the rest and checks the checksum."""
 
-    def __init__(self, folder: Path, file: File) -> None:
+    def __init__(self, folder: Path, file: ArrayFile) -> None:
         self.path, self._file = folder / file.name, file
         self._checksum, self._position = xxhash.xxh3_128(), 0
         self._buffer = np.empty(0, np.uint8)
 
-    def __enter__(self) -> "Scan":
+    def __enter__(self) -> "CheckedStream":
         self._stream = io.FileIO(self.path)
         return self
 
@@ -211,12 +291,15 @@ class Scan:
         with self._stream:
             if kind is None:
                 self.read(self._file.nbytes, self._file.nbytes)
-                if name_array(self._file.kind, self._checksum.hexdigest(), self._file.length) != self._file:
+                if (
+                    file_named_for(self._file.kind, self._checksum.hexdigest(), self._file.length)
+                    != self._file
+                ):
                     raise damaged(self.path, "its checksum does not match its name")
 
 
-def read_array(folder: Path, file: File) -> np.ndarray:
-    with Scan(folder, file) as scan:
+def read_array(folder: Path, file: ArrayFile) -> np.ndarray:
+    with CheckedStream(folder, file) as scan:
         data = scan.read(0, file.nbytes)
     return data.view(DTYPES[file.kind])
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from replaybank.checkpoint import shards, structure
+from replaybank.checkpoint import files, shards, structure
 from replaybank.checkpoint.blocks import Records
-from replaybank.checkpoint.files import MANIFEST, CheckpointError, File, damaged, refuse_pointer
+from replaybank.checkpoint.files import MANIFEST, ArrayFile, CheckpointError, damaged, refuse_lfs_pointer
 from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_number
 from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
@@ -45,7 +45,7 @@ class Description:
         written: `[env]`: how many steps the env has ever written.
         sizes: `[env]`: how many of those are stored.
         next_since: `[env]`: the steps of the episode in progress, 0 if the next step begins one.
-        lapped: `[env]`: the env has lost steps for want of spare room, on JAX.
+        lapped: `[env]`: on JAX, the env has dropped steps early, for lack of room for first observations.
         generator: The state of the host's generator. None from JAX.
         noticed_cuts: How many steps did not follow from the one before, with no flag between.
     """
@@ -88,13 +88,13 @@ class Description:
 @dataclass(frozen=True)
 class Manifest:
     buffer: Description
-    index: File
-    steps: tuple[File, ...]
-    priorities: tuple[File, ...]
+    index: ArrayFile
+    steps: tuple[ArrayFile, ...]
+    priorities: tuple[ArrayFile, ...]
     version: int = VERSION
 
     @property
-    def files(self) -> tuple[File, ...]:
+    def files(self) -> tuple[ArrayFile, ...]:
         return (self.index, *self.steps, *self.priorities)
 
 
@@ -149,14 +149,19 @@ def encode(manifest: Manifest) -> bytes:
     _decode(document)
     document["checksum"] = checksum(document)
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    text = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    if len(text) > _MOST_BYTES:
+        raise ValueError(
+            f"save: expected a manifest of at most {_MOST_BYTES:,} bytes, the most that load reads, got "
+            f"{len(text):,} for {buffer.config.envs:,} envs. Divide the envs among several buffers."
+        )
+    return text
 
 
 def read(folder: Path) -> Manifest:
     """Read and check the manifest. No other file is opened."""
     path = folder / MANIFEST
-    if not os.path.lexists(folder):
-        raise FileNotFoundError(f"{folder}: there is no such checkpoint.")
+    files.require_folder(folder)
     if not os.path.lexists(path):
         if shards.is_sharded(folder):
             raise CheckpointError(
@@ -167,10 +172,12 @@ def read(folder: Path) -> Manifest:
             f"{folder} is not a checkpoint: expected a folder with {MANIFEST}, as a finished save leaves it."
         )
     status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_BYTES:
-        raise NotOverwritable(f"{path}: expected a plain file of at most {_MOST_BYTES:,} bytes.")
+    if not stat.S_ISREG(status.st_mode):
+        raise NotOverwritable(files.not_plain(path, "a plain file"))
+    if status.st_size > _MOST_BYTES:
+        raise NotOverwritable(f"{path}: expected at most {_MOST_BYTES:,} bytes, got {status.st_size:,}.")
     text = path.read_bytes()
-    refuse_pointer(path, text)
+    refuse_lfs_pointer(path, text)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -207,14 +214,18 @@ def _decode(document: dict[str, Any]) -> Manifest:
     def per_env(name: str, most: int) -> np.ndarray:
         if len(document[name]) != config.envs:
             raise ValueError(f"{name}: expected {config.envs} numbers, got {len(document[name])}")
-        return np.array([whole_number(name, value, 0, most) for value in document[name]], np.int64)
+        values = document[name]
+        # With very many envs, a call for each would take longer than the data. Of plain ints, the extremes do.
+        for value in (min(values), max(values)) if set(map(type, values)) == {int} else values:
+            whole_number(name, value, 0, most)
+        return np.array(values, np.int64)
 
     generator = document["generator"]
     buffer = Description(
         kind,
         config,
         None if document["layout"] is None else _decode_layout(kind, config, document["layout"]),
-        # Half of an env's ids are left for the steps to come.
+        # A step's id holds its count. At most half of that range may be used up, so that writing can go on.
         written=per_env("written", 0 if document["layout"] is None else 1 << env_shift(config.envs) - 1),
         sizes=per_env("sizes", config.slots),
         next_since=per_env("next_since", INDEX_LIMIT),
@@ -250,8 +261,8 @@ def _decode_layout(kind: str, config: Config, node: Any) -> Layout:
     return layout
 
 
-def _decode_file(kind: str, node: Any) -> File:
-    file = File(node["name"], whole_number("length", node["length"], 0, 1 << 48))
+def _decode_file(kind: str, node: Any) -> ArrayFile:
+    file = ArrayFile(node["name"], whole_number("length", node["length"], 0, 1 << 48))
     if file.kind != kind:
         raise ValueError(f"expected a file in this folder named {kind}-CHECKSUM.npy, got {file.name!r}")
     return file

@@ -13,16 +13,18 @@ from replaybank.checkpoint import blocks, files, manifest, structure
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Manifest
-from replaybank.checkpoint.workers import Meter, run_all
+from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
+from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config
+from replaybank.core.layout import Layout
 from replaybank.core.records import Tree
 
-Sink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
+BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
 """Takes the numbers of some blocks in `Reader.table`, a table of them, and the bytes that its offsets refer to.
 
-It returns False if their headers do not agree with the table. Their checksum is known only later, so it must
-be safe with any bytes.
+It returns False if the records' flags do not agree with the table. A file's checksum is known only once all of
+it is read, so the function must be safe with any bytes.
 """
 
 
@@ -34,17 +36,17 @@ def read_index(folder: Path, saved: Manifest) -> np.ndarray:
     if rest or count > buffer.size or (buffer.size and not count):
         raise damaged(path, f"it does not list the blocks of {buffer.size:,} steps")
     table = files.read_array(folder, saved.index).reshape(count, blocks.COLUMNS)
-    if count and not (_covers(table, saved) and _fits(table, saved)):
+    if count and not (_covers_stored_steps(table, saved) and _lies_within_files(table, saved)):
         raise damaged(path, "its blocks do not agree with the manifest")
     return table
 
 
-def _covers(table: np.ndarray, saved: Manifest) -> bool:
+def _covers_stored_steps(table: np.ndarray, saved: Manifest) -> bool:
     buffer, counts, envs = saved.buffer, table[:, COUNT], table[:, ENV]
     if counts.min() < 1 or counts.max() > buffer.config.slots or counts.sum() != buffer.size:
         return False
     # Each block must lie where it would if the stored steps were numbered through, env after env.
-    ends, before = np.cumsum(buffer.sizes), np.cumsum(counts) - counts
+    ends, before = np.cumsum(buffer.sizes), blocks.offsets(counts)
     return bool(
         (envs == np.searchsorted(ends, before, side="right")).all()
         and (before + counts <= ends[envs]).all()
@@ -52,7 +54,7 @@ def _covers(table: np.ndarray, saved: Manifest) -> bool:
     )
 
 
-def _fits(table: np.ndarray, saved: Manifest) -> bool:
+def _lies_within_files(table: np.ndarray, saved: Manifest) -> bool:
     records, numbers = saved.buffer.records, table[:, FILE]
     wholes = table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]]
     if (
@@ -85,9 +87,9 @@ class Reader:
             files.check_present(folder, file)
         self.example = example
         if saved.layout is not None:
-            self._adopt(saved.layout, example)
+            self._take_containers_from(example, saved.layout)
         self.table = self._index = read_index(folder, self.saved)
-        self._fronts: list[tuple[int, np.ndarray]] = []
+        self._rebuilt: list[RebuiltBlocks] = []
         if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
             self._resize(whole_number("capacity", capacity))
 
@@ -96,14 +98,15 @@ class Reader:
         """Whether this is a JAX buffer at its old capacity."""
         return self.buffer.generator is None and self.table is self._index
 
-    def _adopt(self, layout: Any, example: Tree) -> None:
+    def _take_containers_from(self, example: Tree, layout: Layout) -> None:
+        """Use the container types and dict keys of the user's `example`, or without one the saved stand-ins."""
         kind, config = self.buffer.kind, self.buffer.config
         given = layout if example is None else manifest.layout_of(kind, Config(1), example)
-        keys = structure.match(layout, given)
+        keys = structure.check_example(layout, given)
         config = replace(
             config,
-            frame_stack=structure.rekeyed(config.frame_stack, keys),
-            stack_axis=structure.rekeyed(config.stack_axis, keys),
+            frame_stack=structure.with_own_keys(config.frame_stack, keys),
+            stack_axis=structure.with_own_keys(config.stack_axis, keys),
         )
         self.example = structure.example_of(given, layout.fields)
         self.buffer = replace(self.buffer, config=config)
@@ -113,38 +116,7 @@ class Reader:
         config = replace(old.config, capacity=capacity, min_size=min(old.config.min_size, capacity))
         sizes = np.minimum(old.sizes, config.slots)
         self.buffer = replace(old, config=config, sizes=sizes, lapped=np.zeros_like(old.lapped))
-        oldest, index = old.written - sizes, self._index
-        kept = np.flatnonzero(index[:, START] + index[:, COUNT] > oldest[index[:, ENV]])
-        self.table = index[kept]
-        for env in np.flatnonzero(sizes < old.sizes):
-            number = int(np.searchsorted(self.table[:, ENV], env))
-            self._fronts.append((number, self._trim(number, kept[number], oldest[env])))
-
-    def _trim(self, number: int, last: int, oldest: int) -> np.ndarray:
-        """Make a block of the index begin at step `oldest`, as row `number` of `table`. Return its bytes."""
-        index, records, first = self._index, self.buffer.records, last
-        while (
-            first
-            and index[first - 1, ENV] == index[last, ENV]
-            and index[first, START] > oldest - records.depth
-        ):
-            first -= 1
-        rows, wholes = map(np.concatenate, zip(*map(self._one_block, range(first, last + 1)), strict=True))
-        rows, wholes = records.drop_front(rows, wholes, oldest - index[first, START])
-        self.table[number, [START, COUNT, OFFSET]] = oldest, len(rows), 0
-        return records.join(self.table[number : number + 1], rows, wholes)
-
-    def _one_block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        table, records = self._index[[number]], self.buffer.records
-        file = self.saved.steps[table[0, FILE]]
-        path = self.folder / file.name
-        data = files.read_range(self.folder, file, table[0, OFFSET], records.nbytes(table)[0])
-        if (blocks.hashes(data, np.array([len(data)])) != table[:, blocks.HASH :]).any():
-            raise damaged(path, "the checksum of a block does not match")
-        table[0, OFFSET] = 0
-        if (parts := records.split(table, data)) is None:
-            raise damaged(path, blocks.INCONSISTENT)
-        return parts
+        self.table, self._rebuilt = keep_newest(self.folder, self.saved, self._index, sizes)
 
     @contextmanager
     def allocating(self) -> Iterator[None]:
@@ -152,46 +124,51 @@ class Reader:
         try:
             yield
         except ValueError as error:
+            if isinstance(error, OSError) or str(error).startswith("folder:"):
+                raise  # The fault lies with the folder of memory-mapped files, which the message names.
             hint = " load(path, capacity=...) keeps the newest steps." if "capacity" in str(error) else ""
             raise ValueError(f"{self.folder / files.MANIFEST}: {error}{hint}") from None
 
     def pour(
-        self, sink: Sink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES
+        self, sink: BlockSink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES
     ) -> None:
         """Give every block to `sink`, in any order, about `size` bytes at a time."""
         table = self.table
         if not len(table):
             return
-        records, stored = self.buffer.records, np.ones(len(table), bool)
+        records, in_file = self.buffer.records, np.ones(len(table), bool)
         nbytes = records.nbytes(table)
-        meter = Meter(progress, int(nbytes.sum()))
+        meter = ProgressMeter(progress, int(nbytes.sum()))
         is_oldest = np.diff(table[:, ENV], prepend=-1) != 0
 
         def give(numbers: np.ndarray, data: np.ndarray, base: int, path: Path) -> None:
             part = table[numbers]
             part[:, OFFSET] -= base
             firsts = part[is_oldest[numbers], OFFSET]
-            anchored = not records.depth or (data[firsts + blocks.FLAGS] & blocks.WHOLE_OBS).all()
-            if not anchored or not sink(numbers, part, data):
+            begins_whole = not records.depth or (data[firsts + blocks.FLAGS] & blocks.WHOLE_OBS).all()
+            if not begins_whole or not sink(numbers, part, data):
                 raise damaged(path, blocks.INCONSISTENT)
             meter.add(int(nbytes[numbers].sum()))
 
-        def scan(numbers: np.ndarray) -> None:
-            with files.Scan(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
+        def read_file(numbers: np.ndarray) -> None:
+            with files.CheckedStream(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
                 for batch in blocks.batches(table[numbers, OFFSET], size):
                     first, last = numbers[batch][[0, -1]]
                     start, stop = table[first, OFFSET], table[last, OFFSET] + nbytes[last]
                     give(numbers[batch], file.read(start, stop), start, file.path)
 
-        for number, data in self._fronts:
-            stored[number] = False
-            give(np.array([number]), data, 0, self.folder / self.saved.steps[table[number, FILE]].name)
+        for numbers, data in self._rebuilt:
+            in_file[numbers] = False
+            path = self.folder / self.saved.steps[table[numbers[0], FILE]].name
+            for batch in blocks.batches(table[numbers, OFFSET], size):
+                give(numbers[batch], data, 0, path)
         order = np.lexsort((table[:, OFFSET], table[:, FILE]))
-        order = order[stored[order]]
+        order = order[in_file[order]]
         jobs = [order[batch] for batch in blocks.batches(table[order, FILE], 1)]
-        # Neighbouring files fill neighbouring memory, and threads that met on a page would each clear it.
+        # Neighbouring files fill neighbouring memory. Two threads that first touch the same huge page each have
+        # the system zero a copy, so the jobs are ordered for threads to work far apart.
         stride = -(-len(jobs) // threads)
-        run_all(scan, (job for first in range(stride) for job in jobs[first::stride]), threads)
+        run_all(read_file, (job for first in range(stride) for job in jobs[first::stride]), threads)
 
     def priorities(self) -> np.ndarray:
         """Return the priorities of the steps to load, oldest first, env after env."""
@@ -209,7 +186,7 @@ class Reader:
 def opened(path: Any, capacity: int | None = None, example: Tree = None) -> Iterator[Reader]:
     """Open a checkpoint. No save changes it until the block ends."""
     folder = files.as_folder(path)
-    with files.locked(folder, writing=False):
+    with files.naming_disk_errors(folder), files.locked(folder, writing=False):
         yield Reader(folder, capacity, example)
 
 

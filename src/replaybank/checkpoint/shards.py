@@ -1,7 +1,7 @@
 """Several checkpoints that are saved as one.
 
-A save is a folder of ordinary checkpoints, `shard-0`, `shard-1` and so on. A small file beside it names the
-current save, and replacing that file switches all shards at once.
+A save is a folder of ordinary checkpoints, `shard-0`, `shard-1` and so on. A small file beside it, the
+pointer, names the current save, and replacing that file switches all shards at once.
 """
 
 import json
@@ -24,6 +24,7 @@ VERSION = 2
 _SAVE_NAME = re.compile(r"save-[0-9a-f]{16}")
 _SHARD_NAME = re.compile(r"shard-[0-9]+")
 _MOST_SHARDS = 1 << 20
+_MOST_POINTER_BYTES = 1024
 
 
 class Arrangement(NamedTuple):
@@ -55,15 +56,16 @@ def arrangement(path: Any) -> Arrangement:
 
 def _read(root: Path) -> tuple[list[Path], Arrangement]:
     pointer = root / POINTER
-    if not os.path.lexists(root):
-        raise FileNotFoundError(f"{root}: there is no such checkpoint.")
+    files.require_folder(root)
     if not is_sharded(root):
         hint = " It is one buffer's: use load." if os.path.lexists(root / files.MANIFEST) else ""
         raise CheckpointError(f"{root} is not a sharded checkpoint: expected a folder with {POINTER}.{hint}")
     status = os.lstat(pointer)
-    if not stat.S_ISREG(status.st_mode) or status.st_size > 1024:
-        raise damaged(pointer, "it is not a small plain file")
-    files.refuse_pointer(pointer, text := pointer.read_bytes())
+    if not stat.S_ISREG(status.st_mode):
+        raise CheckpointError(files.not_plain(pointer, "a plain file"))
+    if status.st_size > _MOST_POINTER_BYTES:
+        raise damaged(pointer, f"expected at most {_MOST_POINTER_BYTES:,} bytes, got {status.st_size:,}")
+    files.refuse_lfs_pointer(pointer, text := pointer.read_bytes())
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -80,8 +82,10 @@ def _read(root: Path) -> tuple[list[Path], Arrangement]:
         case _:
             raise damaged(pointer, "it does not name a save and its number of shards")
     for folder in (root / name, *found):
+        if not os.path.lexists(folder):
+            raise CheckpointError(f"{folder} is missing. Copy a checkpoint's folder whole.")
         if folder.is_symlink() or not folder.is_dir():
-            raise CheckpointError(f"{folder} is missing, or a link. Copy a checkpoint's folder whole.")
+            raise CheckpointError(files.not_plain(folder, "a folder"))
     if (root / name / f"shard-{count}").exists():
         raise damaged(pointer, f"it counts {count} shards, and there are more")
     shape, devices = document.get("shape", [count]), document.get("devices", 1)
@@ -104,12 +108,14 @@ def save(
 ) -> None:
     """Call `save_shard(number, folder)` for each shard. If anything raises, `path` holds what it held before."""
     root, arranged = files.as_folder(path), arranged or Arrangement((count,), 1)
-    if os.path.lexists(root / files.MANIFEST) or (os.path.lexists(root) and not root.is_dir()):
-        raise CheckpointError(f"{root} is a file, or one buffer's checkpoint. Save shards to another path.")
-    made = [parent for parent in (root, *root.parents) if not parent.exists()]
-    root.mkdir(parents=True, exist_ok=True)
-    for parent in made:
-        files.sync_folder(parent.parent)
+    if os.path.lexists(root / files.MANIFEST):
+        raise CheckpointError(f"{root} is one buffer's checkpoint. Save shards to another path.")
+    with files.naming_disk_errors(root, saving=True):
+        files.make_folder(root)
+        _save(root, count, save_shard, arranged)
+
+
+def _save(root: Path, count: int, save_shard: Callable[[int, Path], None], arranged: Arrangement) -> None:
     with files.locked(root, writing=True):
         try:
             old = folders(root) if is_sharded(root) else []
@@ -118,48 +124,45 @@ def save(
             raise CheckpointError(
                 f"{reason} It was left alone: save to another path, or delete it."
             ) from None
-        _tidy(root)
+        _delete_old_saves(root)
         new = root / f"save-{os.urandom(8).hex()}"
         try:
             for number in range(count):
                 (folder := new / f"shard-{number}").mkdir(parents=True)
                 if number < len(old):
-                    _link(old[number], folder)
+                    _link_old_files(old[number], folder)
                 save_shard(number, folder)
             files.sync_folder(new)
             document = {"format": FORMAT, "version": VERSION, "save": new.name, "shards": count}
             document |= arranged._asdict()
-            with files._temporary(root) as (stream, temporary):
-                stream.write(json.dumps(document).encode() + b"\n")
-            files.sync_folder(root)
-            os.replace(temporary, root / POINTER)
+            files.commit(root, json.dumps(document).encode() + b"\n", POINTER)
         except BaseException:
-            _tidy(root)
+            _delete_old_saves(root)
             raise
         # Until the new pointer is on the disk, a power cut could bring the old one back: its files then stay.
         with suppress(OSError):
             files.sync_folder(root)
-            _tidy(root)
+            _delete_old_saves(root)
 
 
-def _link(old: Path, new: Path) -> None:
-    """Begin a shard as the last save left it, so that only changes are written. Files are never edited."""
-    # Without hard links the manifest is not reached, and the shard is written whole.
+def _link_old_files(old: Path, new: Path) -> None:
+    """Hard-link the last save's files into `new`, so that only changes are written. No save edits a file."""
+    # The manifest is linked last. If a link fails, as on FAT, `new` has none, and the shard is written whole.
     with suppress(OSError):
         if names := files.own_files(old):
             for name in [*names, files.MANIFEST]:
                 os.link(old / name, new / name)
 
 
-def _tidy(root: Path) -> None:
+def _delete_old_saves(root: Path) -> None:
     """Delete every save but the one that the pointer on the disk names. Other people's files stay."""
     with suppress(OSError, CheckpointError):
         current = folders(root)[0].parent if is_sharded(root) else None
-        files.sweep(root, ())
+        files.delete_unlisted(root, ())
         for stale in _subfolders(root, _SAVE_NAME):
             if stale != current:
                 for shard in _subfolders(stale, _SHARD_NAME):
-                    files.sweep(shard, ())
+                    files.delete_unlisted(shard, ())
                     for name in (files.MANIFEST, files.LOCK):
                         (shard / name).unlink(missing_ok=True)
                     with suppress(OSError):

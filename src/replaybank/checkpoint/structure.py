@@ -76,11 +76,11 @@ def decode_option(node: Any) -> Any:
     return {decode_key(key): decode_option(below) for key, below in node} if isinstance(node, list) else node
 
 
-def rekeyed(option: PerKey, keys: Mapping[Any, Any]) -> Any:
+def with_own_keys(option: PerKey, keys: Mapping[Any, Any]) -> Any:
     """Return `frame_stack` or `stack_axis` with the user's own keys."""
     if isinstance(option, int):
         return option
-    return {keys.get(key, key): rekeyed(below, keys) for key, below in option}
+    return {keys.get(key, key): with_own_keys(below, keys) for key, below in option}
 
 
 def example_of(layout: Layout, fields: tuple[Field, ...] | None = None) -> Tree:
@@ -121,7 +121,7 @@ def decode_tree(node: Any) -> Tree:
     mapping = {"dict": dict, "ordered dict": collections.OrderedDict}[kind](pairs)
     if leaf_numbers(mapping) == sorted(leaf_numbers(mapping)):
         return mapping
-    # Stand-in keys sort otherwise than the user's did.
+    # Leaves are numbered in the order of the user's sorted keys. Their stand-ins sort differently, so fix the order.
     return collections.OrderedDict(sorted(pairs, key=lambda pair: leaf_numbers(pair[1])))
 
 
@@ -151,17 +151,20 @@ def _record_type(name: str, fields: tuple[str, ...]) -> Any:
     if (name, fields) == ("Step", Step._fields):
         return Step
     base = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
-    # Pickle could not find the type by its name.
+    # Pickle looks a type up in its module, where this one is not. So it is told to call `make_record`.
     members = {"__slots__": (), "__reduce__": lambda record: (make_record, (name, fields, tuple(record)))}
     return type(name if name.isidentifier() else "Record", (base,), members)
 
 
 def make_record(name: str, fields: tuple[str, ...], items: Any) -> Any:
-    """Make a stand-in for a NamedTuple or dataclass. Equal names give one type, so that loads agree."""
+    """Make a stand-in for a NamedTuple or dataclass. Equal names give one type, so that loads agree.
+
+    Pickles of stand-ins call this function by its module and name, so both must stay.
+    """
     return _record_type(name, fields)(*items)
 
 
-def match(saved: Layout, given: Layout) -> dict[Any, Any]:
+def check_example(saved: Layout, given: Layout) -> dict[Any, Any]:
     """Refuse an example that is not of the saved layout. Map the saved keys to the example's."""
     mine, theirs = _key_paths(saved), _key_paths(given)
     keys = {a: b for one, other in zip(mine, theirs, strict=False) for a, b in zip(one, other, strict=False)}

@@ -12,7 +12,7 @@ from replaybank.core.arguments import Progress, check_progress
 Job = TypeVar("Job")
 
 
-class Meter:
+class ProgressMeter:
     """Adds up the work that threads report."""
 
     def __init__(self, progress: Progress | None, total: int) -> None:

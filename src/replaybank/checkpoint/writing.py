@@ -12,22 +12,23 @@ import xxhash
 
 from replaybank.checkpoint import blocks, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, HASH, OFFSET, START
-from replaybank.checkpoint.files import CheckpointError, File
+from replaybank.checkpoint.files import ArrayFile, CheckpointError
 from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.reading import read_index
-from replaybank.checkpoint.workers import Meter, run_all
+from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress
+from replaybank.core.ids import first_ids
 
-WASTE = 0.2
-"""The most dead bytes that kept files may hold, as a share of the live ones."""
+MOST_DEAD_SHARE = 0.2
+"""How many bytes of steps that have left the buffer its files may hold, as a share of the stored steps' bytes."""
 
 MOST_SMALL_FILES = 32
 _PRIORITIES_PER_FILE = 1 << 20
 _THREADS = 4  # More than the work needs, because a thread spends most of its time waiting for the disk.
 
 
-class Source(Protocol):
-    """A runtime's buffer, which does not change during the save."""
+class BufferToSave(Protocol):
+    """What a save reads from a runtime's buffer, which must not change until the save ends."""
 
     buffer: Description
     batch_bytes: int  # About how much to ask `steps` for at a time.
@@ -39,23 +40,23 @@ class Source(Protocol):
         """Return the priorities of these blocks' steps."""
 
 
-def save(path: Any, source: Source, progress: Progress | None = None) -> None:
+def save(path: Any, source: BufferToSave, progress: Progress | None = None) -> None:
     """Make `path` a checkpoint of `source`. If this raises, it holds what it held before."""
     folder = files.as_folder(path)
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise CheckpointError(f"{folder}: expected a folder or a new name, got a file. It was left alone.")
-    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for parent in made:
-        files.sync_folder(parent.parent)
+    with files.naming_disk_errors(folder, saving=True):
+        files.make_folder(folder)
+        _save(folder, source, progress)
+
+
+def _save(folder: Path, source: BufferToSave, progress: Progress | None) -> None:
     with files.locked(folder, writing=True):
-        old = _previous(folder)
-        _tidy(folder)  # What a killed save left may be what fills the disk.
+        old = _previous_manifest(folder)
+        _delete_leftovers(folder)  # What a killed save left may be what fills the disk.
         try:
-            new = _Save(folder, source, old).write(progress)
+            new = _DataWriter(folder, source, old).write(progress)
             files.commit(folder, manifest.encode(new))
         except BaseException:
-            _tidy(folder)
+            _delete_leftovers(folder)
             raise
         try:
             files.sync_folder(folder)
@@ -63,10 +64,10 @@ def save(path: Any, source: Source, progress: Progress | None = None) -> None:
             # A power cut could still bring the old manifest back, so its files stay.
             warnings.warn(f"{folder} was saved, but may not be on the disk yet: {error}", stacklevel=1)
         else:
-            files.sweep(folder, new.files)
+            files.delete_unlisted(folder, new.files)
 
 
-def _previous(folder: Path) -> Manifest | None:
+def _previous_manifest(folder: Path) -> Manifest | None:
     """Return the manifest that the save replaces, or None if there is none to build on."""
     if not os.path.lexists(folder / files.MANIFEST):
         return None
@@ -78,29 +79,43 @@ def _previous(folder: Path) -> Manifest | None:
         return None
 
 
-def _tidy(folder: Path) -> None:
-    """Delete the files of unfinished saves. The manifest on the disk decides, whatever interrupted them."""
+def _delete_leftovers(folder: Path) -> None:
+    """Delete the files that the manifest on the disk does not list. That is safe wherever a save was stopped."""
     with suppress(OSError, CheckpointError):
-        files.sweep(folder, manifest.read(folder).files if files.MANIFEST in os.listdir(folder) else ())
+        files.delete_unlisted(
+            folder, manifest.read(folder).files if files.MANIFEST in os.listdir(folder) else ()
+        )
 
 
-class _Save:
+def _find_blocks(table: np.ndarray, index: np.ndarray, envs: int) -> np.ndarray:
+    """Return, for each block of `table`, the row of `index` that holds the same steps, or -1."""
+    if not len(index):
+        return np.full(len(table), -1)
+    ours, theirs = (first_ids(envs)[each[:, ENV]] + each[:, START] for each in (table, index))
+    found = np.minimum(np.searchsorted(theirs, ours), len(index) - 1)
+    columns = [ENV, START, COUNT]
+    return np.where((index[:, columns][found] == table[:, columns]).all(axis=1), found, -1)
+
+
+class _DataWriter:
     """Writes everything but the manifest. A block's `FILE` is -1 until a file holds it."""
 
-    def __init__(self, folder: Path, source: Source, old: Manifest | None) -> None:
+    def __init__(self, folder: Path, source: BufferToSave, old: Manifest | None) -> None:
         self.folder, self.source, self.buffer, self.old = folder, source, source.buffer, old
         self.width = self.buffer.records.width if self.buffer.layout else 0
-        self.table = blocks.cut(self.buffer.written, self.buffer.sizes, self.buffer.config.slots, self.width)
+        self.table = blocks.divide_into_blocks(
+            self.buffer.written, self.buffer.sizes, self.buffer.config.slots, self.width
+        )
         self.table[:, FILE] = -1
         self.file_bytes = min(max(self.buffer.size * self.width // 32, 1 << 20), 1 << 26)
 
     def write(self, progress: Progress | None) -> Manifest:
         table = self.table
-        self.meter = Meter(progress, self.buffer.size * self.width)
-        steps = dict(enumerate(self._reuse()))
+        self.meter = ProgressMeter(progress, self.buffer.size * self.width)
+        steps = dict(enumerate(self._reuse_old_blocks()))
         self.meter.add(int(table[table[:, FILE] >= 0, COUNT].sum()) * self.width)
 
-        # Oldest first over all envs, so that eviction empties whole files.
+        # Blocks of the same age share a file. They leave the buffer together, and the file can then be deleted.
         new = np.flatnonzero(table[:, FILE] < 0)
         new = new[np.argsort(table[new, START] - self.buffer.written[table[new, ENV]], kind="stable")]
 
@@ -108,20 +123,20 @@ class _Save:
             number, chosen = job
             steps[number] = files.write_array(self.folder, "steps", self._pieces(chosen))
             nbytes = self.buffer.records.nbytes(table[chosen])
-            table[chosen, FILE], table[chosen, OFFSET] = number, np.cumsum(nbytes) - nbytes
+            table[chosen, FILE], table[chosen, OFFSET] = number, blocks.offsets(nbytes)
 
         run_all(write_file, enumerate(self._batches(new, self.file_bytes), len(steps)), _THREADS)
         used, table[:, FILE] = np.unique(table[:, FILE], return_inverse=True)
         return Manifest(
             self.buffer,
-            self._put("index", table.reshape(-1)),
+            self._write_if_changed("index", table.reshape(-1)),
             tuple(steps[number] for number in used.tolist()),
             tuple(self._priorities()),
         )
 
     def _batches(self, chosen: np.ndarray, size: int, width: int | None = None) -> list[np.ndarray]:
         nbytes = self.table[chosen, COUNT] * (width or max(self.width, 8))
-        return [chosen[batch] for batch in blocks.batches(np.cumsum(nbytes) - nbytes, size)]
+        return [chosen[batch] for batch in blocks.batches(blocks.offsets(nbytes), size)]
 
     def _encode(self, chosen: np.ndarray) -> np.ndarray:
         """Return the bytes of some blocks, and note their counts and hashes in the table."""
@@ -136,7 +151,7 @@ class _Save:
             yield self._encode(batch)
             self.meter.add(int(self.table[batch, COUNT].sum()) * self.width)
 
-    def _reuse(self) -> tuple[File, ...]:
+    def _reuse_old_blocks(self) -> tuple[ArrayFile, ...]:
         """Point blocks at the old files that hold the same bytes, and return those files."""
         if self.old is None or not len(self.table):
             return ()
@@ -144,8 +159,7 @@ class _Save:
             index = read_index(self.folder, self.old)
         except CheckpointError:
             return ()
-        known = {tuple(key): number for number, key in enumerate(index[:, [ENV, START, COUNT]].tolist())}
-        found = np.array([known.get(tuple(key), -1) for key in self.table[:, [ENV, START, COUNT]].tolist()])
+        found = _find_blocks(self.table, index, max(self.buffer.config.envs, self.old.buffer.config.envs))
         chosen = np.flatnonzero(found >= 0)
         run_all(self._encode, self._batches(chosen, self.source.batch_bytes), 2)
         chosen = chosen[(self.table[chosen, HASH:] == index[found[chosen], HASH:]).all(axis=1)]
@@ -157,41 +171,41 @@ class _Save:
         self.table[chosen[kept], FILE : OFFSET + 1] = theirs[kept, FILE : OFFSET + 1]
         return self.old.steps
 
-    def _worth_keeping(self, old: tuple[File, ...], live: np.ndarray) -> np.ndarray:
+    def _worth_keeping(self, old: tuple[ArrayFile, ...], live: np.ndarray) -> np.ndarray:
         """Say which old files stay, given the bytes of each that are still needed."""
         kept = np.array(
-            [needed > 0 and self._sound(file) for file, needed in zip(old, live, strict=True)], bool
+            [needed > 0 and self._is_intact(file) for file, needed in zip(old, live, strict=True)], bool
         )
         lengths = np.array([file.length for file in old])
         dead = (lengths - live) * kept
         fullest = np.argsort(dead / np.maximum(lengths, 1), kind="stable")
-        kept[fullest[np.cumsum(dead[fullest]) > WASTE * live.sum()]] = False
-        # Every save adds a file, however little it wrote.
+        kept[fullest[np.cumsum(dead[fullest]) > MOST_DEAD_SHARE * live.sum()]] = False
+        # Every save adds a file, however little it wrote. When small ones pile up, half are written again as one.
         small = np.flatnonzero(kept & (lengths < self.file_bytes // 4))
         if len(small) > MOST_SMALL_FILES:
             kept[small[np.argsort(lengths[small])[: len(small) // 2]]] = False
         return kept
 
-    def _sound(self, file: File) -> bool:
+    def _is_intact(self, file: ArrayFile) -> bool:
         """Whether an old file can be relied on. It is read only if it was touched after its manifest."""
         try:
             changed = files.check_present(self.folder, file).st_ctime_ns
             if changed >= os.stat(self.folder / files.MANIFEST).st_mtime_ns:
-                with files.Scan(self.folder, file):
+                with files.CheckedStream(self.folder, file):
                     pass
         except CheckpointError:
             return False
         return True
 
-    def _priorities(self) -> Iterable[File]:
+    def _priorities(self) -> Iterable[ArrayFile]:
         if self.buffer.prioritized:
             for batch in self._batches(np.arange(len(self.table)), _PRIORITIES_PER_FILE, 1):
                 parts = self._batches(batch, _PRIORITIES_PER_FILE // 16, 1)
                 values = np.concatenate([self.source.priorities(self.table[part]) for part in parts])
-                yield self._put("priorities", values)
+                yield self._write_if_changed("priorities", values)
 
-    def _put(self, kind: str, array: np.ndarray) -> File:
-        file = files.name_array(kind, xxhash.xxh3_128_hexdigest(array.data), len(array))
-        if self.old is not None and file in self.old.files and self._sound(file):
+    def _write_if_changed(self, kind: str, array: np.ndarray) -> ArrayFile:
+        file = files.file_named_for(kind, xxhash.xxh3_128_hexdigest(array.data), len(array))
+        if self.old is not None and file in self.old.files and self._is_intact(file):
             return file
         return files.write_array(self.folder, kind, [array])
