@@ -130,7 +130,7 @@ def register_with_flax(*dataless: type) -> None:
     # a tenth to the time of importing JAX, is what makes the order of the user's imports irrelevant.
     try:
         from flax import serialization
-    except (ImportError, AttributeError):  # The second is what a Flax made for another JAX raises.
+    except Exception:  # A Flax made for another JAX can raise anything, and must not stop our import.
         return
 
     def state_from_dict(target: State, saved: dict[str, Any]) -> State:
