@@ -141,6 +141,28 @@ def a_gridworld_episode_that_ends_by_chance_on_the_start():
     return files.d4rl_arrays(episodes, False), [], steps_of(episodes, final=False)
 
 
+def blackjack():
+    """Most episodes have one step, and a reset moves the observation no further than a step does."""
+    rng = np.random.default_rng(0)
+    return [e._replace(obs=rng.integers(10, size=len(e.obs))) for e in walks(rng.geometric(0.6, 60))]
+
+
+@case
+def short_episodes_of_few_states():
+    return files.d4rl_arrays(blackjack()), [], steps_of(blackjack())
+
+
+@case
+def short_episodes_of_few_states_whose_next_observation_is_already_the_reset():
+    arrays = files.d4rl_arrays(blackjack())
+    arrays["next_observations"] = np.roll(arrays["observations"], -1)
+    return (
+        arrays,
+        ["flags_without_reset"],
+        steps_of(blackjack())._replace(next_obs=arrays["next_observations"]),
+    )
+
+
 @case
 def resets_that_next_observations_prove():
     episodes = walks([6, 9, 7], [False, True, False])

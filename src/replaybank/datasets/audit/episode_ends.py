@@ -58,10 +58,7 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
             "nothing. If the rows should be in order, check that both observations were processed alike.",
         )
         return
-    runs = run_rows(index.terminated, index.truncated, catalog.flags)
-    # Where the format defines that no reset follows a flag, as for OGBench's masks, nothing is amiss.
-    runs = runs[~catalog.flags.goes_on[runs]]
-    runs = np.setdiff1d(runs, proven_resets(catalog, index, runs))
+    runs = _runs(catalog, index)
     inner = np.flatnonzero(catalog.flags.inner & ~_final_runs(catalog))
     continued, resets = runs[:0], None
     if scan:
@@ -70,8 +67,6 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
         doubted = np.union1d(np.union1d(runs, continued), inner[following(index.keep)[inner]])
         resets = np.union1d(likely_resets(catalog, index, doubted), scan.breaks)
         runs = runs[:0] if _mostly(np.isin(runs, resets)) else runs
-    elif index.terminated[index.keep].all():
-        runs = runs[:0]
     # Many writers, and D4RL's qlearning_dataset, store the next episode's first observation as a last
     # step's next one. That looks like an episode going on, but for the size of the change.
     reset_as_next = resets is not None and _mostly(np.isin(continued, resets))
@@ -93,7 +88,27 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
 
 
 def _mostly(flags: np.ndarray) -> bool:
-    return 2 * np.count_nonzero(flags) > len(flags)
+    return 2 * int(flags.sum()) > len(flags)
+
+
+def _is_discrete(catalog: Catalog) -> bool:
+    """Whether observations are whole numbers. Two can then be equal by chance, and a reset need be no jump."""
+    return all(leaf.dtype.kind in "biu" for leaf in leaves_of(catalog.spec.obs))
+
+
+def _runs(catalog: Catalog, index: StepIndex) -> np.ndarray:
+    """The terminations that another follows, unless that is known to be an episode of one step."""
+    rows = run_rows(index.terminated, index.truncated, catalog.flags)
+    # Where the format defines that no reset follows a flag, as for OGBench's masks, nothing is amiss.
+    rows = rows[~catalog.flags.goes_on[rows]]
+    proven = proven_resets(catalog, index, rows)
+    # If many episodes are short, as in blackjack, or the rows are shuffled, terminations often meet by
+    # chance. True runs make that more frequent, by over two standard deviations.
+    expected = int(index.terminated.sum()) ** 2 / int(index.lengths.sum())
+    by_chance = expected >= 3 and len(rows) <= expected + 2 * expected**0.5
+    if by_chance and (not len(proven) or _is_discrete(catalog)):
+        return rows[:0]
+    return np.setdiff1d(rows, proven)
 
 
 def _time_limits(
@@ -170,6 +185,13 @@ def _flags_without_reset(catalog: Catalog, index: StepIndex, continued: np.ndarr
     rows = continued[single[continued]]
     sound = int(single.sum()) - len(rows)
     message = "Terminations after which the observation goes on unchanged, as if no reset had come"
+    if catalog.has_next and not sound and _is_discrete(catalog):
+        remedy = (
+            "Check whether their stored next observations are those after a reset, which does no harm. "
+            "If there was none, the terminals option reads them as truncations."
+        )
+        yield on_rows("flags_without_reset", rows, message, remedy)
+        return
     if sound <= max(1, len(rows) // 10):
         remedy = (
             "Read with terminals='truncate' to bootstrap through them, or terminals='ignore' to join them up."
@@ -177,6 +199,6 @@ def _flags_without_reset(catalog: Catalog, index: StepIndex, continued: np.ndarr
         yield on_rows("flags_without_reset", rows, message, remedy, options={"terminals": "truncate"})
         return
     # With few possible observations, an episode sometimes starts by chance where the last one ended.
-    by_chance = sound > len(rows) and all(leaf.dtype.kind in "biu" for leaf in leaves_of(catalog.spec.obs))
+    by_chance = sound > len(rows) and _is_discrete(catalog)
     remedy = f"A reset does follow {sound:,} others, so check these rows, and mend their flags in the source."
     yield on_rows("flags_without_reset", rows, message, remedy, suspicious=not by_chance)

@@ -62,7 +62,8 @@ def _neighbours(
     """Yield the row numbers of steps, their observations, and the observation of the step after each."""
     numbers = start + np.flatnonzero(index.keep[start:stop])
     stop = min(stop or len(index.keep), len(index.keep))
-    at, held = 0, []
+    at = 0
+    held: list[Step] = []
     for piece in pieces(catalog, index, start, stop, catalog.spec._replace(action=None, extras=None)):
         steps = joined([*held, piece])
         if count := len(steps.reward) - 1:

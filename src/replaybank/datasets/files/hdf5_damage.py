@@ -1,5 +1,4 @@
-"""Checks for damage that would hang the HDF5 library. It lies in a file's global heaps, where
- strings and other values of variable length are kept.
+"""Checks for damage in a file's global heaps, where HDF5 keeps strings and other values of variable length.
 
 The HDF5 library loops for ever, beyond the reach of Ctrl-C, on a heap that has an entry of size 0. It
 also fills as much memory as a value's stated length asks for before it looks at the heap.

@@ -136,8 +136,8 @@ def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) ->
     steps = count_rows(action, "actions")
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        flags = (read_flags(members[key], rows) for key in _KEYS[3:])
-        return StoredFlags(*flags, end=np.arange(rows) == rows - 1)  # type: ignore[misc]
+        terminated, truncated = (read_flags(members[key], rows) for key in _KEYS[3:])
+        return StoredFlags(terminated, truncated, end=np.arange(rows) == rows - 1)
 
     # The first of T+1 infos comes from the reset. A step takes the one that it returned.
     extras = other_arrays(members, *_KEYS)
