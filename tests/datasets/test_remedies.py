@@ -8,7 +8,7 @@ from support import assert_same
 from support import dataset_files as files
 from support.dataset_files import Episode, everything, steps_of
 
-from replaybank import datasets
+from replaybank import Step, datasets
 from replaybank.cli import main
 
 
@@ -73,6 +73,24 @@ def d3rlpy_with_terminals_on_the_last_two_rows():
 @case
 def d4rl_with_terminals_on_the_last_two_rows():
     return flagged(files.d4rl_arrays(EVEN, False), 3, 8, 13), ["flag_runs"], steps_of(EVEN, final=False)
+
+
+@case
+def runs_in_episodes_so_short_that_chance_would_give_as_many():
+    episodes = walks([5] * 6)
+    arrays = flagged(files.d4rl_arrays(episodes, False), *range(3, 30, 5))
+    return arrays, ["flag_runs"], steps_of(episodes, final=False)
+
+
+@case
+def shuffled_transitions_without_next_observations():
+    arrays = files.rows(
+        files.d4rl_arrays(walks([3, 5, 4] * 20), False), np.random.default_rng(0).permutation(240)
+    )
+    arrays["terminals"][-1] = True
+    ends, obs = arrays["terminals"], arrays["observations"]
+    following = np.where(ends[:, None], obs, np.roll(obs, -1, axis=0))
+    return arrays, [], Step(obs, arrays["actions"], arrays["rewards"], following, ends, arrays["timeouts"])
 
 
 @case

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.audit.resets import likely_resets, proven_resets
+from replaybank.datasets.audit.resets import likely_resets, moves_smoothly, proven_resets
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex, run_rows
@@ -58,7 +58,9 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
             "nothing. If the rows should be in order, check that both observations were processed alike.",
         )
         return
-    runs = _runs(catalog, index)
+    runs, by_chance = _runs(catalog, index)
+    if by_chance and scan and not _is_discrete(catalog):
+        by_chance = not moves_smoothly(catalog, index)
     inner = np.flatnonzero(catalog.flags.inner & ~_final_runs(catalog))
     continued, resets = runs[:0], None
     if scan:
@@ -74,7 +76,7 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
     yield from _time_limits(catalog, index, runs, continued if reset_as_next else continued[:0])
     yield on_rows(
         "flag_runs",
-        runs + 1,
+        runs[:0] if by_chance else runs + 1,
         "Terminations that directly follow another, each making an episode of one step",
         "Read with flag_runs='last' to count only a run's last flag, with flag_runs='first' to drop the "
         "rows after its first, or with terminals='ignore' if the flags only mark success.",
@@ -96,8 +98,8 @@ def _is_discrete(catalog: Catalog) -> bool:
     return all(leaf.dtype.kind in "biu" for leaf in leaves_of(catalog.spec.obs))
 
 
-def _runs(catalog: Catalog, index: StepIndex) -> np.ndarray:
-    """The terminations that another follows, unless that is known to be an episode of one step."""
+def _runs(catalog: Catalog, index: StepIndex) -> tuple[np.ndarray, bool]:
+    """The terminations that another follows with no proven reset between, and whether chance explains them."""
     rows = run_rows(index.terminated, index.truncated, catalog.flags)
     # Where the format defines that no reset follows a flag, as for OGBench's masks, nothing is amiss.
     rows = rows[~catalog.flags.goes_on[rows]]
@@ -105,10 +107,8 @@ def _runs(catalog: Catalog, index: StepIndex) -> np.ndarray:
     # If many episodes are short, as in blackjack, or the rows are shuffled, terminations often meet by
     # chance. True runs make that more frequent, by over two standard deviations.
     expected = int(index.terminated.sum()) ** 2 / int(index.lengths.sum())
-    by_chance = expected >= 3 and len(rows) <= expected + 2 * expected**0.5
-    if by_chance and (not len(proven) or _is_discrete(catalog)):
-        return rows[:0]
-    return np.setdiff1d(rows, proven)
+    by_chance = expected >= 3 and 0 < len(rows) <= expected + 2 * expected**0.5
+    return np.setdiff1d(rows, proven), by_chance and (not len(proven) or _is_discrete(catalog))
 
 
 def _time_limits(

@@ -4,13 +4,14 @@ A flag alone cannot say whether it ends an episode or only marks success, and th
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import pieces
+from replaybank.datasets.episodes.stream import chunk_rows, gathered, pieces, taken
 from replaybank.datasets.trees import as_matrix, differs, joined, leaves_of, rows_of
 
 _RESET_SIZE = 3.0
@@ -54,6 +55,23 @@ def likely_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray) -> np.nd
             sizes[numbers] = np.minimum(changes[:, usual > 0] / usual[usual > 0], _CAP).sum(axis=1)
         restarts[numbers] = changes.any(axis=1) & ~differs(following_obs, start)
     return rows[(sizes[rows] > _RESET_SIZE * sizes[ordinary].mean()) | restarts[rows]]
+
+
+def moves_smoothly(catalog: Catalog, index: StepIndex) -> bool:
+    """Whether a step changes the observation far less than unrelated ones differ, in the first steps.
+
+    Only then does the lack of a jump show that there was no reset.
+    """
+    spec = catalog.spec._replace(action=None, extras=None)
+    with closing(pieces(catalog, index, spec=spec)) as stream:
+        steps = next(gathered(stream, min(max(chunk_rows(spec), 64), 4096)))
+    ordinary = ~(steps.terminated | steps.truncated)
+    others = taken(steps, np.random.default_rng(0).permutation(len(ordinary)))
+    spread = _changes(steps.obs, others.obs).mean(axis=0)
+    if not ordinary.any() or not spread.any():
+        return False
+    usual = _changes(steps.obs, steps.next_obs)[ordinary].mean(axis=0)
+    return bool(_RESET_SIZE * np.mean(usual[spread > 0] / spread[spread > 0]) < 1)
 
 
 def _neighbours(

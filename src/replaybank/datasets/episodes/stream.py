@@ -1,6 +1,6 @@
 """Reading a source's steps in order, a chunk at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def chunk_rows(spec: Tree) -> int:
 
 def pieces(
     catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
-) -> Iterator[Step]:
+) -> Generator[Step, None, None]:
     """Yield the steps among the rows `start:stop`, in pieces of a chunk or less.
 
     The arrays may be views of each other and of the source. Fields that are None in `spec` are not read.
