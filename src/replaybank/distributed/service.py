@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank.checkpoint.files import as_folder
-from replaybank.checkpoint.structure import example_of
 from replaybank.core.arguments import real_number, whole_number
-from replaybank.core.config import UNIFORM, Config, Configured
+from replaybank.core.config import UNIFORM, Configured
 from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Array, Step, Tree
@@ -86,27 +85,17 @@ class ReplayService(Configured):
         stack_axis: int | Mapping[Any, Any] = 0,
         seed: Any = None,
     ) -> None:
-        if not isinstance(kind, type) or kind not in _READS:
-            raise TypeError(
-                f"kind: expected the class ItemBuffer, SequenceBuffer or ReplayBuffer, got {kind!r}."
-            )
-        if example is None:
-            raise TypeError("example: expected one item, row or step, got None. Writers check against it.")
-        if kind is not ReplayBuffer and (frame_stack, stack_axis) != (1, 0):
-            raise ValueError(f"frame_stack: expected only with ReplayBuffer, got it with {kind.__name__}.")
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter: expected a RateLimiter or None, got {limiter!r}.")
-        writers, shards = whole_number("writers", writers), whole_number("shards", shards)
-        if shards > writers:
-            raise ValueError(
-                f"shards: expected at most writers={writers}, as each writes to one, got {shards}."
-            )
-        num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         min_size = max(whole_number("min_size", min_size, 0), limiter.min_size if limiter else 0)
-        config = Config(capacity, writers * (num_envs or 1), min_size, sampler, frame_stack, stack_axis)
-        settings = Settings(kind, config, num_envs, writers, shards, example)
-
-        self._settings = replace(settings, example=example_of(settings.layout))
+        options = {
+            "min_size": min_size,
+            "sampler": sampler,
+            "frame_stack": frame_stack,
+            "stack_axis": stack_axis,
+        }
+        self._settings = Settings.checked(kind, capacity, num_envs, writers, shards, example, **options)
+        writers, shards = self._settings.writers, self._settings.shards
         self._limiter = limiter and replace(limiter, min_size=min_size)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._folder = None if folder is None else as_folder(folder).resolve()

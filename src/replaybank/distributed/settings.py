@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from replaybank.checkpoint.structure import example_of
+from replaybank.core.arguments import whole_number
 from replaybank.core.config import Config, thaw
 from replaybank.core.layout import Layout
 from replaybank.core.options import Prioritized, Recent
@@ -12,6 +14,7 @@ from replaybank.core.steps import StepLayout
 from replaybank.host.items import ItemBuffer
 from replaybank.host.packing import Packer
 from replaybank.host.replay import ReplayBuffer
+from replaybank.host.sequences import SequenceBuffer
 
 # For the estimate of a shard's memory.
 _EPISODE_BYTES = 16  # What a step of an episode needs besides its fields.
@@ -37,6 +40,37 @@ class Settings:
     writers: int
     shards: int
     example: Tree
+
+    @classmethod
+    def checked(
+        cls,
+        kind: Any,
+        capacity: int,
+        num_envs: int | None,
+        writers: int,
+        shards: int,
+        example: Tree,
+        **options: Any,
+    ) -> "Settings":
+        """Check a user's arguments. `options` are those of `Config`."""
+        if not isinstance(kind, type) or kind not in (ItemBuffer, SequenceBuffer, ReplayBuffer):
+            raise TypeError(
+                f"kind: expected the class ItemBuffer, SequenceBuffer or ReplayBuffer, got {kind!r}."
+            )
+        if example is None:
+            raise TypeError("example: expected one item, row or step, got None. Writers check against it.")
+        if kind is not ReplayBuffer and (options["frame_stack"], options["stack_axis"]) != (1, 0):
+            raise ValueError(f"frame_stack: expected only with ReplayBuffer, got it with {kind.__name__}.")
+        writers, shards = whole_number("writers", writers), whole_number("shards", shards)
+        if shards > writers:
+            raise ValueError(
+                f"shards: expected at most writers={writers}, as each writes to one, got {shards}."
+            )
+        num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
+        config = Config(capacity, writers * (num_envs or 1), **options)
+        given = cls(kind, config, num_envs, writers, shards, example)
+        # The user's example may hold a framework's tensors. Shards and clients get one of NumPy arrays.
+        return replace(given, example=example_of(given.layout))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, tuple(getattr(self, name) for name in self.__dataclass_fields__)
