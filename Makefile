@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 KERNEL_SOURCES := $(addprefix src/replaybank/,host/kernels/*.py host/format.py checkpoint/blocks.py core/*.py)
 export NUMBA_CACHE_DIR := $(CURDIR)/build/numba/$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))
 
-.PHONY: setup demo test test-ray bounds lint docs package lowest examples bench
+.PHONY: setup demo test test-ray test-simulators bounds lint docs package lowest examples bench
 
 setup: $(VENV)/.dev
 
@@ -27,10 +27,13 @@ examples: setup
 	scripts/loopback-only $(BIN)/python examples/apex_cartpole.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/simulators
 
 test-ray: setup
 	scripts/loopback-only $(BIN)/pytest tests/distributed
+
+test-simulators: setup
+	$(BIN)/python scripts/check_simulators.py $(ARGS)
 
 # The host's tests with every access of a kernel checked. Checked kernels are not cached, so this is one
 # process, without the tests that start others.

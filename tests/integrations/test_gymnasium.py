@@ -255,7 +255,7 @@ def test_what_is_no_env_of_arrays_is_refused():
     with pytest.raises(ValueError, match="None for a single env"):
         Stepper(Counter(), autoreset_mode="SameStep")
     with pytest.raises(TypeError, match="obs: expected an array of numbers"):
-        started(TransformObservation(Counter(), str, spaces.Text(9)))
+        started(TransformObservation(Counter(), str, None))
 
 
 def test_missing_gymnasium_names_the_extra():

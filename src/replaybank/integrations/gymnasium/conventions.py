@@ -1,0 +1,199 @@
+"""How an env is batched and how it resets. Whatever is particular to one simulator is here.
+
+Simulators are recognised by their attributes, so that none of them is imported.
+"""
+
+import inspect
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import gymnasium
+import numpy as np
+import optree
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from replaybank.core.leaves import Shape, to_numpy
+from replaybank.core.records import Array, Tree
+from replaybank.integrations.gymnasium.arrays import is_tensor
+from replaybank.integrations.gymnasium.spaces import Form, form_of, shapes_of
+
+
+def innermost(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def _attribute(env: Any, name: str) -> Any:
+    """Return the attribute of the outermost wrapper that has it, or None. Gymnasium's pass on only a few."""
+    layer = env
+    while not hasattr(layer, name) and isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        layer = layer.env
+    return getattr(layer if hasattr(layer, name) else innermost(env), name, None)
+
+
+def _is_maniskill(env: Any) -> bool:
+    return any(_attribute(env, name) is not None for name in ("reconfiguration_freq", "ignore_terminations"))
+
+
+def _is_envpool(env: Any) -> bool:
+    return hasattr(innermost(env), "is_async")
+
+
+def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | None:
+    """Return the length of the env axis, or None for a single env.
+
+    Args:
+        env: Anything that the caller gave.
+        says_batched: The caller gave an option that only a batched env takes.
+        seen: The sorted shapes of an observation. Before the first reset there is none, and the spaces decide.
+    """
+    count = _attribute(env, "num_envs")
+    has_count = isinstance(count, Integral) and count > 0
+    if not isinstance(env, gymnasium.Env | VectorEnv) and not (
+        has_count and all(callable(getattr(env, name, None)) for name in ("reset", "step"))
+    ):
+        raise TypeError(
+            f"env: expected a gymnasium.Env, or a batched env with num_envs, reset and step, got "
+            f"{type(env).__name__}. Make one with gymnasium.make or gymnasium.make_vec."
+        )
+    if not has_count or not _has_env_axis(env, int(count), says_batched, seen):
+        return None
+    _refuse_asynchronous(env, count)
+    return int(count)
+
+
+def _has_env_axis(env: Any, count: int, says_batched: bool, seen: list[Shape] | None) -> bool:
+    if isinstance(env, VectorEnv) or not isinstance(env, gymnasium.Env):
+        return True
+    space = getattr(env, "observation_space", None)
+    declared, of_one = shapes_of(space), shapes_of(_attribute(env, "single_observation_space"))
+    is_wrapped = space is not getattr(innermost(env), "observation_space", None)
+    if _lead_with(count, declared) and declared != of_one and (of_one or _several_axes(declared)):
+        expected = True
+    else:
+        # The space is one env's. If a wrapper set it, as ManiSkill's CPUGymWrapper does, it removed the axis.
+        expected = says_batched or (not is_wrapped and _declared_mode(env) is not None)
+    if seen is None:
+        return expected
+    return _lead_with(count, seen) and seen != of_one and (expected or seen != declared)
+
+
+def _lead_with(count: int, shapes: list[Shape]) -> bool:
+    return bool(shapes) and all(shape[:1] == (count,) for shape in shapes)
+
+
+def _several_axes(shapes: list[Shape]) -> bool:
+    """With 4 envs, a space of shape (4,) is far more likely one env's 4 numbers than one number for each env."""
+    return any(len(shape) > 1 for shape in shapes)
+
+
+def _refuse_asynchronous(env: Any, count: int) -> None:
+    base = innermost(env)
+    config = getattr(base, "config", None)
+    size = getattr(base, "batch_size", config.get("batch_size") if isinstance(config, Mapping) else None)
+    if getattr(base, "is_async", False) is True or (isinstance(size, Integral) and size not in (0, count)):
+        raise ValueError(
+            f"env: expected all {count} envs to step together, got the asynchronous mode of EnvPool or ALE, "
+            f"with batch_size={size}. There a row is a different env on each step. Leave batch_size at its default."
+        )
+
+
+def _declared_mode(env: Any) -> Any:
+    """Return the autoreset mode that the env names or that its simulator is known to have, or None."""
+    base = innermost(env)
+    # The attribute comes before `metadata`, which envs of one class may share: the last one made wins.
+    if mode := getattr(base, "autoreset_mode", None):
+        return mode
+    # ManiSkillVectorEnv has `auto_reset`, and mjlab has it in `cfg`. That wrapper declares same-step mode
+    # whatever its value, in `metadata` that it shares with the bare env, which never resets by itself.
+    auto_reset = _attribute(env, "auto_reset")
+    auto_reset = getattr(getattr(base, "cfg", None), "auto_reset", None) if auto_reset is None else auto_reset
+    is_vector_env = isinstance(env, VectorEnv)
+    if auto_reset is False or (auto_reset is None and not is_vector_env and _is_maniskill(env)):
+        return AutoresetMode.DISABLED
+    if mode := getattr(env, "metadata", {}).get("autoreset_mode"):
+        return mode
+    if _is_envpool(env):
+        return AutoresetMode.NEXT_STEP
+    # Isaac Lab 2 declares no mode, only `is_vector_env`.
+    if auto_reset is True or (not is_vector_env and getattr(base, "is_vector_env", False)):
+        return AutoresetMode.SAME_STEP
+    return None
+
+
+def mode_of(env: Any, batched: bool, given: AutoresetMode | str | None, final_obs: Any) -> AutoresetMode:
+    """Return the mode in which to step the env, and refuse options that contradict it."""
+    if not batched:
+        for name, value in (("autoreset_mode", given), ("final_obs", final_obs)):
+            if value is not None:
+                raise ValueError(f"{name}: expected None for a single env, got {value!r}.")
+        return AutoresetMode.DISABLED
+    found = given or _declared_mode(env) or (None if final_obs is None else AutoresetMode.SAME_STEP)
+    try:
+        mode = AutoresetMode(found)
+    except ValueError:
+        choices = ", ".join(repr(choice.value) for choice in AutoresetMode)
+        raise ValueError(
+            f"autoreset_mode: expected one of {choices} from the env or the caller, got {found!r}. "
+            "Say how the env resets with Stepper(env, autoreset_mode=...)."
+        ) from None
+    if final_obs is not None and mode is not AutoresetMode.SAME_STEP:
+        raise ValueError(
+            f"final_obs: expected None in {mode.value} mode, where the step itself returns the final observation, "
+            f'got {final_obs!r}. If the env resets within the step, pass autoreset_mode="SameStep" too.'
+        )
+    return mode
+
+
+def forms_of(env: Any, count: int | None, seen: list[Shape] | None) -> tuple[Form, Form]:
+    """Return the forms of one env's observation and action. `count` and `seen` are as for `count_envs`."""
+    obs, action = (getattr(env, f"{name}_space", None) for name in ("observation", "action"))
+    if count is None:
+        return form_of(obs), form_of(action)
+    one_obs, one_action = (_attribute(env, f"single_{name}_space") for name in ("observation", "action"))
+    if not isinstance(env, VectorEnv) and obs is getattr(innermost(env), "observation_space", None):
+        # Isaac Lab's direct envs return all groups, but `observation_space` is only the policy's.
+        obs = obs if one_obs is None else one_obs
+    action = one_action if action is None else action
+    obs_of_all = _several_axes(shapes_of(obs)) if seen is None else seen == shapes_of(obs)
+    action_of_all = one_action is not None or obs_of_all or _several_axes(shapes_of(action))
+    return (
+        form_of(obs, one_obs, count if one_obs is not None or obs_of_all else None),
+        form_of(action, one_action, count if action_of_all else None),
+    )
+
+
+def reset_some(env: Any, ended: Array, device: Any) -> tuple[Tree, Any]:
+    """Reset the envs of a mask. `device` is that of the env's tensors, or None if it returns none."""
+    takes_ids = any("env_ids" in inspect.signature(each.reset).parameters for each in (env, innermost(env)))
+    if not takes_ids and not _is_maniskill(env):
+        # Gymnasium's own vector envs insist on a NumPy mask, also under a wrapper that returns tensors.
+        keeps_tensor = is_tensor(ended) and not isinstance(innermost(env), SyncVectorEnv | AsyncVectorEnv)
+        mask = ended.clone() if keeps_tensor else to_numpy("reset_mask", ended).copy()
+        return env.reset(options={"reset_mask": mask})
+    if is_tensor(ended):
+        ids = ended.nonzero()[:, 0].to(device)
+    else:
+        ids = np.flatnonzero(ended)
+        ids = ids if device is None else as_tensors(ids, device)
+    return env.reset(env_ids=ids) if takes_ids else env.reset(options={"env_idx": ids})
+
+
+def as_tensors(tree: Tree, device: Any) -> Tree:
+    """`to_torch`, imported only by those who step on tensors."""
+    from replaybank.integrations.torch import to_torch
+
+    return to_torch(tree, device)
+
+
+def with_all_envs(env: Any, fresh: Tree, info: Any, current: Tree) -> Tree:
+    """Complete the observation of a partial reset: EnvPool returns only the rows that `info["env_id"]` names."""
+    if current is None or not _is_envpool(env) or "env_id" not in info:
+        return fresh
+
+    def complete(rows: Array, old: Array) -> Array:
+        every = old.copy()
+        every[info["env_id"]] = rows
+        return every
+
+    return optree.tree_map(complete, fresh, current)

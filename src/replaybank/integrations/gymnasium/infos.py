@@ -1,0 +1,54 @@
+"""Reading and merging the `info` of a batched env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optree
+
+from replaybank.core.records import Array
+from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
+
+
+def snapshot(info: Any) -> Any:
+    """Copy an info's containers and arrays, but not its other objects, which may be whole simulators."""
+    return optree.tree_map(
+        lambda leaf: (
+            leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if is_tensor(leaf) else leaf
+        ),
+        info,
+    )
+
+
+def column(info: Any, key: str) -> Any:
+    """Return all envs' entries under `key`, or None if there are none. `info` is a dict, or one for each env."""
+    if isinstance(info, Mapping):
+        return info.get(key, None)
+    entries = [each.get(key) for each in info]
+    return None if all(entry is None for entry in entries) else entries
+
+
+def after_reset(arrays: Arrays, info: Any, fresh: Any, ended: Array) -> Any:
+    """Lay the info of a partial reset over that of the step before it, which stays under "final_info"."""
+    if isinstance(info, list):
+        rows = zip(info, fresh, ended, strict=True)
+        return [{**old, **new, "final_info": old} if end else old for old, new, end in rows]
+    return {**_overlay(arrays, info, fresh, ended), "final_info": info, "_final_info": ended}
+
+
+def _overlay(arrays: Arrays, info: dict[str, Any], fresh: dict[str, Any], ended: Array) -> dict[str, Any]:
+    merged = {**fresh, **info}
+    for key in fresh.keys() & info.keys():
+        old, new = info[key], fresh[key]
+        if isinstance(old, dict) and isinstance(new, dict):
+            merged[key] = _overlay(arrays, old, new, ended)
+        elif (
+            type(old) is type(new) is type(ended) and old.shape == new.shape and old.shape[:1] == ended.shape
+        ):
+            # Gymnasium's "_key" says which envs reported "key".
+            if isinstance(key, str) and key.startswith("_") and key[1:] in fresh:
+                merged[key] = old | new
+            else:
+                reported = ended & arrays.read(key, fresh[f"_{key}"]) if f"_{key}" in fresh else ended
+                merged[key] = arrays.rows(reported, new, old)
+    return merged

@@ -1,0 +1,291 @@
+"""The loop around an env's `reset` and `step`."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import optree
+from gymnasium.spaces import Graph, Text
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from replaybank.core.layout import flatten
+from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
+from replaybank.core.records import Array, Step, Tree
+from replaybank.integrations.gymnasium import conventions, infos, spaces
+from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
+from replaybank.integrations.gymnasium.conventions import as_tensors, innermost
+from replaybank.integrations.gymnasium.final_obs import copying_final, hidden_error, with_final
+
+_NUMPY = Arrays()
+
+
+class Stepper:
+    """Steps a single or batched env, in any autoreset mode, and gives each step its true `next_obs`.
+
+    Finished episodes are reset for you. Every array returned is a copy: in NumPy, or a tensor on `device`.
+
+    Args:
+        env: A `gymnasium.Env`, a `gymnasium.vector.VectorEnv`, or any env with their `reset` and `step`, a
+            `num_envs`, and observations with that axis. It may be wrapped.
+        autoreset_mode: For a batched env that does not say, or says wrongly, how it resets.
+        device: A PyTorch device for the steps, masks and `obs`. An env's tensors never pass through NumPy.
+        final_obs: For an env that resets within the step: the key of `info` that holds final observations, if
+            it is none of the usual ones. False says that the env hides them. See `cuts`.
+
+    Attributes:
+        env: The env.
+        num_envs: The length of the env axis, or None for a single env: what a buffer takes.
+        autoreset_mode: The mode in which the env is stepped. `DISABLED` for a single env.
+        info: The latest info. Where a step also reset an env, the reset's entries, which describe
+            `obs`, lie over the step's, and the step's own are under `"final_info"`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+        device: Any = None,
+        final_obs: str | Literal[False] | None = None,
+    ) -> None:
+        if not (final_obs is None or final_obs is False or isinstance(final_obs, str)):
+            raise TypeError(f"final_obs: expected a key of info, False or None, got {final_obs!r}.")
+        self.env = env
+        self.info: Any = {}
+        self._given_mode, self._final_obs = autoreset_mode, final_obs
+        self._tensors = None
+        if device is not None:
+            from replaybank.integrations.gymnasium.tensors import Tensors
+
+            self._tensors = Tensors(device)
+        # The work is done on tensors only if the env returns them. Otherwise results are converted at the end.
+        self._arrays: Arrays = _NUMPY
+        self._env_device: Any = None
+        self._seen_shapes: list[Shape] | None = None
+        self._obs: Tree = None
+        self._shown: Tree = None
+        self._cuts: Array = None
+        self._ended: Array = None  # In next-step mode: the envs that the next call only resets.
+        self._game_start: Array = None
+        self._describe_env()
+
+    @property
+    def obs(self) -> Tree:
+        """The observation to choose the next action on."""
+        self._check_started()
+        return self._shown
+
+    @property
+    def cuts(self) -> Array:
+        """The mask to give `buffer.cut` after adding the latest step.
+
+        With `final_obs=False`, a step that is truncated and not terminated has no true `next_obs`, and is masked
+        out. This is True there, so that the step before it ends the episode. It is False everywhere else.
+        """
+        return self._returned(self._arrays.flags(self._envs, False) if self._cuts is None else self._cuts)
+
+    def example(self, extras: Tree = None) -> Step:
+        """Make one step of zeros from the env's spaces, with no env axis: a buffer's `example`.
+
+        Graphs and simulators' observation groups are not fully described by their spaces. After a `reset`, the
+        example follows their observation instead. With `device=`, its arrays are tensors there.
+        """
+        if self._obs is not None and (self._is_simulator or spaces.has_leaf_of(self._obs_form, Graph)):
+            axes = len(self._envs)
+            obs, next_obs = (
+                optree.tree_map(lambda leaf: self._arrays.zeros(leaf.shape[axes:], leaf), self._obs)
+                for _ in range(2)
+            )
+        else:
+            obs, next_obs = (spaces.zeros(self._obs_form, "observation") for _ in range(2))
+        reward_shape = getattr(getattr(innermost(self.env), "reward_space", None), "shape", ())
+        action, reward = spaces.zeros(self._action_form, "action"), np.zeros(reward_shape, np.float32)
+        step = Step(obs, action, reward, next_obs, np.False_, np.False_)
+        step = step if self._tensors is None else as_tensors(step, self._tensors.device)
+        return step._replace(extras=extras)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Tree, Any]:
+        """Reset the env, as `Env.reset` does, and return `obs` and `info`."""
+        # Vector envs pop "reset_mask" from the dict that they are given.
+        result = self.env.reset(seed=seed, options=None if options is None else dict(options))
+        obs, self.info = _unpacked("reset", result, "obs, info")
+        leaves = flatten(obs)[0]
+        self._env_device = next((leaf.device for leaf in leaves if is_tensor(leaf)), None)
+        self._arrays = _NUMPY if self._tensors is None or self._env_device is None else self._tensors
+        if not isinstance(self.env, VectorEnv):
+            self._seen_shapes = sorted(tuple(np.shape(leaf)) for leaf in leaves)
+        self._describe_env()
+
+        base, some = innermost(self.env), (options or {}).get("reset_mask")
+        # Without shared memory a worker keeps its pending autoreset through a manual reset.
+        if self._ended is not None and (not isinstance(base, AsyncVectorEnv) or base.shared_memory):
+            self._ended = None if some is None else self._ended & ~self._flags(some, "options['reset_mask']")
+        self._cuts = None
+        self._game_restarted(self.info)
+        obs = conventions.with_all_envs(self.env, self._read(obs), self.info, self._obs)
+        for leaf in optree.tree_leaves(obs):
+            if tuple(leaf.shape[: len(self._envs)]) != self._envs:
+                raise ValueError(
+                    f"obs: expected a leading axis of {self.num_envs} envs, got {tuple(leaf.shape)}."
+                )
+        self._show(obs)
+        return self.obs, self.info
+
+    def step(self, action: Tree, *, extras: Tree = None) -> tuple[Step, Array]:
+        """Take `action` on `obs`.
+
+        Returns:
+            The step, with a float32 reward and `extras` as given, and a boolean mask (`[env]`, or a scalar
+            for a single env). The mask is False where the env only reset and ignored its action, and at `cuts`.
+        """
+        self._check_started()
+        if getattr(self.env, "action_space", None) is not self._action_space:
+            self._describe_env()
+        arrays = self._arrays
+        taken = spaces.read(arrays, self._action_form, action, "action", self.num_envs is not None)
+        taken = spaces.checked_action(arrays, self._action_form, taken, "action", self._envs)
+        action = self._for_env(action, taken)
+
+        # Should the env raise from here on, nobody knows what state it is in.
+        before, self._obs = self._obs, None
+        obs, reward, terminated, truncated, info = self._step_env(action)
+        obs, reward = self._read(obs), arrays.cast(arrays.read("reward", reward), FLOAT32)
+        terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
+        next_obs, ended = optree.tree_map(arrays.copy, obs), terminated | truncated
+        restarted, skipped, self._cuts = self._game_restarted(info), None, None
+
+        if self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            skipped, self._ended = self._ended, ended
+            skipped = skipped if skipped is None or restarted is None else skipped & restarted
+        elif self.autoreset_mode is AutoresetMode.SAME_STEP:
+            reset = ended if restarted is None else ended & restarted
+            next_obs, self._cuts = self._true_next_obs(next_obs, info, reset, terminated)
+            skipped = self._cuts
+        elif ended.any():
+            obs, info = self._reset_ended(obs, info, ended)
+        self.info = info
+        self._show(obs)
+        mask = arrays.flags(self._envs, True) if skipped is None else ~skipped
+        values = before, taken, reward[()], next_obs, terminated[()], truncated[()], mask[()]
+        *fields, mask = values if self._tensors is None else self._returned(values)
+        return Step._make([*fields, extras]), mask
+
+    def close(self) -> None:
+        """Close the env."""
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _describe_env(self) -> None:
+        """Work out the env axis, the mode and the forms. A reset repeats this, as it shows real observations."""
+        env, given, seen = self.env, (self._given_mode, self._final_obs), self._seen_shapes
+        self.num_envs: int | None = conventions.count_envs(env, given != (None, None), seen)
+        batched = self.num_envs is not None
+        self.autoreset_mode: AutoresetMode = conventions.mode_of(env, batched, *given)
+        self._envs: Shape = () if self.num_envs is None else (self.num_envs,)
+        self._obs_form, self._action_form = conventions.forms_of(env, self.num_envs, seen)
+        self._action_space: Any = getattr(env, "action_space", None)
+        self._action_is_arrays = not any(
+            spaces.has_leaf_of(self._action_form, kind) for kind in (Text, Graph)
+        )
+        self._is_simulator = batched and not isinstance(env, VectorEnv)
+        self._is_ale = batched and hasattr(innermost(env), "ale")
+
+    def _check_started(self) -> None:
+        if self._obs is None:
+            raise ValueError("The env has not been reset, or its last step failed. Call reset() first.")
+
+    def _returned(self, tree: Tree) -> Tree:
+        """Convert what was worked out in NumPy, if the caller asked for tensors."""
+        if self._tensors is None or self._arrays is self._tensors:
+            return tree
+        return as_tensors(tree, self._tensors.device)
+
+    def _show(self, obs: Tree) -> None:
+        # The caller gets a copy, so that preprocessing in place cannot reach the next step's `obs`.
+        self._obs, self._shown = obs, self._returned(optree.tree_map(self._arrays.copy, obs))
+
+    def _read(self, obs: Tree) -> Tree:
+        return spaces.read(self._arrays, self._obs_form, obs, "obs", self.num_envs is not None)
+
+    def _flags(self, flags: Any, name: str) -> Array:
+        array = self._arrays.read(name, flags)
+        if array.shape != self._envs:
+            if array.shape != (*self._envs, 1):
+                raise ValueError(f"{name}: expected shape {self._envs}, got {tuple(array.shape)}.")
+            array = array.reshape(self._envs)
+        return self._arrays.cast(array, BOOL)
+
+    def _for_env(self, given: Tree, taken: Tree) -> Tree:
+        """Return the action in the kind of array that the env returns. It is a copy: envs clip it in place."""
+        if not self._action_is_arrays:
+            return given
+        if self._env_device is None:
+            # `[()]` makes scalars of 0-d arrays, since envs use discrete actions as dict keys.
+            return optree.tree_map(lambda leaf: leaf.copy()[()], taken)
+        if self._arrays is _NUMPY and not self._is_simulator:
+            return given
+        return as_tensors(optree.tree_map(self._arrays.copy, taken), self._env_device)
+
+    def _step_env(self, action: Tree) -> tuple[Any, ...]:
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(innermost(self.env), SyncVectorEnv):
+            with copying_final(innermost(self.env)):
+                return self.env.step(action)
+        return _unpacked("step", self.env.step(action), "obs, reward, terminated, truncated, info")
+
+    def _game_restarted(self, info: Any) -> Array | None:
+        """Say which envs really reset since the last call, or None if their flags can be trusted for that.
+
+        With `life_loss_info`, ALE's vector env terminates on a lost life and plays on: no reset call
+        follows, and "final_obs" is uninitialised memory. Its frame counters show a real reset.
+        """
+        if not self._is_ale or (frames := infos.column(info, "frame_number")) is None:
+            return None
+        start = _NUMPY.read("info", frames) - _NUMPY.read("info", infos.column(info, "episode_frame_number"))
+        previous, self._game_start = self._game_start, start
+        return self._arrays.read("info", start != previous)
+
+    def _true_next_obs(
+        self, obs: Tree, info: Any, reset: Array, terminated: Array
+    ) -> tuple[Tree, Array | None]:
+        """In same-step mode, return `next_obs` and the mask of truncated steps that have no true one."""
+        if self._final_obs is False:
+            return obs, reset & ~terminated
+        if not self._arrays.may_have_any(reset):
+            return obs, None
+        obs, missing = with_final(self._arrays, self._obs_form, obs, info, self._final_obs, reset)
+        cuts = None if missing is None else missing & ~terminated
+        # Nothing is bootstrapped after a termination, so a simulator may leave that observation out. A
+        # VectorEnv owes it by Gymnasium's rules: if it gives none, it is probably not in this mode at all.
+        env = self._arrays.first_set(cuts if self._is_simulator else missing)
+        if env is not None:
+            raise hidden_error(self._final_obs, env)
+        return obs, cuts
+
+    def _reset_ended(self, obs: Tree, info: Any, ended: Array) -> tuple[Tree, Any]:
+        info = infos.snapshot(info)
+        if self.num_envs is None:
+            fresh, fresh_info = self.env.reset()
+            return self._read(fresh), {**info, **fresh_info, "final_info": info}
+        fresh, fresh_info = conventions.reset_some(self.env, ended, self._env_device)
+        fresh = conventions.with_all_envs(self.env, self._read(fresh), fresh_info, obs)
+        shapes = [optree.tree_map(lambda leaf: tuple(leaf.shape), each) for each in (obs, fresh)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"obs: expected shapes {shapes[0]} from the reset, got {shapes[1]}. {ONE_SHAPE}")
+        # Only the ended rows are new: a wrapper may have transformed the others a second time, or added noise.
+        obs = optree.tree_map(lambda old, new: self._arrays.rows(ended, new, old), obs, fresh)
+        return obs, infos.after_reset(self._arrays, info, fresh_info, ended)
+
+
+def _unpacked(method: str, result: Any, names: str) -> tuple[Any, ...]:
+    if isinstance(result, tuple | list) and len(result) == names.count(",") + 1:
+        return tuple(result)
+    came = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+    raise TypeError(
+        f"env.{method}: expected ({names}), as in Gymnasium, got {came}. For a wrapper with one done and "
+        'time_outs, as in rsl_rl, see "One done and time_outs" in the manual.'
+    )
