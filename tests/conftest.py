@@ -27,9 +27,9 @@ settings.register_profile("explore", settings.get_profile("seeded"), derandomize
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["host", "jax"])
+@pytest.fixture(params=["host", "jax", "torch"])
 def runtime(request):
-    """Each runtime in turn, both behind the host's interface."""
+    """Each runtime in turn, all behind the host's interface."""
     from support import Runtime
 
     return Runtime(request.param)

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from support import HOST, JAX, Steps, assert_drawn_evenly, assert_same, assert_shares, chain, stack, step
 from support.adapter import OnJax
+from support.torch_adapter import OnTorch
 
 import replaybank as rb
 import replaybank.jax as rbx
+import replaybank.torch as rbt
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 UNIFORM = rb.Uniform()
@@ -36,6 +38,8 @@ class MixedOnJax(OnJax):
 
 
 def mix(members, shares=HALVES):
+    if isinstance(members[0], OnTorch):
+        return OnTorch(rbt.Mixture([member.buffer for member in members], shares))
     return (MixedOnJax if isinstance(members[0], OnJax) else rb.Mixture)(members, shares)
 
 
@@ -265,13 +269,13 @@ def test_refused_calls_change_no_member(runtime):
 
 
 @pytest.mark.parametrize(("word", "value", "priority"), [(2, 2, 2), (2, -1, 2), (0, 5000, 2), (2, 1, np.nan)])
-def test_one_bad_row_changes_nothing_on_the_host_and_is_skipped_on_jax(runtime, word, value, priority):
+def test_one_bad_row_changes_nothing_on_the_host_and_is_skipped_on_a_device(runtime, word, value, priority):
     members = [hundred(runtime, 0), hundred(runtime, 100)]
     mixture = mix(members)
     batch, priorities = mixture.sample(256), np.float32([2] * 255 + [priority])
     batch.ids[-1, word] = value
     expected = np.ones(200, np.float32)
-    if runtime.is_jax:
+    if not runtime.is_host:
         mixture.update_priorities(batch.ids, priorities)
         expected[batch.data[:-1]] = 2
         assert mixture.ignored_priorities() == np.isnan(priority)

@@ -7,7 +7,6 @@ import pytest
 from support import HOST, JAX, Pair, Rows, Steps, assert_same, step, take
 
 import replaybank as rb
-import replaybank.jax as rbx
 
 KINDS = ["ItemBuffer", "SequenceBuffer", "ReplayBuffer"]
 INT = np.int32(0)
@@ -206,7 +205,7 @@ def test_ids_never_given_out_are_refused_on_the_host_and_ignored_on_jax(runtime,
             lambda ids=ids: items.priorities(ids),
         ]
         for call in calls:
-            with contextlib.nullcontext() if runtime.is_jax else refused(items, "ids"):
+            with refused(items, "ids") if runtime.is_host else contextlib.nullcontext():
                 assert not np.any(call())
     assert items.contents()["z"].tolist() == [7, 8]
     assert items.priorities(items.ids()).tolist() == [1, 1]
@@ -237,7 +236,7 @@ def test_host_id_beyond_int32_is_not_wrapped_onto_a_stored_step():
 )
 def test_bad_option_is_refused_at_once(runtime, kind, options, word):
     with pytest.raises((ValueError, TypeError), match=word):
-        getattr(rbx if runtime.is_jax else rb, kind)(**{"capacity": 4} | options)
+        getattr(runtime.module, kind)(**{"capacity": 4} | options)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import HOST, JAX, Item, NStep, Pair, Rows, Steps, Window
+from support import HOST, JAX, TORCH, Item, NStep, Pair, Rows, Steps, Window
 from support.streams import with_goals
 
 import replaybank as rb
@@ -67,7 +67,7 @@ def filled(runtime, kind, sampler):
 VARIANTS = {"1-step": "recent", "final": "recent", "episode": "prioritized", "geometric": "uniform"}
 CASES = [
     pytest.param(runtime, sampler, kind, view, id=f"{runtime.name}-{sampler}-{kind}-{view}")
-    for runtime, sampler, kind in itertools.product([HOST, JAX], SAMPLERS, VIEWS)
+    for runtime, sampler, kind in itertools.product([HOST, JAX, TORCH], SAMPLERS, VIEWS)
     for view in VIEWS[kind]
     if not runtime.is_jax or VARIANTS.get(view, sampler) == sampler
 ]

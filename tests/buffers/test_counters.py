@@ -24,6 +24,8 @@ def skip_writes(runtime, buffer, count):
         total = np.asarray(ring.low, np.int64) + count
         ring = replace(ring, low=jnp.array(np.uint32(total)), high=ring.high + np.int32(total >> 32))
         buffer.state = replace(state, ring=ring).closed()
+    elif runtime.is_torch:
+        buffer.buffer._store.next_ids += count
     else:
         buffer._store.cursors[:, fmt.HEAD] += count
         buffer.clear()

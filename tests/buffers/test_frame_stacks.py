@@ -50,7 +50,7 @@ def test_a_step_costs_little_more_than_one_frame(runtime, depth, axis):
         return np.stack([np.full(1024, n, np.int32) for n in frames], axis)
 
     steps = Steps(None, observe, depth)
-    room = {"episode_length": 100} if runtime.is_jax else {}
+    room = {} if runtime.is_host else {"episode_length": 100}
     buffer = runtime.ReplayBuffer(400, None, depth, axis, example=steps.example, **room)
     for _ in range(9):
         steps.extend(buffer, "." * 99 + "T")

@@ -64,7 +64,7 @@ def test_priority_of_a_masked_entry_counts_for_nothing(runtime):
     buffer.extend([0, 1, 2], [True, False, False], priority=[2.0, 1000.0, np.nan])
     buffer.add(3)
     assert stored(buffer) == [2, 2]
-    assert not runtime.is_jax or buffer.ignored_priorities() == 0
+    assert runtime.is_host or buffer.ignored_priorities() == 0
 
 
 def test_priority_of_an_entry_that_its_own_write_drops_counts_for_nothing(runtime):
@@ -181,14 +181,14 @@ def test_shares_and_weights_hold_in_a_large_wrapped_buffer_of_unequal_envs(runti
 @pytest.mark.parametrize("bad", BAD)
 def test_bad_priority_in_an_update_is_refused_on_the_host_and_skipped_on_jax(runtime, bad):
     buffer = filled(runtime, [1, 3])
-    if runtime.is_jax:
+    if not runtime.is_host:
         buffer.update_priorities(buffer.ids()[[0, 1, 0]], [2.0, bad, bad])
         assert buffer.ignored_priorities() == 2
     else:
         with pytest.raises(ValueError, match="priorit"):
             buffer.update_priorities(buffer.ids(), [2.0, bad])
     buffer.add(2)
-    expected = [2 if runtime.is_jax else 1, 3, 3]
+    expected = [1 if runtime.is_host else 2, 3, 3]
     assert stored(buffer) == expected
     assert_shares(buffer.sample(1024).data, dict(enumerate(expected)))
 
@@ -196,7 +196,7 @@ def test_bad_priority_in_an_update_is_refused_on_the_host_and_skipped_on_jax(run
 @pytest.mark.parametrize("bad", BAD)
 def test_bad_priority_in_a_write_is_refused_on_the_host_and_defaulted_on_jax(runtime, bad):
     buffer = filled(runtime, [1, 3, 1, 1])
-    if runtime.is_jax:
+    if not runtime.is_host:
         buffer.add(4, priority=np.float32(bad))
         assert (stored(buffer), buffer.ignored_priorities()) == ([3, 1, 1, 3], 1)
     else:

@@ -13,7 +13,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import HOST, JAX, Item, NStep, Pair, Rows, Steps, Window, stack, take
+from support import HOST, JAX, TORCH, Item, NStep, Pair, Rows, Steps, Window, stack, take
 from support.streams import vector, with_goals
 
 import replaybank as rb
@@ -103,7 +103,7 @@ SMALL_ROOM = {
 
 
 class EvictingPair(Pair):
-    """For a JAX buffer short of room: the model drops as many of each env's oldest steps as it did."""
+    """For a buffer short of room: the model drops as many of each env's oldest steps as it did."""
 
     def learn_ids(self):
         kept = set(self.buffer.contents().action.tolist())
@@ -215,7 +215,7 @@ def machine(runtime, setup):
     return Machine
 
 
-CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM)]
+CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM), (TORCH, ON_BOTH | ON_HOST | SMALL_ROOM)]
 
 
 @pytest.mark.parametrize(
@@ -227,5 +227,5 @@ CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM)]
     ],
 )
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
-    examples = settings().max_examples // (5 if runtime.is_jax else 2)
+    examples = settings().max_examples // (2 if runtime.is_host else 5)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))

@@ -27,8 +27,10 @@ def four_steps(runtime, **options):
 
 
 def mixture_of(runtime, members):
-    if not runtime.is_jax:
+    if runtime.is_host:
         return rb.Mixture(members, [0.5, 0.5])
+    if runtime.is_torch:
+        return type(members[0])(runtime.module.Mixture([member.buffer for member in members], [0.5, 0.5]))
     from support.adapter import OnJax
 
     import replaybank.jax as rbx
@@ -132,7 +134,7 @@ def test_masked_priorities_are_not_stored_refused_counted_or_given_to_new_steps(
     buffer.update_priorities(ids[3:], np.float32([0.5]), mask=True)
     buffer.add(steps(4))
     assert buffer.priorities(buffer.ids()).tolist() == [1, 2, 1, 0.5, 2]
-    if runtime.is_jax:
+    if not runtime.is_host:
         assert buffer.ignored_priorities() == 0
 
 

@@ -4,7 +4,18 @@ import itertools
 
 import numpy as np
 import pytest
-from support import HOST, JAX, Pair, Rows, Steps, Window, assert_drawn_evenly, assert_same, assert_shares
+from support import (
+    HOST,
+    JAX,
+    TORCH,
+    Pair,
+    Rows,
+    Steps,
+    Window,
+    assert_drawn_evenly,
+    assert_same,
+    assert_shares,
+)
 
 import replaybank as rb
 
@@ -106,7 +117,7 @@ def check_every_history_at_once(pair, source, cases, lengths, draw=True):
 
 @pytest.mark.parametrize(
     ("runtime", "slots"),
-    [*((HOST, slots) for slots in range(1, 6)), (JAX, 4)],
+    [*((HOST, slots) for slots in range(1, 6)), (JAX, 4), (TORCH, 4)],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_every_small_case_of_rows_matches_the_model(runtime, slots):

@@ -17,17 +17,11 @@ EPISODES = play()
 
 
 def load(runtime, source, *args, **options):
-    if not runtime.is_jax:
-        return rb.ReplayBuffer.from_dataset(source, *args, **options)
-    from support.adapter import OnJax
-
-    import replaybank.jax as rbx
-
-    return OnJax(*rbx.ReplayBuffer.from_dataset(source, *args, **options))
+    return runtime.adapted(runtime.module.ReplayBuffer.from_dataset, source, *args, **options)
 
 
 def as_source(runtime, buffer):
-    return (buffer.buffer, buffer.state) if runtime.is_jax else buffer
+    return (buffer.buffer, buffer.state) if runtime.is_jax else getattr(buffer, "buffer", buffer)
 
 
 def test_with_next_observations_every_row_is_a_step(runtime):

@@ -22,11 +22,11 @@ def test_a_released_checkpoint_opens_whole_and_goes_on(runtime, writer, name):
     recipe, path = RECIPES[name], KEPT / writer / name
     checkpoint.verify(path)
     buffer = load(runtime, path, example=recipe.source().example)
-    if writer == "jax" and not runtime.is_jax and recipe.episode_length is None:
+    if writer == "jax" and runtime.is_host and recipe.episode_length is None:
         assert len(buffer) < buffer.capacity, "the recipe should have evicted steps"
-    # On JAX, a host's checkpoint gets only as much room for first observations as its data needs.
+    # On a device, a host's checkpoint gets only as much room for first observations as its data needs.
     evicts = recipe.kind == "ReplayBuffer" and recipe.text != ""
-    evicts &= runtime.is_jax if writer == "host" else recipe.episode_length is None
+    evicts &= not runtime.is_host if writer == "host" else recipe.episode_length is None
     views = not runtime.is_jax or name == "steps-stacks-prioritized"
     if writer == "host":
         assert len(buffer) == len(recipe.model()[0])

@@ -1,8 +1,8 @@
-"""What the tests share: a naive model, one interface to both runtimes, streams of steps and comparisons."""
+"""What the tests share: a naive model, one interface to all runtimes, streams of steps and comparisons."""
 
 from support.model import Model
 from support.pair import Pair
-from support.runtimes import HOST, JAX, Runtime
+from support.runtimes import HOST, JAX, TORCH, Runtime
 from support.statistics import assert_drawn_evenly, assert_shares
 from support.streams import Rows, Steps, chain, step
 from support.trees import assert_same, stack, take, zeros_like
@@ -11,6 +11,7 @@ from support.views import Item, NStep, Window
 __all__ = [
     "HOST",
     "JAX",
+    "TORCH",
     "Item",
     "Model",
     "NStep",

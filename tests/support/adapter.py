@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-import replaybank as rb
+from support.runtimes import refuse_empty_draw
 
 WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities"}
 DRAWS = {"sample", "sample_sequences"}
@@ -69,10 +69,4 @@ class OnJax:
         return np.asarray(method(self.state, *args, **options)).item()
 
     def _draw(self, method, *args, **options):
-        record = to_numpy(method(self.state, self._key(), *args, **options))
-        if record.mask.any():
-            assert record.mask.reshape(len(record.mask), -1)[:, 0].all(), "only part of the batch was drawn"
-            return record
-        for path, leaf in jax.tree.leaves_with_path(record):
-            assert path[0].name in ("ids", "start") or not leaf.any(), f"{path} is not zero in an empty draw"
-        raise rb.NotEnoughData("The draw was empty.")
+        return refuse_empty_draw(to_numpy(method(self.state, self._key(), *args, **options)))

@@ -15,12 +15,7 @@ STACKS = {"frame_stack": {"first": 3, "last": 2}, "stack_axis": {"last": -1}}
 
 
 def load(runtime, path, **options):
-    if not runtime.is_jax:
-        return rb.load(path, **options)
-    import replaybank.jax as rbx
-    from support.adapter import OnJax
-
-    return OnJax(*rbx.load(path, **options))
+    return runtime.adapted(runtime.module.load, path, **options)
 
 
 def stacked(frames):

@@ -1,8 +1,22 @@
-"""One way to make a buffer on either runtime, so that one test runs on both."""
+"""One way to make a buffer on any runtime, so that one test runs on all."""
 
-from dataclasses import dataclass
+import importlib
+from dataclasses import dataclass, fields
+
+import optree
 
 import replaybank as rb
+
+
+def refuse_empty_draw(record):
+    """Return a draw from a device as the host would: an empty one must be all zeros, and raises `NotEnoughData`."""
+    if record.mask.any():
+        assert record.mask.reshape(len(record.mask), -1)[:, 0].all(), "only part of the batch was drawn"
+        return record
+    for name in {field.name for field in fields(record)} - {"ids", "start", "source"}:
+        leaves = optree.tree_leaves(getattr(record, name), namespace="replaybank")
+        assert not any(leaf.any() for leaf in leaves), f"{name} is not zero in an empty draw"
+    raise rb.NotEnoughData("The draw was empty.")
 
 
 @dataclass(frozen=True)
@@ -15,16 +29,41 @@ class Runtime:
     def is_jax(self):
         return self.name == "jax"
 
+    @property
+    def is_torch(self):
+        return self.name == "torch"
+
+    @property
+    def is_host(self):
+        """If not, it has the rules of fixed shapes: spare room, empty draws, and bad priorities that are counted."""
+        return self.name == "host"
+
+    @property
+    def module(self):
+        return rb if self.is_host else importlib.import_module(f"replaybank.{self.name}")
+
+    def adapted(self, function, *args, **options):
+        """Call `load`, `from_dataset` or a PyTorch constructor, and give the result the host's interface."""
+        if self.is_jax:
+            from support.adapter import OnJax
+
+            return OnJax(*function(*args, **options))
+        if self.is_torch:
+            from support.torch_adapter import DEVICE, OnTorch
+
+            return OnTorch(function(*args, **options, device=DEVICE))
+        return function(*args, **options)
+
     def make(self, kind, capacity, *args, example, seed=0, **options):
+        cls = getattr(self.module, kind)
+        if kind == "ReplayBuffer" and not self.is_host:
+            # With room for any stream, the buffer keeps just what the host one keeps.
+            options.setdefault("episode_length", 1)
         if not self.is_jax:
-            return getattr(rb, kind)(capacity, *args, example=example, seed=seed, **options)
-        import replaybank.jax as rbx
+            return self.adapted(cls, capacity, *args, example=example, seed=seed, **options)
         from support.adapter import OnJax
 
-        if kind == "ReplayBuffer":
-            # With room for any stream, the JAX buffer keeps just what the host one keeps.
-            options.setdefault("episode_length", 1)
-        buffer = getattr(rbx, kind)(capacity, *args, **options)
+        buffer = cls(capacity, *args, **options)
         return OnJax(buffer, buffer.init(example), seed)
 
     def ItemBuffer(self, *args, **options):
@@ -39,3 +78,4 @@ class Runtime:
 
 HOST = Runtime("host")
 JAX = Runtime("jax")
+TORCH = Runtime("torch")

@@ -94,9 +94,10 @@ class Reader:
             self._resize(whole_number("capacity", capacity))
 
     @property
-    def as_saved_on_jax(self) -> bool:
-        """Whether this is a JAX buffer at its old capacity."""
-        return self.buffer.generator is None and self.table is self._index
+    def has_its_room(self) -> bool:
+        """Whether a JAX or PyTorch buffer saved this, and the capacity is the same, so that its spare room fits."""
+        on_device = self.buffer.generator is None or self.buffer.config.episode_length is not None
+        return on_device and self.table is self._index
 
     def _take_containers_from(self, example: Tree, layout: Layout) -> None:
         """Use the container types and dict keys of the user's `example`, or without one the saved stand-ins."""

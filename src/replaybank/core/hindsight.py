@@ -4,22 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import optree
-
 from replaybank.core.leaves import Field, check_shape
+from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
-from replaybank.core.records import NAMESPACE, Array, Step, Transitions, Tree
-from replaybank.core.returns import n_step_return, one_step_return, with_trailing_axes
+from replaybank.core.records import Array, Step, Transitions, Tree
+from replaybank.core.returns import cast, n_step_return, one_step_return, with_trailing_axes
 from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
 
 Pick = Callable[[Step, Array, Array], Tree]
 """Chooses what to read of `(step, done, mask)`, by structure alone."""
-
-
-def _map(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tree:
-    if hasattr(tree, "dtype"):
-        return function(tree, *others)
-    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)
 
 
 class Surroundings(Protocol):
@@ -84,10 +77,8 @@ def _goal_offsets(options: Hindsight, around: Surroundings, gamma: Any) -> Array
 
 
 def _choose(xp: Any, chosen: Array, new: Tree, old: Tree) -> Tree:
-    return _map(
-        lambda mine, other: xp.where(
-            with_trailing_axes(chosen, other), mine.astype(other.dtype, copy=False), other
-        ),
+    return map_leaves(
+        lambda mine, other: xp.where(with_trailing_axes(chosen, other), cast(mine, other.dtype), other),
         new,
         old,
     )
@@ -102,12 +93,12 @@ def _recompute(
     around: Surroundings,
 ) -> Array:
     """Call a user's function on a flat batch, and return its result in the shape and dtype of `stored`."""
-    result = around.convert(f"{name}(...)", function(*(_map(_copy, tree) for tree in arguments)))
+    result = around.convert(f"{name}(...)", function(*(map_leaves(_copy, tree) for tree in arguments)))
     field = Field(f"{name}(...)", stored.shape[axes:], stored.dtype, "column")
     check_shape(
         field, result.shape, result.dtype, (math.prod(stored.shape[:axes]),), "It is called on a batch."
     )
-    return result.reshape(stored.shape).astype(stored.dtype, copy=False)
+    return cast(result.reshape(stored.shape), stored.dtype)
 
 
 def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -> Transitions:
@@ -126,9 +117,12 @@ def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -
         distance = xp.arange(n_step, dtype=xp.int32)
         offsets = xp.minimum(distance, around.ahead[:, None])
         achieved, reward, terminated, done = around.read(_run, offsets)
-        arguments = [_map(_flat, achieved), _map(lambda leaf: xp.repeat(leaf, n_step, axis=0), goal)]
+        arguments = [
+            map_leaves(_flat, achieved),
+            map_leaves(lambda leaf: xp.repeat(leaf, n_step, axis=0), goal),
+        ]
         if options.with_extras:
-            arguments.append(_map(_flat, around.read(_extras, offsets)))
+            arguments.append(map_leaves(_flat, around.read(_extras, offsets)))
 
     reward = _choose(
         xp, chosen, _recompute("reward_fn", options.reward_fn, arguments, reward, done.ndim, around), reward
@@ -151,7 +145,7 @@ def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -
 
 def _copy(leaf: Array) -> Array:
     """Copy an argument of the user's function, which may change it in place."""
-    return leaf.copy()
+    return leaf.copy() if hasattr(leaf, "copy") else leaf.clone()
 
 
 def _flat(leaf: Array) -> Array:
@@ -161,7 +155,7 @@ def _flat(leaf: Array) -> Array:
 def geometric_below(xp: Any, share: Array, counts: Array, rate: Any) -> Array:
     """Turn numbers in [0, 1) into integers below `counts`, in proportion to `exp(-rate * integer)`."""
     value = -xp.log1p(share * xp.expm1(-rate * counts)) / rate
-    return xp.minimum(value.astype(counts.dtype), counts - 1)
+    return xp.minimum(cast(value, counts.dtype), counts - 1)
 
 
 def decay_rate(xp: Any, decay: Any) -> Array:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -81,13 +81,19 @@ def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: 
     flat = [optree.tree_flatten(part, namespace=NAMESPACE) for part in parts]
     structure = flat[0][1]
     leaves = [own if other == structure else _in_order(own, other, structure) for own, other in flat]
-    record: Any = structure.unflatten(map(combine, *leaves))
-    values = {field.name: getattr(record, field.name) for field in fields(record)}
-    for name in values.keys() & {"ids", "start"}:
-        ids = values[name]
-        member = xp.broadcast_to(with_trailing_axes(source, ids), (*ids.shape[:-1], 1))
-        values[name] = xp.concatenate([ids, member], axis=-1)
-    return _MIXED[type(record)](**values, source=source)
+    return mixed_record(xp, structure.unflatten(map(combine, *leaves)), source)
+
+
+def mixed_record(xp: Any, record: Any, source: Array) -> Any:
+    """Give a record of joint leaves its `source`, and put that into its ids too."""
+    values = []
+    for name in type(record).__match_args__:
+        value = getattr(record, name)
+        if name in ("ids", "start"):
+            member = xp.broadcast_to(with_trailing_axes(source, value), (*value.shape[:-1], 1))
+            value = xp.concatenate([value, member], axis=-1)
+        values.append(value)
+    return _MIXED[type(record)](*values, source)
 
 
 def _in_order(leaves: list[Any], own: optree.PyTreeSpec, wanted: optree.PyTreeSpec) -> list[Any]:

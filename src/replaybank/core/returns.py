@@ -17,7 +17,7 @@ class Return(NamedTuple):
     def transitions(self, step: Step, next_obs: Tree, ids: Array, mask: Array) -> Transitions:
         """Join the sum with its first step and its last observation."""
         reward, terminated, done, discount, steps = self
-        weight = mask.astype("float32")
+        weight = cast(mask, discount.dtype)
         return Transitions(
             step.obs,
             step.action,
@@ -32,6 +32,11 @@ class Return(NamedTuple):
             weight,
             mask,
         )
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """Return a NumPy array, a JAX array or a tensor in another dtype. It is not copied if it has that one."""
+    return array.astype(dtype, copy=False) if hasattr(array, "astype") else array.to(dtype)
 
 
 def with_trailing_axes(flags: Array, array: Array) -> Array:
@@ -49,8 +54,8 @@ def one_step_return(
     xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
     """Like `n_step_return`, for `[batch]` steps that are zero where not `stored`."""
-    discount = (stored & ~terminated).astype(xp.float32) * gamma
-    return Return(reward, terminated, done, _like(xp, discount, reward), stored.astype(xp.int32))
+    discount = cast(stored & ~terminated, xp.float32) * gamma
+    return Return(reward, terminated, done, _like(xp, discount, reward), cast(stored, xp.int32))
 
 
 def n_step_return(
@@ -59,7 +64,7 @@ def n_step_return(
     """Sum each row of `[batch, n]` consecutive steps, up to its first `done` or its last `stored` step."""
     taken = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done)
     steps = taken.sum(axis=1, dtype=xp.int32)
-    powers = (gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32)).astype(xp.float32)
+    powers = cast(gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32), xp.float32)
     # Use `where`, not a product with the mask: 0 * NaN is NaN, so a NaN reward of the next episode would
     # spoil the sum.
     terms = xp.where(with_trailing_axes(taken, reward), reward, 0) * with_trailing_axes(

@@ -229,7 +229,7 @@ def _make(reader: reading.Reader) -> Buffer:
     frames = _by_env(saved, reader.table, _frame_counts(reader.table, depth))
     format = buffer._format(reader.example)
     length = format.episode_length
-    if not reader.as_saved_on_jax:
+    if not reader.has_its_room:
         # Room for the steps to come too, if they are like these. An env's first episode says nothing yet.
         spare = int((frames - saved.sizes - depth * (saved.sizes > 0)).sum())
         length = min(length, max(1, depth * saved.size // max(spare, 1)))

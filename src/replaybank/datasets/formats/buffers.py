@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.ids import from_words
+from replaybank.core.leaves import to_numpy
 from replaybank.core.records import Step
 from replaybank.datasets.episodes.stream import chunk_rows
 from replaybank.datasets.files.arrays import LazyArray
@@ -26,7 +27,9 @@ def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:
             f"source: expected a ReplayBuffer, whose steps form episodes, got {type(buffer).__name__}."
         )
     if hasattr(buffer, "init") != is_pair:
-        raise TypeError("source: expected a host ReplayBuffer alone, or a JAX one as (buffer, state).")
+        raise TypeError(
+            "source: expected a host or PyTorch ReplayBuffer alone, or a JAX one as (buffer, state)."
+        )
     return buffer, state
 
 
@@ -34,16 +37,16 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
     """The one table of the steps that the buffer holds now."""
     if not (buffer.size(*state) if state else len(buffer)):
         raise ValueError("holds no steps.")
-    ids = np.asarray(buffer.ids(*state))
-    newest = np.asarray(buffer.ids(*state, newest=1))
+    ids = to_numpy("ids", buffer.ids(*state))
+    newest = to_numpy("ids", buffer.ids(*state, newest=1))
     total = len(ids)
 
     def fetch(start: int, size: int) -> Step:
         # JAX compiles for each number of ids, so a short last block is padded by repeating the last id.
         got = buffer.get_sequences(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], 1)
-        if not np.all(got.mask):
+        if not got.mask.all():
             raise ValueError("steps have been overwritten since it was first read. Call read() again.")
-        steps, done = tree_map(lambda leaf: np.asarray(leaf)[:, 0], (got.data, got.done))
+        steps, done = tree_map(lambda leaf: to_numpy("step", leaf)[:, 0], (got.data, got.done))
         return steps._replace(truncated=steps.truncated | (done & ~steps.terminated))
 
     first = fetch(0, 1)

@@ -1,0 +1,147 @@
+"""What a buffer's methods do, once their arguments are checked. Each joins the store, the sampler and a view.
+
+Ids come as int32 `[..., 2]`, with any leading axes.
+"""
+
+from typing import Any
+
+from replaybank.core.ids import NULL
+from replaybank.core.nesting import map_leaves
+from replaybank.core.options import Hindsight
+from replaybank.core.records import Array, Batch, Transitions, Tree, Windows
+from replaybank.device.backend import Backend, Random
+from replaybank.device.store import reading, ring, writing
+from replaybank.device.store.format import Format, Store
+from replaybank.device.store.ring import Place
+from replaybank.device.store.stream import ManyEntries, OneEntry, Stream
+from replaybank.device.views import goals, items, transitions, windows
+
+
+def allocate(xp: Backend, format: Format) -> Store:
+    store = writing.allocate(xp, format)
+    format.sampler.allocate(store)
+    return store
+
+
+def clear(store: Store) -> None:
+    writing.clear(store)
+    store.format.sampler.clear(store)
+
+
+def write(store: Store, arrays: list[Array], mask: Array, priority: Array, length: int | None) -> None:
+    """Add arrays that lead with `[env]`, or if `length` is given with `[length, env]`. `mask` may be None."""
+    if length == 0:
+        return
+    xp, format = store.xp, store.format
+    stream: Stream = OneEntry(xp, mask) if length is None else ManyEntries(xp, (length, format.envs), mask)
+    writing.append(store, arrays, stream)
+    format.sampler.after_write(store, stream, priority)
+
+
+def _locate(store: Store, ids: Array, mask: Array = None) -> Place:
+    place = ring.locate(store, ids if ids.ndim == 2 else ids.reshape(-1, 2))
+    return place if mask is None else ring.only(place, mask.reshape(-1))
+
+
+def _shaped_like(ids: Array, flat: Tree) -> Tree:
+    """Give what was read for the flattened ids their leading axes."""
+    if ids.ndim == 2:
+        return flat
+    return map_leaves(lambda leaf: leaf.reshape((*ids.shape[:-1], *leaf.shape[1:])), flat)
+
+
+def update(store: Store, ids: Array, values: dict[int, Array], mask: Array) -> None:
+    """`values` maps numbers of the layout's fields to arrays. `mask` is None, a scalar or one for each id."""
+    place = _locate(store, ids, mask)
+    if count := place.ok.shape[0]:
+        axes = ids.ndim - 1
+        flat = {number: array.reshape((count, *array.shape[axes:])) for number, array in values.items()}
+        writing.overwrite(store, place, flat)
+
+
+def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) -> None:
+    place, given = _locate(store, ids, mask), ids[..., 1] != NULL
+    if place.ok.shape[0]:
+        given = given if mask is None else given & mask
+        store.format.sampler.set_priorities(store, place, given.reshape(-1), priorities.reshape(-1))
+
+
+def priorities(store: Store, ids: Array) -> Array:
+    return _shaped_like(ids, store.format.sampler.priorities(store, _locate(store, ids)))
+
+
+def size(store: Store) -> Array:
+    return store.size.sum(dtype=store.xp.int)
+
+
+def newest_ids(store: Store, count: int) -> Array:
+    ids = ring.ids_of(store, ring.at_ages(store, count - 1 - store.xp.arange(count)[:, None]))
+    return ids[:, 0] if store.format.config.num_envs is None else ids
+
+
+def next_ids(store: Store) -> Array:
+    """Return the id that each env's next step will get."""
+    xp, envs = store.xp, store.format.envs
+    return xp.ids_at(store.next_ids, xp.arange(envs), xp.full((envs,), -1, xp.int), None)
+
+
+def can_sample(store: Store, random: Random, length: int, boundaries: str) -> Array:
+    # A buffer that is full for want of spare room may never reach `min_size`.
+    enough = (size(store) >= store.format.config.min_size) | reading.is_full(store)
+    if windows.needs_rejection(store, length, boundaries):
+        return enough & windows.draw_starts(store, random, 1, length, boundaries).ok[0]
+    return enough & (store.format.sampler.total_mass(store, windows.reserve_of(length, boundaries)) > 0)
+
+
+def contents(store: Store, ids: Array) -> Tree:
+    return items.read_data(store, _locate(store, ids))
+
+
+def sample_items(store: Store, random: Random, count: int, beta: Any) -> Batch:
+    place = store.format.sampler.draw(store, random, count)
+    return items.read_items(store, place, ring.ids_of(store, place), beta)
+
+
+def get_items(store: Store, ids: Array, beta: Any) -> Batch:
+    return _shaped_like(ids, items.read_items(store, _locate(store, ids), ids.reshape(-1, 2), beta))
+
+
+def sample_transitions(
+    store: Store, random: Random, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+) -> Transitions:
+    place = store.format.sampler.draw(store, random, count)
+    return _transitions(store, random, place, ring.ids_of(store, place), gamma, n_step, hindsight, beta)
+
+
+def get_transitions(
+    store: Store, random: Random, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
+) -> Transitions:
+    place, flat = _locate(store, ids), ids.reshape(-1, 2)
+    return _shaped_like(ids, _transitions(store, random, place, flat, gamma, n_step, hindsight, beta))
+
+
+def _transitions(
+    store: Store,
+    random: Random,
+    place: Place,
+    ids: Array,
+    gamma: Any,
+    n_step: int,
+    hindsight: Hindsight | None,
+    beta: Any,
+) -> Transitions:
+    if hindsight is None:
+        return transitions.read_transitions(store, place, ids, gamma, n_step, beta)
+    return goals.read_relabelled(store, random, place, ids, gamma, n_step, hindsight, beta)
+
+
+def sample_windows(
+    store: Store, random: Random, count: int, length: int, boundaries: str, beta: Any
+) -> Windows:
+    start = windows.draw_starts(store, random, count, length, boundaries)
+    return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, beta)
+
+
+def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
+    start = windows.allowed(store, _locate(store, ids), length, boundaries)
+    return _shaped_like(ids, windows.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, beta))

@@ -1,0 +1,37 @@
+"""What `from_dataset` must work out for a buffer of fixed shapes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from replaybank.device.store.format import Format
+
+if TYPE_CHECKING:
+    from replaybank.datasets.feed import Feed
+
+
+def episode_lengths(format: Format, feed: "Feed") -> Iterator[int]:
+    """Yield the values of `episode_length` to try, until no step is dropped. The last, 1, always has room."""
+    length = min(format.episode_length, max(1, feed.steps // feed.episodes))
+    while length > 1:
+        yield length
+        # Cuts, and stacks that are no shift of the one before, take room that episode lengths do not show.
+        length //= 4
+    yield 1
+
+
+def write_length(format: Format, feed: "Feed") -> int:
+    """Return the length of the time axis that makes a write of about 4 MiB."""
+    entry = format.envs * sum(field.nbytes for field in format.inputs)
+    return max(1, min(format.config.per_env(feed.steps), (1 << 22) // entry))
+
+
+@contextmanager
+def suggesting_no_extras() -> Iterator[None]:
+    """A dataset's other arrays are stored unasked, so the refusal of one says how to do without them."""
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("step.extras"):
+            raise
+        raise ValueError(f"{error} To leave the dataset's other arrays out, pass extras=False.") from None

@@ -1,0 +1,123 @@
+"""`Prioritized`: each row has a priority, and a mass in a sum tree."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from replaybank.core.config import Config
+from replaybank.core.records import Array
+from replaybank.device.backend import Random, Tables
+from replaybank.device.samplers import sum_tree
+from replaybank.device.samplers.base import Sampler
+from replaybank.device.store import ring
+from replaybank.device.store.format import Store
+from replaybank.device.store.lapping import most_dropped
+from replaybank.device.store.ring import Place
+from replaybank.device.store.stream import Stream, both
+
+
+def draw_by_mass(store: Store, levels: Tables, random: Random, count: int) -> Place:
+    """Draw steps from a tree that has a leaf for each row."""
+    place = ring.at_rows(store, sum_tree.draw(store.xp, levels, random, count))
+    return ring.only(place, sum_tree.total(levels) > 0)
+
+
+class ByPriority(Sampler):
+    """Draws steps in proportion to `(priority + eps) ** alpha`."""
+
+    keeps_reserve = False
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        options = config.prioritized("sampler")
+        self.alpha, self.beta, self.eps = options.alpha, options.beta, options.eps
+
+    def _mass(self, store: Store, priority: Array, ok: Array) -> Array:
+        # The cap keeps the total finite.
+        mass = store.xp.minimum((priority + self.eps) ** self.alpha, 1e38 / store.format.row_count)
+        return store.xp.where(ok, mass, 0)
+
+    def allocate(self, store: Store) -> None:
+        xp = store.xp
+        length = store.format.row_count + xp.spare
+        store.levels, store.priorities = sum_tree.empty(xp, length), xp.zeros((length,), xp.float32)
+        store.largest_priority = xp.zeros((), xp.float32) + 1
+        store.ignored_priorities = xp.zeros((), xp.int)
+
+    def clear(self, store: Store) -> None:
+        store.levels = tuple([level * 0 for level in store.levels])
+
+    def restore(self, store: Store, priorities: Array | None) -> None:
+        assert priorities is not None
+        xp, rows = store.xp, store.format.row_count
+        place = ring.at_rows(store, xp.arange(rows))
+        position = ring.of_env(xp, xp.cumsum(store.size), place.env) - 1 - place.age
+        values = xp.where(place.ok, xp.pick(priorities, xp.where(place.ok, position, 0)), 0)
+        spare = xp.zeros((xp.spare,), xp.float32)
+        store.priorities = xp.concatenate([values, spare])
+        store.levels = sum_tree.build(xp, xp.concatenate([self._mass(store, values, place.ok), spare]))
+
+    def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
+        return draw_by_mass(store, store.levels, random, count)
+
+    def masses(self, store: Store, place: Place, reserve: int = 0) -> Array:
+        return self._look_up(store, store.levels[0].reshape(-1), place)
+
+    def priorities(self, store: Store, place: Place) -> Array:
+        return self._look_up(store, store.priorities, place)
+
+    def _look_up(self, store: Store, by_row: Array, place: Place) -> Array:
+        xp = store.xp
+        return xp.where(place.ok, xp.pick(by_row, xp.where(place.ok, ring.row_of(store, place), 0)), 0)
+
+    def total_mass(self, store: Store, reserve: int = 0) -> Array:
+        return sum_tree.total(store.levels)
+
+    def weights(
+        self, store: Store, place: Place, beta: Any, least: Callable[[Array], Array] | None = None
+    ) -> Array:
+        xp, mass = store.xp, self.masses(store, place)
+        if not mass.shape[0]:
+            return mass
+        # In logarithms, because the ratio of two masses can be too small for float32.
+        has_mass = mass > 0
+        logs = xp.log(xp.where(has_mass, mass, math.inf))
+        smallest = logs.min() if least is None else least(logs.min())
+        return xp.where(has_mass, xp.exp((self.beta if beta is None else beta) * (smallest - logs)), 0)
+
+    def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> Array:
+        """Return which values are good. Count the bad `given` ones, and note the largest of a `stored` step."""
+        xp = store.xp
+        good = (values >= 0) & (values < math.inf)
+        store.ignored_priorities = store.ignored_priorities + both(~good, given).sum(dtype=xp.int)
+        store.largest_priority = xp.maximum(store.largest_priority, xp.where(good & stored, values, 0).max())
+        return good
+
+    def after_write(self, store: Store, stream: Stream, priority: Array | None) -> None:
+        xp, format = store.xp, store.format
+        place = ring.at_ages(store, stream.age)
+        if stream.mask is not None:
+            place = ring.only(place, stream.mask)
+        values = xp.broadcast_to(store.largest_priority, place.ok.shape)
+        if priority is not None:
+            values = xp.where(self._screen(store, priority, stream.mask, place.ok), priority, values)
+        rows = ring.row_or_spare(store, place).reshape(-1)
+        store.priorities = xp.set_at(store.priorities, (rows,), values.reshape(-1))
+        mass = self._mass(store, values, place.ok).reshape(-1)
+        if dropped := most_dropped(format, stream.length):
+            # The slots just behind the oldest step, and those of new steps that did not last, hold nothing.
+            count = min(dropped + stream.length * (stream.length > 1), format.slots)
+            age = store.size + xp.arange(count)[:, None]
+            # An age past 2**31 would be negative on JAX.
+            gone = Place(place.env, age, (age >= 0) & (age < format.slots))
+            rows = xp.concatenate([rows, ring.row_or_spare(store, gone).reshape(-1)])
+            mass = xp.concatenate([mass, xp.zeros((count * format.envs,), xp.float32)])
+        store.levels = sum_tree.assign(xp, store.levels, rows, mass)
+
+    def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
+        xp = store.xp
+        place = ring.only(place, self._screen(store, values, given, place.ok))
+        rows = ring.row_or_spare(store, place)
+        store.priorities = xp.set_largest(store.priorities, rows, xp.where(place.ok, values, 0))
+        winners = xp.pick(store.priorities, xp.where(place.ok, rows, 0))
+        store.levels = sum_tree.assign(xp, store.levels, rows, self._mass(store, winners, place.ok))

@@ -1,0 +1,105 @@
+"""Making a store, and changing what it holds."""
+
+from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.ids import first_ids, to_words
+from replaybank.core.records import Array
+from replaybank.core.steps import CUT, TRUNCATED
+from replaybank.device.backend import NOWHERE, Backend
+from replaybank.device.store import frames, ring
+from replaybank.device.store.format import FLAGS, Format, Store
+from replaybank.device.store.lapping import drop_lapped
+from replaybank.device.store.ring import Place
+from replaybank.device.store.stream import Stream, both
+
+
+def allocate(xp: Backend, format: Format) -> Store:
+    envs = (format.envs,)
+    next_ids = xp.next_ids(xp.asarray("ids", to_words(first_ids(format.envs))))
+    store = Store(xp, format, xp.zeros(envs, xp.int), xp.zeros(envs, xp.int), next_ids)
+    store.rows = format.rows.tables(xp, format.row_count)
+    if format.episodic:
+        store.next_since = xp.zeros(envs, xp.int)
+    if format.depth:
+        frames.allocate(store)
+    return store
+
+
+def clear(store: Store) -> None:
+    """Forget every step. The ids count on, so that those given out stay stale."""
+    store.size = store.size * 0
+    if store.format.episodic:
+        store.next_since = store.next_since * 0
+    if store.format.depth:
+        store.lapped = store.lapped & False
+
+
+def append(store: Store, arrays: list[Array], stream: Stream) -> None:
+    """Store a write, which has an array for each of `Format.inputs`."""
+    xp, format = store.xp, store.format
+    row = {column: arrays[number] for number, column in format.columns.items()}
+    slot, cuts = stream.slots(store.head, format.slots), None
+    if format.depth:
+        written = frames.write(store, arrays, stream)
+        flags = xp.pack_flags(arrays[format.at.terminated[0]], arrays[format.at.truncated[0]])
+        since, cuts = _count_episodes(store, stream, flags, written.follows)
+        row.update(enumerate([flags, since, *written.pointers]))
+    elif format.episodic:
+        flags = xp.astype(arrays[-1], xp.flags) * TRUNCATED
+        row.update(enumerate([flags, _count_episodes(store, stream, flags, None)[0]]))
+
+    # Of more entries than there are slots, the first would be overwritten by the last.
+    keep = both(stream.mask, stream.age < format.slots if stream.length > format.slots else None)
+    store.rows = format.rows.write(xp, store.rows, _rows(store, slot, keep), row)
+    store.head = xp.advance(store.head, stream.count, format.slots)
+    store.size = xp.add_up_to(store.size, stream.count, format.slots)
+    store.next_ids = xp.ids_after(store.next_ids, stream.count)
+
+    if cuts is not None:
+        store.noticed_cuts = xp.count_on(store.noticed_cuts, stream.total(cuts))
+        before_is_stored = stream.age < format.slots - 1 if stream.length >= format.slots else None
+        _flag_cuts(store, slot, both(cuts, before_is_stored))
+    if format.depth and not format.always_fits:
+        drop_lapped(store, stream, written)
+
+
+def _rows(store: Store, slot: Array, keep: Array | None) -> Array:
+    """Return where to write `[..., env]` slots."""
+    rows = ring.row_of_slot(store.format, store.xp.arange(store.format.envs), slot)
+    return rows if keep is None else store.xp.where(keep, rows, NOWHERE)
+
+
+def _count_episodes(
+    store: Store, stream: Stream, flags: Array, follows: Array | None
+) -> tuple[Array, Array | None]:
+    """Return `Stream.since`, and note that of the entry to come."""
+    xp = store.xp
+    ends = xp.astype(flags, xp.bool)
+    since, cuts = stream.since(ends, follows, store.next_since)
+    following = xp.where(ends, 0, xp.minimum(since + 1, INDEX_LIMIT - 1))
+    store.next_since = stream.last(following, store.next_since)
+    return since, cuts
+
+
+def _flag_cuts(store: Store, slot: Array, wanted: Array) -> None:
+    """End the episode at the step before each of the `wanted` slots. That step has no other flag."""
+    xp, format = store.xp, store.format
+    index = _rows(store, xp.retreat(slot, 1, format.slots), wanted)
+    store.rows = format.rows.write(xp, store.rows, index, {FLAGS: xp.full(index.shape, CUT, xp.flags)})
+
+
+def cut(store: Store, mask: Array | None) -> None:
+    """End the episodes of all envs, or of those in `mask`, at their newest step."""
+    _flag_cuts(store, store.head, both(store.next_since > 0, mask))
+    store.next_since = store.next_since * 0 if mask is None else store.xp.where(mask, 0, store.next_since)
+
+
+def overwrite(store: Store, place: Place, values: dict[int, Array]) -> None:
+    """Replace fields, by their numbers in the layout, at flat places. Of repeated places the last wins."""
+    xp, format = store.xp, store.format
+    index = xp.where(place.ok, ring.row_of(store, place), NOWHERE)
+    # A scatter leaves open which of several writes to one row stays, so all but the last are left out.
+    ordered, order = xp.sort(index)
+    following = xp.concatenate([ordered[1:], xp.full((1,), NOWHERE, xp.int)])
+    index = xp.set_at(index, (order,), xp.where(ordered != following, ordered, NOWHERE))
+    row = {format.columns[number]: array for number, array in values.items()}
+    store.rows = format.rows.write(xp, store.rows, index, row)

@@ -1,0 +1,38 @@
+"""The buffers on PyTorch tensors, for data that stays on a GPU.
+
+They have the host's methods. Given tensors on its device, a buffer writes and reads without waiting for that device,
+so its calls can be compiled with `torch.compile` and captured in a CUDA graph.
+"""
+
+from replaybank.core.errors import needs_extra
+
+with needs_extra("torch", "replaybank.torch"):
+    import torch as _torch  # noqa: F401
+
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
+from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_frameworks
+from replaybank.torch.checkpoint import load
+from replaybank.torch.items import ItemBuffer
+from replaybank.torch.mixture import Mixture
+from replaybank.torch.replay import ReplayBuffer
+from replaybank.torch.sequences import SequenceBuffer
+
+register_with_frameworks()
+
+__all__ = [
+    "Batch",
+    "Hindsight",
+    "ItemBuffer",
+    "Mixture",
+    "NotEnoughData",
+    "Prioritized",
+    "Recent",
+    "ReplayBuffer",
+    "SequenceBuffer",
+    "Step",
+    "Transitions",
+    "Uniform",
+    "Windows",
+    "load",
+]

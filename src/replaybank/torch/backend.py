@@ -1,0 +1,242 @@
+"""The device engine's operations in PyTorch. `device.backend.Backend` says what each must do."""
+
+import builtins
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from replaybank.core import leaves
+from replaybank.core.ids import NULL, env_shift
+from replaybank.core.leaves import Shape
+from replaybank.device.backend import Carry
+from replaybank.torch.dtypes import INTEGERS, from_numpy
+
+_MOST_CONSTANTS = 256
+_LONGEST_CONSTANT = 1 << 17
+
+
+class TorchBackend:
+    """The operations of one buffer, on its device."""
+
+    int, flags = torch.int64, torch.uint8
+    uint8, int32, float32, bool = torch.uint8, torch.int32, torch.float32, torch.bool
+    # Each level of a tree costs several operations, and a wide level costs little more than a narrow one.
+    fan = 32
+    spare = 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._type = device, device.type
+        # Never dropped, because a CUDA graph may have been captured with their addresses.
+        self._constants: dict[Any, Tensor] = {}
+
+    def can_look(self) -> builtins.bool:
+        """Whether a tensor's values can be read without waiting for a device or breaking a compiled graph."""
+        return self._type == "cpu" and not is_compiling()
+
+    def can_loop(self) -> builtins.bool:
+        return not (is_compiling() or self._type == "meta" or self._capturing())
+
+    def _capturing(self) -> builtins.bool:
+        return self._type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _keep(self, key: Any, constant: Tensor) -> Tensor:
+        # What is made during a capture gets its values only when the graph runs. A subclass is a tracer's stand-in.
+        lasting = type(constant) is Tensor and not self._capturing()
+        if lasting and len(self._constants) < _MOST_CONSTANTS and constant.numel() <= _LONGEST_CONSTANT:
+            self._constants[key] = constant
+        return constant
+
+    def constant(self, value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        """Return a number as a tensor, which must not be changed.
+
+        Given a Python number, an operation first makes a tensor of it, which for `where` on a GPU is one more kernel.
+        """
+        if is_compiling():
+            return self.full((), value, dtype)
+        found = self._constants.get((value, dtype))
+        return self._keep((value, dtype), self.full((), value, dtype)) if found is None else found
+
+    def _operand(self, value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return value if isinstance(value, Tensor) else self.constant(value, dtype)
+
+    def arange(self, stop: Any, dtype: Any = None) -> Tensor:
+        if is_compiling() or dtype is not None:
+            return torch.arange(stop, dtype=dtype, device=self.device)
+        found = self._constants.get(stop)
+        return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
+
+    def zeros(self, shape: Shape, dtype: Any) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def asarray(self, path: str, value: Any) -> Tensor:
+        tensor = (
+            value.detach() if isinstance(value, Tensor) else from_numpy(path, leaves.to_numpy(path, value))
+        )
+        return tensor.to(self.device)
+
+    def astype(self, array: Tensor, dtype: Any) -> Tensor:
+        return array.to(dtype=dtype)
+
+    def where(self, condition: Tensor, one: Any, other: Any) -> Tensor:
+        if not isinstance(one, Tensor):
+            one = self.constant(one, other.dtype if isinstance(other, Tensor) else torch.int64)
+        return torch.where(condition, one, self._operand(other, one.dtype))
+
+    def minimum(self, array: Tensor, other: Any) -> Tensor:
+        return torch.minimum(array, self._operand(other, array.dtype))
+
+    def maximum(self, array: Tensor, other: Any) -> Tensor:
+        return torch.maximum(array, self._operand(other, array.dtype))
+
+    def exp(self, array: Tensor) -> Tensor:
+        return array.exp()
+
+    def expm1(self, array: Tensor) -> Tensor:
+        return array.expm1()
+
+    def log(self, array: Tensor) -> Tensor:
+        return array.log()
+
+    def log1p(self, array: Tensor) -> Tensor:
+        return array.log1p()
+
+    def broadcast_to(self, array: Tensor, shape: Shape) -> Tensor:
+        return array if array.shape == shape else array.expand(shape)
+
+    def concatenate(self, arrays: Sequence[Tensor], axis: Any = 0) -> Tensor:
+        return torch.cat(list(arrays), axis)
+
+    def repeat(self, array: Tensor, count: Any, axis: Any) -> Tensor:
+        return array.repeat_interleave(count, axis)
+
+    def cumsum(self, array: Tensor, axis: Any = 0, dtype: Any = None) -> Tensor:
+        return array.cumsum(axis, dtype=dtype)
+
+    def cummax(self, array: Tensor) -> Tensor:
+        return array.cummax(0)[0]
+
+    def sort(self, vector: Tensor) -> tuple[Tensor, Tensor]:
+        values, order = vector.sort(stable=True)
+        return values, order
+
+    def advance(self, position: Tensor, distance: Any, period: Any) -> Tensor:
+        return (position + self._operand(distance)).remainder_(self.constant(period))
+
+    def retreat(self, position: Tensor, distance: Any, period: Any) -> Tensor:
+        return (position - self._operand(distance)).remainder_(self.constant(period))
+
+    def add_up_to(self, count: Tensor, more: Any, most: Any) -> Tensor:
+        return torch.minimum(count + self._operand(more), self.constant(most))
+
+    def count_on(self, count: Tensor, more: Tensor) -> Tensor:
+        return count + more
+
+    def divide(self, count: Tensor, by: Any) -> Tensor:
+        return torch.div(count, self._operand(by), rounding_mode="trunc")
+
+    def pack_flags(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.add(first, second.to(dtype=torch.uint8), alpha=2)
+
+    # An id is one int64. Outside a compiled graph, a view of its bits costs less than arithmetic on its words.
+
+    def next_ids(self, words: Tensor) -> Tensor:
+        if is_compiling():
+            return words[:, 1].long() * 2**32 + (words[:, 0].long() & 0xFFFFFFFF)
+        return words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int64)
+
+    def ids_after(self, next_ids: Tensor, count: Any) -> Tensor:
+        return next_ids + self._operand(count)
+
+    def ids_at(self, next_ids: Tensor, env: Tensor, age: Tensor, ok: Tensor | None) -> Tensor:
+        newest = next_ids - self.constant(1)
+        ids = (newest if newest.shape[0] == 1 else self.pick(newest, env)) - age
+        if ok is not None:
+            ids = self.where(ok, ids, NULL)
+        if is_compiling():
+            return torch.stack([ids, ids >> 32], -1).int()
+        return ids.unsqueeze(-1).view(torch.int32)
+
+    def ages_of(self, next_ids: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+        ids, envs = self.next_ids(words), next_ids.shape[0]
+        newest = next_ids - self.constant(1)
+        if envs == 1:
+            return self.arange(1), newest - ids
+        env = (ids >> self.constant(env_shift(envs))).clamp_(0, envs - 1)
+        return env, self.pick(newest, env) - ids
+
+    def take(self, table: Tensor, index: Tensor) -> Tensor:
+        # On a CPU `index_select` copies whole rows, and `table[index]` goes element by element.
+        if index.ndim == 1:
+            return table.index_select(0, index)
+        return table.index_select(0, index.reshape(-1)).view(index.shape + table.shape[1:])
+
+    pick = take
+
+    def put(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        table.index_put_((index,), rows)
+        return table
+
+    def set_at(self, array: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        array.index_put_(index, values)
+        return array
+
+    def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
+        vector.scatter_reduce_(0, index, values, "amax", include_self=False)
+        return vector
+
+    def same_bits(self, one: Tensor, other: Tensor, axes: Any) -> Tensor:
+        if one.is_complex():
+            one, other = torch.view_as_real(one), torch.view_as_real(other)
+        if one.is_floating_point():
+            bits = INTEGERS[one.element_size()]
+            one, other = one.view(bits), other.view(bits)
+        same = one == other
+        return same if same.ndim == axes else same.all(tuple(range(axes, same.ndim)))
+
+    def search(self, totals: Tensor, values: Tensor) -> Tensor:
+        return torch.searchsorted(totals[:-1], values, right=True)
+
+    def choose_child(self, level: Tensor, node: Tensor | None, share: Tensor) -> Tensor:
+        # A GPU does not sum in order. In float32, a child without mass could then get a sliver of its own.
+        if node is None:
+            running = level[0].cumsum(0, dtype=torch.float64)
+            child = torch.searchsorted(running, share * running[-1:], right=True)
+        else:
+            running = self.take(level, node).cumsum(1, dtype=torch.float64)
+            child = torch.searchsorted(running, share.unsqueeze(1) * running[:, -1:], right=True).squeeze(1)
+        # Only without any mass is the search past the last child.
+        return child & self.constant(self.fan - 1)
+
+    def surely(self, flags: Tensor) -> builtins.bool:
+        if not self.can_look() or type(flags) is not Tensor:
+            return False
+        return builtins.bool(flags if flags.numel() == 1 else flags.all())
+
+    def shortcut(
+        self,
+        applies: Callable[[], Tensor],
+        quick: Callable[..., Carry],
+        general: Callable[..., Carry],
+        *operands: Any,
+    ) -> Carry:
+        return (quick if self.can_look() and self.surely(applies()) else general)(*operands)
+
+    def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        for _ in range(count):
+            carry = step(carry)
+        return carry
+
+    def repeat_while(
+        self, wanted: Callable[[Carry], Tensor], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
+    ) -> Carry:
+        for turn in range(most):
+            if not wanted(carry):
+                break
+            carry = step(turn, carry)
+        return carry

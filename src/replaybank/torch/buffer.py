@@ -1,0 +1,235 @@
+"""What PyTorch's three replay buffers have in common. A method checks its arguments and calls the device engine."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from replaybank.core import leaves
+from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
+from replaybank.core.layout import time_length
+from replaybank.core.records import Tree, Windows
+from replaybank.device import calls
+from replaybank.device.store import reading, writing
+from replaybank.device.store.format import Store
+from replaybank.torch import inputs
+from replaybank.torch.dtypes import described
+from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
+from replaybank.torch.module import BufferModule
+from replaybank.torch.random import Random
+from replaybank.torch.storage import change
+
+
+class Buffer(BufferModule):
+    """A replay buffer on a PyTorch device. It has no lock, so call it from one thread at a time."""
+
+    def __len__(self) -> int:
+        """The number of stored steps, over all envs. This waits for the device."""
+        return int(self.size())
+
+    def size(self) -> Tensor:
+        """The number of stored steps as an int64 tensor, without waiting for the device."""
+        if self._store is None:
+            return torch.zeros((), dtype=torch.int64, device=self._device)
+        return calls.size(self._store)
+
+    @property
+    def num_added(self) -> int:
+        """The number of steps ever stored, over all envs. `clear` does not reset it. This waits for the device."""
+        if self._store is None:
+            return 0
+        return sum((self._store.next_ids.cpu().numpy() - first_ids(self._config.envs)).tolist())
+
+    @property
+    def noticed_cuts(self) -> int:
+        """How many of the steps ever stored did not follow from the step before, with no flag between.
+
+        Only a `ReplayBuffer` can notice that, so the others give 0. This waits for the device.
+        """
+        store = self._store
+        return 0 if store is None or store.noticed_cuts is None else int(store.noticed_cuts.sum())
+
+    def is_full(self) -> bool:
+        """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
+        return self._store is not None and bool(reading.is_full(self._store))
+
+    def ids(self, newest: int | None = None) -> Tensor:
+        """Return the ids of `contents()`, which waits for the device, or with `newest=k` each env's latest k.
+
+        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
+        with null ids, which every method ignores.
+        """
+        store = self._store
+        count = None if newest is None else whole_number("newest", newest, 0)
+        if store is None:
+            shape = (0,) if count is None else (count, *self._env_axis)
+            return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
+        if count is not None:
+            return calls.newest_ids(store, count)
+        ids = stored_ids(store.next_ids.cpu().numpy(), store.size.cpu().numpy())
+        return store.xp.asarray("ids", to_words(ids))
+
+    def contents(self) -> Tree:
+        """Copy everything stored, in the structure that was added: oldest first, env after env."""
+        return calls.contents(self._opened(), self.ids())
+
+    def clear(self) -> None:
+        """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
+        if self._store is not None:
+            change(self._store, calls.clear)
+
+    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+        """Write a checkpoint that `load` of any runtime resumes from.
+
+        Args:
+            path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
+            progress: Called with the bytes done and the bytes in all.
+        """
+        from replaybank.torch import checkpoint
+
+        checkpoint.save(self, path, progress)
+
+    def update(
+        self, ids: Tensor, values: Tree = None, *, reward: Any = None, action: Tree = None, mask: Any = None
+    ) -> None:
+        """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
+
+        Args:
+            ids: From a batch, a window or `ids()`.
+            values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
+                leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
+            reward: New rewards of single steps, for a `ReplayBuffer`.
+            action: New actions, for a `ReplayBuffer`. Parts may be left out as in `values`.
+            mask: A flag for each id, or one for the call. Where it is False nothing changes, whatever the id.
+        """
+        store = self._opened()
+        xp: Any = store.xp
+        ids = inputs.check_ids(xp, ids)
+        lead, hint = tuple(ids.shape[:-1]), "Each value needs the leading axes of the ids."
+        arrays = {
+            number: conform(xp, self._expected[number], leaf, lead, hint)
+            for number, leaf in _split_update(store, values, reward, action).items()
+        }
+        change(store, calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
+
+    def update_priorities(self, ids: Tensor, priorities: Any, *, mask: Any = None) -> None:
+        """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
+
+        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a
+        flag for each id, or one for the call. Where it is False nothing changes, and nothing is counted.
+        """
+        self._config.prioritized("update_priorities")
+        store = self._opened()
+        xp: Any = store.xp
+        ids = inputs.check_ids(xp, ids)
+        values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
+        change(store, calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
+
+    def priorities(self, ids: Tensor) -> Tensor:
+        """Return the priorities of `ids` as float32, 0 for a stale one."""
+        self._config.prioritized("priorities")
+        return calls.priorities(self._opened(), self._ids(ids))
+
+    def ignored_priorities(self) -> int:
+        """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
+        self._config.prioritized("ignored_priorities")
+        return 0 if self._store is None else int(self._store.ignored_priorities)
+
+    def _write(self, tree: Tree, mask: Any, priority: Any, extending: bool, *more: Any) -> None:
+        config, store = self._config, self._store
+        hint, lead, length = config.hint(extending), self._env_axis, None
+        if store is not None:
+            expected = self._expected
+        elif extending and isinstance(tree, list) and not tree:
+            return
+        else:
+            store = self._allocate(tree, len(lead) + extending, hint, None if extending else config.num_envs)
+            expected = tuple(map(Expected.of, store.format.inputs))
+        xp: Any = store.xp
+        given = [*_split(store, tree), *more]
+        if extending:
+            if (length := inputs.time_length(expected[0].path, given[0])) is None:
+                time_length(expected[0].field(), described(expected[0].path, given[0])[0], hint)  # It raises.
+            lead = (length, *lead)  # type: ignore[arg-type]
+        arrays = [conform(xp, own, leaf, lead, hint) for own, leaf in zip(expected, given, strict=True)]
+        if mask is not None:
+            mask = conform(xp, MASK, mask, lead)
+        if priority is not None:
+            config.prioritized("priority")
+            priority = conform(xp, PRIORITY, priority, lead, "Give one for each entry.")
+        if config.num_envs is None:
+            axis = len(lead)
+            arrays = [array.unsqueeze(axis) for array in arrays]
+            mask = None if mask is None else mask.unsqueeze(axis)
+            priority = None if priority is None else priority.unsqueeze(axis)
+        if self._store is None:  # Only a write that is accepted fixes the layout.
+            self._adopt(store)
+        change(store, calls.write, arrays, mask, priority, length)
+
+    def _cut(self, mask: Any) -> None:
+        store, lead = self._store, self._env_axis
+        if store is not None:
+            xp: Any = store.xp
+            change(store, writing.cut, None if mask is None else conform(xp, MASK, mask, lead))
+        elif mask is not None:
+            leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
+
+    def _ids(self, ids: Any) -> Tensor:
+        xp: Any = self._opened().xp
+        return inputs.check_ids(xp, ids)
+
+    def _fraction(self, name: str, value: Any) -> Any:
+        xp: Any = self._opened().xp
+        return inputs.fraction(xp, name, value)
+
+    def _beta(self, beta: Any) -> Any:
+        if beta is None:
+            return None
+        self._config.prioritized("beta")
+        return self._fraction("beta", beta)
+
+    def _draw(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function of the engine that takes the store and random numbers."""
+        store = self._opened()
+        random = Random(store.xp, self._counter)  # type: ignore[arg-type]
+        record = function(store, random, *args)
+        random.finish()
+        return record
+
+    def _can_sample(self, length: int | None, boundaries: str) -> bool:
+        length, store = self._config.window(1 if length is None else length, boundaries), self._store
+        if store is None:
+            return False
+        # The counter stays as it is, so that asking does not change what is drawn.
+        return bool(calls.can_sample(store, Random(store.xp, self._counter), length, boundaries))  # type: ignore[arg-type]
+
+    def _sample_windows(self, batch_size: int, length: int, boundaries: str, beta: Any) -> Windows:
+        count, length = whole_number("batch_size", batch_size), self._config.window(length, boundaries)
+        return self._draw(calls.sample_windows, count, length, boundaries, self._beta(beta))
+
+    def _get_windows(self, ids: Tensor, length: int, boundaries: str, beta: Any) -> Windows:
+        length = self._config.window(length, boundaries)
+        return calls.get_windows(self._opened(), self._ids(ids), length, boundaries, self._beta(beta))
+
+
+def _split(store: Store, tree: Tree) -> list[Any]:
+    found: dict[int, Any] = {}
+    if is_compiling() and inputs.find_leaves(store.format.nesting.numbers, tree, found):
+        return [found[number] for number in range(len(found))]
+    return store.format.layout.split(tree)
+
+
+def _split_update(store: Store, values: Tree, reward: Any, action: Tree) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    if is_compiling():
+        numbers, given = store.format.nesting.numbers, (values, reward, action)
+        places = (
+            (numbers.extras, numbers.reward, numbers.action) if store.format.depth else (numbers, None, None)
+        )
+        if inputs.find_leaves(places, given, found, partial=True) and found:
+            return found
+    return store.format.layout.split_update(values, reward, action)

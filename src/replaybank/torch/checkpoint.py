@@ -1,0 +1,113 @@
+"""Saving and loading the PyTorch buffers."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaybank.checkpoint import reading, writing
+from replaybank.checkpoint.files import PIECE_BYTES
+from replaybank.checkpoint.manifest import Description
+from replaybank.core.arguments import Progress
+from replaybank.core.nesting import map_leaves
+from replaybank.core.records import Tree
+from replaybank.device.checkpoint.loading import Filler, options_for
+from replaybank.device.checkpoint.saving import Source
+from replaybank.device.store.format import Format, Store
+from replaybank.torch.buffer import Buffer
+from replaybank.torch.dtypes import described, to_numpy
+from replaybank.torch.items import ItemBuffer
+from replaybank.torch.replay import ReplayBuffer
+from replaybank.torch.sequences import SequenceBuffer
+from replaybank.torch.storage import change
+
+_CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
+
+
+def _on_device(store: Store, arrays: Tree) -> Tree:
+    return map_leaves(lambda array: store.xp.asarray("checkpoint", array), arrays)
+
+
+class _NoSteps:
+    """The source of a buffer that has no layout yet, and so is never asked for steps."""
+
+    batch_bytes = PIECE_BYTES
+
+    def __init__(self, buffer: Buffer, generator: int) -> None:
+        none = np.zeros(buffer._config.envs, np.int64)
+        self.buffer = Description(
+            buffer._kind, buffer._config, None, none, none, none, none, generator=generator
+        )
+
+
+def save(buffer: Buffer, path: Any, progress: Progress | None) -> None:
+    # Reading the counter also waits for the writes on this thread's stream. Other threads then read the tables.
+    store, generator = buffer._store, buffer._random_count() % 2**64
+    if store is None:
+        writing.save(path, _NoSteps(buffer, generator), progress)  # type: ignore[arg-type]
+        return
+
+    def read(function: Callable[..., Tree], *arrays: Tree) -> Tree:
+        result = function(store, *_on_device(store, arrays))
+        return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
+
+    writing.save(path, Source(buffer._kind, store.format, read, generator), progress)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    capacity: int | None = None,
+    example: Tree = None,
+    seed: Any = None,
+    device: torch.device | str | int | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
+
+    It goes on as the saved one would have: with the same ids, priorities and open episodes, and if PyTorch saved
+    it, the same draws. `episode_length` is lowered as far as the data needs, so that no step is dropped.
+
+    Args:
+        path: The checkpoint's folder.
+        capacity: A new capacity. Each env keeps its newest steps, and their ids.
+        example: One item, row or step, whose container types the buffer then gives out. Without it,
+            NamedTuples and dataclasses come back as NamedTuples with the same fields.
+        seed: Draw as after `reseed(seed)`, so that ranks which load one checkpoint draw apart.
+        device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
+        progress: Called with the bytes done and the bytes in all.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`.
+        ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
+    """
+    example, example_device = described("example", example)
+    with reading.opened(path, capacity, example) as reader:
+        saved, make = reader.buffer, _CLASSES[reader.buffer.kind]
+
+        def format_for(options: dict[str, Any]) -> Format:
+            buffer = make(**options, seed=0)
+            return buffer._format_of(buffer._layout_of(reader.example, 0, "", None))
+
+        with reader.allocating():
+            # JAX saves no generator. Seeding from the data makes such loads repeatable too.
+            own_seed = list(reader.saved.index.name.encode()) if seed is None else seed
+            buffer = make(
+                **options_for(reader, format_for),
+                seed=own_seed,
+                device=example_device if device is None else device,
+            )
+            if seed is None and saved.generator is not None:
+                buffer._first_count = int(np.uint64(saved.generator).astype(np.int64))
+            if reader.example is not None:
+                buffer._adopt(buffer._allocate(reader.example, 0, ""))
+        if saved.layout is not None:
+            store = buffer._store
+
+            def write(function: Callable[..., None], *arrays: Tree) -> None:
+                change(store, function, *_on_device(store, arrays))
+
+            Filler(reader, store.format, write, 2**63 - 1).fill(progress)
+        return buffer

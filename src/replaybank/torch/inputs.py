@@ -1,0 +1,163 @@
+"""Input checks that never wait for a device, and that `torch.compile` can trace.
+
+What shapes and dtypes tell is refused at the call. Values are checked too where that costs no wait: in NumPy arrays,
+numbers and CPU tensors, outside a compiled function.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from replaybank.core import arguments, leaves
+from replaybank.core.ids import batch_shape, stacked_ids
+from replaybank.core.leaves import Field, Shape, cast_rule, check_shape
+from replaybank.core.records import Tree
+from replaybank.torch.backend import TorchBackend
+from replaybank.torch.dtypes import described, from_numpy, numpy_dtype, to_numpy, torch_dtype
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Expected(NamedTuple):
+    """A `Field` with PyTorch's dtype."""
+
+    path: str
+    shape: Shape
+    dtype: torch.dtype
+    role: Any = "data"
+
+    @classmethod
+    def of(cls, field: Field) -> "Expected":
+        return cls(field.path, field.shape, torch_dtype(field.path, field.dtype), field.role)
+
+    def field(self) -> Field:
+        return Field(self.path, self.shape, numpy_dtype(self.path, self.dtype), self.role)
+
+
+MASK, PRIORITY, PRIORITIES = map(Expected.of, (leaves.MASK, leaves.PRIORITY, leaves.PRIORITIES))
+
+
+def conform(xp: TorchBackend, expected: Expected, value: Any, lead: Shape, hint: str = "") -> Tensor:
+    """Check an input. Return it on the device, in the field's dtype and of shape `lead + expected.shape`."""
+    if not isinstance(value, Tensor):
+        return _conform_other(xp, expected, value, lead, hint)
+    if value.requires_grad:
+        value = value.detach()
+    if value.shape != lead + expected.shape or value.dtype != expected.dtype:
+        value = _convert(expected, value, lead, hint)
+    if expected.dtype.is_complex:
+        value = value.resolve_conj()
+    return value if value.device == xp.device else value.to(xp.device)
+
+
+def _conform_other(xp: TorchBackend, expected: Expected, value: Any, lead: Shape, hint: str) -> Tensor:
+    if value is False and expected.role == "optional flag":
+        return xp.constant(False, torch.bool).expand(lead)
+    if isinstance(value, list | tuple) and value and all(isinstance(entry, Tensor) for entry in value):
+        if all(entry.shape == value[0].shape for entry in value):
+            return conform(xp, expected, torch.stack(list(value)), lead, hint)
+    elif is_compiling() and type(value) not in _NUMBERS:
+        return conform(xp, expected, torch.as_tensor(value), lead, hint)
+    elif is_compiling() and not lead + expected.shape and _rule(_NUMBERS[type(value)], expected) != "never":
+        return xp.full((), value, expected.dtype)
+    return _from_host(xp, expected, value, lead, hint)
+
+
+@torch.compiler.disable
+def _from_host(xp: TorchBackend, expected: Expected, value: Any, lead: Shape, hint: str) -> Tensor:
+    array = leaves.conform(expected.field(), value, lead, hint)
+    if type(value) in _NUMBERS and not array.shape and array.dtype.kind != "u":
+        # A fill does not wait for the device, as a copy from the host would.
+        return xp.full((), array.item(), expected.dtype)
+    return from_numpy(expected.path, array).to(xp.device)
+
+
+def _rule(dtype: torch.dtype, expected: Expected) -> str:
+    return _cast_rule(expected.path, dtype, expected.dtype, expected.role)
+
+
+@torch.compiler.assume_constant_result
+def _cast_rule(path: str, source: torch.dtype, target: torch.dtype, role: str) -> str:
+    return cast_rule(numpy_dtype(path, source), numpy_dtype(path, target), role)
+
+
+def _convert(expected: Expected, value: Tensor, lead: Shape, hint: str) -> Tensor:
+    """Bring a tensor to the field's shape and dtype, or refuse it."""
+    shape, rule = lead + expected.shape, _rule(value.dtype, expected)
+    lone_flag = expected.role == "optional flag" and value.dtype == torch.bool and not value.ndim
+    if (rule == "if it fits" or lone_flag) and value.is_cpu and not is_compiling():
+        array = leaves.conform(expected.field(), to_numpy(expected.path, value), lead, hint)
+        return from_numpy(expected.path, array)
+    is_column = value.shape == (*lead, 1) and not expected.shape and expected.role not in ("data", "mask")
+    if value.shape != shape and not is_column:
+        check_shape(expected.field(), tuple(value.shape), numpy_dtype(expected.path, value.dtype), lead, hint)
+    if rule == "never" or (rule == "if it fits" and not expected.role.endswith("flag")):
+        unseen = "Its values cannot be checked to fit without waiting for the device: cast it first."
+        came = numpy_dtype(expected.path, value.dtype)
+        raise leaves.wrong_dtype(expected.field(), came, "" if rule == "never" else unseen)
+    return value.reshape(shape).to(expected.dtype)
+
+
+def time_length(path: str, leaf: Any) -> int | None:
+    """Return the length of the first axis of a leaf given to `extend`, or None if it has no axis."""
+    if isinstance(leaf, list | tuple):
+        return len(leaf)
+    shape = leaf.shape if isinstance(leaf, Tensor) or is_compiling() else leaves.describe(path, leaf)[0]
+    return shape[0] if len(shape) else None
+
+
+def check_ids(xp: TorchBackend, ids: Any, width: int = 2) -> Tensor:
+    if isinstance(ids, list | tuple):
+        even = ids and all(isinstance(entry, Tensor) and entry.shape == ids[0].shape for entry in ids)
+        ids = torch.stack(list(ids)) if even else stacked_ids(ids)
+    if isinstance(ids, Tensor) and ids.dtype == torch.int32 and ids.shape[-1:] == (width,):
+        return ids if ids.device == xp.device else ids.to(xp.device)
+    lead = batch_shape(described("ids", ids)[0], width)
+    return conform(xp, Expected("ids", (width,), torch.int32), ids, lead)
+
+
+def check_update_mask(xp: TorchBackend, mask: Any, ids: Tensor) -> Tensor | None:
+    """Check the mask of an update, which has a flag for each id or one for the whole call."""
+    if mask is None:
+        return None
+    scalar = not isinstance(mask, list | tuple) and getattr(mask, "ndim", 0) == 0
+    lead = () if scalar else tuple(ids.shape[:-1])
+    return conform(xp, MASK, mask, lead, "Give one for each id, or one for the call.")
+
+
+def fraction(xp: TorchBackend, name: str, value: Any) -> Any:
+    """Return a number in 0..1, or a scalar tensor. Its value is checked only if that needs no wait."""
+    if not isinstance(value, Tensor):
+        return arguments.fraction(name, value)
+    if value.ndim:
+        came = leaves.array_type(numpy_dtype(name, value.dtype), tuple(value.shape))
+        raise ValueError(f"{name}: expected a scalar, got {came}.")
+    if value.is_cpu and not is_compiling():
+        arguments.fraction(name, value.item())
+    return value.detach().to(xp.device, torch.float32)
+
+
+def find_leaves(numbers: Tree, value: Any, found: dict[int, Any], partial: bool = False) -> bool:
+    """Note the leaves of `value` under the numbers that `numbers` has in their places.
+
+    This is `Layout.split`, or with `partial` `split_some`, in a form that `torch.compile` can trace. It returns False
+    where those must decide: for a structure that differs, and for a container of the user's.
+    """
+    if value is None:
+        return partial or numbers is None
+    if type(numbers) is int:
+        found[numbers] = value
+        return True
+    if isinstance(numbers, dict) and isinstance(value, Mapping):
+        keys = list(value.keys())
+        if not all(key in numbers for key in keys) or (len(keys) < len(numbers) and not partial):
+            return False
+        return all(find_leaves(numbers[key], value[key], found, partial) for key in keys)
+    if isinstance(numbers, tuple | list) and isinstance(value, tuple | list) and len(value) == len(numbers):
+        if hasattr(numbers, "_fields") and getattr(value, "_fields", None) != numbers._fields:
+            return False
+        return all(find_leaves(own, entry, found, partial) for own, entry in zip(numbers, value, strict=True))
+    return False

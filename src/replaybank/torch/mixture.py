@@ -1,0 +1,169 @@
+"""Batches drawn from several buffers in fixed shares."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
+from replaybank.core.records import Tree
+from replaybank.device.mixture import interleave, row_order, select
+from replaybank.torch import inputs
+from replaybank.torch.items import ItemBuffer
+from replaybank.torch.replay import ReplayBuffer
+from replaybank.torch.sequences import SequenceBuffer
+
+
+@torch.compiler.assume_constant_result
+def _row_count(shares: tuple[float, ...], count: int, member: int) -> int:
+    return len(seating(shares, count).rows.get(member, ()))
+
+
+@torch.compiler.assume_constant_result
+def _rows(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
+    return _rows_on_device(shares, count, device)
+
+
+# Kept for good, because a copy from the host would wait, and a CUDA graph may have been captured with the address.
+@functools.cache
+def _rows_on_device(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
+    """Return `[2, count]`: the `row_order` of a batch, and each row's member."""
+    rows = [row_order(shares, count).tolist(), seating(shares, count).source.tolist()]
+    with torch.inference_mode(False):
+        return torch.tensor(rows, device=device)
+
+
+class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+    """Draws exact shares of each batch from several buffers on one device. Write to the buffers themselves.
+
+    Its arguments and records are those of `replaybank.Mixture`. It holds no data and is no `nn.Module`: move and
+    save its members. The first draw of each batch size copies the order of the rows to the device.
+    """
+
+    def __init__(
+        self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
+    ) -> None:
+        super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.torch")
+        if len(set(map(id, self._buffers))) < len(self._buffers):
+            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
+        self._layouts_checked = 0
+        self._opened()
+
+    def __len__(self) -> int:
+        """The number of stored steps, over all members. This waits for the device."""
+        return sum(map(len, self._buffers))
+
+    def size(self) -> Tensor:
+        """The number of stored steps as an int64 tensor, without waiting for the device."""
+        return functools.reduce(operator.add, [buffer.size() for buffer in self._buffers])
+
+    @property
+    def num_added(self) -> int:
+        """The sum of the members' `num_added`."""
+        return sum(buffer.num_added for buffer in self._buffers)
+
+    @property
+    def noticed_cuts(self) -> int:
+        """The sum of the members' `noticed_cuts`."""
+        return sum(buffer.noticed_cuts for buffer in self._buffers)
+
+    def can_sample(self, *args: Any, **options: Any) -> bool:
+        """Whether every member with a share above 0 can."""
+        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
+
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw a batch, with rows interleaved so that a slice keeps the shares.
+
+        If a member that has rows to fill has nothing to draw, the whole batch is empty: `mask` is False.
+        """
+        return self._sample("sample", batch_size, args, options)
+
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for windows from `ReplayBuffer`s."""
+        return self._sample("sample_sequences", batch_size, args, options)
+
+    def get(self, ids: Tensor, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
+        return self._get("get", ids, args, options)
+
+    def get_sequences(self, ids: Tensor, *args: Any, **options: Any) -> Any:
+        """Like `sample_sequences`, from the given starts."""
+        return self._get("get_sequences", ids, args, options)
+
+    def update(
+        self, ids: Tensor, values: Tree = None, *, reward: Any = None, action: Tree = None, mask: Any = None
+    ) -> None:
+        """Overwrite stored fields, each in the member that its id names."""
+        # The layouts are equal, so values that the first member takes, all take.
+        for member, own in self._route(ids)[1].items():
+            self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
+
+    def update_priorities(self, ids: Tensor, priorities: Any, *, mask: Any = None) -> None:
+        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
+        members = self._prioritized("update_priorities")
+        for member, own in self._route(ids)[1].items():
+            if member in members:
+                self._buffers[member].update_priorities(own, priorities, mask=mask)
+
+    def priorities(self, ids: Tensor) -> Tensor:
+        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
+        members, (source, routes) = self._prioritized("priorities"), self._route(ids)
+        found = [self._buffers[m].priorities(own) for m, own in routes.items() if m in members]
+        return sum(found, torch.zeros_like(source, dtype=torch.float32))
+
+    def ignored_priorities(self) -> int:
+        """Count the NaN, infinite and negative priorities that the members were given so far."""
+        return sum(self._buffers[m].ignored_priorities() for m in self._prioritized("ignored_priorities"))
+
+    def _opened(self) -> list[int]:
+        """Return the members that have a layout, which a first write can bring at any time. Check them."""
+        members = [m for m, buffer in enumerate(self._buffers) if buffer._store is not None]
+        if len(members) != self._layouts_checked:
+            self._check_layouts(members)
+        for member in members[1:]:
+            device, first = self._buffers[member].device, self._buffers[members[0]].device
+            if device != first:
+                raise ValueError(
+                    f"buffers[{member}]: expected the device of buffers[{members[0]}], {first}, got {device}. "
+                    "Move it with to(), or give both the same device=."
+                )
+        return members
+
+    @torch.compiler.disable
+    def _check_layouts(self, members: list[int]) -> None:
+        check_layouts({member: self._buffers[member]._opened().format.layout for member in members})
+        self._layouts_checked = len(members)
+
+    def _backend(self, members: list[int]) -> Any:
+        if not members:
+            raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
+        return self._buffers[members[0]]._opened().xp
+
+    def _route(self, ids: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        """Check ids. Return the member of each, and the `own_ids` of the members that have a layout."""
+        members = self._opened()
+        xp = self._backend(members)
+        ids = inputs.check_ids(xp, ids, ID_WIDTH)
+        return ids[..., 2].clone(), {member: own_ids(xp, ids, member) for member in members}
+
+    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        count, members = operator.index(whole_number("batch_size", batch_size)), self._opened()
+        # Adding 0 gives `torch.compile` a plain constant. In PyTorch 2.13 it fails on `type()` of the result itself.
+        counts = [(member, _row_count(self._shares, count, member) + 0) for member in self._drawn()]
+        xp, counts = self._backend(members), [(member, rows) for member, rows in counts if rows]
+        for member, _ in counts:
+            if member not in members:
+                raise NotEnoughData(f"buffers[{member}]: Nothing has been added to it yet. Give it example=.")
+        parts = [self._reader(member, method, options)(rows, *args) for member, rows in counts]
+        rows = _rows(self._shares, count, xp.device)
+        return interleave(xp, parts, rows[0], rows[1].int())
+
+    def _get(self, method: str, ids: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        source, routes = self._route(ids)
+        parts = {member: self._reader(member, method, options)(own, *args) for member, own in routes.items()}
+        return select(self._backend(list(routes)), parts, source)

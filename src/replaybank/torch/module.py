@@ -1,0 +1,217 @@
+"""A buffer as an `nn.Module`: where its tensors lie, its `state_dict`, and its pickle."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from replaybank.checkpoint import manifest, structure
+from replaybank.core.config import Config, Configured
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.layout import Layout
+from replaybank.core.records import Tree
+from replaybank.device.samplers import make_sampler
+from replaybank.device.store.format import Format, Store
+from replaybank.torch import storage
+from replaybank.torch.dtypes import described
+from replaybank.torch.inputs import Expected
+from replaybank.torch.random import first_count
+
+STATE_VERSION = 1
+"""Of `state_dict` and pickles. Raise it when the names or contents of a store's tensors change, and convert the old."""
+
+_ABOUT = "about"  # The key of the version and the layout, as JSON text in a uint8 tensor.
+_COUNTER = "random_counter"
+
+
+class BufferModule(Configured, torch.nn.Module):
+    """Holds a store, which exists once an example or a first write has fixed the layout."""
+
+    _kind: ClassVar[str]
+    _store: Store | None
+    # With the store come these:
+    _expected: tuple[Expected, ...]
+    _counter: Tensor
+
+    def __init__(self, config: Config, example: Tree, seed: Any, device: Any) -> None:
+        torch.nn.Module.__init__(self)
+        make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
+        self._config, self._store, self._first_count = config, None, first_count(seed)
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
+        if example is not None:
+            self._adopt(self._allocate(example, 0, ""))
+
+    def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
+        raise NotImplementedError
+
+    def _format_of(self, layout: Layout) -> Format:
+        return storage.make_format(self._config, layout, self._kind != "ItemBuffer")
+
+    @torch.compiler.disable
+    def _allocate(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
+        """Make an empty store for an example, or for a write with `axes` leading axes."""
+        tree, device = described("step" if self._kind == "ReplayBuffer" else "item", tree)
+        format = self._format_of(self._layout_of(tree, axes, hint, first_axis))
+        with torch.inference_mode(False):
+            return storage.allocate(format, self._device or device or torch.empty(0).device)
+
+    @torch.compiler.disable
+    def _adopt(self, store: Store, count: int | None = None) -> None:
+        self._store, self._device = store, store.head.device
+        self._expected = tuple(map(Expected.of, store.format.inputs))
+        with torch.inference_mode(False):
+            counter = store.xp.full((), self._first_count if count is None else count, torch.int64)
+        self._counter = storage.pin_address(counter)
+
+    def _opened(self) -> Store:
+        if self._store is None:
+            raise NotEnoughData(
+                f"Nothing has been added to this {self._kind} yet. Give it example= to read it while it is empty."
+            )
+        return self._store
+
+    def _random_count(self) -> int:
+        return self._first_count if self._store is None or self._counter.is_meta else int(self._counter)
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the data lies. None until `device=`, an example or a first write has said."""
+        return self._device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held on the device. 0 until the layout is known."""
+        return 0 if self._store is None else storage.count_bytes(self._store)
+
+    def reseed(self, seed: Any) -> None:
+        """Draw from now on as a new buffer with this `seed` would, also in compiled and captured calls."""
+        self._first_count = first_count(seed)
+        if self._store is not None:
+            self._counter.fill_(self._first_count)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda`, `half` and the like end here. Only what they do to a tensor's device is followed."""
+        before = torch.empty(0, dtype=torch.uint8, device=self._device or "cpu")
+        device = fn(before).device
+        if device != before.device and self._store is None:
+            self._device = device
+        elif device != before.device:
+            with torch.inference_mode(False):
+                self._adopt(storage.moved(self._opened(), device), self._random_count())
+        return super()._apply(fn, recurse)
+
+    def _about(self, format: Format | None) -> dict[str, Any]:
+        """Return all that gives the tensors of a state their meaning."""
+        config = self._config
+        if format is not None and format.depth:
+            config = replace(config, episode_length=format.episode_length)
+        options = manifest.encode_options(config)
+        del options["min_size"]
+        layout = format and structure.encode_tree(structure.example_of(format.layout))
+        about = {"version": STATE_VERSION, "kind": self._kind, **options, "layout": layout}
+        return json.loads(json.dumps(about))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        store = self._store
+        text = json.dumps(self._about(store and store.format)).encode()
+        state = {_ABOUT: torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()}
+        if store is None:
+            state[_COUNTER] = torch.tensor(self._first_count, device="cpu")
+        else:
+            state |= {_COUNTER: self._counter, **storage.named_tensors(store)}
+        destination.update({prefix + name: tensor.detach() for name, tensor in state.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        if _ABOUT not in saved:
+            missing_keys.append(prefix + _ABOUT)
+        else:
+            try:
+                with torch.inference_mode(False):
+                    names = self._load_state(saved)
+            except ValueError as error:
+                error_msgs.append(f"{prefix.removesuffix('.') or self._kind}: {error}")
+                return
+            state_dict = {key: value for key, value in state_dict.items() if key[len(prefix) :] not in names}
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_state(self, saved: dict[str, Any]) -> set[str]:
+        """Take over a state, or refuse it with nothing changed. Return the keys that were used."""
+        store, format = self._store, self._format_for_state(saved[_ABOUT])
+        wanted = {} if format is None else storage.named_tensors(storage.outline(format))
+        for name, like in {**wanted, _COUNTER: torch.empty((), dtype=torch.int64)}.items():
+            tensor = saved.get(name)
+            if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+                came = f"{tensor.dtype}{list(tensor.shape)}" if isinstance(tensor, Tensor) else "none"
+                raise ValueError(f"expected {name} as {like.dtype}{list(like.shape)}, got {came}.")
+        if store is None and format is not None:
+            self._adopt(store := storage.allocate(format, self._device or saved[_COUNTER].device))
+        if store is None:
+            self._first_count = int(saved[_COUNTER])
+        else:
+            # The state of a buffer without a layout is that of an empty one.
+            source = (
+                saved
+                if wanted
+                else storage.named_tensors(storage.allocate(store.format, self._counter.device))
+            )
+            for name, tensor in storage.named_tensors(store).items():
+                tensor.copy_(source[name])
+            self._counter.copy_(saved[_COUNTER])
+        return {_ABOUT, _COUNTER, *wanted}
+
+    def _format_for_state(self, encoded: Any) -> Format | None:
+        """Check what a state says about itself. Return the format of its tensors, or None if it has none."""
+        try:
+            about = json.loads(bytes(encoded.tolist()))
+            version, example = about["version"], structure.decode_tree(about["layout"])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise ValueError(f"expected {_ABOUT} as a replaybank buffer's state_dict has it.") from None
+        if version != STATE_VERSION:
+            raise ValueError(
+                f"expected a state of version {STATE_VERSION}, got {version}. Upgrade replaybank."
+            )
+        format = None
+        if example is not None and about.get("kind") == self._kind:
+            layout = self._layout_of(example, 0, "", None)
+            if self._store is not None:
+                structure.match(layout, self._store.format.layout)
+            format = self._format_of(layout) if self._store is None else self._store.format
+        for name, own in self._about(format).items():
+            if name != "layout" and about.get(name) != own:
+                raise ValueError(
+                    f"expected the state of a buffer with {name} {own}, got {about.get(name)}. Make the buffer as "
+                    "the saved one was made, or use save and load, which can change the capacity."
+                )
+        return format
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in super().__getstate__().items() if name != "_expected"}
+        if (store := self._store) is not None:
+            state["_store"] = STATE_VERSION, store.format.layout, storage.named_tensors(store)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_store": None})
+        if state["_store"] is not None:
+            _, layout, tensors = state["_store"]
+            store = storage.from_tensors(self._format_of(layout), tensors["head"].device, tensors.__getitem__)
+            self._adopt(store, None if self._counter.is_meta else int(self._counter))

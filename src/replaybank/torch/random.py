@@ -1,0 +1,69 @@
+"""Random numbers from a counter on the device.
+
+A `torch.Generator` cannot be used under `torch.compile`, and its state is not the same on every device. So a buffer
+counts the numbers that it has drawn in one int64 tensor, and each number is a hash of its count.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replaybank.core.leaves import Shape
+
+if TYPE_CHECKING:
+    from replaybank.torch.backend import TorchBackend
+
+# The multipliers of SplitMix64 (Steele, Lea and Flood 2014) as int64, each with the shift that follows it.
+_ROUNDS = (
+    (0x9E3779B97F4A7C15 - 2**64, 30),
+    (0xBF58476D1CE4E5B9 - 2**64, 27),
+    (0x94D049BB133111EB - 2**64, 31),
+)
+
+
+def first_count(seed: Any) -> int:
+    """Return where a buffer's counter begins. Without a seed, PyTorch's global generator decides."""
+    if seed is None or isinstance(seed, torch.Generator):
+        device = "cpu" if seed is None else seed.device
+        return int(torch.randint(-(2**63), 2**63 - 1, (), generator=seed, device=device))
+    try:
+        return int(np.random.default_rng(seed).integers(-(2**63), 2**63, dtype=np.int64))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"seed: expected None, an integer of 0 or more or a Generator, got {seed!r}."
+        ) from None
+
+
+class Random:
+    """See `device.backend.Random`. The counter moves only at `finish`, so a call that fails draws nothing."""
+
+    def __init__(self, xp: "TorchBackend", counter: Tensor) -> None:
+        self._xp, self._counter, self._used = xp, counter, 0
+
+    def finish(self) -> None:
+        if self._used:
+            self._counter.add_(self._xp.constant(self._used))
+
+    def _bits(self, shape: Shape) -> Tensor:
+        """Draw integers of 63 bits."""
+        xp, count = self._xp, math.prod(shape)
+        bits = xp.arange(count) + (self._counter + self._used if self._used else self._counter)
+        self._used += count
+        for factor, shift in _ROUNDS:
+            bits *= xp.constant(factor)
+            # PyTorch has only the shift that repeats the sign. The hash stays as even, and its top bit is 0.
+            bits ^= bits >> xp.constant(shift)
+        return bits if len(shape) == 1 else bits.view(shape)
+
+    def below(self, counts: Tensor, shape: Shape) -> Tensor:
+        # A count is under 2**31, so no remainder is more likely than another by more than one part in 2**32.
+        return self._bits(shape) % self._xp.maximum(counts, 1)
+
+    def shares(self, shape: Shape) -> Tensor:
+        return (self._bits(shape) >> self._xp.constant(63 - 24)).float() * 2.0**-24
+
+    def for_turn(self, turn: Any) -> "Random":
+        return self

@@ -1,0 +1,191 @@
+"""Environment steps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hindsight import check_goals
+from replaybank.core.layout import Layout
+from replaybank.core.options import Boundaries, Hindsight, Sampler
+from replaybank.core.records import Step, Transitions, Tree, Windows
+from replaybank.core.steps import StepLayout
+from replaybank.device import calls, datasets
+from replaybank.torch.buffer import Buffer
+from replaybank.torch.dtypes import described
+
+
+class ReplayBuffer(Buffer):
+    """Stores environment steps, each observation once, and serves transitions and windows.
+
+    A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
+
+    Args:
+        capacity: How many steps to keep.
+        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
+        frame_stack: Says that `stack_axis` of an observation is this many frames, oldest first. One frame a
+            step is then stored. A dict such as `{"pixels": 4}` says it by key.
+        stack_axis: An axis of one observation, or a dict of them by key.
+        min_size: Below this size `can_sample` is False.
+        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        episode_length: The typical length of an episode, by default `16 * frame_stack`. It sizes the spare room
+            for first observations. With shorter episodes the oldest steps leave early, which `len` shows.
+            1 always has room.
+        example: One `Step`, which fixes shapes and dtypes. The default is the first one added. A buffer needs one
+            of them before it is compiled or captured.
+        seed: For the buffer's own draws. The default is taken from PyTorch's global generator.
+        device: Where the data lies. The default is the device of the example or first write.
+    """
+
+    _kind = "ReplayBuffer"
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        frame_stack: int | Mapping[Any, Any] = 1,
+        stack_axis: int | Mapping[Any, Any] = 0,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        episode_length: int | None = None,
+        example: Step | None = None,
+        seed: Any = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
+        super().__init__(config, example, seed, device)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        source: Any,
+        capacity: int | None = None,
+        transform: Callable[[Step], Step] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
+
+        `episode_length` is lowered as far as the data needs, so that no step is dropped.
+
+        Args:
+            source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
+            capacity: At least the dataset's steps, which is the default. A larger one is room for an env's
+                steps, so the file's other arrays then become `extras` only if `extras=` asks for them.
+                An `example` without `extras` also leaves them out.
+            transform: Maps each episode's `Step` of NumPy arrays before it is stored.
+            **options: For the constructor, such as `device`, or for `datasets.read`.
+        """
+        from replaybank.datasets.feed import Feed
+
+        num_envs = options.pop("num_envs", None)
+        feed = Feed(source, capacity, transform, num_envs, options)
+        options = dict(feed.buffer_options)
+        example = options.pop("example", feed.example)
+        buffer = cls(feed.capacity, num_envs, **options)
+        format = buffer._format_of(buffer._layout_of(described("step", example)[0], 0, "", None))
+        for length in datasets.episode_lengths(format, feed):
+            del buffer  # Before the next is made, so that both need not fit.
+            buffer = cls(feed.capacity, num_envs, **{**options, "example": example, "episode_length": length})
+            for steps, mask in feed.writes(datasets.write_length(format, feed)):
+                with datasets.suggesting_no_extras():
+                    buffer.extend(steps, mask)
+                if buffer._opened().lapped.any():
+                    break
+            else:
+                break
+        buffer.cut()
+        return buffer
+
+    @property
+    def episode_length(self) -> int | None:
+        """The typical episode length as given, or None for the default."""
+        return self._config.episode_length
+
+    def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
+        config = self._config
+        return StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint, first_axis=first_axis)
+
+    def add(self, step: Step, mask: Any = None, *, priority: Any = None) -> None:
+        """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+        self._write(step, mask, priority, False)
+
+    def extend(self, steps: Step, mask: Any = None, *, priority: Any = None) -> None:
+        """Like `add`, with a leading time axis on every argument."""
+        self._write(steps, mask, priority, True)
+
+    def cut(self, mask: Any = None) -> None:
+        """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
+        self._cut(mask)
+
+    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
+        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn.
+
+        This waits for the device.
+        """
+        return self._can_sample(length, boundaries)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: float | Tensor,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | Tensor | None = None,
+    ) -> Transitions:
+        """Draw transitions independently. With nothing to draw, `mask` is False and the rest is zero.
+
+        Args:
+            batch_size: How many.
+            gamma: The discount of one step. Give a tensor to change it in a compiled or captured call.
+            n_step: The most steps in a sum. It stops early at an episode's end or the env's newest step.
+            hindsight: Relabels goals. Its functions get tensors.
+            beta: Overrides that of `Prioritized`. It may be a tensor too.
+        """
+        count = whole_number("batch_size", batch_size)
+        return self._draw(calls.sample_transitions, count, *self._view(gamma, n_step, hindsight, beta))
+
+    def get(
+        self,
+        ids: Tensor,
+        *,
+        gamma: float | Tensor,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | Tensor | None = None,
+    ) -> Transitions:
+        """Like `sample`, for the given ids. A stale id gives `mask` False."""
+        return self._draw(calls.get_transitions, self._ids(ids), *self._view(gamma, n_step, hindsight, beta))
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: float | Tensor | None = None,
+    ) -> Windows:
+        """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
+        return self._sample_windows(batch_size, length, boundaries, beta)
+
+    def get_sequences(
+        self,
+        ids: Tensor,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: float | Tensor | None = None,
+    ) -> Windows:
+        """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
+        return self._get_windows(ids, length, boundaries, beta)
+
+    def _view(self, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
+        """Check the arguments that say how a transition is read."""
+        n_step, format = whole_number("n_step", n_step), self._opened().format
+        if hindsight is not None and (format.goal_fault or not isinstance(hindsight, Hindsight)):
+            check_goals(hindsight, format.layout)  # type: ignore[arg-type]
+        return self._fraction("gamma", gamma), min(n_step, format.slots), hindsight, self._beta(beta)

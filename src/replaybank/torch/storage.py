@@ -1,0 +1,120 @@
+"""A buffer's tensors: making them, changing them at fixed addresses, and naming them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from replaybank.core.config import Config
+from replaybank.core.layout import Layout
+from replaybank.core.memory import require_memory
+from replaybank.device import calls
+from replaybank.device.samplers import make_sampler
+from replaybank.device.store.format import Format, Store
+from replaybank.torch.backend import TorchBackend
+from replaybank.torch.packing import Packing
+
+_MEMBERS: tuple[str, ...] = Store.__match_args__
+_ARRAYS = tuple(name for name in _MEMBERS if name not in ("xp", "format"))
+
+
+def make_format(config: Config, layout: Layout, episodic: bool) -> Format:
+    return Format(config, layout, episodic, Packing, make_sampler(config))
+
+
+def named_tensors(store: Store) -> dict[str, Tensor]:
+    named = {}
+    for name in _ARRAYS:
+        value = getattr(store, name)
+        if isinstance(value, tuple):
+            named.update({f"{name}_{number}": table for number, table in enumerate(value)})
+        elif value is not None:
+            named[name] = value
+    return named
+
+
+def count_bytes(store: Store) -> int:
+    return sum(tensor.nbytes for tensor in named_tensors(store).values())
+
+
+def outline(format: Format) -> Store:
+    """Return a store on the `meta` device, which has shapes and no memory."""
+    return calls.allocate(TorchBackend(torch.device("meta")), format)
+
+
+def allocate(format: Format, device: torch.device) -> Store:
+    """Make an empty store, or refuse one that is too large. Call this outside `inference_mode`."""
+    _require_room(count_bytes(outline(format)), device)
+    store = calls.allocate(TorchBackend(device), format)
+    for tensor in named_tensors(store).values():
+        pin_address(tensor)
+    return store
+
+
+def from_tensors(format: Format, device: torch.device, tensor_for: Callable[[str], Tensor]) -> Store:
+    """Make a store of the tensors that `tensor_for` gives for the names of `named_tensors`."""
+    store = outline(format)
+    store.xp = TorchBackend(device)
+    for name in _ARRAYS:
+        value = getattr(store, name)
+        if isinstance(value, tuple):
+            setattr(store, name, tuple(pin_address(tensor_for(f"{name}_{i}")) for i in range(len(value))))
+        elif value is not None:
+            setattr(store, name, pin_address(tensor_for(name)))
+    return store
+
+
+def moved(store: Store, device: torch.device) -> Store:
+    if store.head.is_meta:
+        return allocate(store.format, device)
+    _require_room(count_bytes(store), device)
+    tensors = named_tensors(store)
+    return from_tensors(store.format, device, lambda name: tensors[name].to(device))
+
+
+def pin_address(tensor: Tensor) -> Tensor:
+    """Let the CUDA graphs of `torch.compile` write to this tensor where it lies, as to a module's registered buffers.
+
+    A replay buffer registers none: `half()` would cast them, and `DistributedDataParallel` would give every rank
+    those of rank 0.
+    """
+    torch._dynamo.mark_static_address(tensor, guard=False)
+    return tensor
+
+
+def _require_room(nbytes: int, device: torch.device) -> None:
+    if device.type == "cpu":
+        require_memory(nbytes)
+    elif device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + unused
+        if nbytes > free:
+            raise ValueError(
+                f"capacity: expected storage that fits in the {free:,} free bytes of {device}, got {nbytes:,} "
+                "bytes. Lower the capacity, store observations as bfloat16 or images as uint8, give frame_stack= "
+                "for stacked observations, or use a host buffer: replaybank.ReplayBuffer."
+            )
+
+
+def change(store: Store, function: Callable[..., None], *args: Any) -> None:
+    """Call a function of the engine that writes, and copy the tensors that it replaced into the store's own."""
+    changed = Store(*[getattr(store, name) for name in _MEMBERS])
+    function(changed, *args)
+    counters, values = [], []
+    for name in _ARRAYS:
+        old, new = getattr(store, name), getattr(changed, name)
+        if isinstance(old, tuple):
+            for own, table in zip(old, new, strict=True):
+                if own is not table:
+                    own.copy_(table)
+        elif old is None or old is new:
+            continue
+        elif old.dtype == torch.int64 and old.ndim and not is_compiling():
+            counters.append(old)
+            values.append(new)
+        else:
+            old.copy_(new)
+    if counters:
+        torch._foreach_copy_(counters, values)  # One kernel for all of them.
