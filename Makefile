@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-# Numba's cache misses edits to what a kernel inlines from other files, so it is named by their checksum.
-KERNEL_SOURCES := $(addprefix src/replaybank/,host/kernels/*.py host/format.py checkpoint/blocks.py core/*.py)
-export NUMBA_CACHE_DIR := $(CURDIR)/build/numba/$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))
+CORE_SOURCES := setup.py $(shell find src -name "*.pyx" -o -name "*.pxd")
 
 .PHONY: setup demo test test-ray test-simulators bounds lint docs package lowest examples bench
 
-setup: $(VENV)/.dev
+setup: $(VENV)/.core
+
+$(VENV)/.core: $(CORE_SOURCES) | $(VENV)/.dev
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -58,5 +60,5 @@ package: setup
 lowest: setup
 	$(BIN)/python scripts/check_lowest.py $(ARGS)
 
-bench: $(VENV)/.bench
+bench: setup $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,7 +18,7 @@ import pytest
 from support import Rows, Steps, assert_same, take
 
 import replaybank as rb
-from replaybank.host import packing
+from replaybank.host import engine
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 ENVS, STEPS = 2, 600
@@ -162,7 +162,7 @@ def assert_usable(buffer, capacity):
 @pytest.mark.parametrize("before", [0, 2])
 @pytest.mark.parametrize("prioritize", [False, True])
 def test_ctrl_c_at_any_line_of_a_write_leaves_its_first_steps_whole(monkeypatch, before, prioritize):
-    monkeypatch.setattr(packing, "CHUNK_BYTES", 6000)
+    monkeypatch.setattr(engine, "CHUNK_BYTES", 6000)
     new, outcomes = np.arange(before, 10), set()
     steps, priority = jumpy(new), new + 2 if prioritize else None
     for at in itertools.count():

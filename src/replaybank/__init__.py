@@ -8,8 +8,8 @@ from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows
 from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
-from replaybank.host.checkpoint import load
 from replaybank.host.items import ItemBuffer
+from replaybank.host.loading import load
 from replaybank.host.minibatches import minibatches
 from replaybank.host.mixture import Mixture
 from replaybank.host.prefetch import prefetch

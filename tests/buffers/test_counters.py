@@ -10,7 +10,7 @@ from support.checkpoints import load
 from support.streams import with_goals
 
 import replaybank as rb
-from replaybank.host import format as fmt
+from replaybank.host.buffer import engine_of
 from replaybank.jax.format import on_host
 
 GOALS = NStep(2, hindsight=rb.Hindsight(lambda achieved, desired: abs(achieved - desired).sum(-1), "episode"))
@@ -27,7 +27,7 @@ def skip_writes(runtime, buffer, count):
     elif runtime.is_torch:
         buffer.buffer._store.next_ids += count
     else:
-        buffer._store.cursors[:, fmt.HEAD] += count
+        engine_of(buffer).store.cursors["head"] += count
         buffer.clear()
 
 

@@ -191,8 +191,8 @@ def fuzz(folder, rounds):
 
 
 def test_forged_checkpoints_are_refused_or_safe_to_use(tmp_path):
-    # With bounds checks, a kernel that reaches past an array raises. They need a process of their own.
-    loaded = run_limited(fuzz, tmp_path, 400, cpu_seconds=180, NUMBA_BOUNDSCHECK="1")
+    # Under `make sanitize`, a reach past an array ends the process.
+    loaded = run_limited(fuzz, tmp_path, 400, cpu_seconds=180)
     assert 60 < loaded < 340
 
 

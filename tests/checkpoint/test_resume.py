@@ -14,7 +14,7 @@ from support.checkpoints import load, read_manifest, stream, words
 import replaybank as rb
 import replaybank.jax as rbx
 from replaybank import checkpoint
-from replaybank.host.format import HEAD
+from replaybank.host.buffer import engine_of
 
 VIEWS = {"ItemBuffer": Item(), "SequenceBuffer": Window(3, "pad"), "ReplayBuffer": Window(3, "pad")}
 PRIORITIES = np.arange(24, dtype=np.float32).reshape(12, 2)
@@ -216,7 +216,7 @@ def test_a_buffer_without_a_layout_keeps_its_options_and_generator(tmp_path):
 
 def test_counters_past_32_bits_survive(runtime, tmp_path):
     buffer = rb.ItemBuffer(4, example=np.int32(0))
-    buffer._store.cursors[:, HEAD] = 2**32 - 2
+    engine_of(buffer).store.cursors["head"] = 2**32 - 2
     buffer.extend(np.int32([1, 2, 3]))
     buffer.save(tmp_path)
     loaded = load(runtime, tmp_path)

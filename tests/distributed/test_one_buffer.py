@@ -10,7 +10,8 @@ from support.services import chain, link
 from support.statistics import assert_drawn_evenly, assert_shares
 
 import replaybank as rb
-from replaybank.host.sharing import Part
+from replaybank.host.buffer import engine_of
+from replaybank.host.views.windows import log_start_mass
 
 LINEAR = rb.Prioritized(alpha=1, beta=1, eps=0)
 
@@ -221,7 +222,8 @@ def test_mass_of_starts_is_that_of_a_list(sampler):
         rng.random((400, 3)),
     )
     buffer.extend(np.zeros((400, 3), int), mask, done=done, priority=priority if sampler == LINEAR else None)
-    newest, rate = buffer._config.recency
+    engine = engine_of(buffer)
+    newest, rate = engine.config.recency
 
     for length, boundaries in [(1, "cross"), (9, "cross"), (9, "within"), (70, "within"), (150, "align_end")]:
         total = 0.0
@@ -232,4 +234,5 @@ def test_mass_of_starts_is_that_of_a_list(sampler):
                 if age < newest and not (boundaries == "within" and ends[start : start + length - 1].any()):
                     by_age = np.exp(-rate * age) * -np.expm1(-rate) if rate else 1
                     total += masses[start] if sampler == LINEAR else by_age
-        assert np.exp(Part(buffer).log_mass(length, boundaries)) == pytest.approx(total, rel=1e-6)
+        log_mass = log_start_mass(engine.store, engine.sampler, length, boundaries)
+        assert np.exp(log_mass) == pytest.approx(total, rel=1e-6)

@@ -1,6 +1,6 @@
 """The host's methods, given odd arguments at random: a clear error that changes nothing, or the model's result.
 
-Under `make bounds` this also shows that none of them makes a kernel reach outside an array.
+Under `make sanitize` this also shows that none of them makes the core reach outside an array.
 """
 
 import copy

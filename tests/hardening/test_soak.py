@@ -12,6 +12,7 @@ import numpy as np
 from support import HOST, JAX, Steps, assert_same, assert_shares, take
 
 import replaybank as rb
+from replaybank.host.buffer import engine_of
 
 ENVS, SLOTS, ROWS, PERIOD, BATCH = 8, 253, 200, 211, 64
 TURNS = 10_000_000 // (ENVS * ROWS)
@@ -102,9 +103,8 @@ def test_host_memory_stays_flat_and_draws_stay_exact():
     assert buffer.nbytes == nbytes
     assert growth < 900 * 24, "even the smallest object, kept once a turn, would come to this"
 
-    _, _, sums, starts, *_ = buffer._sampler._tree
-    levels = [level.reshape(-1, 8) for level in np.split(sums, starts[1:])[:-1]]
-    check_end(buffer, stream, drawn[-3:], [*levels, sums[-1:, None]])
+    *levels, root = engine_of(buffer).sampler.levels
+    check_end(buffer, stream, drawn[-3:], [*(level.reshape(-1, 8) for level in levels), root[:, None]])
 
 
 def test_jax_scan_keeps_its_size_and_draws_stay_exact():

@@ -80,7 +80,7 @@ def launch(
                 warn_unreserved([number], nbytes)
                 actors.shards[number] = start_shard(number, {**added, "memory": None})
         saved_id = folder and check_folder(folder, ask_all(actors.shards, "inspect_folder"))
-        ask_all(actors.shards, "warm_up")
+        ask_all(actors.shards, "start")
         if folder:  # Only now that every shard has loaded, so that a refused folder stays as it was.
             ask_all(actors.shards, "join_service", saved_id or new_id)
         recount(actors.gate, actors.shards)

@@ -2,7 +2,7 @@
 
 A session is one client's time as the holder of a writer's envs. It sends numbered messages, and the shard
 stores each number once, so sending a message twice does no harm. A message is a `Header` and a list of
-pieces. A piece is a method of `host.sharing.Part` with its arguments, or checked `"arrays"` to pack.
+pieces. A piece is a method of `part.Part` with its arguments.
 A message with no pieces only asks how many steps were lost. It takes no number, because the shard would
 cut the episodes at the gap if that message were itself lost.
 
@@ -31,7 +31,7 @@ from replaybank.distributed.priorities import Priorities
 from replaybank.distributed.remote import Call, Remote, send_all
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
-from replaybank.host.samplers import check_priorities
+from replaybank.host.updates import check_priorities
 
 MESSAGE_BYTES = 1 << 20
 """Gathered writes are sent when they reach this size."""
@@ -116,19 +116,19 @@ class Sender:
                 stacklevel=1,
             )
 
-    def add(self, tree: Tree, mask: Any, priority: Any, *more: Any) -> None:
-        data = self._settings.packer.one([*self._settings.layout.split(tree), *more], mask)
+    def add(self, tree: Tree, mask: Any, priority: Any, done: Any = None) -> None:
+        data = self._settings.packer.one(tree, mask, done)
         # The packed data ends with the mask, one byte for each env.
         steps = self._envs if mask is None else self._envs - data.count(0, -self._envs)
-        pieces: list[Any] = [("write", data, self._envs)]
+        pieces: list[Any] = [("write", data)]
         if priority is not None:
             written = np.ones(self._env_axis, bool) if mask is None else conform(MASK, mask, self._env_axis)
             pieces.append(("prioritize", written.copy(), self._check_priority(priority, written)[written]))
         self._write(steps, self._gather, pieces, steps, len(data))
 
-    def extend(self, tree: Tree, mask: Any, priority: Any, *more: Any) -> None:
+    def extend(self, tree: Tree, mask: Any, priority: Any, done: Any = None) -> None:
         packer = self._settings.packer
-        arrays = packer.check_many([*self._settings.layout.split(tree), *more], mask)
+        arrays = packer.check_many(tree, mask, done)
         written = arrays[-1]
         values = None if priority is None else self._check_priority(priority, written)
 
@@ -139,7 +139,7 @@ class Sender:
 
         steps, nbytes = int(np.count_nonzero(written)), len(written) * self._row_bytes
         if nbytes < MESSAGE_BYTES:
-            pieces = [("write", *piece) for piece in packer.many(arrays)]
+            pieces: list[Any] = [("write", packer.many(arrays))]
             self._write(steps, self._gather, pieces + priorities(slice(None)), steps, nbytes)
             return
 

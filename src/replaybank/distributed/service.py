@@ -24,8 +24,9 @@ from replaybank.distributed.sender import Sender
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
-from replaybank.host.samplers import check_priorities, make_generator
+from replaybank.host.samplers.making import generator_state
 from replaybank.host.sequences import SequenceBuffer
+from replaybank.host.updates import check_priorities
 
 _READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
     ItemBuffer: queries.items,
@@ -37,7 +38,7 @@ _PICKLED = ("_settings", "_actors", "_limiter", "_prefetch", "_folder", "_number
 
 def _split_seed(seed: Any, shards: int) -> np.ndarray:
     """Return a seed for each shard, and last one for the client."""
-    return np.random.SeedSequence(int(make_generator(seed)[0])).generate_state(shards + 1)
+    return np.random.SeedSequence(generator_state(seed)).generate_state(shards + 1)
 
 
 class ReplayService(Configured):

@@ -11,8 +11,9 @@ from replaybank.core.layout import Layout
 from replaybank.core.options import Prioritized, Recent
 from replaybank.core.records import Tree
 from replaybank.core.steps import StepLayout
+from replaybank.distributed.packing import Packer
+from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
-from replaybank.host.packing import Packer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.sequences import SequenceBuffer
 
@@ -121,7 +122,7 @@ class Settings:
         config = Config(
             1, self.num_envs, frame_stack=self.config.frame_stack, stack_axis=self.config.stack_axis
         )
-        return self.build(config)._opened()
+        return engine_of(self.build(config)).opened()
 
     @cached_property
     def layout(self) -> Layout:
@@ -130,4 +131,4 @@ class Settings:
     @cached_property
     def packer(self) -> Packer:
         """Checks and packs the writes of one writer."""
-        return self._one_writer.packer
+        return Packer(self._one_writer)

@@ -17,13 +17,11 @@ import ray
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL, env_shift, from_words, to_words
 from replaybank.core.records import NAMESPACE, Windows
-from replaybank.distributed.queries import ID_WIDTH, Query, Rows, tagged
+from replaybank.distributed.part import Part
+from replaybank.distributed.queries import Query, Rows, tagged
 from replaybank.distributed.settings import Settings
 from replaybank.distributed.shard_folder import FolderReport, ShardFolder
 from replaybank.host.items import ItemBuffer
-from replaybank.host.replay import ReplayBuffer
-from replaybank.host.sequences import SequenceBuffer
-from replaybank.host.sharing import Part
 
 _RUNS_KEPT = 16  # A run is the time between two restarts. Ids from earlier runs than these are stale.
 
@@ -92,7 +90,7 @@ class Shard:
             self._runs = notes["lives"][-_RUNS_KEPT:]
         else:
             self._buffer = self._settings.build(self._settings.shard_config(self._number), self._seed)
-        self._part, self._started = Part(self._buffer), True
+        self._part, self._started = Part(self._buffer, self._settings.packer), True
         if self._folder and self._save_every is not None:
             threading.Thread(target=self._keep_saving, args=[self._save_every], daemon=True).start()
 
@@ -113,19 +111,10 @@ class Shard:
             self._unsaved |= changes
             yield
 
-    def warm_up(self) -> None:
-        """Load or compile the usual kernels, so that the first calls do not spend their timeout on that."""
+    def start(self) -> None:
+        """Make or load the buffer now, so that an error reaches the caller who starts the service."""
         with self._serving():
-            envs = self._settings.locate(next(iter(self._streams)))[1]
-            count = envs.stop - envs.start
-            # Zero bytes make a write and a cut whose masks leave out every env, so nothing is stored.
-            entry = 2 + sum(field.nbytes for field in self._settings.layout.fields)
-            self._part.write(envs, bytes(count * entry), count)
-            self._part.cut(envs, bytes(count))
-            self._part.log_mass()
-            query = Query(gamma=1.0) if self._settings.kind is ReplayBuffer else Query()
-            query = Query(1) if self._settings.kind is SequenceBuffer else query
-            self.get(np.full((1, ID_WIDTH), NULL, np.int32), query)
+            pass
 
     def join_service(self, service_id: str) -> None:
         """Take the id that all shards in the folder share."""
@@ -221,13 +210,8 @@ class Shard:
             return stream.lost if serial == stream.after_loss else 0, self._part.largest
 
     def _store(self, envs: slice, pieces: list[Any]) -> None:
-        part = self._part
         for verb, *args in pieces:
-            if verb == "arrays":
-                for data, count in self._settings.packer.many(*args):
-                    part.write(envs, data, count)
-            else:
-                getattr(part, verb)(envs, *args)
+            getattr(self._part, verb)(envs, *args)
 
     def _buffer_ids(self, ids: np.ndarray) -> np.ndarray:
         """Return the buffer's ids for flat ids of the service. Those that a restart lost become null."""

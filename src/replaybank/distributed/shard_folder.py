@@ -27,8 +27,8 @@ from replaybank.checkpoint import files, is_checkpoint
 from replaybank.checkpoint.manifest import encode_options
 from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.distributed.settings import Settings
-from replaybank.host.checkpoint import load
-from replaybank.host.sharing import Part
+from replaybank.host.buffer import engine_of
+from replaybank.host.loading import load
 
 LEDGER = "ledger.json"
 RESTORE = (
@@ -142,7 +142,7 @@ class ShardFolder:
         if not (entry := self._current_entry(self._read(self._ledger))):
             return None
         buffer = load(self._buffer, example=self._settings.example)
-        if entry["heads"] != Part(buffer).heads.tolist():
+        if entry["heads"] != engine_of(buffer).heads.tolist():
             raise files.damaged(self._ledger, "it belongs to another checkpoint")
         return buffer, entry["notes"]
 
@@ -160,7 +160,7 @@ class ShardFolder:
         current = self._current_entry(old)
         # Later than the last save even if the shard has moved to a machine whose clock is behind.
         saved_at = max(time.time_ns(), current["saved_at"] + 1 if current else 0)
-        heads = Part(buffer).heads.tolist()
+        heads = engine_of(buffer).heads.tolist()
         entry = {"heads": heads, "notes": notes, "saved_at": saved_at, "service_id": service_id}
         together = [_ANY_TIME] * self._settings.shards if is_copy else old.saved_together
         pending = {**entry, "replaces": self._manifest_hash()}

@@ -1,7 +1,5 @@
 """Advantages and value targets of NumPy trajectories."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from replaybank.core.advantages import ceiling, checked_series
 from replaybank.core.arguments import fraction
 from replaybank.core.leaves import conform
 from replaybank.core.records import Array
-from replaybank.host import kernels
+from replaybank.host.advantage_loops import backward_pass
 
 _WIDEST = np.dtype(np.float64)
 
@@ -42,8 +40,11 @@ def gae(
         `advantage` and `returns = advantage + value`: float64 if any input is, else float32.
     """
     gamma, gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
+    result = backward_pass([reward, value, next_value, terminated, truncated, mask], gamma, gae_lambda)
+    if result is not None:
+        return result
     arrays = checked_series(conform, _WIDEST, (reward, value, next_value), terminated, truncated, mask)
-    return _run(kernels.advantages.gae, arrays, gamma, gae_lambda)
+    return _run(arrays, gamma, gae_lambda)
 
 
 def vtrace(
@@ -73,32 +74,19 @@ def vtrace(
     Returns:
         `advantage`, for the policy gradient and already weighted, and `returns`, the targets for `value`.
     """
-    constants = [
-        fraction("gamma", gamma),
-        fraction("vtrace_lambda", vtrace_lambda),
-        ceiling("clip_rho", clip_rho),
-        ceiling("clip_c", clip_c),
-        ceiling("clip_pg_rho", clip_pg_rho),
-    ]
+    gamma, vtrace_lambda = fraction("gamma", gamma), fraction("vtrace_lambda", vtrace_lambda)
+    clips = ceiling("clip_rho", clip_rho), ceiling("clip_c", clip_c), ceiling("clip_pg_rho", clip_pg_rho)
     numbers = (reward, value, next_value, log_ratio)
     arrays = checked_series(conform, _WIDEST, numbers, terminated, truncated, mask)
     with np.errstate(over="ignore"):
         arrays[3] = np.exp(arrays[3])
-    return _run(kernels.advantages.vtrace, arrays, np.array(constants, arrays[0].dtype))
+    return _run(arrays, gamma, vtrace_lambda, clips)
 
 
-def _run(kernel: Callable[..., None], arrays: list[Array], *constants: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Call a kernel on arrays that end with `terminated`, `truncated` and `mask`."""
-    shape, dtype = arrays[0].shape, arrays[0].dtype
-    if arrays[-2] is None:
-        # The kernels only ask whether either flag is set.
-        arrays[-2] = arrays[-3]
-    arrays = [None if array is None else np.ascontiguousarray(array) for array in arrays]
-    advantage, returns = np.empty(shape, dtype), np.empty(shape, dtype)
-    outputs = [advantage, returns]
-    if len(shape) != 2:
-        shape = (shape[0], math.prod(shape[1:]))
-        arrays = [None if array is None else array.reshape(shape) for array in arrays]
-        outputs = [array.reshape(shape) for array in outputs]
-    kernel(*arrays, *constants, np.zeros(shape[1], dtype), *outputs)
-    return advantage, returns
+def _run(arrays: list[Array], *settings: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Make the backward pass over checked arrays."""
+    result = backward_pass(
+        [None if x is None else np.require(x, requirements="CAE") for x in arrays], *settings
+    )
+    assert result is not None
+    return result

@@ -8,14 +8,15 @@ import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.ids import batch_shape
+from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
 from replaybank.core.records import Array, Tree
+from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
-from replaybank.host.samplers import check_priorities
 from replaybank.host.sequences import SequenceBuffer
+from replaybank.host.updates import check_priorities, update_mask
 
 _IDS = Field("ids", (ID_WIDTH,), INT32)
 
@@ -45,6 +46,16 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """The number of stored steps, over all members."""
         return sum(map(len, self._buffers))
 
+    @property
+    def num_added(self) -> int:
+        """How many steps the members have ever stored."""
+        return sum(buffer.num_added for buffer in self._buffers)
+
+    @property
+    def noticed_cuts(self) -> int:
+        """How many cuts the members have noticed."""
+        return sum(buffer.noticed_cuts for buffer in self._buffers)
+
     def can_sample(self, *args: Any, **options: Any) -> bool:
         """Whether every member with a share above 0 can."""
         return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
@@ -69,19 +80,29 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", ids, args, options)
 
-    def update(self, ids: Array, values: Tree) -> None:
+    def update(
+        self,
+        ids: Array,
+        values: Tree = None,
+        *,
+        reward: Array = None,
+        action: Tree = None,
+        mask: Array = None,
+    ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
         with self._held():
             # The layouts are equal, so values that the first member takes, all take.
-            for member, own in self._route(ids)[1].items():
-                self._buffers[member].update(own, values)
+            for member, own in self._route(ids, mask)[1].items():
+                self._buffers[member].update(own, values, reward=reward, action=action)
 
-    def update_priorities(self, ids: Array, priorities: Array) -> None:
+    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         with self._held():
-            source, routes = self._route(ids)
+            source, routes = self._route(ids, mask)
             values = conform(PRIORITIES, priorities, source.shape, "Give one for each id.")
+            if mask is not None:
+                values = np.where(update_mask(mask, source.shape), values, np.float32(0))
             check_priorities("priorities", values)
             for member in routes.keys() & members:
                 self._buffers[member].update_priorities(routes[member], values)
@@ -101,31 +122,36 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Hold every member's lock, and take back the members' draws if the call is refused."""
         with ExitStack() as locks:
             # In one order for all mixtures, so that two with shared members cannot wait for each other.
-            for buffer in sorted(self._buffers, key=id):
-                locks.enter_context(buffer._lock)
-            generators = [buffer._generator.copy() for buffer in self._buffers]
+            engines = sorted(map(engine_of, self._buffers), key=id)
+            for engine in engines:
+                locks.enter_context(engine.lock)
+            states = [engine.generator.state for engine in engines]
             try:
                 yield
             except Exception:
-                for buffer, generator in zip(self._buffers, generators, strict=True):
-                    buffer._generator = generator
+                for engine, state in zip(engines, states, strict=True):
+                    engine.generator.state = state
                 raise
 
     def _opened(self) -> list[int]:
         """Return the members that have a layout, which a first write can bring at any time. Check it."""
-        layouts = {m: b._store.layout for m, b in enumerate(self._buffers) if b._store is not None}
+        stores = (engine_of(buffer).store for buffer in self._buffers)
+        layouts = {member: store.layout for member, store in enumerate(stores) if store is not None}
         if len(layouts) != self._layouts_checked:
             check_layouts(layouts)
             self._layouts_checked = len(layouts)
         return list(layouts)
 
-    def _route(self, ids: Array) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    def _route(self, ids: Array, mask: Array = None) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """Check ids. Return the member of each, and the `own_ids` of the members that are named."""
-        ids = np.asarray(ids) if isinstance(ids, list | tuple) else ids
+        ids = stacked_ids(ids)
         ids = conform(_IDS, ids, batch_shape(ids, ID_WIDTH))
         source, opened = ids[..., 2].copy(), self._opened()
         if not opened:
             raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
+        if mask is not None:
+            ids = np.where(update_mask(mask, source.shape)[..., None], ids, np.int32([NULL, NULL, opened[0]]))
+            source = ids[..., 2].copy()
         named = np.unique(source).tolist() or opened[:1]
         for member in named:
             if member not in opened:
@@ -133,7 +159,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
                 raise ValueError(f"ids: expected ids that this mixture gave out, got {came}.")
         routes = {member: own_ids(np, ids, member) for member in named}
         for member, own in routes.items():
-            self._buffers[member]._opened().check_ids(own)
+            engine_of(self._buffers[member]).checked_ids(own)
         return source, routes
 
     def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

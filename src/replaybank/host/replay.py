@@ -4,21 +4,13 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import numpy as np
-
-from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import UNIFORM, Config
-from replaybank.core.hindsight import check_goals
 from replaybank.core.options import Boundaries, Hindsight, Sampler
-from replaybank.core.records import Array, Step, Transitions, Tree, Windows
-from replaybank.core.steps import StepLayout
+from replaybank.core.records import Array, Step, Transitions, Windows
 from replaybank.host.buffer import Buffer
-from replaybank.host.store import StepStore
-from replaybank.host.transitions import columns, read_relabelled
-from replaybank.host.views import read
 
 
-class ReplayBuffer(Buffer[StepStore]):
+class ReplayBuffer(Buffer):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -35,6 +27,8 @@ class ReplayBuffer(Buffer[StepStore]):
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
     """
+
+    _kind = "ReplayBuffer"
 
     def __init__(
         self,
@@ -81,26 +75,21 @@ class ReplayBuffer(Buffer[StepStore]):
         buffer.cut()
         return buffer
 
-    def _new_store(self, tree: Tree, axes: int, hint: str) -> StepStore:
-        config = self._config
-        layout = StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint)
-        return StepStore(config, layout, self._storage)
-
     def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
-        self._add(step, mask, priority)
+        self._engine.add(step, mask, priority, None)
 
     def extend(self, steps: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Like `add`, with a leading time axis on every argument."""
-        self._extend(steps, mask, priority)
+        self._engine.write(steps, mask, priority, None, extending=True)
 
     def cut(self, mask: Array = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
-        self._cut(mask)
+        self._engine.cut(mask)
 
     def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
         """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn."""
-        return self._can_sample(length, boundaries)
+        return self._engine.can_sample(length, boundaries)
 
     def sample(
         self,
@@ -123,11 +112,9 @@ class ReplayBuffer(Buffer[StepStore]):
         Raises:
             NotEnoughData: There is nothing to draw.
         """
-        gamma, n_step, beta = fraction("gamma", gamma), whole_number("n_step", n_step), self._beta(beta)
-        with self._lock:
-            if hindsight is None:
-                return self._read(self._draw(batch_size), gamma, n_step, beta)
-            return self._relabel(lambda: self._draw(batch_size), gamma, n_step, beta, hindsight)
+        if hindsight is None:
+            return self._engine.sample_transitions(batch_size, gamma, n_step, beta)
+        return self._engine.relabelled(lambda: self._engine.draw(batch_size), gamma, n_step, beta, hindsight)
 
     def get(
         self,
@@ -139,49 +126,18 @@ class ReplayBuffer(Buffer[StepStore]):
         beta: float | None = None,
     ) -> Transitions:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        gamma, n_step, beta = fraction("gamma", gamma), whole_number("n_step", n_step), self._beta(beta)
-        with self._lock:
-            numbers = self._opened().check_ids(ids)
-            if hindsight is None:
-                return self._read(numbers, gamma, n_step, beta)
-            return self._relabel(lambda: numbers, gamma, n_step, beta, hindsight)
+        if hindsight is None:
+            return self._engine.get_transitions(ids, gamma, n_step, beta)
+        return self._engine.relabelled(lambda: self._engine.checked_ids(ids), gamma, n_step, beta, hindsight)
 
     def sample_sequences(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
-        return self._sample_windows(batch_size, length, boundaries, beta)
+        return self._engine.sample_windows(batch_size, length, boundaries, beta)
 
     def get_sequences(
         self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return self._get_windows(ids, length, boundaries, beta)
-
-    def _read(self, ids: np.ndarray, gamma: float, n_step: int, beta: float | None) -> Transitions:
-        batch = Transitions(*read(self._store, columns, ids, n_step, gamma))
-        if beta is not None:
-            batch.weight = self._weights(ids, beta)
-        return batch
-
-    def _relabel(
-        self,
-        choose: Callable[[], np.ndarray],
-        gamma: float,
-        n_step: int,
-        beta: float | None,
-        hindsight: Hindsight,
-    ) -> Transitions:
-        store, before = self._opened(), self._generator.copy()
-        check_goals(hindsight, store.layout)
-        try:
-            ids = choose()
-            batch = read_relabelled(
-                store, self._generator, ids, gamma, min(n_step, self._config.slots), hindsight
-            )
-        except Exception:
-            self._generator = before  # A refused call changes nothing, not even the draws to come.
-            raise
-        if beta is not None:
-            batch.weight = self._weights(ids, beta)
-        return batch
+        return self._engine.get_windows(ids, length, boundaries, beta)

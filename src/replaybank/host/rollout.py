@@ -14,14 +14,13 @@ from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.records import NAMESPACE, Array, Step, Tree
 from replaybank.core.rollout import Rollout
 from replaybank.core.steps import StepLayout
-from replaybank.host import format as fmt
 from replaybank.host.advantages import gae
-from replaybank.host.storage import writable
-from replaybank.host.store import StepStore
-from replaybank.host.views import DONE, FIRST, read
+from replaybank.host.buffer import EngineOwner
+from replaybank.host.store.row_format import RowFormat
+from replaybank.host.views import outputs
 
 
-class RolloutBuffer:
+class RolloutBuffer(EngineOwner):
     """Collects a rollout, each observation once, and hands it over with its advantages.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -35,6 +34,8 @@ class RolloutBuffer:
         example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
     """
 
+    _kind = "ReplayBuffer"
+
     def __init__(
         self,
         num_steps: int,
@@ -46,8 +47,7 @@ class RolloutBuffer:
     ) -> None:
         envs = 1 if num_envs is None else whole_number("num_envs", num_envs)
         capacity = whole_number("num_steps", num_steps) * envs
-        self._config = Config(capacity, num_envs, frame_stack=frame_stack, stack_axis=stack_axis)
-        self._store = None if example is None else self._new_store(example, 0, "")
+        super().__init__(Config(capacity, num_envs, frame_stack=frame_stack, stack_axis=stack_axis), example)
         # One entry for each call of `add`. The store skips masked steps, so it cannot tell their rows.
         self._masks: list[np.ndarray] = []
         self._values: list[np.ndarray] = []
@@ -65,9 +65,7 @@ class RolloutBuffer:
     @property
     def nbytes(self) -> int:
         """The bytes of memory held. 0 until the layout is known."""
-        if self._store is None:
-            return 0
-        return self._store.nbytes + sum(row.nbytes for row in self._masks + self._values)
+        return self._engine.nbytes + sum(row.nbytes for row in self._masks + self._values)
 
     def __len__(self) -> int:
         """The number of real steps in this rollout so far, over all envs."""
@@ -75,9 +73,6 @@ class RolloutBuffer:
 
     def __repr__(self) -> str:
         return f"RolloutBuffer(num_steps={self.num_steps}, num_envs={self.num_envs})"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(writable(state))
 
     def is_full(self) -> bool:
         """Whether `add` has been called `num_steps` times, masked or not."""
@@ -94,26 +89,25 @@ class RolloutBuffer:
                 "Call finish first."
             )
         lead, hint = self._config.env_axis, self._config.hint(extending=False) if self.num_envs else ""
-        store = self._new_store(step, len(lead), hint) if self._store is None else self._store
+        engine = self._engine
+        store = engine.store or engine.new_store(step, len(lead), hint, self.num_envs)
         mask = np.ones(lead, bool) if mask is None else conform(MASK, mask, lead).copy()
-        data = store.packer.one(store.layout.split(step), mask)
+        write = store.checker.check(store.checker.split(step, None, mask))
         value = conform(store.layout.reward._replace(path="value"), value, lead, hint).copy()
-        store.write(data, self._config.envs)
-        self._store = store
+        with engine.lock:
+            if engine.store is None:
+                engine.open(store)
+            store.append(write)
         self._masks.append(mask)
         self._values.append(value)
 
     def cut(self, mask: Array = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
-        if self._store is not None:
-            self._store.cut(mask)
-        elif mask is not None:
-            conform(MASK, mask, self._config.env_axis)
+        self._engine.cut(mask)
 
     def clear(self) -> None:
         """Drop the rows added so far. The next step is an episode's first."""
-        if self._store is not None:
-            self._store.clear()
+        self._engine.clear()
         self._masks, self._values = [], []
 
     def finish(
@@ -133,14 +127,15 @@ class RolloutBuffer:
             NotEnoughData: No row has been added.
         """
         gamma, gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
-        store = self._store
+        engine, store = self._engine, self._engine.store
         if store is None or not self._masks:
             raise NotEnoughData("finish: expected at least one row, got an empty rollout. Call add first.")
         mask, value = np.array(self._masks), np.array(self._values)
         value[~mask] = 0
         remaining = np.cumsum(mask[::-1], axis=0)[::-1]
-        heads = store.cursors[:, fmt.HEAD].reshape(self._config.env_axis)
-        steps, first, done = read(store, _columns, np.where(mask, heads - remaining, NULL))
+        with engine.lock:
+            ids = np.where(mask, engine.heads.reshape(self._config.env_axis) - remaining, NULL)
+            steps, first, done = engine.reader(_rollout_rows).read(np.ascontiguousarray(ids))
 
         # Inside an episode `next_obs` is the `obs` of the env's next real step, whose value is known.
         # Every other entry is either replaced below or follows a termination.
@@ -162,13 +157,9 @@ class RolloutBuffer:
         self._masks, self._values = [], []
         return Rollout(steps, value, advantage, returns, first, mask)
 
-    def _new_store(self, step: Step, axes: int, hint: str) -> StepStore:
-        config = self._config
-        return StepStore(config, StepLayout.of(step, config.frame_stack, config.stack_axis, axes, hint))
 
-
-def _columns(store: StepStore) -> Tree:
-    return store.tree(), FIRST, DONE
+def _rollout_rows(row_format: RowFormat) -> Tree:
+    return outputs.stored(row_format), outputs.FIRST, outputs.DONE
 
 
 def _bootstrap(layout: StepLayout, next_value: Any, next_obs: Tree, needed: Array, done: Array) -> Array:

@@ -4,14 +4,12 @@ import os
 from typing import Any
 
 from replaybank.core.config import UNIFORM, Config
-from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Array, Tree, Windows
 from replaybank.host.buffer import Buffer
-from replaybank.host.store import Store
 
 
-class SequenceBuffer(Buffer[Store]):
+class SequenceBuffer(Buffer):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
     Args:
@@ -23,6 +21,8 @@ class SequenceBuffer(Buffer[Store]):
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
     """
+
+    _kind = "SequenceBuffer"
 
     def __init__(
         self,
@@ -37,26 +37,21 @@ class SequenceBuffer(Buffer[Store]):
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
 
-    def _new_store(self, tree: Tree, axes: int, hint: str) -> Store:
-        return Store(
-            self._config, Layout.infer("row", tree, axes, hint), episodic=True, storage=self._storage
-        )
-
     def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
-        self._add(row, mask, priority, done)
+        self._engine.add(row, mask, priority, done)
 
     def extend(self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Like `add`, with a leading time axis on every argument."""
-        self._extend(rows, mask, priority, done)
+        self._engine.write(rows, mask, priority, done, extending=True)
 
     def cut(self, mask: Array = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
-        self._cut(mask)
+        self._engine.cut(mask)
 
     def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
         """Whether the buffer holds `min_size` rows, and such a window can be drawn."""
-        return self._can_sample(length, boundaries)
+        return self._engine.can_sample(length, boundaries)
 
     def sample(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
@@ -74,10 +69,10 @@ class SequenceBuffer(Buffer[Store]):
         Raises:
             NotEnoughData: There is no such window.
         """
-        return self._sample_windows(batch_size, length, boundaries, beta)
+        return self._engine.sample_windows(batch_size, length, boundaries, beta)
 
     def get(
         self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return self._get_windows(ids, length, boundaries, beta)
+        return self._engine.get_windows(ids, length, boundaries, beta)

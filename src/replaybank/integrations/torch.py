@@ -12,10 +12,9 @@ from replaybank.core.errors import needs_extra
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
 from replaybank.core.records import Tree, register_with_frameworks
-from replaybank.host.buffer import Buffer
+from replaybank.host.buffer import Buffer, engine_of
 from replaybank.host.mixture import Mixture
 from replaybank.host.replay import ReplayBuffer
-from replaybank.host.samplers import make_generator
 
 with needs_extra("torch", "replaybank.integrations.torch"):
     import torch
@@ -85,7 +84,7 @@ class ReplayDataset(IterableDataset):
     """
 
     def __init__(
-        self, buffer: Buffer[Any] | Mixture, batch_size: int, num_batches: int | None = None, **options: Any
+        self, buffer: Buffer | Mixture, batch_size: int, num_batches: int | None = None, **options: Any
     ) -> None:
         if not isinstance(buffer, Buffer | Mixture):
             came = f"{type(buffer).__module__}.{type(buffer).__name__}"
@@ -114,10 +113,10 @@ class ReplayDataset(IterableDataset):
             first, stride = worker.id, worker.num_workers
             for number, member in enumerate(self._members()):
                 # The worker's seed is new in each pass, unless it persists: then its generator has moved on.
-                member._generator = make_generator([int(member._generator[0]), worker.seed, number])
+                member.reseed([engine_of(member).generator.state, worker.seed, number])
         sample = getattr(self.buffer, self._method)
         for _ in itertools.count() if self.num_batches is None else range(first, self.num_batches, stride):
             yield to_torch(sample(self.batch_size, **self.options))
 
-    def _members(self) -> tuple[Buffer[Any], ...]:
+    def _members(self) -> tuple[Buffer, ...]:
         return self.buffer.buffers if isinstance(self.buffer, Mixture) else (self.buffer,)

@@ -19,7 +19,7 @@ from replaybank.core.ids import NULL, from_words, to_words
 from replaybank.core.options import Prioritized, Sampler
 from replaybank.core.records import Array, Step, Transitions, Tree
 from replaybank.host import replay
-from replaybank.host.format import HEAD
+from replaybank.host.buffer import engine_of
 from replaybank.integrations.sb3.calling_model import check_discount, check_loaded
 from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
 from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
@@ -172,7 +172,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _added(self) -> int:
         """Count the steps that each env has ever been given."""
-        return self.buffer._opened().cursors.item(0, HEAD)
+        return int(engine_of(self.buffer).heads[0])
 
     def add(
         self,
@@ -210,7 +210,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 axes = self._example.obs.ndim
                 obs = obs[None] if obs.ndim == axes else obs
                 next_obs = next_obs[None] if next_obs.ndim == axes else next_obs
-            self.buffer._add_leaves([obs, action, reward, next_obs, terminated, truncated])
+            engine_of(self.buffer).add_leaves([obs, action, reward, next_obs, terminated, truncated, None])
 
     def extend_from(self, other: buffers.ReplayBuffer) -> None:
         """Add the steps of another SB3 buffer with the same spaces, oldest first.
@@ -284,7 +284,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
         The buffer's own generator is saved with it, so after a load every model would draw the same batches.
         """
-        self.buffer._generator[0] = int(np.random.random() * 2**53)  # noqa: NPY002
+        engine_of(self.buffer).generator.state = int(np.random.random() * 2**53)  # noqa: NPY002
 
     def _overrides_get_samples(self) -> bool:
         return type(self)._get_samples is not ReplayBuffer._get_samples

@@ -1,0 +1,158 @@
+"""The calls that a training loop makes on every step, from the check of their arguments to the finished arrays.
+
+`engine.Engine` is the subclass with everything else. An unusual argument goes to the Python function that has its
+rules, and a call that needs more than the usual steps goes to a method of `Engine`.
+"""
+
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport INT32_MAX, int64_t
+
+import threading
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.errors import NotEnoughData
+from replaybank.host.samplers.making import generator_state
+from replaybank.host.views import outputs
+
+from replaybank.host.samplers.base cimport Sampler
+from replaybank.host.samplers.generator cimport Generator
+from replaybank.host.store.checker cimport Write
+from replaybank.host.store.store cimport Store
+from replaybank.host.views.reader cimport Reader
+
+cnp.import_array()
+
+cdef object choose_batch = outputs.batch
+cdef object choose_transitions = outputs.transitions
+
+
+cdef enum:
+    LARGE_BATCH = 1 << 14  # Below this many steps, a batch is not worth checking against the machine's memory.
+    FEWEST_CUTS = 8  # Fewer noticed cuts than this say nothing about how a buffer is being filled.
+
+
+cdef class CompiledCalls:
+    cdef readonly object kind, config
+    cdef readonly Generator generator
+    cdef readonly Store store
+    cdef readonly Sampler sampler
+    cdef public bint is_copy, warned_of_cuts
+    cdef object _lock, acquire, release
+    cdef dict readers
+
+    def __init__(self, kind, config, seed):
+        self.kind, self.config, self.readers = kind, config, {}
+        self.generator = Generator(generator_state(seed))
+        self.lock = threading.RLock()
+
+    @property
+    def lock(self):
+        return self._lock
+
+    @lock.setter
+    def lock(self, lock):
+        self._lock, self.acquire, self.release = lock, lock.acquire, lock.release
+
+    def adopt(self, Store store not None, Sampler sampler not None):
+        """Begin to use a store and its sampler. An engine does this once."""
+        if self.store is not None:
+            raise SystemError("An engine was given a second store.")
+        self.sampler, self.store = sampler, store
+
+    cpdef Store opened(self):
+        """Return the store, which exists once the layout is known."""
+        if self.store is None:
+            raise NotEnoughData(f"Nothing has been added to this {self.kind} yet.")
+        return self.store
+
+    cpdef Reader reader(self, choose):
+        """Return the reader of `choose(row_format)`, a tree of `Output`s. Use it while holding the lock."""
+        reader = self.readers.get(choose)
+        if reader is None:
+            reader = self.readers[choose] = Reader(self.opened(), choose(self.opened().row_format))
+        return <Reader>reader
+
+    def add(self, tree, mask, priority, done):
+        if self.store is None or priority is not None or self.is_copy:
+            self.write(tree, mask, priority, done, False)
+        else:
+            self.append(self.store.checker.check(self.store.checker.split(tree, done, mask)))
+
+    def add_leaves(self, list leaves not None):
+        """Like `add` on a buffer with a layout, for a new list of the arrays in the order of `Checker.fields`."""
+        if self.is_copy:
+            self.warn_of_copy()
+        self.append(self.opened().checker.check(leaves))
+
+    cdef int append(self, Write write) except -1:
+        self.acquire()
+        try:
+            self.store.append(write)
+        finally:
+            self.release()
+        return 0
+
+    def sample_items(self, batch_size, beta):
+        return self.read(choose_batch, None, batch_size, 1, 1.0, self.checked_beta(beta))
+
+    def get_items(self, ids, beta):
+        return self.read(choose_batch, [ids], None, 1, 1.0, self.checked_beta(beta))
+
+    def sample_transitions(self, batch_size, gamma, n_step, beta):
+        cdef double discount = checked_gamma(gamma)
+        cdef int64_t steps = checked_count("n_step", n_step)
+        return self.read(choose_transitions, None, batch_size, steps, discount, self.checked_beta(beta))
+
+    def get_transitions(self, ids, gamma, n_step, beta):
+        cdef double discount = checked_gamma(gamma)
+        cdef int64_t steps = checked_count("n_step", n_step)
+        return self.read(choose_transitions, [ids], None, steps, discount, self.checked_beta(beta))
+
+    cdef object read(self, choose, list given, batch_size, int64_t n_step, double gamma, beta):
+        """Return a record with a `weight`, for the user's ids in `given` or else for `batch_size` drawn ones."""
+        cdef cnp.ndarray ids
+        self.acquire()
+        try:
+            if n_step > 1:
+                self.check_cuts()
+            ids = self.draw(batch_size) if given is None else self.checked_ids(given[0])
+            batch = self.reader(choose).read(ids, n_step, gamma)
+            self.sampler.weigh(ids, beta, batch.weight)
+        finally:
+            self.release()
+        return batch
+
+    cpdef cnp.ndarray draw(self, batch_size):
+        """Draw ids, or raise `NotEnoughData`. The caller holds the lock."""
+        cdef int64_t count = checked_count("batch_size", batch_size)
+        if count > LARGE_BATCH:
+            self.require_room("batch_size", count)
+        cdef cnp.ndarray ids = None if self.store is None else self.sampler.draw(self.generator, count)
+        if ids is None:
+            raise self.nothing_to_draw("step")
+        return ids
+
+    cpdef object checked_beta(self, beta):
+        """Check a call's exponent of the weights. None stands for the sampler's own."""
+        return None if beta is None else self.config.beta(beta)
+
+    cpdef int check_cuts(self) except -1:
+        """Before a read of consecutive steps: warn, once, if most steps did not follow from the one before."""
+        cdef Store store = self.store
+        if store is not None and not self.warned_of_cuts:
+            if store.noticed_cuts >= FEWEST_CUTS and store.noticed_cuts > store.num_added // 2:
+                self.warn_of_cuts()
+        return 0
+
+
+cdef inline int64_t checked_count(str name, object value) except -1:
+    cdef int overflow
+    cdef int64_t count = PyLong_AsLongLongAndOverflow(value, &overflow) if type(value) is int else 0
+    return count if 1 <= count <= INT32_MAX else whole_number(name, value)
+
+
+cdef inline double checked_gamma(object value) except -1:
+    if type(value) is float and 0 <= <double>value <= 1:
+        return value
+    return fraction("gamma", value)

@@ -1,0 +1,82 @@
+"""An engine as the blocks of a checkpoint, and back. Pickles hold the same blocks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from replaybank.checkpoint import blocks, reading, writing
+from replaybank.checkpoint.files import PIECE_BYTES
+from replaybank.checkpoint.manifest import Description
+from replaybank.checkpoint.workers import cores
+from replaybank.core.arguments import Progress
+from replaybank.core.ids import first_ids
+from replaybank.core.memory import require_memory
+from replaybank.host.engine import Engine
+from replaybank.host.store.blocks import Decoder, encode
+
+
+class EngineToSave:
+    """A `checkpoint.writing.BufferToSave`, for an engine whose lock is held."""
+
+    batch_bytes = PIECE_BYTES
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._first_ids = engine, first_ids(engine.config.envs)
+        none, store = np.zeros(engine.config.envs, np.int64), engine.store
+        self.buffer = Description(
+            engine.kind, engine.config, None, none, none, none, none, generator=engine.generator.state
+        )
+        if store is not None:
+            self.buffer = replace(
+                self.buffer,
+                layout=store.layout,
+                written=engine.heads - self._first_ids,
+                sizes=store.cursors["size"].astype(np.int64),
+                next_since=store.cursors["next_since"].astype(np.int64),
+                largest_priority=engine.sampler.largest_priority,
+                noticed_cuts=store.noticed_cuts,
+            )
+
+    def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return encode(self._engine.opened(), np.ascontiguousarray(table))
+
+    def priorities(self, table: np.ndarray) -> np.ndarray:
+        envs, steps = blocks.steps_of(table)
+        return self._engine.sampler.priorities(self._first_ids[envs] + steps)
+
+
+def save(engine: Engine, path: Any, progress: Progress | None) -> None:
+    with engine.lock:
+        writing.save(path, EngineToSave(engine), progress)
+
+
+class Filling:
+    """Fills a new engine with the blocks of `table`: give each to `take`, in any order, and then call `finish`."""
+
+    def __init__(self, engine: Engine, saved: Description, table: np.ndarray) -> None:
+        self._engine, self._saved = engine, saved
+        store, counts = engine.opened(), blocks.whole_counts(table)
+        self._first_entries, total = blocks.offsets(counts), int(counts.sum())
+        if not engine.storage.on_disk:
+            require_memory(store.nbytes + total * store.row_format.whole_bytes)
+        self._decoder = Decoder(store, saved, total)
+
+    def take(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
+        """A `checkpoint.reading.BlockSink`."""
+        return self._decoder.decode(np.ascontiguousarray(table), self._first_entries[numbers], data)
+
+    def finish(self, priorities: Callable[[], np.ndarray]) -> None:
+        self._decoder.finish()
+        if self._saved.prioritized:
+            self._engine.sampler.assign(self._engine.all_ids(), priorities())
+            self._engine.sampler.raise_largest_priority(self._saved.largest_priority)
+
+
+def fill(engine: Engine, reader: reading.Reader, progress: Progress | None) -> None:
+    """Give a new engine the steps of a checkpoint."""
+    with reader.allocating():
+        filling = Filling(engine, reader.buffer, reader.table)
+    reader.pour(filling.take, progress, min(4, cores()))
+    filling.finish(reader.priorities)

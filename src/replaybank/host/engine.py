@@ -1,0 +1,362 @@
+"""The engine of a host buffer: a store, a sampler, a generator and a lock.
+
+The public buffers are thin classes over it. Checkpoints, mixtures, the Ray service and the integrations reach a buffer
+through `buffer.engine_of` and this interface. Each method holds the lock unless it says otherwise.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.config import Config
+from replaybank.core.errors import NotEnoughData, warn
+from replaybank.core.hindsight import check_goals
+from replaybank.core.ids import NULL, from_words, stored_ids, to_words, written_ids
+from replaybank.core.layout import Layout
+from replaybank.core.leaves import MASK, PRIORITIES, conform
+from replaybank.core.memory import require_memory
+from replaybank.core.options import Hindsight
+from replaybank.core.records import Transitions, Tree, Windows
+from replaybank.core.steps import StepLayout
+from replaybank.host.calls import CompiledCalls
+from replaybank.host.samplers.making import generator_state, make_sampler
+from replaybank.host.store.checker import Checker
+from replaybank.host.store.row_format import RowFormat
+from replaybank.host.store.storage import Folder, ForkGuard, Memory
+from replaybank.host.store.store import Store
+from replaybank.host.updates import check_priorities, checked_priorities, update_mask
+from replaybank.host.views import outputs
+from replaybank.host.views.goals import read_relabelled
+from replaybank.host.views.windows import draw_starts, read_windows
+
+CHUNK_BYTES = 1 << 22
+"""A long write is stored in pieces of about this size. Between them, Ctrl-C and other threads get their turn."""
+
+_LARGE_BATCH = 1 << 14  # Below this many steps, a batch is not worth checking against the machine's memory.
+
+
+class Engine(CompiledCalls):
+    """The state of one buffer, and every operation on it.
+
+    Attributes:
+        kind: `"ItemBuffer"`, `"SequenceBuffer"` or `"ReplayBuffer"`.
+        store: None until the layout is known. So is `sampler`.
+        is_copy: The buffer came from another process, and has not been written to since.
+        pickled_by: The id of that process if it came as a pickle, and None if by a fork.
+    """
+
+    pickled_by: int | None = None
+
+    def __init__(
+        self, kind: str, config: Config, example: Tree = None, seed: Any = None, folder: Any = None
+    ) -> None:
+        super().__init__(kind, config, seed)
+        self.storage = Memory() if folder is None else Folder(folder)
+        _ALIVE.add(self)
+        try:
+            if example is not None:
+                self.open(self.new_store(example, 0, ""))
+        except BaseException:
+            # The traceback keeps this object alive, which would keep the folder from a second try.
+            self.storage.release()
+            raise
+
+    def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
+        """Make an empty store for an example, or for a first write with `axes` leading axes."""
+        config = self.config
+        if self.kind == "ReplayBuffer":
+            layout: Layout = StepLayout.of(
+                tree, config.frame_stack, config.stack_axis, axes, hint, first_axis=first_axis
+            )
+        else:
+            name = "item" if self.kind == "ItemBuffer" else "row"
+            layout = Layout.infer(name, tree, axes, hint, first_axis=first_axis)
+        return Store(config, RowFormat(layout, episodic=self.kind != "ItemBuffer"), self.storage)
+
+    def open(self, store: Store) -> None:
+        """Fix the layout as that of a `new_store`."""
+        sampler = make_sampler(store)
+        require_memory(sampler.nbytes + (0 if self.storage.on_disk else store.nbytes))
+        self.adopt(store, sampler)
+
+    @property
+    def size(self) -> int:
+        return 0 if self.store is None else self.store.size
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.store is None else self.store.nbytes + self.sampler.nbytes
+
+    @property
+    def heads(self) -> np.ndarray:
+        """The id that each env's next step will get."""
+        return self.opened().cursors["head"].copy()
+
+    def reseed(self, seed: Any) -> None:
+        state = generator_state(seed)
+        with self.lock:
+            self.generator.state = state
+
+    # Writing
+
+    def write(self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool) -> None:
+        """Do an `extend`, or an `add` that is the first or has priorities. All is checked before anything is stored."""
+        config = self.config
+        with self.lock:
+            store = self.store
+            if store is None:
+                if extending and isinstance(tree, list) and not tree:
+                    return
+                axes, first_axis = extending + len(config.env_axis), None if extending else config.num_envs
+                store = self.new_store(tree, axes, config.hint(extending), first_axis)
+            checker = store.checker
+            leaves = checker.split(tree, done, mask)
+            if extending:
+                arrays = checker.arrays(leaves, checker.time_length(leaves))
+            else:
+                arrays = [array[None] for array in checker.arrays(leaves)]
+            if priority is not None:
+                priority = checked_priorities(config, priority, arrays[-1] if extending else arrays[-1][0])
+            if self.is_copy:
+                self.warn_of_copy()
+            if store is not self.store:
+                self.open(store)
+            self.append_arrays(checker, arrays, priority)
+
+    def append_arrays(
+        self,
+        checker: Checker,
+        arrays: list[np.ndarray],
+        priorities: np.ndarray | None = None,
+        first_env: int = 0,
+    ) -> None:
+        """Store what `checker.arrays` returned, in the envs from `first_env` on. The caller holds the lock."""
+        store, length = self.opened(), len(arrays[-1])
+        rows = max(1, CHUNK_BYTES // (checker.envs * sum(checker.sizes)))
+        added = store.num_added
+        if priorities is not None:
+            written = arrays[-1].reshape(length, checker.envs)
+            ids = written_ids(self.heads[first_env : first_env + checker.envs], written)
+        try:
+            for start in range(0, length, rows):
+                piece = [array[start : start + rows] for array in arrays]
+                store.append(checker.check(piece, len(piece[-1])), first_env)
+        except (MemoryError, OSError, ValueError) as error:
+            stored = store.num_added - added
+            error.add_note(
+                f"The room for first observations could not grow. The first {stored} steps were stored."
+            )
+            raise
+        finally:
+            if priorities is not None:
+                stored = store.num_added - added
+                self.sampler.assign(ids[:stored], priorities[:stored])
+
+    def cut(self, mask: Any) -> None:
+        chosen = (
+            np.ones(self.config.envs, bool) if mask is None else conform(MASK, mask, self.config.env_axis)
+        )
+        with self.lock:
+            if self.store is not None:
+                self.store.cut(chosen.flatten())
+
+    def clear(self) -> None:
+        with self.lock:
+            if self.store is not None:
+                self.store.begin_change()
+                self.sampler.clear()
+                self.store.clear()
+
+    def overwrite(self, ids: np.ndarray, values: dict[int, Any]) -> None:
+        """Check new values for the fields with these numbers, and store them for checked `ids`."""
+        store, hint = self.opened(), "Each value needs the leading axes of the ids."
+        fields = store.layout.fields
+        arrays = {number: conform(fields[number], value, ids.shape, hint) for number, value in values.items()}
+        with self.lock:
+            store.overwrite(ids, arrays)
+
+    def update(self, words: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
+        with self.lock:
+            self.overwrite(
+                self.checked_ids(words, mask), self.opened().layout.split_update(values, reward, action)
+            )
+
+    def update_priorities(self, words: Any, priorities: Any, mask: Any) -> None:
+        self.config.prioritized("update_priorities")
+        with self.lock:
+            self.opened()
+            ids = from_words(words)
+            values = conform(PRIORITIES, priorities, ids.shape, "Give one for each id.")
+            if mask is not None:
+                chosen = update_mask(mask, ids.shape)
+                ids, values = np.where(chosen, ids, NULL), np.where(chosen, values, np.float32(0))
+            if not self.sampler.assign(np.asarray(ids, order="C"), values):
+                self.checked_ids(words, mask)
+                check_priorities("priorities", values)
+
+    # Ids
+
+    def checked_ids(self, words: Any, mask: Any = None) -> np.ndarray:
+        """Return a user's ids as int64, null where `mask` is False. Refuse any that this buffer never gave out."""
+        store, ids = self.opened(), from_words(words)
+        if mask is not None:
+            ids[~update_mask(mask, ids.shape)] = NULL
+        position = store.first_foreign(ids)
+        if position >= 0:
+            came = to_words(ids.reshape(-1))[position].tolist()
+            raise ValueError(
+                f"ids: expected ids that this buffer gave out, got {came} at position {position}."
+            )
+        return ids
+
+    def all_ids(self) -> np.ndarray:
+        """Return the stored ids, oldest first, env after env."""
+        with self.lock:
+            if self.store is None:
+                return np.empty(0, np.int64)
+            return stored_ids(self.heads, self.store.cursors["size"].astype(np.int64))
+
+    def newest_ids(self, newest: Any) -> np.ndarray:
+        """Return each env's latest ids, oldest first and time first, null where an env has fewer."""
+        shape = (whole_number("newest", newest, 0), *self.config.env_axis)
+        require_memory(3 * 8 * shape[0] * self.config.envs, what="newest")
+        with self.lock:
+            if self.store is None:
+                return np.full(shape, NULL, np.int64)
+            back = np.arange(shape[0], 0, -1, dtype=np.int64)[:, None]
+            return np.where(back <= self.store.cursors["size"], self.heads - back, NULL).reshape(shape)
+
+    # Reading
+
+    def contents(self) -> Tree:
+        with self.lock:
+            self.require_room("contents()", self.opened().size)
+            return self.reader(outputs.stored).read(self.all_ids())
+
+    def priorities(self, words: Any) -> np.ndarray:
+        self.config.prioritized("priorities")
+        with self.lock:
+            ids = self.checked_ids(words)
+            return self.sampler.priorities(ids)
+
+    def can_sample(self, length: int | None, boundaries: str) -> bool:
+        length = self.config.window(1 if length is None else length, boundaries)
+        with self.lock:
+            if self.store is None or self.store.size < max(1, self.config.min_size):
+                return False
+            return (
+                draw_starts(self.store, self.sampler, self.generator.copy(), 1, length, boundaries)
+                is not None
+            )
+
+    def relabelled(
+        self, choose: Callable[[], np.ndarray], gamma: Any, n_step: Any, beta: Any, hindsight: Hindsight
+    ) -> Transitions:
+        """Read transitions with new goals, for the ids that `choose` draws or checks."""
+        gamma, n_step, beta = (
+            fraction("gamma", gamma),
+            whole_number("n_step", n_step),
+            self.checked_beta(beta),
+        )
+        with self.lock:
+            check_goals(hindsight, self.opened().layout)
+            self.check_cuts()
+            state = self.generator.state
+            try:
+                ids = choose()
+                batch = read_relabelled(self, ids, gamma, min(n_step, self.config.slots), hindsight)
+            except Exception:
+                self.generator.state = state  # A refused call changes nothing, not even the draws to come.
+                raise
+            self.sampler.weigh(ids, beta, batch.weight)
+            return batch
+
+    def sample_windows(self, batch_size: Any, length: Any, boundaries: str, beta: Any) -> Windows:
+        count, length = whole_number("batch_size", batch_size), self.config.window(length, boundaries)
+        beta = self.checked_beta(beta)
+        if count * length > _LARGE_BATCH:
+            self.require_room("batch_size", count * length)
+        with self.lock:
+            if length > 1:
+                self.check_cuts()
+            store, generator = self.opened(), self.generator.copy()
+            starts = draw_starts(store, self.sampler, generator, count, length, boundaries)
+            if starts is None:
+                raise self.nothing_to_draw(f"start of a {boundaries!r} window of {length}")
+            windows = self._windows(starts, length, boundaries, beta)
+            self.generator.state = generator.state
+            return windows
+
+    def get_windows(self, words: Any, length: Any, boundaries: str, beta: Any) -> Windows:
+        length, beta = self.config.window(length, boundaries), self.checked_beta(beta)
+        with self.lock:
+            if length > 1:
+                self.check_cuts()
+            return self._windows(self.checked_ids(words), length, boundaries, beta)
+
+    def _windows(self, starts: np.ndarray, length: int, boundaries: str, beta: float | None) -> Windows:
+        windows = read_windows(self.opened(), self.reader(outputs.window_rows), starts, length, boundaries)
+        self.sampler.weigh(starts, beta, windows.weight)
+        return windows
+
+    # Refusals and warnings
+
+    def require_room(self, what: str, steps: int) -> None:
+        """Refuse a read of more steps than fit in memory, with their ids."""
+        fields = () if self.store is None else self.store.layout.fields
+        require_memory(steps * (8 + sum(field.nbytes for field in fields)), what=what)
+
+    def nothing_to_draw(self, what: str) -> NotEnoughData:
+        condition = self.sampler.condition if self.size else ""
+        return NotEnoughData(
+            f"sample: expected a stored {what}{condition}, got none among {self.size} steps. Wait for can_sample()."
+        )
+
+    def warn_of_cuts(self) -> None:
+        store = self.opened()
+        self.warned_of_cuts = True
+        warn(
+            f"In {store.noticed_cuts:,} of this buffer's {store.num_added:,} steps, obs was not the next_obs of the "
+            "step before, and no flag said that an episode had ended (buffer.noticed_cuts). Each such step starts a "
+            "new episode, so n-step sums, windows and goals reach hardly any further than one step. The usual causes "
+            "are a flat batch of several envs given to extend (give num_envs=, and use add), observations that are "
+            "normalised twice or by statistics that change between next_obs and obs, and shuffled transitions."
+        )
+
+    def warn_of_copy(self) -> None:
+        self.is_copy = False
+        if self.pickled_by is not None:
+            # Only now, as a spawned process does not yet know its parent while it unpickles its arguments.
+            parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
+            if not parent or parent.pid != self.pickled_by:
+                return
+        warn(
+            f"This process got its {self.kind} from its parent process, so it writes to a copy: the parent will not "
+            "see these steps. Send the steps to the parent through a queue, or use replaybank.distributed. If a "
+            "separate buffer is what you want, make it in this process, or use copy.deepcopy(buffer)."
+        )
+
+
+_ALIVE: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """Give each buffer a new lock: a fork copies one that another thread holds, but not that thread."""
+    for engine in list(_ALIVE):
+        store = engine.store
+        if not engine.storage.on_disk:
+            engine.lock, engine.is_copy, engine.pickled_by = threading.RLock(), True, None
+            continue
+        engine.lock = ForkGuard(None, 0) if store is None else ForkGuard(store.changes, store.own_changes)
+        if store is not None:
+            store.read_only = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

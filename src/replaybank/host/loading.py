@@ -1,0 +1,64 @@
+"""Making a host buffer from a checkpoint."""
+
+import os
+from typing import Any
+
+from replaybank.checkpoint import reading
+from replaybank.core.arguments import Progress
+from replaybank.core.records import Tree
+from replaybank.host import checkpoints
+from replaybank.host.buffer import engine_of
+from replaybank.host.items import ItemBuffer
+from replaybank.host.replay import ReplayBuffer
+from replaybank.host.sequences import SequenceBuffer
+
+_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    capacity: int | None = None,
+    example: Tree = None,
+    seed: Any = None,
+    folder: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
+
+    It goes on as the saved one would have: with the same ids, priorities, open episodes and generator.
+
+    Args:
+        path: The checkpoint's folder.
+        capacity: A new capacity. Each env keeps its newest steps, and their ids.
+        example: One item, row or step, whose container types the buffer then gives out. Without it,
+            NamedTuples and dataclasses come back as NamedTuples with the same fields.
+        seed: Start the generator afresh from this. Ranks that load one checkpoint need a seed each, or they all
+            draw the same batches.
+        folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
+        progress: Called with the bytes done and the bytes in all.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`.
+        ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
+    """
+    with reading.opened(path, capacity, example) as reader:
+        saved = reader.buffer
+        # JAX saves no generator. Seeding from the data makes such loads repeatable too.
+        own_seed = list(reader.saved.index.name.encode())
+        with reader.allocating():
+            buffer = _CLASSES[saved.kind](
+                **saved.arguments, example=reader.example, seed=own_seed, folder=folder
+            )
+        engine = engine_of(buffer)
+        try:
+            if seed is not None:
+                engine.reseed(seed)
+            elif saved.generator is not None:
+                engine.generator.state = saved.generator
+            if saved.layout is not None:
+                checkpoints.fill(engine, reader, progress)
+        except BaseException:
+            engine.storage.release()  # The traceback would keep the folder from a second try.
+            raise
+        return buffer

@@ -1,0 +1,1 @@
+"""Compiled helpers that know nothing of replay: bytes, NumPy arrays and trees of them."""

@@ -1,0 +1,14 @@
+cimport cython
+
+
+@cython.final
+cdef class Structure:
+    cdef int kind
+    cdef Py_ssize_t leaf_number
+    cdef object container_type
+    cdef tuple children
+    cdef tuple keys
+    cdef object level
+
+    cdef int split(self, object tree, list leaves) except -1
+    cdef object join(self, list leaves)

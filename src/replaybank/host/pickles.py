@@ -1,0 +1,116 @@
+"""The form of an engine in a pickle, which stays the same when the engine's insides move.
+
+It is a dict of built-in values, but for the sampler's options, the user's containers and NumPy's dtypes. Its steps are
+the blocks of a checkpoint. A change that an older release would misread raises `VERSION`, and every later release
+must still read this one.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from replaybank.checkpoint import blocks
+from replaybank.checkpoint.files import PIECE_BYTES
+from replaybank.checkpoint.manifest import Description
+from replaybank.checkpoint.structure import Leaf
+from replaybank.core.config import Config, thaw
+from replaybank.core.layout import flatten
+from replaybank.core.memory import require_memory
+from replaybank.host.checkpoints import EngineToSave, Filling
+from replaybank.host.engine import Engine
+
+VERSION = 1
+
+
+def to_form(engine: Engine) -> dict[str, Any]:
+    with engine.lock:
+        require_memory(engine.nbytes, what="a copy of the buffer")
+        source = EngineToSave(engine)
+        saved = source.buffer
+        if saved.layout is None:
+            return make_form(saved, None, [], None) | {"process": os.getpid()}
+        records = saved.records
+        table = blocks.divide_into_blocks(saved.written, saved.sizes, saved.config.slots, records.width)
+        nbytes, pieces = table[:, blocks.COUNT] * records.width, []
+        for batch in blocks.batches(blocks.offsets(nbytes), PIECE_BYTES):
+            # As bytes, because every protocol writes those to a file without a further copy.
+            pieces.append(
+                (batch.start, batch.stop, records.join(table[batch], *source.steps(table[batch])).tobytes())
+            )
+        priorities = source.priorities(table) if saved.prioritized else None
+        return make_form(saved, table, pieces, priorities) | {"process": os.getpid()}
+
+
+def make_form(
+    saved: Description,
+    table: np.ndarray | None,
+    pieces: list[tuple[int, int, bytes]],
+    priorities: np.ndarray | None,
+) -> dict[str, Any]:
+    """Each piece is a range of the table's rows, and the bytes of those blocks one after the other."""
+    config, layout = saved.config, saved.layout
+    options = {name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler")}
+    return {
+        "version": VERSION,
+        "kind": saved.kind,
+        "options": options | {"frame_stack": thaw(config.frame_stack), "stack_axis": thaw(config.stack_axis)},
+        # A tree, because an optree structure names registered types that a new process has yet to meet.
+        "structure": layout and layout.join(field.path for field in layout.fields),
+        "fields": layout and [(field.shape, field.dtype) for field in layout.fields],
+        "written": saved.written.tolist(),
+        "sizes": saved.sizes.tolist(),
+        "next_since": saved.next_since.tolist(),
+        "noticed_cuts": saved.noticed_cuts,
+        "largest_priority": saved.largest_priority,
+        "generator": saved.generator,
+        "table": b"" if table is None else table.astype("<i8").tobytes(),
+        "pieces": pieces,
+        "priorities": b"" if priorities is None else priorities.astype("<f4").tobytes(),
+    }
+
+
+def from_form(form: dict[str, Any]) -> Engine:
+    if form["version"] > VERSION:
+        raise ValueError(
+            f"This buffer was pickled in version {form['version']} of the form, newer than the {VERSION} that this "
+            "release knows. Upgrade replaybank."
+        )
+    example = None
+    if form["fields"] is not None:
+        # By its type, because an unpickled dtype is not the object that arrays carry, and so misses the quick check.
+        leaves = (Leaf(i, shape, np.dtype(dtype.type)) for i, (shape, dtype) in enumerate(form["fields"]))
+        example = flatten(form["structure"])[1].unflatten(leaves)
+    engine = Engine(form["kind"], Config(**form["options"]), example, seed=0)
+    engine.generator.state = form["generator"]
+    engine.pickled_by = form.get("process", os.getpid())
+    engine.is_copy = engine.pickled_by != os.getpid()
+    if engine.store is not None:
+        _fill(engine, form, form["pieces"])
+    return engine
+
+
+def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int, bytes]]) -> None:
+    written, sizes, next_since = (
+        np.array(form[name], np.int64) for name in ("written", "sizes", "next_since")
+    )
+    saved = Description(
+        engine.kind,
+        engine.config,
+        engine.opened().layout,
+        written,
+        sizes,
+        next_since,
+        lapped=np.zeros(len(sizes), bool),
+        largest_priority=form["largest_priority"],
+        noticed_cuts=form["noticed_cuts"],
+    )
+    table = np.frombuffer(form["table"], "<i8").reshape(-1, blocks.COLUMNS).astype(np.int64)
+    filling = Filling(engine, saved, table)
+    for start, stop, data in pieces:
+        nbytes = saved.records.nbytes(table[start:stop])
+        table[start:stop, blocks.OFFSET] = blocks.offsets(nbytes)
+        if not filling.take(np.arange(start, stop), table[start:stop], np.frombuffer(data, np.uint8)):
+            raise ValueError(f"This pickled buffer is damaged: {blocks.INCONSISTENT}.")
+    filling.finish(lambda: np.frombuffer(form["priorities"], "<f4").astype(np.float32))

@@ -1,0 +1,113 @@
+"""Reading the pickles of release 0.1.0, which hold that release's internal objects.
+
+Such a pickle names classes that no longer exist, so importing this module puts stand-ins under those names. It then
+turns the old arrays into today's form. In that release:
+
+- `rows` was uint8 `[envs * span, width]`, and a step lay in its env's row `id % span`. After its header a row had the
+  bytes of a checkpoint's record. A header was `since` (int32), flags (uint8) and padding, and for a step also `age`
+  (uint16) and the entries of `spill` that anchor `obs` and `next_obs` (int32 each).
+- `cursors` had a row for each env: its next id, its size, and in column 5 the `since` of its next step.
+- Priorities lay at `env * slots + id % slots`. Steps from `known[env]` on had yet to get the largest one.
+"""
+
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from replaybank.checkpoint import blocks
+from replaybank.checkpoint.manifest import Description
+from replaybank.core.ids import first_ids
+from replaybank.host.pickles import make_form
+
+_OLD_CLASSES = {
+    "packing": ["Packer"],
+    "samplers": ["ByAge", "ByPriority"],
+    "storage": ["Memory"],
+    "store": ["Store", "StepStore"],
+    "views": ["Column"],
+}
+_OLD_ATTRIBUTES = ("_config", "_generator", "_lock", "_sampler", "_storage", "_store")
+
+
+class _StandIn:
+    """Takes the attributes of an old object."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+
+for _name, _classes in _OLD_CLASSES.items():
+    _path = f"replaybank.host.{_name}"
+    _module = importlib.import_module(_path) if importlib.util.find_spec(_path) else ModuleType(_path)
+    vars(sys.modules.setdefault(_path, _module)).update(dict.fromkeys(_classes, _StandIn))
+
+
+def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes of an old buffer with `_engine`, as a form, in place of the old insides."""
+    rest = {name: value for name, value in state.items() if name not in _OLD_ATTRIBUTES}
+    config, store = state["_config"], state.get("_store")
+    generator = int(state["_generator"][0]) if "_generator" in state else 0
+    none = np.zeros(config.envs, np.int64)
+    if store is None:
+        empty = Description(kind, config, None, none, none, none, none, generator=generator)
+        return rest | {"_engine": make_form(empty, None, [], None)}
+
+    heads, sizes, next_since = (store.cursors[:, column] for column in (0, 1, 5))
+    sampler = state.get("_sampler")
+    largest = float(sampler.settings[2]) if hasattr(sampler, "settings") else 1.0
+    written = heads - first_ids(config.envs)
+    saved = Description(
+        kind, config, store.layout, written, sizes, next_since, none, largest, generator=generator
+    )
+    table, pieces = blocks.divide_into_blocks(written, sizes, config.slots, saved.records.width), []
+    for number in range(len(table)):
+        block = table[number : number + 1]
+        pieces.append(
+            (number, number + 1, saved.records.join(block, *_block(store, saved, block[0])).tobytes())
+        )
+    priorities = None
+    if hasattr(sampler, "settings"):
+        envs, steps = blocks.steps_of(table)
+        ids = first_ids(config.envs)[envs] + steps
+        kept = sampler.priorities[envs * config.slots + ids % config.slots]
+        priorities = np.where(ids < sampler.known[envs], kept, np.float32(largest))
+    return rest | {"_engine": make_form(saved, table, pieces, priorities)}
+
+
+def _block(store: Any, saved: Description, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a block's records and its whole observations."""
+    env, start, count = block[[blocks.ENV, blocks.START, blocks.COUNT]].tolist()
+    layout, span = saved.records, len(store.rows) // saved.config.envs
+    ring, first = store.rows[env * span : (env + 1) * span], int(first_ids(saved.config.envs)[env]) + start
+    rows = ring[(first + np.arange(count)) % span]
+    if not layout.episodic:
+        return rows, rows[:0, :0]
+    header = 16 if layout.depth else 8
+    records = np.concatenate([rows[:, : blocks.HEADER], rows[:, header:]], axis=1)
+    if not layout.depth:
+        return records, rows[:0, :0]
+
+    anchors, next_anchors = rows[:, 8:16].copy().view(np.int32).T
+    is_whole = anchors != np.append(ring[(first - 1) % span, 12:16].copy().view(np.int32), next_anchors[:-1])
+    is_oldest = start == saved.written[env] - saved.sizes[env]
+    is_whole[0] |= is_oldest
+    records[is_whole, blocks.FLAGS] |= blocks.WHOLE_OBS
+    records[(next_anchors >= 0) & (next_anchors != anchors), blocks.FLAGS] |= blocks.WHOLE_NEXT
+    steps, is_next = blocks.whole_places(records)
+    entries = np.where(is_next, next_anchors[steps], anchors[steps])
+    wholes = np.zeros((len(steps), layout.whole_width), np.uint8)
+    wholes[entries >= 0] = store.spill[entries[entries >= 0]]
+    if is_oldest:  # Its frames may lie partly in an anchor, and partly in the rows of steps that have left.
+        age, frames = int(rows[0, 6:8].copy().view(np.uint16)[0]), []
+        for (frame, at), (stack, whole) in zip(layout.frames, layout.wholes, strict=True):
+            for part in range(parts := stack.shape[0]):
+                if anchors[0] >= 0 and age + part < parts:
+                    source = store.spill[anchors[0], whole + (age + part) * frame.nbytes :]
+                else:
+                    source = ring[(first - parts + part) % span, at - blocks.HEADER + header :]
+                frames.append(source[: frame.nbytes])
+        wholes[0] = np.concatenate(frames)
+    return records, wholes

@@ -1,0 +1,1 @@
+"""The samplers, which decide what step is drawn. `base.pyx` has their interface."""

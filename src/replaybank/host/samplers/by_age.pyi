@@ -1,0 +1,3 @@
+from replaybank.host.samplers.base import Sampler
+
+class ByAge(Sampler): ...

@@ -1,0 +1,4 @@
+class Frames:
+    depth: int
+    nbytes: int
+    def grow(self, entries: int) -> None: ...

@@ -1,0 +1,35 @@
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.config import Config
+from replaybank.host.store.checker import Checker, Write
+from replaybank.host.store.frames import Frames
+from replaybank.host.store.row_format import RowFormat
+from replaybank.host.store.storage import Memory
+
+CURSOR: np.dtype
+
+class Store:
+    config: Config
+    layout: Any  # A `Layout`, and for a `ReplayBuffer` a `StepLayout`.
+    row_format: RowFormat
+    storage: Memory
+    checker: Checker
+    frames: Frames
+    rows: np.ndarray
+    cursors: np.ndarray
+    changes: np.ndarray
+    own_changes: int
+    size: int
+    num_added: int
+    noticed_cuts: int
+    nbytes: int
+    read_only: bool
+    def __init__(self, config: Config, row_format: RowFormat, storage: Memory) -> None: ...
+    def first_foreign(self, ids: np.ndarray) -> int: ...
+    def begin_change(self) -> int: ...
+    def append(self, write: Write, first_env: int = 0) -> int: ...
+    def cut(self, mask: np.ndarray, first_env: int = 0) -> None: ...
+    def overwrite(self, ids: np.ndarray, values: dict[int, np.ndarray]) -> None: ...
+    def clear(self) -> None: ...

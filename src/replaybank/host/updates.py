@@ -1,0 +1,29 @@
+"""Checks of the priorities and masks that writes and updates take."""
+
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.config import Config
+from replaybank.core.leaves import MASK, PRIORITY, Shape, conform, to_numpy
+
+
+def check_priorities(name: str, values: np.ndarray) -> None:
+    bad = values[~(np.isfinite(values) & (values >= 0))]
+    if bad.size:
+        raise ValueError(f"{name}: expected finite numbers of 0 or more, got {bad[0]}. Nothing was changed.")
+
+
+def checked_priorities(config: Config, priority: Any, written: np.ndarray) -> np.ndarray:
+    """Check the `priority` of a write whose mask is `written`. Return those of the entries that it stores."""
+    config.prioritized("priority")
+    values = conform(PRIORITY, priority, written.shape, "Give one for each entry.")[written]
+    check_priorities("priority", values)
+    return values
+
+
+def update_mask(mask: Any, shape: Shape) -> np.ndarray:
+    """Check the mask of an update of ids that lead with `shape`, and give it that shape."""
+    array = to_numpy("mask", mask)
+    hint = "Give one for each id, or one for the whole call."
+    return np.broadcast_to(conform(MASK, array, shape if array.ndim else (), hint), shape)

@@ -1,0 +1,59 @@
+"""Transitions with new goals: the host's side of `core.hindsight`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from replaybank.core.hindsight import Pick, decay_rate, geometric_below, relabel
+from replaybank.core.ids import to_words
+from replaybank.core.leaves import to_numpy
+from replaybank.core.options import Hindsight
+from replaybank.core.records import NAMESPACE, Transitions, Tree
+from replaybank.core.returns import with_trailing_axes
+from replaybank.host.calls import CompiledCalls
+from replaybank.host.store.row_format import RowFormat
+from replaybank.host.views import outputs
+from replaybank.host.views.episodes import extents
+
+
+@functools.cache
+def _chooser(pick: Pick) -> Callable[[RowFormat], Tree]:
+    return lambda row_format: pick(outputs.stored(row_format), outputs.DONE, outputs.MASK)
+
+
+class _Surroundings:
+    """A `core.hindsight.Surroundings`."""
+
+    xp: Any = np
+
+    def __init__(self, engine: CompiledCalls, ids: np.ndarray) -> None:
+        self._engine, self._ids, self.ids = engine, ids, to_words(ids)
+        self.behind, self.ahead = extents(engine.opened(), ids)
+
+    def read(self, pick: Pick, offsets: np.ndarray | None) -> Tree:
+        ids = self._ids if offsets is None else with_trailing_axes(self._ids, offsets) + offsets
+        return self._engine.reader(_chooser(pick)).read(ids)
+
+    def convert(self, path: str, value: Any) -> np.ndarray:
+        return to_numpy(path, value)
+
+    def chance(self, ratio: float) -> np.ndarray:
+        return self._engine.generator.uniform(len(self._ids)) < ratio
+
+    def below(self, counts: np.ndarray, decay: Any = None) -> np.ndarray:
+        shares = self._engine.generator.uniform(len(counts))
+        if decay is None:
+            return (shares * counts).astype(np.int64)
+        return geometric_below(np, shares, counts, decay_rate(np, decay))
+
+
+def read_relabelled(
+    engine: CompiledCalls, ids: np.ndarray, gamma: float, n_step: int, options: Hindsight
+) -> Transitions:
+    batch = relabel(options, _Surroundings(engine, ids.reshape(-1)), gamma, n_step)
+    if ids.ndim != 1:
+        batch = optree.tree_map(lambda x: x.reshape(ids.shape + x.shape[1:]), batch, namespace=NAMESPACE)  # type: ignore
+    return batch
