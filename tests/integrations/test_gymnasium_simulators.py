@@ -217,9 +217,10 @@ def test_final_observation_of_another_shape_or_marked_absent_is_refused(info, me
         started(scripted, device=device, autoreset_mode="SameStep").step([0])
 
 
-def test_info_of_a_partial_reset_lies_over_that_of_the_step():
-    env = started(ManiSkill(), device="cpu")
-    played(env, 2, "cpu")
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_info_of_a_partial_reset_lies_over_that_of_the_step(device):
+    env = started(ManiSkill(), device=device)
+    played(env, 2, device)
     assert (env.info["count"].tolist(), env.info["final_info"]["count"].tolist()) == ([100, 2, 2], [2, 2, 2])
     env = started(Mjlab(auto_reset=False))
     played(env, 2, None)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
+import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -192,9 +193,7 @@ class Playground(Task):
     num_actions = 2
 
     def get_observations(self):
-        from tensordict import TensorDict
-
-        return TensorDict(self.observe(), batch_size=[ENVS])
+        return pytest.importorskip("tensordict").TensorDict(self.observe(), batch_size=[ENVS])
 
     def step(self, action):
         ended = self.advance(action)

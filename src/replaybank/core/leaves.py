@@ -74,6 +74,10 @@ def kind_of(dtype: np.dtype) -> str:
 
 def to_numpy(path: str, value: Any) -> np.ndarray:
     """View or convert a concrete input as a numeric NumPy array."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
+    if type(value) is float or type(value) is bool:
+        return np.asarray(value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         value = value.detach().cpu().resolve_conj().resolve_neg()

@@ -139,8 +139,8 @@ class Record:
 
     def map(self, function: Callable[[Array], Any]) -> Self:
         """Return a record of `function(array)` for every array in this one, `ids` and `mask` included."""
-        tree: Any = self
-        return optree.tree_map(function, tree, namespace=NAMESPACE)
+        tree_map: Any = optree.tree_map
+        return tree_map(function, self, namespace=NAMESPACE)
 
     def pin_memory(self) -> Self:
         """Return a record whose CPU tensors are in pinned memory, as `DataLoader(pin_memory=True)` asks.

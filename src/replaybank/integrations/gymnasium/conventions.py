@@ -5,7 +5,6 @@ Simulators are recognised by their attributes, so that none of them is imported.
 
 import inspect
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 import gymnasium
@@ -15,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from replaybank.core.leaves import Shape, to_numpy
 from replaybank.core.records import Array, Tree
-from replaybank.integrations.gymnasium.arrays import is_tensor
+from replaybank.integrations.gymnasium.arrays import as_tensors, is_tensor
 from replaybank.integrations.gymnasium.spaces import Form, form_of, shapes_of
 
 
@@ -48,7 +47,7 @@ def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | 
         seen: The sorted shapes of an observation. Before the first reset there is none, and the spaces decide.
     """
     count = _attribute(env, "num_envs")
-    has_count = isinstance(count, Integral) and count > 0
+    has_count = isinstance(count, int | np.integer) and count > 0
     if not isinstance(env, gymnasium.Env | VectorEnv) and not (
         has_count and all(callable(getattr(env, name, None)) for name in ("reset", "step"))
     ):
@@ -91,7 +90,9 @@ def _refuse_asynchronous(env: Any, count: int) -> None:
     base = innermost(env)
     config = getattr(base, "config", None)
     size = getattr(base, "batch_size", config.get("batch_size") if isinstance(config, Mapping) else None)
-    if getattr(base, "is_async", False) is True or (isinstance(size, Integral) and size not in (0, count)):
+    if getattr(base, "is_async", False) is True or (
+        isinstance(size, int | np.integer) and size not in (0, count)
+    ):
         raise ValueError(
             f"env: expected all {count} envs to step together, got the asynchronous mode of EnvPool or ALE, "
             f"with batch_size={size}. There a row is a different env on each step. Leave batch_size at its default."
@@ -177,13 +178,6 @@ def reset_some(env: Any, ended: Array, device: Any) -> tuple[Tree, Any]:
         ids = np.flatnonzero(ended)
         ids = ids if device is None else as_tensors(ids, device)
     return env.reset(env_ids=ids) if takes_ids else env.reset(options={"env_idx": ids})
-
-
-def as_tensors(tree: Tree, device: Any) -> Tree:
-    """`to_torch`, imported only by those who step on tensors."""
-    from replaybank.integrations.torch import to_torch
-
-    return to_torch(tree, device)
 
 
 def with_all_envs(env: Any, fresh: Tree, info: Any, current: Tree) -> Tree:

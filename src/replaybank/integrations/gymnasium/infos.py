@@ -7,7 +7,7 @@ import numpy as np
 import optree
 
 from replaybank.core.records import Array
-from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
+from replaybank.integrations.gymnasium.arrays import arrays_on, is_tensor
 
 
 def snapshot(info: Any) -> Any:
@@ -28,27 +28,30 @@ def column(info: Any, key: str) -> Any:
     return None if all(entry is None for entry in entries) else entries
 
 
-def after_reset(arrays: Arrays, info: Any, fresh: Any, ended: Array) -> Any:
+def after_reset(info: Any, fresh: Any, ended: Array) -> Any:
     """Lay the info of a partial reset over that of the step before it, which stays under "final_info"."""
     if isinstance(info, list):
         rows = zip(info, fresh, ended, strict=True)
         return [{**old, **new, "final_info": old} if end else old for old, new, end in rows]
-    return {**_overlay(arrays, info, fresh, ended), "final_info": info, "_final_info": ended}
+    return {**_overlay(info, fresh, ended), "final_info": info, "_final_info": ended}
 
 
-def _overlay(arrays: Arrays, info: dict[str, Any], fresh: dict[str, Any], ended: Array) -> dict[str, Any]:
+def _overlay(info: dict[str, Any], fresh: dict[str, Any], ended: Array) -> dict[str, Any]:
     merged = {**fresh, **info}
     for key in fresh.keys() & info.keys():
         old, new = info[key], fresh[key]
         if isinstance(old, dict) and isinstance(new, dict):
-            merged[key] = _overlay(arrays, old, new, ended)
-        elif (
-            type(old) is type(new) is type(ended) and old.shape == new.shape and old.shape[:1] == ended.shape
-        ):
+            merged[key] = _overlay(old, new, ended)
+        elif _has_rows(old, ended) and type(old) is type(new) and old.shape == new.shape:
             # Gymnasium's "_key" says which envs reported "key".
             if isinstance(key, str) and key.startswith("_") and key[1:] in fresh:
                 merged[key] = old | new
             else:
-                reported = ended & arrays.read(key, fresh[f"_{key}"]) if f"_{key}" in fresh else ended
+                arrays = arrays_on(old.device if is_tensor(old) else None)
+                reported = arrays.read("info", ended) & arrays.read("info", fresh.get(f"_{key}", True))
                 merged[key] = arrays.rows(reported, new, old)
     return merged
+
+
+def _has_rows(value: Any, ended: Array) -> bool:
+    return (isinstance(value, np.ndarray) or is_tensor(value)) and value.shape[:1] == ended.shape

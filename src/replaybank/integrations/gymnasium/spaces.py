@@ -89,8 +89,9 @@ def read(arrays: Arrays, form: Form, value: Any, path: str, batched: bool) -> Tr
 
     A dict keeps the keys that it has: Isaac Lab's tasks may return groups that their space does not name.
     """
-    if type(form) is Leaf and type(value) is np.ndarray and value.dtype.kind == "f":
-        return arrays.read(path, value)
+    is_array = type(form) is Leaf and type(value) is np.ndarray
+    if is_array and (value.dtype.kind == "f" or isinstance(form.space, _DISCRETE)):
+        return arrays.read(path, value)  # The usual case, which needs none of the checks below.
     if isinstance(value, Mapping):
         forms = form if type(form) is dict else {}
         keys = list(value.keys())

@@ -11,8 +11,8 @@ from replaybank.core.layout import flatten
 from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
 from replaybank.integrations.gymnasium import conventions, infos, spaces
-from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
-from replaybank.integrations.gymnasium.conventions import as_tensors, innermost
+from replaybank.integrations.gymnasium.arrays import Arrays, arrays_on, as_tensors, is_tensor
+from replaybank.integrations.gymnasium.conventions import innermost
 from replaybank.integrations.gymnasium.final_obs import copying_final, hidden_error, with_final
 
 _NUMPY = Arrays()
@@ -52,11 +52,7 @@ class Stepper:
         self.env = env
         self.info: Any = {}
         self._given_mode, self._final_obs = autoreset_mode, final_obs
-        self._tensors = None
-        if device is not None:
-            from replaybank.integrations.gymnasium.tensors import Tensors
-
-            self._tensors = Tensors(device)
+        self._tensors: Any = None if device is None else arrays_on(device)
         # The work is done on tensors only if the env returns them. Otherwise results are converted at the end.
         self._arrays: Arrays = _NUMPY
         self._env_device: Any = None
@@ -278,7 +274,7 @@ class Stepper:
             raise ValueError(f"obs: expected shapes {shapes[0]} from the reset, got {shapes[1]}. {ONE_SHAPE}")
         # Only the ended rows are new: a wrapper may have transformed the others a second time, or added noise.
         obs = optree.tree_map(lambda old, new: self._arrays.rows(ended, new, old), obs, fresh)
-        return obs, infos.after_reset(self._arrays, info, fresh_info, ended)
+        return obs, infos.after_reset(info, fresh_info, ended)
 
 
 def _unpacked(method: str, result: Any, names: str) -> tuple[Any, ...]:

@@ -94,7 +94,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             if self._added() > before:
                 self.infos.reshape(-1)[places] = infos
 
-    def _add_masked(self, mask: Array, *step: Any) -> None:  # type: ignore[override]
+    def _add_masked(self, mask: Array, *step: Any) -> None:
         places = self._extras()
         super()._add_masked(mask, *step)
         if self.copy_info_dict:
