@@ -167,6 +167,8 @@ CALLS = {
     "flush": lambda service, ids: service.flush(),
     "len": lambda service, ids: len(service),
     "nbytes": lambda service, ids: service.nbytes,
+    "num_added": lambda service, ids: service.num_added,
+    "reseed": lambda service, ids: service.reseed(1),
     "can_sample": lambda service, ids: service.can_sample(2),
     "sample": lambda service, ids: service.sample(4, gamma=1),
     "sample_sequences": lambda service, ids: service.sample_sequences(4, 2),

@@ -1,4 +1,4 @@
-"""Rewriting stored steps across shards."""
+"""Rewriting stored steps, counting them and reseeding, across shards."""
 
 import numpy as np
 import pytest
@@ -8,16 +8,22 @@ import replaybank as rb
 from replaybank.distributed import ReplayService
 
 
-@pytest.fixture
-def service(local_ray):
-    """The steps 0 and 1 on one shard, and 10 and 11 on the other."""
-    service = ReplayService(
-        rb.ReplayBuffer, 8, example=link(0), writers=2, shards=2, sampler=rb.Prioritized()
-    )
+def make(**options):
+    sampler = rb.Prioritized()
+    return ReplayService(rb.ReplayBuffer, 8, example=link(0), writers=2, shards=2, sampler=sampler, **options)
+
+
+def fill(service):
+    """Put the steps 0 and 1 on one shard, and 10 and 11 on the other."""
     for number in range(2):
         with service.writer(number) as writer:
             writer.extend(chain(10 * number, 10 * number + 2))
     return service
+
+
+@pytest.fixture
+def service(local_ray):
+    return fill(make())
 
 
 def test_rewards_and_actions_can_be_rewritten(service):
@@ -56,3 +62,26 @@ def test_bad_update_is_refused_and_changes_nothing(service):
     with pytest.raises(TypeError, match="reward: expected only for a ReplayBuffer"):
         ReplayService(rb.ItemBuffer, 8, example=0).update(ids[:0], reward=[])
     assert service.contents().reward.tolist() == service.priorities(ids).tolist() == [1] * 4
+
+
+def test_counts_cover_all_shards_and_outlast_eviction_and_a_resume(service, tmp_path):
+    for number in range(2):
+        with service.writer(number) as writer:  # Taking over the envs is a cut that was asked for.
+            writer.extend(chain(20, 23))
+            writer.extend(chain(30, 32))
+    assert (len(service), service.num_added, service.noticed_cuts) == (8, 14, 2)
+    service.save(tmp_path)
+    resumed = make(folder=tmp_path)
+    assert (resumed.num_added, resumed.noticed_cuts) == (14, 2)
+
+
+def test_reseeding_repeats_the_draws_of_a_seed_even_with_batches_drawn_ahead(service):
+    def draws(source):
+        return [source.sample(16, gamma=1).obs.tolist() for _ in range(5)]
+
+    expected = draws(fill(make(seed=7)))
+    draws(service)
+    service.reseed(7)
+    assert draws(service) == expected
+    service.reseed(8)
+    assert draws(service) != expected

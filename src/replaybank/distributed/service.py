@@ -260,6 +260,24 @@ class ReplayService(Configured):
         """The bytes of memory that the shards' buffers hold."""
         return sum(ask_all(self._shards, "nbytes"))
 
+    @property
+    def num_added(self) -> int:
+        """The number of steps that the shards ever stored, less those that a crash lost."""
+        self._nudge()
+        return sum(ask_all(self._shards, "num_added"))
+
+    @property
+    def noticed_cuts(self) -> int:
+        """How many of those did not follow from the step before, with no flag between."""
+        self._nudge()
+        return sum(ask_all(self._shards, "noticed_cuts"))
+
+    def reseed(self, seed: Any) -> None:
+        """Draw from here on as a service made with this `seed` would. The shards' draws change for all clients."""
+        seeds = _split_seed(seed, len(self._shards)).tolist()
+        self._drawer.reseed(seeds[-1])
+        results([Call(shard, "reseed", own) for shard, own in zip(self._shards, seeds, strict=False)])
+
     def is_full(self) -> bool:
         """Whether every env of every writer has used all its slots."""
         return len(self) == self._config.envs * self._config.slots

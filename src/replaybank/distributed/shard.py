@@ -285,6 +285,18 @@ class Shard:
         with self._serving():
             return self._buffer.nbytes
 
+    def num_added(self) -> int:
+        with self._serving():
+            return self._buffer.num_added
+
+    def noticed_cuts(self) -> int:
+        with self._serving():
+            return self._buffer.noticed_cuts
+
+    def reseed(self, seed: int) -> None:
+        with self._serving(changes=True):
+            self._buffer.reseed(seed)
+
     def clear(self) -> None:
         with self._serving(changes=True):
             self._buffer.clear()
