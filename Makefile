@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 CORE_SOURCES := setup.py $(shell find src -name "*.pyx" -o -name "*.pxd")
 
-.PHONY: setup demo test test-ray test-simulators bounds lint docs package lowest examples bench
+.PHONY: setup demo test test-compiled test-ray test-simulators bounds lint docs package lowest examples bench
 
 setup: $(VENV)/.core
 
@@ -29,7 +29,10 @@ examples: setup
 	scripts/loopback-only $(BIN)/python examples/apex_cartpole.py
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/simulators
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/simulators --ignore tests/compiled
+
+test-compiled: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/compiled
 
 test-ray: setup
 	scripts/loopback-only $(BIN)/pytest tests/distributed

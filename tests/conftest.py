@@ -33,3 +33,13 @@ def runtime(request):
     from support import Runtime
 
     return Runtime(request.param)
+
+
+@pytest.fixture
+def one_compilation():
+    """Fail if `torch.compile` compiles a function a second time."""
+    import torch
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield

@@ -92,13 +92,18 @@ def _convert(expected: Expected, value: Tensor, lead: Shape, hint: str) -> Tenso
         array = leaves.conform(expected.field(), to_numpy(expected.path, value), lead, hint)
         return from_numpy(expected.path, array)
     is_column = value.shape == (*lead, 1) and not expected.shape and expected.role not in ("data", "mask")
-    if value.shape != shape and not is_column:
-        check_shape(expected.field(), tuple(value.shape), numpy_dtype(expected.path, value.dtype), lead, hint)
-    if rule == "never" or (rule == "if it fits" and not expected.role.endswith("flag")):
-        unseen = "Its values cannot be checked to fit without waiting for the device: cast it first."
-        came = numpy_dtype(expected.path, value.dtype)
-        raise leaves.wrong_dtype(expected.field(), came, "" if rule == "never" else unseen)
+    unseen = rule == "if it fits" and not expected.role.endswith("flag")
+    if (value.shape != shape and not is_column) or rule == "never" or unseen:
+        _refuse(expected, value, lead, hint, unseen)
     return value.reshape(shape).to(expected.dtype)
+
+
+@torch.compiler.disable
+def _refuse(expected: Expected, value: Tensor, lead: Shape, hint: str, unseen: bool) -> None:
+    came = numpy_dtype(expected.path, value.dtype)
+    check_shape(expected.field(), tuple(value.shape), came, lead, hint)
+    reason = "Its values cannot be checked to fit without waiting for the device: cast it first."
+    raise leaves.wrong_dtype(expected.field(), came, reason if unseen else "")
 
 
 def time_length(path: str, leaf: Any) -> int | None:

@@ -12,6 +12,7 @@ from replaybank.checkpoint import manifest, structure
 from replaybank.core.config import Config, Configured
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.layout import Layout
+from replaybank.core.leaves import array_type
 from replaybank.core.records import Tree
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
@@ -111,8 +112,10 @@ class BufferModule(Configured, torch.nn.Module):
             config = replace(config, episode_length=format.episode_length)
         options = manifest.encode_options(config)
         del options["min_size"]
-        layout = format and structure.encode_tree(structure.example_of(format.layout))
-        about = {"version": STATE_VERSION, "kind": self._kind, **options, "layout": layout}
+        about = {"version": STATE_VERSION, "kind": self._kind, **options, "fields": None, "layout": None}
+        if format is not None:
+            about["fields"] = [f"{f.path}: {array_type(f.dtype, f.shape)}" for f in format.layout.fields]
+            about["layout"] = structure.encode_tree(structure.example_of(format.layout))
         return json.loads(json.dumps(about))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -191,12 +194,13 @@ class BufferModule(Configured, torch.nn.Module):
             )
         format = None
         if example is not None and about.get("kind") == self._kind:
-            layout = self._layout_of(example, 0, "", None)
-            if self._store is not None:
-                structure.match(layout, self._store.format.layout)
-            format = self._format_of(layout) if self._store is None else self._store.format
+            format = (
+                self._store.format if self._store else self._format_of(self._layout_of(example, 0, "", None))
+            )
+        # Fields are compared by name, so that a NamedTuple of the user's matches its stand-in in a loaded buffer.
+        skipped = ("layout",) if self._store else ("layout", "fields")
         for name, own in self._about(format).items():
-            if name != "layout" and about.get(name) != own:
+            if name not in skipped and about.get(name) != own:
                 raise ValueError(
                     f"expected the state of a buffer with {name} {own}, got {about.get(name)}. Make the buffer as "
                     "the saved one was made, or use save and load, which can change the capacity."
