@@ -31,9 +31,7 @@ def assert_close(got, expected):
     got, expected = fields(to_numpy(got)), fields(to_numpy(expected))
     for name in expected:
         rtol = 1e-5 if name in ("reward", "discount", "weight") else 0
-        torch.testing.assert_close(
-            got[name], expected[name], rtol=rtol, atol=0, msg=lambda text: f"{name}: {text}"
-        )
+        torch.testing.assert_close({name: got[name]}, {name: expected[name]}, rtol=rtol, atol=0)
 
 
 @dataclass(frozen=True)
