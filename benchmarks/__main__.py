@@ -11,15 +11,26 @@ from benchmarks.harness import Row, run_row
 from benchmarks.rows import all_rows
 
 
-def choose_device(kind: str) -> str | None:
-    """Make JAX use a device of this kind, and return its name, or None if there is none."""
+def choose_device(kind: str, frameworks: set[str]) -> str:
+    """Make the frameworks use a device of this kind, and return its name. Raise `LookupError` if one has none."""
     if kind == "cpu":
         # Left alone, JAX takes a GPU if it finds one. It reads this when a row first imports it.
         os.environ["JAX_PLATFORMS"] = "cpu"
         return "CPU"
+    if "torch" in frameworks:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise LookupError("PyTorch finds no GPU. Install a build for yours, or choose rows with --only.")
+        if "jax" not in frameworks:
+            return torch.cuda.get_device_name()
+        # By default JAX takes three quarters of the GPU's memory, and keeps it through the PyTorch rows.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    return jax.devices()[0].device_kind if jax.default_backend() == "gpu" else None
+    if jax.default_backend() != "gpu":
+        raise LookupError('JAX finds no GPU. Install a build for yours, such as "jax[cuda12]".')
+    return jax.devices()[0].device_kind
 
 
 def main(argv: Sequence[str] | None = None, rows: Sequence[Row] | None = None) -> int:
@@ -35,7 +46,7 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] | None = None) -
     )
     parser.add_argument("--list", action="store_true", help="name the rows and run nothing")
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that the rows work")
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="where the JAX rows run")
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="for JAX and PyTorch rows")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a missed target too")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="default: %(default)s")
     args = parser.parse_args(argv)
@@ -53,9 +64,13 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] | None = None) -
             print(f"{row.group:12}{row.name:72}{report.target(row)}".rstrip())
         return 0
 
-    device = choose_device(args.device)
-    if device is None:
-        parser.error('--device gpu: JAX finds no GPU. Install a build for yours, such as "jax[cuda12]".')
+    chosen = [row for row in chosen if args.device == "gpu" or not row.gpu_only]
+    if not chosen:
+        parser.error("the chosen rows need --device gpu.")
+    try:
+        device = choose_device(args.device, {row.framework for row in chosen})
+    except LookupError as error:
+        parser.error(f"--device gpu: {error}")
 
     results = []
     for number, row in enumerate(chosen, 1):

@@ -53,6 +53,23 @@ def tape(envs: int | None = None, obs: int | Mapping[str, int] = OBS) -> Step:
     return episodes(512 * (envs or 1), envs, obs, seed=1)
 
 
+def simulator_tape(envs: int, length: int = 32) -> Step:
+    """Make a short loop of steps with the sizes of a legged robot's: 48 + 120 observation floats, and 12 of action.
+
+    The first step follows from the last, so episodes end as seldom as in `episodes`, not once in every lap.
+    """
+    rng, shape = np.random.default_rng(1), (length, envs)
+    done = rng.random(shape) < 1 / np.mean(EPISODE_LENGTHS)
+    done &= (
+        done.cumsum(axis=0) == 1
+    )  # A second end would recur in every lap, as an endless run of short episodes.
+    terminated = done & (rng.random(shape) < 0.5)
+    obs = {name: rng.random((*shape, width), np.float32) for name, width in (("policy", 48), ("critic", 120))}
+    next_obs = tree_map(lambda now: np.roll(now, -1, axis=0) + done[..., None], obs)
+    action, reward = rng.random((*shape, 12), np.float32), rng.random(shape, np.float32)
+    return Step(obs, action, reward, next_obs, terminated, done & ~terminated)
+
+
 def breakout(size: int) -> Step:
     """Play whole games of Breakout at random until there are `size` steps of uint8 `[4, 84, 84]` stacks."""
     from ale_py.vector_env import AtariVectorEnv

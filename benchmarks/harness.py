@@ -70,12 +70,20 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Absent:
+    """A peer that cannot run on this machine. A row gives this in its place, and the report names it."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Run:
     """What a row is given to build its contenders with.
 
     Attributes:
         quick: Use small sizes. The figures then mean nothing.
-        device: Where JAX runs, `"cpu"` or `"gpu"`.
+        device: Where JAX and PyTorch run, `"cpu"` or `"gpu"`.
         cleanup: Unwound when the row ends, also after a failure.
     """
 
@@ -103,10 +111,12 @@ class Row:
         unit: `"s"`, `"B"`, or any other unit of the row's figures.
         seconds: Rounds go on for this long,
         min_rounds: and until there are this many.
+        framework: Which one must find the GPU under `--device gpu`.
+        gpu_only: Left out of a run on the CPU.
     """
 
     name: str
-    build: Callable[[Run], Sequence[Contender | Figure]]
+    build: Callable[[Run], Sequence[Contender | Figure | Absent]]
     _: KW_ONLY
     group: str = "main"
     speedup: float | None = None
@@ -114,6 +124,8 @@ class Row:
     unit: str = "s"
     seconds: float = 3.0
     min_rounds: int = 5
+    framework: Literal["jax", "torch"] = "jax"
+    gpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +136,7 @@ class Result:
     figures: Sequence[Figure] = ()
     error: str | None = None
     wall_seconds: float = 0.0
+    absent: Sequence[Absent] = ()
 
     def best(self, role: Role) -> Figure | None:
         figures = [figure for figure in self.figures if figure.role == role]
@@ -137,9 +150,11 @@ class Result:
 
     @property
     def holds(self) -> bool | None:
-        """Whether the targets are met; None if there are none, or the row failed."""
+        """Whether the targets are met; None if there are none, the row failed, or all its peers are absent."""
         row, ours, ratio = self.row, self.best("ours"), self.ratio
         if ours is None or (row.speedup is None and row.at_most is None):
+            return None
+        if row.speedup is not None and ratio is None:
             return None
         fast_enough = row.speedup is None or (ratio is not None and ratio >= row.speedup)
         return fast_enough and (row.at_most is None or ours.median <= row.at_most)
@@ -149,27 +164,30 @@ def run_row(row: Row, *, quick: bool = False, device: str = "cpu") -> Result:
     """Build, check and time a row, then free all that it built. A failure is returned, not raised."""
     start = time.perf_counter()
     figures: Sequence[Figure] = ()
+    absent: list[Absent] = []
     error = None
     try:
         with contextlib.ExitStack() as cleanup:
-            figures = _measure(row, Run(quick, device, cleanup))
+            figures, absent = _measure(row, Run(quick, device, cleanup))
     except Exception:
         figures, error = (), traceback.format_exc()
     gc.collect()
-    return Result(row, figures, error, time.perf_counter() - start)
+    return Result(row, figures, error, time.perf_counter() - start, absent)
 
 
-def _measure(row: Row, run: Run) -> list[Figure]:
-    entries = list(row.build(run))
+def _measure(row: Row, run: Run) -> tuple[list[Figure], list[Absent]]:
+    built = list(row.build(run))
+    absent = [entry for entry in built if isinstance(entry, Absent)]
+    entries = [entry for entry in built if not isinstance(entry, Absent)]
     roles = [entry.role for entry in entries]
     if roles.count("ours") != 1:
         raise ValueError(f"{row.name}: expected one contender with role 'ours', got {roles}.")
-    if row.speedup is not None and "peer" not in roles:
+    if row.speedup is not None and "peer" not in roles and not absent:
         raise ValueError(f"{row.name}: a speedup target needs a contender with role 'peer', got {roles}.")
     contenders = [entry for entry in entries if isinstance(entry, Contender)]
     seconds, min_rounds = (0.0, min(2, row.min_rounds)) if run.quick else (row.seconds, row.min_rounds)
     timed = iter(interleave(contenders, seconds, min_rounds))
-    return [next(timed) if isinstance(entry, Contender) else entry for entry in entries]
+    return [next(timed) if isinstance(entry, Contender) else entry for entry in entries], absent
 
 
 def interleave(contenders: Sequence[Contender], seconds: float, min_rounds: int) -> list[Figure]:

@@ -39,10 +39,11 @@ def _cost(figure: Figure | None, unit: str) -> str:
 
 def _cells(result: Result) -> tuple[str, ...]:
     row, peer, floor = result.row, result.best("peer"), result.best("floor")
+    peers = [f"{_cost(peer, row.unit)} ({peer.name})"] if peer else []
     return (
         row.name,
         _cost(result.best("ours"), row.unit),
-        f"{_cost(peer, row.unit)} ({peer.name})" if peer else "",
+        "; ".join(peers + [f"{each.name} absent" for each in result.absent]),
         f"{result.ratio:.2f}x" if result.ratio else "",
         target(row),
         "FAILED" if result.error else {True: "yes", False: "NO", None: ""}[result.holds],
@@ -54,11 +55,12 @@ def details(result: Result) -> str:
     """Every contender of one row, a line each."""
     if result.error:
         return result.error
-    return "\n".join(
+    lines = [
         f"    {figure.name:44}{_cost(figure, result.row.unit):>16}"
         + ("  not counted" if figure.role == "shown" else "")
         for figure in result.figures
-    )
+    ]
+    return "\n".join(lines + [f"    {each.name:44}{'absent':>16}  {each.reason}" for each in result.absent])
 
 
 def summary(results: Sequence[Result], quick: bool) -> str:
@@ -76,7 +78,7 @@ def summary(results: Sequence[Result], quick: bool) -> str:
     return "\n".join(lines + [QUICK] * quick)
 
 
-def machine(jax_device: str) -> dict[str, Any]:
+def machine(device: str) -> dict[str, Any]:
     """Describe the hardware and the installed libraries."""
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -88,7 +90,7 @@ def machine(jax_device: str) -> dict[str, Any]:
         "cpu": model[1] if model else platform.processor() or platform.machine(),
         "cores": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
-        "jax_device": jax_device,
+        "jax_device": device,  # PyTorch's too.
         "thread_limits": {name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")},
         "versions": versions,
     }
@@ -96,7 +98,7 @@ def machine(jax_device: str) -> dict[str, Any]:
 
 def hardware(host: dict[str, Any]) -> str:
     limits = "".join(f", {name}={value}" for name, value in host["thread_limits"].items())
-    return f"{host['cpu']}, {host['cores']} cores, {host['system']}, JAX on {host['jax_device']}{limits}"
+    return f"{host['cpu']}, {host['cores']} cores, {host['system']}, JAX and PyTorch on {host['jax_device']}{limits}"
 
 
 def markdown(results: Sequence[Result], host: dict[str, Any], quick: bool) -> str:
@@ -122,6 +124,7 @@ def _plain(result: Result) -> dict[str, Any]:
     return {
         **{name: getattr(result.row, name) for name in ("name", "group", "unit", "speedup", "at_most")},
         **{name: getattr(result, name) for name in ("ratio", "holds", "error", "wall_seconds")},
+        "absent": {each.name: each.reason for each in result.absent},
         "contenders": [
             {name: getattr(figure, name) for name in ("name", "role", "median", "spread")}
             | {"rounds": len(figure.values)}

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks import data, harness
 from benchmarks.__main__ import main
-from benchmarks.harness import Contender, Figure, Row, run_row
+from benchmarks.harness import Absent, Contender, Figure, Row, run_row
 
 
 @pytest.fixture
@@ -95,6 +95,54 @@ def test_only_chosen_rows_are_built_and_a_miss_fails_only_when_strict(tmp_path):
     arguments = ["--out", str(tmp_path), "--only", "absent", "missed", "--group", "main"]
     assert main(arguments, rows) == 0
     assert main([*arguments, "--strict"], rows) == 1
+
+
+def test_absent_peer_is_named_and_neither_fails_a_row_nor_gives_a_verdict(tmp_path):
+    ours, gone = Figure("us", [1], "ours"), Absent("them", "not installed")
+    rows = [
+        Row("alone", lambda run: [ours, gone], speedup=2),
+        Row("one left", lambda run: [ours, gone, Figure("other", [3])], speedup=2),
+    ]
+    assert main(["--out", str(tmp_path), "--strict"], rows) == 0
+    alone, one_left = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert (alone["holds"], alone["absent"], one_left["holds"]) == (None, {"them": "not installed"}, True)
+    assert "(other); them absent |" in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+def test_pytorch_rows_on_a_gpu_need_no_jax_and_a_cpu_run_leaves_out_those_for_a_gpu(tmp_path, monkeypatch):
+    cuda = SimpleNamespace(is_available=lambda: True, get_device_name=lambda: "a GPU")
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setitem(sys.modules, "jax", None)
+    rows = [
+        Row(name, lambda run: [Figure(run.device, [1], "ours")], framework="torch", gpu_only=name == "graph")
+        for name in ("eager", "graph")
+    ]
+    for device, names in (("gpu", ["eager", "graph"]), ("cpu", ["eager"])):
+        assert main(["--out", str(tmp_path), "--device", device], rows) == 0
+        results = json.loads((tmp_path / "results.json").read_text())["rows"]
+        assert [(row["name"], row["contenders"][0]["name"]) for row in results] == [
+            (n, device) for n in names
+        ]
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_lean_peer_stops_its_sums_at_episode_ends_and_at_the_write_position(n_step):
+    import torch
+
+    from benchmarks.libraries.fasttd3_style import LeanBuffer
+
+    def step(t):
+        fields = {"obs": t, "next_obs": t + 0.5, "reward": 1.0, "done": int(t == 5)}
+        return {name: torch.tensor([value]) for name, value in fields.items()}
+
+    buffer = LeanBuffer(step(0), slots=6, n_step=n_step)
+    for t in range(9):
+        buffer.add(step(t))
+    batch = buffer.sample(200)
+    columns = (batch[name].tolist() for name in ("obs", "next_obs", "reward"))
+    got = {(obs, next_obs, round(reward, 4)) for obs, next_obs, reward in zip(*columns, strict=True)}
+    three_step = {(3, 5.5, 2.9701), (4, 5.5, 1.99), (5, 5.5, 1), (6, 8.5, 2.9701)}
+    assert got == (three_step if n_step == 3 else {(t, t + 0.5, 1) for t in range(3, 9)})
 
 
 def test_listing_the_rows_loads_no_peer():

@@ -1,0 +1,132 @@
+"""The ways to run a PyTorch buffer in a loop: eagerly, compiled, or replayed from a CUDA graph."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from optree import tree_leaves, tree_map
+
+from benchmarks import data
+from benchmarks.harness import Contender, Role, Run
+from replaybank import Step
+
+GPU_ITERATIONS = 16
+"""Iterations between two waits for a GPU. A training loop also queues work ahead, and seldom waits."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One library's full buffer.
+
+    Attributes:
+        inputs: What `iteration` takes, in turn, on the device and in the library's own form.
+        iteration: The timed work. Returns the batches that it drew.
+        check: Raises if one of those batches is wrong.
+        nbytes: The bytes of its tensors.
+    """
+
+    name: str
+    inputs: list[Any]
+    iteration: Callable[[Any], list[Any]]
+    check: Callable[[Any], object]
+    role: Role = "peer"
+    nbytes: int = 0
+
+
+def device(run: Run) -> torch.device:
+    return torch.device("cuda" if run.device == "gpu" else "cpu")
+
+
+def tensors(tree: Any, run: Run) -> Any:
+    return tree_map(lambda leaf: torch.as_tensor(leaf, device=device(run)), tree)
+
+
+def laps(tape: Step, slots: int) -> Iterator[Step]:
+    """Repeat `tape` until each env has `slots` steps, which must be a multiple of its length."""
+    count, rest = divmod(slots, len(tape.reward))
+    assert not rest, "A timed loop starts at the tape's first step, so the buffer must end at its last."
+    for _ in range(count):
+        yield tape
+
+
+def one_by_one(tape: Step) -> list[Step]:
+    """Split along time. Each tensor has memory of its own, as one from an env does."""
+    return [tree_map(torch.clone, data.part(tape, time)) for time in range(len(tape.reward))]
+
+
+def expect(got: Mapping[str, Any], like: Mapping[str, Any], *lead: int) -> None:
+    """`data.expect`, for tensors on any device."""
+    data.expect(
+        {name: got[name].cpu().numpy() for name in like}, tree_map(lambda x: x.cpu().numpy(), like), *lead
+    )
+
+
+def timed(
+    name: str, call: Callable[[], Any], role: Role, check: Callable[[Any], object], run: Run
+) -> Contender:
+    """Make a contender of `call`, whose work on a GPU has only been queued when it returns."""
+    if run.device == "cpu":
+        return Contender(name, call, role, check=check)
+
+    def queue_and_wait() -> Any:
+        for _ in range(GPU_ITERATIONS):
+            result = call()
+        torch.cuda.synchronize()
+        return result
+
+    return Contender(name, queue_and_wait, role, check=check, repeats=GPU_ITERATIONS)
+
+
+def _looping(buffer: Buffer, iteration: Callable[[Any], list[Any]], manner: str, run: Run) -> Contender:
+    following = data.looped(buffer.inputs)
+    return timed(
+        buffer.name + manner,
+        lambda: iteration(following()),
+        buffer.role,
+        lambda batches: list(map(buffer.check, batches)),
+        run,
+    )
+
+
+def eager(buffer: Buffer, run: Run) -> Contender:
+    return _looping(buffer, buffer.iteration, "", run)
+
+
+def compiled(buffer: Buffer, run: Run, fullgraph: bool = True) -> Contender:
+    run.cleanup.callback(torch.compiler.reset)
+    iteration = torch.compile(buffer.iteration, fullgraph=fullgraph)
+    # A write position in Python makes the compiler start again on later calls, which must not be timed.
+    for step in buffer.inputs:
+        iteration(step)
+    return _looping(buffer, iteration, ", compiled", run)
+
+
+def in_graph(buffer: Buffer, run: Run, compile_first: bool) -> Contender:
+    """Capture one iteration. A graph reads fixed addresses, so the copy of each step to those is timed too."""
+    run.cleanup.callback(torch.compiler.reset)
+    iteration = torch.compile(buffer.iteration, fullgraph=True) if compile_first else buffer.iteration
+    fixed = tree_map(torch.clone, buffer.inputs[0])
+    targets, sources = tree_leaves(fixed), [tree_leaves(step) for step in buffer.inputs]
+
+    # PyTorch asks for a warm-up on a side stream. A whole lap leaves the buffer at the tape's end again.
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for leaves in sources:
+            torch._foreach_copy_(targets, leaves)
+            iteration(fixed)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        batches = iteration(fixed)
+    following = data.looped(sources)
+
+    # The graph holds only addresses, so this function keeps alive the buffer whose memory they point into.
+    def replay(_alive: Buffer = buffer) -> list[Any]:
+        torch._foreach_copy_(targets, following())
+        graph.replay()
+        return batches
+
+    name = f"{buffer.name}, {'compiled and ' * compile_first}captured"
+    return timed(name, replay, buffer.role, lambda got: list(map(buffer.check, got)), run)

@@ -1,0 +1,177 @@
+"""Adding and sampling on PyTorch, with every tensor on the run's device. Times are per iteration."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from benchmarks import data
+from benchmarks.data import BATCH, FULL, GAE_LAMBDA, GAMMA
+from benchmarks.harness import Absent, Contender, Figure, Row, Run
+
+if TYPE_CHECKING:
+    from benchmarks.libraries.torch_loop import Buffer
+
+SIMULATOR_ENVS = 4096
+SIMULATOR_BATCH = 32_768
+SIMULATOR_SLOTS = {"cpu": 256, "gpu": 2048}
+"""The three buffers of a row take 3.8 GB on a CPU, and 30 GB on a GPU."""
+
+
+class Workload(NamedTuple):
+    """An iteration adds one step of `tape`, and makes `draws` draws of `batch`."""
+
+    tape: Any
+    slots: int
+    batch: int
+    draws: int
+    n_step: int = 1
+
+
+def simulator(run: Run, n_step: int = 1) -> Workload:
+    from benchmarks.libraries import torch_loop
+
+    envs = run.size(SIMULATOR_ENVS, 256)
+    tape = torch_loop.tensors(data.simulator_tape(envs), run)
+    return Workload(
+        tape, run.size(SIMULATOR_SLOTS[run.device], 64), run.size(SIMULATOR_BATCH, 1024), 2, n_step
+    )
+
+
+def one_env(run: Run) -> Workload:
+    from benchmarks.libraries import torch_loop
+
+    return Workload(torch_loop.tensors(data.tape(), run), run.size(FULL), BATCH, 1)
+
+
+def _torchrl(function: str, *arguments: Any) -> "Buffer | Absent":
+    if importlib.util.find_spec("torchrl") is None:
+        return Absent("TorchRL", "not installed")
+    from benchmarks.libraries import torchrl_device
+
+    return getattr(torchrl_device, function)(*arguments)
+
+
+def _eagerly(run: Run, *buffers: "Buffer | Absent") -> list[Contender | Absent]:
+    from benchmarks.libraries import torch_loop
+
+    return [each if isinstance(each, Absent) else torch_loop.eager(each, run) for each in buffers]
+
+
+def memory(run: Run) -> list[Figure | Absent]:
+    from benchmarks.libraries import fasttd3_style, ours_torch
+
+    work = simulator(run)
+
+    def figure(buffer: "Buffer | Absent", role: Any) -> Figure | Absent:
+        steps = work.slots * data.num_envs(work.tape)
+        return buffer if isinstance(buffer, Absent) else Figure(buffer.name, [buffer.nbytes / steps], role)
+
+    return [
+        figure(ours_torch.transitions(*work), "ours"),
+        figure(fasttd3_style.transitions(*work), "peer"),
+        figure(_torchrl("transitions", *work), "shown"),
+    ]
+
+
+def many_envs(run: Run, n_step: int) -> list[Contender | Absent]:
+    from benchmarks.libraries import fasttd3_style, ours_torch
+
+    work = simulator(run, n_step)
+    buffers = ours_torch.transitions(*work), fasttd3_style.transitions(*work), _torchrl("transitions", *work)
+    return _eagerly(run, *buffers)
+
+
+def single(run: Run) -> list[Contender | Absent]:
+    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+
+    work = one_env(run)
+    return [
+        *_eagerly(run, ours_torch.transitions(*work), _torchrl("transitions", *work)),
+        torch_loop.eager(fasttd3_style.transitions(*work), run).shown(),
+    ]
+
+
+def single_compiled(run: Run) -> list[Contender | Absent]:
+    """TorchRL leaves its index draw out of compilation, so it is timed both ways and the faster counts."""
+    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+
+    work = one_env(run)
+    peer = _torchrl("transitions", *work)
+    return [
+        torch_loop.compiled(ours_torch.transitions(*work), run),
+        *_eagerly(run, peer),
+        *([] if isinstance(peer, Absent) else [torch_loop.compiled(peer, run, fullgraph=False)]),
+        torch_loop.eager(fasttd3_style.transitions(*work), run).shown(),
+    ]
+
+
+def in_graph(run: Run, workload: Callable[[Run], Workload]) -> list[Contender | Absent]:
+    """The peers keep their write positions in Python, so they cannot be captured and run eagerly."""
+    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+
+    work = workload(run)
+    return [
+        torch_loop.in_graph(ours_torch.transitions(*work), run, compile_first=True),
+        torch_loop.in_graph(ours_torch.transitions(*work), run, compile_first=False).shown(),
+        *_eagerly(run, fasttd3_style.transitions(*work), _torchrl("transitions", *work)),
+    ]
+
+
+def windows(run: Run, adding: bool) -> list[Contender | Absent]:
+    from benchmarks.libraries import ours_torch, torch_loop
+
+    steps, tape = torch_loop.tensors((data.episodes(run.size(FULL)), data.tape()), run)
+    return _eagerly(run, ours_torch.windows(steps, tape, adding), _torchrl("windows", steps, tape, adding))
+
+
+def prioritized(run: Run) -> list[Contender | Absent]:
+    from benchmarks.libraries import ours_torch, torch_loop
+
+    size = run.size(FULL)
+    given = torch_loop.tensors(
+        (data.episodes(size), data.priorities(size), data.priorities((64, BATCH))), run
+    )
+    return _eagerly(run, ours_torch.prioritized(*given), _torchrl("prioritized", *given))
+
+
+def gae(run: Run, length: int, envs: int) -> list[Contender]:
+    import replaybank.torch as rbt
+    from benchmarks.libraries import fasttd3_style, torch_loop
+
+    rollout = data.Rollout.make(length, envs)
+    ours = partial(rbt.gae, *torch_loop.tensors(rollout.arguments(), run), gamma=GAMMA, gae_lambda=GAE_LAMBDA)
+    loop = partial(fasttd3_style.gae, *torch_loop.tensors(rollout, run))
+
+    def check(got: Any) -> None:
+        rollout.check([tensor.cpu().numpy() for tensor in got])
+
+    return [
+        torch_loop.timed("replaybank", ours, "ours", check, run),
+        torch_loop.timed("a loop over time", loop, "peer", check, run),
+    ]
+
+
+row = partial(Row, framework="torch")
+on_gpu = partial(row, gpu_only=True, speedup=2)
+
+ROWS = [
+    row("PyTorch: bytes a step, 4,096 envs", memory, unit="B", speedup=1 / 0.6),
+    row("PyTorch: add 4,096 envs + 2 draws of 32,768", partial(many_envs, n_step=1), speedup=1),
+    row("PyTorch: add 4,096 envs + 2 draws of 32,768, 3-step", partial(many_envs, n_step=3), speedup=1),
+    row("PyTorch: add one step + sample", single, speedup=1),
+    row("PyTorch: add one step + sample, compiled", single_compiled, speedup=3),
+    row("PyTorch: add + 16 'within' windows of 64", partial(windows, adding=True), speedup=2),
+    row("PyTorch: prioritized sample + update", prioritized, speedup=2),
+    row("PyTorch: GAE, 24 x 4,096", partial(gae, length=24, envs=SIMULATOR_ENVS), speedup=1),
+    on_gpu("PyTorch: add 4,096 envs + 2 draws, CUDA graph", partial(in_graph, workload=simulator)),
+    on_gpu(
+        "PyTorch: add 4,096 envs + 2 draws, 3-step, CUDA graph",
+        partial(in_graph, workload=partial(simulator, n_step=3)),
+    ),
+    on_gpu("PyTorch: add one step + sample, CUDA graph", partial(in_graph, workload=one_env)),
+    row(
+        "PyTorch: 16 'within' windows of 64, no add", partial(windows, adding=False), group="extra", speedup=1
+    ),
+    row("PyTorch: GAE, 2,048 x 8", partial(gae, length=2048, envs=8), group="extra", speedup=1),
+]
