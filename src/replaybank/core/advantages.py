@@ -1,8 +1,9 @@
-"""The input checks of `gae` and `vtrace`."""
+"""`gae` and `vtrace`: the input checks of every runtime, and the arithmetic that JAX and PyTorch share."""
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,62 @@ def _fields(dtype: np.dtype) -> tuple[Field, ...]:
 def ceiling(name: str, value: Any) -> float:
     """Return a bound on importance ratios as a float. Infinity means no bound."""
     return math.inf if isinstance(value, float) and value == math.inf else real_number(name, value)
+
+
+def estimate(
+    xp: Any, method: Callable[..., Array], constants: list[Array], arrays: list[Array]
+) -> tuple[Array, Array]:
+    """Return the advantages and the value targets: those of V-trace if there are ratios, or else of GAE.
+
+    Terms are dropped by selection: a factor of zero would let a NaN through.
+
+    Args:
+        xp: Has NumPy's `where`, `minimum`, `exp`, `concatenate` and `zeros_like`.
+        method: `method(gain, decay, ends)` solves `trace[t] = gain[t] + decay[t] * trace[t + 1]`, without the
+            last term where any of `ends` is True. It may overwrite `gain`, and `decay` may be a scalar.
+        constants: Gamma, lambda and, for V-trace, the three bounds, as scalar arrays in the dtype of `value`.
+        arrays: As `checked_series` returns them.
+    """
+    *numbers, terminated, truncated, mask = arrays
+    if mask is not None:
+        # Rubbish in a masked row would not reach the results, but it would reach their gradients.
+        numbers = [xp.where(mask, array, 0) for array in numbers]
+    reward, value, next_value, *log_ratio = numbers
+    gamma, trace_lambda, *clips = constants
+    ends = [terminated] if truncated is None else [terminated, truncated]
+    gain = error = reward + gamma * xp.where(terminated, 0, next_value) - value
+    decay = gamma * trace_lambda
+    if log_ratio:
+        ratio = xp.exp(*log_ratio)
+        rho, c, pg_rho = (xp.minimum(ratio, clip) for clip in clips)
+        gain, decay = rho * error, c * decay
+    if mask is not None:
+        # A masked row, whose gain is zero, hands on the trace as it is.
+        decay, ends = xp.where(mask, decay, 1), [mask & any_of(ends)]
+    advantage = trace = method(gain, decay, ends) if len(value) > 1 else gain
+    if log_ratio:
+        later = xp.concatenate([trace[1:], xp.zeros_like(trace[:1])])
+        advantage = pg_rho * (error + gamma * trace_lambda * xp.where(any_of(ends), 0, later))
+    if mask is None:
+        return advantage, trace + value
+    return xp.where(mask, advantage, 0), xp.where(mask, trace + value, 0)
+
+
+def any_of(flags: Iterable[Array]) -> Array:
+    return functools.reduce(operator.or_, flags)
+
+
+def doubled(
+    xp: Any, later: Callable[[Array], Array], gain: Array, decay: Array, ended: Array
+) -> tuple[Array, Array, Array]:
+    """Take one turn of a `method` that needs log2(time) turns.
+
+    Each row of the arrays sums up a span of steps that starts there: their trace, the factor on the trace that
+    follows them, and whether an episode ends among them. `later` moves rows up by the span's length, and fills
+    with zeros. The results are the same for spans of twice that length.
+    """
+    return (
+        gain + decay * xp.where(ended, 0, later(gain)),
+        decay * xp.where(ended, 0, later(decay)),
+        ended | later(ended),
+    )

@@ -1,7 +1,6 @@
 """Advantages and value targets of JAX trajectories."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from replaybank.core.advantages import ceiling, checked_series
+from replaybank.core.advantages import any_of, ceiling, checked_series, doubled, estimate
 from replaybank.core.arguments import fraction
 from replaybank.core.records import Array
 from replaybank.jax.compiler import compiled
@@ -86,39 +85,9 @@ def _method(stop_gradient: bool) -> Callable[..., Array]:
 def _estimate(
     method: Callable[..., Array], stop_gradient: bool, constants: Any, arrays: list[Array]
 ) -> tuple[Array, Array]:
-    """Return the advantages and the value targets: those of V-trace if there are ratios, or else of GAE.
-
-    `method(gain, decay, ends)` solves `trace[t] = gain[t] + decay[t] * trace[t + 1]`, without the last term
-    where any of `ends` is True. Terms are dropped by selection: a factor of zero would let a NaN through.
-    """
     if stop_gradient:
         constants, arrays = lax.stop_gradient((constants, arrays))
-    *numbers, terminated, truncated, mask = arrays
-    if mask is not None:
-        # Rubbish in a masked row would not reach the results, but it would reach their gradients.
-        numbers = [jnp.where(mask, array, 0) for array in numbers]
-    reward, value, next_value, *log_ratio = numbers
-    gamma, trace_lambda, *clips = (jnp.asarray(constant, value.dtype) for constant in constants)
-    ends = [terminated] if truncated is None else [terminated, truncated]
-    gain = error = reward + gamma * jnp.where(terminated, 0, next_value) - value
-    decay = gamma * trace_lambda
-    if log_ratio:
-        rho, c, pg_rho = (jnp.minimum(jnp.exp(*log_ratio), clip) for clip in clips)
-        gain, decay = rho * error, c * decay
-    if mask is not None:
-        # A masked row, whose gain is zero, hands on the trace as it is.
-        decay, ends = jnp.where(mask, decay, 1), [mask & _any(ends)]
-    advantage = trace = method(gain, decay, ends) if len(value) > 1 else gain
-    if log_ratio:
-        later = jnp.concatenate([trace[1:], jnp.zeros_like(trace[:1])])
-        advantage = pg_rho * (error + gamma * trace_lambda * jnp.where(_any(ends), 0, later))
-    if mask is None:
-        return advantage, trace + value
-    return jnp.where(mask, advantage, 0), jnp.where(mask, trace + value, 0)
-
-
-def _any(flags: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.logical_or, flags)
+    return estimate(jnp, method, [jnp.asarray(constant, arrays[0].dtype) for constant in constants], arrays)
 
 
 def _varying_as(array: Array, *others: Array) -> Array:
@@ -133,7 +102,7 @@ def _by_scan(gain: Array, decay: Array, ends: list[Array]) -> Array:
         return trace, trace
 
     zeros = _varying_as(jnp.zeros_like(gain[0]), decay, *ends)
-    return lax.scan(turn, zeros, (gain, jnp.broadcast_to(decay, gain.shape), _any(ends)), reverse=True)[1]
+    return lax.scan(turn, zeros, (gain, jnp.broadcast_to(decay, gain.shape), any_of(ends)), reverse=True)[1]
 
 
 def _in_place(gain: Array, decay: Array, ends: list[Array]) -> Array:
@@ -148,7 +117,7 @@ def _in_place(gain: Array, decay: Array, ends: list[Array]) -> Array:
                 lax.dynamic_slice_in_dim(array, at, 1, allow_negative_indices=False) if array.ndim else array
             )
 
-        ahead = row(decay) * jnp.where(_any(map(row, ends)), 0, row(trace, time + 1))
+        ahead = row(decay) * jnp.where(any_of(map(row, ends)), 0, row(trace, time + 1))
         return lax.dynamic_update_slice_in_dim(
             trace, row(trace) + ahead, time, 0, allow_negative_indices=False
         )
@@ -157,20 +126,15 @@ def _in_place(gain: Array, decay: Array, ends: list[Array]) -> Array:
 
 
 def _by_doubling(gain: Array, decay: Array, ends: list[Array]) -> Array:
-    """Let each row sum twice as many rows in each turn. On an accelerator a turn costs more than its work."""
+    """Take few turns, because on an accelerator a turn costs more than its work."""
 
     def turn(number: Array, spans: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         def later(array: Array) -> Array:
             padded = jnp.concatenate([array, jnp.zeros_like(array)])
             return lax.dynamic_slice_in_dim(padded, 1 << jnp.uint32(number), len(array))
 
-        gain, decay, ended = spans
-        return (
-            gain + decay * jnp.where(ended, 0, later(gain)),
-            decay * jnp.where(ended, 0, later(decay)),
-            ended | later(ended),
-        )
+        return doubled(jnp, later, *spans)
 
-    spans = gain, jnp.broadcast_to(decay, gain.shape), _any(ends)
+    spans = gain, jnp.broadcast_to(decay, gain.shape), any_of(ends)
     spans = _varying_as(gain, decay, *ends), _varying_as(spans[1], *ends), spans[2]
     return lax.fori_loop(0, (len(gain) - 1).bit_length(), turn, spans)[0]
