@@ -1,4 +1,4 @@
-"""`gae` and `vtrace` on both runtimes, against worked cases and the sums that define them."""
+"""`gae` and `vtrace` on every runtime, against worked cases and the sums that define them."""
 
 import math
 
@@ -62,7 +62,7 @@ def test_rewards_add_up_with_their_discounts(estimate):
     assert advantage.dtype == returns.dtype == np.float32
 
 
-@pytest.mark.parametrize("shape", [(12,), SHAPE, (6, 3, 2), (1, 70), (0, 3), (3, 0)])
+@pytest.mark.parametrize("shape", [(12,), SHAPE, (6, 3, 2), (1, 70), (4, 2, 130), (0, 3), (3, 0)])
 def test_any_trailing_axes_agree_with_the_definition(estimate, shape):
     data = trajectories(shape)
     assert_allclose(estimate(**data, gamma=0.9, gae_lambda=0.8), by_definition(data, 0.9, 0.8), atol=1e-5)

@@ -1,4 +1,4 @@
-"""`minibatches` on both runtimes."""
+"""`minibatches` on every runtime."""
 
 import jax
 import numpy as np
@@ -14,14 +14,14 @@ TREE = {"number": NUMBER, "rest": (np.stack([NUMBER, NUMBER], -1).astype(np.uint
 
 @pytest.fixture
 def deal(lib):
-    """Call either runtime, and return the batches stacked as NumPy arrays."""
+    """Call a runtime, and return the batches stacked as NumPy arrays."""
 
     def call(tree, batch_size, seed=0, **options):
         if lib is rbx:
             return jax.tree.map(
                 np.array, rbx.minibatches(tree, batch_size, key=jax.random.key(seed), **options)
             )
-        batches = rb.minibatches(tree, batch_size, seed=seed, **options)
+        batches = lib.minibatches(tree, batch_size, seed=seed, **options)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
 
     return call

@@ -15,10 +15,10 @@ from replaybank.core.records import Array
 Conform = Callable[[Field, Any, Shape, str], Array]
 """A runtime's way to check an array and cast it, as `core.leaves.conform` does."""
 
-_TERMINATED = Field("terminated", (), BOOL, "flag")
-_TRUNCATED = Field("truncated", (), BOOL, "optional flag")
-_FLOAT64 = np.dtype(np.float64)
-_HINT = "Every argument has an entry for each step, time first, in the shape of value."
+TERMINATED = Field("terminated", (), BOOL, "flag")
+TRUNCATED = Field("truncated", (), BOOL, "optional flag")
+FLOAT64 = np.dtype(np.float64)
+HINT = "Every argument has an entry for each step, time first, in the shape of value."
 
 
 def checked_series(
@@ -37,25 +37,30 @@ def checked_series(
     Returns:
         The `numbers` and then the other three, of which None stays None.
     """
-    dtype, fields = FLOAT32, _fields(FLOAT32)
+    dtype, fields = FLOAT32, number_fields(FLOAT32)
     for field, array in zip(fields, numbers, strict=False):
-        if getattr(array, "dtype", None) is not FLOAT32 and describe(field.path, array)[1] == _FLOAT64:
+        if getattr(array, "dtype", None) is not FLOAT32 and describe(field.path, array)[1] == FLOAT64:
             dtype = widest
     value = numbers[1]
-    shape = value.shape if type(value) is np.ndarray else describe("value", value)[0]
-    if not shape:
-        raise ValueError(f"value: expected a leading time axis, got a scalar. {_HINT}")
+    shape = series_shape(value.shape if type(value) is np.ndarray else describe("value", value)[0])
     if dtype is not FLOAT32:
-        fields = _fields(dtype)
-    arrays = [conform(field, array, shape, _HINT) for field, array in zip(fields, numbers, strict=False)]
-    arrays.append(conform(_TERMINATED, terminated, shape, _HINT))
-    arrays.append(None if truncated is None else conform(_TRUNCATED, truncated, shape, _HINT))
-    arrays.append(None if mask is None else conform(MASK, mask, shape, _HINT))
+        fields = number_fields(dtype)
+    arrays = [conform(field, array, shape, HINT) for field, array in zip(fields, numbers, strict=False)]
+    arrays.append(conform(TERMINATED, terminated, shape, HINT))
+    arrays.append(None if truncated is None else conform(TRUNCATED, truncated, shape, HINT))
+    arrays.append(None if mask is None else conform(MASK, mask, shape, HINT))
     return arrays
 
 
+def series_shape(shape: Shape) -> Shape:
+    """Return the shape of `value`, if it has a time axis."""
+    if not shape:
+        raise ValueError(f"value: expected a leading time axis, got a scalar. {HINT}")
+    return shape
+
+
 @functools.cache
-def _fields(dtype: np.dtype) -> tuple[Field, ...]:
+def number_fields(dtype: np.dtype) -> tuple[Field, ...]:
     others = (Field(name, (), dtype) for name in ("value", "next_value", "log_ratio"))
     return (Field("reward", (), dtype, "column"), *others)
 

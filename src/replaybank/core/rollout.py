@@ -1,8 +1,12 @@
-"""The record of a finished rollout."""
+"""The record of a finished rollout, and the messages that the runtimes' `RolloutBuffer`s share."""
 
 from dataclasses import dataclass
 
+from replaybank.core.errors import NotEnoughData
+from replaybank.core.leaves import Shape
 from replaybank.core.records import Array, Record, Step, pytree
+
+ONE_VALUE_EACH = "Return one value for each observation."
 
 
 @pytree
@@ -25,3 +29,29 @@ class Rollout(Record):
     returns: Array
     first: Array
     mask: Array
+
+
+def is_last_values(shape: Shape, envs: Shape, reward: Shape) -> bool:
+    """Whether a `next_value` of this shape is for the last step alone. A scalar value may come as a column."""
+    return shape in (envs + reward, envs + (reward or (1,)))
+
+
+def next_value_hint(last_values: Shape) -> str:
+    return f"Give a function, that array, or the last step's values alone, of shape {last_values}."
+
+
+def last_values_error(wanted: Shape, place: list[int]) -> ValueError:
+    return ValueError(
+        f"next_value: expected a function or an array of shape {wanted}, got values for the last step only. "
+        f"The truncation or cut at {place} needs its own."
+    )
+
+
+def full_error(num_steps: int) -> ValueError:
+    return ValueError(
+        f"add: expected at most num_steps={num_steps} rows in a rollout, got one more. Call finish first."
+    )
+
+
+def empty_error() -> NotEnoughData:
+    return NotEnoughData("finish: expected at least one row, got an empty rollout. Call add first.")

@@ -8,11 +8,18 @@ import optree
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import Config
-from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.records import NAMESPACE, Array, Step, Tree
-from replaybank.core.rollout import Rollout
+from replaybank.core.rollout import (
+    ONE_VALUE_EACH,
+    Rollout,
+    empty_error,
+    full_error,
+    is_last_values,
+    last_values_error,
+    next_value_hint,
+)
 from replaybank.core.steps import StepLayout
 from replaybank.host.advantages import gae
 from replaybank.host.buffer import EngineOwner
@@ -84,10 +91,7 @@ class RolloutBuffer(EngineOwner):
         An entry whose `mask` is False keeps its row, and comes back as zeros.
         """
         if self.is_full():
-            raise ValueError(
-                f"add: expected at most num_steps={self.num_steps} rows in a rollout, got one more. "
-                "Call finish first."
-            )
+            raise full_error(self.num_steps)
         lead, hint = self._config.env_axis, self._config.hint(extending=False) if self.num_envs else ""
         engine = self._engine
         store = engine.store or engine.new_store(step, len(lead), hint, self.num_envs)
@@ -129,7 +133,7 @@ class RolloutBuffer(EngineOwner):
         gamma, gae_lambda = fraction("gamma", gamma), fraction("gae_lambda", gae_lambda)
         engine, store = self._engine, self._engine.store
         if store is None or not self._masks:
-            raise NotEnoughData("finish: expected at least one row, got an empty rollout. Call add first.")
+            raise empty_error()
         mask, value = np.array(self._masks), np.array(self._values)
         value[~mask] = 0
         remaining = np.cumsum(mask[::-1], axis=0)[::-1]
@@ -173,16 +177,11 @@ def _bootstrap(layout: StepLayout, next_value: Any, next_obs: Tree, needed: Arra
         values = to_numpy("next_value(obs)", values)
         # A critic that ends in squeeze() drops the batch axis of a batch of one.
         values = values[None] if count == 1 and values.shape == field.shape else values
-        hint = "Return one value for each observation."
-        return conform(field._replace(path="next_value(obs)"), values, (count,), hint)
+        return conform(field._replace(path="next_value(obs)"), values, (count,), ONE_VALUE_EACH)
 
     values, envs = to_numpy("next_value", next_value), needed.shape[1:]
-    if values.shape not in (envs + field.shape, (*envs, *(field.shape or (1,)))):
-        hint = f"Give a function, that array, or the last step's values alone, of shape {envs + field.shape}."
-        return conform(field, values, needed.shape, hint)[needed]
+    if not is_last_values(values.shape, envs, field.shape):
+        return conform(field, values, needed.shape, next_value_hint(envs + field.shape))[needed]
     if len(others := np.argwhere((needed & done)[:-1])):
-        raise ValueError(
-            f"next_value: expected a function or an array of shape {needed.shape + field.shape}, got values "
-            f"for the last step only. The truncation or cut at {others[0].tolist()} needs its own."
-        )
+        raise last_values_error(needed.shape + field.shape, others[0].tolist())
     return np.broadcast_to(conform(field, values, envs), needed.shape + field.shape)[needed]

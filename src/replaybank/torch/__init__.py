@@ -12,10 +12,14 @@ with needs_extra("torch", "replaybank.torch"):
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
 from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_frameworks
+from replaybank.core.rollout import Rollout
+from replaybank.torch.advantages import gae, vtrace
 from replaybank.torch.checkpoint import load
 from replaybank.torch.items import ItemBuffer
+from replaybank.torch.minibatches import minibatches
 from replaybank.torch.mixture import Mixture
 from replaybank.torch.replay import ReplayBuffer
+from replaybank.torch.rollout import RolloutBuffer
 from replaybank.torch.sequences import SequenceBuffer
 
 register_with_frameworks()
@@ -29,10 +33,15 @@ __all__ = [
     "Prioritized",
     "Recent",
     "ReplayBuffer",
+    "Rollout",
+    "RolloutBuffer",
     "SequenceBuffer",
     "Step",
     "Transitions",
     "Uniform",
     "Windows",
+    "gae",
     "load",
+    "minibatches",
+    "vtrace",
 ]
