@@ -42,6 +42,22 @@ def tensors(tree: Any, run: Run) -> Any:
     return tree_map(lambda leaf: torch.as_tensor(leaf, device=device(run)), tree)
 
 
+def keep_heap(run: Run) -> None:
+    """Until the row ends, keep glibc from handing the memory of freed batches back to the system.
+
+    It does that when they lie at the top of its heap, which is a matter of luck. A contender that it happens to
+    then pays 20,000 page faults in every iteration of the 4,096-env rows, twice the cost of its own work. So make
+    a free stretch that any contender's batches fit in, with a live block above it. Call this after the buffers
+    are built.
+    """
+    block = 2**24
+    torch.empty(
+        block + 2**22, dtype=torch.uint8
+    )  # Freeing this tells glibc to put smaller blocks in the heap.
+    top = max([torch.zeros(block, dtype=torch.uint8) for _ in range(24)], key=torch.Tensor.data_ptr)
+    run.cleanup.callback(top.data_ptr)
+
+
 def laps(tape: Step, slots: int) -> Iterator[Step]:
     """Repeat `tape` until each env has `slots` steps, which must be a multiple of its length."""
     count, rest = divmod(slots, len(tape.reward))

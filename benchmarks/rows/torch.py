@@ -75,10 +75,11 @@ def memory(run: Run) -> list[Figure | Absent]:
 
 
 def many_envs(run: Run, n_step: int) -> list[Contender | Absent]:
-    from benchmarks.libraries import fasttd3_style, ours_torch
+    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
 
     work = simulator(run, n_step)
     buffers = ours_torch.transitions(*work), fasttd3_style.transitions(*work), _torchrl("transitions", *work)
+    torch_loop.keep_heap(run)
     return _eagerly(run, *buffers)
 
 
