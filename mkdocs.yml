@@ -26,7 +26,8 @@ nav:
       - Mixtures: mixtures.md
   - Frameworks:
       - JAX: jax.md
-      - PyTorch: pytorch.md
+      - PyTorch on the GPU: gpu-simulators.md
+      - PyTorch with host buffers: pytorch.md
       - Stable-Baselines3: stable-baselines3.md
   - Keeping data:
       - Checkpoints: checkpoints.md
