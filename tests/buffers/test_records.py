@@ -84,3 +84,18 @@ assert len(jax.tree.leaves(batch.replace())) == 4 and records.unregistered == []
 
 def test_frameworks_imported_later_know_the_records_and_a_compiled_function_can_make_one():
     subprocess.run([sys.executable, "-c", LATE_IMPORTS], check=True, timeout=300)
+
+
+def test_compiled_function_that_makes_a_record_is_not_compiled_again_after_an_import(monkeypatch):
+    import torch
+    from torch._dynamo.testing import CompileCounter
+
+    from replaybank.core import records
+
+    records.register_with_frameworks()
+    monkeypatch.setattr(records, "unregistered", ["a framework that is never loaded"])
+    counter = CompileCounter()
+    make = torch.compile(lambda x: rb.Batch(x + 1, x, x, x), fullgraph=True, backend=counter)
+    make(torch.zeros(2))
+    monkeypatch.setitem(sys.modules, "imported_later", sys)
+    assert (make(torch.zeros(2)).data.tolist(), counter.frame_count) == ([1, 1], 1)

@@ -45,7 +45,13 @@ def _register_jax(cls: Any) -> None:
     sys.modules["jax.tree_util"].register_dataclass(cls, list(cls.__dataclass_fields__), [])
 
 
+_is_compiling: Callable[[], bool] = bool
+"""Whether `torch.compile` is tracing the caller. Until PyTorch is loaded this is `bool`, which gives False."""
+
+
 def _register_torch(cls: Any) -> None:
+    global _is_compiling
+    _is_compiling = sys.modules["torch.compiler"].is_dynamo_compiling
     trees, names = sys.modules["torch.utils._pytree"], tuple(cls.__dataclass_fields__)
     if cls in trees.SUPPORTED_NODES:  # The user's program has registered it already.
         return
@@ -119,8 +125,9 @@ class Record:
     __slots__ = ()
 
     def __post_init__(self) -> None:
-        # A framework may be imported at any time after this module.
-        if unregistered:
+        # A framework may be imported at any time after this module. But compiled code that looked at `sys.modules`
+        # would check all of its entries on every call, for 700 us, and compile again after any import.
+        if not _is_compiling() and unregistered:
             register_with_frameworks()
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
