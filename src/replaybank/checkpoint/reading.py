@@ -12,7 +12,7 @@ import numpy as np
 from replaybank.checkpoint import blocks, files, manifest, structure
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
 from replaybank.checkpoint.files import damaged
-from replaybank.checkpoint.manifest import Manifest
+from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, whole_number
@@ -36,13 +36,14 @@ def read_index(folder: Path, saved: Manifest) -> np.ndarray:
     if rest or count > buffer.size or (buffer.size and not count):
         raise damaged(path, f"it does not list the blocks of {buffer.size:,} steps")
     table = files.read_array(folder, saved.index).reshape(count, blocks.COLUMNS)
-    if count and not (_covers_stored_steps(table, saved) and _lies_within_files(table, saved)):
+    if count and not (covers_stored_steps(table, buffer) and _lies_within_files(table, saved)):
         raise damaged(path, "its blocks do not agree with the manifest")
     return table
 
 
-def _covers_stored_steps(table: np.ndarray, saved: Manifest) -> bool:
-    buffer, counts, envs = saved.buffer, table[:, COUNT], table[:, ENV]
+def covers_stored_steps(table: np.ndarray, buffer: Description) -> bool:
+    """Whether a table of one block or more lists each stored step once, in order."""
+    counts, envs = table[:, COUNT], table[:, ENV]
     if counts.min() < 1 or counts.max() > buffer.config.slots or counts.sum() != buffer.size:
         return False
     # Each block must lie where it would if the stored steps were numbered through, env after env.

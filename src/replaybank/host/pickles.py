@@ -14,14 +14,19 @@ import numpy as np
 from replaybank.checkpoint import blocks
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
+from replaybank.checkpoint.reading import covers_stored_steps
 from replaybank.checkpoint.structure import Leaf
+from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.config import Config, thaw
+from replaybank.core.ids import env_shift
 from replaybank.core.layout import flatten
 from replaybank.core.memory import require_memory
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
 
 VERSION = 1
+
+_MOST_PRIORITY = float(np.finfo(np.float32).max)
 
 
 def to_form(engine: Engine) -> dict[str, Any]:
@@ -91,10 +96,39 @@ def from_form(form: dict[str, Any]) -> Engine:
     return engine
 
 
+def damaged(fault: str) -> ValueError:
+    return ValueError(f"This pickled buffer is damaged: {fault}.")
+
+
+def checked_counts(config: Config, written: Any, sizes: Any, next_since: Any) -> list[np.ndarray]:
+    """Return the envs' counts as int64. The core finds rows by them, so refuse any that no buffer can have."""
+    counts = [np.asarray(values) for values in (written, sizes, next_since)]
+    # A checkpoint may have used up half of the ids, and its buffer more. Some must be left, so that writing can go on.
+    limits = [3 << env_shift(config.envs) - 2, config.slots, INDEX_LIMIT]
+    for values, most in zip(counts, limits, strict=True):
+        if values.shape != (config.envs,) or not ((values >= 0) & (values <= most)).all():
+            raise damaged("its counts of steps are out of range")
+    if (counts[1] > counts[0]).any() or counts[2][counts[1] == 0].any():
+        raise damaged("an env's counts contradict each other")
+    return [values.astype(np.int64) for values in counts]
+
+
+def _checked_table(data: bytes, saved: Description) -> np.ndarray:
+    if len(data) % (8 * blocks.COLUMNS) == 0:
+        table = np.frombuffer(data, "<i8").reshape(-1, blocks.COLUMNS).astype(np.int64)
+        wholes = table[:, [blocks.WHOLE_OBS_COUNT, blocks.WHOLE_NEXT_COUNT]]
+        covers = covers_stored_steps(table, saved) if len(table) else saved.size == 0
+        if covers and ((wholes >= 0) & (wholes <= table[:, [blocks.COUNT]])).all():
+            return table
+    raise damaged("its blocks do not agree with its counts of steps")
+
+
 def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int, bytes]]) -> None:
-    written, sizes, next_since = (
-        np.array(form[name], np.int64) for name in ("written", "sizes", "next_since")
+    written, sizes, next_since = checked_counts(
+        engine.config, form["written"], form["sizes"], form["next_since"]
     )
+    if not (1 <= form["largest_priority"] <= _MOST_PRIORITY and 0 <= form["noticed_cuts"] < 2**63):
+        raise damaged("its largest priority or its count of cuts is out of range")
     saved = Description(
         engine.kind,
         engine.config,
@@ -106,11 +140,19 @@ def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int,
         largest_priority=form["largest_priority"],
         noticed_cuts=form["noticed_cuts"],
     )
-    table = np.frombuffer(form["table"], "<i8").reshape(-1, blocks.COLUMNS).astype(np.int64)
-    filling = Filling(engine, saved, table)
+    table = _checked_table(form["table"], saved)
+    filling, missing = Filling(engine, saved, table), np.ones(len(table), bool)
     for start, stop, data in pieces:
+        if not (0 <= start < stop <= len(table) and missing[start:stop].all()):
+            raise damaged("its pieces do not agree with its blocks")
+        missing[start:stop] = False
         nbytes = saved.records.nbytes(table[start:stop])
         table[start:stop, blocks.OFFSET] = blocks.offsets(nbytes)
         if not filling.take(np.arange(start, stop), table[start:stop], np.frombuffer(data, np.uint8)):
-            raise ValueError(f"This pickled buffer is damaged: {blocks.INCONSISTENT}.")
-    filling.finish(lambda: np.frombuffer(form["priorities"], "<f4").astype(np.float32))
+            raise damaged(blocks.INCONSISTENT)
+    if missing.any() or len(form["priorities"]) != 4 * saved.size * saved.prioritized:
+        raise damaged("some of its steps or priorities are missing")
+    priorities = np.frombuffer(form["priorities"], "<f4").astype(np.float32)
+    if not (np.isfinite(priorities) & (priorities >= 0)).all():
+        raise damaged("a priority is negative or not finite")
+    filling.finish(lambda: priorities)

@@ -19,8 +19,9 @@ import numpy as np
 
 from replaybank.checkpoint import blocks
 from replaybank.checkpoint.manifest import Description
+from replaybank.core.config import Config
 from replaybank.core.ids import first_ids
-from replaybank.host.pickles import make_form
+from replaybank.host.pickles import checked_counts, damaged, make_form
 
 _OLD_CLASSES = {
     "packing": ["Packer"],
@@ -50,15 +51,28 @@ def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     rest = {name: value for name, value in state.items() if name not in _OLD_ATTRIBUTES}
     config, store = state["_config"], state.get("_store")
     generator = int(state["_generator"][0]) if "_generator" in state else 0
-    none = np.zeros(config.envs, np.int64)
     if store is None:
+        none = np.zeros(config.envs, np.int64)
         empty = Description(kind, config, None, none, none, none, none, generator=generator)
         return rest | {"_engine": make_form(empty, None, [], None)}
 
+    try:
+        return rest | {"_engine": _form(kind, config, store, state.get("_sampler"), generator)}
+    except IndexError:
+        raise damaged("it refers to data that it does not hold") from None
+
+
+def _form(kind: str, config: Config, store: Any, sampler: Any, generator: int) -> dict[str, Any]:
+    if (
+        len(store.cursors) != config.envs
+        or len(store.rows) % config.envs
+        or len(store.rows) < config.capacity
+    ):
+        raise damaged("its arrays do not fit its capacity")
     heads, sizes, next_since = (store.cursors[:, column] for column in (0, 1, 5))
-    sampler = state.get("_sampler")
+    written, sizes, next_since = checked_counts(config, heads - first_ids(config.envs), sizes, next_since)
     largest = float(sampler.settings[2]) if hasattr(sampler, "settings") else 1.0
-    written = heads - first_ids(config.envs)
+    none = np.zeros(config.envs, np.int64)
     saved = Description(
         kind, config, store.layout, written, sizes, next_since, none, largest, generator=generator
     )
@@ -74,7 +88,7 @@ def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
         ids = first_ids(config.envs)[envs] + steps
         kept = sampler.priorities[envs * config.slots + ids % config.slots]
         priorities = np.where(ids < sampler.known[envs], kept, np.float32(largest))
-    return rest | {"_engine": make_form(saved, table, pieces, priorities)}
+    return make_form(saved, table, pieces, priorities)
 
 
 def _block(store: Any, saved: Description, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
