@@ -8,8 +8,11 @@ import textwrap
 import threading
 
 import pytest
+from support import chain, stack
 
 import replaybank as rb
+from replaybank.checkpoint import files
+from replaybank.cli import main
 from replaybank.core.folders import FolderInUse, FolderLock
 
 CLUTTER = [".nfs1", ".nfs000000000a3b5c7d00000001", ".DS_Store", "._storage.rows", "Thumbs.db"]
@@ -134,3 +137,29 @@ def test_the_lock_library_is_imported_at_first_use_even_if_that_is_at_exit(tmp_p
     """
     assert python(script, tmp_path).communicate()[0] == "False\n"
     assert rb.load(tmp_path).contents().tolist() == [7]
+
+
+def cluttered(folder):
+    folder.mkdir()
+    for name in CLUTTER:
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.mark.parametrize("to", ["checkpoint", "minari"])
+def test_convert_takes_a_folder_with_only_clutter_for_an_empty_one(tmp_path, to):
+    buffer, target = rb.ReplayBuffer(4), cluttered(tmp_path / "walk-v0")
+    buffer.extend(stack(chain(1, 2, 3, terminated=True)))
+    buffer.save(tmp_path / "source")
+    assert main(["convert", str(tmp_path / "source"), str(target), "--to", to]) == 0
+    opened = rb.load(target) if to == "checkpoint" else rb.ReplayBuffer.from_dataset(target)
+    assert opened.contents().next_obs.tolist() == [2, 3]
+    assert [(target / name).read_text() for name in CLUTTER] == CLUTTER
+
+
+def test_convert_overwrites_what_a_killed_save_left_beside_clutter(tmp_path):
+    target = cluttered(tmp_path / "target")
+    (target / files.LOCK).touch()
+    items(1, 2).save(tmp_path / "source")
+    assert main(["convert", str(tmp_path / "source"), str(target), "--to", "checkpoint", "--overwrite"]) == 0
+    assert rb.load(target).contents().tolist() == [1, 2]

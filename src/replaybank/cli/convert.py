@@ -10,6 +10,7 @@ from replaybank import checkpoint, datasets
 from replaybank.checkpoint import files, manifest
 from replaybank.cli import sources, terminal
 from replaybank.cli.terminal import counted, say
+from replaybank.core.folders import names_in
 from replaybank.datasets.export.output import refuse_existing
 
 TARGETS = ("checkpoint", "minari", "d4rl")
@@ -68,7 +69,7 @@ def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:
         )
     if (blocker := next(parent for parent in other.parents if parent.exists())).is_file():
         raise ValueError(f"{target}: cannot be made, as {blocker} is a file.")
-    if to != "d4rl" and target.is_dir() and not any(target.iterdir()):
+    if to != "d4rl" and target.is_dir() and not names_in(target):
         return
     refuse_existing(target, overwrite)
     if to == "checkpoint" and os.path.lexists(target) and not (target.is_dir() and sources.has_saves(target)):

@@ -11,6 +11,7 @@ from replaybank import checkpoint, datasets
 from replaybank.checkpoint import files, shards
 from replaybank.cli import terminal
 from replaybank.cli.reader_options import as_arguments
+from replaybank.core.folders import names_in
 
 
 def checkpoint_folder(path: str) -> Path | None:
@@ -32,9 +33,7 @@ def checkpoint_folder(path: str) -> Path | None:
 def has_saves(folder: Path) -> bool:
     """Whether a folder holds a checkpoint, or what a killed save left."""
     return (
-        checkpoint.is_checkpoint(folder)
-        or bool(files.own_files(folder))
-        or os.listdir(folder) == [files.LOCK]
+        checkpoint.is_checkpoint(folder) or bool(files.own_files(folder)) or names_in(folder) == [files.LOCK]
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import Progress
+from replaybank.core.folders import names_in
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.audit.episode_ends import warn_of_format
 from replaybank.datasets.dataset import Dataset
@@ -78,7 +79,7 @@ def write_minari(
     """
     h5py, folder = hdf5.library(), output_path(path)
     data = folder / "data"
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and not names_in(folder)):
         refuse_existing(folder, overwrite)
         if not (describes_dataset(data) or (data / MAIN_FILE).is_file()):
             raise ValueError(
