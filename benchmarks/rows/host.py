@@ -50,18 +50,13 @@ def add(
     size: int = FULL,
     envs: int | None = None,
     obs: int | Mapping[str, int] = OBS,
-    against: str | None = None,
 ) -> list[Contender]:
-    """Add to a full buffer. With `against`, only that peer is counted."""
+    """Add to a full buffer."""
     from benchmarks.libraries import cpprb, ours, plain_numpy, rlox, sb3, torchrl
 
     steps, tape = data.episodes(run.size(size), envs, obs), data.tape(envs, obs)
     libraries = [rlox] * isinstance(obs, int) + [cpprb, sb3, torchrl, plain_numpy]
-    others = [library.add(steps, tape) for library in libraries]
-    return [
-        ours.add(steps, tape),
-        *(peer if against in (None, peer.name) else peer.shown() for peer in others),
-    ]
+    return [library.add(steps, tape) for library in (ours, *libraries)]
 
 
 def _window_floor(steps: rb.Step) -> Contender:
@@ -139,11 +134,11 @@ def both_sizes(name: str, build: partial, speedup: float) -> list[Row]:
 extra = partial(Row, group="extra", speedup=1)
 
 ROWS = [
-    *both_sizes("Host: sample items", partial(sample, items=True), 2),
-    *both_sizes("Host: sample 1-step transitions", partial(sample), 1.5),
+    *both_sizes("Host: sample items", partial(sample, items=True), 3),
+    *both_sizes("Host: sample 1-step transitions", partial(sample), 3),
     *both_sizes("Host: sample 3-step transitions", partial(sample_n_step), 8),
-    *both_sizes("Host: add one step", partial(add, against="SB3"), 1),
-    *both_sizes("Host: add 64 envs", partial(add, envs=64, against="cpprb"), 2),
+    *both_sizes("Host: add one step", partial(add), 1.25),
+    *both_sizes("Host: add 64 envs", partial(add, envs=64), 1),
     Row("Host: add + 16 'within' windows of 64", windows, speedup=5),
     *(
         Row(f"Host: boundaries='{kind}' at both sizes", partial(boundaries, kind=kind), seconds=1.5)
@@ -152,8 +147,8 @@ ROWS = [
     Row("Host: prioritized sample + update", prioritized, speedup=5),
     Row("Host: hindsight sample", hindsight, speedup=10),
     Row("Host: GAE, 128 x 64", gae, speedup=2),
-    extra("Host: sample from 4,096 steps", partial(sample, size=SMALL)),
-    extra("Host: sample a batch of 32", partial(sample, batch=32)),
+    extra("Host: sample from 4,096 steps", partial(sample, size=SMALL), speedup=1.3),
+    extra("Host: sample a batch of 32", partial(sample, batch=32), speedup=1.7),
     extra("Host: sample a batch of 4,096", partial(sample, batch=4096)),
     extra("Host: sample 16-leaf observations, 1/10 size", partial(sample, size=TENTH, obs=MANY_LEAVES)),
     extra("Host: add one 16-leaf step, 1/10 size", partial(add, size=TENTH, obs=MANY_LEAVES)),

@@ -29,7 +29,7 @@ def memory(run: Run) -> list[Figure]:
     from benchmarks.libraries import ours, sb3
 
     steps, capacity = data.breakout(run.size(RECORDED, 200)), run.size(CAPACITY, 1000)
-    # The first buffer loads Numba, whose memory is no part of a step's cost.
+    # What a process's first buffer loads and caches is no part of a step's cost.
     ours.filled(steps, 100, frame_stack=4)
     before = psutil.Process().memory_info().rss
     buffer = ours.filled(steps, capacity, frame_stack=4)

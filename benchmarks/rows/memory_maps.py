@@ -12,6 +12,7 @@ from benchmarks import data
 from benchmarks.data import BATCH, FULL, GAMMA
 from benchmarks.harness import Contender, Figure, Row, Run
 from benchmarks.libraries import ours
+from replaybank.host.buffer import engine_of
 
 ATARI_STEPS = 500_000
 
@@ -39,7 +40,7 @@ def warm_atari(run: Run) -> list[Contender]:
 
 def _evict(buffer: rb.ReplayBuffer, folder: Path) -> None:
     """Drop the rows from the page cache, as the system would for a buffer far larger than memory."""
-    mapping = buffer._store.rows.base
+    mapping = engine_of(buffer).store.rows.base
     mapping.flush()
     mapping.madvise(mmap.MADV_DONTNEED)
     with open(folder / "storage.rows", "rb") as file:
@@ -50,7 +51,7 @@ def _cold(run: Run, steps: rb.Step, batch: int, **options: object) -> list[Conte
     folder = run.folder()
     buffer = ours.filled(steps, folder=folder, **options)
     # What the library does by itself for a file of over half the machine's memory.
-    buffer._store.rows.base.madvise(mmap.MADV_RANDOM)
+    engine_of(buffer).store.rows.base.madvise(mmap.MADV_RANDOM)
     return [
         Contender(
             ours.NAME,
@@ -78,7 +79,7 @@ def _anonymous_bytes() -> int:
 
 def _measure_memory(quick: bool, folder: Path) -> tuple[int, int, int]:
     steps, capacity = _atari(Run(quick))
-    # The first buffer loads Numba, whose memory is no part of this one's cost.
+    # What a process's first buffer loads and caches is no part of this one's cost.
     ours.filled(steps, 100, frame_stack=4).sample(32, gamma=GAMMA)
     before = _anonymous_bytes()
     buffer = ours.filled(steps, capacity, frame_stack=4, folder=folder)

@@ -59,5 +59,5 @@ ROWS = [
     Row("Through SB3: bytes per Atari step", memory, speedup=7, unit="B"),
     Row("Through SB3: sample, a tenth of the size", partial(sample, size=TENTH), group="extra", speedup=1),
     Row("Through SB3: sample 3-step returns", partial(sample, n_steps=3), group="extra", speedup=1),
-    Row("Through SB3: add one step", add, group="extra", speedup=1),
+    Row("Through SB3: add one step", add, group="extra", speedup=2),
 ]

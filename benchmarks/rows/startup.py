@@ -1,14 +1,17 @@
 """From starting Python to the first sample, each time in a new process."""
 
+import compileall
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
+import replaybank
 from benchmarks.harness import Contender, Row, Run
 
-FIRST_SAMPLE = """
+OURS = """
 import sys
 import numpy as np
 import replaybank as rb
@@ -20,41 +23,47 @@ assert buffer.sample(256, gamma=0.99).obs.shape == (256, 17)
 assert not {"jax", "torch", "ray"} & set(sys.modules), "A heavy library was loaded."
 """
 
-TRIVIAL_KERNEL = """
-import numba
+CPPRB = """
+import numpy as np
+import cpprb
 
-assert numba.njit(lambda x: x + 1)(1) == 2
+layout = {"obs": {"shape": 17}, "action": {"shape": 6}, "reward": {}, "next_obs": {"shape": 17}, "done": {}}
+buffer = cpprb.ReplayBuffer(1000, layout)
+obs = np.ones(17, np.float32)
+buffer.add(obs=obs, action=np.ones(6, np.float32), reward=1.0, next_obs=obs + 1, done=False)
+assert buffer.sample(256)["obs"].shape == (256, 17)
 """
 
+# cpprb imports Gymnasium if that is installed, as it is here, but does not need it. It is timed both ways.
+WITHOUT_GYMNASIUM = "import sys; sys.modules.update(gymnasium=None, gym=None)"
 
-def _python(script: str, cache: Path) -> None:
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(cache)}, check=True
+
+def _python(script: str, **variables: str) -> None:
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+
+
+def _install(folder: Path) -> None:
+    """Make a fresh copy of the package with its bytecode, as pip does. A checkout may have none, unlike cpprb."""
+    shutil.rmtree(folder)
+    shutil.copytree(
+        replaybank.__path__[0], folder / "replaybank", ignore=shutil.ignore_patterns("__pycache__")
     )
+    compileall.compile_dir(folder, quiet=1)
 
 
-def cached(run: Run) -> list[Contender]:
-    # The first call, which is not timed, fills the cache.
-    cache = run.folder()
+def first_sample(run: Run, first_run: bool) -> list[Contender]:
+    install = partial(_install, folder := run.folder())
+    install()
+    ours = partial(_python, OURS, PYTHONPATH=str(folder))
     return [
-        Contender("replaybank", partial(_python, FIRST_SAMPLE, cache), "ours"),
-        Contender("Numba, one trivial function", partial(_python, TRIVIAL_KERNEL, cache)),
-    ]
-
-
-def uncached(run: Run) -> list[Contender]:
-    caches: list[Path] = []
-    return [
-        Contender(
-            "replaybank",
-            lambda: _python(FIRST_SAMPLE, caches[-1]),
-            "ours",
-            before=lambda: caches.append(run.folder()),
-        )
+        Contender("replaybank", ours, "ours", before=install if first_run else None),
+        Contender("cpprb", partial(_python, CPPRB)),
+        Contender("cpprb, without Gymnasium", partial(_python, WITHOUT_GYMNASIUM + CPPRB)),
+        Contender("importing NumPy", partial(_python, "import numpy"), "shown"),
     ]
 
 
 ROWS = [
-    Row("Start-up: first sample, kernels cached", cached, group="extra", speedup=1 / 1.5),
-    Row("Start-up: first sample, nothing cached", uncached, group="extra", at_most=10, min_rounds=2),
+    Row(f"Start-up: {name}", partial(first_sample, first_run=first_run), group="extra", speedup=1 / 1.25)
+    for name, first_run in (("import to first sample", False), ("the first run after an install", True))
 ]
