@@ -2,23 +2,20 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-CORE_SOURCES := setup.py $(shell find src -name "*.pyx" -o -name "*.pxd")
+.PHONY: setup demo test test-compiled test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
 
-.PHONY: setup demo test test-compiled test-ray test-simulators bounds lint docs package lowest examples bench
-
-setup: $(VENV)/.core
-
-$(VENV)/.core: $(CORE_SOURCES) | $(VENV)/.dev
-	$(BIN)/python setup.py --quiet build_ext --inplace
-	touch $@
+# This compiles only the modules whose sources have changed.
+setup: $(VENV)/.dev
+	@$(BIN)/python setup.py --quiet build_ext --inplace
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Dependency groups need pip 25.1.
+# Dependency groups need pip 25.1. The group brings the build's tools, so that this install and `setup` share one build.
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group $* --editable ".[all]"
+	$(BIN)/python -m pip install --quiet --group $*
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[all]"
 	touch $@
 
 demo: setup
@@ -40,13 +37,11 @@ test-ray: setup
 test-simulators: setup
 	$(BIN)/python scripts/check_simulators.py $(ARGS)
 
-# The host's tests with every access of a kernel checked. Checked kernels are not cached, so this is one
-# process, without the tests that start others.
-bounds: setup
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/hardening tests/buffers tests/onpolicy tests/checkpoint \
-		tests/test_memory_maps.py tests/test_mixture.py \
-		-k "not (jax or orbax or runtimes or each_runtime or _peers or _imports or _limits.py or _soak \
-		or _atomic or _process or forged_checkpoints)"
+test-free-threaded: $(VENV)/.dev
+	$(BIN)/python scripts/check_free_threaded.py $(ARGS)
+
+sanitize: $(VENV)/.dev
+	$(BIN)/python scripts/check_sanitizers.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,10 +1,9 @@
 """Run tests on the lowest versions that pyproject.toml allows. Arguments go to pytest, in place of the subset.
 
 Run it with the development environment's Python. PyTorch, which is gigabytes, and the test tools are borrowed
-from there, so PyTorch's lowest version is not tried.
+from there, so PyTorch's lowest version is not tried. The core is the checkout's, built against NumPy 2 as a wheel's is.
 """
 
-import os
 import subprocess
 import sys
 import sysconfig
@@ -26,6 +25,7 @@ SUBSET = [
     "tests/buffers/test_jax_transforms.py",
     "tests/checkpoint/test_layouts.py",
     "tests/datasets",
+    "tests/hardening/test_input_fuzz.py",
     "tests/integrations/test_gymnasium.py",
     "tests/integrations/test_sb3.py",
     "tests/integrations/test_torch.py",
@@ -68,8 +68,7 @@ def main() -> int:
     borrowed.write_text(f"{ROOT / 'src'}\n{sysconfig.get_path('purelib')}\n")
 
     tests = [python, "-m", "pytest", "-p", "scripts.lowest_plugin", *(sys.argv[1:] or SUBSET)]
-    cache = Path(os.environ.get("NUMBA_CACHE_DIR", FOLDER)) / "lowest"
-    return subprocess.run(tests, cwd=ROOT, env=os.environ | {"NUMBA_CACHE_DIR": str(cache)}).returncode
+    return subprocess.run(tests, cwd=ROOT).returncode
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import tomllib
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,10 +38,13 @@ class Environment:
         subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
         (folder / "home").mkdir()
 
-    def install(self, requirement: str) -> None:
-        print(f"Installing {requirement}", flush=True)
-        pip = [sys.executable, "-m", "pip", "--python", self.python]
-        subprocess.run([*pip, "install", "--quiet", "--no-compile", requirement], check=True, cwd=self.folder)
+    def pip(self, command: str, *arguments: str | Path, **variables: str) -> None:
+        print("pip", command, *arguments, flush=True)
+        pip = [sys.executable, "-m", "pip", "--python", self.python, command, "--quiet", *arguments]
+        subprocess.run(pip, check=True, cwd=self.folder, env=os.environ | variables)
+
+    def install(self, *arguments: str | Path, **variables: str) -> None:
+        self.pip("install", "--no-compile", *arguments, **variables)
 
     def run(self, *command: str | Path) -> subprocess.CompletedProcess[str]:
         """Run a command in an empty folder, with none of the caller's settings."""
@@ -52,9 +56,6 @@ class Environment:
         result = self.run(*prefix, self.python, "-c", code)
         expect(result.returncode == 0 and "Warning" not in result.stderr, what, result.stderr)
 
-    def kernels_are_cached(self) -> bool:
-        return any(self.folder.rglob("*.nbi"))
-
 
 def expect(holds: bool, what: str, detail: object = "") -> None:
     if not holds:
@@ -62,18 +63,42 @@ def expect(holds: bool, what: str, detail: object = "") -> None:
     print(f"ok: {what}", flush=True)
 
 
-def build(folder: Path) -> Path:
-    """Build the sdist, and the wheel from it. Return the wheel."""
-    subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT], check=True)
-    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-    expect("replaybank/py.typed" in names, "the wheel holds py.typed", names)
-    expect(any(name.endswith("/licenses/LICENSE") for name in names), "the wheel holds the licence", names)
+def sources(*suffixes: str) -> set[str]:
+    package = ROOT / "src/replaybank"
+    return {
+        path.relative_to(package.parent).as_posix() for path in package.rglob("*") if path.suffix in suffixes
+    }
+
+
+def build_sdist(folder: Path) -> Path:
+    subprocess.run(
+        [sys.executable, "-m", "build", "--quiet", "--sdist", "--outdir", folder, ROOT], check=True
+    )
+    (sdist,) = folder.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
-        names += archive.getnames()
-    strays = [name for name in names if re.search(r"/(\.venv|\.\w+_cache|__pycache__)/", name)]
-    expect(not strays, "neither archive holds a cache or an environment", strays)
+        names = archive.getnames()
+    missing = sources(".py", ".pyi", ".pyx", ".pxd") - {name.partition("/src/")[2] for name in names}
+    expect(not missing, "the sdist holds every source", missing)
+    strays = [
+        name for name in names if re.search(r"/(\.venv|\.\w+_cache|__pycache__|build)/|\.(c|so|pyd)$", name)
+    ]
+    expect(not strays, "the sdist holds nothing that was built", strays)
+    return sdist
+
+
+def build_wheel(environment: Environment, sdist: Path) -> Path:
+    """Build from the sdist, for the environment's Python."""
+    environment.pip("wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", sdist.parent, sdist)
+    (wheel,) = sdist.parent.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if name.startswith("replaybank/")}
+        compiled = {name: archive.read(name) for name in names if name.endswith((".so", ".pyd"))}
+        expect(any(name.endswith("/LICENSE") for name in archive.namelist()), "the wheel holds the licence")
+    odd = (names - compiled.keys()) ^ sources(".py", ".pyi", ".typed")
+    expect(not odd, "the wheel holds the modules, the stubs and py.typed, and no other source", odd)
+    odd = {name.partition(".")[0] + ".pyx" for name in compiled} ^ sources(".pyx")
+    expect(not odd, "the wheel holds the whole core", odd)
+    expect(not any(b".debug_info" in code for code in compiled.values()), "the core has no debug information")
     return wheel
 
 
@@ -97,19 +122,23 @@ def check_read_only(environment: Environment) -> None:
         environment.expect_to_run("quick start, read-only", HOST, prefix)
     finally:
         subprocess.run(["chmod", "-R", "u+w", environment.folder], check=True)
-    expect(not environment.kernels_are_cached(), "no cache could be written")
 
 
-def check(environment: Environment, source: str, *, read_only: bool, jax: bool) -> None:
-    environment.install(f"replaybank @ {source}")
-    if read_only:
-        check_read_only(environment)
-    environment.expect_to_run("quick start, no extras", HOST)
-    expect(environment.kernels_are_cached(), "the kernels were cached")
+def check_wheel(environment: Environment, wheel: Path, *, full: bool) -> None:
+    environment.install("--only-binary=:all:", wheel, CC="false")
+    environment.expect_to_run("quick start from the wheel, installed with no compiler", HOST)
     check_missing_extras(environment)
-    if jax:
-        environment.install(f"replaybank[jax] @ {source}")
+    if full:
+        check_read_only(environment)
+        environment.install(f"{wheel}[jax]")
         environment.expect_to_run("quick start, jax alone", JAX)
+    # NumPy 1.26 has no wheels for Python 3.13 or later.
+    if (
+        environment.run(environment.python, "-c", "import sys; assert sys.version_info < (3, 13)").returncode
+        == 0
+    ):
+        environment.install("--no-warn-conflicts", "numpy==1.26.*")
+        environment.expect_to_run("quick start from the wheel, on NumPy 1.26", HOST)
 
 
 def main() -> None:
@@ -117,14 +146,22 @@ def main() -> None:
     parser.add_argument("python", nargs="?", default=sys.executable, help="the interpreter to install for")
     parser.add_argument("--quick", action="store_true", help="only the wheel, with no extras")
     options = parser.parse_args()
-    full = not options.quick
     with tempfile.TemporaryDirectory(prefix="replaybank-") as name:
         scratch = Path(name)
-        wheel = build(scratch / "dist")
-        check(Environment(scratch / "wheel", options.python), wheel.as_uri(), read_only=full, jax=full)
-        if full:  # This installs the last commit, not the working tree.
-            environment = Environment(scratch / "git", options.python)
-            check(environment, f"git+{ROOT.as_uri()}", read_only=False, jax=True)
+        sdist, environment = build_sdist(scratch / "dist"), Environment(scratch / "wheel", options.python)
+        check_wheel(environment, build_wheel(environment, sdist), full=not options.quick)
+        if options.quick:
+            return
+
+        environment = Environment(scratch / "sdist", options.python)
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+        environment.install(*project["build-system"]["requires"], *project["project"]["dependencies"])
+        environment.install("--no-index", "--no-build-isolation", "--no-cache-dir", sdist)
+        environment.expect_to_run("quick start from the sdist, built offline", HOST)
+
+        environment = Environment(scratch / "git", options.python)
+        environment.install(f"replaybank @ git+{ROOT.as_uri()}")  # The last commit, not the working tree.
+        environment.expect_to_run("quick start from a git URL", HOST)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What importing the package loads, checked in a fresh interpreter."""
 
+import os
+import shutil
 import subprocess
 import sys
 
@@ -11,13 +13,13 @@ import sys
 import replaybank as rb
 
 def loaded():
-    return {"jax", "torch", "numba"} & sys.modules.keys()
+    return {"jax", "torch"} & sys.modules.keys()
 
 assert not loaded(), loaded()
 buffer = rb.ItemBuffer(4)
 buffer.add(1.5)
 buffer.sample(2)
-assert loaded() <= {"numba"}, loaded()
+assert not loaded(), loaded()
 
 import jax
 
@@ -33,3 +35,13 @@ def test_import_is_light_and_jax_loaded_later_still_knows_the_records():
 def test_both_modules_give_the_same_records_and_options():
     for name in ["Step", "Batch", "Transitions", "Windows", "Uniform", "Prioritized", "Recent", "Hindsight"]:
         assert getattr(rbx, name) is getattr(rb, name)
+
+
+def test_a_checkout_whose_core_is_not_built_says_what_to_run(tmp_path):
+    shutil.copytree(rb.__path__[0], tmp_path / "replaybank", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
+    command, variables = (
+        [sys.executable, "-c", "import replaybank"],
+        os.environ | {"PYTHONPATH": str(tmp_path)},
+    )
+    error = subprocess.run(command, env=variables, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith("ImportError") and str(tmp_path) in error and "pip install -e ." in error

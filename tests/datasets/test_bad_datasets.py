@@ -212,7 +212,7 @@ import sys
 sys.modules.update(h5py=None, pyarrow=None, PIL=None)
 from replaybank import datasets
 print(datasets.read(dict(observations=[0, 1], actions=[0, 0], rewards=[1, 2], terminals=[0, 1])).returns)
-assert not {"jax", "torch", "numba"} & set(sys.modules)
+assert not {"jax", "torch"} & set(sys.modules)
 datasets.read(sys.argv[1])
 """
     path = files.save_hdf5(tmp_path / "a", SOUND)
