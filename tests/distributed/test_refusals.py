@@ -67,6 +67,7 @@ def test_bad_calls_raise_in_the_caller_and_change_nothing(serve):
         (lambda: service.update_priorities(ids, [1, 2]), ValueError, "one for each id"),
         (lambda: service.update(ids, {"x": [[1, 2]]}), ValueError, "expected uint8"),
         (lambda: service.get(ids[:, :2]), ValueError, r"int32\[..., 3\]"),
+        (lambda: service.get([ids, ids[:0]]), ValueError, "ids: .* varying size"),
         (lambda: service.get(np.zeros((1, 3), np.int32)), ValueError, "gave out"),
         (lambda: service.get(ids + np.int32([5, 0, 0])), ValueError, "gave out"),
         (service.save, ValueError, "folder="),

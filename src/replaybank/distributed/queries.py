@@ -8,7 +8,7 @@ import optree
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.hindsight import check_goals
-from replaybank.core.ids import batch_shape
+from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, MASK, Field, Shape, conform
 from replaybank.core.options import Hindsight, Prioritized
 from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows
@@ -84,7 +84,7 @@ def route(ids: Array, shards: int, mask: Array = None) -> tuple[np.ndarray, Shap
 
     An id where `mask` is False is not checked, and goes to no shard.
     """
-    ids = np.asarray(ids) if isinstance(ids, list | tuple) else ids
+    ids = stacked_ids(ids)
     shape = batch_shape(ids, ID_WIDTH)
     flat = conform(_IDS, ids, shape).reshape(-1, ID_WIDTH).copy()
     foreign = (flat[:, 2] < shards) & (flat[:, :2] != -1).any(axis=1)
