@@ -96,6 +96,17 @@ def test_extend_from_keeps_the_newest_steps_if_not_all_fit(kind):
     assert ours.full and sorted(ours.rewards.ravel()) == [6, 7, 8, 106, 107, 108]
 
 
+@pytest.mark.parametrize("before", [1, 2, 4])
+@pytest.mark.parametrize("after", [2, 4, 5])
+def test_a_reset_forgets_which_envs_an_uneven_extend_from_put_ahead(before, after):
+    ours = filled(ReplayBuffer, n_envs=3)
+    ours.extend_from(counting(ReplayBuffer, 1, before))
+    ours.reset()
+    ours.extend_from(counting(ReplayBuffer, 1, after))
+    assert ours.size() == ours.pos == after // 3
+    assert (ours.next_observations[: ours.pos] == ours.observations[: ours.pos] + 1).all()
+
+
 def test_infos_stay_with_their_steps_through_an_uneven_extend_from():
     def run(count):
         agent = model(DQN, envs(count, Counting), HerReplayBuffer, {"copy_info_dict": True}, buffer_size=30)

@@ -171,7 +171,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return len(self.buffer) // self.n_envs
 
     def _added(self) -> int:
-        """Count the steps that each env has ever been given."""
+        """Count the steps that the first env has ever been given. It is never among the envs that are ahead."""
         return int(engine_of(self.buffer).heads[0])
 
     def add(
@@ -255,7 +255,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         """Empty the buffer."""
         self.buffer.clear()
-        self._added_before_reset = self._added()
+        self._added_before_reset, self._envs_ahead = self._added(), 0
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw SB3's `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if given."""
