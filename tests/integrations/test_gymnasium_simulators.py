@@ -289,6 +289,20 @@ def test_env_whose_observations_lack_the_axis_is_single_despite_its_num_envs(cou
     assert env.num_envs is None and env.step(0)[0].obs.shape == (4,)
 
 
+@pytest.mark.parametrize("space", [box(2), gymnasium.spaces.Box(-9, 9, (1, 2))])
+def test_one_env_that_names_no_mode_stays_single_with_one_warning(space):
+    scripted = Scripted((1, 5, False, True), (2, 7, False, False))
+    scripted.observation_space, buffer = space, rb.ReplayBuffer(4)
+    with pytest.warns(UserWarning, match="single env.*batch of one env.*autoreset_mode=") as caught:
+        env = started(scripted)
+        for _ in range(2):
+            buffer.add(*env.step(0))
+        env.reset()
+    assert len(caught) == 1 and env.num_envs is None
+    assert buffer.contents().next_obs.tolist() == [[[1, 1]], [[2, 2]]]
+    assert started(scripted, autoreset_mode="Disabled").num_envs == 1
+
+
 def test_example_follows_groups_and_images_that_the_spaces_do_not_describe():
     isaac = IsaacLab()
     isaac.groups["camera"] = torch.zeros(ENVS, 4, 4, 3, dtype=torch.uint8)
@@ -317,8 +331,10 @@ def test_options_that_do_not_fit_the_env_are_refused():
         Stepper(gymnasium.make_vec("CartPole-v1", 2), final_obs=False)
     with pytest.raises(ValueError, match="device: expected a PyTorch device, got 'gpu'"):
         Stepper(IsaacLab(), device="gpu")
+    several = Scripted()
+    several.num_envs = 3
     with pytest.raises(ValueError, match="autoreset_mode="):
-        started(Scripted())
+        started(several)
 
 
 def test_wrapper_with_one_done_is_sent_to_the_recipe():

@@ -61,6 +61,14 @@ def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | 
     return int(count)
 
 
+def may_be_single(env: Any, count: int | None) -> bool:
+    """Whether a batch of one env reads as well as a single env, whose observations have an axis of length 1.
+
+    Nothing tells them apart in a `gymnasium.Env` that names no autoreset mode.
+    """
+    return count == 1 and isinstance(env, gymnasium.Env) and _declared_mode(env) is None
+
+
 def _has_env_axis(env: Any, count: int, says_batched: bool, seen: list[Shape] | None) -> bool:
     if isinstance(env, VectorEnv) or not isinstance(env, gymnasium.Env):
         return True

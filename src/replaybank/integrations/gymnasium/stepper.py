@@ -7,6 +7,7 @@ import optree
 from gymnasium.spaces import Graph, Text
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from replaybank.core.errors import warn
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
@@ -62,6 +63,7 @@ class Stepper:
         self._cuts: Array = None
         self._ended: Array = None  # In next-step mode: the envs that the next call only resets.
         self._game_start: Array = None
+        self._warned_of_axis = False
         self._describe_env()
 
     @property
@@ -180,6 +182,9 @@ class Stepper:
         """Work out the env axis, the mode and the forms. A reset repeats this, as it shows real observations."""
         env, given, seen = self.env, (self._given_mode, self._final_obs), self._seen_shapes
         self.num_envs: int | None = conventions.count_envs(env, given != (None, None), seen)
+        if given == (None, None) and conventions.may_be_single(env, self.num_envs):
+            self.num_envs = None
+            self._warn_of_axis()
         batched = self.num_envs is not None
         self.autoreset_mode: AutoresetMode = conventions.mode_of(env, batched, *given)
         self._envs: Shape = () if self.num_envs is None else (self.num_envs,)
@@ -190,6 +195,16 @@ class Stepper:
         )
         self._is_simulator = batched and not isinstance(env, VectorEnv)
         self._is_ale = batched and hasattr(innermost(env), "ale")
+
+    def _warn_of_axis(self) -> None:
+        if not self._warned_of_axis:
+            self._warned_of_axis = True
+            warn(
+                "env: one with num_envs=1 and observations with an axis of length 1 can be read in two ways. It is "
+                "stepped as a single env that never resets by itself, and that axis stays in its observations. If it "
+                "is a batch of one env, say how it resets with Stepper(env, autoreset_mode=...). If it is a single "
+                "env, remove its num_envs to end this warning."
+            )
 
     def _check_started(self) -> None:
         if self._obs is None:
