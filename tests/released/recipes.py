@@ -138,6 +138,7 @@ RECIPES = {
     "steps-empty": Recipe("ReplayBuffer", 13, Steps, ""),
 }
 
+PICKLED_ON_JAX = ("items", "sequences-prioritized", "steps-goals-recent", "steps-stacks-prioritized")
 MIXTURE = {"steps": 0.75, "steps-empty": 0.25}
 """The members of the kept mixtures, and their shares."""
 

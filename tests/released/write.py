@@ -2,7 +2,7 @@
 
 From the repository's root, with the release's source in RELEASE:
 
-    PYTHONPATH=RELEASE/src:tests python -m released.write host jax sb3 interface
+    PYTHONPATH=RELEASE/src:tests python -m released.write host jax jax_pickles sb3 interface
     PYTHONPATH=RELEASE/src:tests scripts/loopback-only python -m released.write service
 """
 
@@ -93,19 +93,23 @@ def host():
         write_pickle("values", values, protocol)
 
 
-def jax():
-    import jax
-    import orbax.checkpoint as ocp
+def on_jax(recipe):
     from support.adapter import OnJax
 
     import replaybank.jax as rbx
-    from replaybank.jax import sharding
 
-    def on_jax(recipe):
-        buffer = getattr(rbx, recipe.kind)(**recipe.arguments("jax"))
-        held = OnJax(buffer, buffer.init(recipe.source().example))
-        recipe.play(held)
-        return held
+    buffer = getattr(rbx, recipe.kind)(**recipe.arguments("jax"))
+    held = OnJax(buffer, buffer.init(recipe.source().example))
+    recipe.play(held)
+    return held
+
+
+def jax():
+    import jax
+    import orbax.checkpoint as ocp
+
+    import replaybank.jax as rbx
+    from replaybank.jax import sharding
 
     buffers = {name: on_jax(recipe) for name, recipe in RECIPES.items()}
     shards = [on_jax(recipe) for recipe in recipes.SHARDS]
@@ -123,6 +127,15 @@ def jax():
     for name, held in buffers.items():
         held.save(new(f"jax/{name}"))
     write_ids("jax", buffers)
+
+
+def jax_pickles():
+    import jax
+
+    for name in recipes.PICKLED_ON_JAX:
+        held = on_jax(RECIPES[name])
+        # With NumPy's arrays, since how a JAX array pickles is up to the installed JAX.
+        write_pickle(f"jax-{name}", (held.buffer, jax.device_get(held.state)))
 
 
 def sb3():
@@ -173,5 +186,6 @@ def interface():
 if __name__ == "__main__":
     if rb.__version__ != KEPT.name:
         sys.exit(f"Expected replaybank {KEPT.name}, got {rb.__version__}.")
-    for part in sys.argv[1:]:
-        {"host": host, "jax": jax, "sb3": sb3, "service": service, "interface": interface}[part]()
+    parts = {part.__name__: part for part in (host, jax, jax_pickles, sb3, service, interface)}
+    for name in sys.argv[1:]:
+        parts[name]()
