@@ -60,7 +60,8 @@ def _print(facts: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]]
 def app() -> None:
     """Look into, check and convert offline RL datasets and replaybank checkpoints.
 
-    PATH is a checkpoint's folder, or a D4RL, Minari, OGBench, robomimic, d3rlpy, Dreamer or DrQ-v2 dataset.
+    PATH is a checkpoint's folder, or a dataset: D4RL, Minari, LeRobot, zarr, robomimic, ManiSkill, ALOHA,
+    OGBench, d3rlpy, imitation, Dreamer, DrQ-v2, or arrays under names of your own.
 
     \b
     Exit status:
@@ -78,7 +79,7 @@ def app() -> None:
     is_flag=False,
     flag_value="",
     metavar="[FILE]",
-    help="Draw returns and episode lengths to a .png, .svg, .pdf or .jpg file, by default NAME.png here.",
+    help="Draw returns, lengths and frames to a .png, .svg, .pdf or .jpg file, by default NAME.png here.",
 )
 @_overwrite
 @_json
@@ -91,7 +92,7 @@ def _inspect(path: str, plot: str | None, overwrite: bool, as_json: bool, option
         source = Path(os.path.abspath(path))
         target = Path(plot or f"{source.name if source.is_dir() else source.stem}.png").expanduser()
         plotting.check_target(target, overwrite)
-    facts, episodes = inspect.describe(path, options)
+    facts, episodes = inspect.describe(path, options, frames=plot is not None)
     if plot is not None:
         if episodes is None:
             raise ValueError(f"{path}: holds no episodes to plot. Leave out --plot.")

@@ -47,6 +47,8 @@ def _remedies(given: dict[str, Any], findings: list[Finding]) -> list[str]:
         for name, value in finding.options.items() if finding.suspicious else ():
             if name == "omit":
                 value = list(dict.fromkeys([*options.get(name, ()), *value]))
+            elif name == "keys":
+                value = options.get(name, {}) | value
             options[name] = value
     return as_arguments(options)
 

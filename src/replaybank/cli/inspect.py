@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank import checkpoint
 from replaybank.checkpoint import manifest
-from replaybank.cli import records, sources, terminal
+from replaybank.cli import records, sources, strips, terminal
 from replaybank.cli.records import Episodes
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
@@ -23,18 +23,25 @@ _STATISTICS: dict[str, Any] = {
     "max": np.max,
 }
 _MOST_RETURN_ROWS = 8
+_MOST_TASKS = 10
 
 
-def describe(path: str, options: dict[str, Any]) -> tuple[dict[str, Any], Episodes | None]:
-    """Return the facts that `--json` prints, and the episodes."""
+def describe(
+    path: str, options: dict[str, Any], frames: bool = False
+) -> tuple[dict[str, Any], Episodes | None]:
+    """Return the facts that `--json` prints, and the episodes, with a dataset's `frames` if asked."""
     folder = sources.checkpoint_folder(path)
     if folder and not options:
         facts, episodes = _checkpoint(folder), records.episodes(folder)
     else:
-        with sources.dataset(path, options) as dataset, terminal.progress("Summing rewards"):
+        with sources.dataset(path, options) as dataset:
+            with terminal.progress("Summing rewards"):
+                returns = dataset.returns
+            with terminal.progress("Decoding frames") as progress:
+                shown = strips.first_episode(dataset, progress) if frames else {}
             partial = np.zeros(len(dataset), bool)
             facts = _dataset(dataset) | ({"format": "checkpoint"} if folder else {})
-            episodes = Episodes(dataset.lengths, dataset.returns, dataset.terminated, partial)
+            episodes = Episodes(dataset.lengths, returns, dataset.terminated, partial, shown)
     return {"path": path, **facts, **_episodes(episodes)}, episodes
 
 
@@ -55,6 +62,7 @@ def _dataset(dataset: Dataset) -> dict[str, Any]:
         "bytes": dataset.nbytes,
         "fields": [_field(path, field, dataset.num_steps) for path, field in dataset.fields.items()],
         "metadata": dataset.metadata,
+        "tasks": dataset.tasks,
     }
 
 
@@ -133,6 +141,11 @@ def show(facts: dict[str, Any]) -> None:
     if facts["episodes"] is not None:
         say()
         _show_statistics(facts)
+    if tasks := list(facts.get("tasks", {}).items()):
+        say()
+        terminal.table([("task_index", "task"), *tasks[:_MOST_TASKS]], header=True)
+        if len(tasks) > _MOST_TASKS:
+            say(f"The first {_MOST_TASKS} of {len(tasks):,} tasks. --json gives all.", indent=2)
 
 
 def _show_statistics(facts: dict[str, Any]) -> None:

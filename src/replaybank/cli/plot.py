@@ -1,4 +1,4 @@
-"""`inspect --plot`: returns and episode lengths."""
+"""`inspect --plot`: returns, episode lengths and frames."""
 
 import warnings
 from pathlib import Path
@@ -28,17 +28,36 @@ def check_target(target: Path, overwrite: bool) -> None:
 
 
 def figure(episodes: Episodes, name: str) -> Figure:
-    """Draw a row for returns and one for lengths: each by episode, with its histogram beside it."""
+    """Draw a row for returns and one for lengths: each by episode, with its histogram beside it.
+
+    A strip of frames for each camera goes below.
+    """
     kept = whole(episodes)
     rows = {"return": episodes.returns, "length (steps)": episodes.lengths}
     shown = {label: values[kept] for label, values in rows.items() if values is not None}
-    drawing = Figure(figsize=(9, 0.6 + 2.7 * len(shown)), dpi=120, layout="constrained")
+    heights = [0.6 + 2.7 * len(shown), *[1.6] * len(episodes.strips)]
+    drawing = Figure(figsize=(9, sum(heights)), dpi=120, layout="constrained")
+    charts: Any = drawing
+    if episodes.strips:
+        charts, *bands = drawing.subfigures(len(heights), 1, height_ratios=heights)
+        for band, (path, frames) in zip(bands, episodes.strips.items(), strict=True):
+            _strip(band, path, frames)
     left_out = "" if kept.all() else f" ({(~kept).sum():,} partial left out)"
     drawing.suptitle(f"{plain(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
-    grid = drawing.subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
+    grid = charts.subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
     for (course, spread), (label, values) in zip(grid, shown.items(), strict=True):
         _panel(course, spread, label, np.flatnonzero(kept), values.reshape(len(values), -1)[:, :_MOST_SERIES])
     return drawing
+
+
+def _strip(band: Any, path: str, frames: dict[int, np.ndarray]) -> None:
+    band.suptitle(f"{plain(path)}, first episode", x=0.01, ha="left", fontsize="medium", parse_math=False)
+    for axes, (step, frame) in zip(
+        band.subplots(1, len(frames), squeeze=False)[0], frames.items(), strict=True
+    ):
+        axes.imshow(frame, cmap="gray")
+        axes.set(xticks=[], yticks=[])
+        axes.set_xlabel(f"step {step}", fontsize="small")
 
 
 def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np.ndarray) -> None:

@@ -9,7 +9,43 @@ from typing import Any
 
 import click
 
-from replaybank.datasets.options import CHOICES, FORMATS, OPTION_NAMES
+from replaybank.datasets.options import CHOICES, FORMATS, LAST_ROW, OPTION_NAMES, ROLES
+
+_MOST_EPISODES = 10_000_000
+
+
+def _keys(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
+    """Parse `obs=a,b,action=u`. Several names, or one with a comma after it, are a list."""
+    keys: dict[str, Any] = {}
+    for entry in (part for value in values for part in re.split(rf",(?=(?:{'|'.join(ROLES)})=)", value)):
+        role, equals, names = entry.partition("=")
+        if not equals or role not in ROLES or role in keys:
+            raise click.BadParameter(
+                f"expected ROLE=NAME, once for each of {', '.join(ROLES)}; got {entry!r}."
+            )
+        keys[role] = names.removesuffix(",").split(",") if "," in names else names or None
+    return keys or None
+
+
+def _episodes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
+    """Parse `0,3,10-19`. `10:20` means the same as `10-19`."""
+    numbers: list[int] = []
+    for entry in (part.strip() for value in values for part in value.split(",")):
+        match = re.fullmatch(r"([0-9]{1,15})(?:([-:])([0-9]{1,15}))?", entry)
+        span = range(int(match[1]), int(match[3] or match[1]) + (match[2] != ":")) if match else range(0)
+        if not 0 < len(span) <= _MOST_EPISODES - len(numbers):
+            raise click.BadParameter(f"expected numbers and ranges such as 0,3,10-19, got {entry!r}.")
+        numbers += span
+    return numbers or None
+
+
+def _image_size(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,5})[x,]([1-9][0-9]{0,5})", value)):
+        raise click.BadParameter(f"expected HEIGHTxWIDTH, such as 96x128, got {value!r}.")
+    return int(match[1]), int(match[2])
+
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "format": {"type": click.Choice(FORMATS), "help": "The source's format, if its content does not decide."},
@@ -31,13 +67,30 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "extras": {"multiple": True, "metavar": "NAME", "help": "Keep only this extra array. Repeatable."},
     "no_extras": {"is_flag": True, "help": "Keep none of the extra arrays."},
     "split": {"metavar": "NAME", "help": "robomimic: only the demonstrations that mask/NAME lists."},
-    "obs_key": {"metavar": "NAME", "help": "robomimic and npz: the member that is the observation."},
+    "obs_key": {"metavar": "NAME", "help": "robomimic, ManiSkill and npz: the observation's member."},
+    "keys": {
+        "multiple": True,
+        "callback": _keys,
+        "metavar": "ROLE=NAME",
+        "help": f"The member that has a role: {', '.join(ROLES)}. NAME,NAME gives a dict. Repeatable.",
+    },
+    "last_row": {
+        "type": click.Choice(LAST_ROW),
+        "help": "What to do with an unterminated last row that has no next observation.",
+    },
+    "episodes": {
+        "multiple": True,
+        "callback": _episodes,
+        "metavar": "N,M-K",
+        "help": "Read only these episodes, counted from 0.",
+    },
+    "image_size": {"callback": _image_size, "metavar": "HxW", "help": "Resize frames as they are read."},
 }
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _KEYWORD = re.compile(
-    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack)"
-    rf"=({_STRING}|\[(?:{_STRING})\]|\d+\b|True|False|(?= ))"
+    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress)"
+    rf"=({_STRING}|\[(?:{_STRING}|, )+\]|\{{(?:{_STRING}|None|[][:, ])+\}}|\(\d+, \d+\)|\d+\b|True|False|(?=[ .,]))"
 )
 
 
@@ -75,6 +128,14 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
     for name, value in options.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
+        elif name == "keys":
+            for role, names in value.items():
+                listed = (
+                    ",".join(names) + "," * (len(names) == 1) if isinstance(names, list | tuple) else names
+                )
+                words += [flag(name), f"{role}={listed or ''}"]
+        elif name in ("episodes", "image_size"):
+            words += [flag(name), ("," if name == "episodes" else "x").join(map(str, value))]
         else:
             for one in value if isinstance(value, list | tuple) else [value]:
                 words += [flag(name), str(one)]
@@ -86,6 +147,9 @@ def respelled(message: str) -> str:
 
     def respell(match: re.Match[str]) -> str:
         name, value = match.groups()
+        # What goes with a data frame or a mapping can only be typed in Python.
+        if name == "keys" and re.search("data frame|as a mapping", message):
+            return match[0]
         try:
             return shlex.join(as_arguments({name: ast.literal_eval(value)})) if value else flag(name)
         except (ValueError, SyntaxError):

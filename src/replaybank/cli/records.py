@@ -1,5 +1,6 @@
 """Passes over a checkpoint's records, a piece at a time, so that the buffer need not fit in memory."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,12 +25,14 @@ class Episodes:
         returns: None if there are no rewards.
         terminated: None if the source does not tell terminations from truncations.
         partial: Its beginning has been overwritten, or it is still running.
+        strips: For each camera's path, some frames of the first episode by the number of their step.
     """
 
     lengths: np.ndarray
     returns: np.ndarray | None
     terminated: np.ndarray | None
     partial: np.ndarray
+    strips: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
 
 
 def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray], None]) -> None:

@@ -1,5 +1,6 @@
 """A dataset that has been recognised and indexed."""
 
+import dataclasses
 import operator
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,9 +18,9 @@ from replaybank.datasets.audit.scan import Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.episodes.stream import chunk_rows, owned, pieces, regrouped, step_bytes
-from replaybank.datasets.errors import UnreadableDataset
+from replaybank.datasets.errors import UnreadableDataset, errors_named
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.options import Options
+from replaybank.datasets.options import Options, check_episodes
 from replaybank.datasets.trees import ArraySpec, flatten
 
 
@@ -33,6 +34,7 @@ class Dataset:
         name: The path, or what kind of object was read.
         format: The format's name, or `"buffer"`.
         metadata: What the source says about itself, such as Minari's `env_spec`.
+        tasks: LeRobot: the text of each task, by the `task_index` that a step has among its extras.
         num_steps: The steps in all episodes.
         num_episodes: The episodes.
         lengths: `int64[episodes]`: the steps in each.
@@ -48,6 +50,7 @@ class Dataset:
         self.name: str = catalog.name
         self.format: str = catalog.table_set.format
         self.metadata: dict[str, Any] = catalog.table_set.metadata
+        self.tasks: dict[int, str] = dict(catalog.table_set.tasks)
         self._index = index = _indexed(catalog, progress)
         self._scan: Scan | None = None
         self.lengths: np.ndarray = index.lengths.copy()
@@ -122,10 +125,20 @@ class Dataset:
     def _moments(self) -> tuple[Tree, Tree]:
         return moments(self._catalog, self._index)
 
-    def _pieces(self, progress: Progress | None = None, spec: Step | None = None) -> Iterator[Step]:
-        """All steps, in arrays that must not be changed. Fields that are None in `spec` are not read."""
-        done = 0
-        for piece in pieces(self._catalog, self._index, spec=spec):
+    def _pieces(
+        self, progress: Progress | None = None, spec: Step | None = None, skip: int = 0
+    ) -> Iterator[Step]:
+        """The steps after the first `skip` episodes, in arrays that must not be changed.
+
+        Fields that are None in `spec` are not read.
+        """
+        done, start = (
+            int(self._index.lengths[:skip].sum()),
+            int(self._index.last_rows[skip - 1]) + 1 if skip else 0,
+        )
+        if progress and done:
+            progress(done, self.num_steps)
+        for piece in pieces(self._catalog, self._index, start, spec=spec):
             yield piece
             done += len(piece.reward)
             if progress:
@@ -135,6 +148,8 @@ class Dataset:
 def _indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
     """The index under the catalog's options, after any pass over the data that they need."""
     flags, options = catalog.flags, catalog.options
+    if options.last_row is None and catalog.table_set.keeps_last_row:
+        options = dataclasses.replace(options, last_row="keep")
     found: dict[str, np.ndarray] = {}
 
     def index() -> StepIndex:
@@ -156,4 +171,9 @@ def _indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
         found["resets"] = np.union1d(scanned.breaks, scanned.jumps)
     if options.nonfinite == "drop":
         found["nonfinite"] = scan(catalog, index(), progress, jumps=False).nonfinite_rows
-    return index()
+    made = index()
+    if options.episodes is not None and not catalog.table_set.selected:
+        with errors_named(catalog.name):
+            numbers = check_episodes(options.episodes, range(len(made.lengths)))
+        catalog.choose(made.select(sorted(numbers)))
+    return made

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.errors import warn
 from replaybank.core.leaves import conform
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
 from replaybank.datasets.audit.episode_ends import warn_of_format
+from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, owned, regrouped, spans, taken
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
@@ -52,6 +54,7 @@ class Feed:
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
         self.dataset = dataset = read(source, progress=self._progress, **ours)
         warn_of_format(dataset._catalog, stacklevel=3)
+        _warn_of_last_rows(dataset)
         self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
         self.capacity = self.steps if capacity is None else whole_number("capacity", capacity)
         if self.capacity < self.steps:
@@ -110,16 +113,14 @@ class Feed:
                 self._progress(done, self.steps)
 
     def _steps(self) -> Iterator[Step]:
-        pieces = self.dataset._pieces(self._progress, self._spec)
         if self._transform is None:
-            yield from pieces
+            yield from self.dataset._pieces(self._progress, self._spec)
             return
         # The first episode was transformed to get the example. It is not transformed again, because a
         # transform may keep a count or draw random numbers.
-        episodes = regrouped(pieces, self.dataset._index.lengths)
-        next(episodes)
         yield self._first
-        for episode in episodes:
+        pieces = self.dataset._pieces(self._progress, self._spec, skip=1)
+        for episode in regrouped(pieces, self.dataset._index.lengths[1:]):
             yield self._conformed(self._transformed(owned(episode)), len(episode.reward))
 
     def _transformed(self, episode: Step) -> Step:
@@ -152,6 +153,16 @@ class Feed:
                 time = np.arange(start, start + height if rows else min(start + height, most))[:, None]
                 mask = time < counts
                 yield taken(pool, order[(firsts + time) * mask]), mask
+
+
+def _warn_of_last_rows(dataset: Dataset) -> None:
+    catalog, kept = dataset._catalog, len(dataset._index.kept_last)
+    if kept and catalog.options.last_row is None and not catalog.rewardless:
+        warn(
+            f"{dataset.name}: has rewards, and the last rows of {kept:,} episodes are kept with a next_obs that "
+            "repeats obs, from which a critic would bootstrap. Read with last_row='drop' for RL, or with "
+            "last_row='keep' for imitation."
+        )
 
 
 def _deal(lengths: np.ndarray, envs: int, slots: int) -> tuple[np.ndarray, np.ndarray]:

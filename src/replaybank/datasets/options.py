@@ -1,13 +1,25 @@
 """The options of `read`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
+
+import numpy as np
 
 from replaybank.core.arguments import one_of, whole_number
 from replaybank.core.options import set_frozen
 
-FORMATS = ("d4rl", "minari", "ogbench", "npz", "robomimic", "d3rlpy")
+FORMATS = (
+    *("d4rl", "minari", "ogbench", "npz", "robomimic", "d3rlpy"),
+    *("lerobot", "zarr", "maniskill", "aloha", "imitation", "flat"),
+)
+
+ROLES = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "first", "episode")
+
+Keys = Mapping[str, Any]
+"""For each of some `ROLES`: a member's name, a tuple of names, or None for no member."""
+
+LAST_ROW = ("keep", "drop")
 
 CHOICES = {
     "terminals": ("terminate", "truncate", "ignore"),
@@ -33,6 +45,10 @@ class Options:
     nonfinite: str = "keep"
     split: str | None = None
     obs_key: str | None = None
+    keys: Keys | None = None
+    last_row: str | None = None
+    episodes: Sequence[int] | None = None
+    image_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -47,6 +63,18 @@ class Options:
         for name in ("split", "obs_key"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"{name}: expected a name, got {getattr(self, name)!r}.")
+        if self.last_row is not None:
+            one_of("last_row", self.last_row, LAST_ROW)
+        if self.keys is not None:
+            if self.obs_key is not None:
+                raise ValueError("keys: expected it or obs_key, got both. Name the observation in keys.")
+            set_frozen(self, keys=_keys(self.keys))
+        if self.episodes is not None:
+            set_frozen(self, episodes=_episodes(self.episodes))
+        if self.image_size is not None:
+            if not isinstance(self.image_size, tuple | list) or len(self.image_size) != 2:
+                raise TypeError(f"image_size: expected (height, width), got {self.image_size!r}.")
+            set_frozen(self, image_size=tuple(whole_number("image_size", side) for side in self.image_size))
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -58,6 +86,48 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple | set | frozenset) or not all(isinstance(v, str) for v in value):
         raise TypeError(f"{option}: expected a list of names, got {value!r}.")
     return tuple(value)
+
+
+def _keys(given: Any) -> Keys:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"keys: expected a dict such as {{'obs': 'states'}}, got {given!r}.")
+    keys = {}
+    for role, value in given.items():
+        one_of("keys", role, ROLES)
+        if value is None or isinstance(value, str):
+            keys[role] = value
+        elif role not in ("obs", "next_obs", "action"):
+            raise TypeError(f"keys: expected one name for {role!r}, got {value!r}.")
+        elif not (names := _names("keys", value)) or len(set(names)) < len(names):
+            raise ValueError(f"keys: expected distinct names for {role!r}, got {value!r}.")
+        else:
+            keys[role] = names
+    return keys
+
+
+def _episodes(given: Any) -> Sequence[int]:
+    """Sorted numbers. A range stays one, as it may be far too long to spell out."""
+    if isinstance(given, range):
+        numbers: Sequence[int] = given if given.step > 0 else given[::-1]
+    else:
+        array = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"episodes: expected a list or a range of episodes' numbers, got {given!r:.200}.")
+        numbers = tuple(np.unique(array).tolist())
+    if not numbers or numbers[0] < 0:
+        raise ValueError(f"episodes: expected one or more numbers from 0, got {given!r:.200}.")
+    return numbers
+
+
+def check_episodes(wanted: Sequence[int], present: Sequence[int]) -> set[int]:
+    """The numbers of `episodes=`, all of which must be among the sorted `present`."""
+    known = present if isinstance(present, range) else set(present)
+    if (absent := next((number for number in wanted if number not in known), None)) is not None:
+        raise ValueError(
+            f"episodes: expected numbers of its {len(present):,} episodes, from {present[0]} to "
+            f"{present[-1]}, got {absent}."
+        )
+    return set(wanted)
 
 
 def under(path: str, name: str) -> bool:

@@ -16,10 +16,10 @@ def read(
     """Recognise an offline dataset and index its episodes. Only headers and flags are read now.
 
     Args:
-        source: A file or folder; a mapping of arrays with D4RL's keys; a host `ReplayBuffer`; a JAX
+        source: A file or folder; a mapping of arrays or a data frame; a host `ReplayBuffer`; a JAX
             `(buffer, state)`; or a `Dataset`, to read its source again with more options.
-        format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"` or `"d3rlpy"`. By default the
-            content decides.
+        format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"`, `"d3rlpy"`, `"lerobot"`,
+            `"zarr"`, `"maniskill"`, `"aloha"`, `"imitation"` or `"flat"`. By default the content decides.
         progress: Called as `progress(done, total)`.
         **options: By default flags mean what the format says, and nothing is mended.
 
@@ -33,7 +33,14 @@ def read(
             - `resets`: `"truncate"` ends an episode at each unflagged reset that `report` finds.
             - `nonfinite`: `"drop"` leaves out steps with a NaN or an infinite value.
             - `split`: robomimic only: the name of a list under `mask`, such as `"train"`.
-            - `obs_key`: robomimic and npz only: the member that is the observation.
+            - `obs_key`: robomimic, ManiSkill and npz only: the member that is the observation.
+            - `keys`: For a home-made file, LeRobot, zarr and ALOHA: the member that has each role, as in
+              `{"obs": "states", "terminated": "dones"}`. The roles are `obs`, `next_obs`, `action`,
+              `reward`, `terminated`, `truncated`, `first` and `episode`. A list of names gives a dict.
+            - `last_row`: `"keep"` or `"drop"` an unterminated last row that has no next observation.
+              LeRobot, zarr and ALOHA keep it by default, and the other formats drop it.
+            - `episodes`: The numbers of the episodes to read.
+            - `image_size`: `(height, width)`, to which the observations' frames are resized as they are read.
 
     Raises:
         ValueError: The source is missing, unknown, damaged or holds no steps. The message names it.

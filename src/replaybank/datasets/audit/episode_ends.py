@@ -19,7 +19,8 @@ from replaybank.datasets.trees import following, leaves_of, preceding
 
 
 def about_format(catalog: Catalog) -> Iterator[Finding]:
-    """Doubt a guess of OGBench, whose trajectories within a file all have one length."""
+    """The reader's own notes, and a doubt about a guess of OGBench, whose trajectories have one length."""
+    yield from catalog.table_set.notes
     flags = catalog.flags
     if catalog.options.format or not catalog.table_set.guessed:
         return
@@ -41,7 +42,8 @@ def about_format(catalog: Catalog) -> Iterator[Finding]:
 def warn_of_format(catalog: Catalog, stacklevel: int) -> None:
     """Warn of a doubtful format, in a call that reads a source without showing its report."""
     for finding in about_format(catalog):
-        warnings.warn(f"{catalog.name}: {finding.message} {finding.remedy}", stacklevel=stacklevel + 1)
+        if finding.suspicious:
+            warnings.warn(f"{catalog.name}: {finding.message} {finding.remedy}", stacklevel=stacklevel + 1)
 
 
 def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) -> Iterator[Finding]:

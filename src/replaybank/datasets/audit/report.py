@@ -35,8 +35,17 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
         "flag_runs": "Rows dropped by flag_runs='first'",
         "nonfinite": "Rows dropped by nonfinite='drop'",
     }
+    remedies = {"no_next_obs": "For imitation, which needs none, read with last_row='keep'."}
     for reason, rows in index.dropped.items():
-        yield on_rows(f"dropped_{reason}", rows, reasons[reason], suspicious=False)
+        yield on_rows(f"dropped_{reason}", rows, reasons[reason], remedies.get(reason, ""), suspicious=False)
+    yield on_rows(
+        "kept_last_rows",
+        index.kept_last,
+        "Last rows kept with no next observation, as truncations whose next_obs repeats obs",
+        "They suit imitation. A critic must not bootstrap from them, so for RL read with last_row='drop'.",
+        options={"last_row": "drop"},
+        suspicious=False,
+    )
     yield on_rows(
         "unflagged_end",
         index.unflagged,
@@ -44,12 +53,15 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
         suspicious=False,
     )
     if catalog.rewardless:
-        count = int(np.diff(catalog.starts)[catalog.rewardless].sum())
+        sizes = np.diff(catalog.starts)
+        rows = np.repeat(np.isin(np.arange(len(sizes)), catalog.rewardless), sizes)
+        rows = rows if catalog.chosen is None else rows & catalog.chosen
+        count = int(rows.sum())
         yield Finding(
             kind="missing_rewards",
             suspicious=False,
             count=count,
-            row=int(catalog.starts[catalog.rewardless[0]]),
+            row=int(rows.argmax()),
             field="reward",
             message=f"Rows with no stored reward, read as 0: {count:,}.",
             remedy="Compute rewards in a transform, or relabel with Hindsight.",

@@ -44,7 +44,7 @@ def scan(catalog: Catalog, index: StepIndex, progress: Progress | None, jumps: b
     floats = any(field.dtype.kind == "f" for field in leaves_of(catalog.spec.obs))
     # Stored next observations prove a reset. Most formats with several tables have one for each episode.
     is_flat = len(catalog.table_set.parts) == 1 or catalog.table_set.format == "d4rl"
-    jumps = jumps and floats and not catalog.has_next and is_flat
+    jumps = jumps and floats and not catalog.has_next and is_flat and not catalog.table_set.ends_known
     total = steps * (1 + jumps)
     apart = np.zeros(steps, bool)
     nonfinite: dict[str, list[np.ndarray]] = {}

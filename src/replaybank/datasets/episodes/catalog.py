@@ -10,6 +10,7 @@ from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.episodes.index import join_flags, table_flags
 from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.files import images
 from replaybank.datasets.files.arrays import MOST_ROW_BYTES, LazyArray
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, unequal
 from replaybank.datasets.options import Options, under
@@ -30,6 +31,7 @@ class Catalog:
         skipped: Members that could not be extras, and why.
         rewardless: The parts that store no rewards.
         has_next: Next observations are stored in arrays of their own.
+        chosen: `bool[rows]`: the rows of the episodes that `episodes=` selects, or None for all.
     """
 
     def __init__(self, name: str, table_set: TableSet, options: Options, progress: Progress | None) -> None:
@@ -37,6 +39,7 @@ class Catalog:
         self.skipped: dict[str, str] = {}
         self.rewardless: list[int] = []
         self.has_next = False
+        self.chosen: np.ndarray | None = None
         self._fields: dict[str, Tree] = {}
         self._extra_paths: Tree = None
         self._seen: set[str] = set()
@@ -74,6 +77,11 @@ class Catalog:
         with self._opened() as table_of:
             yield checked
 
+    def choose(self, rows: np.ndarray) -> None:
+        """Make the flags of all but these rows say nothing, so that a report is of these alone."""
+        self.chosen = rows
+        self.flags.inner, self.flags.final_only = self.flags.inner & rows, self.flags.final_only | ~rows
+
     def locate(self, row: int) -> tuple[str, int]:
         """The name of the part that holds a row of the whole, and the row's number there."""
         part = int(np.searchsorted(self.starts, row, "right")) - 1
@@ -94,6 +102,8 @@ class Catalog:
             table.obs, table.action = self._pruned(table.obs, "obs"), self._pruned(table.action, "action")
             table.next_obs = self._pruned(table.next_obs, "obs")
         rows, obs_rows = count_rows(table.action, "actions"), count_rows(table.obs, "observations")
+        if self.options.image_size is not None:
+            self._resize(table, self.options.image_size)
         if obs_rows != rows and not (table.may_hold_final and obs_rows == rows + 1):
             raise unequal(table.obs, table.action)
         if table.next_obs is not None and count_rows(table.next_obs, "next observations") != rows:
@@ -110,6 +120,14 @@ class Catalog:
                     f"expected real scalars or vectors as rewards, got {table.reward.describe()}."
                 )
         return rows, obs_rows > rows
+
+    def _resize(self, table: Table, size: tuple[int, int]) -> None:
+        if not any(images.resized(array, size) for array in flatten(table.obs).values()):
+            found = ", ".join(array.describe() for array in list(flatten(table.obs).values())[:20])
+            raise ValueError(f"image_size: expected frames among the observations, found {found}.")
+        table.obs, table.next_obs = tree_map(
+            lambda array: images.resized(array, size) or array, (table.obs, table.next_obs)
+        )
 
     def _pruned(self, tree: Tree, path: str) -> Tree:
         self._seen.add(path)
@@ -159,7 +177,7 @@ class Catalog:
             if array is None or not (first or key in known):
                 self.skipped[key] = "some episodes lack it"
             elif not array.numeric:
-                self.skipped[key] = "it holds no numbers"
+                self.skipped[key] = array.objection or "it holds no numbers"
             elif array.rows != rows or 0 in array.shape:
                 self.skipped[key] = "it does not have one row a step"
             elif not first and known[key].shape != array.shape[1:]:

@@ -88,7 +88,8 @@ class StepIndex:
         keep: `bool[rows]`: the row is a step.
         terminated: `bool[rows]`.
         truncated: `bool[rows]`.
-        repeats_obs: The numbers of the terminations with no next observation, whose `next_obs` repeats `obs`.
+        repeats_obs: The numbers of the steps with no next observation, whose `next_obs` repeats `obs`.
+        kept_last: Those of them that did not terminate, and are kept by `last_row`.
         closed: The numbers of the rows that ended an episode before any was dropped.
         unflagged: The numbers of the rows on which an episode stops with no flag in the file.
         dropped: The numbers of the rows left out, by the reason.
@@ -144,8 +145,10 @@ class StepIndex:
         closed = np.flatnonzero(terminated | truncated)
         self.closed = closed = closed[keep[closed]]
         lack_next_obs = closed[~flags.has_next_obs[closed]]
-        self.repeats_obs = lack_next_obs[terminated[lack_next_obs]]
-        self.dropped["no_next_obs"] = lack_next_obs[~terminated[lack_next_obs]]
+        is_step = terminated[lack_next_obs] | (options.last_row == "keep")
+        self.repeats_obs = lack_next_obs[is_step]
+        self.kept_last = np.setdiff1d(self.repeats_obs[~terminated[self.repeats_obs]], nonfinite)
+        self.dropped["no_next_obs"] = lack_next_obs[~is_step]
         self.dropped["nonfinite"] = nonfinite
         keep[self.dropped["no_next_obs"]] = False
         keep[nonfinite] = False
@@ -158,6 +161,21 @@ class StepIndex:
         self.keep, self.terminated, self.truncated = keep, terminated, truncated
         self.last_rows = np.flatnonzero(terminated | truncated)
         self.lengths = np.diff(self.last_rows + 1 - np.searchsorted(gaps, self.last_rows), prepend=0)
+
+    def select(self, episodes: list[int]) -> np.ndarray:
+        """Keep only these episodes, in order. Give `bool[rows]`: the row belongs to one of them."""
+        # A row that is no step goes with the episode before it, whose dropped last row it usually is.
+        firsts = np.flatnonzero(self.keep)[np.cumsum(self.lengths) - self.lengths]
+        spans = np.diff(np.append(firsts[1:], len(self.keep)), prepend=0)
+        chosen = np.repeat(np.isin(np.arange(len(spans)), episodes), spans)
+        for flags in (self.keep, self.terminated, self.truncated):
+            flags &= chosen
+        self.repeats_obs, self.kept_last, self.closed, self.unflagged = (
+            rows[chosen[rows]] for rows in (self.repeats_obs, self.kept_last, self.closed, self.unflagged)
+        )
+        self.dropped = {reason: rows[chosen[rows]] for reason, rows in self.dropped.items()}
+        self.last_rows, self.lengths = self.last_rows[episodes], self.lengths[episodes]
+        return chosen
 
 
 def _limits(end: np.ndarray, limit: int) -> np.ndarray:

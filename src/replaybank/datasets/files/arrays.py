@@ -19,6 +19,10 @@ MOST_ROW_BYTES = 1 << 30
 """No real observation is larger, and one row is the least that can be read."""
 
 
+class NotNumbers(ValueError):
+    """A member is a pickle, so not even its shape is known."""
+
+
 @dataclass(slots=True, eq=False)
 class LazyArray:
     """An array in a file or in memory, of which nothing has been read yet.
@@ -29,6 +33,7 @@ class LazyArray:
         dtype: The dtype of what `read` gives.
         read: `read(start, stop)` gives those rows, which the caller must not change.
         text: The rows are zero-padded UTF-8, so their width may differ from one episode to the next.
+        objection: Why it cannot be read, if it cannot. That is an error only if a step needs it.
     """
 
     name: str
@@ -36,6 +41,7 @@ class LazyArray:
     dtype: np.dtype[Any]
     read: Callable[[int, int], np.ndarray]
     text: bool = False
+    objection: str = ""
 
     @property
     def rows(self) -> int:
@@ -49,7 +55,7 @@ class LazyArray:
 
     def describe(self) -> str:
         """Its name, dtype and shape, for messages."""
-        return f"{self.name!r} ({array_type(self.dtype, self.shape)})"
+        return f"{self.name!r} ({self.objection or array_type(self.dtype, self.shape)})"
 
     def part(self, start: int, stop: int) -> "LazyArray":
         """The rows `start:stop`, still unread."""
@@ -69,6 +75,11 @@ class LazyArray:
 def in_memory(name: str, array: np.ndarray) -> LazyArray:
     """Present a NumPy array as a `LazyArray`."""
     return LazyArray(name, array.shape, array.dtype, lambda a, b: array[a:b] if array.ndim else array)
+
+
+def unreadable(name: str, objection: str) -> LazyArray:
+    """A member that can only be left out. `objection` says why, as a clause."""
+    return LazyArray(name, (), np.dtype(object), lambda start, stop: np.array(None), objection=objection)
 
 
 def concatenated(first: LazyArray, second: LazyArray) -> LazyArray:
@@ -127,6 +138,8 @@ def read_scalars(array: Tree, rows: int) -> np.ndarray:
     """Read an array of one number a row, as `[rows]`."""
     if not isinstance(array, LazyArray):
         raise ValueError(f"expected an array of flags, got a group of {listing(flatten(array))}.")
+    if array.objection:
+        raise ValueError(f"{array.name!r} cannot be read: {array.objection}.")
     if not array.numeric or array.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"expected {rows} rows of one number each, got {array.describe()}.")
     return array.read(0, rows).reshape(rows)

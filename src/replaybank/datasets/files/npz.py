@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from replaybank.datasets.files.arrays import CHUNK_BYTES, LazyArray, read_ahead
+from replaybank.datasets.files.arrays import CHUNK_BYTES, LazyArray, NotNumbers, read_ahead
 from replaybank.datasets.trees import nest
 
 _MOST_INFLATION = 1040
@@ -61,7 +61,7 @@ def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, by_columns, dtype = read_header(stream)
     if dtype.hasobject:
-        raise ValueError(f"{name!r} is pickled, and a pickle is never loaded. Save it as a plain array.")
+        raise NotNumbers(f"{name!r} is pickled, and a pickle is never loaded. Save it as a plain array.")
     origin, declared = stream.tell(), math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or declared != size - origin:
         raise ValueError(

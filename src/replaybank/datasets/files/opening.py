@@ -1,5 +1,6 @@
 """Opening a file or a mapping as members: a mapping from names to trees of unread arrays."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.leaves import to_numpy
+from replaybank.datasets.errors import listing
 from replaybank.datasets.files import hdf5, npz
 from replaybank.datasets.files.arrays import LazyArray, in_memory
 from replaybank.datasets.trees import nest
@@ -25,7 +27,6 @@ _OTHER_FILE_TYPES = {
     b"\x93NUMPY": "a single .npy array, not a dataset",
     b"\x1f\x8b": "a gzip archive: unpack it first",
     b"ARROW1": "one Arrow file: give the folder of its Minari dataset",
-    b"PAR1": "one Parquet file: give the folder of its Minari dataset",
     b"<": "HTML or XML, perhaps left by a failed download",
 }
 
@@ -80,6 +81,27 @@ def members_of(source: Members) -> Members:
     return nest({str(key): _member(str(key), source[key]) for key in source})
 
 
+def columns_of(source: Any) -> dict[str, Any] | None:
+    """The columns of a pandas or Polars data frame or of an Arrow table, or None if `source` is none."""
+    names = getattr(source, "column_names", None) or getattr(source, "columns", None)
+    if names is None or not hasattr(source, "__getitem__"):
+        return None
+    if len({str(name) for name in names}) < len(names):
+        raise ValueError(f"expected columns of distinct names, got {listing(names)}.")
+    return {str(name): _stacked(np.asarray(source[name])) for name in names}
+
+
+def _stacked(column: np.ndarray) -> np.ndarray:
+    """A column whose cells are lists or arrays of one shape, as one array. Any other stays as it is."""
+    if column.dtype != object or not len(column) or isinstance(column[0], str | bytes):
+        return column
+    try:
+        cells = [_stacked(cell) if isinstance(cell, np.ndarray) and cell.ndim else cell for cell in column]
+        return np.array(cells)
+    except ValueError:
+        return column
+
+
 def _member(name: str, value: Any) -> Any:
     """A tree of unread arrays. Lists are arrays; dicts and tuples of arrays are containers."""
     if isinstance(value, Mapping):
@@ -94,17 +116,25 @@ def _member(name: str, value: Any) -> Any:
         return in_memory(name, to_numpy(name, value))
     except (TypeError, ValueError):
         # Not numbers, such as a description. That is an error only if the format needs this member.
+        if isinstance(value, list) and all(isinstance(cell, str) for cell in value):
+            value = np.array(value)
         return in_memory(name, np.asarray(value if isinstance(value, str | bytes | np.ndarray) else None))
 
 
-def check_file(path: Path) -> bytes:
-    """Refuse what cannot be a data file, and give the first bytes of one that can."""
+def natural_order(name: str) -> list[Any]:
+    """The key that sorts `run_2` before `run_10`."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def check_file(path: Path, name: str = "") -> bytes:
+    """Refuse what cannot be a data file, by `name` if given. Give the first bytes of one that can."""
+    name = name or path.name
     if not path.is_file():
-        raise ValueError(f"{path.name!r} is not a regular file.")
+        raise ValueError(f"{name!r} is not a regular file.")
     with path.open("rb") as file:
         head = file.read(64)
     if not head:
-        raise ValueError(f"{path.name!r} is empty (0 bytes).")
+        raise ValueError(f"{name!r} is empty (0 bytes).")
     if head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path.name!r} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
+        raise ValueError(f"{name!r} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
     return head

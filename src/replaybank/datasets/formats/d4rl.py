@@ -6,7 +6,6 @@ from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
-    count_rows,
     one_table,
     other_arrays,
     require,
@@ -41,11 +40,3 @@ def table(members: Members) -> Table:
         members.get(next_obs),
         other_arrays(members, *USUAL_KEYS, rewards, timeouts, next_obs, "metadata"),
     )
-
-
-def is_one_episode(members: Members) -> bool:
-    """Whether no unflagged row follows a flagged one. An episode may end in a run of flags."""
-    found = table(members)
-    stored = found.read_stored_flags(count_rows(found.action, "actions"))
-    flagged = stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
-    return not (flagged[:-1] & ~flagged[1:]).any()

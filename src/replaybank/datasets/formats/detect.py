@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-import re
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,19 +10,39 @@ from typing import Any
 
 from replaybank.datasets.errors import MissingDataset, errors_named, listing
 from replaybank.datasets.files import hdf5
-from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, members_of
+from replaybank.datasets.files.columns import Columns
+from replaybank.datasets.files.opening import (
+    DataFile,
+    Members,
+    check_file,
+    columns_of,
+    data_file,
+    holds_arrays,
+    members_of,
+    natural_order,
+)
 from replaybank.datasets.formats import (
+    aloha,
     buffers,
     d3rlpy,
     d4rl,
     dreamer_v3,
+    flat,
+    foreign,
+    imitation,
+    lerobot,
+    lerobot_meta,
+    maniskill,
     minari,
     npz_episodes,
     ogbench,
     robomimic,
+    roles,
+    spellings,
+    zarr_replay,
 )
-from replaybank.datasets.formats.table import Table, TableSet, one_table_per_file
-from replaybank.datasets.options import FORMATS, Options
+from replaybank.datasets.formats.table import Table, TableSet, count_rows, one_table_per_file
+from replaybank.datasets.options import Options
 
 _FILE_FORMATS: dict[str, Callable[[DataFile, Options], TableSet]] = {
     "d4rl": d4rl.tables,
@@ -31,10 +51,18 @@ _FILE_FORMATS: dict[str, Callable[[DataFile, Options], TableSet]] = {
     "npz": npz_episodes.tables,
     "robomimic": robomimic.tables,
     "d3rlpy": d3rlpy.tables,
+    "maniskill": maniskill.tables,
+    "aloha": aloha.tables,
+    "imitation": imitation.tables,
+    "flat": flat.tables,
 }
 """For each format, the function that makes the tables of one file or mapping."""
 
-_FORMAT_OPTIONS = {"split": ["robomimic"], "obs_key": ["robomimic", "npz"]}
+_FORMAT_OPTIONS = {
+    "split": ["robomimic"],
+    "obs_key": ["robomimic", "maniskill", "npz"],
+    "keys": ["flat", "lerobot", "zarr", "aloha"],
+}
 """The options that only some formats have."""
 
 
@@ -47,6 +75,9 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
             if not name or not path.exists():
                 raise MissingDataset(f"{name}: no such file or folder.")
             return name, _checked(_folder(path, options) if path.is_dir() else _file(path, options), options)
+    if not isinstance(source, Mapping):
+        with errors_named("arrays"):
+            source = columns_of(source) or source
     if isinstance(source, Mapping):
         with errors_named("arrays"):
             members = members_of(source)
@@ -55,25 +86,30 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
         with errors_named("buffer"):
             return "buffer", _checked(buffers.tables(*found), options)
     raise TypeError(
-        "source: expected a path, a Dataset, a mapping of arrays, a ReplayBuffer or a JAX (buffer, state), "
-        f"got a {type(source).__name__}."
+        "source: expected a path, a Dataset, a mapping of arrays, a data frame, a ReplayBuffer or a JAX "
+        f"(buffer, state), got a {type(source).__name__}."
     )
 
 
-def format_of(members: Members) -> str:
-    """Name the format from the names of the members alone."""
-    keys, is_hdf5 = set(members), isinstance(members, hdf5.Group)
+def format_of(members: Members, has_keys: bool = False) -> str:
+    """Name the format from the names of the members alone. What fits no other is `"flat"`.
+
+    With `has_keys`, the caller names the roles, so D4RL's names decide nothing.
+    """
+    keys = set(members)
     flat = {"observations", "actions", "terminals"} <= keys
     if "num_episodes" in keys and keys & {"columns", "version"} and not flat:
         return "d3rlpy"
     if flat and keys & {"episode_terminals", "discrete_action"}:
         return "d3rlpy"
+    if flat and has_keys:
+        return "flat"
     if flat and keys & {"valids", "masks"}:
         if "timeouts" not in keys:
             return "ogbench"
     elif flat and keys & {"rewards", "reward", "timeouts", "timeout"}:
         return "d4rl"
-    elif flat and not is_hdf5:
+    elif flat and not isinstance(members, hdf5.Group):
         return "ogbench"
     if flat:
         raise ValueError(
@@ -82,13 +118,29 @@ def format_of(members: Members) -> str:
         )
     if "action" in keys and keys & {"discount", "is_first", "is_terminal", "step_type"}:
         return "npz"
-    if is_hdf5 and minari.episode_names(members):
-        return "minari"
-    if is_hdf5 and "data" in keys:
-        return "robomimic"
-    lacking = [key for key in d4rl.USUAL_KEYS if key not in keys]
-    hint = f" D4RL's layout would also need {listing(lacking)}." if len(lacking) < 4 else ""
-    raise ValueError(f"unknown format, with the keys {listing(members)}.{hint} Known: {', '.join(FORMATS)}.")
+    if keys >= imitation.KEYS | {"indices"}:
+        return "imitation"
+    if isinstance(members, hdf5.Group):
+        if episodes := minari.episode_names(members):
+            # Home-made files call their groups `episode_<i>` too.
+            inner = members.group(episodes[0])
+            return "flat" if "terminations" not in inner and spellings.ordinary("action", inner) else "minari"
+        if "data" in keys and not has_keys and not spellings.ordinary("action", keys):
+            return "robomimic"
+        if "data" in keys and "demo_0" in _names_in(members, "data"):
+            return "robomimic"
+        if maniskill.recognises(members):
+            return "maniskill"
+        if aloha.recognises(members):
+            return "aloha"
+    return "flat"
+
+
+def _names_in(root: hdf5.Group, key: str) -> list[str]:
+    try:
+        return list(root.group(key))
+    except ValueError:
+        return []
 
 
 def _checked(table_set: TableSet, options: Options) -> TableSet:
@@ -96,14 +148,31 @@ def _checked(table_set: TableSet, options: Options) -> TableSet:
         raise ValueError(f"cannot be read as {options.format}: it is laid out as {table_set.format}.")
     for option, formats in _FORMAT_OPTIONS.items():
         if getattr(options, option) is not None and table_set.format not in formats:
-            raise ValueError(f"{option}= applies to {' and '.join(formats)}, not to {table_set.format}.")
+            raise ValueError(f"{option}= applies to {', '.join(formats)}, not to {table_set.format}.")
     return table_set
 
 
 def _file(path: Path, options: Options) -> TableSet:
     if path.name == minari.METADATA_FILE:
         return _folder(path.parent, options)
-    return _tables(data_file(path), options)
+    if path.parts[-2:] == ("meta", "info.json"):
+        return _folder(path.parents[1], options)
+    head = check_file(path)
+    if head.startswith(b"PK") and zipfile.is_zipfile(path) and zarr_replay.recognises(path):
+        return zarr_replay.tables(path, options)
+    if _holds_trajectories(path):
+        return imitation.arrow_tables([path])
+    try:
+        file = data_file(path)
+    except ValueError as error:
+        raise ValueError(foreign.about_file(path) or str(error)) from None
+    return _tables(file, options)
+
+
+def _holds_trajectories(path: Path) -> bool:
+    """Whether a file is an Arrow or Parquet table with the imitation library's columns."""
+    is_table = check_file(path).startswith((b"PAR1", b"\xff\xff\xff\xff"))
+    return is_table and set(Columns(path, path.name).names) >= imitation.KEYS
 
 
 def _tables(file: DataFile, options: Options) -> TableSet:
@@ -111,8 +180,14 @@ def _tables(file: DataFile, options: Options) -> TableSet:
     with file.open() as members:
         # A Minari dataset with no episodes has no member to be recognised by.
         is_minari = not len(members) and file.path is not None and file.path.name == minari.MAIN_FILE
-        format = options.format or ("minari" if is_minari else format_of(members))
-    return _FILE_FORMATS[format](file, options)
+        format = options.format or ("minari" if is_minari else format_of(members, options.keys is not None))
+        if format not in _FILE_FORMATS:
+            raise ValueError(f"cannot be read as {format}, which is a folder; found {listing(members)}.")
+        names = list(members)
+    table_set = _FILE_FORMATS[format](file, options)
+    if format in ("d4rl", "ogbench") and not options.format:
+        table_set.notes += flat.unused_members(names)
+    return table_set
 
 
 def _folder(folder: Path, options: Options) -> TableSet:
@@ -121,19 +196,37 @@ def _folder(folder: Path, options: Options) -> TableSet:
             return _file(data / minari.MAIN_FILE, options)
         if minari.describes_dataset(data):
             return minari.arrow_tables(data)
-    children = sorted((child for child in folder.iterdir() if child.name[0] != "."), key=_natural_order)
+    if (folder / lerobot_meta.INFO).exists() and any(folder.glob("data/**/*.parquet")):
+        return lerobot.tables(folder, options)
+    children = sorted(
+        (child for child in folder.iterdir() if child.name[0] != "."),
+        key=lambda path: natural_order(path.name),
+    )
     suffixed = [
         child for child in children if child.suffix in (".npz", ".hdf5", ".h5") and not child.is_dir()
     ]
     # A file with such a suffix must be readable, or an episode would be lost unnoticed. If there is none,
     # the files that begin as HDF5 or npz files do are taken.
     paths = suffixed or [child for child in children if child.is_file() and holds_arrays(child)]
+    if not suffixed:
+        if (folder / lerobot_meta.INFO).exists():
+            return lerobot.tables(folder, options)
+        if zarr_replay.recognises(folder):
+            return zarr_replay.tables(folder, options)
     if not paths:
+        for pattern in ("*.arrow", "train/*.arrow", "*.parquet", "data/*.parquet"):
+            names = lerobot_meta.files_under(folder, pattern)
+            shards = [folder / name for name in names if not name.rpartition("/")[2].startswith("cache-")]
+            if shards and _holds_trajectories(shards[0]):
+                return imitation.arrow_tables(shards)
+        if why := foreign.about_folder(folder):
+            raise ValueError(why)
         if (folder / "replaybank.json").exists():
             raise ValueError("is a checkpoint, not a dataset. Give the buffer that load returns for it.")
         found = listing(child.name for child in children)
         raise ValueError(
-            f"holds no dataset: expected Minari's 'data' or a file for each episode, found {found}."
+            "holds no dataset: expected Minari's 'data', LeRobot's 'meta/info.json', a zarr store or a file "
+            f"for each episode, found {found}."
         )
     if len(paths) == 1:
         with errors_named(str(paths[0])):
@@ -141,36 +234,45 @@ def _folder(folder: Path, options: Options) -> TableSet:
     return _episode_files(folder, paths, options)
 
 
-def _natural_order(path: Path) -> list[Any]:
-    """Sort `run_2` before `run_10`."""
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", path.name))]
-
-
 def _episode_files(folder: Path, paths: Sequence[Path], options: Options) -> TableSet:
     """Several files as one dataset. The first decides the format."""
     with errors_named(str(folder), paths[0].name), data_file(paths[0]).open() as first:
-        format = options.format or format_of(first)
+        format = options.format or format_of(first, options.keys is not None)
+        if format == "aloha":
+            table_set = one_table_per_file(format, paths, lambda members: aloha.table(members, options))
+            return aloha.completed(table_set, first, options)
+        keys = spellings.roles_of(list(first), options.keys) if format == "flat" else {}
         # Read such files as what they are, so that a wrong `format` is refused as that.
-        if "action" in first and "actions" not in first:
+        if format != "flat" and "action" in first and "actions" not in first:
             format = "npz"
         if format == "npz" and dreamer_v3.is_chunk(first):
             return dreamer_v3.folder_tables(paths, options)
         guessed = format == "ogbench" and ogbench.is_guess(first)
     give_one = f"Give one of {listing(path.name for path in paths)}"
-    if format not in ("npz", "d4rl", "ogbench"):
+    if format not in ("npz", "d4rl", "ogbench", "flat"):
         raise ValueError(f"each file is a whole {format} dataset, not an episode. {give_one}.")
 
     def table_of(members: Members) -> Table:
-        if not options.format and (found := format_of(members)) != format:
+        if not options.format and (found := format_of(members, options.keys is not None)) != format:
             raise ValueError(f"is laid out as {found}, but {paths[0].name!r} as {format}. {give_one}.")
         if format == "npz":
             return npz_episodes.table(members, options.obs_key)
+        table = roles.table(members, keys) if format == "flat" else d4rl.table(members)
         # Unrelated datasets often share a folder, such as a training and a validation set.
-        if not options.format and not d4rl.is_one_episode(members):
+        if not options.format and not _is_one_episode(table):
             raise ValueError(
                 f"is a whole {format} dataset, not an episode. {give_one}, "
                 f"or read with format={format!r} to join them."
             )
-        return d4rl.table(members) if format == "d4rl" else ogbench.table(members)
+        return ogbench.table(members) if format == "ogbench" else table
 
-    return dataclasses.replace(one_table_per_file(format, paths, table_of), guessed=guessed)
+    notes = [flat.note(keys, " Each file ends an episode.")] if format == "flat" else []
+    return dataclasses.replace(one_table_per_file(format, paths, table_of), guessed=guessed, notes=notes)
+
+
+def _is_one_episode(table: Table) -> bool:
+    """Whether no unflagged row follows a flagged one. An episode may end in a run of flags."""
+    rows = count_rows(table.action, "actions")
+    stored = table.read_stored_flags(rows)
+    flagged = stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
+    return not (flagged[:-1] & ~flagged[1:]).any()

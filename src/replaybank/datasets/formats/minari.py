@@ -15,6 +15,7 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
+from replaybank.datasets.files.json_files import parse_object
 from replaybank.datasets.files.opening import DataFile
 from replaybank.datasets.formats.table import (
     StoredFlags,
@@ -45,13 +46,7 @@ def episode_names(root: Mapping[str, Any]) -> list[str]:
 
 
 def _load_json(path: Path) -> dict[str, Any]:
-    try:
-        loaded = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path.name!r} is not valid JSON ({error}).") from None
-    if not isinstance(loaded, dict):
-        raise ValueError(f"{path.name!r}: expected a JSON object, got a {type(loaded).__name__}.")
-    return loaded
+    return parse_object(path.read_bytes(), repr(path.name)) if path.is_file() else {}
 
 
 def describes_dataset(folder: Path) -> bool:

@@ -15,6 +15,7 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import DataFile, Members, data_file
+from replaybank.datasets.findings import Finding
 from replaybank.datasets.trees import flatten
 
 
@@ -74,6 +75,11 @@ class TableSet:
             read until the next one is made.
         metadata: What the source says about itself.
         guessed: It was taken for OGBench only because it lacks D4RL's rewards and timeouts.
+        keeps_last_row: The default of `last_row` is `"keep"`, since the last action is a training target.
+        ends_known: The format marks every episode's end, so a jump within one is no reset.
+        selected: The parts are only those that `episodes=` asks for.
+        tasks: The text of each task, by its index.
+        notes: What the report has to say of how the source was read.
     """
 
     format: str
@@ -81,6 +87,11 @@ class TableSet:
     open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
     metadata: dict[str, Any] = field(default_factory=dict)
     guessed: bool = False
+    keeps_last_row: bool = False
+    ends_known: bool = False
+    selected: bool = False
+    tasks: dict[int, str] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
 
 
 def tables_in_file(
@@ -133,6 +144,9 @@ def count_rows(tree: Tree, what: str) -> int:
     if not arrays:
         raise ValueError(f"expected {what}, got an empty group.")
     for array in arrays:
+        if array.objection:
+            way_out = " Or leave it out with omit= or keys= instead." if what == "observations" else ""
+            raise ValueError(f"{array.name!r} cannot be read: {array.objection}.{way_out}")
         if not array.numeric or array.rows < 0:
             raise ValueError(f"expected {what} as rows of numbers, got {array.describe()}.")
         if array.rows > _most_rows():

@@ -1,0 +1,68 @@
+"""ALOHA and ACT: an HDF5 file for each episode, with `action` and a group `observations`."""
+
+from typing import Any
+
+import numpy as np
+
+from replaybank.datasets.files import images
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.findings import Finding
+from replaybank.datasets.formats import roles
+from replaybank.datasets.formats.table import Table, TableSet, one_table, require
+from replaybank.datasets.options import Options, under
+from replaybank.datasets.trees import flatten, nest
+
+
+def recognises(root: Group) -> bool:
+    """Whether the file has ALOHA's members."""
+    if "action" not in root or "observations" not in root:
+        return False
+    return isinstance(observed := root["observations"], dict) and "qpos" in observed
+
+
+def tables(file: DataFile, options: Options) -> TableSet:
+    """The one table of an episode's file."""
+    with file.open() as members:
+        return completed(one_table("aloha", file, lambda members: table(members, options)), members, options)
+
+
+def completed(table_set: TableSet, first: Members, options: Options) -> TableSet:
+    """Add what holds for all of ALOHA's files, given the members of the first."""
+    table_set.keeps_last_row = table_set.ends_known = True
+    if "base_action" in first and "action" not in (options.keys or {}):
+        keys = {**(options.keys or {}), "action": ["action", "base_action"]}
+        message = "'base_action', which drives the robot's base, is among the extras."
+        remedy = f"Read with {roles.spelled(keys)} to make it part of the action."
+        table_set.notes.append(
+            Finding(
+                kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
+            )
+        )
+    return table_set
+
+
+def table(members: Members, options: Options) -> Table:
+    """Row t holds an observation and the action chosen on it. There are no rewards or flags."""
+    require(members, "aloha", "action", "observations")
+    keys: dict[str, Any] = {"obs": "observations", "action": "action", **(options.keys or {})}
+    observed = roles.names_of(keys["obs"])
+    columns = {}
+    for path, array in flatten({name: members[name] for name in members if name != "compress_len"}).items():
+        if not under(path, "observations/images"):
+            columns[path] = array
+        elif any(under(path, name) for name in observed):
+            omitted = any(under(path.replace("observations", "obs", 1), name) for name in options.omit)
+            columns[path] = array if omitted else _pixels(array)
+    return roles.table(nest(columns), keys, roles.last_row, lambda name: name.removeprefix("observations/"))
+
+
+def _pixels(array: LazyArray) -> LazyArray:
+    """Decode a camera whose rows are JPEG files, which may be padded with zeros."""
+    is_matrix = array.dtype == np.uint8 and len(array.shape) == 2
+    if array.rows < 1 or not (is_matrix or (array.dtype.kind in "SO" and len(array.shape) == 1)):
+        return array
+    spec = images.frame_spec(array.name, array.read(0, 1)[0])
+    # The recorder hands RGB frames to OpenCV, which takes them for BGR, so the files have red and blue swapped.
+    return images.decoded(array.name, array.rows, spec, array.read, reverse_channels=True)

@@ -1,0 +1,161 @@
+"""Home-made files and data frames, and Stable-Baselines' expert files: arrays under names of their own.
+
+Most are one table. Some keep episodes apart: along the first axis, as arrays `states_0`, `states_1`, ...,
+or as numbered groups.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybank.datasets.files import hdf5
+from replaybank.datasets.files.arrays import LazyArray, read_ahead
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.findings import Finding
+from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.formats.table import Table, TableSet, one_table, tables_in_file
+from replaybank.datasets.options import Keys, Options
+from replaybank.datasets.trees import flatten, tree_map
+
+_Episodes = dict[str, Callable[[Members], Members]]
+"""For each episode's name, the function that picks its members from the file's."""
+
+
+def tables(file: DataFile, options: Options) -> TableSet:
+    """The one table of a file or mapping, or a table for each episode that it keeps apart."""
+    with file.open() as members:
+        episodes, layout = _numbered(members, options.keys)
+        first = next(iter(episodes.values()))(members) if episodes else members
+        keys = spellings.roles_of(list(first), options.keys)
+        if not episodes and (count := _episodes_along_first_axis(members, keys)):
+            episodes = {f"episode {i}": functools.partial(_slice_of, count, i) for i in range(count)}
+            layout = " The first axis was taken to count episodes, and the second their steps."
+    if episodes:
+        picks = list(episodes.values())
+
+        def make(members: Members, part: int) -> Table:
+            return roles.table(picks[part](members), keys, roles.last_row)
+
+        table_set = tables_in_file("flat", file, list(episodes), make)
+    else:
+        table_set = one_table("flat", file, lambda members: roles.table(members, keys))
+        if not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):
+            layout = " Nothing marks the ends of episodes, so all rows are one."
+    table_set.notes.append(note(keys, layout))
+    return table_set
+
+
+def note(keys: Keys, layout: str = "") -> Finding:
+    """The report's account of how the members were taken."""
+    message = f"Read {roles.described(keys)}.{layout}"
+    if keys.get("terminated") in roles.DONE:
+        message += (
+            " A row that is also truncated is no termination."
+            if keys.get("truncated")
+            else " Such flags are often set at time limits too, which then count as terminations."
+        )
+    remedy = "If that is wrong, name the roles with keys= instead."
+    return Finding(kind="keys", suspicious=False, count=len(keys), message=message, remedy=remedy)
+
+
+def unused_members(names: list[str]) -> list[Finding]:
+    """Point out a role that a file with D4RL's keys fills under a name that D4RL's layout does not have."""
+    taken = ("next_observations", "next_observation", "rewards", "reward", "timeouts", "timeout")
+    found = {role: spellings.ordinary(role, names) for role in ("next_obs", "reward", "truncated")}
+    keys = {role: each[0] for role, each in found.items() if each and not set(each) & set(taken)}
+    if not keys:
+        return []
+    return [
+        Finding(
+            kind="unused_keys",
+            count=len(keys),
+            message=f"Kept among the extras, although the names suggest {roles.described(keys)}.",
+            remedy=f"Read with {roles.spelled(keys)} to take them so, or give format= to confirm this reading.",
+            options={"keys": keys},
+        )
+    ]
+
+
+def _numbered(members: Members, given: Keys | None) -> tuple[_Episodes, str]:
+    """The episodes of a file that numbers its groups or its arrays, and a sentence that says so."""
+    stems: dict[str, dict[int, str]] = {}
+    for name in members:
+        if match := re.fullmatch(r"(.*?)_?([0-9]{1,9})", name):
+            stems.setdefault(match[1], {})[int(match[2])] = name
+    if len(stems) == 1 and not spellings.ordinary("action", members):
+        (groups,) = stems.values()
+        names = [groups[number] for number in sorted(groups)]
+        if isinstance(roles.member(members, names[0]), dict):
+            picks: _Episodes = {name: functools.partial(_group, name) for name in names}
+            return picks, " Each numbered group was taken as an episode."
+    obs, action = (
+        [
+            name
+            for name in roles.names_of((given or {}).get(role)) or spellings.ordinary(role, stems)
+            if name in stems
+        ]
+        for role in ("obs", "action")
+    )
+    if not obs or not action:
+        return {}, ""
+    # A log spreads a vector over columns of the same names, `obs_0` and so on, but each has one axis.
+    sample = roles.member(members, next(iter(stems[obs[0]].values())))
+    if isinstance(sample, LazyArray) and len(sample.shape) < 2:
+        return {}, ""
+
+    def pick(number: int, members: Members) -> Members:
+        return {
+            stem: roles.member(members, names[number]) for stem, names in stems.items() if number in names
+        }
+
+    numbers = sorted(stems[obs[0]].keys() | stems[action[0]].keys())
+    picks = {f"episode {number}": functools.partial(pick, number) for number in numbers}
+    return picks, " The arrays of each number were taken as an episode."
+
+
+def _group(name: str, members: Members) -> Members:
+    return members.group(name) if isinstance(members, hdf5.Group) else members[name]
+
+
+def _episodes_along_first_axis(members: Members, keys: Keys) -> int:
+    """The number of episodes if the arrays are `[episodes, steps, ...]`, and otherwise 0."""
+    if "episode" in keys or "first" in keys:
+        return 0
+    arrays = {
+        role: [
+            leaf for name in roles.names_of(names) for leaf in flatten(roles.member(members, name)).values()
+        ]
+        for role, names in keys.items()
+    }
+    if not arrays["obs"] or not arrays["action"] or len(arrays["action"][0].shape) < 2:
+        return 0
+    action = arrays["action"][0]
+    count, steps = action.shape[:2]
+    for role, leaves in arrays.items():
+        allowed = [(count, steps), (count, steps + (role == "obs"))]
+        if steps < 2 or any(leaf.shape[:2] not in allowed for leaf in leaves):
+            return 0
+    # Actions of two axes are ordinarily a vector for each step, unless they are discrete.
+    if len(action.shape) == 2 and (action.dtype.kind == "f" or len(arrays["obs"][0].shape) < 3):
+        return 0
+    for flags in (*arrays.get("terminated", ()), *arrays.get("truncated", ())):
+        if np.any(flags.read(0, count)[:, :-1]):
+            raise ValueError(
+                f"cannot tell whether {flags.describe()} is [episodes, steps] or [steps, envs], as it is set "
+                "inside its rows. Reshape the arrays to one row a step, env after env, and give those."
+            )
+    return count
+
+
+def _slice_of(count: int, episode: int, members: Members) -> Members:
+    def sliced(array: Any) -> LazyArray:
+        if array.rows != count or len(array.shape) < 2:
+            return LazyArray(array.name, (), array.dtype, array.read, objection=array.objection)
+        rows = array.shape[1]
+        read = read_ahead(lambda start, stop: array.read(episode, episode + 1)[0, start:], rows, rows or 1)
+        return LazyArray(array.name, array.shape[1:], array.dtype, read)
+
+    return {name: tree_map(sliced, roles.member(members, name)) for name in members}

@@ -1,0 +1,91 @@
+"""The imitation library's trajectories: T actions, T+1 observations and one `terminal` flag each.
+
+Its `infos` are pickles or jsonpickle text, and are never read.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from replaybank.core.records import Tree
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import read_flags, read_scalars
+from replaybank.datasets.files.columns import Columns, as_array
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.formats.roles import last_row
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    require,
+    tables_in_file,
+)
+from replaybank.datasets.options import Options
+
+KEYS = {"obs", "acts", "terminal"}
+
+
+def tables(file: DataFile, options: Options) -> TableSet:
+    """A table for each trajectory of an npz file, which joins them and lists the cuts in `indices`."""
+    with file.open() as members:
+        require(members, "imitation", "obs", "acts", "terminal", "indices")
+        steps, episodes = count_rows(members["acts"], "actions"), count_rows(members["terminal"], "flags")
+        if not episodes:
+            raise ValueError("holds no steps.")
+        terminal = read_flags(members["terminal"], episodes)
+        cuts = np.concatenate([[0], read_scalars(members["indices"], episodes - 1), [steps]])
+        if not (np.diff(cuts) >= 0).all() or (cuts % 1).any():
+            raise ValueError(
+                f"'indices': expected rising row numbers up to {steps}, got {listing(cuts[1:-1])}."
+            )
+        if (rows := count_rows(members["obs"], "observations")) != steps + episodes:
+            raise ValueError(
+                f"'obs': expected {steps} rows and one more for each of {episodes} episodes, got {rows}."
+            )
+        if "rews" in members and (rows := count_rows(members["rews"], "rewards")) != steps:
+            raise ValueError(f"'rews': expected {steps} rows, as 'acts' has, got {rows}.")
+
+    def make(members: Members, k: int) -> Table:
+        start, stop = int(cuts[k]), int(cuts[k + 1])
+        reward = members["rews"].part(start, stop) if "rews" in members else None
+        obs = members["obs"].part(start + k, stop + k + 1)
+        return _table(obs, members["acts"].part(start, stop), reward, terminal[k])
+
+    return tables_in_file("imitation", file, [f"episode {k}" for k in range(episodes)], make)
+
+
+def arrow_tables(paths: Sequence[Path]) -> TableSet:
+    """A table for each row of the Arrow or Parquet files that Hugging Face's `datasets` wrote."""
+    places = [(path, row) for path in paths for row in range(Columns(path, path.name).rows)]
+
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        current: dict[Path, Columns] = {}
+
+        def table_of(part: int) -> Table:
+            path, row = places[part]
+            if path not in current:
+                current.clear()
+                current[path] = Columns(path, path.name)
+            columns = current[path]
+            require(dict.fromkeys(columns.names), "imitation", *sorted(KEYS))
+            obs, action, reward = (
+                as_array(name, columns.cells(name)[row].values) if name in columns.names else None
+                for name in ("obs", "acts", "rews")
+            )
+            return _table(obs, action, reward, read_flags(columns.array("terminal").part(row, row + 1), 1)[0])
+
+        yield table_of
+
+    return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened, ends_known=True)
+
+
+def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:
+    def read_stored_flags(rows: int) -> StoredFlags:
+        end = last_row(rows)
+        return StoredFlags(end & terminal, end & (not terminal), end)
+
+    return Table(obs, action, reward, read_stored_flags, may_hold_final=True)

@@ -1,0 +1,78 @@
+"""ManiSkill: a group `traj_<id>` for each episode, with T actions and T+1 observations and states."""
+
+import re
+
+import numpy as np
+
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.files.json_files import read_object
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.formats.roles import last_row
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    other_arrays,
+    require,
+    tables_in_file,
+)
+from replaybank.datasets.options import Options
+from replaybank.datasets.trees import flatten
+
+
+def _episode_names(root: Members) -> list[str]:
+    return sorted(
+        (name for name in root if re.fullmatch(r"traj_[0-9]+", name)), key=lambda name: int(name[5:])
+    )
+
+
+def recognises(root: Group) -> bool:
+    """Whether the groups are ManiSkill's: home-made files call theirs `traj_<id>` too."""
+    if not (names := _episode_names(root)):
+        return False
+    keys = set(root.group(names[0]))
+    return "actions" in keys and ("env_states" in keys or {"obs", "terminated", "truncated"} <= keys)
+
+
+def tables(file: DataFile, options: Options) -> TableSet:
+    """A table for each episode. The JSON file of the same stem, if there is one, is the metadata."""
+    with file.open() as root:
+        names = _episode_names(root)
+        if not isinstance(root, Group) or not names:
+            raise ValueError(
+                f"the maniskill format needs HDF5 groups named 'traj_<id>'; found {listing(root)}."
+            )
+    beside = file.path and file.path.with_suffix(".json")
+    metadata = read_object(beside, beside.name) if beside and beside != file.path and beside.exists() else {}
+    return tables_in_file(
+        "maniskill", file, names, lambda root, i: _table(root.group(names[i]), options.obs_key), metadata
+    )
+
+
+def _table(episode: Group, obs_key: str | None) -> Table:
+    key = obs_key or "obs"
+    obs = episode.get(key)
+    if not obs_key and not any(array.shape and all(array.shape[1:]) for array in flatten(obs).values()):
+        raise ValueError(
+            f"has no observations, only {listing(episode)}, as after recording with the obs_mode 'none'. Add "
+            "them with ManiSkill's replay_trajectory, or read with obs_key='env_states' to observe the "
+            "simulator's state."
+        )
+    require(episode, "maniskill", key, "actions")
+    action = episode["actions"]
+    steps = count_rows(action, "actions")
+
+    def read_stored_flags(rows: int) -> StoredFlags:
+        terminated, truncated = (
+            read_flags(episode[name], rows) if name in episode else np.zeros(rows, bool)
+            for name in ("terminated", "truncated")
+        )
+        return StoredFlags(terminated, truncated, last_row(rows))
+
+    # Of T+1 simulator states, a step takes the one in which its action was chosen.
+    extras = other_arrays(episode, key, "obs", "actions", "rewards", "terminated", "truncated")
+    extras = {path: each.part(0, steps) if each.rows == steps + 1 else each for path, each in extras.items()}
+    return Table(obs, action, episode.get("rewards"), read_stored_flags, extras=extras, may_hold_final=True)

@@ -1,0 +1,119 @@
+"""Tables from named columns, each of which has been given a role such as `obs` or `terminated`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.records import Tree
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.arrays import LazyArray, NotNumbers, read_flags, unreadable
+from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats.table import StoredFlags, Table
+from replaybank.datasets.options import Keys, under
+from replaybank.datasets.trees import flatten, following, nest
+
+DONE = ("done", "dones")
+"""Gym's flag for any end. Where truncations are stored too, only the other ends are terminations."""
+
+
+def names_of(value: Any) -> tuple[str, ...]:
+    """The names that one role has been given."""
+    return () if value is None else (value,) if isinstance(value, str) else tuple(value)
+
+
+def spelled(keys: Keys) -> str:
+    """The option as a user would type it."""
+    return f"keys={ {role: list(name) if isinstance(name, tuple) else name for role, name in keys.items()}!r}"
+
+
+def member(members: Members, name: str) -> Tree:
+    """The member of this name, which may be a path into a group."""
+    if name in members:
+        try:
+            return members[name]
+        except NotNumbers:
+            return unreadable(name, "it is pickled, and a pickle is never loaded")
+    group, _, rest = name.partition("/")
+    node = members[group] if rest and group in members else None
+    for step in rest.split("/"):
+        node = node.get(step) if isinstance(node, dict) else None
+    if node is None:
+        raise ValueError(f"keys: expected names among {listing(members, 60)}, got {name!r}.")
+    return node
+
+
+def table(
+    members: Members,
+    keys: Keys,
+    ends: Callable[[int], np.ndarray] | None = None,
+    label: Callable[[str], str] = str,
+) -> Table:
+    """The table in which each role's column is the member that `keys` names. All others are extras.
+
+    Args:
+        members: The columns by name.
+        keys: The name, or names, of each role. It has `obs` and `action`.
+        ends: Given the number of rows, says which of them the format marks as an episode's last.
+        label: Gives the key, in the dict of observations, of a column's name.
+    """
+
+    def tree(role: str, like: str, label: Callable[[str], str] = str) -> Tree:
+        names = keys.get(role)
+        if names is None or isinstance(names, str):
+            return None if names is None else member(members, names)
+        labels = [label(name) for name in names_of(keys[like])]
+        if len(labels) != len(names) or isinstance(keys[like], str):
+            raise ValueError(
+                f"keys: expected one name in {role!r} for each in {like!r}, got {listing(names)}."
+            )
+        if len(set(labels)) < len(labels):
+            labels = list(names_of(keys[like]))
+        return nest({key: member(members, name) for key, name in zip(labels, names, strict=True)})
+
+    marks = {role: tree(role, role) for role in ("terminated", "truncated", "first", "episode")}
+
+    def read_stored_flags(rows: int) -> StoredFlags:
+        terminated, truncated = (
+            np.zeros(rows, bool) if marks[role] is None else read_flags(marks[role], rows)
+            for role in ("terminated", "truncated")
+        )
+        if keys.get("terminated") in DONE:
+            terminated = terminated & ~truncated
+        found = [] if ends is None else [ends(rows)]
+        if marks["first"] is not None:
+            found.append(following(read_flags(marks["first"], rows)))
+        if marks["episode"] is not None:
+            found.append(_last_of_runs(marks["episode"], rows))
+        if not found:
+            return StoredFlags(terminated, truncated)
+        end = np.logical_or.reduce([*found, last_row(rows)])
+        return StoredFlags(terminated, truncated | (end & ~terminated), end)
+
+    used = [name for names in keys.values() for name in names_of(names)]
+    others = flatten({name: member(members, name) for name in members if name not in used})
+    extras = {path: array for path, array in others.items() if not any(under(path, name) for name in used)}
+    obs, next_obs = tree("obs", "obs", label), tree("next_obs", "obs", label)
+    action, reward = tree("action", "action"), tree("reward", "reward")
+    return Table(obs, action, reward, read_stored_flags, next_obs, extras, may_hold_final=next_obs is None)
+
+
+def last_row(rows: int) -> np.ndarray:
+    """The ends of a table that is one episode."""
+    return np.arange(rows) == rows - 1
+
+
+def _last_of_runs(array: Tree, rows: int) -> np.ndarray:
+    """Where an episode's id, a number or text, is about to change."""
+    if not isinstance(array, LazyArray) or array.shape not in ((rows,), (rows, 1)):
+        came = array.describe() if isinstance(array, LazyArray) else "a group"
+        raise ValueError(f"expected an episode's id in each of {rows} rows, got {came}.")
+    ids = array.read(0, rows).reshape(rows)
+    if (missing := ids != ids).any():
+        raise ValueError(f"{array.name!r}: expected an episode's id, got NaN in row {int(missing.argmax())}.")
+    return np.append(ids[1:] != ids[:-1], True)
+
+
+def described(keys: Mapping[str, Any]) -> str:
+    """Say which member was taken as what."""
+    return ", ".join(f"{listing(names_of(names))} as {role}" for role, names in keys.items() if names)

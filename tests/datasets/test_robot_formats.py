@@ -1,0 +1,238 @@
+"""zarr stores, ManiSkill, ALOHA and imitation, and all robot formats under damage and on the command line."""
+
+import json
+import shutil
+
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from matplotlib.image import imread
+from support import robot_files as robots
+from support.dataset_files import everything, join, play, steps_of
+from support.limits import run_limited
+from support.robot_files import demos, same_frames
+from test_bad_datasets import MakesFolder, fuzz, refusal
+
+import replaybank as rb
+from replaybank import datasets
+from replaybank.cli import main
+from replaybank.core import memory
+
+DEMOS = demos((4, 1, 6, 3, 1, 2, 5, 2, 3, 7, 2, 4))
+WHOLE = join(DEMOS)
+ENDS = np.cumsum([len(demo.action) for demo in DEMOS]) - 1
+equal = np.testing.assert_array_equal
+
+
+def zipped(folder, inside=False):
+    root, base = (folder.parent, folder.name) if inside else (folder, ".")
+    return folder.with_name(shutil.make_archive(str(folder), "zip", root, base).rpartition("/")[2])
+
+
+def check_rows(steps, state):
+    after = np.arange(len(WHOLE.action)) + 1
+    after[ENDS] = ENDS
+    equal(steps.obs[state], WHOLE.state)
+    equal(steps.next_obs[state], WHOLE.state[after])
+    equal(steps.action, WHOLE.action)
+    equal(np.flatnonzero(steps.truncated), ENDS)
+    assert not steps.terminated.any() and not steps.reward.any()
+
+
+@pytest.mark.parametrize("pack", [lambda folder: folder, zipped, lambda folder: zipped(folder, True)])
+def test_a_zarr_store_in_a_folder_or_a_zip_file(pack, chunking, tmp_path):
+    dataset = datasets.read(pack(robots.zarr_store(tmp_path / "store", DEMOS)))
+    check_rows(steps := everything(dataset), "state")
+    equal(steps.obs["img"], WHOLE.frames)
+    assert dataset.format == "zarr" and not any(finding.suspicious for finding in dataset.report())
+
+
+@pytest.mark.skipif(zarr.__version__ < "3", reason="zarr 2 does not know version 3 of the format.")
+def test_a_store_in_version_3_of_the_format(tmp_path):
+    root = zarr.open_group(tmp_path, mode="w")
+    root.create_array("meta/episode_ends", data=ENDS + 1)
+    root.create_array("data/state", data=WHOLE.state, chunks=(2, 3), shards=(8, 3))
+    root.create_array("data/action", data=WHOLE.action, chunks=(7, 1))
+    check_rows(everything(dataset := datasets.read(tmp_path)), "state")
+    assert not any(finding.suspicious for finding in dataset.report())
+
+
+def test_keys_choose_among_a_stores_arrays(tmp_path):
+    arrays = {"state": WHOLE.state, "img": WHOLE.frames, "u": WHOLE.action, "score": WHOLE.state[:, 0]}
+    store = robots.zarr_store(tmp_path, DEMOS, arrays)
+    refusal(store, r"no array 'action'.*keys=\{'action': 'u'\}")
+    steps = everything(datasets.read(store, keys={"obs": ["state"], "action": "u", "reward": "score"}))
+    assert list(steps.obs) == ["state"] and steps.extras is None
+    equal(steps.reward, WHOLE.state[:, 0])
+
+
+def test_umis_action_is_joined_from_each_robots_pose(tmp_path):
+    parts = {"eef_pos": WHOLE.state, "eef_rot_axis_angle": -WHOLE.state, "gripper_width": WHOLE.action[:, :1]}
+    arrays = {f"robot{i}_{name}": array + i for i in range(2) for name, array in parts.items()}
+    steps = everything(datasets.read(zipped(robots.zarr_store(tmp_path / "umi", DEMOS, arrays))))
+    equal(steps.action, np.hstack(list(arrays.values())))
+    assert set(steps.obs) == set(arrays)
+
+
+def test_umis_jpeg_xl_frames(tmp_path):
+    codecs = pytest.importorskip("imagecodecs.numcodecs")
+    store = robots.zarr_store(tmp_path / "umi", DEMOS)
+    robots.save_zarr_array(store / "data/camera0_rgb", WHOLE.frames, 1, codecs.Jpegxl(lossless=True))
+    equal(everything(datasets.read(zipped(store))).obs["camera0_rgb"], WHOLE.frames)
+
+
+def test_a_real_robot_recording_takes_its_frames_from_the_faster_videos(tmp_path):
+    episodes = DEMOS[:3]
+    clock = np.concatenate([1e9 + 50 * n + np.arange(len(e.action)) / 10 for n, e in enumerate(episodes)])
+    robots.zarr_store(tmp_path / "replay_buffer.zarr", episodes, {"timestamp": clock, "action": WHOLE.action[:11]})
+    for number, demo in enumerate(episodes):
+        robots.save_video(tmp_path / f"videos/{number}/1.mp4", demo.frames.repeat(3, axis=0), rate=30)
+    same_frames(everything(datasets.read(tmp_path)).obs["camera_1"], WHOLE.frames[:11])
+    (tmp_path / "videos/2/1.mp4").unlink()
+    refusal(tmp_path, r"'videos/2/1.mp4' is missing.*omit=\['obs/camera_1'\]")
+    assert datasets.read(tmp_path, omit="obs/camera_1").num_steps == 11
+
+
+@pytest.mark.parametrize("lost", ["**/.z*", "data/state/.z*"])
+@pytest.mark.parametrize("pack", [lambda folder: folder, zipped])
+def test_a_store_without_its_dot_files(lost, pack, tmp_path):
+    store = robots.zarr_store(tmp_path / "store", DEMOS)
+    for path in list(store.glob(lost)):
+        path.unlink()
+    refusal(pack(store), "without its dot-files.*'data/state'.*hidden files")
+
+
+@pytest.mark.parametrize("place", ["compressor", "filters"])
+@pytest.mark.parametrize("codec", ["pickle", "homemade"])
+def test_an_unknown_codec_or_a_pickle_is_never_run(codec, place, tmp_path):
+    store = robots.zarr_store(tmp_path / "store", DEMOS)
+    described = json.loads((store / "data/img/.zarray").read_text()) | {"compressor": None}
+    described[place] = {"id": codec} if place == "compressor" else [{"id": codec}]
+    (store / "data/img/.zarray").write_text(json.dumps(described))
+    (store / "data/img/0.0.0.0").write_bytes(numcodecs.Pickle().encode(MakesFolder(tmp_path / "ran")))
+    refusal(store, f"'data/img' cannot be read: its codec '{codec}'.*omit=")
+    check_rows(everything(datasets.read(store, omit="obs/img")), "state")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_chunks_that_are_absent_or_cut_off_and_ends_that_do_not_fit(tmp_path):
+    store = robots.zarr_store(tmp_path, DEMOS)
+    (store / "data/state/1.0").unlink()
+    with pytest.warns(UserWarning, match="Chunks of 'state' that have no file.*: 1"):
+        rb.ReplayBuffer.from_dataset(store)
+    (store / "data/state/2.0").write_bytes((store / "data/state/2.0").read_bytes()[:-1])
+    refusal(store, "'data/state/2.0' is damaged or cut off")
+    robots.save_zarr_array(store / "meta/episode_ends", ENDS, rows=50)
+    refusal(store, "ends at row 39, but the arrays have 40")
+    robots.save_zarr_array(store / "meta/episode_ends", ENDS[::-1] + 1, rows=50)
+    refusal(store, "expected rising row numbers")
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_aloha_has_a_file_for_each_episode(compress, chunking, tmp_path):
+    dataset = datasets.read(robots.aloha(tmp_path / "task", DEMOS, compress))
+    check_rows(steps := everything(dataset), "qpos")
+    same_frames(steps.obs["images"]["top"], WHOLE.frames)
+    assert dataset.format == "aloha" and steps.extras is None
+    assert datasets.read(tmp_path / "task/episode_10.hdf5", omit="obs/images/top").num_steps == 2
+
+
+def test_mobile_alohas_base_action_is_pointed_out(tmp_path):
+    dataset = datasets.read(robots.aloha(tmp_path / "task", DEMOS[:2], base_action=np.negative))
+    (note,) = [finding for finding in dataset.report() if finding.kind == "keys"]
+    equal(dataset[0].extras["base_action"], -DEMOS[0].action)
+    equal(datasets.read(dataset, **note.options)[0].action["base_action"], -DEMOS[0].action)
+
+
+@pytest.mark.parametrize("write", [robots.maniskill, robots.imitation_npz, robots.imitation_arrow])
+def test_formats_that_keep_the_final_observation(write, chunking, tmp_path):
+    steps = everything(datasets.read(write(tmp_path / "a", play())))
+    for got, expected in zip(steps[:6], steps_of(play())[:6], strict=True):
+        equal(got, expected, strict=True)
+
+
+def test_maniskill_without_observations_offers_the_simulators_state(tmp_path):
+    path = robots.maniskill(tmp_path / "a.h5", play(), lambda group: group | {"obs": {}})
+    (tmp_path / "a.json").write_text('{"env_info": {"env_id": "PickCube-v1"}}')
+    refusal(path, "no observations.*obs_key='env_states'")
+    dataset = datasets.read(tmp_path, obs_key="env_states")
+    equal(everything(dataset).next_obs["actors"]["cube"], 2 * steps_of(play()).next_obs)
+    assert dataset.metadata["env_info"]["env_id"] == "PickCube-v1"
+
+
+def test_maniskills_run_of_terminations_does_not_split_an_episode(tmp_path):
+    path = robots.maniskill(tmp_path / "a", play([5]), lambda g: g | {"terminated": np.arange(5) > 1})
+    (episode,) = datasets.read(path)
+    assert episode.terminated.tolist() == [False] * 4 + [True]
+    equal(episode.extras["env_states/actors/cube"], 2 * episode.obs)
+
+
+def test_data_larger_than_memory_is_refused_with_the_options_that_help(monkeypatch, tmp_path):
+    folder = robots.lerobot(tmp_path, DEMOS)
+    monkeypatch.setattr(memory, "machine_memory", lambda: 100_000)
+    with pytest.raises(ValueError, match=r"\d bytes.*image_size=.*omit=\['obs/images.top'\].*compress=.*folder="):
+        rb.ReplayBuffer.from_dataset(folder)
+    assert len(rb.ReplayBuffer.from_dataset(folder, image_size=(8, 8))) == 40
+
+
+def one_of_each(folder):
+    few = DEMOS[:3]
+    return [
+        robots.lerobot(folder / "v2", few, 2),
+        robots.lerobot(folder / "v3", few),
+        robots.lerobot(folder / "images", few, camera="image"),
+        robots.zarr_store(folder / "zarr", few),
+        zipped(folder / "zarr"),
+        robots.aloha(folder / "aloha", few, compress=True),
+        robots.maniskill(folder / "maniskill", play([3, 4])),
+        robots.imitation_npz(folder / "imitation", play([3, 4])),
+        robots.imitation_arrow(folder / "arrow", play([3, 4])),
+    ]
+
+
+def fuzz_all(paths):
+    return {path.name: fuzz(path) for path in paths}
+
+
+def test_damaged_files_are_read_or_refused_by_name(tmp_path):
+    refused = run_limited(fuzz_all, one_of_each(tmp_path), cpu_seconds=90)
+    assert min(refused.values()) >= 10, refused
+
+
+def test_every_command_works_on_every_format(capsys, tmp_path):
+    def run(*words):
+        return main([*map(str, words), "--json"]), json.loads(capsys.readouterr().out)
+
+    for number, path in enumerate(one_of_each(tmp_path)):
+        status, facts = run("inspect", path)
+        assert status == 0 and facts["steps"] in (11, 7), path
+        assert run("audit", path)[0] == run("verify", path)[0] == 0, path
+        for name in (f"out{number}", f"out{number}.hdf5"):
+            assert run("convert", path, tmp_path / name)[0] == 0, path
+        stored, exported = rb.load(tmp_path / f"out{number}"), datasets.read(tmp_path / name)
+        equal(stored.contents().action, everything(exported).action)
+        assert len(stored) == facts["steps"]
+
+
+def test_the_command_takes_the_new_options_and_spells_refusals_as_flags(capsys, tmp_path):
+    folder, out = robots.lerobot(tmp_path / "set", DEMOS), tmp_path / "out"
+    flags = "--keys obs=images.top,,action=state --episodes 2-3,5 --image-size 8x12 --last-row drop"
+    assert main(["convert", str(folder), str(out), *flags.split()]) == 0
+    stored, rows = rb.load(out).contents(), np.r_[5:10, 11:13, 15:16]
+    same_frames(stored.obs["images.top"], WHOLE.frames[rows, :8, :12])
+    equal(stored.action, WHOLE.state[rows])
+    for bad in ("--keys state", "--keys obz=a", "--episodes 3-1", "--episodes 0-99999999999", "--image-size 8"):
+        assert main(["inspect", str(folder), *bad.split()]) == 2
+    shutil.rmtree(folder / "videos")
+    assert main(["inspect", str(folder)]) == 3
+    assert "--omit obs/images.top to do without, or with --episodes to" in capsys.readouterr().err
+
+
+def test_the_plot_shows_frames_from_all_of_the_first_episode(capsys, tmp_path):
+    folder = robots.lerobot(tmp_path / "set", DEMOS[:2], camera="image")
+    assert main(["inspect", str(folder), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert robots.TASKS[1] in capsys.readouterr().out
+    pixels = (imread(tmp_path / "plot.png")[..., :3] * 255).round()
+    areas = [int((pixels == frame[0, 0]).all(axis=2).sum()) for frame in WHOLE.frames[:5]]
+    assert min(areas[:4]) > 5000 and areas[4] == 0
