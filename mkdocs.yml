@@ -32,6 +32,7 @@ nav:
   - Keeping data:
       - Checkpoints: checkpoints.md
       - Datasets: datasets.md
+      - Robot data: robot-data.md
       - Command line: command-line.md
   - Scaling up:
       - Threads: threads.md

@@ -11,21 +11,13 @@ import h5py
 import numpy as np
 import pytest
 from support import dataset_files as files
-from support.dataset_files import counting, everything, play
+from support.dataset_files import counting, play
 from support.limits import run_limited
+from support.refusals import MakesFolder, fuzz, refusal
 
 from replaybank import datasets
 
 SOUND = counting([0, 1, 2], terminals=[2])
-
-
-def refusal(source, cause, **options):
-    with pytest.raises(ValueError, match=cause) as caught:
-        everything(datasets.read(source, **options))
-    if isinstance(source, os.PathLike):
-        assert str(source) in str(caught.value)
-    assert str(caught.value).isprintable()
-    return caught.value
 
 
 @pytest.mark.parametrize(
@@ -99,14 +91,6 @@ def test_bad_options():
             datasets.read(source, **options)
 
 
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
 def test_a_pickled_member_is_never_loaded(tmp_path):
     members = SOUND | {"infos": np.array([MakesFolder(tmp_path / "ran")] * 3)}
     refusal(files.save_npz(tmp_path / "a", members), "'infos' is pickled")
@@ -171,29 +155,6 @@ def test_a_file_that_changed_after_it_was_read(tmp_path):
     dataset = datasets.read(files.save_hdf5(tmp_path / "a", SOUND))
     files.save_hdf5(tmp_path / "a", counting(range(9)))
     refusal(dataset, "has changed")
-
-
-def fuzz(path):
-    """Damage a dataset's files in many ways, and count the refusals."""
-    rng = np.random.default_rng(0)
-    victims = sorted(file for file in [path, *path.rglob("*")] if file.is_file())
-    refused = 0
-    for trial in range(40):
-        victim = victims[rng.integers(len(victims))]
-        sound = victim.read_bytes()
-        damaged = np.frombuffer(sound, np.uint8).copy()
-        damaged[rng.choice(np.flatnonzero(damaged), 2)] = rng.integers(256, size=2)
-        victim.write_bytes(damaged.tobytes() if trial % 4 else sound[: rng.integers(len(sound))])
-        try:
-            dataset = datasets.read(path)
-            assert len(everything(dataset).reward) == dataset.num_steps
-            dataset.report()
-        except ValueError as error:
-            assert str(error).startswith(str(path))
-            assert "MemoryError" not in str(error), "only the cap on memory stopped it"
-            refused += 1
-        victim.write_bytes(sound)
-    return refused
 
 
 def fuzz_all(paths):

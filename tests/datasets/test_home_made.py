@@ -62,8 +62,13 @@ def test_stable_baselines_flags_the_first_row(chunking, tmp_path):
     members = {"obs": STEPS.obs, "actions": STEPS.action, "rewards": STEPS.reward}
     members |= {"episode_starts": np.roll(DONE, 1), "infos": np.array([MakesFolder(tmp_path / "ran")])}
     path = save_npz(tmp_path / "a", members | {"episode_returns": np.zeros(12)})
-    check(datasets.read(path), steps_of([e._replace(terminated=False) for e in EPISODES if len(e.reward) > 1], False))
-    np.testing.assert_allclose(datasets.read(path, last_row="keep").returns, [e.reward.sum() for e in EPISODES], 1e-6)
+    check(
+        datasets.read(path),
+        steps_of([e._replace(terminated=False) for e in EPISODES if len(e.reward) > 1], False),
+    )
+    np.testing.assert_allclose(
+        datasets.read(path, last_row="keep").returns, [e.reward.sum() for e in EPISODES], 1e-6
+    )
     refusal(path, "'infos' cannot be read: it is pickled", keys={"obs": "infos"})
     assert not (tmp_path / "ran").exists()
 
@@ -97,11 +102,15 @@ def test_two_axes_that_may_be_steps_and_envs_are_not_guessed():
     assert datasets.read(members, keys={"episode": None}).fields["obs"].shape == (4, 3)
 
 
-@pytest.mark.parametrize("names", ["s a r s2 d", "o_t ctrl my_reward o_next finished", "obs acts rew next_obs ends"])
+@pytest.mark.parametrize(
+    "names", ["s a r s2 d", "o_t ctrl my_reward o_next finished", "obs acts rew next_obs ends"]
+)
 def test_a_refusal_shows_the_keys_that_read_the_file(names):
     members = dict(zip(names.split(), (*STEPS[:4], DONE), strict=True))
     error = refusal(members, ".*".join(names.split()))
-    check(datasets.read(members, keys=proposed(error)), STEPS._replace(terminated=DONE, truncated=DONE & False))
+    check(
+        datasets.read(members, keys=proposed(error)), STEPS._replace(terminated=DONE, truncated=DONE & False)
+    )
 
 
 def test_two_candidates_need_a_choice_and_a_next_observation_stays_with_its_own():
@@ -112,7 +121,11 @@ def test_two_candidates_need_a_choice_and_a_next_observation_stays_with_its_own(
 
 
 def test_keys_reach_into_groups_and_a_list_gives_a_dict(tmp_path):
-    members = {"log": {"x": STEPS.obs, "v": STEPS.reward, "u": STEPS.action}, "x2": STEPS.next_obs, "v2": -STEPS.reward}
+    members = {
+        "log": {"x": STEPS.obs, "v": STEPS.reward, "u": STEPS.action},
+        "x2": STEPS.next_obs,
+        "v2": -STEPS.reward,
+    }
     keys = {"obs": ["log/x", "log/v"], "next_obs": ["x2", "v2"], "action": "log/u"}
     steps = everything(datasets.read(save_hdf5(tmp_path / "a", members), keys=keys))
     equal(steps.next_obs["log"]["v"], -STEPS.reward)
@@ -126,7 +139,8 @@ def test_a_file_with_d4rls_keys_keeps_its_reading_and_warns_of_an_unused_one():
     members["truncations"] = members.pop("timeouts")
     with pytest.warns(UserWarning, match="'truncations' as truncated.*keys=.*format="):
         rb.ReplayBuffer.from_dataset(members)
-    assert len(dataset := datasets.read(members)) == 5
+    dataset = datasets.read(members)
+    assert len(dataset) == 5
     check(datasets.read(members, **note(dataset, "unused_keys").options), STEPS)
 
 
@@ -173,7 +187,9 @@ def test_episodes_and_last_row_apply_to_every_format(layout, chunking, tmp_path)
     kept = datasets.read(path, last_row="keep", episodes=range(3, 6))
     expected = steps_of(episodes[3:])
     done = expected.terminated | expected.truncated
-    expected = expected._replace(next_obs=np.where(done[:, None] & (not final), expected.obs, expected.next_obs))
+    expected = expected._replace(
+        next_obs=np.where(done[:, None] & (not final), expected.obs, expected.next_obs)
+    )
     check(kept, expected)
     equal(rb.ReplayBuffer.from_dataset(kept).contents().next_obs, expected.next_obs)
     assert kept.dropped == 0 and (final or note(kept, "kept_last_rows").count == 2)
@@ -238,4 +254,8 @@ def test_bad_options_are_refused(options, cause):
 
 
 def test_keys_are_refused_for_a_format_whose_rows_they_would_misalign(tmp_path):
-    refusal(files.npz_folder(tmp_path / "a", EPISODES), "keys= applies to.*not to npz", keys={"obs": "observation"})
+    refusal(
+        files.npz_folder(tmp_path / "a", EPISODES),
+        "keys= applies to.*not to npz",
+        keys={"obs": "observation"},
+    )

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from support import robot_files as robots
-from support.dataset_files import everything, join
+from support.dataset_files import join
 from support.robot_files import FPS, TASKS, TOP, demos, edit_info, edit_parquet, lerobot, same_frames
 
 import replaybank as rb

@@ -11,8 +11,8 @@ from matplotlib.image import imread
 from support import robot_files as robots
 from support.dataset_files import everything, join, play, steps_of
 from support.limits import run_limited
+from support.refusals import MakesFolder, fuzz, refusal
 from support.robot_files import demos, same_frames
-from test_bad_datasets import MakesFolder, fuzz, refusal
 
 import replaybank as rb
 from replaybank import datasets
@@ -85,7 +85,9 @@ def test_umis_jpeg_xl_frames(tmp_path):
 def test_a_real_robot_recording_takes_its_frames_from_the_faster_videos(tmp_path):
     episodes = DEMOS[:3]
     clock = np.concatenate([1e9 + 50 * n + np.arange(len(e.action)) / 10 for n, e in enumerate(episodes)])
-    robots.zarr_store(tmp_path / "replay_buffer.zarr", episodes, {"timestamp": clock, "action": WHOLE.action[:11]})
+    robots.zarr_store(
+        tmp_path / "replay_buffer.zarr", episodes, {"timestamp": clock, "action": WHOLE.action[:11]}
+    )
     for number, demo in enumerate(episodes):
         robots.save_video(tmp_path / f"videos/{number}/1.mp4", demo.frames.repeat(3, axis=0), rate=30)
     same_frames(everything(datasets.read(tmp_path)).obs["camera_1"], WHOLE.frames[:11])
@@ -171,7 +173,9 @@ def test_maniskills_run_of_terminations_does_not_split_an_episode(tmp_path):
 def test_data_larger_than_memory_is_refused_with_the_options_that_help(monkeypatch, tmp_path):
     folder = robots.lerobot(tmp_path, DEMOS)
     monkeypatch.setattr(memory, "machine_memory", lambda: 100_000)
-    with pytest.raises(ValueError, match=r"\d bytes.*image_size=.*omit=\['obs/images.top'\].*compress=.*folder="):
+    with pytest.raises(
+        ValueError, match=r"\d bytes.*image_size=.*omit=\['obs/images.top'\].*compress=.*folder="
+    ):
         rb.ReplayBuffer.from_dataset(folder)
     assert len(rb.ReplayBuffer.from_dataset(folder, image_size=(8, 8))) == 40
 
@@ -222,7 +226,13 @@ def test_the_command_takes_the_new_options_and_spells_refusals_as_flags(capsys, 
     stored, rows = rb.load(out).contents(), np.r_[5:10, 11:13, 15:16]
     same_frames(stored.obs["images.top"], WHOLE.frames[rows, :8, :12])
     equal(stored.action, WHOLE.state[rows])
-    for bad in ("--keys state", "--keys obz=a", "--episodes 3-1", "--episodes 0-99999999999", "--image-size 8"):
+    for bad in (
+        "--keys state",
+        "--keys obz=a",
+        "--episodes 3-1",
+        "--episodes 0-99999999999",
+        "--image-size 8",
+    ):
         assert main(["inspect", str(folder), *bad.split()]) == 2
     shutil.rmtree(folder / "videos")
     assert main(["inspect", str(folder)]) == 3

@@ -143,7 +143,9 @@ def save_zarr_array(folder, array, rows=5, codec=None):
 
 def zarr_store(folder, episodes, arrays=None):
     whole = join(episodes)
-    for name, array in (arrays or {"state": whole.state, "img": whole.frames, "action": whole.action}).items():
+    for name, array in (
+        arrays or {"state": whole.state, "img": whole.frames, "action": whole.action}
+    ).items():
         save_zarr_array(folder / "data" / name, array)
     save_zarr_array(folder / "meta/episode_ends", np.cumsum([len(demo.action) for demo in episodes]), rows=50)
     for group in (folder, folder / "data", folder / "meta"):

@@ -9,6 +9,14 @@ _LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
 """The file that holds a control group's memory limit, by the type of its file system: version 2 or 1."""
 
 
+class TooLarge(ValueError):
+    """A buffer's storage of `nbytes` is more than the `available` memory."""
+
+    def __init__(self, message: str, nbytes: int = 0, available: int = 0) -> None:
+        super().__init__(message)
+        self.nbytes, self.available = nbytes, available
+
+
 @functools.cache
 def machine_memory() -> int | None:
     """Return the bytes of memory of the machine, container or job, or None where that is not known."""
@@ -65,7 +73,9 @@ def require_memory(nbytes: int, available: int | None = None, what: str | None =
         raise ValueError(
             f"{what}: expected data {sizes} Read it in parts with ids() and get(), or use save()."
         )
-    raise ValueError(
+    raise TooLarge(
         f"capacity: expected storage {sizes} Lower the capacity, store images as uint8, give frame_stack= for "
-        "stacked observations, or keep a host buffer in memory-mapped files with folder=."
+        "stacked observations, or keep a host buffer in memory-mapped files with folder=.",
+        nbytes,
+        available,
     )

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import warn
 from replaybank.core.leaves import conform
+from replaybank.core.memory import TooLarge
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
 from replaybank.datasets.audit.episode_ends import warn_of_format
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, owned, regrouped, spans, taken
+from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
 from replaybank.datasets.trees import flatten, tree_map
@@ -81,6 +84,35 @@ class Feed:
             self._layout = StepLayout.of(changed, axes=1, hint=_HINT)
             self._first = self._conformed(changed, int(dataset.lengths[0]))
             self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first)
+
+    @contextmanager
+    def advising_on_size(self, host: bool) -> Iterator[None]:
+        """Replace the advice in a buffer's refusal of its size with the options that help a dataset."""
+        try:
+            yield
+        except TooLarge as error:
+            observed = flatten(self.dataset._catalog.spec.obs, "obs")
+            cameras = [
+                path for path, each in observed.items() if height_axis(each.shape, each.dtype) is not None
+            ]
+            ways = ["choose some episodes with episodes="]
+            if cameras:
+                largest = max(cameras, key=lambda path: observed[path].nbytes)
+                omit = [*self.dataset._catalog.options.omit, largest]
+                ways = ["shrink frames with image_size=", *ways]
+                ways += [f"leave cameras out as in omit={omit!r}"] * (len(observed) > 1)
+                ways += ["store each frame of a stack once with frame_stack="]
+            if self.capacity > self.steps:
+                ways.append("lower the capacity")
+            if host:
+                ways += ["store frames compressed with compress=True"] * (
+                    not self.buffer_options.get("compress")
+                )
+                ways.append("keep the buffer on disk with folder=")
+            raise ValueError(
+                f"{self.dataset.name}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
+                f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
+            ) from None
 
     def writes(self, rows: int | None = None) -> Iterator[tuple[Step, np.ndarray | None]]:
         """Yield `(steps, mask)` until every step is written. Each call starts afresh.

@@ -58,7 +58,7 @@ class ReplayBuffer(Buffer):
         """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
 
         Args:
-            source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
+            source: A path, a `Dataset`, or a mapping of arrays or a data frame.
             capacity: At least the dataset's steps, which is the default. A larger one is room for an env's
                 steps, so the file's other arrays then become `extras` only if `extras=` asks for them.
                 An `example` without `extras` also leaves them out.
@@ -69,9 +69,10 @@ class ReplayBuffer(Buffer):
 
         num_envs = options.pop("num_envs", None)
         feed = Feed(source, capacity, transform, num_envs, options)
-        buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
-        for steps, mask in feed.writes():
-            buffer.extend(steps, mask)
+        with feed.advising_on_size(host=True):
+            buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
+            for steps, mask in feed.writes():
+                buffer.extend(steps, mask)
         buffer.cut()
         return buffer
 
