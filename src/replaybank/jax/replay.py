@@ -134,7 +134,8 @@ class ReplayBuffer(Buffer):
         rows = max(1, min(buffer._config.per_env(feed.steps), (1 << 22) // entry))
         while True:
             buffer = cls(feed.capacity, num_envs, **{**options, "episode_length": length})
-            state = buffer.init(example)
+            with feed.advising_on_size(host=False):
+                state = buffer.init(example)
             for steps, mask in feed.writes(rows):
                 with _suggesting_no_extras():
                     state = jax.block_until_ready(buffer.extend(state, steps, mask))

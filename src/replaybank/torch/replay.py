@@ -89,7 +89,10 @@ class ReplayBuffer(Buffer):
         format = buffer._format_of(buffer._layout_of(described("step", example)[0], 0, "", None))
         for length in datasets.episode_lengths(format, feed):
             del buffer  # Before the next is made, so that both need not fit.
-            buffer = cls(feed.capacity, num_envs, **{**options, "example": example, "episode_length": length})
+            with feed.advising_on_size(host=False):
+                buffer = cls(
+                    feed.capacity, num_envs, **{**options, "example": example, "episode_length": length}
+                )
             for steps, mask in feed.writes(datasets.write_length(format, feed)):
                 with datasets.suggesting_no_extras():
                     buffer.extend(steps, mask)
