@@ -28,7 +28,7 @@ class BuildCore(build_ext):
         # Translated only here, so that an sdist holds no generated C, and reading the metadata is quick.
         translated = cythonize(
             self.extensions,
-            build_dir="build/cython",
+            build_dir=f"build/cython-numpy-{numpy.__version__}",  # The C fits only that NumPy's headers.
             include_path=["src"],
             compiler_directives=DIRECTIVES,
             quiet=not self.verbose,
