@@ -228,6 +228,13 @@ def test_a_leaf_of_another_shape_or_kind_is_refused_and_nothing_is_stored(layout
     trial.check()
 
 
+def test_a_leaf_of_the_first_write_may_make_a_first_write_itself():
+    buffer = rb.ItemBuffer(4, sampler=rb.Prioritized())
+    buffer.add(Lazy(np.array([3.0, 4.0]), lambda: buffer.add(np.float32([1, 2]))), priority=5.0)
+    assert_same(buffer.contents(), np.float32([[1, 2], [3, 4]]))
+    assert buffer.priorities(buffer.ids()).tolist() == [1, 5]
+
+
 def test_a_leaf_may_empty_the_containers_that_hold_the_others():
     def tree():
         return {"a": [np.arange(300.0), np.arange(3.0)], "b": np.float64(1), "c": [np.arange(5.0)]}

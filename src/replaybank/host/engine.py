@@ -107,7 +107,7 @@ class Engine(CompiledCalls):
 
     def write(self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool) -> None:
         """Do an `extend`, or an `add` that is the first or has priorities. All is checked before anything is stored."""
-        config = self.config
+        config, given_priority = self.config, priority
         with self.lock:
             store = self.store
             if store is None:
@@ -125,8 +125,12 @@ class Engine(CompiledCalls):
                 priority = checked_priorities(config, priority, arrays[-1] if extending else arrays[-1][0])
             if self.is_copy:
                 self.warn_of_copy()
-            if store is not self.store:
+            if self.store is None:
                 self.open(store)
+            elif (
+                store is not self.store
+            ):  # Converting a leaf ran user code, which made the first write itself.
+                return self.write(tree, mask, given_priority, done, extending)
             self.append_arrays(checker, arrays, priority)
 
     def append_arrays(
