@@ -8,39 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HOST, JAX, Steps, assert_drawn_evenly, assert_same, assert_shares, chain, stack, step
-from support.adapter import OnJax
-from support.torch_adapter import OnTorch
+from support.mixtures import mix
 
 import replaybank as rb
 import replaybank.jax as rbx
-import replaybank.torch as rbt
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 UNIFORM = rb.Uniform()
 HALVES = [0.5, 0.5]
-
-
-class MixedOnJax(OnJax):
-    """Keeps its state in the members' adapters, so that a test can write to them as on the host."""
-
-    def __init__(self, members, shares):
-        self.members = members
-        super().__init__(rbx.Mixture([member.buffer for member in members], shares), self.state)
-
-    @property
-    def state(self):
-        return tuple(member.state for member in self.members)
-
-    @state.setter
-    def state(self, states):
-        for member, state in zip(self.members, states, strict=True):
-            member.state = state
-
-
-def mix(members, shares=HALVES):
-    if isinstance(members[0], OnTorch):
-        return OnTorch(rbt.Mixture([member.buffer for member in members], shares))
-    return (MixedOnJax if isinstance(members[0], OnJax) else rb.Mixture)(members, shares)
 
 
 def hundred(runtime, first, sampler=EXACT):

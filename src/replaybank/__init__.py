@@ -3,9 +3,10 @@
 This module has the NumPy buffers. `replaybank.jax` has the same ones as pure functions.
 """
 
+from replaybank.core.cursors import Cursor
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
-from replaybank.core.records import Batch, Step, Transitions, Windows
+from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows
 from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
 from replaybank.host.items import ItemBuffer
@@ -21,6 +22,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Batch",
+    "Chunks",
+    "Cursor",
     "Hindsight",
     "ItemBuffer",
     "Mixture",

@@ -1,5 +1,6 @@
 import jax
 import pytest
+from support.unbuilt import skip_unbuilt  # noqa: F401
 
 
 def switched_on(option):

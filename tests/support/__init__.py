@@ -6,12 +6,13 @@ from support.runtimes import HOST, JAX, TORCH, Runtime
 from support.statistics import assert_drawn_evenly, assert_shares
 from support.streams import Rows, Steps, chain, step
 from support.trees import assert_same, stack, take, zeros_like
-from support.views import Item, NStep, Window
+from support.views import Chunk, Item, NStep, Window
 
 __all__ = [
     "HOST",
     "JAX",
     "TORCH",
+    "Chunk",
     "Item",
     "Model",
     "NStep",

@@ -8,8 +8,19 @@ import numpy as np
 from support.runtimes import refuse_empty_draw
 
 WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities"}
-DRAWS = {"sample", "sample_sequences"}
-READS = {"get", "get_sequences", "ids", "contents", "priorities", "save"}
+DRAWS = {"sample", "sample_sequences", "sample_chunks"}
+READS = {
+    "get",
+    "get_sequences",
+    "get_chunks",
+    "cursor",
+    "unread",
+    "backlog",
+    "ids",
+    "contents",
+    "priorities",
+    "save",
+}
 QUESTIONS = {"can_sample", "is_full", "ignored_priorities"}
 
 
@@ -54,6 +65,9 @@ class OnJax:
                 return functools.partial(call, member)
         return member
 
+    def future_ids(self, ids, **options):
+        return to_numpy(self.buffer.future_ids(self.state, self._key(), ids, **options))
+
     def _key(self):
         return jax.random.key(self._seeds.integers(2**31, dtype=np.int32))
 
@@ -61,7 +75,7 @@ class OnJax:
         self.state = method(self.state, *args, **options)
 
     def _read(self, method, *args, **options):
-        if options.get("hindsight") is not None:
+        if options.get("hindsight") is not None or options.get("fill"):
             options["key"] = self._key()
         return to_numpy(method(self.state, *args, **options))
 

@@ -18,6 +18,7 @@ class Entry:
     first: bool
     done: bool
     priority: float
+    since: int  # How many steps of its episode came before it.
     id: tuple | None = None  # Ids are opaque: `Pair` learns them from the buffer.
 
     def __repr__(self):
@@ -77,11 +78,14 @@ class Model:
     def _append(self, env, data, done, priority):
         rows = self.envs[env]
         if isinstance(data, Step):
-            done = bool(data.terminated or data.truncated)
+            done = bool(data.terminated.all() or data.truncated)
             if rows and not same_bits(rows[-1].data.next_obs, data.obs):
                 rows[-1].done = True
         priority = self.largest_priority if priority is None else float(np.float32(priority))
-        rows.append(Entry(data, env, self.written[env], not rows or rows[-1].done, done, priority))
+        first = not rows or rows[-1].done
+        rows.append(
+            Entry(data, env, self.written[env], first, done, priority, 0 if first else rows[-1].since + 1)
+        )
         self._just_written.append(rows[-1])
         self.written[env] += 1
         del rows[: -self.slots]
@@ -150,7 +154,9 @@ class Model:
 
     def window(self, start, length, boundaries):
         """The real steps of the window drawn at `start`: none if `boundaries` does not allow it."""
-        if boundaries == "pad":
+        if boundaries == "episode" and not (start.first and self.rest_of_episode(start)[-1].done):
+            return []
+        if boundaries in ("pad", "episode"):
             return self.rest_of_episode(start, length)
         window = (self.rest_of_episode if boundaries == "within" else self.ahead)(start, length)
         if len(window) < length:
@@ -162,6 +168,8 @@ class Model:
     def mass(self, entry, span=1):
         """The sampler's mass for a start that needs `span` stored steps."""
         sampler, envs = self.sampler, len(self.envs)
+        if sampler is not None and entry.since % sampler.period:
+            return 0.0
         if isinstance(sampler, Prioritized):
             return (entry.priority + sampler.eps) ** sampler.alpha
         if isinstance(sampler, Recent):
@@ -173,8 +181,16 @@ class Model:
 
     def shares(self, length=1, boundaries="cross"):
         """The mass of each start that can be drawn."""
-        span = 1 if boundaries == "pad" else length
+        span = 1 if boundaries in ("pad", "episode") else length
         masses = {e: self.mass(e, span) for e in self.entries() if self.window(e, length, boundaries)}
+        return {entry: mass for entry, mass in masses.items() if mass > 0}
+
+    def with_margin(self, before, after):
+        """The steps that have that many stored steps of their episode on each side."""
+        return [e for e in self.entries() if e in self.episode(e)[before : -after or None]]
+
+    def chunk_shares(self, before, after):
+        masses = {entry: self.mass(entry, after + 1) for entry in self.with_margin(before, after)}
         return {entry: mass for entry, mass in masses.items() if mass > 0}
 
     def weights(self, entries, beta=None):
@@ -184,3 +200,36 @@ class Model:
         beta = self.sampler.beta if beta is None else beta
         weights = np.array([self.mass(e) ** -beta if e and self.mass(e) > 0 else 0.0 for e in entries])
         return weights / (weights.max() or 1.0)
+
+
+class Reader:
+    """The model of a cursor. It marks every step that it has read."""
+
+    def __init__(self, model):
+        self.model, self.turn, self.skipped = model, 0, 0
+        self.starts = [self.oldest(env) for env in range(len(model.envs))]
+        self.dealt_with = [set(range(start)) for start in self.starts]
+
+    def oldest(self, env):
+        return self.model.written[env] - len(self.model.envs[env])
+
+    def waiting(self, env):
+        return [entry for entry in self.model.envs[env] if entry.number >= self.starts[env]]
+
+    def unread(self, batch_size, length, overlap=0):
+        """The first step of each window that the call gives."""
+        envs, firsts = len(self.starts), []
+        for env in range(envs):
+            lost = set(range(self.oldest(env))) - self.dealt_with[env]
+            self.skipped += len(lost)
+            self.dealt_with[env] |= lost
+        while len(firsts) < batch_size:
+            in_turn = [(self.turn + i) % envs for i in range(envs)]
+            env = next((env for env in in_turn if len(self.waiting(env)) >= length), None)
+            if env is None:
+                break
+            window = self.waiting(env)[:length]
+            firsts.append(window[0])
+            self.dealt_with[env] |= {entry.number for entry in window}
+            self.starts[env], self.turn = window[-1].number + 1 - overlap, (env + 1) % envs
+        return firsts

@@ -93,7 +93,7 @@ class Pair:
 
     def check_sample(self, view, batch_size=1024, ask=True, **options):
         """Compare each row of one draw, how often each start came up, and with `ask` also `can_sample`."""
-        shares = self.model.shares(view.length, view.boundaries)
+        shares = view.shares(self.model)
         if ask:
             assert view.can_sample(self.buffer) == (bool(shares) and len(self.model) >= self.model.min_size)
         if not shares:

@@ -14,8 +14,9 @@ from support.runtimes import refuse_empty_draw
 
 DEVICE = torch.empty(0, device=os.environ.get("REPLAYBANK_TEST_DEVICE", "cpu")).device
 
-DRAWS = {"sample", "sample_sequences"}
+DRAWS = {"sample", "sample_sequences", "sample_chunks"}
 READS = {"get", "get_sequences", "ids", "contents", "priorities"}
+READS |= {"get_chunks", "future_ids", "cursor", "unread", "backlog"}
 WRITES = {"add", "extend", "cut", "update", "update_priorities"}
 
 

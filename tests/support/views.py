@@ -24,6 +24,9 @@ class Item:
     def can_sample(self, buffer):
         return buffer.can_sample()
 
+    def shares(self, model):
+        return model.shares(self.length, self.boundaries)
+
     def row(self, model, entry, goal=None):
         return {"data": entry.data if entry else zeros_like(model.example), "mask": entry is not None}
 
@@ -77,21 +80,25 @@ class NStep(Item):
             steps.append(
                 self.relabel(later.data, goal.data.next_obs["achieved_goal"]) if goal else later.data
             )
-            if steps[-1].terminated:
+            if steps[-1].terminated.all():
                 break
         return self._sum(steps, later.done)
 
     def _sum(self, steps, ends):
-        terminated = bool(steps[-1].terminated)
-        reward = np.float32(sum(self.gamma**k * np.float64(step.reward) for k, step in enumerate(steps)))
+        # `terminated` is one flag, or one for each agent.
+        reward, terminated = 0.0, np.False_
+        for k, step in enumerate(steps):
+            reward = reward + np.where(terminated, 0, self.gamma**k * np.float64(step.reward))
+            terminated = terminated | step.terminated
+        reward = np.float32(reward)
         return {
             "obs": steps[0].obs,
             "action": steps[0].action,
             "reward": reward,
             "next_obs": steps[-1].next_obs,
             "terminated": terminated,
-            "done": ends or terminated,
-            "discount": np.full_like(reward, 0 if terminated else self.gamma ** len(steps)),
+            "done": ends or bool(steps[-1].terminated.all()),
+            "discount": np.full_like(reward, np.where(terminated, 0, self.gamma ** len(steps))),
             "steps": np.int32(len(steps)),
             "extras": steps[0].extras,
             "mask": True,
@@ -115,6 +122,9 @@ class Window:
     def can_sample(self, buffer):
         return buffer.can_sample(self.length, self.boundaries)
 
+    def shares(self, model):
+        return model.shares(self.length, self.boundaries)
+
     def row(self, model, entry, goal=None):
         real = model.window(entry, self.length, self.boundaries) if entry else []
         rows = [
@@ -129,3 +139,51 @@ class Window:
             "mask": False,
         }
         return stack(rows + [zeros_like(padding)] * (self.length - len(real)))
+
+
+def at_path(tree, path):
+    for key in path.split("/") if path else ():
+        tree = (
+            getattr(tree, key)
+            if hasattr(tree, "_fields")
+            else tree[key if isinstance(tree, dict) else int(key)]
+        )
+    return tree
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk(Item):
+    """`sample_chunks`."""
+
+    offsets: dict
+    pad: str = "edge"
+    margin: tuple = (0, 0)
+
+    def sample(self, buffer, batch_size, **options):
+        return buffer.sample_chunks(batch_size, self.offsets, pad=self.pad, margin=self.margin, **options)
+
+    def get(self, buffer, ids, **options):
+        return buffer.get_chunks(ids, self.offsets, pad=self.pad, **options)
+
+    def can_sample(self, buffer):
+        return buffer.can_sample(margin=self.margin)
+
+    def shares(self, model):
+        return model.chunk_shares(*self.margin)
+
+    def row(self, model, entry, goal=None):
+        episode = model.episode(entry) if entry else []
+
+        def at(path, offset):
+            place = episode.index(entry) + offset if entry else -1
+            valid = 0 <= place < len(episode)
+            if not valid and (self.pad == "zero" or not entry):
+                return zeros_like(at_path(model.example, path)), False
+            return at_path(episode[min(max(place, 0), len(episode) - 1)].data, path), valid
+
+        found = {
+            path: at(path, own) if isinstance(own, int) else stack([at(path, offset) for offset in own])
+            for path, own in self.offsets.items()
+        }
+        data, valid = ({path: both[part] for path, both in found.items()} for part in (0, 1))
+        return {"data": data, "valid": valid, "mask": entry is not None}

@@ -114,6 +114,8 @@ def encode_options(config: Config) -> dict[str, Any]:
     settings = {
         field.name: getattr(config.sampler, field.name) for field in dataclasses.fields(_SAMPLERS[sampler])
     }
+    if settings["period"] == 1:
+        del settings["period"]
     return {
         "capacity": config.capacity,
         "num_envs": config.num_envs,

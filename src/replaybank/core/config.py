@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from replaybank.core.arguments import INDEX_LIMIT, fraction, one_of, whole_number
 from replaybank.core.leaves import Shape
 from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, set_frozen
+from replaybank.core.starts import Starts
 
 PerKey: TypeAlias = "int | tuple[tuple[Any, PerKey], ...]"
 """An integer for every leaf of an observation, or a hashable form of a dict that gives it by key."""
@@ -108,6 +109,38 @@ class Config:
                 "Raise the capacity or shorten the window."
             )
         return length
+
+    def margin(self, margin: Any) -> Starts:
+        """Check a `margin`, and return the steps that it allows."""
+        if not isinstance(margin, tuple | list) or len(margin) != 2:
+            raise TypeError(f"margin: expected two counts of steps, (before, after), got {margin!r}.")
+        before, after = whole_number("margin[0]", margin[0], 0), whole_number("margin[1]", margin[1], 0)
+        if before + after >= self.slots:
+            raise ValueError(
+                f"margin: expected one that fits with its step in the {self.slots} slots of an env, got "
+                f"({before}, {after}). Raise the capacity or narrow the margin."
+            )
+        return Starts.of_margin(before, after)
+
+    def starts(self, length: Any, boundaries: Any, margin: Any = None) -> Starts:
+        """Check the arguments of `can_sample`, and return the steps that they allow."""
+        window = self.window(1 if length is None else length, boundaries)
+        if margin is None:
+            return Starts.of_windows(window, boundaries)
+        if length is not None or boundaries != "cross":
+            raise ValueError(
+                "margin: expected it alone, for chunks, got it beside the arguments of a window."
+            )
+        return self.margin(margin)
+
+    def for_items(self) -> "Config":
+        """Return this, unless it needs episodes, which an `ItemBuffer` does not have."""
+        if self.sampler.period != 1:
+            raise ValueError(
+                f"sampler: expected no period for an ItemBuffer, which has no episodes, got {self.sampler}. "
+                "Use a SequenceBuffer."
+            )
+        return self
 
     def prioritized(self, what: str) -> Prioritized:
         """Return the sampler, or refuse `what` if it keeps no priorities."""

@@ -8,7 +8,7 @@ from replaybank.core.leaves import Field, check_shape
 from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Step, Transitions, Tree
-from replaybank.core.returns import cast, n_step_return, one_step_return, with_trailing_axes
+from replaybank.core.returns import all_out, cast, n_step_return, one_step_return, with_trailing_axes
 from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
 
 Pick = Callable[[Step, Array, Array], Tree]
@@ -130,7 +130,7 @@ def relabel(options: Hindsight, around: Surroundings, gamma: Any, n_step: int) -
     if options.terminated_fn is not None:
         reached = _recompute("terminated_fn", options.terminated_fn, arguments, terminated, done.ndim, around)
         terminated = _choose(xp, chosen, reached, terminated)
-        done = done | terminated
+        done = done | all_out(terminated, done.ndim)
 
     if n_step == 1:
         total, next_obs = one_step_return(xp, reward, terminated, done, mask, gamma), step.next_obs

@@ -22,6 +22,12 @@ ONE_SHAPE = (
     "and store its length or a mask beside it."
 )
 
+_FLAG_SHAPES = {
+    "step.terminated": " It is one flag for each agent if the reward is a vector and the example or first write had "
+    "it in the reward's shape, and otherwise one for each env.",
+    "step.truncated": " It is one flag for each env, also where each agent has its own termination.",
+}
+
 _SEQUENCES = (list, tuple, deque)
 
 
@@ -160,6 +166,8 @@ def check_shape(field: Field, shape: Shape, dtype: Any, lead: Shape, hint: str) 
         return
     if len(shape) != len(wanted) or shape[: len(lead)] != lead:
         advice = f" {hint}" if hint else ""
+        if field.path in _FLAG_SHAPES and shape[: len(lead)] == lead:
+            advice += _FLAG_SHAPES[field.path]
     else:
         advice = f" {ONE_SHAPE}" if field.role == "data" else ""
     raise ValueError(

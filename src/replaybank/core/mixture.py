@@ -16,7 +16,7 @@ from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, array_type
 from replaybank.core.options import Prioritized, set_frozen
-from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows, pytree
+from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
 ID_WIDTH = 3
@@ -47,7 +47,15 @@ class MixedWindows(Windows):
     source: Array
 
 
-_MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows}
+@pytree
+@dataclass(slots=True, eq=False)
+class MixedChunks(Chunks):
+    """`Chunks` with `source`, int32 `[batch]`: the number of the buffer that each chunk came from."""
+
+    source: Array
+
+
+_MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
 
 
 class Seating(NamedTuple):
@@ -200,10 +208,11 @@ class Members(Generic[Member]):
         """Return a member's method with the call's options. `beta` goes only where there are priorities."""
         buffer = self._buffers[member]
         if not hasattr(buffer, method):
-            raise TypeError(
-                f"{method}: expected a mixture of ReplayBuffers, got one of {type(buffer).__name__}s. "
-                f"Use {method.removesuffix('_sequences')}."
-            )
+            came = f"got one of {type(buffer).__name__}s."
+            if method.endswith("_sequences"):
+                plain = method.removesuffix("_sequences")
+                raise TypeError(f"{method}: expected a mixture of ReplayBuffers, {came} Use {plain}.")
+            raise TypeError(f"{method}: expected a mixture of buffers that have episodes, {came}")
         if options.get("beta") is not None and member not in self._prioritized("beta"):
             options = {**options, "beta": None}
         return functools.partial(getattr(buffer, method), **options)

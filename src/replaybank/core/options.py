@@ -1,13 +1,13 @@
 """Samplers and relabelling, as plain hashable values that both runtimes read."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, TypeAlias, get_args
 
 from replaybank.core.arguments import fraction, one_of, real_number, whole_number
 from replaybank.core.records import Array
 
-Boundaries: TypeAlias = Literal["cross", "within", "pad", "align_end"]
+Boundaries: TypeAlias = Literal["cross", "within", "pad", "align_end", "episode"]
 BOUNDARIES = get_args(Boundaries)
 STRATEGIES = ("future", "final", "episode", "geometric")
 
@@ -18,9 +18,29 @@ def set_frozen(frozen: Any, **values: Any) -> None:
         object.__setattr__(frozen, name, value)
 
 
+def _sampler_repr(sampler: Any) -> str:
+    """Show a sampler as a dataclass would, but leave out a period of 1."""
+    names = [each.name for each in fields(sampler) if each.repr] + ["period"] * (sampler.period != 1)
+    return (
+        f"{type(sampler).__qualname__}({', '.join(f'{name}={getattr(sampler, name)!r}' for name in names)})"
+    )
+
+
 @dataclass(frozen=True)
 class Uniform:
-    """Draw every stored step equally often."""
+    """Draw every stored step equally often.
+
+    Attributes:
+        period: Draw only steps whose number in their episode, counted from 0, is a multiple of this.
+    """
+
+    # A sampler that release 0.1.0 pickled has no period of its own, and finds this default in its class.
+    period: int = field(default=1, kw_only=True, repr=False)
+
+    __repr__ = _sampler_repr
+
+    def __post_init__(self) -> None:
+        set_frozen(self, period=whole_number("period", self.period))
 
 
 @dataclass(frozen=True)
@@ -31,11 +51,15 @@ class Prioritized:
         alpha: 0 draws uniformly, 1 in proportion to the priority.
         beta: A row's weight is `mass ** -beta` over its largest value in the batch.
         eps: Lets a step of priority 0 still be drawn. With `eps=0` and `alpha` above 0 it is never drawn.
+        period: Only steps whose number in their episode, counted from 0, is a multiple of this have mass.
     """
 
     alpha: float = 0.6
     beta: float = 0.4
     eps: float = 1e-6
+    period: int = field(default=1, kw_only=True, repr=False)
+
+    __repr__ = _sampler_repr
 
     def __post_init__(self) -> None:
         set_frozen(
@@ -43,6 +67,7 @@ class Prioritized:
             alpha=real_number("alpha", self.alpha),
             beta=fraction("beta", self.beta),
             eps=real_number("eps", self.eps),
+            period=whole_number("period", self.period),
         )
 
 
@@ -56,14 +81,20 @@ class Recent:
     Attributes:
         newest: Draw only among this many of the newest steps.
         half_life: A step's chance halves whenever this many newer steps arrive.
+        period: Only steps whose number in their episode, counted from 0, is a multiple of this have mass.
+            `newest` and `half_life` still count every step.
     """
 
     newest: int | None = None
     half_life: float | None = None
+    period: int = field(default=1, kw_only=True, repr=False)
+
+    __repr__ = _sampler_repr
 
     def __post_init__(self) -> None:
         if self.newest is None and self.half_life is None:
             raise ValueError("Recent: expected newest=, half_life= or both, got neither.")
+        set_frozen(self, period=whole_number("period", self.period))
         if self.newest is not None:
             set_frozen(self, newest=whole_number("newest", self.newest))
         if self.half_life is not None:

@@ -27,7 +27,8 @@ class Step(NamedTuple):
         action: The action taken.
         reward: A scalar, or a vector for several agents or objectives. Stored as float32.
         next_obs: The observation that the action produced, also on an episode's last step.
-        terminated: The episode ended, and nothing follows `next_obs`.
+        terminated: The episode ended, and nothing follows `next_obs`. In the shape of a vector `reward`, it says
+            which agents are out after the step, and the episode ends when all are.
         truncated: The episode was stopped from outside, as by a time limit.
         extras: Anything else that belongs to the step.
     """
@@ -202,7 +203,8 @@ class Transitions(Record):
         action: Its action.
         reward: The discounted sum of `steps` rewards, float32.
         next_obs: The observation after the last step of the sum.
-        terminated: The last step of the sum terminated its episode.
+        terminated: The last step of the sum terminated its episode. With a flag for each agent: that agent's
+            sum had a termination, and stopped there.
         done: The episode ends there, by a termination, a truncation or a cut.
         discount: `gamma ** steps`, or 0 after a termination. Has the shape of `reward`.
         steps: How many steps the sum took, int32, at most `n_step`.
@@ -246,5 +248,26 @@ class Windows(Record):
     done: Array
     ids: Array
     start: Array
+    weight: Array
+    mask: Array
+
+
+@pytree
+@dataclass(slots=True, eq=False)
+class Chunks(Record):
+    """Fields of steps, each at offsets of its own from the step that was drawn.
+
+    Attributes:
+        data: For each path of `offsets`, its field or subtree. Leaves are `[batch, offsets, ...]`, or
+            `[batch, ...]` where the offset was one integer.
+        valid: For each path, one array, `[batch, offsets]` or `[batch]`: False on padding.
+        ids: `[batch]`: the steps at offset 0, to pass back to the buffer.
+        weight: Importance weights, float32: 1 under uniform sampling, 0 where `mask` is False.
+        mask: `[batch]`: False where there is no step. The data there is zero, and nothing is valid.
+    """
+
+    data: dict[str, Tree]
+    valid: dict[str, Array]
+    ids: Array
     weight: Array
     mask: Array

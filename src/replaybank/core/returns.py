@@ -47,30 +47,42 @@ def with_trailing_axes(flags: Array, array: Array) -> Array:
 
 
 def _like(xp: Any, discount: Array, reward: Array) -> Array:
-    return discount if reward.ndim == 1 else xp.repeat(discount[:, None], reward.shape[1], axis=1)
+    """Give a discount the shape of the reward."""
+    return discount if discount.ndim == reward.ndim else xp.repeat(discount[:, None], reward.shape[1], axis=1)
+
+
+def all_out(terminated: Array, axes: int) -> Array:
+    """Return whether the episode terminates, for flags with `axes` leading axes and perhaps one of agents."""
+    return terminated if terminated.ndim == axes else terminated.all(axis=-1)
 
 
 def one_step_return(
     xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
     """Like `n_step_return`, for `[batch]` steps that are zero where not `stored`."""
-    discount = cast(stored & ~terminated, xp.float32) * gamma
+    discount = cast(with_trailing_axes(stored, terminated) & ~terminated, xp.float32) * gamma
     return Return(reward, terminated, done, _like(xp, discount, reward), cast(stored, xp.int32))
 
 
 def n_step_return(
     xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
-    """Sum each row of `[batch, n]` consecutive steps, up to its first `done` or its last `stored` step."""
-    taken = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done)
+    """Sum each row of `[batch, n]` consecutive steps, up to its first `done` or its last `stored` step.
+
+    If `terminated` is `[batch, n, agents]`, each agent's sum also stops after its own first termination.
+    """
+    taken = counted = stored & (xp.cumsum(done, axis=1, dtype=xp.int32) == done)
+    if terminated.ndim > done.ndim:
+        counted = taken[..., None] & (xp.cumsum(terminated, axis=1, dtype=xp.int32) == terminated)
     steps = taken.sum(axis=1, dtype=xp.int32)
     powers = cast(gamma ** xp.arange(done.shape[1] + 1, dtype=xp.float32), xp.float32)
     # Use `where`, not a product with the mask: 0 * NaN is NaN, so a NaN reward of the next episode would
     # spoil the sum.
-    terms = xp.where(with_trailing_axes(taken, reward), reward, 0) * with_trailing_axes(
+    terms = xp.where(with_trailing_axes(counted, reward), reward, 0) * with_trailing_axes(
         powers[None, :-1], reward
     )
     total = xp.where(with_trailing_axes(steps > 1, reward[:, 0]), terms.sum(axis=1), reward[:, 0])
-    terminated = (taken & terminated).any(axis=1)
-    discount = xp.where(terminated | (steps == 0), 0, powers[steps])
+    terminated = (counted & terminated).any(axis=1)
+    stopped = terminated | with_trailing_axes(steps == 0, terminated)
+    discount = xp.where(stopped, 0, with_trailing_axes(powers[steps], terminated))
     return Return(total, terminated, (taken & done).any(axis=1), _like(xp, discount, total), steps)

@@ -10,7 +10,17 @@ import optree
 
 from replaybank.core.config import PerKey
 from replaybank.core.layout import Canonical, Layout, check_lists, flatten
-from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field, array_type, cast_rule, check_shape, describe
+from replaybank.core.leaves import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    Field,
+    Shape,
+    array_type,
+    cast_rule,
+    check_shape,
+    describe,
+)
 from replaybank.core.records import NAMESPACE, Step
 
 # The bits of a stored step's flags. The user gives the first two. The buffer sets CUT where an episode ends
@@ -81,7 +91,7 @@ class StepLayout(Layout):
         at = _numbers(plain)
         vector = () if reward_shape[axes:] == (1,) else reward_shape[axes:]
         fields[at.reward[0]] = Field("step.reward", vector, FLOAT32, "column")
-        fields[at.terminated[0]] = Field("step.terminated", (), BOOL, "flag")
+        fields[at.terminated[0]] = Field("step.terminated", _flag_shape(step, vector, axes), BOOL, "flag")
         fields[at.truncated[0]] = Field("step.truncated", (), BOOL, "optional flag")
         for number, leaf in zip(at.extras, flatten(step.extras)[0], strict=True):
             # NumPy would make a Python int int64, and JAX int32. With int32 on both, an index or a counter in
@@ -117,9 +127,19 @@ class StepLayout(Layout):
         return self.fields[self.at.reward[0]]
 
     @property
+    def agents(self) -> int:
+        """How many agents have a termination each, or 0 if a step has one for its env."""
+        field = self.fields[self.at.terminated[0]]
+        return field.size if field.shape else 0
+
+    @property
     def payload(self) -> list[int]:
-        """The numbers of the fields that are stored as they come, in a checkpoint's order."""
-        return [*self.at.reward, *self.at.action, *self.at.extras]
+        """The numbers of the fields that are stored as they come, in a checkpoint's order.
+
+        Agents' terminations are among them. The step's TERMINATED bit then says that all agents are out.
+        """
+        agents = self.at.terminated if self.agents else ()
+        return [*self.at.reward, *agents, *self.at.action, *self.at.extras]
 
     @cached_property
     def goal_fault(self) -> str | None:
@@ -164,6 +184,20 @@ def _numbers(layout: Layout) -> Step:
         ranges.append(range(start, start + child.num_leaves))
         start += child.num_leaves
     return Step._make(ranges)
+
+
+def _flag_shape(step: Step, reward: Shape, axes: int) -> Shape:
+    """Return the stored shape of `terminated`: that of the stored reward if each agent has its own, else ()."""
+    shape, dtype = describe("step.terminated", step.terminated)
+    if not reward or shape[axes:] in ((), (1,)):
+        return ()
+    if shape[axes:] != reward or reward == (0,):
+        lead = describe("step.reward", step.reward)[0][:axes]
+        raise ValueError(
+            f"step.terminated: expected {array_type(BOOL, lead)}, or {array_type(BOOL, lead + reward)} like the "
+            f"reward for a flag for each agent, got {array_type(dtype, shape)}."
+        )
+    return reward
 
 
 def _small_python_ints(leaf: Any) -> bool:

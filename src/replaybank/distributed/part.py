@@ -6,9 +6,10 @@ import numpy as np
 from numpy import ndarray
 
 from replaybank.core.ids import NULL, from_words, written_ids
+from replaybank.core.starts import Starts
 from replaybank.distributed.packing import Packer
 from replaybank.host.buffer import Buffer, engine_of
-from replaybank.host.views.windows import log_start_mass
+from replaybank.host.samplers.drawing import log_start_mass
 
 
 class Part:
@@ -46,7 +47,7 @@ class Part:
 
     def log_mass(self, length: int = 1, boundaries: str = "pad") -> float:
         """Return the logarithm of the mass of all allowed starts, on a scale that equal samplers share."""
-        return log_start_mass(self._store, self._sampler, length, boundaries)
+        return log_start_mass(self._store, self._sampler, Starts.of_windows(length, boundaries))
 
     def masses(self, ids: ndarray, present: ndarray) -> ndarray | None:
         """Return the masses that weigh a batch's ids, 0 where not `present`. None if the sampler has no weights."""

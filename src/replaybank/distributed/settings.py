@@ -69,6 +69,7 @@ class Settings:
             )
         num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         config = Config(capacity, writers * (num_envs or 1), **options)
+        config = config.for_items() if kind is ItemBuffer else config
         given = cls(kind, config, num_envs, writers, shards, example)
         # The user's example may hold a framework's tensors. Shards and clients get one of NumPy arrays.
         return replace(given, example=example_of(given.layout))
@@ -93,6 +94,7 @@ class Settings:
             sampler = Recent(
                 sampler.newest and min(whole.per_env(sampler.newest), whole.slots) * envs,
                 sampler.half_life and sampler.half_life * envs / whole.envs,
+                period=sampler.period,
             )
         return replace(whole, capacity=whole.slots * envs, num_envs=envs, min_size=1, sampler=sampler)
 

@@ -14,6 +14,7 @@ from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.host.samplers.making import generator_state
 from replaybank.host.views import outputs
+from replaybank.host.views.agents import stop_agents
 
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
@@ -40,6 +41,7 @@ cdef class CompiledCalls:
     cdef public bint is_copy, warned_of_cuts
     cdef object _lock, acquire, release
     cdef dict readers
+    cdef bint has_agents
 
     def __init__(self, kind, config, seed):
         self.kind, self.config, self.readers = kind, config, {}
@@ -58,6 +60,7 @@ cdef class CompiledCalls:
         """Begin to use a store and its sampler. An engine does this once."""
         if self.store is not None:
             raise SystemError("An engine was given a second store.")
+        self.has_agents = self.kind == "ReplayBuffer" and store.layout.agents > 0
         self.sampler, self.store = sampler, store
 
     cpdef Store opened(self):
@@ -118,6 +121,8 @@ cdef class CompiledCalls:
                 self.check_cuts()
             ids = self.draw(batch_size) if given is None else self.checked_ids(given[0])
             batch = self.reader(choose).read(ids, n_step, gamma)
+            if self.has_agents:
+                stop_agents(self.store, ids, batch, gamma)
             self.sampler.weigh(ids, beta, batch.weight)
         finally:
             self.release()
@@ -128,7 +133,9 @@ cdef class CompiledCalls:
         cdef int64_t count = checked_count("batch_size", batch_size)
         if count > LARGE_BATCH:
             self.require_room("batch_size", count)
-        cdef cnp.ndarray ids = None if self.store is None else self.sampler.draw(self.generator, count)
+        cdef cnp.ndarray ids = None
+        if self.store is not None:
+            ids = self.sampler.draw(self.generator, count) if self.sampler.period == 1 else self.draw_on_period(count)
         if ids is None:
             raise self.nothing_to_draw("step")
         return ids

@@ -22,10 +22,14 @@ from replaybank.core.layout import Layout
 from replaybank.core.leaves import MASK, PRIORITIES, conform
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Hindsight
-from replaybank.core.records import Transitions, Tree, Windows
+from replaybank.core.records import Transitions, Tree
+from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.core.steps import StepLayout
 from replaybank.host.calls import CompiledCalls
+from replaybank.host.samplers import drawing
+from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
+from replaybank.host.samplers.starts import allows
 from replaybank.host.store.checker import Checker
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Folder, ForkGuard, Memory
@@ -33,12 +37,9 @@ from replaybank.host.store.store import Store
 from replaybank.host.updates import check_priorities, checked_priorities, update_mask
 from replaybank.host.views import outputs
 from replaybank.host.views.goals import read_relabelled
-from replaybank.host.views.windows import draw_starts, read_windows
 
 CHUNK_BYTES = 1 << 22
 """A long write is stored in pieces of about this size. Between them, Ctrl-C and other threads get their turn."""
-
-_LARGE_BATCH = 1 << 14  # Below this many steps, a batch is not worth checking against the machine's memory.
 
 
 class Engine(CompiledCalls):
@@ -236,6 +237,16 @@ class Engine(CompiledCalls):
             back = np.arange(shape[0], 0, -1, dtype=np.int64)[:, None]
             return np.where(back <= self.store.cursors["size"], self.heads - back, NULL).reshape(shape)
 
+    def allowed_ids(self, starts: Starts, period: int = 1, newest: Any = None) -> np.ndarray:
+        """Return `all_ids` less those that are not allowed, or `newest_ids` with null in their place."""
+        with self.lock:
+            if newest is None:
+                return (
+                    self.all_ids() if self.store is None else drawing.allowed_ids(self.store, starts, period)
+                )
+            ids = self.newest_ids(newest)
+            return ids if self.store is None else np.where(allows(self.store, starts, period, ids), ids, NULL)
+
     # Reading
 
     def contents(self) -> Tree:
@@ -249,15 +260,21 @@ class Engine(CompiledCalls):
             ids = self.checked_ids(words)
             return self.sampler.priorities(ids)
 
-    def can_sample(self, length: int | None, boundaries: str) -> bool:
-        length = self.config.window(1 if length is None else length, boundaries)
+    def can_sample(self, starts: Starts = ANY_STEP) -> bool:
         with self.lock:
-            if self.store is None or self.store.size < max(1, self.config.min_size):
-                return False
-            return (
-                draw_starts(self.store, self.sampler, self.generator.copy(), 1, length, boundaries)
-                is not None
-            )
+            enough = self.size >= max(1, self.config.min_size)
+            return enough and self.draw_starts(self.generator.copy(), 1, starts) is not None
+
+    def draw_starts(self, generator: Generator, count: int, starts: Starts) -> np.ndarray | None:
+        """Draw ids that `starts` and the period allow, or return None. The caller holds the lock."""
+        return drawing.draw_starts(self.opened(), self.sampler, generator, count, starts)
+
+    def draw_on_period(self, count: int) -> np.ndarray | None:
+        """The part of `draw` for a sampler with a period."""
+        generator = self.generator.copy()
+        if (ids := self.draw_starts(generator, count, ANY_STEP)) is not None:
+            self.generator.state = generator.state
+        return ids
 
     def relabelled(
         self, choose: Callable[[], np.ndarray], gamma: Any, n_step: Any, beta: Any, hindsight: Hindsight
@@ -281,43 +298,16 @@ class Engine(CompiledCalls):
             self.sampler.weigh(ids, beta, batch.weight)
             return batch
 
-    def sample_windows(self, batch_size: Any, length: Any, boundaries: str, beta: Any) -> Windows:
-        count, length = whole_number("batch_size", batch_size), self.config.window(length, boundaries)
-        beta = self.checked_beta(beta)
-        if count * length > _LARGE_BATCH:
-            self.require_room("batch_size", count * length)
-        with self.lock:
-            if length > 1:
-                self.check_cuts()
-            store, generator = self.opened(), self.generator.copy()
-            starts = draw_starts(store, self.sampler, generator, count, length, boundaries)
-            if starts is None:
-                raise self.nothing_to_draw(f"start of a {boundaries!r} window of {length}")
-            windows = self._windows(starts, length, boundaries, beta)
-            self.generator.state = generator.state
-            return windows
-
-    def get_windows(self, words: Any, length: Any, boundaries: str, beta: Any) -> Windows:
-        length, beta = self.config.window(length, boundaries), self.checked_beta(beta)
-        with self.lock:
-            if length > 1:
-                self.check_cuts()
-            return self._windows(self.checked_ids(words), length, boundaries, beta)
-
-    def _windows(self, starts: np.ndarray, length: int, boundaries: str, beta: float | None) -> Windows:
-        windows = read_windows(self.opened(), self.reader(outputs.window_rows), starts, length, boundaries)
-        self.sampler.weigh(starts, beta, windows.weight)
-        return windows
-
     # Refusals and warnings
 
     def require_room(self, what: str, steps: int) -> None:
         """Refuse a read of more steps than fit in memory, with their ids."""
-        fields = () if self.store is None else self.store.layout.fields
-        require_memory(steps * (8 + sum(field.nbytes for field in fields)), what=what)
+        require_memory(steps * (8 + (0 if self.store is None else sum(self.store.checker.sizes))), what=what)
 
     def nothing_to_draw(self, what: str) -> NotEnoughData:
         condition = self.sampler.condition if self.size else ""
+        if (period := self.config.sampler.period) > 1:
+            condition += f" whose number in its episode is a multiple of period={period}"
         return NotEnoughData(
             f"sample: expected a stored {what}{condition}, got none among {self.size} steps. Wait for can_sample()."
         )

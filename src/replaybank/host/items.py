@@ -35,7 +35,7 @@ class ItemBuffer(Buffer):
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
+        super().__init__(Config(capacity, num_envs, min_size, sampler).for_items(), example, seed, folder)
 
     def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
@@ -47,7 +47,7 @@ class ItemBuffer(Buffer):
 
     def can_sample(self) -> bool:
         """Whether the buffer holds `min_size` items, and one that can be drawn."""
-        return self._engine.can_sample(None, "cross")
+        return self._engine.can_sample()
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         """Draw items independently. `beta` overrides that of `Prioritized`.

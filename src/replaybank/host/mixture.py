@@ -80,6 +80,27 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", ids, args, options)
 
+    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
+        return self._sample("sample_chunks", batch_size, args, options)
+
+    def get_chunks(self, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample_chunks`, for the given ids."""
+        return self._get("get_chunks", ids, args, options)
+
+    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+        with self._held():
+            source, routes = self._route(ids)
+            later, distance = np.empty((*source.shape, ID_WIDTH), INT32), np.empty(source.shape, INT32)
+            later[..., 2] = source
+            for member, own in routes.items():
+                rows = source == member
+                later[..., :2][rows], distance[rows] = self._reader(member, "future_ids", {"decay": decay})(
+                    own[rows]
+                )
+            return later, distance
+
     def update(
         self,
         ids: Array,

@@ -7,10 +7,11 @@ from typing import Any, Self
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Array, Step, Transitions, Windows
-from replaybank.host.buffer import Buffer
+from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.views.windows import get_windows, sample_windows
 
 
-class ReplayBuffer(Buffer):
+class ReplayBuffer(EpisodicBuffer):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -88,10 +89,6 @@ class ReplayBuffer(Buffer):
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
         self._engine.cut(mask)
 
-    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
-        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn."""
-        return self._engine.can_sample(length, boundaries)
-
     def sample(
         self,
         batch_size: int,
@@ -135,10 +132,10 @@ class ReplayBuffer(Buffer):
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
-        return self._engine.sample_windows(batch_size, length, boundaries, beta)
+        return sample_windows(self._engine, batch_size, length, boundaries, beta)
 
     def get_sequences(
         self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return self._engine.get_windows(ids, length, boundaries, beta)
+        return get_windows(self._engine, ids, length, boundaries, beta)

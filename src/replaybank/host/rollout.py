@@ -11,6 +11,7 @@ from replaybank.core.config import Config
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.records import NAMESPACE, Array, Step, Tree
+from replaybank.core.returns import all_out
 from replaybank.core.rollout import (
     ONE_VALUE_EACH,
     Rollout,
@@ -146,7 +147,7 @@ class RolloutBuffer(EngineOwner):
         after, inner = np.zeros_like(value), remaining > 1
         value_by_env, after_by_env = (np.moveaxis(array, 0, mask.ndim - 1) for array in (value, after))
         after_by_env[mask.T] = np.roll(value_by_env[mask.T], -1, axis=0)
-        needed = mask & (done | ~inner) & ~steps.terminated
+        needed = mask & (done | ~inner) & ~all_out(steps.terminated, mask.ndim)
         after[needed] = _bootstrap(store.layout, next_value, steps.next_obs, needed, done)
 
         terminated, ended, real = (

@@ -6,10 +6,11 @@ from typing import Any
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Array, Tree, Windows
-from replaybank.host.buffer import Buffer
+from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.views.windows import get_windows, sample_windows
 
 
-class SequenceBuffer(Buffer):
+class SequenceBuffer(EpisodicBuffer):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
     Args:
@@ -49,10 +50,6 @@ class SequenceBuffer(Buffer):
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
         self._engine.cut(mask)
 
-    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
-        """Whether the buffer holds `min_size` rows, and such a window can be drawn."""
-        return self._engine.can_sample(length, boundaries)
-
     def sample(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
@@ -63,16 +60,17 @@ class SequenceBuffer(Buffer):
             length: The rows in each.
             boundaries: `"cross"` may span episodes. `"within"` never does. `"pad"` starts anywhere, and
                 pads after the episode's end or the newest row. `"align_end"` draws as `"cross"`, and moves
-                the window to hold as much as it can of the first episode that ends in it.
+                the window to hold as much as it can of the first episode that ends in it. `"episode"` starts
+                only at the first steps of finished episodes, and pads as `"pad"` does.
             beta: Overrides that of `Prioritized`.
 
         Raises:
             NotEnoughData: There is no such window.
         """
-        return self._engine.sample_windows(batch_size, length, boundaries, beta)
+        return sample_windows(self._engine, batch_size, length, boundaries, beta)
 
     def get(
         self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
     ) -> Windows:
         """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return self._engine.get_windows(ids, length, boundaries, beta)
+        return get_windows(self._engine, ids, length, boundaries, beta)

@@ -19,6 +19,7 @@ from replaybank.core.layout import Layout
 from replaybank.core.leaves import DONE, INT32, Field
 from replaybank.core.records import Array
 from replaybank.core.steps import StepLayout
+from replaybank.device.unbuilt import refuse_unbuilt_options
 from replaybank.jax.fusion import once
 from replaybank.jax.inputs import is_traced
 from replaybank.jax.packing import Packing
@@ -42,6 +43,7 @@ class Format:
     """
 
     def __init__(self, config: Config, layout: Layout, episodic: bool) -> None:
+        refuse_unbuilt_options(config, layout)
         self.config, self.layout, self.episodic = config, layout, episodic
         self.inputs = layout.fields
         header, payload = 2 * episodic, list(range(len(layout.fields)))

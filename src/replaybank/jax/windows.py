@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from replaybank.core.records import Array, Windows
+from replaybank.device.unbuilt import refuse_unbuilt_boundaries
 from replaybank.jax import samplers, store, tree
 from replaybank.jax.episodes import behind, same_episode
 from replaybank.jax.format import OpenState
@@ -17,6 +18,7 @@ from replaybank.jax.ring import Place
 
 def allowed(state: OpenState, start: Place, length: int, boundaries: str) -> Place:
     """Keep `ok` only the starts that `boundaries` allows."""
+    refuse_unbuilt_boundaries(boundaries)
     if boundaries == "within":
         return start.only(same_episode(state, start, jnp.int32(length - 1)).ok)
     return start if boundaries == "pad" else start.only(start.age >= length - 1)
@@ -37,6 +39,7 @@ def draw_starts(state: OpenState, key: Array, count: int, length: int, boundarie
     Rejection is exact, and so is a draw from all allowed starts. That pass over the buffer takes over once
     rejection has cost about as much.
     """
+    refuse_unbuilt_boundaries(boundaries)
     reserve, ring = 0 if boundaries == "pad" else length - 1, state.ring
     if reserve == 0 or (state.priorities is None and boundaries != "within"):
         return samplers.draw(state, key, (count,), reserve)

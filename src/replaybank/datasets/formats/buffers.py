@@ -47,6 +47,8 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
         if not got.mask.all():
             raise ValueError("steps have been overwritten since it was first read. Call read() again.")
         steps, done = tree_map(lambda leaf: to_numpy("step", leaf)[:, 0], (got.data, got.done))
+        if steps.terminated.ndim > 1:
+            raise ValueError("has a termination for each agent, but a dataset has one for each step.")
         return steps._replace(truncated=steps.truncated | (done & ~steps.terminated))
 
     first = fetch(0, 1)

@@ -17,6 +17,7 @@ from replaybank.core.nesting import Nesting
 from replaybank.core.records import Array, Step
 from replaybank.core.steps import StepLayout
 from replaybank.device.backend import Backend, Packing, Tables
+from replaybank.device.unbuilt import refuse_unbuilt_options
 
 if TYPE_CHECKING:
     from replaybank.device.samplers import Sampler
@@ -47,6 +48,7 @@ class Format:
     def __init__(
         self, config: Config, layout: Layout, episodic: bool, packing: type[Packing], sampler: "Sampler"
     ) -> None:
+        refuse_unbuilt_options(config, layout)
         self.config, self.layout, self.episodic, self.sampler = config, layout, episodic, sampler
         self.envs, self.slots, self.row_count = config.envs, config.slots, config.envs * config.slots
         self.inputs, self.nesting, self.depth = layout.fields, Nesting(layout), 0

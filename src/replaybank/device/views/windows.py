@@ -11,10 +11,12 @@ from replaybank.device.store.episodes import behind, in_episode
 from replaybank.device.store.format import Store
 from replaybank.device.store.reading import DONE, FIRST, read_fields
 from replaybank.device.store.ring import Place
+from replaybank.device.unbuilt import refuse_unbuilt_boundaries
 
 
 def reserve_of(length: int, boundaries: str) -> int:
     """Return how many stored steps must come after a window's start."""
+    refuse_unbuilt_boundaries(boundaries)
     return 0 if boundaries == "pad" else length - 1
 
 
@@ -26,6 +28,7 @@ def needs_rejection(store: Store, length: int, boundaries: str) -> bool:
 
 def allowed(store: Store, start: Place, length: int, boundaries: str) -> Place:
     """Keep `ok` only the starts that `boundaries` allows."""
+    refuse_unbuilt_boundaries(boundaries)
     if boundaries == "within":
         return Place(start.env, start.age, in_episode(store, ring.later(start, length - 1), length - 1).ok)
     return start if boundaries == "pad" else ring.only(start, start.age >= length - 1)

@@ -9,8 +9,12 @@ from replaybank.host.store.store cimport Store
 cdef class Sampler:
     cdef Store store
     cdef const Ring* ring
-    cdef readonly bint keeps_reserve
+    cdef readonly int64_t period
+    cdef readonly bint keeps_reserve, keeps_period, has_start_trees
+    cdef dict start_trees
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1
     cpdef cnp.ndarray draw(self, Generator generator, Py_ssize_t count, int64_t reserve=*)
     cpdef int weigh(self, cnp.ndarray ids, object beta, cnp.ndarray weights) except -1
+    cdef object kept_start_tree(self, starts, masses)
+    cdef object start_tree_bytes(self)

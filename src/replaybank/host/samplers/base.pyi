@@ -1,16 +1,22 @@
 import numpy as np
 
 from replaybank.core import options
+from replaybank.core.starts import Starts
 from replaybank.host.samplers.generator import Generator
+from replaybank.host.samplers.starts import StartTree
 from replaybank.host.store.store import Store
 
 class Sampler:
+    period: int
     keeps_reserve: bool
+    keeps_period: bool
+    has_start_trees: bool
     largest_priority: float
     condition: str
     nbytes: int
     def __init__(self, store: Store, options: options.Sampler) -> None: ...
     def draw(self, generator: Generator, count: int, reserve: int = 0) -> np.ndarray | None: ...
+    def start_tree(self, starts: Starts) -> StartTree: ...
     def masses(self, ids: np.ndarray, reserve: int) -> np.ndarray: ...
     def log_mass(self, firsts: np.ndarray, counts: np.ndarray, reserve: int) -> float: ...
     def weigh(self, ids: np.ndarray, beta: float | None, weights: np.ndarray) -> int: ...

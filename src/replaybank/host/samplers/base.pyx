@@ -1,13 +1,18 @@
-"""The interface of a sampler. A sampler sees ids and write positions, never data."""
+"""The interface of a sampler. A sampler sees ids, write positions and a step's number in its episode, never data."""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from replaybank.host.native.arrays cimport new_vector
 from replaybank.host.samplers.generator cimport Generator
+from replaybank.host.samplers.starts cimport StartTree
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
+
+
+cdef enum:
+    MOST_START_TREES = 4
 
 
 cdef class Sampler:
@@ -16,11 +21,16 @@ cdef class Sampler:
     A subclass writes `fill`, `masses` and `log_mass`. The other methods suit one that keeps nothing for each step.
 
     A window needs stored steps after its start: that count is the `reserve` of a draw. A sampler that sets
-    `keeps_reserve` draws only steps that have it. For any other, the caller rejects those that do not.
+    `keeps_reserve` draws only steps that have it. For any other, the caller rejects those that do not. The same
+    goes for the period and `keeps_period`. A sampler whose masses do not depend on age sets `has_start_trees`, and
+    so is quick also where few steps are allowed. drawing.py has that caller.
     """
 
     def __cinit__(self, Store store not None, *options):
         self.store, self.ring = store, &store.ring
+        self.period, self.start_trees = store.config.sampler.period, {}
+        if self.period > 1 and not store.flag_count:
+            raise SystemError("Items have no episodes.")
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:
         """Draw `count` ids independently. Return 0, and leave the generator alone, if no step has mass."""
@@ -38,6 +48,23 @@ cdef class Sampler:
         """Return what `fill` draws, or None."""
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64)
         return ids if self.fill(generator, <int64_t*>cnp.PyArray_DATA(ids), count, reserve) else None
+
+    def start_tree(self, starts):
+        """Return the `StartTree` of the steps that `starts` and the period allow. Only with `has_start_trees`."""
+        return self.kept_start_tree(starts, None)
+
+    cdef object kept_start_tree(self, starts, masses):
+        """Make a tree, or find it among those that were used last."""
+        tree = self.start_trees.pop(starts, None)
+        if tree is None:
+            if len(self.start_trees) == MOST_START_TREES:
+                del self.start_trees[next(iter(self.start_trees))]
+            tree = StartTree(self.store, starts, self.period, masses)
+        self.start_trees[starts] = tree
+        return tree
+
+    cdef object start_tree_bytes(self):
+        return sum([tree.nbytes for tree in list(self.start_trees.values())])
 
     cpdef int weigh(self, cnp.ndarray ids, object beta, cnp.ndarray weights) except -1:
         """Change a batch's `weights`, which come as 1 for each stored step, to its importance weights."""
@@ -73,4 +100,4 @@ cdef class Sampler:
 
     @property
     def nbytes(self):
-        return 0
+        return self.start_tree_bytes()

@@ -28,6 +28,7 @@ cdef class ByAge(Sampler):
     def __cinit__(self, Store store not None, options):
         self.keeps_reserve = True
         self.newest, self.rate = store.config.recency
+        self.has_start_trees = self.rate == 0 and self.newest >= store.ring.slots
         self.total_array = np.zeros(store.ring.envs)
         self.totals = <double*>data_of(self.total_array, cnp.NPY_FLOAT64)
 

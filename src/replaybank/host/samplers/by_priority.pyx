@@ -3,18 +3,19 @@
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY, log, pow, powf
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
 import numpy as np
 
-from replaybank.core.memory import require_memory
+from replaybank.host.samplers.levels import new_levels
 
-from replaybank.host.native.arrays cimport data_of, int64s, new_like, new_vector
+from replaybank.host.native.arrays cimport data_of, int64s, new_like
 from replaybank.host.native.bytes cimport prefetch
 from replaybank.host.samplers.base cimport Sampler
-from replaybank.host.samplers.generator cimport Generator, take, uniform
-from replaybank.host.samplers.sum_tree cimport FAN, FAN_BITS, SumTree, add_up, add_up_range, choose_child, range_sum
-from replaybank.host.store.ring cimport FOREIGN, env_of, oldest
+from replaybank.host.samplers.generator cimport Generator
+from replaybank.host.samplers.starts cimport StartTree
+from replaybank.host.samplers.sum_tree cimport FAN_BITS, SumTree, add_up, add_up_range, descend, id_at, leaf_of, range_sum
+from replaybank.host.store.ring cimport FOREIGN, env_of, header_of, oldest
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -22,7 +23,7 @@ cnp.import_array()
 
 @cython.final
 cdef class ByPriority(Sampler):
-    """Draws a step in proportion to `(priority + eps) ** alpha`.
+    """Draws a step in proportion to `(priority + eps) ** alpha`. One that is not on the period has a priority too, but no mass.
 
     A write does not touch the tree. Instead each method here begins with `catch_up`, which gives the default priority
     to the steps written since the last one. So no interrupt can leave a step without a priority.
@@ -41,14 +42,10 @@ cdef class ByPriority(Sampler):
 
     def __cinit__(self, Store store not None, options):
         self.alpha, self.beta, self.eps, self.largest = options.alpha, options.beta, options.eps, 1
-        lengths = [store.ring.envs * store.ring.slots]
-        while len(lengths) == 1 or lengths[-1] > 1:
-            lengths.append((lengths[-1] + FAN - 1) // FAN)
-        ends = np.cumsum([FAN * parents for parents in lengths[1:]])
-        require_memory(8 * int(ends[-1]) + 4 * lengths[0])
-        memory = np.zeros(ends[-1] + FAN)
-        start = -memory.ctypes.data % 64 // 8  # A node's children then share a cache line.
-        self.levels, self.tree.height = np.split(memory[start : start + ends[-1] + 1], ends), len(lengths)
+        self.keeps_period = self.has_start_trees = True
+        leaves = store.ring.envs * store.ring.slots
+        self.levels, lengths = new_levels(leaves, 4 * leaves)
+        self.tree.height = len(lengths)
         for level in range(self.tree.height):
             self.tree.levels[level] = <double*>data_of(self.levels[level], cnp.NPY_FLOAT64)
             self.tree.lengths[level] = lengths[level]
@@ -61,11 +58,14 @@ cdef class ByPriority(Sampler):
 
     @property
     def nbytes(self):
-        return sum([level.nbytes for level in self.levels]) + self.stored_array.nbytes
+        return sum([level.nbytes for level in self.levels]) + self.stored_array.nbytes + self.start_tree_bytes()
 
-    cdef inline int64_t leaf_of(self, int64_t env, int64_t step) noexcept:
-        # By id and not by row, so that a loaded buffer has the same tree as the saved one, and the same draws.
-        return env * self.ring.slots + <int64_t>(<uint64_t>step % <uint64_t>self.ring.slots)
+    def start_tree(self, starts):
+        self.catch_up()
+        return self.kept_start_tree(starts, self.levels[0])
+
+    cdef inline bint is_on_period(self, int64_t step) noexcept:
+        return self.period == 1 or header_of(self.ring, step >> self.ring.env_shift, step).since % self.period == 0
 
     cdef inline double mass_of(self, double priority) noexcept:
         return min(pow(priority + self.eps, self.alpha), 1e290)  # The cap keeps the sums finite whatever alpha is.
@@ -76,36 +76,24 @@ cdef class ByPriority(Sampler):
         for env in range(self.ring.envs):
             head, step = self.ring.cursors[env].head, max(self.known[env], oldest(self.ring, env))
             while step < head:
-                first = self.leaf_of(env, step)
+                first = leaf_of(self.ring, env, step)
                 last = min(first + head - step, (env + 1) * self.ring.slots) - 1
                 for leaf in range(first, last + 1):
                     self.stored[leaf], self.tree.levels[0][leaf] = self.largest, mass
+                for leaf in range(first, last + 1 if self.period > 1 else first):
+                    self.tree.levels[0][leaf] *= self.is_on_period(step + leaf - first)
                 add_up_range(&self.tree, first, last)
                 step += last - first + 1
             self.known[env] = head
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:
-        cdef int64_t env, newest, slots = self.ring.slots
-        cdef const double* nodes
-        cdef uint64_t state
         cdef Py_ssize_t i
-        cdef int level
         self.catch_up()
         if not self.tree.levels[self.tree.height - 1][0] > 0:
             return 0
+        descend(&self.tree, generator, ids, count)
         for i in range(count):
-            ids[i] = 0
-        # Level by level for the whole batch, so that the cache misses overlap.
-        for level in range(self.tree.height - 2, -1, -1):
-            nodes, state = self.tree.levels[level], take(generator, count)
-            for i in range(count):
-                ids[i] = ids[i] * FAN + choose_child(nodes + ids[i] * FAN, uniform(state, i))
-                if level:
-                    prefetch(self.tree.levels[level - 1] + ids[i] * FAN)
-        for i in range(count):
-            env = ids[i] // slots
-            newest = self.ring.cursors[env].head - 1
-            ids[i] = newest - <int64_t>((<uint64_t>newest + slots - (ids[i] - env * slots)) % <uint64_t>slots)
+            ids[i] = id_at(self.ring, ids[i])
         return 1
 
     cdef cnp.ndarray leaves_of(self, cnp.ndarray ids):
@@ -118,7 +106,7 @@ cdef class ByPriority(Sampler):
         self.catch_up()
         for i in range(cnp.PyArray_SIZE(ids)):
             env = env_of(self.ring, steps[i])
-            leaves[i] = self.leaf_of(env, steps[i]) if env >= 0 else env
+            leaves[i] = leaf_of(self.ring, env, steps[i]) if env >= 0 else env
             if env >= 0:
                 prefetch(self.tree.levels[0] + leaves[i])
         return found
@@ -175,6 +163,7 @@ cdef class ByPriority(Sampler):
         cdef cnp.ndarray own = np.array(values, order="C")  # No other thread can change it after the check.
         cdef float* priorities = <float*>data_of(own, cnp.NPY_FLOAT32, count)
         cdef cnp.ndarray found = self.leaves_of(ids)
+        cdef int64_t* steps = int64s(ids)
         cdef int64_t* leaves = int64s(found)
         cdef int64_t node
         cdef int level
@@ -186,7 +175,8 @@ cdef class ByPriority(Sampler):
                 self.stored[leaves[i]] = -1
         for i in range(count):
             if leaves[i] >= 0 and priorities[i] > self.stored[leaves[i]]:
-                self.stored[leaves[i]], self.tree.levels[0][leaves[i]] = priorities[i], self.mass_of(priorities[i])
+                self.stored[leaves[i]] = priorities[i]
+                self.tree.levels[0][leaves[i]] = self.mass_of(priorities[i]) if self.is_on_period(steps[i]) else 0
                 self.largest = max(self.largest, priorities[i])
         for level in range(1, self.tree.height):
             if self.tree.lengths[level] <= count:
@@ -196,6 +186,8 @@ cdef class ByPriority(Sampler):
                 for i in range(count):
                     if leaves[i] >= 0:
                         add_up(&self.tree, level, leaves[i] >> FAN_BITS * level)
+        for tree in self.start_trees.values():
+            (<StartTree>tree).refresh(leaves, count)
         return True
 
     @property
@@ -210,6 +202,7 @@ cdef class ByPriority(Sampler):
     def clear(self):
         # If an interrupt keeps the store from being cleared, its steps get the default again.
         cdef int64_t env
+        self.start_trees.clear()
         for env in range(self.ring.envs):
             self.known[env] = oldest(self.ring, env)
         for level in self.levels:

@@ -1,6 +1,10 @@
 """A sum tree whose nodes have eight children, which fill one cache line."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+
+from replaybank.host.native.bytes cimport prefetch
+from replaybank.host.samplers.generator cimport Generator, take, uniform
+from replaybank.host.store.ring cimport Ring
 
 
 cdef enum:
@@ -13,6 +17,17 @@ cdef struct SumTree:
     double* levels[MOST_LEVELS]  # Leaves first. The last is the root alone, and the others are padded with zeros.
     int64_t lengths[MOST_LEVELS]  # Without the padding.
     int height
+
+
+cdef inline int64_t leaf_of(const Ring* ring, int64_t env, int64_t step) noexcept nogil:
+    # By id and not by row, so that a loaded buffer has the same tree as the saved one, and the same draws.
+    return env * ring.slots + <int64_t>(<uint64_t>step % <uint64_t>ring.slots)
+
+
+cdef inline int64_t id_at(const Ring* ring, int64_t leaf) noexcept nogil:
+    """Undo `leaf_of`, for a stored step."""
+    cdef int64_t env = leaf // ring.slots, newest = ring.cursors[env].head - 1
+    return newest - <int64_t>((<uint64_t>newest + ring.slots - (leaf - env * ring.slots)) % <uint64_t>ring.slots)
 
 
 cdef inline void add_up(const SumTree* tree, int level, int64_t node) noexcept nogil:
@@ -49,6 +64,22 @@ cdef inline int64_t choose_child(const double* children, double share) noexcept 
     while children[passed] == 0 and passed > 0:
         passed -= 1
     return passed
+
+
+cdef inline void descend(const SumTree* tree, Generator generator, int64_t* leaves, Py_ssize_t count) noexcept:
+    """Draw `count` leaves of a tree that has mass: level by level for the whole batch, so that cache misses overlap."""
+    cdef const double* nodes
+    cdef uint64_t state
+    cdef Py_ssize_t i
+    cdef int level
+    for i in range(count):
+        leaves[i] = 0
+    for level in range(tree.height - 2, -1, -1):
+        nodes, state = tree.levels[level], take(generator, count)
+        for i in range(count):
+            leaves[i] = leaves[i] * FAN + choose_child(nodes + leaves[i] * FAN, uniform(state, i))
+            if level:
+                prefetch(tree.levels[level - 1] + leaves[i] * FAN)
 
 
 cdef inline double range_sum(const SumTree* tree, int64_t low, int64_t high) noexcept nogil:

@@ -4,8 +4,10 @@ A row is a header, the fields that are kept as they came, and for a step the new
 After the header it has the same bytes as a checkpoint's record.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
+from replaybank.core.chunks import Paths
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import DONE, Field
 from replaybank.core.steps import TERMINATED, TRUNCATED, StepLayout
@@ -43,7 +45,8 @@ class RowFormat:
     Attributes:
         fields: What a write gives: the layout's fields and, for a `SequenceBuffer`, `done`.
         offsets: The place in a row of each field that is kept as it came.
-        flags: The bit in the header of each field that is a flag.
+        flags: The bit in the header of each field that is a flag. Agents' terminations have a place in `offsets`
+            too, and their bit is set when all are True.
         observations: The leaves whose frames are shared among steps.
         depth: The most frames in any stack, or 0 if there are no observations.
         whole_bytes: The size of one observation with all its frames.
@@ -82,3 +85,7 @@ class RowFormat:
                 self.whole_bytes += self.fields[obs].nbytes
         self.data_bytes = end - self.header_bytes
         self.width = -(-end // 4) * 4 if self.header_bytes else end
+
+    @cached_property
+    def paths(self) -> Paths:
+        return Paths(self.layout)

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memchr, memcmp, memcpy
 
 import numpy as np
 
@@ -161,7 +161,7 @@ cdef class Store:
             if flag_count:
                 flags = 0
                 for i in range(field_count, field_count + flag_count):
-                    if entry_of(&inputs[fields[i].number], time, entry)[0]:
+                    if all_true(entry_of(&inputs[fields[i].number], time, entry), fields[i].nbytes):
                         flags |= <uint8_t>fields[i].offset
                 (<Header*>row).since, (<Header*>row).flags = cursor.next_since, flags
                 cursor.next_since = 0 if flags else cursor.next_since + (cursor.next_since < INT32_MAX)
@@ -210,6 +210,10 @@ cdef class Store:
             self.ring.cursors[env].size = self.ring.cursors[env].next_since = 0
         self.size = 0
         self.frames.free_all()
+
+
+cdef inline bint all_true(const uint8_t* flags, Py_ssize_t count) noexcept nogil:
+    return flags[0] and memchr(flags, 0, count) == NULL
 
 
 cdef inline bint end_episode(const Ring* ring, int64_t env) noexcept nogil:

@@ -1,1 +1,1 @@
-"""The views, which decide what is read around a step: an n-step sum, a window or a new goal."""
+"""The views, which decide what is read around a step: an n-step sum, a window, a chunk or a new goal."""

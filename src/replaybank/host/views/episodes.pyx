@@ -1,15 +1,15 @@
-"""Where episodes begin and end, and the windows that follow from that.
+"""Where episodes begin and end, and the windows and chunks that follow from that.
 
 No list of episodes is kept. A row says how many steps of its episode came before it, which gives the episode's start
 at once, and its end by a short search.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 
 import numpy as np
 
-from replaybank.host.native.arrays cimport int64s
+from replaybank.host.native.arrays cimport int64s, new_like
 from replaybank.host.native.bytes cimport prefetch
 from replaybank.host.store.ring cimport NULL_ID, Ring, env_of, header_of, oldest, steps_behind
 from replaybank.host.store.store cimport Store
@@ -55,6 +55,10 @@ cdef inline bint has_window(const Ring* ring, int64_t env, int64_t step, int64_t
     return not within or steps_behind(ring, env, step + length - 1) >= length - 1
 
 
+cdef inline bint begins_finished_episode(const Ring* ring, int64_t env, int64_t step) noexcept nogil:
+    return step < ring.cursors[env].head - ring.cursors[env].next_since and header_of(ring, env, step).since == 0
+
+
 def extents(Store store, cnp.ndarray ids):
     """Count the stored steps of its episode before and after each of flat `ids`. Both are 0 for a step that is gone."""
     cdef const Ring* ring = episodic_ring(store)
@@ -87,39 +91,43 @@ def extents(Store store, cnp.ndarray ids):
     return behind_array, search_array[:, 0]
 
 
-def keep_starts(Store store, cnp.ndarray ids, int64_t length, bint within, cnp.ndarray out):
-    """Copy the ids that start a full window to `out` until that is full, and count them."""
+def chunk_ids(Store store, cnp.ndarray ids, cnp.ndarray offsets, bint edge):
+    """Return the ids at `offsets` from each of `ids`, in the shape of both joined, and which are in its episode.
+
+    For the others, give the nearest that is if `edge` is set, and else null.
+    """
     cdef const Ring* ring = episodic_ring(store)
-    cdef int64_t* steps = int64s(ids)
-    cdef int64_t* starts = int64s(out)
-    cdef Py_ssize_t i, kept = 0, wanted = cnp.PyArray_SIZE(out)
-    for i in range(cnp.PyArray_SIZE(ids)):
-        if kept < wanted and has_window(ring, env_of(ring, steps[i]), steps[i], length, within):
-            starts[kept] = steps[i]
-            kept += 1
-    return kept
-
-
-def start_runs(Store store not None, int64_t length, bint within):
-    """Return all starts of full windows, as the first ids and the counts of runs. Reads one row of each episode."""
-    cdef const Ring* ring = episodic_ring(store) if within else &store.ring
-    cdef int64_t env, first, last
-    firsts, counts = [], []
-    for env in range(ring.envs):
-        last = ring.cursors[env].head - 1
-        while last >= oldest(ring, env):
-            first = last - steps_behind(ring, env, last) if within else oldest(ring, env)
-            if last - first + 1 >= length:
-                firsts.append(first)
-                counts.append(last - first + 2 - length)
-            last = first - 1
-    return np.array(firsts, np.int64), np.array(counts, np.int64)
+    cdef const int64_t* steps = int64s(ids)
+    cdef const int64_t* distances = int64s(offsets)
+    cdef Py_ssize_t i, j, count = cnp.PyArray_SIZE(ids), width = cnp.PyArray_SIZE(offsets)
+    cdef cnp.ndarray found = np.empty((<object>ids).shape + (<object>offsets).shape, np.int64)
+    cdef cnp.ndarray valid = new_like(found, cnp.NPY_BOOL)
+    cdef int64_t* out = int64s(found)
+    cdef uint8_t* inside = <uint8_t*>cnp.PyArray_DATA(valid)
+    cdef int64_t env, low, high, nearest, least = 0, most = 0
+    for j in range(width):
+        least, most = min(least, distances[j]), max(most, distances[j])
+    for i in range(count):
+        env = env_of(ring, steps[i])
+        if env >= 0:
+            prefetch(header_of(ring, env, steps[i]))
+            prefetch(header_of(ring, env, min(steps[i] + most, ring.cursors[env].head - 1)))
+    for i in range(count):
+        env, low, high = env_of(ring, steps[i]), 0, 0
+        if env >= 0:
+            low, high = -steps_behind(ring, env, steps[i]) if least else 0, steps_ahead(ring, env, steps[i], most)
+        for j in range(width):
+            nearest = min(max(distances[j], low), high)
+            inside[i * width + j] = env >= 0 and nearest == distances[j]
+            out[i * width + j] = steps[i] + nearest if inside[i * width + j] or (edge and env >= 0) else NULL_ID
+    return found, valid
 
 
 def window_ids(Store store, cnp.ndarray starts, int64_t length, str boundaries):
     """Return the ids of each start's window along one more axis, null where it shows nothing."""
     cdef const Ring* ring = episodic_ring(store)
     cdef bint pad = boundaries == "pad", within = boundaries == "within", align = boundaries == "align_end"
+    cdef bint episode = boundaries == "episode"
     cdef int64_t* steps = int64s(starts)
     ids = np.empty((*(<object>starts).shape, length), np.int64)
     cdef int64_t* out = int64s(ids)
@@ -128,8 +136,9 @@ def window_ids(Store store, cnp.ndarray starts, int64_t length, str boundaries):
     for i in range(cnp.PyArray_SIZE(starts)):
         start, real = steps[i], 0
         env = env_of(ring, start)
-        if pad and env >= 0:
-            real = 1 + steps_ahead(ring, env, start, length - 1)
+        if pad or episode:
+            if env >= 0 and (pad or begins_finished_episode(ring, env, start)):
+                real = 1 + steps_ahead(ring, env, start, length - 1)
         elif has_window(ring, env, start, length, within):
             real = length
             if align:

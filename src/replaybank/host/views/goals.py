@@ -1,22 +1,28 @@
-"""Transitions with new goals: the host's side of `core.hindsight`."""
+"""Goals: transitions with new ones (the host's side of `core.hindsight`), and the future steps that give them."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import optree
 
+from replaybank.core.arguments import fraction
 from replaybank.core.hindsight import Pick, decay_rate, geometric_below, relabel
-from replaybank.core.ids import to_words
+from replaybank.core.ids import NULL, to_words
 from replaybank.core.leaves import to_numpy
 from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Transitions, Tree
 from replaybank.core.returns import with_trailing_axes
+from replaybank.core.starts import ANY_STEP
 from replaybank.host.calls import CompiledCalls
+from replaybank.host.samplers.starts import allows
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.views import outputs
 from replaybank.host.views.episodes import extents
+
+if TYPE_CHECKING:
+    from replaybank.host.engine import Engine
 
 
 @functools.cache
@@ -57,3 +63,15 @@ def read_relabelled(
     if ids.ndim != 1:
         batch = optree.tree_map(lambda x: x.reshape(ids.shape + x.shape[1:]), batch, namespace=NAMESPACE)  # type: ignore
     return batch
+
+
+def future_ids(engine: "Engine", words: Any, decay: Any) -> tuple[np.ndarray, np.ndarray]:
+    decay = None if decay is None else fraction("decay", decay)
+    with engine.lock:
+        ids = engine.checked_ids(words)
+        engine.check_cuts()
+        flat = ids.reshape(-1)
+        around = _Surroundings(engine, flat)
+        distance = around.below(around.ahead + 1, decay)
+        later = np.where(allows(engine.opened(), ANY_STEP, 1, flat), flat + distance, NULL)
+    return to_words(later.reshape(ids.shape)), distance.astype(np.int32).reshape(ids.shape)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import optree
+
 from replaybank.core.leaves import BOOL, FLOAT32, INT32, Field
-from replaybank.core.records import Batch, Transitions, Tree
+from replaybank.core.records import NAMESPACE, Batch, Transitions, Tree
 from replaybank.core.steps import ENDS
 from replaybank.host.store.row_format import RowFormat
 
@@ -46,15 +48,26 @@ WEIGHT = Output("weight", Field("weight", (), FLOAT32))
 IDS = Output("ids", Field("ids", (2,), INT32))
 
 
-def stored(row_format: RowFormat) -> Tree:
-    """Choose everything that was added, in its structure."""
+def _by_number(row_format: RowFormat) -> dict[int, Output]:
     fields = row_format.fields
-    outputs = {number: Output("field", fields[number], at) for number, at in row_format.offsets.items()}
-    outputs |= {number: Output("flag", fields[number], bit) for number, bit in row_format.flags.items()}
+    outputs = {number: Output("flag", fields[number], bit) for number, bit in row_format.flags.items()}
+    outputs |= {number: Output("field", fields[number], at) for number, at in row_format.offsets.items()}
     for place, leaf in enumerate(row_format.observations):
         outputs[leaf.obs] = Output("obs", fields[leaf.obs], place)
         outputs[leaf.next_obs] = Output("next_obs", fields[leaf.next_obs], place)
+    return outputs
+
+
+def stored(row_format: RowFormat) -> Tree:
+    """Choose everything that was added, in its structure."""
+    outputs = _by_number(row_format)
     return row_format.layout.join(outputs[number] for number in range(len(row_format.layout.fields)))
+
+
+def at_path(row_format: RowFormat, path: str) -> Tree:
+    """Choose the field or subtree that a path such as `obs/pixels` names."""
+    outputs = _by_number(row_format)
+    return optree.tree_map(outputs.__getitem__, row_format.paths.numbers(path), namespace=NAMESPACE)
 
 
 def batch(row_format: RowFormat) -> Batch:

@@ -1,0 +1,70 @@
+"""Chunks: some fields of the steps around a drawn one, each at offsets of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.chunks import CheckedOffsets, checked_offsets, checked_pad
+from replaybank.core.ids import to_words
+from replaybank.core.memory import require_memory
+from replaybank.core.records import Chunks, Tree
+from replaybank.host.store.row_format import RowFormat
+from replaybank.host.views import outputs
+from replaybank.host.views.episodes import chunk_ids
+
+if TYPE_CHECKING:
+    from replaybank.host.engine import Engine
+
+
+def sample_chunks(
+    engine: "Engine", batch_size: Any, offsets: Any, pad: Any, margin: Any, beta: Any
+) -> Chunks:
+    count, starts = whole_number("batch_size", batch_size), engine.config.margin(margin)
+    offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
+    with engine.lock:
+        _check(engine, offsets, "batch_size", count)
+        generator = engine.generator.copy()
+        ids = engine.draw_starts(generator, count, starts)
+        if ids is None:
+            needs = f" that has a margin of ({starts.before}, {starts.after})"
+            raise engine.nothing_to_draw("step" + needs * starts.depends_on_episodes)
+        chunks = _read(engine, ids, offsets, pad, beta)
+        engine.generator.state = generator.state
+        return chunks
+
+
+def get_chunks(engine: "Engine", words: Any, offsets: Any, pad: Any, beta: Any) -> Chunks:
+    offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
+    with engine.lock:
+        ids = engine.checked_ids(words)
+        _check(engine, offsets, "ids", ids.size)
+        return _read(engine, ids, offsets, pad, beta)
+
+
+def _check(engine: "Engine", offsets: CheckedOffsets, what: str, count: int) -> None:
+    require_memory(count * engine.opened().row_format.paths.chunk_bytes(offsets), what=what)
+    if any(own not in (0, (0,)) for _, own in offsets):
+        engine.check_cuts()
+
+
+@functools.cache
+def _chooser(path: str) -> Callable[[RowFormat], Tree]:
+    """An engine keeps a reader for each function that it is given, so a path must always have the same one."""
+    return lambda row_format: outputs.at_path(row_format, path)
+
+
+def _mask_and_weight(row_format: RowFormat) -> Tree:
+    return outputs.MASK, outputs.WEIGHT
+
+
+def _read(engine: "Engine", ids: np.ndarray, offsets: CheckedOffsets, pad: str, beta: float | None) -> Chunks:
+    store, data, valid = engine.opened(), {}, {}
+    for path, own in offsets:
+        steps, valid[path] = chunk_ids(store, ids, np.array(own, np.int64), pad == "edge")
+        data[path] = engine.reader(_chooser(path)).read(steps)
+    mask, weight = engine.reader(_mask_and_weight).read(ids)
+    engine.sampler.weigh(ids, beta, weight)
+    return Chunks(data, valid, to_words(ids), weight, mask)
