@@ -10,8 +10,9 @@ from support.services import chain, link
 from support.statistics import assert_drawn_evenly, assert_shares
 
 import replaybank as rb
+from replaybank.core.starts import Starts
 from replaybank.host.buffer import engine_of
-from replaybank.host.views.windows import log_start_mass
+from replaybank.host.samplers.drawing import log_start_mass
 
 LINEAR = rb.Prioritized(alpha=1, beta=1, eps=0)
 
@@ -234,5 +235,5 @@ def test_mass_of_starts_is_that_of_a_list(sampler):
                 if age < newest and not (boundaries == "within" and ends[start : start + length - 1].any()):
                     by_age = np.exp(-rate * age) * -np.expm1(-rate) if rate else 1
                     total += masses[start] if sampler == LINEAR else by_age
-        log_mass = log_start_mass(engine.store, engine.sampler, length, boundaries)
+        log_mass = log_start_mass(engine.store, engine.sampler, Starts.of_windows(length, boundaries))
         assert np.exp(log_mass) == pytest.approx(total, rel=1e-6)

@@ -155,8 +155,7 @@ class Drawer:
             pipeline.size, pipeline.log_masses = self.survey(pipeline.query)
             if self._ready(pipeline):
                 return
-            length, boundaries = pipeline.query[:2]
-            what = "step" if length is None else f"start of a {boundaries!r} window of {length}"
+            what = pipeline.query.wanted
             if self._wait_for is None:
                 raise NotEnoughData(
                     f"sample: expected a stored {what} that can be drawn, got none among {pipeline.size} steps. "

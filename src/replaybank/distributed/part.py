@@ -45,9 +45,9 @@ class Part:
         """Like the buffer's `update`, for values that `Layout.split_update` has numbered."""
         self._engine.overwrite(self._engine.checked_ids(ids), values)
 
-    def log_mass(self, length: int = 1, boundaries: str = "pad") -> float:
+    def log_mass(self, starts: Starts) -> float:
         """Return the logarithm of the mass of all allowed starts, on a scale that equal samplers share."""
-        return log_start_mass(self._store, self._sampler, Starts.of_windows(length, boundaries))
+        return log_start_mass(self._store, self._sampler, starts)
 
     def masses(self, ids: ndarray, present: ndarray) -> ndarray | None:
         """Return the masses that weigh a batch's ids, 0 where not `present`. None if the sampler has no weights."""

@@ -7,11 +7,14 @@ import numpy as np
 import optree
 
 from replaybank.core.arguments import fraction, whole_number
+from replaybank.core.chunks import CheckedOffsets, checked_offsets, checked_pad
 from replaybank.core.hindsight import check_goals
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, MASK, Field, Shape, conform
+from replaybank.core.memory import require_memory
 from replaybank.core.options import Hindsight, Prioritized
-from replaybank.core.records import NAMESPACE, Array, Batch, Transitions, Windows
+from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows
+from replaybank.core.starts import Starts
 from replaybank.distributed.settings import Settings
 from replaybank.host.replay import ReplayBuffer
 
@@ -29,9 +32,29 @@ class Query(NamedTuple):
     gamma: float | None = None
     n_step: int = 1
     hindsight: Hindsight | None = None
+    offsets: CheckedOffsets = ()
+    pad: str = "edge"
+    margin: tuple[int, int] = (0, 0)
+
+    @property
+    def starts(self) -> Starts:
+        """The steps that can be drawn."""
+        if self.length is None:
+            return Starts.of_margin(*self.margin)
+        return Starts.of_windows(self.length, self.boundaries)
+
+    @property
+    def wanted(self) -> str:
+        """What a draw needs, for an error message."""
+        if self.length is not None:
+            return f"start of a {self.boundaries!r} window of {self.length}"
+        return f"step with a margin of {self.margin}" if any(self.margin) else "step"
 
     def run(self, buffer: Any, verb: str, first: Any) -> Any:
-        """Call `sample` or `get`, or its form for windows, on a host buffer."""
+        """Call `sample` or `get`, or its form for windows or chunks, on a host buffer."""
+        if self.offsets:
+            margin = {"margin": self.margin} if verb == "sample" else {}
+            return getattr(buffer, f"{verb}_chunks")(first, dict(self.offsets), pad=self.pad, **margin)
         if self.length is not None:
             name = f"{verb}_sequences" if isinstance(buffer, ReplayBuffer) else verb
             return getattr(buffer, name)(first, self.length, self.boundaries)
@@ -63,6 +86,20 @@ def windows(
     settings: Settings, length: int, boundaries: str = "cross", *, beta: float | None = None
 ) -> tuple[Query, float | None]:
     return Query(settings.config.window(length, boundaries), boundaries), _beta(settings, beta)
+
+
+def with_margin(settings: Settings, margin: Any) -> Query:
+    starts = settings.config.margin(margin)
+    return Query(margin=(starts.before, starts.after))
+
+
+def chunks(
+    settings: Settings, what: str, count: int, offsets: Any, pad: Any, margin: Any, beta: float | None
+) -> tuple[Query, float | None]:
+    """Check the arguments of a read of `count` chunks, a number that came from the argument `what`."""
+    query = with_margin(settings, margin)._replace(offsets=checked_offsets(offsets), pad=checked_pad(pad))
+    require_memory(count * settings.paths.chunk_bytes(query.offsets), what=what)
+    return query, _beta(settings, beta)
 
 
 class Rows(NamedTuple):
@@ -107,7 +144,10 @@ def structure(settings: Settings, query: Query) -> optree.PyTreeSpec:
     """Return the structure of the record that answers a query."""
     tree = settings.layout.join([0] * len(settings.layout.fields))
     record: Any
-    if query.length is not None:
+    if query.offsets:
+        data = {path: settings.paths.numbers(path) for path, _ in query.offsets}
+        record = Chunks(data, dict.fromkeys(data, 0), 0, 0, 0)
+    elif query.length is not None:
         record = Windows(tree, *[0] * 6)
     elif query.gamma is None:
         record = Batch(tree, 0, 0, 0)

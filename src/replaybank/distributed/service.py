@@ -1,5 +1,6 @@
 """The replay service, as its users see it."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,11 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank.checkpoint.files import as_folder
-from replaybank.core.arguments import real_number, whole_number
+from replaybank.core.arguments import fraction, real_number, whole_number
+from replaybank.core.chunks import Offsets, Pad
 from replaybank.core.config import UNIFORM, Configured
+from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries, Sampler
-from replaybank.core.records import Array, Step, Tree
+from replaybank.core.records import Array, Chunks, Step, Tree
 from replaybank.distributed import queries
 from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import launch
@@ -44,8 +47,8 @@ def _split_seed(seed: Any, shards: int) -> np.ndarray:
 class ReplayService(Configured):
     """One replay buffer, kept in Ray actors. Pass it to any task or actor: each copy is a client.
 
-    It has the methods of `kind`, with the same arguments. Writes and priority updates return before a shard
-    has them, and `flush` waits for that. Ids are int32 `[..., 3]`.
+    It has the methods of `kind` but for cursors, with the same arguments. Writes and priority updates return
+    before a shard has them, and `flush` waits for that. Ids are int32 `[..., 3]`.
 
     Args:
         kind: `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer`.
@@ -282,11 +285,26 @@ class ReplayService(Configured):
         """Whether every env of every writer has used all its slots."""
         return len(self) == self._config.envs * self._config.slots
 
-    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
-        """Whether the shards hold `min_size` steps, and a step (or such a window) can be drawn."""
-        if length is not None:
-            self._require("length", SequenceBuffer, ReplayBuffer)
-        query, _ = queries.windows(self._settings, 1 if length is None else length, boundaries)
+    def can_sample(
+        self,
+        length: int | None = None,
+        boundaries: Boundaries = "cross",
+        *,
+        margin: tuple[int, int] | None = None,
+    ) -> bool:
+        """Whether the shards hold `min_size` steps, and a step, such a window or a step with `margin` can be drawn."""
+        for name, given in (
+            ("length", length),
+            ("margin", margin),
+            ("boundaries", boundaries == "episode" or None),
+        ):
+            if given is not None:
+                self._require(name, SequenceBuffer, ReplayBuffer)
+        self._config.starts(length, boundaries, margin)
+        if margin is None:
+            query, _ = queries.windows(self._settings, 1 if length is None else length, boundaries)
+        else:
+            query = queries.with_margin(self._settings, margin)
         self._nudge()
         size, log_masses = self._drawer.survey(query)
         return size >= self.min_size and bool(log_masses.max() > -np.inf)
@@ -310,6 +328,40 @@ class ReplayService(Configured):
         """Like `sample_sequences`, from the given starts."""
         self._require("get_sequences", ReplayBuffer)
         return self._get(ids, *queries.windows(self._settings, *args, **options))
+
+    def sample_chunks(
+        self,
+        batch_size: int,
+        offsets: Offsets,
+        *,
+        pad: Pad = "edge",
+        margin: tuple[int, int] = (0, 0),
+        beta: float | None = None,
+    ) -> Chunks:
+        """Draw chunks, as `ReplayBuffer.sample_chunks` does. Only the fields that are asked for travel."""
+        self._require("sample_chunks", SequenceBuffer, ReplayBuffer)
+        count = whole_number("batch_size", batch_size)
+        query, beta = queries.chunks(self._settings, "batch_size", count, offsets, pad, margin, beta)
+        return self._drawer.sample(count, query, beta, self._nudge)
+
+    def get_chunks(
+        self, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
+    ) -> Chunks:
+        """Like `sample_chunks`, for the given ids."""
+        self._require("get_chunks", SequenceBuffer, ReplayBuffer)
+        count = math.prod(batch_shape(stacked_ids(ids), queries.ID_WIDTH))
+        return self._get(ids, *queries.chunks(self._settings, "ids", count, offsets, pad, (0, 0), beta))
+
+    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+        """For each id, draw a step from itself to its episode's last stored one, as the host buffer does."""
+        self._require("future_ids", SequenceBuffer, ReplayBuffer)
+        decay = None if decay is None else fraction("decay", decay)
+        flat, shape, positions = queries.route(ids, len(self._shards))
+        calls = [Call(self._shards[s], "future_ids", flat[where], decay) for s, where in positions.items()]
+        later, distance = (
+            queries.interleave(parts, list(positions.values())) for parts in zip(*results(calls), strict=True)
+        )
+        return later.reshape(*shape, queries.ID_WIDTH), distance.reshape(shape)
 
     def _get(self, ids: Array, query: queries.Query, beta: float | None) -> Any:
         flat, shape, positions = queries.route(ids, len(self._shards))
@@ -356,19 +408,23 @@ class ReplayService(Configured):
         parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in positions.items()])
         return queries.interleave(parts, list(positions.values())).reshape(shape)
 
-    def ids(self, newest: int | None = None) -> Array:
+    def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> Array:
         """Flush, and return the ids of `contents()`, or with `newest=k` each env's latest k.
 
         Those are `[k, env]`: a writer's own envs (no axis without `num_envs`), and otherwise all writers'.
+        With `margin`, the steps that lack it are left out, or with `newest` are null.
         """
+        if margin is not None:
+            self._require("margin", SequenceBuffer, ReplayBuffer)
+            self._config.margin(margin)
         newest = None if newest is None else whole_number("newest", newest, 0)
         self.flush()
         if newest is None or self._number is None:
             return np.concatenate(
-                ask_all(self._shards, "ids", newest, slice(None)), axis=int(newest is not None)
+                ask_all(self._shards, "ids", newest, slice(None), margin), axis=int(newest is not None)
             )
         shard, envs = self._settings.locate(self._number)
-        return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start).copy()
+        return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start, margin).copy()
 
     def contents(self) -> Tree:
         """Flush, and copy everything stored: oldest first, env after env, writer after writer."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from replaybank.checkpoint.structure import example_of
 from replaybank.core.arguments import whole_number
+from replaybank.core.chunks import Paths
 from replaybank.core.config import Config, thaw
 from replaybank.core.layout import Layout
 from replaybank.core.options import Prioritized, Recent
@@ -129,6 +130,10 @@ class Settings:
     @cached_property
     def layout(self) -> Layout:
         return self._one_writer.layout
+
+    @cached_property
+    def paths(self) -> Paths:
+        return Paths(self.layout)
 
     @cached_property
     def packer(self) -> Packer:

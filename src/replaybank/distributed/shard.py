@@ -244,7 +244,7 @@ class Shard:
                 rows = None
             # The mass only decides how rows are shared among shards, so a single shard skips the sum.
             lone = rows is not None and self._settings.shards == 1
-            log_mass = 0.0 if lone else self._part.log_mass(query.length or 1, query.boundaries)
+            log_mass = 0.0 if lone else self._part.log_mass(query.starts)
             return len(self._buffer), log_mass, self._part.largest, rows
 
     def get(self, ids: np.ndarray, query: Query) -> Rows:
@@ -268,9 +268,14 @@ class Shard:
         with self._serving():
             return self._buffer.priorities(self._buffer_ids(ids))
 
-    def ids(self, newest: int | None, envs: slice) -> np.ndarray:
+    def future_ids(self, ids: np.ndarray, decay: float | None) -> tuple[np.ndarray, np.ndarray]:
         with self._serving():
-            ids = self._buffer.ids(newest)
+            later, distance = self._buffer.future_ids(self._buffer_ids(ids), decay=decay)
+            return tagged(later, self._tag), distance
+
+    def ids(self, newest: int | None, envs: slice, margin: tuple[int, int] | None) -> np.ndarray:
+        with self._serving():
+            ids = self._buffer.ids(newest) if margin is None else self._buffer.ids(newest, margin=margin)
             return tagged(ids if newest is None else ids[:, envs], self._tag)
 
     def contents(self) -> list[np.ndarray]:
