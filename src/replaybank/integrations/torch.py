@@ -9,8 +9,10 @@ import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import needs_extra
+from replaybank.core.ids import NULL, to_words
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
+from replaybank.core.options import Prioritized
 from replaybank.core.records import Tree, register_with_frameworks
 from replaybank.host.buffer import Buffer, engine_of
 from replaybank.host.mixture import Mixture
@@ -80,11 +82,26 @@ class ReplayDataset(IterableDataset):
         buffer: A host buffer or `Mixture`.
         batch_size: The rows in each batch.
         num_batches: How many batches one pass has, over all workers. By default it never ends.
-        **options: For the buffer's `sample`. With `length=`, a `ReplayBuffer` gives windows.
+        replacement: If False, a pass is an epoch: each step that `margin`, `boundaries` and the sampler's period
+            allow comes once, in random order. The steps are divided among workers and ranks.
+        rank: For epochs: this process's number. The default is that in `torch.distributed`.
+        world_size: For epochs: among how many processes the steps are divided. They must hold equal buffers.
+        **options: For the buffer's `sample`. With `offsets=` they go to `sample_chunks`, and with `length=` a
+            `ReplayBuffer` gives windows.
     """
 
+    _epochs: "_Epochs | None" = None
+
     def __init__(
-        self, buffer: Buffer | Mixture, batch_size: int, num_batches: int | None = None, **options: Any
+        self,
+        buffer: Buffer | Mixture,
+        batch_size: int,
+        num_batches: int | None = None,
+        *,
+        replacement: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **options: Any,
     ) -> None:
         if not isinstance(buffer, Buffer | Mixture):
             came = f"{type(buffer).__module__}.{type(buffer).__name__}"
@@ -94,29 +111,111 @@ class ReplayDataset(IterableDataset):
         self.num_batches = None if num_batches is None else whole_number("num_batches", num_batches, 0)
         first = self._members()[0]
         windows = isinstance(first, ReplayBuffer) and "length" in options
-        self._method = "sample_sequences" if windows else "sample"
+        self._method = (
+            "sample_chunks" if "offsets" in options else "sample_sequences" if windows else "sample"
+        )
+        if not hasattr(first, self._method):
+            raise TypeError("offsets: expected a buffer that has episodes, got an ItemBuffer.")
         try:
             inspect.signature(getattr(first, self._method)).bind(batch_size, **options)
         except TypeError as error:
             raise TypeError(
                 f"options: expected those of {type(first).__name__}.{self._method}: {error}."
             ) from None
+        if not replacement:
+            self._epochs = _Epochs(self, rank, world_size)
+        elif (rank, world_size) != (None, None):
+            raise ValueError(
+                "rank, world_size: expected only with replacement=False. For independent draws, give each rank's "
+                "buffer its own seed."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Divide the steps among the ranks anew. Give every rank the same number. The order changes without it."""
+        if self._epochs is not None:
+            self._epochs.epoch = whole_number("epoch", epoch, 0)
 
     def __len__(self) -> int:
+        if self._epochs is not None:
+            return self._epochs.count(len(self._epochs.allowed_ids()))
         if self.num_batches is None:
             raise TypeError("A ReplayDataset without num_batches has no length.")
         return self.num_batches
 
     def __iter__(self) -> Iterator[Any]:
-        worker, first, stride = get_worker_info(), 0, 1
+        worker, first, stride, loader_seed = get_worker_info(), 0, 1, 0
         if worker is not None:
-            first, stride = worker.id, worker.num_workers
+            first, stride, loader_seed = worker.id, worker.num_workers, worker.seed - worker.id
             for number, member in enumerate(self._members()):
                 # The worker's seed is new in each pass, unless it persists: then its generator has moved on.
                 member.reseed([engine_of(member).generator.state, worker.seed, number])
+        if self._epochs is not None:
+            get = getattr(self.buffer, self._method.replace("sample", "get"))
+            options = {name: value for name, value in self.options.items() if name != "margin"}
+            if isinstance(self._members()[0].sampler, Prioritized) and options.get("beta") is None:
+                options["beta"] = 0.0  # No priority chose these steps, so there is no bias to correct.
+            for ids in self._epochs.batches(loader_seed, first, stride):
+                yield to_torch(get(to_words(ids), **options))
+            return
         sample = getattr(self.buffer, self._method)
         for _ in itertools.count() if self.num_batches is None else range(first, self.num_batches, stride):
             yield to_torch(sample(self.batch_size, **self.options))
 
     def _members(self) -> tuple[Buffer, ...]:
         return self.buffer.buffers if isinstance(self.buffer, Mixture) else (self.buffer,)
+
+
+class _Epochs:
+    """Divides a dataset's allowed steps among ranks, batches and workers, none of which talk to each other.
+
+    A rank's part depends only on `epoch`, so that all ranks agree on it. Its order depends on seeds that all the
+    rank's workers share, and is new in each pass.
+    """
+
+    def __init__(self, dataset: ReplayDataset, rank: Any, world_size: Any) -> None:
+        buffer, options = dataset.buffer, dataset.options
+        if isinstance(buffer, Mixture):
+            raise ValueError(
+                "replacement: expected True for a Mixture, whose shares cannot hold if each step comes once. "
+                "Make a dataset for each of its buffers."
+            )
+        if dataset.num_batches is not None:
+            raise ValueError(
+                "num_batches: expected None with replacement=False, where the steps set the length."
+            )
+        if (rank is None) != (world_size is None):
+            raise ValueError("rank, world_size: expected both or neither, got one.")
+        if rank is None:
+            joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+            rank, world_size = (
+                (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
+            )
+        self.world_size = whole_number("world_size", world_size)
+        self.rank = whole_number("rank", rank, 0, self.world_size - 1)
+        self.buffer, self.batch_size, self.epoch, self.passes = buffer, dataset.batch_size, 0, 0
+        engine = engine_of(buffer)
+        self.seed = engine.generator.state
+        self.starts = engine.config.starts(
+            options.get("length"), options.get("boundaries", "cross"), options.get("margin")
+        )
+
+    def allowed_ids(self) -> np.ndarray:
+        return engine_of(self.buffer).allowed_ids(self.starts, self.buffer.sampler.period)
+
+    def count(self, steps: int) -> int:
+        """Return the batches of a pass. All ranks have as many, or one would wait for the others for ever."""
+        return -(-steps // (self.world_size * self.batch_size))
+
+    def batches(self, loader_seed: int, first: int, stride: int) -> Iterator[np.ndarray]:
+        """Yield the ids of every `stride`th batch of this rank's next pass."""
+        ids = self.allowed_ids()
+        count, self.passes = self.count(len(ids)), self.passes + 1
+        if self.world_size > 1:
+            ids = np.random.default_rng(self.epoch).permutation(ids)[self.rank :: self.world_size]
+        ids = np.random.default_rng([self.seed, loader_seed, self.epoch, self.passes]).permutation(ids)
+        # A rank may have one step fewer than another. If that leaves none for its last batch, the one before gives one.
+        numbers = np.arange(count + 1)
+        edges = np.clip(len(ids) - count + numbers, 0, numbers * self.batch_size)
+        for number in range(first, count, stride):
+            batch = ids[edges[number] : edges[number + 1]]
+            yield batch if len(batch) else np.full(1, NULL, np.int64)
