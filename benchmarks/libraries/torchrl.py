@@ -71,3 +71,18 @@ def add_and_windows(steps: Step, tape: Step) -> Contender:
 
     like = data.row(data.example(steps))
     return Contender(NAME, call, check=lambda got: data.expect(got, like, WINDOWS * LENGTH))
+
+
+def add_and_episodes(steps: Step, tape: Step, count: int, longest: int) -> Contender:
+    # A slice as long as the longest episode is a whole one. They come joined, with no padding to write.
+    sampler = SliceSampler(
+        slice_len=longest, end_key=("next", "done"), cache_values=True, strict_length=False
+    )
+    buffer = _filled(_row(steps), sampler=sampler, batch_size=count * longest)
+    row = data.looped(map(_row, data.one_by_one(tape)))
+
+    def call() -> TensorDict:
+        buffer.add(row())
+        return buffer.sample()
+
+    return Contender(NAME, call, check=lambda got: data.expect_size(int(got["next", "done"].sum()), count))

@@ -143,6 +143,7 @@ ROWS = [
     *(
         Row(f"Host: boundaries='{kind}' at both sizes", partial(boundaries, kind=kind), seconds=1.5)
         for kind in BOUNDARIES
+        if kind != "episode"  # It has a row of its own in host_chunks.py.
     ),
     Row("Host: prioritized sample + update", prioritized, speedup=5),
     Row("Host: hindsight sample", hindsight, speedup=10),
