@@ -6,7 +6,7 @@ sampling, and the losses with their gradients are compiled whole, and each optim
 CPU, compiling needs a C++ compiler: without one, set TORCHDYNAMO_DISABLE=1.
 
 Score: the final policy averages 80 or more (of 100) over 1,000 fresh episodes. With its motors off a drone gets
-about 7.
+about 5.
 """
 
 import argparse
