@@ -20,6 +20,8 @@ nav:
       - Episode ends: episodes.md
       - Environments: environments.md
       - Sequences: sequences.md
+      - Chunks: chunks.md
+      - Several agents: agents.md
       - Rollouts: rollouts.md
       - Priorities and recency: priorities.md
       - Hindsight: hindsight.md

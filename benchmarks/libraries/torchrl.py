@@ -5,6 +5,7 @@ to every batch. Prefetching is off, because it moves the work to another thread 
 """
 
 import logging
+import warnings
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ def add_and_windows(steps: Step, tape: Step) -> Contender:
 
 
 def add_and_episodes(steps: Step, tape: Step, count: int, longest: int) -> Contender:
+    warnings.filterwarnings("ignore", "SliceSampler returned a short flat batch")
     # A slice as long as the longest episode is a whole one. They come joined, with no padding to write.
     sampler = SliceSampler(
         slice_len=longest, end_key=("next", "done"), cache_values=True, strict_length=False

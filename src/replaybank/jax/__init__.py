@@ -9,8 +9,9 @@ from replaybank.core.errors import needs_extra
 with needs_extra("jax", "replaybank.jax"):
     import jax as _jax  # noqa: F401
 
+from replaybank.core.cursors import Cursor
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
-from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_jax
+from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_jax
 from replaybank.core.rollout import Rollout
 from replaybank.jax.advantages import gae, vtrace
 from replaybank.jax.checkpoint import load
@@ -27,6 +28,8 @@ register_with_flax(ItemBuffer, Mixture, ReplayBuffer, SequenceBuffer)
 
 __all__ = [
     "Batch",
+    "Chunks",
+    "Cursor",
     "Hindsight",
     "ItemBuffer",
     "Mixture",

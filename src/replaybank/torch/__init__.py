@@ -9,9 +9,10 @@ from replaybank.core.errors import needs_extra
 with needs_extra("torch", "replaybank.torch"):
     import torch as _torch  # noqa: F401
 
+from replaybank.core.cursors import Cursor
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
-from replaybank.core.records import Batch, Step, Transitions, Windows, register_with_frameworks
+from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
 from replaybank.torch.advantages import gae, vtrace
 from replaybank.torch.checkpoint import load
@@ -26,6 +27,8 @@ register_with_frameworks()
 
 __all__ = [
     "Batch",
+    "Chunks",
+    "Cursor",
     "Hindsight",
     "ItemBuffer",
     "Mixture",
