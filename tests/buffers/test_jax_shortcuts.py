@@ -8,8 +8,8 @@ from support import JAX, NStep, Pair, Steps, assert_same
 
 import replaybank as rb
 import replaybank.jax as rbx
-from replaybank.jax.format import MANY_ENVS
-from replaybank.jax.samplers import FEW_ENVS
+from replaybank.device.samplers.by_age import FEW_ENVS
+from replaybank.device.store.format import MANY_ENVS
 
 KEY = jax.random.key(0)
 

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 from replaybank.core.records import Array
-from replaybank.jax.format import OpenState, State, opened
-from replaybank.jax.fusion import after_all, threads_asleep
+from replaybank.device.store.format import Store
+from replaybank.jax import xla
+from replaybank.jax.format import State, closed, opened
 from replaybank.jax.inputs import is_traced
 
 Function = Callable[..., Any]
@@ -19,7 +20,7 @@ Function = Callable[..., Any]
 def compiled(*static: int, **options: Any) -> Callable[[Function], Any]:
     """Jit a function with these static arguments, under JAX's usual promotion rules whatever the user's are.
 
-    Its callers give and get a `State` where it takes and returns an `OpenState`.
+    Its callers give and get a `State` where it takes and returns the engine's `Store`.
     """
 
     def decorate(function: Function) -> Any:
@@ -27,7 +28,7 @@ def compiled(*static: int, **options: Any) -> Callable[[Function], Any]:
         def lenient(*args: Any) -> Any:
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 result = function(*(opened(x) if isinstance(x, State) else x for x in args))
-                return result.closed() if isinstance(result, OpenState) else result
+                return closed(result) if isinstance(result, Store) else result
 
         return jax.jit(lenient, static_argnums=static, **options)
 
@@ -42,7 +43,7 @@ def _any_traced(values: Any) -> bool:
 def _lone_options() -> dict[str, Any]:
     """Return the options under which XLA chains small operations, if it knows them, and runs on a CPU."""
     options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or not xla.using("scheduler"):
         return {}
     try:
         jax.jit(lambda: None).lower().compile(options)
@@ -56,7 +57,9 @@ def _compiled_alone(function: Function, *static: int, **options: Any) -> Functio
 
     @functools.wraps(function)
     def alone(*args: Any) -> Any:
-        with threads_asleep():
+        if not xla.using("asleep"):
+            return function(*args)
+        with xla.threads_asleep():
             return function(*args)
 
     @functools.cache
@@ -124,7 +127,7 @@ def _of_trace(state: State, arrays: list[Array]) -> list[Array]:
     return [array for array in arrays if trace is not None and getattr(array, "_trace", None) is trace]
 
 
-_after_all = compiled()(after_all)
+_after_all = compiled()(xla.after_all)
 
 
 def after_reads(state: State, ids: Array = None) -> State:

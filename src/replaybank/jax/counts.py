@@ -6,8 +6,8 @@ import numpy as np
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.ids import first_ids, to_words
 from replaybank.core.records import Array
+from replaybank.device.store.format import Store
 from replaybank.jax.inputs import canonical
-from replaybank.jax.ring import Ring
 
 
 def capped_sum(counts: Array) -> Array:
@@ -19,9 +19,10 @@ def capped_sum(counts: Array) -> Array:
     return jnp.where(counts.astype(jnp.float32).sum() < 3e9, exact.astype(jnp.int32), np.int32(INDEX_LIMIT))
 
 
-def num_added(ring: Ring) -> Array:
+def num_added(store: Store) -> Array:
     """Count the steps ever written, which is how far the envs' ids have come."""
-    high = ring.high - to_words(first_ids(ring.envs))[:, 1]
+    low, high = store.next_ids
+    high = high - to_words(first_ids(store.format.envs))[:, 1]
     if canonical(np.dtype(np.int64)) == np.int64:
-        return ((high.astype(jnp.int64) << 32) + ring.low.astype(jnp.int64)).sum()
-    return capped_sum(jnp.where(high > 0, np.uint32(INDEX_LIMIT), ring.low))
+        return ((high.astype(jnp.int64) << 32) + low.astype(jnp.int64)).sum()
+    return capped_sum(jnp.where(high > 0, np.uint32(INDEX_LIMIT), low))

@@ -7,28 +7,9 @@ from replaybank.core.config import UNIFORM, Config
 from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
 from replaybank.core.records import Array, Batch, Tree
-from replaybank.jax import inputs, samplers, store
+from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer
-from replaybank.jax.compiler import reading
-from replaybank.jax.format import Format, OpenState, State, format_of
-from replaybank.jax.ring import Place
-
-
-def _read(state: OpenState, place: Place, ids: Array, beta: Any) -> Batch:
-    data, _, _, ids = store.read_named(state, place, ids)
-    ids, weight = samplers.weigh(state, place, ids, beta)
-    return Batch(data, ids, weight, place.ok)
-
-
-@reading(2)
-def _sample(state: OpenState, key: Array, count: int, beta: Any) -> Batch:
-    place = samplers.draw(state, key, (count,))
-    return _read(state, place, state.ring.ids(place), beta)
-
-
-@reading()
-def _get(state: OpenState, ids: Array, beta: Any) -> Batch:
-    return _read(state, state.ring.locate(ids), ids, beta)
+from replaybank.jax.format import Format, State, format_of
 
 
 class ItemBuffer(Buffer):
@@ -70,9 +51,11 @@ class ItemBuffer(Buffer):
         `beta` overrides that of `Prioritized`, and may be traced.
         """
         self._check(state)
-        return _sample(state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta))
+        return jitted.sample_items(
+            state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta)
+        )
 
     def get(self, state: State, ids: Array, *, beta: Any = None) -> Batch:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         self._check(state)
-        return _get(state, inputs.check_ids(ids), self._beta(beta))
+        return jitted.get_items(state, inputs.check_ids(ids), self._beta(beta))

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.ids import NULL
-from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
+from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
 from replaybank.core.records import Array, Tree
+from replaybank.device.mixture import interleave, row_order, select
 from replaybank.jax import counts, inputs
+from replaybank.jax.backend import JaxBackend
 from replaybank.jax.compiler import compiled
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
@@ -27,26 +27,16 @@ _own_ids = compiled()(functools.partial(own_ids, jnp))
 
 @compiled(1, 2)
 def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
-    source, rows = seating(shares, count)
-    order = np.argsort(np.concatenate(list(rows.values()))).astype(np.int32)
-    # A batch without one of its members would not have the shares.
-    whole = jnp.stack([part.mask.any() for part in parts]).all()
-
-    def combine(*leaves: Array) -> Array:
-        joint = jnp.concatenate(leaves)[order]
-        return jnp.where(whole, joint, jnp.zeros((), joint.dtype))
-
-    record = merge(jnp, parts, combine, jnp.asarray(source))
-    for name in ("ids", "start"):
-        if hasattr(record, name):
-            ids = getattr(record, name)
-            setattr(record, name, jnp.where(whole, ids, ids.at[..., :2].set(NULL)))
-    return record
+    xp: Any = JaxBackend()
+    return interleave(
+        xp, parts, jnp.asarray(row_order(shares, count)), jnp.asarray(seating(shares, count).source)
+    )
 
 
 @compiled()
 def _select(parts: dict[int, Any], ids: Array) -> Any:
-    return select(jnp, parts, ids[..., 2])
+    xp: Any = JaxBackend()
+    return select(xp, parts, ids[..., 2])
 
 
 @jax.tree_util.register_static

@@ -1,15 +1,19 @@
-"""Packing fields into tables of unsigned words, so that a row is one gather or scatter and compares bitwise."""
+"""Packing fields into tables of unsigned words, so that a row is one gather or scatter and compares bitwise.
+
+Saved states hold these tables, so which field lies where must never change.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from replaybank.core.leaves import BOOL, Field, Shape
+from replaybank.core.leaves import BOOL, INT32, Field, Shape
 from replaybank.core.records import Array
-from replaybank.jax.fusion import once, one_thread, shortcut
+from replaybank.device.backend import Tables
+from replaybank.jax import xla
 
 OWN_TABLE_BYTES = 1024
 """A field this large gains nothing from sharing a row, and would be copied once more to pack it."""
@@ -32,10 +36,18 @@ def _word(field: Field) -> tuple[np.dtype, int]:
 
 
 class Packing:
-    """Assigns fields to tables. Fields share a table only if their `groups` are equal."""
+    """See `device.backend.Packing`.
+
+    Attributes:
+        updatable: The numbers of the fields that `update` takes as its `values`.
+    """
+
+    INDEX: ClassVar[np.dtype] = INT32
+    FLAGS: ClassVar[np.dtype] = INT32
 
     def __init__(self, fields: Sequence[Field], groups: Sequence[Any]) -> None:
         self.fields = tuple(fields)
+        self.updatable: set[int] = set()
         self.spots: list[Spot] = []
         self.words: list[np.dtype] = []
         self.widths: list[int] = []
@@ -53,10 +65,11 @@ class Packing:
             self.spots.append(Spot(table, self.widths[table], self.widths[table] + width))
             self.widths[table] += width
 
-    def tables(self, rows: int) -> tuple[Array, ...]:
-        """Make empty tables. Each has one more row, which stays zero: reading it is cheaper than masking."""
-        shapes = zip(self.widths, self.words, strict=True)
-        return tuple(jnp.zeros((rows + 1, width), word) for width, word in shapes)
+    def tables(self, xp: Any, rows: int) -> Tables:
+        return tuple(self.blank_rows(xp, table, (rows + 1,)) for table in range(len(self.words)))
+
+    def blank_rows(self, xp: Any, table: int, lead: Shape) -> Array:
+        return jnp.zeros((*lead, self.widths[table]), self.words[table])
 
     def encode(self, number: int, array: Array) -> Array:
         """Turn `[..., *field.shape]` into `[..., words]`."""
@@ -81,49 +94,51 @@ class Packing:
         return lax.bitcast_convert_type(words.astype(f"u{field.dtype.itemsize}"), field.dtype).reshape(shape)
 
     def pack(self, arrays: Sequence[Array]) -> list[Array]:
-        """Turn an array for each field into rows for each table."""
         pieces: list[list[Array]] = [[] for _ in self.words]
         for number, array in enumerate(arrays):
             pieces[self.spots[number].table].append(self.encode(number, array))
         return [jnp.concatenate(columns, axis=-1) for columns in pieces]
 
     def unpack(self, rows: Sequence[Array]) -> list[Array]:
-        """Undo `pack`."""
         return [
             self.decode(i, rows[table][..., start:stop]) for i, (table, start, stop) in enumerate(self.spots)
         ]
 
+    def read(self, xp: Any, tables: Tables, numbers: Sequence[int], index: Array, runs: bool) -> list[Array]:
+        found = {}
+        for table in {self.spots[number].table for number in numbers}:
+            spots = {number: self.spots[number] for number in numbers if self.spots[number].table == table}
+            first, last = min(spots.values()).start, max(spots.values()).stop
+            words = xla.gather(tables[table], index, slice(first, last), runs)
+            if self.updatable & spots.keys():
+                words, token = xla.with_token(words)
+                xp.reads.append(token)
+            for number, (_, start, stop) in spots.items():
+                found[number] = self.decode(number, words[..., start - first : stop - first])
+        return [found[number] for number in numbers]
 
-def take(table: Array, index: Array, keep: Array, start: int = 0, stop: int | None = None) -> Array:
-    """Gather rows, or some columns of them. Zeros where `keep` is False."""
-    index = once(jnp.where(keep, index.astype(jnp.uint32), np.uint32(len(table) - 1)))
-    return one_thread(table.at[index, start:stop].get(mode="promise_in_bounds"), table, index)
+    def write(self, xp: Any, tables: Tables, index: Array, arrays: dict[int, Array]) -> Tables:
+        # Fields that lie side by side are written together.
+        pieces: dict[Spot, list[Array]] = {}
+        for number in sorted(arrays, key=self.spots.__getitem__):
+            spot, words = self.spots[number], [self.encode(number, arrays[number])]
+            before = next(reversed(pieces), None)
+            if before and (before.table, before.stop) == (spot.table, spot.start):
+                spot, words = before._replace(stop=spot.stop), pieces.pop(before) + words
+            pieces[spot] = words
+        changed = list(tables)
+        for (table, start, _), words in pieces.items():
+            changed[table] = put(changed[table], index, jnp.concatenate(words, axis=-1), start)
+        return tuple(changed)
 
 
-def take_runs(table: Array, index: Array, keep: Array) -> Array:
-    """Like `take`, where each line of a `[batch, length]` index counts up unless it passes the end of a ring."""
-    (batch, length), width = index.shape, table.shape[1]
-    # In a small table too many runs wrap. In a huge one the positions of words overflow.
-    if not 1 << 18 <= table.size < 1 << 31 or not batch:
-        return take(table, index, keep)
-
-    def whole(table: Array, index: Array) -> Array:
-        starts, axes = once(index[:, :1] * np.uint32(width)), lax.GatherDimensionNumbers((1,), (), (0,))
-        words = lax.gather(table.reshape(-1), starts, axes, (length * width,), mode="promise_in_bounds")
-        # Reshaped only once they are in memory, or XLA would copy them row by row after all.
-        return once(words).reshape(batch, length, width)
-
-    def by_rows(table: Array, index: Array) -> Array:
-        return table.at[index].get(mode="promise_in_bounds")
-
-    index = once(jnp.where(keep, index.astype(jnp.uint32), np.uint32(len(table) - 1)))
-    unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
-    return shortcut(unbroken.all(), whole, by_rows, table, index)
-
-
-def put(table: Array, index: Array, keep: Array, rows: Array, start: int = 0) -> Array:
-    """Scatter rows, or some columns of them, where `keep` is True. Those indices must differ."""
-    index = jnp.where(keep, index.astype(jnp.uint32), np.uint32(len(table))).reshape(-1, 1)
+def put(table: Array, index: Array, rows: Array, start: int = 0) -> Array:
+    """Scatter rows, or their columns from `start` on. As an unsigned index, `NOWHERE` is out of range."""
+    index = index.astype(jnp.uint32).reshape(-1, 1)
+    if not xla.using("scatter"):
+        return table.at[index[:, 0], start : start + rows.shape[-1]].set(
+            rows.reshape(len(index), rows.shape[-1]), mode="drop"
+        )
     if start:
         index = jnp.concatenate([index, jnp.full_like(index, start)], axis=1)
     # The form to which XLA brings every scatter. Given another, it adds a slow copy of the rows.

@@ -1,7 +1,6 @@
 """Environment steps."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 import jax
@@ -12,60 +11,10 @@ from replaybank.core.hindsight import check_goals
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Array, Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
-from replaybank.jax import inputs, samplers
+from replaybank.device import datasets
+from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer
-from replaybank.jax.compiler import reading
-from replaybank.jax.format import Format, Frames, OpenState, State, format_of, on_host
-from replaybank.jax.fusion import once
-from replaybank.jax.ring import Place
-from replaybank.jax.transitions import read_relabelled, read_transitions
-
-
-def _read(
-    state: OpenState,
-    key: Array,
-    place: Place,
-    ids: Array,
-    gamma: Any,
-    n_step: int,
-    hindsight: Hindsight | None,
-    beta: Any,
-) -> Transitions:
-    if hindsight is None:
-        batch = read_transitions(state, place, ids, gamma, n_step)
-    else:
-        batch = read_relabelled(state, key, place, ids, gamma, n_step, hindsight)
-    batch.ids, batch.weight = samplers.weigh(state, place, batch.ids, beta)
-    return batch
-
-
-@reading(2, 4, 5)
-def _sample(
-    state: OpenState, key: Array, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
-) -> Transitions:
-    key, for_goals = (key, None) if hindsight is None else jax.random.split(key)
-    place = samplers.draw(state, key, (count,))
-    return _read(state, for_goals, place, state.ring.ids(place), gamma, n_step, hindsight, beta)
-
-
-@reading(4, 5)
-def _get(
-    state: OpenState, key: Array, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
-) -> Transitions:
-    flat = ids.reshape(-1, 2)
-    batch = _read(state, key, once(state.ring.locate(flat)), flat, gamma, n_step, hindsight, beta)
-    return jax.tree.map(lambda leaf: leaf.reshape(ids.shape[:-1] + leaf.shape[1:]), batch)
-
-
-@contextmanager
-def _suggesting_no_extras() -> Iterator[None]:
-    """A dataset's other arrays are stored unasked, so the refusal of one says how to do without them."""
-    try:
-        yield
-    except ValueError as error:
-        if not str(error).startswith("step.extras"):
-            raise
-        raise ValueError(f"{error} To leave the dataset's other arrays out, pass extras=False.") from None
+from replaybank.jax.format import Format, State, format_of
 
 
 class ReplayBuffer(Buffer):
@@ -129,23 +78,21 @@ class ReplayBuffer(Buffer):
         example = options.pop("example", feed.example)
         buffer = cls(feed.capacity, num_envs, **options)
         format = buffer._format(example)
-        length = min(format.episode_length, max(1, feed.steps // feed.episodes))
-        entry = buffer._config.envs * sum(field.nbytes for field in format.inputs)
-        rows = max(1, min(buffer._config.per_env(feed.steps), (1 << 22) // entry))
-        while True:
+        state = None
+        for length in datasets.episode_lengths(format, feed):
+            del state  # Before the next is made, so that both need not fit.
             buffer = cls(feed.capacity, num_envs, **{**options, "episode_length": length})
             with feed.advising_on_size(host=False):
                 state = buffer.init(example)
-            for steps, mask in feed.writes(rows):
-                with _suggesting_no_extras():
+            for steps, mask in feed.writes(datasets.write_length(format, feed)):
+                with datasets.suggesting_no_extras():
                     state = jax.block_until_ready(buffer.extend(state, steps, mask))
-                if cast(Frames, on_host(state).frames).lapped.any():
+                if jitted.has_lapped(state):
                     break
             else:
-                return buffer, buffer.cut(state)
-            # Cuts, and stacks that are no shift of the one before, take room that episode lengths do not show.
-            del state
-            length = max(1, length // 4)
+                break
+        assert state is not None
+        return buffer, buffer.cut(state)
 
     @property
     def episode_length(self) -> int | None:
@@ -200,7 +147,9 @@ class ReplayBuffer(Buffer):
             beta: Overrides that of `Prioritized`. May be traced.
         """
         view = self._view(state, gamma, n_step, hindsight, beta)
-        return _sample(state, inputs.check_key(key), whole_number("batch_size", batch_size), *view)
+        return jitted.sample_transitions(
+            state, inputs.check_key(key), whole_number("batch_size", batch_size), *view
+        )
 
     def get(
         self,
@@ -215,7 +164,9 @@ class ReplayBuffer(Buffer):
     ) -> Transitions:
         """Like `sample`, for the given ids. A stale id gives `mask` False. Only `hindsight` needs a `key`."""
         view = self._view(state, gamma, n_step, hindsight, beta)
-        return _get(state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *view)
+        return jitted.get_transitions(
+            state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *view
+        )
 
     def sample_sequences(
         self,

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.mixture import own_ids
-from replaybank.core.options import Boundaries, Prioritized
+from replaybank.core.options import Boundaries
 from replaybank.core.records import Array, Windows
-from replaybank.jax import inputs, samplers, tree, windows
+from replaybank.device.store import ring
+from replaybank.device.store.format import Store
+from replaybank.device.views import windows
+from replaybank.jax import inputs
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.compiler import compiled
-from replaybank.jax.format import OpenState, State
 from replaybank.jax.mixture import Mixture
 
 Axis: TypeAlias = str | tuple[str, ...]
@@ -76,16 +77,13 @@ def _draw(
     is_window = isinstance(batch, Windows)
     ids, view = (batch.start, _window(*args, **options)) if is_window else (batch.ids, (1, "pad"))
 
-    def weights(member: Buffer, own: State, ids: Array) -> Array:
-        beta = member._beta(options.get("beta")) if isinstance(member.sampler, Prioritized) else None
-        return _weights(own, ids, beta, *view, axis)
-
+    beta = None if options.get("beta") is None else inputs.fraction("beta", options["beta"])
     if isinstance(buffer, Mixture):
         batch.weight = sum(
-            weights(buffer.buffers[m], state[m], own_ids(jnp, ids, m)) for m in buffer._drawn()
+            _weights(state[m], own_ids(jnp, ids, m), beta, *view, axis) for m in buffer._drawn()
         )
     else:
-        batch.weight = weights(buffer, state, ids)
+        batch.weight = _weights(state, ids, beta, *view, axis)
     return batch
 
 
@@ -94,43 +92,30 @@ def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> tuple[in
 
 
 @compiled(3, 4, 5)
-def _weights(state: OpenState, ids: Array, beta: Any, length: int, boundaries: str, axis: Axis) -> Array:
+def _weights(store: Store, ids: Array, beta: Any, length: int, boundaries: str, axis: Axis) -> Array:
     """Weigh the drawn `ids`, 0 for a null one. All is in logarithms, as masses span more than float32 holds."""
-    place = state.ring.locate(ids)
-    log_total = jnp.where(place.ok.any(), _log_total(state, length, boundaries), -jnp.inf)
+    place = ring.locate(store, ids)
+    log_total = jnp.where(place.ok.any(), _log_total(store, length, boundaries), -jnp.inf)
     # The largest total is exactly 1 here, so that equal shards get exactly 1.
     total = jnp.where(place.ok.any(), jnp.exp(log_total - lax.pmax(log_total, axis)), 0)
-    weight = total * lax.axis_size(axis) / jnp.maximum(lax.psum(total, axis), 1)
-    if state.priorities is not None:
-        logs = jnp.log(jnp.where(place.ok, samplers.masses(state, place), jnp.inf))
-        weight *= jnp.exp(beta * (lax.pmin(logs.min(), axis) - logs))
-    return jnp.where(place.ok, weight, 0).astype(jnp.float32)
+    share = total * lax.axis_size(axis) / jnp.maximum(lax.psum(total, axis), 1)
+    weight = store.format.sampler.weights(store, place, beta, lambda least: lax.pmin(least, axis))
+    return (share * weight).astype(jnp.float32)
 
 
-def _log_total(state: OpenState, length: int, boundaries: str) -> Array:
-    """Return the log of the mass of all that the shard can draw, but for a constant that all shards share."""
-    reserve = 0 if boundaries == "pad" else length - 1
+def _log_total(store: Store, length: int, boundaries: str) -> Array:
+    """Return the log of the mass of all that the shard can draw."""
+    sampler, reserve = store.format.sampler, windows.reserve_of(length, boundaries)
+
+    def by_pass() -> Array:
+        return sampler.log_mass(store, windows.all_allowed(store, length, boundaries), reserve)
+
     if boundaries == "within":
-        return _log_total_by_pass(state, length, boundaries)
-    if state.priorities is None:
-        newest, rate = state.format.config.recency
-        counts = jnp.clip(state.ring.size - reserve, 0, newest).astype(jnp.float32)
-        return jnp.log((-jnp.expm1(-rate * counts) if rate else counts).sum())
-    total = tree.total(state.priorities.levels)
-    if not reserve:
+        return by_pass()
+    total = sampler.total_mass(store, reserve)
+    if not windows.needs_rejection(store, length, boundaries):
         return jnp.log(total)
-    too_new = state.ring.at_ages(jnp.arange(reserve, dtype=jnp.int32)[:, None])
-    rest = total - samplers.masses(state, too_new).sum()
+    too_new = ring.at_ages(store, jnp.arange(reserve, dtype=jnp.int32)[:, None])
+    rest = total - jnp.exp(sampler.log_mass(store, too_new))
     # Where the newest steps hold nearly all the mass, the difference is mostly rounding.
-    return lax.cond(
-        rest >= 1e-3 * total, lambda: jnp.log(rest), lambda: _log_total_by_pass(state, length, boundaries)
-    )
-
-
-def _log_total_by_pass(state: OpenState, length: int, boundaries: str) -> Array:
-    ring, (_, rate) = state.ring, state.format.config.recency
-    every = ring.at_index(jnp.arange(ring.envs * ring.slots, dtype=jnp.int32))
-    starts = windows.allowed(state, every, length, boundaries)
-    # `masses` counts age from the shard's youngest start, which differs between shards.
-    youngest = jnp.where(starts.ok, starts.age, INDEX_LIMIT).min() - (length - 1)
-    return jnp.log(samplers.masses(state, starts, length - 1).sum()) - rate * youngest.astype(jnp.float32)
+    return lax.cond(rest >= 1e-2 * total, lambda: jnp.log(rest), by_pass)

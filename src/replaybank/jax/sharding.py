@@ -9,7 +9,6 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from replaybank.checkpoint import shards, writing
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.core.records import Array, Tree
+from replaybank.device.checkpoint.saving import Source
 from replaybank.jax import checkpoint, inputs
 from replaybank.jax.buffer import Buffer
-from replaybank.jax.format import Format, State, on_host
+from replaybank.jax.format import Format, State
 from replaybank.jax.mixture import Mixture
 from replaybank.jax.shard_weights import Axis, sample, sample_sequences
 
@@ -87,16 +87,14 @@ def _only_shard(block: State) -> State:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _read_block(read: Callable[..., list[Array]], block: State, *places: Array) -> list[Array]:
-    return read(_only_shard(block), *places)
+def _read_block(function: Callable[..., Tree], block: State, *arrays: Tree) -> Tree:
+    return checkpoint.read_state(function, _only_shard(block), *arrays)
 
 
-def _source(buffer: Buffer, block: Any) -> checkpoint.Source:
+def _source(buffer: Buffer, block: Any) -> Source:
     """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
-    priorities = block.priorities and replace(block.priorities, levels=(), values=None)
-    small = _only_shard(jax.device_get(replace(block, rows=(), frames=(), last=(), priorities=priorities)))
-    buffer._check(small)
-    return checkpoint.Source(buffer, on_host(small), lambda read, *places: _read_block(read, block, *places))
+    buffer._check(jax.eval_shape(_only_shard, block))
+    return checkpoint.source(buffer, block, _read_block)
 
 
 def _no_mesh() -> AbstractContextManager[Any]:
@@ -148,7 +146,7 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
             "state: expected one on this process's devices, got one that spans processes. Use Orbax."
         )
 
-    def source(number: int) -> checkpoint.Source:
+    def source(number: int) -> Source:
         index = tuple(map(int, np.unravel_index(number, shape)))
         return _source(buffer, jax.tree.map(functools.partial(_block, index), state))
 

@@ -75,7 +75,7 @@ def _count_episodes(
     xp = store.xp
     ends = xp.astype(flags, xp.bool)
     since, cuts = stream.since(ends, follows, store.next_since)
-    following = xp.where(ends, 0, xp.minimum(since + 1, INDEX_LIMIT - 1))
+    following = xp.where(ends, 0, xp.add_up_to(since, 1, INDEX_LIMIT - 1))
     store.next_since = stream.last(following, store.next_since)
     return since, cuts
 
