@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import replaybank.torch as rbt
-from replaybank.torch.backend import TorchBackend
+from replaybank.torch.module import BufferModule
 
 traced = functools.partial(torch.compile, fullgraph=True, backend="eager")
 
@@ -31,11 +31,11 @@ def test_hot_calls_run_on_the_meta_device_which_has_no_values(name):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_hot_calls_do_the_same_without_the_shortcuts_that_only_a_cpu_takes(name, monkeypatch):
+def test_hot_calls_do_the_same_on_tensors_as_through_numpy_with_its_shortcuts(name, monkeypatch):
     def as_on_a_gpu(turn):
         def run(*inputs):
             with monkeypatch.context() as patch:
-                patch.setattr(TorchBackend, "can_look", lambda self: False)
+                patch.setattr(BufferModule, "_numpy_view", lambda self: None)
                 return turn(*inputs)
 
         return run
@@ -62,7 +62,8 @@ class LargestNewTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_hot_calls_copy_no_table(name):
+def test_hot_calls_copy_no_table(name, monkeypatch):
+    monkeypatch.setattr(BufferModule, "_numpy_view", lambda self: None)
     loop, slots = LOOPS[name], 2**16
     buffer, (inputs,) = loop.make(slots=slots), loop.inputs(1)
     with LargestNewTensor(buffer) as largest:

@@ -119,6 +119,15 @@ def test_casts_of_a_parent_leave_the_data_alone():
     assert buffer.contents().dtype == torch.float32 and buffer.contents().item() == 1 + 2**-20
 
 
+def test_buffer_goes_on_after_its_tensors_were_moved_to_shared_memory():
+    buffer = rbt.ItemBuffer(2**20)
+    buffer.add(1)
+    for tensor in buffer.state_dict().values():
+        tensor.share_memory_()
+    buffer.add(2)
+    assert buffer.contents().tolist() == buffer.get(buffer.ids()).data.tolist() == [1, 2]
+
+
 def test_device_is_that_of_the_example_or_first_write_and_follows_to():
     assert rbt.ItemBuffer(4, example=torch.zeros(2, device="meta")).device.type == "meta"
     buffer = rbt.ItemBuffer(4)

@@ -1,9 +1,11 @@
 """The device engine's operations in PyTorch. `device.backend.Backend` says what each must do."""
 
 import builtins
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -12,13 +14,32 @@ from replaybank.core import leaves
 from replaybank.core.ids import NULL, env_shift
 from replaybank.core.leaves import Shape
 from replaybank.device.backend import Carry
-from replaybank.torch.dtypes import INTEGERS, from_numpy
+from replaybank.torch.dtypes import INTEGERS, from_numpy, numpy_dtype
 
+_HUGE_BYTES = 4 << 20
 _MOST_CONSTANTS = 256
 _LONGEST_CONSTANT = 1 << 17
 
 
-class TorchBackend:
+class TurnByTurn:
+    """Loops that Python runs."""
+
+    def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        for _ in range(count):
+            carry = step(carry)
+        return carry
+
+    def repeat_while(
+        self, wanted: Callable[[Carry], Any], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
+    ) -> Carry:
+        for turn in range(most):
+            if not wanted(carry):
+                break
+            carry = step(turn, carry)
+        return carry
+
+
+class TorchBackend(TurnByTurn):
     """The operations of one buffer, on its device."""
 
     int, flags = torch.int64, torch.uint8
@@ -31,10 +52,6 @@ class TorchBackend:
         self.device, self._type = device, device.type
         # Never dropped, because a CUDA graph may have been captured with their addresses.
         self._constants: dict[Any, Tensor] = {}
-
-    def can_look(self) -> builtins.bool:
-        """Whether a tensor's values can be read without waiting for a device or breaking a compiled graph."""
-        return self._type == "cpu" and not is_compiling()
 
     def can_loop(self) -> builtins.bool:
         return not (is_compiling() or self._type == "meta" or self._capturing())
@@ -70,6 +87,13 @@ class TorchBackend:
 
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def table(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """Like `zeros`. On a CPU NumPy allocates, because it asks for huge pages, which speed up random reads."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._type != "cpu" or nbytes < _HUGE_BYTES:
+            return self.zeros(shape, dtype)
+        return torch.from_numpy(np.zeros(shape, numpy_dtype("table", dtype)))
 
     def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
         return torch.full(shape, value, dtype=dtype, device=self.device)
@@ -126,9 +150,15 @@ class TorchBackend:
         return values, order
 
     def advance(self, position: Tensor, distance: Any, period: Any) -> Tensor:
+        if is_compiling() and isinstance(distance, int) and distance <= period:
+            return self.retreat(position, period - distance, period)
         return (position + self._operand(distance)).remainder_(self.constant(period))
 
     def retreat(self, position: Tensor, distance: Any, period: Any) -> Tensor:
+        if (
+            is_compiling()
+        ):  # Operations then cost little, but a division is repeated for each element gathered.
+            return torch.where(position < distance, position - distance + period, position - distance)
         return (position - self._operand(distance)).remainder_(self.constant(period))
 
     def add_up_to(self, count: Tensor, more: Any, most: Any) -> Tensor:
@@ -187,8 +217,12 @@ class TorchBackend:
         return array
 
     def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        vector.scatter_reduce_(0, index, values, "amax", include_self=False)
-        return vector
+        if not is_compiling():
+            return vector.scatter_reduce_(0, index, values, "amax", include_self=False)
+        # Inductor would copy the whole vector for that. So find the winners in an array of the batch's size.
+        group = torch.searchsorted(index.sort()[0], index)
+        largest = torch.zeros_like(values).scatter_reduce(0, group, values, "amax")
+        return self.set_at(vector, (index,), largest[group])
 
     def same_bits(self, one: Tensor, other: Tensor, axes: Any) -> Tensor:
         if one.is_complex():
@@ -214,9 +248,7 @@ class TorchBackend:
         return child & self.constant(self.fan - 1)
 
     def surely(self, flags: Tensor) -> builtins.bool:
-        if not self.can_look() or type(flags) is not Tensor:
-            return False
-        return builtins.bool(flags if flags.numel() == 1 else flags.all())
+        return False
 
     def shortcut(
         self,
@@ -225,18 +257,4 @@ class TorchBackend:
         general: Callable[..., Carry],
         *operands: Any,
     ) -> Carry:
-        return (quick if self.can_look() and self.surely(applies()) else general)(*operands)
-
-    def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        for _ in range(count):
-            carry = step(carry)
-        return carry
-
-    def repeat_while(
-        self, wanted: Callable[[Carry], Tensor], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
-    ) -> Carry:
-        for turn in range(most):
-            if not wanted(carry):
-                break
-            carry = step(turn, carry)
-        return carry
+        return general(*operands)

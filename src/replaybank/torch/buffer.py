@@ -80,7 +80,7 @@ class Buffer(BufferModule):
     def clear(self) -> None:
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
         if self._store is not None:
-            change(self._store, calls.clear)
+            self._change(calls.clear)
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint that `load` of any runtime resumes from.
@@ -114,7 +114,7 @@ class Buffer(BufferModule):
             number: conform(xp, self._expected[number], leaf, lead, hint)
             for number, leaf in _split_update(store, values, reward, action).items()
         }
-        change(store, calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
+        self._change(calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
 
     def update_priorities(self, ids: Tensor, priorities: Any, *, mask: Any = None) -> None:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
@@ -127,12 +127,12 @@ class Buffer(BufferModule):
         xp: Any = store.xp
         ids = inputs.check_ids(xp, ids)
         values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
-        change(store, calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
+        self._change(calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
 
     def priorities(self, ids: Tensor) -> Tensor:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._config.prioritized("priorities")
-        return calls.priorities(self._opened(), self._ids(ids))
+        return self._read(calls.priorities, self._ids(ids))
 
     def ignored_priorities(self) -> int:
         """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
@@ -161,20 +161,15 @@ class Buffer(BufferModule):
         if priority is not None:
             config.prioritized("priority")
             priority = conform(xp, PRIORITY, priority, lead, "Give one for each entry.")
-        if config.num_envs is None:
-            axis = len(lead)
-            arrays = [array.unsqueeze(axis) for array in arrays]
-            mask = None if mask is None else mask.unsqueeze(axis)
-            priority = None if priority is None else priority.unsqueeze(axis)
         if self._store is None:  # Only a write that is accepted fixes the layout.
             self._adopt(store)
-        change(store, calls.write, arrays, mask, priority, length)
+        self._change(calls.write if config.num_envs else _write_one_env, arrays, mask, priority, length)
 
     def _cut(self, mask: Any) -> None:
         store, lead = self._store, self._env_axis
         if store is not None:
             xp: Any = store.xp
-            change(store, writing.cut, None if mask is None else conform(xp, MASK, mask, lead))
+            self._change(writing.cut, None if mask is None else conform(xp, MASK, mask, lead))
         elif mask is not None:
             leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
 
@@ -192,10 +187,23 @@ class Buffer(BufferModule):
         self._config.prioritized("beta")
         return self._fraction("beta", beta)
 
-    def _draw(self, function: Callable[..., Any], *args: Any) -> Any:
+    def _change(self, function: Callable[..., None], *args: Any) -> None:
+        """Call a function of the engine that writes to the store."""
+        if (view := self._numpy_view()) is None:
+            change(self._opened(), function, *args)
+        else:
+            view.change(function, *args)
+
+    def _read(self, function: Callable[..., Any], *args: Any) -> Any:
+        view = self._numpy_view()
+        return function(self._opened(), *args) if view is None else view.read(function, *args)
+
+    def _draw(self, function: Callable[..., Any], *args: Any, on_tensors: bool = False) -> Any:
         """Call a function of the engine that takes the store and random numbers."""
+        if not on_tensors and (view := self._numpy_view()) is not None:
+            return view.draw(function, *args)
         store = self._opened()
-        random = Random(store.xp, self._counter)  # type: ignore[arg-type]
+        random = Random(store.xp, self._counter)
         record = function(store, random, *args)
         random.finish()
         return record
@@ -205,7 +213,7 @@ class Buffer(BufferModule):
         if store is None:
             return False
         # The counter stays as it is, so that asking does not change what is drawn.
-        return bool(calls.can_sample(store, Random(store.xp, self._counter), length, boundaries))  # type: ignore[arg-type]
+        return bool(calls.can_sample(store, Random(store.xp, self._counter), length, boundaries))
 
     def _sample_windows(self, batch_size: int, length: int, boundaries: str, beta: Any) -> Windows:
         count, length = whole_number("batch_size", batch_size), self._config.window(length, boundaries)
@@ -213,7 +221,14 @@ class Buffer(BufferModule):
 
     def _get_windows(self, ids: Tensor, length: int, boundaries: str, beta: Any) -> Windows:
         length = self._config.window(length, boundaries)
-        return calls.get_windows(self._opened(), self._ids(ids), length, boundaries, self._beta(beta))
+        return self._read(calls.get_windows, self._ids(ids), length, boundaries, self._beta(beta))
+
+
+def _write_one_env(store: Store, arrays: list[Any], mask: Any, priority: Any, length: int | None) -> None:
+    """Like `calls.write`, for arrays that lack the env axis."""
+    axis = None if length is None else (slice(None), None)
+    mask, priority = None if mask is None else mask[axis], None if priority is None else priority[axis]
+    calls.write(store, [array[axis] for array in arrays], mask, priority, length)
 
 
 def _split(store: Store, tree: Tree) -> list[Any]:

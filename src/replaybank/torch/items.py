@@ -67,4 +67,4 @@ class ItemBuffer(Buffer):
 
     def get(self, ids: Tensor, *, beta: float | Tensor | None = None) -> Batch:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        return calls.get_items(self._opened(), self._ids(ids), self._beta(beta))
+        return self._read(calls.get_items, self._ids(ids), self._beta(beta))

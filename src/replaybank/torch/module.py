@@ -18,6 +18,7 @@ from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
 from replaybank.torch import storage
 from replaybank.torch.dtypes import described
+from replaybank.torch.eager_cpu import NumpyView
 from replaybank.torch.inputs import Expected
 from replaybank.torch.random import first_count
 
@@ -36,6 +37,7 @@ class BufferModule(Configured, torch.nn.Module):
     # With the store come these:
     _expected: tuple[Expected, ...]
     _counter: Tensor
+    _view: NumpyView | None
 
     def __init__(self, config: Config, example: Tree, seed: Any, device: Any) -> None:
         torch.nn.Module.__init__(self)
@@ -67,6 +69,15 @@ class BufferModule(Configured, torch.nn.Module):
         with torch.inference_mode(False):
             counter = store.xp.full((), self._first_count if count is None else count, torch.int64)
         self._counter = storage.pin_address(counter)
+        self._view = NumpyView(store, counter) if NumpyView.suits(store) else None
+
+    def _numpy_view(self) -> NumpyView | None:
+        """Return the store as NumPy arrays, if this call is to use them."""
+        if torch.compiler.is_compiling() or (view := self._view) is None:
+            return None
+        if not view.is_current():
+            self._view = view = NumpyView(self._opened(), self._counter)
+        return view
 
     def _opened(self) -> Store:
         if self._store is None:
@@ -208,7 +219,11 @@ class BufferModule(Configured, torch.nn.Module):
         return format
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in super().__getstate__().items() if name != "_expected"}
+        state = {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_expected", "_view")
+        }
         if (store := self._store) is not None:
             state["_store"] = STATE_VERSION, store.format.layout, storage.named_tensors(store)
         return state

@@ -33,19 +33,19 @@ class Packing:
         self._stored = [
             dtype if dtype in _KEPT_AS_THEY_ARE else INTEGERS[dtype.itemsize] for dtype in self._dtypes
         ]
-        self._plain = self._stored == self._dtypes
+        self.keeps_dtypes = self._stored == self._dtypes
 
     def tables(self, xp: Any, rows: int) -> Tables:
         return tuple(self.blank_rows(xp, table, (rows + 2,)) for table in range(len(self.groups)))
 
     def blank_rows(self, xp: Any, table: int, lead: Shape) -> Tensor:
-        return xp.zeros(lead + self._shapes[table], self._stored[table])
+        return xp.table(lead + self._shapes[table], self._stored[table])
 
     def pack(self, arrays: Sequence[Tensor]) -> list[Tensor]:
-        return list(arrays) if self._plain else list(map(_as, arrays, self._stored))
+        return list(arrays) if self.keeps_dtypes else list(map(_as, arrays, self._stored))
 
     def unpack(self, rows: Sequence[Tensor]) -> list[Tensor]:
-        return list(rows) if self._plain else list(map(_as, rows, self._dtypes))
+        return list(rows) if self.keeps_dtypes else list(map(_as, rows, self._dtypes))
 
     def read(
         self, xp: Any, tables: Tables, numbers: Sequence[int], index: Tensor, runs: bool

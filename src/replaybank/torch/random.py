@@ -5,16 +5,13 @@ counts the numbers that it has drawn in one int64 tensor, and each number is a h
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from replaybank.core.leaves import Shape
-
-if TYPE_CHECKING:
-    from replaybank.torch.backend import TorchBackend
+from replaybank.core.records import Array
 
 # The multipliers of SplitMix64 (Steele, Lea and Flood 2014) as int64, each with the shift that follows it.
 _ROUNDS = (
@@ -40,14 +37,15 @@ def first_count(seed: Any) -> int:
 class Random:
     """See `device.backend.Random`. The counter moves only at `finish`, so a call that fails draws nothing."""
 
-    def __init__(self, xp: "TorchBackend", counter: Tensor) -> None:
+    def __init__(self, xp: Any, counter: Array) -> None:
         self._xp, self._counter, self._used = xp, counter, 0
 
     def finish(self) -> None:
         if self._used:
-            self._counter.add_(self._xp.constant(self._used))
+            counter = self._counter
+            counter += self._xp.constant(self._used)
 
-    def _bits(self, shape: Shape) -> Tensor:
+    def _bits(self, shape: Shape) -> Array:
         """Draw integers of 63 bits."""
         xp, count = self._xp, math.prod(shape)
         bits = xp.arange(count) + (self._counter + self._used if self._used else self._counter)
@@ -56,14 +54,15 @@ class Random:
             bits *= xp.constant(factor)
             # PyTorch has only the shift that repeats the sign. The hash stays as even, and its top bit is 0.
             bits ^= bits >> xp.constant(shift)
-        return bits if len(shape) == 1 else bits.view(shape)
+        return bits if len(shape) == 1 else bits.reshape(shape)
 
-    def below(self, counts: Tensor, shape: Shape) -> Tensor:
+    def below(self, counts: Array, shape: Shape) -> Array:
         # A count is under 2**31, so no remainder is more likely than another by more than one part in 2**32.
         return self._bits(shape) % self._xp.maximum(counts, 1)
 
-    def shares(self, shape: Shape) -> Tensor:
-        return (self._bits(shape) >> self._xp.constant(63 - 24)).float() * 2.0**-24
+    def shares(self, shape: Shape) -> Array:
+        xp = self._xp
+        return xp.astype(self._bits(shape) >> xp.constant(63 - 24), xp.float32) * 2.0**-24
 
     def for_turn(self, turn: Any) -> "Random":
         return self

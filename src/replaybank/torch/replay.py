@@ -150,7 +150,8 @@ class ReplayBuffer(Buffer):
             beta: Overrides that of `Prioritized`. It may be a tensor too.
         """
         count = whole_number("batch_size", batch_size)
-        return self._draw(calls.sample_transitions, count, *self._view(gamma, n_step, hindsight, beta))
+        options = self._check_read(gamma, n_step, hindsight, beta)
+        return self._draw(calls.sample_transitions, count, *options, on_tensors=hindsight is not None)
 
     def get(
         self,
@@ -162,7 +163,8 @@ class ReplayBuffer(Buffer):
         beta: float | Tensor | None = None,
     ) -> Transitions:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        return self._draw(calls.get_transitions, self._ids(ids), *self._view(gamma, n_step, hindsight, beta))
+        options = self._check_read(gamma, n_step, hindsight, beta)
+        return self._draw(calls.get_transitions, self._ids(ids), *options, on_tensors=hindsight is not None)
 
     def sample_sequences(
         self,
@@ -186,7 +188,7 @@ class ReplayBuffer(Buffer):
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(ids, length, boundaries, beta)
 
-    def _view(self, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
+    def _check_read(self, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
         """Check the arguments that say how a transition is read."""
         n_step, format = whole_number("n_step", n_step), self._opened().format
         if hindsight is not None and (format.goal_fault or not isinstance(hindsight, Hindsight)):
