@@ -64,7 +64,7 @@ def _write_video(path: Path, frames: int, rng: np.random.Generator) -> None:
     import av
     from PIL import Image
 
-    blotches = Image.fromarray(rng.integers(256, size=(24, 24, 3), dtype=np.uint8))
+    blotches = Image.fromarray(rng.integers(256, size=(36, 36, 3), dtype=np.uint8))
     scene = np.asarray(blotches.resize((2 * SIDE, 2 * SIDE), Image.Resampling.BICUBIC))
     os.environ.setdefault("SVT_LOG", "1")
     with av.open(str(path), "w") as file:

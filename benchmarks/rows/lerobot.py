@@ -6,6 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import replaybank as rb
 from benchmarks.harness import Absent, Contender, Figure, Row, Run
 from benchmarks.libraries import lerobot
@@ -43,16 +45,19 @@ def chunks(run: Run, dtype: str) -> list[Contender | Figure | Absent]:
     return [Contender("replaybank", sample, "ours", check=check), *lerobot.loader(run, folder, dtype, BATCH)]
 
 
-def _decode(path: Path, threads: str) -> int:
-    """Decode every frame to RGB, and keep none."""
+def _decode(path: Path, threads: str, keep: int = 0) -> int:
+    """Decode every frame to RGB, keep the first `keep`, and count them all."""
     import av
 
+    kept, count = np.empty((keep, SIDE, SIDE, 3), np.uint8), 0
     with av.open(str(path)) as file:
         file.streams.video[0].thread_type = threads
         to_rgb = av.video.reformatter.VideoReformatter()
-        return sum(
-            to_rgb.reformat(frame, format="rgb24").to_ndarray().ndim == 3 for frame in file.decode(video=0)
-        )
+        for count, frame in enumerate(file.decode(video=0), 1):
+            pixels = to_rgb.reformat(frame, format="rgb24").to_ndarray()
+            if count <= keep:
+                kept[count - 1] = pixels
+    return count
 
 
 def load(run: Run) -> list[Contender]:
@@ -64,6 +69,9 @@ def load(run: Run) -> list[Contender]:
     return [
         Contender("replaybank", lambda: len(rb.ReplayBuffer.from_dataset(folder)), "ours", check=check),
         Contender("PyAV", lambda: _decode(folder / VIDEO, "SLICE"), check=check),
+        Contender(
+            "PyAV, into one array", lambda: _decode(folder / VIDEO, "AUTO", steps), "shown", check=check
+        ),
         Contender("PyAV, frame threads", lambda: _decode(folder / VIDEO, "AUTO"), check=check),
     ]
 

@@ -66,15 +66,19 @@ def test_any_episode_is_reached_in_a_long_video_with_few_key_frames(tmp_path):
 
 
 @pytest.mark.parametrize("transform", [None, lambda episode: episode])
-def test_a_buffer_is_filled_with_each_frame_decoded_once(transform, chunking, monkeypatch, tmp_path):
-    times, frame_at = set(), video.Player._frame_at
-    starts, start = [], video.Player._start
-    monkeypatch.setattr(video.Player, "_start", lambda *args: (starts.append(args[1].name), start(*args))[1])
-    monkeypatch.setattr(video.Player, "_frame_at", lambda *a: (times.add(a[1:]), frame_at(*a))[1])
+def test_a_buffer_is_filled_in_one_pass_over_each_video(transform, chunking, monkeypatch, tmp_path):
+    opened = []
+
+    class Counted(video._Playback):
+        def __init__(self, found, size):
+            opened.append(found.name)
+            super().__init__(found, size)
+
+    monkeypatch.setattr(video, "_Playback", Counted)
     folder = lerobot(tmp_path, DEMOS, 2 if transform else 3)
     stored = rb.ReplayBuffer.from_dataset(folder, transform=transform).contents()
     same_frames(stored.obs["images.top"], join(DEMOS).frames)
-    assert len(starts) == len(set(starts)) == (4 if transform else 2) and len(times) == 14
+    assert len(opened) == len(set(opened)) == (4 if transform else 2)
 
 
 @pytest.mark.parametrize("camera", ["video", "image"])

@@ -39,7 +39,7 @@ def figure(episodes: Episodes, name: str) -> Figure:
     drawing = Figure(figsize=(9, sum(heights)), dpi=120, layout="constrained")
     charts: Any = drawing
     if episodes.strips:
-        charts, *bands = drawing.subfigures(len(heights), 1, height_ratios=heights)
+        charts, *bands = charts.subfigures(len(heights), 1, height_ratios=heights)
         for band, (path, frames) in zip(bands, episodes.strips.items(), strict=True):
             _strip(band, path, frames)
     left_out = "" if kept.all() else f" ({(~kept).sum():,} partial left out)"

@@ -91,7 +91,7 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
 def _keys(given: Any) -> Keys:
     if not isinstance(given, Mapping):
         raise TypeError(f"keys: expected a dict such as {{'obs': 'states'}}, got {given!r}.")
-    keys = {}
+    keys: dict[str, Any] = {}
     for role, value in given.items():
         one_of("keys", role, ROLES)
         if value is None or isinstance(value, str):

@@ -1,5 +1,6 @@
 """Video files as arrays of RGB frames, decoded in order through PyAV."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,7 +75,7 @@ def probe(path: Path, name: str) -> Video:
     if check_file(path, name)[4:8] == b"ftyp":
         _check_length(path, name)
     with _decoding(name), _open(path) as container:
-        stream = next(iter(container.streams.video), None)
+        stream: Any = next(iter(container.streams.video), None)
         codec = stream and stream.codec_context
         if not (codec and codec.format and codec.width and stream.average_rate):
             raise ValueError(f"{name!r} cannot be decoded: it holds no video stream that PyAV knows.")
@@ -100,72 +101,82 @@ def _check_length(path: Path, name: str) -> None:
         raise ValueError(f"{name!r} is cut off: it has {size:,} bytes of at least {at:,}.")
 
 
+class _Playback:
+    """One open video, and the frame at which it stands."""
+
+    def __init__(self, video: Video, size: tuple[int, int]) -> None:
+        self.video, self.time = video, -math.inf
+        self._container = _open(video.path)
+        self._stream = stream = self._container.streams.video[0]
+        stream.thread_type = "AUTO"
+        self._origin, self._tick = stream.start_time or 0, float(stream.time_base)
+        self._frames = self._container.decode(stream)
+        self._pixels = np.empty(0)
+        # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
+        self._to_rgb = functools.partial(
+            _library().video.reformatter.VideoReformatter().reformat,
+            height=size[0],
+            width=size[1],
+            format="rgb24",
+            interpolation="BILINEAR" if size == video.size else "AREA",
+        )
+
+    def close(self) -> None:
+        self._frames.close()
+        self._container.close()
+
+    def pixels_at(self, time: float) -> np.ndarray:
+        """The frame nearest to `time`, which is the current frame or a later one."""
+        name, half, frame = self.video.name, 0.5 / self.video.rate, None
+        if time > max(self.time, 0) + _SEEK_BEYOND:
+            self._container.seek(self._origin + int((time - _SEEK_MARGIN) / self._tick), stream=self._stream)
+            self._frames = self._container.decode(self._stream)
+        while self.time < time - half:
+            if (frame := next(self._frames, None)) is None:
+                raise ValueError(f"{name!r} has fewer frames than rows: it ends before {time:.3f} s.")
+            if frame.is_corrupt or frame.pts is None or (frame.height, frame.width) != self.video.size:
+                raise ValueError(f"{name!r} cannot be decoded: it is damaged near {time:.3f} s.")
+            self.time = (frame.pts - self._origin) * self._tick
+        if self.time > time + half:
+            raise ValueError(f"{name!r} has no frame at {time:.3f} s: the next is at {self.time:.3f} s.")
+        if frame is not None:
+            self._pixels = self._to_rgb(frame).to_ndarray()
+        return self._pixels
+
+
 class Player:
     """Decodes one camera's videos. It keeps its place, so a pass in order decodes each frame once."""
 
     def __init__(self, size: tuple[int, int] | None, advice: str) -> None:
         """Frames are resized to `size`, if given. `advice` ends the message of each error."""
         self._size, self._advice = size, advice
-        self._video: Video | None = None
-        self._container: Any = None
-        self._frames: Iterator[Any] = iter(())
-        self._frame: Any = None
-        self._time = -math.inf
-        self._reformatter: Any = None
+        self._playback: _Playback | None = None
 
     def close(self) -> None:
         """Close the open file. A later read opens it again."""
-        self._frames, self._frame, self._video = iter(()), None, None
-        if self._container is not None:
-            self._container.close()
-            self._container = None
+        if self._playback is not None:
+            self._playback.close()
+            self._playback = None
 
     def array(self, video: Video, times: np.ndarray) -> LazyArray:
         """The frames nearest to `times`, which are seconds from the video's first frame."""
-        height, width = self._size or video.size
+        size = self._size or video.size
+
+        def pixels_at(time: float) -> np.ndarray:
+            playback = self._playback
+            if playback is None or playback.video is not video or time < playback.time - 0.5 / video.rate:
+                self.close()
+                playback = self._playback = _Playback(video, size)
+            return playback.pixels_at(time)
 
         def read(start: int, stop: int) -> np.ndarray:
-            pixels = np.empty((stop - start, height, width, 3), np.uint8)
+            pixels = np.empty((stop - start, *size, 3), np.uint8)
             try:
                 with _decoding(video.name):
-                    for row, time in zip(pixels, times[start:stop].tolist(), strict=True):
-                        frame = self._frame_at(video, time)
-                        method = "BILINEAR" if (height, width) == video.size else "AREA"
-                        rgb = self._reformatter.reformat(frame, width, height, "rgb24", interpolation=method)
-                        row[...] = rgb.to_ndarray()
+                    for row, time in enumerate(times[start:stop].tolist()):
+                        pixels[row] = pixels_at(time)
             except ValueError as error:
                 raise ValueError(f"{error} {self._advice}") from None
             return pixels
 
-        return LazyArray(video.name, (len(times), height, width, 3), np.dtype(np.uint8), read)
-
-    def _frame_at(self, video: Video, time: float) -> Any:
-        half = 0.5 / video.rate
-        if video is not self._video or time < self._time - half:
-            self._start(video)
-        stream = self._container.streams.video[0]
-        origin = stream.start_time or 0
-        if time > max(self._time, 0) + _SEEK_BEYOND:
-            self._container.seek(origin + int((time - _SEEK_MARGIN) / stream.time_base), stream=stream)
-            self._frames = self._container.decode(stream)
-        while self._time < time - half:
-            self._frame = frame = next(self._frames, None)
-            if frame is None:
-                raise ValueError(f"{video.name!r} has fewer frames than rows: it ends before {time:.3f} s.")
-            if frame.is_corrupt or frame.pts is None or (frame.height, frame.width) != video.size:
-                raise ValueError(f"{video.name!r} cannot be decoded: it is damaged near {time:.3f} s.")
-            self._time = (frame.pts - origin) * stream.time_base.numerator / stream.time_base.denominator
-        if self._time > time + half:
-            raise ValueError(
-                f"{video.name!r} has no frame at {time:.3f} s: the next is at {self._time:.3f} s."
-            )
-        return self._frame
-
-    def _start(self, video: Video) -> None:
-        self.close()
-        self._container = _open(video.path)
-        stream = self._container.streams.video[0]
-        stream.thread_type = "AUTO"
-        self._video, self._frames, self._time = video, self._container.decode(stream), -math.inf
-        # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
-        self._reformatter = _library().video.reformatter.VideoReformatter()
+        return LazyArray(video.name, (len(times), *size, 3), np.dtype(np.uint8), read)
