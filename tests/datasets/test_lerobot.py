@@ -224,7 +224,9 @@ def test_a_bad_video_is_refused_before_decoding(damage, cause, tmp_path):
 
 def test_rows_never_take_the_next_episodes_frames(tmp_path):
     folder = lerobot(tmp_path, DEMOS)
-    edit_parquet(folder / TABLE, lambda c: c | {f"videos/{TOP}/to_timestamp": [0.3, 0.5, 1.1, 0.3]})
+    edit_parquet(folder / TABLE, lambda c: c | {f"videos/{TOP}/to_timestamp": [0.3, 0.4, 1.0, 0.2]})
+    check(datasets.read(folder))
+    edit_parquet(folder / TABLE, lambda c: c | {f"videos/{TOP}/from_timestamp": [0, 0.3, 0.5, 0]})
     refused(folder, "fewer frames than rows: 3 for the episode's 4")
 
 
@@ -271,6 +273,14 @@ def test_names_of_cameras_and_images_stay_in_the_folder(tmp_path):
     check(datasets.read(folder), DEMOS[1:2])
     edit_info(folder, features={"../../..": {"dtype": "video"}})
     refused(folder, "outside")
+
+
+@pytest.mark.parametrize("feature", [{"dtype": "Video "}, {"dtype": "image"}, {}])
+def test_a_feature_with_no_column_is_not_lost_unnoticed(feature, tmp_path):
+    folder = lerobot(tmp_path, DEMOS, 2)
+    edit_info(folder, chunks_size="3", features={TOP: feature, "observation.force": {"dtype": "float32"}})
+    check(dataset := datasets.read(folder))
+    assert "extras/observation.force" in [finding.field for finding in dataset.report(deep=False)]
 
 
 def test_text_files_as_editors_save_them(tmp_path):

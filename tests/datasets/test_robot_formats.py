@@ -1,5 +1,6 @@
 """zarr stores, ManiSkill, ALOHA and imitation, and all robot formats under damage and on the command line."""
 
+import itertools
 import json
 import shutil
 
@@ -9,7 +10,7 @@ import pytest
 import zarr
 from matplotlib.image import imread
 from support import robot_files as robots
-from support.dataset_files import everything, join, play, steps_of
+from support.dataset_files import everything, join, play, save_npz, steps_of
 from support.limits import run_limited
 from support.refusals import MakesFolder, fuzz, refusal
 from support.robot_files import demos, same_frames
@@ -180,6 +181,12 @@ def test_data_larger_than_memory_is_refused_with_the_options_that_help(monkeypat
     assert len(rb.ReplayBuffer.from_dataset(folder, image_size=(8, 8))) == 40
 
 
+def home_made(steps):
+    return dict(
+        zip(("states", "actions", "rewards", "next_states", "dones", "timeouts"), steps, strict=False)
+    )
+
+
 def one_of_each(folder):
     few = DEMOS[:3]
     return [
@@ -192,6 +199,7 @@ def one_of_each(folder):
         robots.maniskill(folder / "maniskill", play([3, 4])),
         robots.imitation_npz(folder / "imitation", play([3, 4])),
         robots.imitation_arrow(folder / "arrow", play([3, 4])),
+        save_npz(folder / "flat", home_made(steps_of(play([3, 4])))),
     ]
 
 
@@ -202,6 +210,39 @@ def fuzz_all(paths):
 def test_damaged_files_are_read_or_refused_by_name(tmp_path):
     refused = run_limited(fuzz_all, one_of_each(tmp_path), cpu_seconds=90)
     assert min(refused.values()) >= 10, refused
+
+
+def fuzz_descriptions(paths):
+    """Put a value of another kind in each place of each JSON description, which flipped bytes seldom do."""
+    odd = itertools.cycle([None, -1, 10**30, "{0}", [], [0, 10**9], {}, 1.5, [[1]], True, 0])
+    tried = 0
+
+    def changed(node):
+        for key in (
+            list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+        ):
+            for value in [next(odd), next(odd), *changed(node[key])]:
+                (copy := node.copy())[key] = value
+                yield copy
+
+    for folder, name in paths:
+        sound = (folder / name).read_text()
+        for described in changed(json.loads(sound)):
+            (folder / name).write_text(json.dumps(described))
+            tried += 1
+            try:
+                dataset = datasets.read(folder)
+                assert len(everything(dataset).reward) == dataset.num_steps
+            except ValueError as error:
+                assert str(error).startswith(str(folder)) and "MemoryError" not in str(error), described
+        (folder / name).write_text(sound)
+    return tried
+
+
+def test_odd_descriptions_are_read_or_refused_by_name(tmp_path):
+    folder, store = robots.lerobot(tmp_path / "a", DEMOS[:1], 2), robots.zarr_store(tmp_path / "b", DEMOS[:1])
+    paths = [(folder, "meta/info.json"), (store, "data/img/.zarray"), (store, "meta/episode_ends/.zarray")]
+    assert run_limited(fuzz_descriptions, paths, cpu_seconds=60) > 100
 
 
 def test_every_command_works_on_every_format(capsys, tmp_path):

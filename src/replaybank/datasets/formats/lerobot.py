@@ -46,6 +46,12 @@ def _label(name: str) -> str:
     return name.removeprefix("observation.")
 
 
+def _kind(feature: dict[str, Any], has_column: bool) -> str:
+    """A feature's dtype. Only a video has no column, so a camera is not lost to a wrong or missing dtype."""
+    kind = str(feature.get("dtype")).strip().lower()
+    return kind if has_column or re.match("u?int|float|bool|string|binary|language|audio", kind) else "video"
+
+
 class _Reader:
     """What is learnt about a dataset once, and makes its tables on every pass."""
 
@@ -57,8 +63,8 @@ class _Reader:
         if options.episodes is not None:
             wanted = check_episodes(options.episodes, [episode.number for episode in self._all])
             self.episodes = [episode for episode in self._all if episode.number in wanted]
-        self._kinds = {name: feature.get("dtype") for name, feature in self.info["features"].items()}
         first = Columns(folder / self.episodes[0].file, self.episodes[0].file)
+        self._kinds = {name: _kind(each, name in first.names) for name, each in self.info["features"].items()}
         videos = [name for name, kind in self._kinds.items() if kind == "video"]
         self._names = list(dict.fromkeys([*first.names, *videos]))
         self._keys = self._roles(first)
@@ -151,6 +157,8 @@ class _Reader:
         if columns.rows < episode.stop:
             raise ValueError("has changed since it was first read. Call read() again.")
         members = {name: unreadable(name, "it is omitted") for name in self._omitted}
+        for name in sorted(self._kinds.keys() - {*self._names, *columns.names}):
+            members[name] = unreadable(name, "'info.json' lists it, but the data files have no such column")
         for name in columns.names:
             if name not in members and name not in self._unused and name not in players:
                 members[name] = self._column(episode, columns, name)
@@ -207,7 +215,8 @@ class _Reader:
         short = [
             number
             for number in sorted(numbers)
-            if number not in lengths or self._listed[number].get("length") not in (None, lengths[number])
+            if number not in lengths
+            or meta.as_number(self._listed[number].get("length")) not in (None, lengths[number])
         ]
         if short:
             message = f"Episodes whose rows are missing, or not as many as 'meta' lists: {listing(short)}."

@@ -44,11 +44,16 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def as_number(value: Any) -> float | None:
+    """A number of a JSON file, which may be in quotes, or None if it is none."""
+    return float(value) if re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?", str(value)) else None
+
+
 def positive(info: dict[str, Any], key: str, default: float | None = None) -> float:
     """A number of `info.json`."""
-    value = info.get(key) or default
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e12:
-        raise ValueError(f"{INFO!r}: expected a positive number as {key!r}, got {str(value)[:40]!r}.")
+    value = as_number(info.get(key) or default)
+    if value is None or not 0 < value < 1e12:
+        raise ValueError(f"{INFO!r}: expected a positive number as {key!r}, got {info.get(key)!r:.40}.")
     return value
 
 
@@ -101,10 +106,8 @@ def files_under(folder: Path, pattern: str) -> list[str]:
 def whole_numbers(array: LazyArray, file: str) -> np.ndarray:
     """A column of indices as int64. Some writers store them as floats, or as lists of one."""
     values = read_scalars(array, array.rows)
-    if not ((values >= 0) & (values < 2**53)).all() or (values % 1).any():
-        raise ValueError(
-            f"{file!r}: expected whole numbers from 0 in {array.name!r}, got {listing(values, 5)}."
-        )
+    if not (np.abs(values.astype(float)) < 2**53).all() or (values % 1).any():
+        raise ValueError(f"{file!r}: expected whole numbers in {array.name!r}, got {listing(values, 5)}.")
     return values.astype(np.int64)
 
 
@@ -182,7 +185,7 @@ def read_tasks(folder: Path) -> dict[int, str]:
     else:
         name = "meta/tasks.jsonl"
         rows = json_files.read_lines(folder / name, name)
-    if any("task" not in row for row in rows):
+    if any(row.get("task") is None for row in rows):
         raise ValueError(f"{name!r}: expected 'task' in every entry.")
     return {number: str(row["task"]) for number, row in _by_index(rows, "task_index", name).items()}
 

@@ -33,7 +33,7 @@ class Camera:
 
     def frames(self, episode: Episode, timestamps: LazyArray | None) -> tuple[video.Video, np.ndarray]:
         """The episode's video, and the second of each row's frame in it."""
-        file, start, stop = self._place(episode)
+        file, start, stop = self._place(episode.number)
         found, rows = self._video(file), episode.stop - episode.start
         duration = found.frames / found.rate
         if not 0 <= start <= min(stop, duration):
@@ -42,6 +42,12 @@ class Camera:
                 f"{episode.number} is listed from {start:.3f} s."
             )
         count = round((min(stop, duration) - start) * found.rate)
+        # Some writers give the time of the last frame as `to_timestamp`, not the time after it.
+        if (
+            count == rows - 1
+            and round((min(self._next_start(episode, file), duration) - start) * found.rate) >= rows
+        ):
+            count = rows
         if count < rows:
             raise ValueError(f"{file!r} has fewer frames than rows: {count:,} for the episode's {rows:,}.")
         # `timestamp` is float32, and some writers put a clock there, so frames are counted where that works.
@@ -59,6 +65,13 @@ class Camera:
             )
         return found, start + numbers / found.rate
 
+    def _next_start(self, episode: Episode, file: str) -> float:
+        """The second at which the following episode starts, if it is in the same file."""
+        if episode.number + 1 not in self._listed:
+            return math.inf
+        next_file, start, _ = self._place(episode.number + 1)
+        return start if next_file == file else math.inf
+
     def _video(self, file: str) -> video.Video:
         if file not in self._videos:
             feature = self._info["features"][self._name]
@@ -69,9 +82,9 @@ class Camera:
             self._videos[file] = found
         return self._videos[file]
 
-    def _place(self, episode: Episode) -> tuple[str, float, float]:
+    def _place(self, number: int) -> tuple[str, float, float]:
         """The file, and the seconds at which the episode starts and stops in it."""
-        row = self._listed.get(episode.number, {})
+        row = self._listed.get(number, {})
 
         def listed(what: str) -> Any:
             value = row.get(f"videos/{self._name}/{what}", row.get(f"videos_{self._name}_{what}"))
@@ -84,10 +97,10 @@ class Camera:
         )
         is_own_file = "episode_index" in meta.template_fields(self._info, "video_path")
         if not is_own_file and (file is None or start is None):
-            return self._infer()[episode.number]
+            return self._infer().get(number, ("", 0.0, 0.0))
         if chunk is None:
-            chunk = episode.number // meta.positive(self._info, "chunks_size", 1000) if is_own_file else 0
-        path = meta.filled(self._info, "video_path", self._name, episode.number, int(chunk), int(file or 0))
+            chunk = number // meta.positive(self._info, "chunks_size", 1000) if is_own_file else 0
+        path = meta.filled(self._info, "video_path", self._name, number, int(chunk), int(file or 0))
         return path, start or 0.0, math.inf if stop is None else stop
 
     def _infer(self) -> dict[int, tuple[str, float, float]]:
