@@ -27,6 +27,7 @@ SUBSET = [
     "tests/datasets",
     "tests/hardening/test_input_fuzz.py",
     "tests/integrations/test_gymnasium.py",
+    "tests/integrations/test_pettingzoo.py",
     "tests/integrations/test_sb3.py",
     "tests/integrations/test_torch.py",
     "tests/onpolicy/test_advantages.py",

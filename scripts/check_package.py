@@ -19,6 +19,7 @@ HOST, JAX = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/index.md").read_t
 NEEDS = {
     "jax": "import replaybank.jax",
     "gymnasium": "import replaybank.integrations.gymnasium",
+    "pettingzoo": "import replaybank.integrations.pettingzoo",
     "torch": "import replaybank.integrations.torch",
     "sb3": "import replaybank.integrations.sb3",
     "ray": "import replaybank.distributed",
