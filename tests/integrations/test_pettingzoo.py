@@ -1,9 +1,9 @@
 """The PettingZoo Stepper, on scripted envs with known answers and against real envs stepped by hand."""
 
+import gymnasium
 import numpy as np
 import optree
 import pytest
-import gymnasium
 from gymnasium import spaces
 from mpe2 import simple_speaker_listener_v4, simple_spread_v4
 from pettingzoo import ParallelEnv
