@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 
 
@@ -15,6 +16,7 @@ def main(folder: str, camera: str, dtype: str, batch_size: int, batches: int, ro
     import torch
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     fps = json.loads(Path(folder, "meta/info.json").read_text())["fps"]
     offsets = {camera: [-1 / fps, 0], "action": [step / fps for step in range(16)]}
     cores = len(os.sched_getaffinity(0))

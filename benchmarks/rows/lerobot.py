@@ -30,19 +30,26 @@ def chunks(run: Run, dtype: str) -> list[Contender | Figure | Absent]:
     # LeRobot also gives each chunk's state, time and indices, so they are read here too.
     offsets = {FRAMES: [-1, 0], "action": range(16), "obs/state": 0, "extras": 0}
 
-    def sample() -> Any:
-        frames = torch.from_numpy(buffer.sample_chunks(BATCH, offsets).data[FRAMES])
-        if dtype == "uint8":
-            return frames
-        return (
-            frames.permute(0, 1, 4, 2, 3).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-        )
+    def as_uint8() -> Any:
+        return torch.from_numpy(buffer.sample_chunks(BATCH, offsets).data[FRAMES])
+
+    def as_float32() -> Any:
+        frames = as_uint8().permute(0, 1, 4, 2, 3)
+        # NumPy asks for huge pages and PyTorch does not, so filling a new tensor of its own takes thrice as long.
+        return torch.from_numpy(np.empty(frames.shape, np.float32)).copy_(frames).div_(255)
+
+    def in_a_new_tensor() -> Any:
+        frames = as_uint8().permute(0, 1, 4, 2, 3)
+        return frames.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
     def check(frames: Any) -> None:
         assert frames.shape == (BATCH, 2, *((SIDE, SIDE, 3) if dtype == "uint8" else (3, SIDE, SIDE)))
         assert str(frames.dtype) == f"torch.{dtype}" and frames.is_contiguous() and frames.any()
 
-    return [Contender("replaybank", sample, "ours", check=check), *lerobot.loader(run, folder, dtype, BATCH)]
+    ours = [Contender("replaybank", as_uint8 if dtype == "uint8" else as_float32, "ours", check=check)]
+    if dtype == "float32":
+        ours.append(Contender("replaybank, with Tensor.to", in_a_new_tensor, "shown", check=check))
+    return [*ours, *lerobot.loader(run, folder, dtype, BATCH)]
 
 
 def _decode(path: Path, threads: str, keep: int = 0) -> int:
