@@ -95,6 +95,20 @@ def test_episodes_that_are_kept_apart(layout, save, chunking, tmp_path):
     check(datasets.read(tmp_path), steps_of(episodes, final=False))
 
 
+def test_files_of_several_episodes_each_are_not_joined(tmp_path):
+    for name in ("train.npz", "test.npz"):
+        save_npz(tmp_path / name, {"obs": np.zeros((5, 4, 3)), "actions": np.zeros((5, 4, 2))})
+    refusal(tmp_path, "whole flat dataset.*'test.npz'")
+
+
+def test_the_keys_that_the_refusal_of_rlds_shows_read_its_steps_unshifted(tmp_path):
+    (tmp_path / "a.tfrecord-00000").write_bytes(b"\1")
+    keys = proposed(refusal(tmp_path, "RLDS"))
+    members = {"observation": STEPS.obs, "action": STEPS.action, "reward": STEPS.reward}
+    members |= {"is_first": np.roll(DONE, 1), "is_terminal": STEPS.terminated}
+    check(datasets.read(members, keys=keys), steps_of(EPISODES, final=False))
+
+
 def test_two_axes_that_may_be_steps_and_envs_are_not_guessed():
     members = {"obs": np.zeros((5, 4, 3)), "actions": np.zeros((5, 4, 2))}
     refusal(members | {"dones": np.eye(5, 4)}, r"\[episodes, steps\] or \[steps, envs\]")

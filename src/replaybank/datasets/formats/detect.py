@@ -42,7 +42,7 @@ from replaybank.datasets.formats import (
     zarr_replay,
 )
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, one_table_per_file
-from replaybank.datasets.options import Options
+from replaybank.datasets.options import Keys, Options
 
 _FILE_FORMATS: dict[str, Callable[[DataFile, Options], TableSet]] = {
     "d4rl": d4rl.tables,
@@ -91,33 +91,34 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
     )
 
 
-def format_of(members: Members, has_keys: bool = False) -> str:
+def format_of(members: Members, named: Keys | None = None) -> str:
     """Name the format from the names of the members alone. What fits no other is `"flat"`.
 
-    With `has_keys`, the caller names the roles, so D4RL's names decide nothing.
+    `named` is the caller's `keys=`. With it, D4RL's names decide nothing.
     """
     keys = set(members)
-    flat = {"observations", "actions", "terminals"} <= keys
-    if "num_episodes" in keys and keys & {"columns", "version"} and not flat:
+    like_d4rl = {"observations", "actions", "terminals"} <= keys
+    if "num_episodes" in keys and keys & {"columns", "version"} and not like_d4rl:
         return "d3rlpy"
-    if flat and keys & {"episode_terminals", "discrete_action"}:
+    if like_d4rl and keys & {"episode_terminals", "discrete_action"}:
         return "d3rlpy"
-    if flat and has_keys:
+    if like_d4rl and named is not None:
         return "flat"
-    if flat and keys & {"valids", "masks"}:
+    if like_d4rl and keys & {"valids", "masks"}:
         if "timeouts" not in keys:
             return "ogbench"
-    elif flat and keys & {"rewards", "reward", "timeouts", "timeout"}:
+    elif like_d4rl and keys & {"rewards", "reward", "timeouts", "timeout"}:
         return "d4rl"
-    elif flat and not isinstance(members, hdf5.Group):
+    elif like_d4rl and not isinstance(members, hdf5.Group):
         return "ogbench"
-    if flat:
+    if like_d4rl:
         raise ValueError(
             f"cannot tell D4RL from OGBench by the keys {listing(members)}. Pass format='d4rl' if "
             "'terminals' are terminations, or format='ogbench' if they only mark where trajectories stop."
         )
     if "action" in keys and keys & {"discount", "is_first", "is_terminal", "step_type"}:
-        return "npz"
+        # RLDS has these names too, but with no dummy first row. Naming the action says that rows are steps.
+        return "flat" if named and "action" in named else "npz"
     if keys >= imitation.KEYS | {"indices"}:
         return "imitation"
     if isinstance(members, hdf5.Group):
@@ -125,7 +126,7 @@ def format_of(members: Members, has_keys: bool = False) -> str:
             # Home-made files call their groups `episode_<i>` too.
             inner = members.group(episodes[0])
             return "flat" if "terminations" not in inner and spellings.ordinary("action", inner) else "minari"
-        if "data" in keys and not has_keys and not spellings.ordinary("action", keys):
+        if "data" in keys and named is None and not spellings.ordinary("action", keys):
             return "robomimic"
         if "data" in keys and "demo_0" in _names_in(members, "data"):
             return "robomimic"
@@ -179,8 +180,9 @@ def _tables(file: DataFile, options: Options) -> TableSet:
     """The tables of one file or mapping."""
     with file.open() as members:
         # A Minari dataset with no episodes has no member to be recognised by.
-        is_minari = not len(members) and file.path is not None and file.path.name == minari.MAIN_FILE
-        format = options.format or ("minari" if is_minari else format_of(members, options.keys is not None))
+        is_minari = file.path is not None and file.path.name == minari.MAIN_FILE
+        is_minari = is_minari and (not len(members) or bool(minari.episode_names(members)))
+        format = options.format or ("minari" if is_minari else format_of(members, options.keys))
         if format not in _FILE_FORMATS:
             raise ValueError(f"cannot be read as {format}, which is a folder; found {listing(members)}.")
         names = list(members)
@@ -214,12 +216,14 @@ def _folder(folder: Path, options: Options) -> TableSet:
         if zarr_replay.recognises(folder):
             return zarr_replay.tables(folder, options)
     if not paths:
+        if why := foreign.about_folder(folder):
+            raise ValueError(why)
         for pattern in ("*.arrow", "train/*.arrow", "*.parquet", "data/*.parquet"):
             names = lerobot_meta.files_under(folder, pattern)
             shards = [folder / name for name in names if not name.rpartition("/")[2].startswith("cache-")]
             if shards and _holds_trajectories(shards[0]):
                 return imitation.arrow_tables(shards)
-        if why := foreign.about_folder(folder):
+        if why := foreign.about_files(children):
             raise ValueError(why)
         if (folder / "replaybank.json").exists():
             raise ValueError("is a checkpoint, not a dataset. Give the buffer that load returns for it.")
@@ -237,11 +241,11 @@ def _folder(folder: Path, options: Options) -> TableSet:
 def _episode_files(folder: Path, paths: Sequence[Path], options: Options) -> TableSet:
     """Several files as one dataset. The first decides the format."""
     with errors_named(str(folder), paths[0].name), data_file(paths[0]).open() as first:
-        format = options.format or format_of(first, options.keys is not None)
+        format = options.format or format_of(first, options.keys)
         if format == "aloha":
             table_set = one_table_per_file(format, paths, lambda members: aloha.table(members, options))
             return aloha.completed(table_set, first, options)
-        keys = spellings.roles_of(list(first), options.keys) if format == "flat" else {}
+        keys, apart = flat.layout(first, options.keys)[:2] if format == "flat" else ({}, {})
         # Read such files as what they are, so that a wrong `format` is refused as that.
         if format != "flat" and "action" in first and "actions" not in first:
             format = "npz"
@@ -249,11 +253,11 @@ def _episode_files(folder: Path, paths: Sequence[Path], options: Options) -> Tab
             return dreamer_v3.folder_tables(paths, options)
         guessed = format == "ogbench" and ogbench.is_guess(first)
     give_one = f"Give one of {listing(path.name for path in paths)}"
-    if format not in ("npz", "d4rl", "ogbench", "flat"):
+    if apart or format not in ("npz", "d4rl", "ogbench", "flat"):
         raise ValueError(f"each file is a whole {format} dataset, not an episode. {give_one}.")
 
     def table_of(members: Members) -> Table:
-        if not options.format and (found := format_of(members, options.keys is not None)) != format:
+        if not options.format and (found := format_of(members, options.keys)) != format:
             raise ValueError(f"is laid out as {found}, but {paths[0].name!r} as {format}. {give_one}.")
         if format == "npz":
             return npz_episodes.table(members, options.obs_key)

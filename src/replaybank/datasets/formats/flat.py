@@ -27,12 +27,7 @@ _Episodes = dict[str, Callable[[Members], Members]]
 def tables(file: DataFile, options: Options) -> TableSet:
     """The one table of a file or mapping, or a table for each episode that it keeps apart."""
     with file.open() as members:
-        episodes, layout = _numbered(members, options.keys)
-        first = next(iter(episodes.values()))(members) if episodes else members
-        keys = spellings.roles_of(list(first), options.keys)
-        if not episodes and (count := _episodes_along_first_axis(members, keys)):
-            episodes = {f"episode {i}": functools.partial(_slice_of, count, i) for i in range(count)}
-            layout = " The first axis was taken to count episodes, and the second their steps."
+        keys, episodes, account = layout(members, options.keys)
     if episodes:
         picks = list(episodes.values())
 
@@ -43,14 +38,24 @@ def tables(file: DataFile, options: Options) -> TableSet:
     else:
         table_set = one_table("flat", file, lambda members: roles.table(members, keys))
         if not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):
-            layout = " Nothing marks the ends of episodes, so all rows are one."
-    table_set.notes.append(note(keys, layout))
+            account = " Nothing marks the ends of episodes, so all rows are one."
+    table_set.notes.append(note(keys, account))
     return table_set
 
 
-def note(keys: Keys, layout: str = "") -> Finding:
+def layout(members: Members, given: Keys | None) -> tuple[Keys, _Episodes, str]:
+    """The roles, the episodes that the file keeps apart, if any, and a sentence on how it does."""
+    episodes, account = _numbered(members, given)
+    keys = spellings.roles_of(list(next(iter(episodes.values()))(members) if episodes else members), given)
+    if not episodes and (count := _episodes_along_first_axis(members, keys)):
+        episodes = {f"episode {i}": functools.partial(_slice_of, count, i) for i in range(count)}
+        account = " The first axis was taken to count episodes, and the second their steps."
+    return keys, episodes, account
+
+
+def note(keys: Keys, account: str) -> Finding:
     """The report's account of how the members were taken."""
-    message = f"Read {roles.described(keys)}.{layout}"
+    message = f"Read {roles.described(keys)}.{account}"
     if keys.get("terminated") in roles.DONE:
         message += (
             " A row that is also truncated is no termination."

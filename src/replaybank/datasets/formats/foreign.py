@@ -1,7 +1,6 @@
 """Formats that are not read, but are named in the refusal along with the way in."""
 
 import csv
-from itertools import islice
 from pathlib import Path
 
 from replaybank.datasets.errors import listing
@@ -31,8 +30,13 @@ def about_folder(folder: Path) -> str | None:
     for place in (folder, *folder.glob("[0-9]*.[0-9]*.[0-9]*")):
         if (place / "features.json").exists() and (place / "dataset_info.json").exists():
             return _RLDS
-    for child in islice(sorted(folder.iterdir()), 20):
-        if child.is_file() and child.name[0] != "." and (why := about_file(child)):
+    return None
+
+
+def about_files(paths: list[Path]) -> str | None:
+    """The refusal of a folder among whose first files one is in a known format, or None."""
+    for child in paths[:20]:
+        if child.is_file() and (why := about_file(child)):
             return f"{child.name!r} {why}"
     return None
 
