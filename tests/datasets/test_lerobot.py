@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -85,6 +86,15 @@ def test_a_buffer_is_filled_in_one_pass_over_each_video(transform, chunking, mon
 def test_image_size_shrinks_frames(camera, tmp_path):
     dataset = datasets.read(lerobot(tmp_path, DEMOS, camera=camera), image_size=(6, 10))
     check(dataset, [demo._replace(frames=demo.frames[:, :6, :10]) for demo in DEMOS])
+
+
+def test_a_pass_that_is_left_early_or_fails_leaves_no_thread(tmp_path):
+    dataset, before = datasets.read(lerobot(tmp_path, DEMOS)), set(threading.enumerate())
+    next(iter(dataset))
+    (tmp_path / VIDEO.replace("file-000", "file-001")).write_bytes(b"gone")
+    with pytest.raises(ValueError, match=r"episode 3.*file-001.mp4' cannot be decoded"):
+        list(dataset)
+    assert set(threading.enumerate()) <= before
 
 
 def test_the_files_of_an_omitted_camera_or_episode_need_not_exist(tmp_path):

@@ -17,7 +17,7 @@ from replaybank.datasets.audit.resets import proven_resets
 from replaybank.datasets.audit.scan import Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex, run_rows
-from replaybank.datasets.episodes.stream import chunk_rows, owned, pieces, regrouped, step_bytes
+from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, owned, pieces, regrouped, step_bytes
 from replaybank.datasets.errors import UnreadableDataset, errors_named
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.options import Options, check_episodes
@@ -138,7 +138,8 @@ class Dataset:
         )
         if progress and done:
             progress(done, self.num_steps)
-        for piece in pieces(self._catalog, self._index, start, spec=spec):
+        parts = pieces(self._catalog, self._index, start, spec=spec)
+        for piece in one_ahead(parts) if self._catalog.table_set.has_video else parts:
             yield piece
             done += len(piece.reward)
             if progress:

@@ -1,6 +1,8 @@
 """Reading a source's steps in order, a chunk at a time."""
 
 from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -103,6 +105,15 @@ def _load(field: ArraySpec, array: LazyArray, start: int, count: int) -> np.ndar
             f"{array.name!r}: expected {[count, *field.shape]} values, got {list(values.shape)}."
         )
     return values.astype(field.dtype, copy=False)
+
+
+def one_ahead(parts: Generator[Step, None, None]) -> Generator[Step, None, None]:
+    """Make each part in a thread while the caller uses the one before, so that a decoder does not stand idle."""
+    with closing(parts), ThreadPoolExecutor(1, "replaybank-decode") as thread:
+        coming = thread.submit(next, parts, None)
+        while (part := coming.result()) is not None:
+            coming = thread.submit(next, parts, None)
+            yield part
 
 
 def gathered(parts: Iterable[Step], least: int) -> Iterator[Step]:

@@ -36,6 +36,7 @@ def tables(folder: Path, options: Options) -> TableSet:
         reader.info | {"tasks": tasks},
         keeps_last_row=True,
         ends_known=True,
+        has_video=bool(reader.cameras),
         selected=True,
         tasks=tasks,
         notes=list(reader.notes()),
@@ -72,7 +73,7 @@ class _Reader:
         # A camera that keys= passes over is not wanted as an extra either.
         self._unused = {name for name in self._names if self._is_camera(name) and name not in named}
         self._omitted = {name for name in named if f"obs/{_label(name)}" in options.omit}
-        self._cameras = {
+        self.cameras = {
             name: Camera(folder, self.info, name, self._all, self._listed)
             for name in videos
             if name in named and name not in self._omitted
@@ -134,7 +135,7 @@ class _Reader:
     def _check_cameras(self) -> None:
         """Refuse all cameras that cannot be read at once, so that one `omit` mends it."""
         problems = {}
-        for name, camera in self._cameras.items():
+        for name, camera in self.cameras.items():
             try:
                 camera.frames(self.episodes[0], None)
             except ValueError as error:
@@ -148,7 +149,7 @@ class _Reader:
         with ExitStack() as stack:
             players = {
                 name: stack.enter_context(closing(video.Player(self._options.image_size, self._advice(name))))
-                for name in self._cameras
+                for name in self.cameras
             }
             columns_of = functools.lru_cache(1)(lambda file: Columns(self._folder / file, file))
             yield lambda part: self._table(self.episodes[part], columns_of(self.episodes[part].file), players)
@@ -164,7 +165,7 @@ class _Reader:
                 members[name] = self._column(episode, columns, name)
         for name, player in players.items():
             try:
-                members[name] = player.array(*self._cameras[name].frames(episode, members.get("timestamp")))
+                members[name] = player.array(*self.cameras[name].frames(episode, members.get("timestamp")))
             except ValueError as error:
                 raise ValueError(f"{error} {self._advice(name)}") from None
         return roles.table(members, self._keys, roles.last_row, _label)

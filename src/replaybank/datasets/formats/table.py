@@ -77,6 +77,7 @@ class TableSet:
         guessed: It was taken for OGBench only because it lacks D4RL's rewards and timeouts.
         keeps_last_row: The default of `last_row` is `"keep"`, since the last action is a training target.
         ends_known: The format marks every episode's end, so a jump within one is no reset.
+        has_video: Reading it is mostly decoding, which other work can overlap.
         selected: The parts are only those that `episodes=` asks for.
         tasks: The text of each task, by its index.
         notes: What the report has to say of how the source was read.
@@ -89,6 +90,7 @@ class TableSet:
     guessed: bool = False
     keeps_last_row: bool = False
     ends_known: bool = False
+    has_video: bool = False
     selected: bool = False
     tasks: dict[int, str] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)

@@ -94,7 +94,9 @@ def tables(path: Path, options: Options) -> TableSet:
 
     parts = [f"episode {i}" for i in range(episodes)] if cameras else [""]
     notes = list(_notes(store, paths, joined, options))
-    return TableSet("zarr", parts, opened, keeps_last_row=True, ends_known=True, notes=notes)
+    return TableSet(
+        "zarr", parts, opened, keeps_last_row=True, ends_known=True, has_video=bool(cameras), notes=notes
+    )
 
 
 def _store(path: Path) -> tuple[zarr_store.Store, str]:
