@@ -45,8 +45,8 @@ extensions = [
     Extension(
         ".".join(path.with_suffix("").parts[1:]),
         [path.as_posix()],
-        depends=["setup.py"],
-        include_dirs=[numpy.get_include()],
+        depends=["setup.py", "src/replaybank/host/native/bytes.h"],
+        include_dirs=[numpy.get_include(), "src/replaybank/host/native"],
         # The core is built against NumPy 2, and uses nothing that 1.26 lacks, whose C interface is that of 1.25.
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),

@@ -17,7 +17,7 @@ class Packer:
 
     def one(self, tree: Tree, mask: Any, done: Any = None) -> bytes:
         """Check and pack the arguments of `add`. The last byte for each env is its mask."""
-        return self.checker.check(self.checker.split(tree, done, mask)).pack()
+        return self.checker.check(tree, done, mask).pack()
 
     def check_many(self, tree: Tree, mask: Any, done: Any = None) -> list[np.ndarray]:
         """Check the arguments of `extend`. Return the arrays, and last the mask."""
@@ -26,7 +26,7 @@ class Packer:
 
     def many(self, arrays: list[np.ndarray]) -> bytes:
         """Pack what `check_many` returned."""
-        return self.checker.check(list(arrays), len(arrays[-1])).pack()
+        return self.checker.check_leaves(arrays, len(arrays[-1])).pack()
 
     def env_mask(self, mask: Any) -> bytes:
         """Check and pack a mask over the envs."""

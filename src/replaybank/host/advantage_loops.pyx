@@ -5,7 +5,7 @@ them. A term is dropped by selection and never by a factor of zero, which would 
 """
 
 cimport numpy as cnp
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from replaybank.host.native.arrays cimport data_of, new_like
@@ -94,14 +94,17 @@ def backward_pass(list arrays not None, double gamma, double trace_decay, tuple 
     return advantage, returns
 
 
-cdef void run_tile(Series series, Settings settings, Py_ssize_t first, Py_ssize_t count, real zero) noexcept nogil:
+cdef void run_tile(Series series, Settings settings, Py_ssize_t first, Py_ssize_t count, real kind) noexcept nogil:
+    """Make the pass for `count` lanes from `first`. `kind` is any number of the arrays' type."""
     cdef real trace[TILE]  # The sum that the step after each lane's current one came to.
     cdef real total[TILE]
     cdef real advantage[TILE]
     cdef real discount = <real>settings.gamma, decay = <real>(settings.gamma * settings.trace_decay)
     cdef real clip_rho = <real>settings.clip_rho, clip_c = <real>settings.clip_c
     cdef real clip_pg_rho = <real>settings.clip_pg_rho
-    cdef real bootstrap, error, later, rho, kept
+    cdef real bootstrap, error, later, rho
+    cdef uint8_t skipped
+    cdef const uint8_t* mask
     cdef Py_ssize_t time, i, at
     cdef const real* reward
     cdef const real* value
@@ -119,24 +122,39 @@ cdef void run_tile(Series series, Settings settings, Py_ssize_t first, Py_ssize_
         if series.ratio == NULL:
             for i in range(count):
                 bootstrap, later = discount * next_value[i], decay * trace[i]
-                error = reward[i] + (zero if terminated[i] else bootstrap) - value[i]
-                total[i] = advantage[i] = error + (zero if terminated[i] | truncated[i] else later)
+                error = reward[i] + unless(terminated[i], bootstrap) - value[i]
+                total[i] = advantage[i] = error + unless(terminated[i] | truncated[i], later)
         else:
             for i in range(count):
                 bootstrap, later, rho = discount * next_value[i], decay * trace[i], (<real*>series.ratio)[at + i]
-                error = reward[i] + (zero if terminated[i] else bootstrap) - value[i]
-                later = zero if terminated[i] | truncated[i] else later
+                error = reward[i] + unless(terminated[i], bootstrap) - value[i]
+                later = unless(terminated[i] | truncated[i], later)
                 total[i] = capped(rho, clip_rho) * error + capped(rho, clip_c) * later
                 advantage[i] = capped(rho, clip_pg_rho) * (error + later)
         if series.mask == NULL:
             for i in range(count):
                 trace[i], advantages[i], returns[i] = total[i], advantage[i], total[i] + value[i]
         else:
+            mask = series.mask + at
             for i in range(count):
-                kept, later = total[i] + value[i], trace[i]
-                trace[i] = total[i] if series.mask[at + i] else later
-                advantages[i] = advantage[i] if series.mask[at + i] else zero
-                returns[i] = kept if series.mask[at + i] else zero
+                skipped = mask[i] == 0
+                trace[i] = unless(skipped, total[i]) + unless(mask[i], trace[i])
+                advantages[i], returns[i] = unless(skipped, advantage[i]), unless(skipped, total[i] + value[i])
+
+
+cdef inline real unless(uint8_t flag, real number) noexcept nogil:
+    """Return 0 if the flag is set, and else the number. Written as a conditional, it keeps GCC from vectorising."""
+    cdef uint32_t narrow
+    cdef uint64_t wide
+    if real is float:
+        memcpy(&narrow, &number, 4)
+        narrow &= -<uint32_t>(flag == 0)
+        memcpy(&number, &narrow, 4)
+    else:
+        memcpy(&wide, &number, 8)
+        wide &= -<uint64_t>(flag == 0)
+        memcpy(&number, &wide, 8)
+    return number
 
 
 cdef inline real capped(real ratio, real bound) noexcept nogil:

@@ -1,8 +1,10 @@
 """What the host's buffers have in common. Their methods document the API, and `engine.Engine` does the work."""
 
 import copy
+import functools
 import os
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from replaybank.core.arguments import Progress
 from replaybank.core.config import Config, Configured
@@ -10,6 +12,13 @@ from replaybank.core.ids import to_words
 from replaybank.core.records import Array, Tree
 from replaybank.host import checkpoints, pickles, pickles_0_1
 from replaybank.host.engine import Engine
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def implemented_by(compiled: Callable[..., Any]) -> Callable[[Method], Method]:
+    """Replace a method by a function of the core with the same arguments. It keeps its name, types and docstring."""
+    return lambda method: cast(Method, functools.update_wrapper(compiled, method))
 
 
 class EngineOwner:

@@ -4,11 +4,10 @@
 rules, and a call that needs more than the usual steps goes to a method of `Engine`.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport INT32_MAX, int64_t
-
-import threading
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
@@ -16,6 +15,7 @@ from replaybank.host.samplers.making import generator_state
 from replaybank.host.views import outputs
 from replaybank.host.views.agents import stop_agents
 
+from replaybank.host.native.lock cimport Lock
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
 from replaybank.host.store.checker cimport Write
@@ -39,22 +39,14 @@ cdef class CompiledCalls:
     cdef readonly Store store
     cdef readonly Sampler sampler
     cdef public bint is_copy, warned_of_cuts
-    cdef object _lock, acquire, release
+    cdef public Lock lock
     cdef dict readers
     cdef bint has_agents
 
     def __init__(self, kind, config, seed):
         self.kind, self.config, self.readers = kind, config, {}
         self.generator = Generator(generator_state(seed))
-        self.lock = threading.RLock()
-
-    @property
-    def lock(self):
-        return self._lock
-
-    @lock.setter
-    def lock(self, lock):
-        self._lock, self.acquire, self.release = lock, lock.acquire, lock.release
+        self.lock = Lock()
 
     def adopt(self, Store store not None, Sampler sampler not None):
         """Begin to use a store and its sampler. An engine does this once."""
@@ -76,24 +68,27 @@ cdef class CompiledCalls:
             reader = self.readers[choose] = Reader(self.opened(), choose(self.opened().row_format))
         return <Reader>reader
 
-    def add(self, tree, mask, priority, done):
+    @cython.final
+    cdef int add(self, tree, mask, priority, done) except -1:
         if self.store is None or priority is not None or self.is_copy:
             self.write(tree, mask, priority, done, False)
         else:
-            self.append(self.store.checker.check(self.store.checker.split(tree, done, mask)))
+            self.append(self.store.checker.check(tree, done, mask))
+        return 0
 
     def add_leaves(self, list leaves not None):
-        """Like `add` on a buffer with a layout, for a new list of the arrays in the order of `Checker.fields`."""
+        """Like `add` on a buffer with a layout, for a list of the arrays in the order of `Checker.fields`."""
         if self.is_copy:
             self.warn_of_copy()
-        self.append(self.opened().checker.check(leaves))
+        self.append(self.opened().checker.check_leaves(leaves))
 
+    @cython.final
     cdef int append(self, Write write) except -1:
-        self.acquire()
+        self.lock.acquire()
         try:
             self.store.append(write)
         finally:
-            self.release()
+            self.lock.release()
         return 0
 
     def sample_items(self, batch_size, beta):
@@ -115,7 +110,7 @@ cdef class CompiledCalls:
     cdef object read(self, choose, list given, batch_size, int64_t n_step, double gamma, beta):
         """Return a record with a `weight`, for the user's ids in `given` or else for `batch_size` drawn ones."""
         cdef cnp.ndarray ids
-        self.acquire()
+        self.lock.acquire()
         try:
             if n_step > 1:
                 self.check_cuts()
@@ -125,7 +120,7 @@ cdef class CompiledCalls:
                 stop_agents(self.store, ids, batch, gamma)
             self.sampler.weigh(ids, beta, batch.weight)
         finally:
-            self.release()
+            self.lock.release()
         return batch
 
     cpdef cnp.ndarray draw(self, batch_size):
@@ -151,6 +146,20 @@ cdef class CompiledCalls:
             if store.noticed_cuts >= FEWEST_CUTS and store.noticed_cuts > store.num_added // 2:
                 self.warn_of_cuts()
         return 0
+
+
+# The buffers' `add` methods. A Python method that only passed the call on would take a seventh of its time.
+
+def add_item(self, item, mask=None, *, priority=None):
+    (<CompiledCalls?>self._engine).add(item, mask, priority, None)
+
+
+def add_row(self, row, mask=None, *, done=False, priority=None):
+    (<CompiledCalls?>self._engine).add(row, mask, priority, done)
+
+
+def add_step(self, step, mask=None, *, priority=None):
+    (<CompiledCalls?>self._engine).add(step, mask, priority, None)
 
 
 cdef inline int64_t checked_count(str name, object value) except -1:

@@ -6,7 +6,6 @@ through `buffer.engine_of` and this interface. Each method holds the lock unless
 
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -26,13 +25,15 @@ from replaybank.core.records import Transitions, Tree
 from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.core.steps import StepLayout
 from replaybank.host.calls import CompiledCalls
+from replaybank.host.native.lock import Lock
 from replaybank.host.samplers import drawing
 from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
 from replaybank.host.samplers.starts import allows
 from replaybank.host.store.checker import Checker
+from replaybank.host.store.fork_guard import ForkGuard
 from replaybank.host.store.row_format import RowFormat
-from replaybank.host.store.storage import Folder, ForkGuard, Memory
+from replaybank.host.store.storage import Folder, Memory
 from replaybank.host.store.store import Store
 from replaybank.host.updates import check_priorities, checked_priorities, update_mask
 from replaybank.host.views import outputs
@@ -52,12 +53,13 @@ class Engine(CompiledCalls):
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
     """
 
-    pickled_by: int | None = None
+    __slots__ = ("__weakref__", "pickled_by", "storage")  # Without a dict, Python finds a method sooner.
 
     def __init__(
         self, kind: str, config: Config, example: Tree = None, seed: Any = None, folder: Any = None
     ) -> None:
         super().__init__(kind, config, seed)
+        self.pickled_by: int | None = None
         self.storage = Memory() if folder is None else Folder(folder)
         _ALIVE.add(self)
         try:
@@ -151,7 +153,7 @@ class Engine(CompiledCalls):
         try:
             for start in range(0, length, rows):
                 piece = [array[start : start + rows] for array in arrays]
-                store.append(checker.check(piece, len(piece[-1])), first_env)
+                store.append(checker.check_leaves(piece, len(piece[-1])), first_env)
         except (MemoryError, OSError, ValueError) as error:
             stored = store.num_added - added
             error.add_note(
@@ -345,9 +347,9 @@ def _after_fork() -> None:
     for engine in list(_ALIVE):
         store = engine.store
         if not engine.storage.on_disk:
-            engine.lock, engine.is_copy, engine.pickled_by = threading.RLock(), True, None
+            engine.lock, engine.is_copy, engine.pickled_by = Lock(), True, None
             continue
-        engine.lock = ForkGuard(None, 0) if store is None else ForkGuard(store.changes, store.own_changes)
+        engine.lock = ForkGuard(store)
         if store is not None:
             store.read_only = True
 

@@ -6,7 +6,8 @@ from typing import Any
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Sampler
 from replaybank.core.records import Array, Batch, Tree
-from replaybank.host.buffer import Buffer
+from replaybank.host import calls
+from replaybank.host.buffer import Buffer, implemented_by
 
 
 class ItemBuffer(Buffer):
@@ -37,9 +38,9 @@ class ItemBuffer(Buffer):
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler).for_items(), example, seed, folder)
 
+    @implemented_by(calls.add_item)
     def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
-        self._engine.add(item, mask, priority, None)
 
     def extend(self, items: Tree, mask: Array = None, *, priority: Array = None) -> None:
         """Like `add`, with one more leading axis on every argument."""

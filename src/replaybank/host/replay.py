@@ -7,6 +7,8 @@ from typing import Any, Self
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Array, Step, Transitions, Windows
+from replaybank.host import calls
+from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
 from replaybank.host.views.windows import get_windows, sample_windows
 
@@ -77,9 +79,9 @@ class ReplayBuffer(EpisodicBuffer):
         buffer.cut()
         return buffer
 
+    @implemented_by(calls.add_step)
     def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
-        self._engine.add(step, mask, priority, None)
 
     def extend(self, steps: Step, mask: Array = None, *, priority: Array = None) -> None:
         """Like `add`, with a leading time axis on every argument."""

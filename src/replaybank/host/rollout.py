@@ -97,7 +97,7 @@ class RolloutBuffer(EngineOwner):
         engine = self._engine
         store = engine.store or engine.new_store(step, len(lead), hint, self.num_envs)
         mask = np.ones(lead, bool) if mask is None else conform(MASK, mask, lead).copy()
-        write = store.checker.check(store.checker.split(step, None, mask))
+        write = store.checker.check(step, None, mask)
         value = conform(store.layout.reward._replace(path="value"), value, lead, hint).copy()
         with engine.lock:
             if engine.store is None:

@@ -6,6 +6,8 @@ from typing import Any
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Array, Tree, Windows
+from replaybank.host import calls
+from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
 from replaybank.host.views.windows import get_windows, sample_windows
 
@@ -38,9 +40,9 @@ class SequenceBuffer(EpisodicBuffer):
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
 
+    @implemented_by(calls.add_row)
     def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
-        self._engine.add(row, mask, priority, done)
 
     def extend(self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
         """Like `add`, with a leading time axis on every argument."""

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport PyObject
 
 
 @cython.final
@@ -10,5 +11,6 @@ cdef class Structure:
     cdef tuple keys
     cdef object level
 
-    cdef int split(self, object tree, list leaves) except -1
+    cdef int split(self, object tree, PyObject** leaves) except -1
+    cdef tuple values_of(self, dict tree)
     cdef object join(self, list leaves)

@@ -1,7 +1,8 @@
 """Taking a tree apart and putting it together, for the usual containers without a call into optree."""
 
 cimport cython
-from cpython.ref cimport Py_INCREF
+from cpython.object cimport Py_TYPE
+from cpython.ref cimport Py_INCREF, Py_XINCREF, PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE, PyTuple_New, PyTuple_SET_ITEM
 
 import sys
@@ -54,34 +55,41 @@ cdef class Structure:
         else:
             self.kind = {type(None): NONE, tuple: TUPLE, list: LIST}.get(spec.type, OTHER)
 
-    cdef int split(self, object tree, list leaves) except -1:
-        """Put the tree's leaves in their places in `leaves`. Return 0 unless its containers are just the same."""
-        cdef Py_ssize_t i, count = len(self.children)
-        cdef Structure child
+    cdef int split(self, object tree, PyObject** leaves) except -1:
+        """Put a new reference to each leaf in its place in `leaves`, which come as NULL.
+
+        Return 0, with only some leaves in place, unless the tree's containers are just those of the structure.
+        """
+        cdef Py_ssize_t i, count = PyTuple_GET_SIZE(self.children)
+        cdef PyObject* child
         if self.kind == LEAF:
-            leaves[self.leaf_number] = tree
+            Py_INCREF(tree)
+            leaves[self.leaf_number] = <PyObject*>tree
             return 1
-        if type(tree) is not self.container_type or self.kind >= RECORD:
+        if <PyObject*>Py_TYPE(tree) != <PyObject*>self.container_type or self.kind >= RECORD:
             return 0
         if self.kind == NONE:
             return 1
-        if self.kind == LIST:
-            tree = tuple(tree)
-        if (len(<dict>tree) if self.kind == DICT else PyTuple_GET_SIZE(tree)) != count:
+        if self.kind == LIST or self.kind == DICT:
+            tree = tuple(tree) if self.kind == LIST else self.values_of(tree)
+        if tree is None or PyTuple_GET_SIZE(tree) != count:
             return 0
         for i in range(count):
-            child = <Structure>PyTuple_GET_ITEM(self.children, i)
-            if self.kind == DICT:
-                value = (<dict>tree).get(self.keys[i], MISSING)
-            else:
-                value = <object>PyTuple_GET_ITEM(tree, i)
-            if value is MISSING:
-                return 0
-            if child.kind == LEAF:
-                leaves[child.leaf_number] = value
-            elif not child.split(value, leaves):
+            child = PyTuple_GET_ITEM(self.children, i)
+            if (<Structure>child).kind == LEAF:
+                Py_XINCREF(PyTuple_GET_ITEM(tree, i))
+                leaves[(<Structure>child).leaf_number] = PyTuple_GET_ITEM(tree, i)
+            elif not (<Structure>child).split(<object>PyTuple_GET_ITEM(tree, i), leaves):
                 return 0
         return 1
+
+    cdef tuple values_of(self, dict tree):
+        """Return a dict's values in the order of `keys`, or None if it has other keys."""
+        values = tuple([tree.get(key, MISSING) for key in self.keys])
+        for value in values:
+            if value is MISSING:
+                return None
+        return values if len(tree) == len(values) else None
 
     cdef object join(self, list leaves):
         cdef Py_ssize_t i, count = len(self.children)

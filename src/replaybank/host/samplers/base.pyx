@@ -29,7 +29,7 @@ cdef class Sampler:
     def __cinit__(self, Store store not None, *options):
         self.store, self.ring = store, &store.ring
         self.period, self.start_trees = store.config.sampler.period, {}
-        if self.period > 1 and not store.flag_count:
+        if self.period > 1 and not store.places.flag_count:
             raise SystemError("Items have no episodes.")
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:

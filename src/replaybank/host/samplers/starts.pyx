@@ -26,7 +26,7 @@ cdef Rule rule_of(Store store, starts, int64_t period) except *:
     cdef Rule rule = Rule(starts.reserve, starts.before, starts.after, period, starts.episode)
     if store is None or not (0 <= rule.after <= rule.reserve and rule.before >= 0 and period >= 1):
         raise SystemError(f"{starts} with a period of {period} is no rule.")
-    if reads_rows(&rule) and not store.flag_count:
+    if reads_rows(&rule) and not store.places.flag_count:
         raise SystemError("Items have no episodes.")
     return rule
 

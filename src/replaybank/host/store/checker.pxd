@@ -36,8 +36,9 @@ cdef struct Expected:  # What one array of a write must be, without its leading 
 @cython.no_gc
 cdef class Write:
     cdef Checker checker
-    cdef list leaves  # Keeps the memory of `inputs` alive.
     cdef Input* inputs  # One for each field, and last the mask.
+    cdef PyObject** leaves  # As many references, which keep the memory of `inputs` alive.
+    cdef Py_ssize_t count
     cdef readonly Py_ssize_t length
 
 
@@ -53,9 +54,11 @@ cdef class Checker:
     cdef readonly tuple fields
     cdef tuple env_axis, hints
 
-    cpdef list split(self, object tree, object done, object mask)
-    cpdef Write check(self, list leaves, Py_ssize_t length=*)
-    cdef Write new_write(self, list leaves, Py_ssize_t length)
+    cpdef Write check(self, object tree, object done, object mask)
+    cpdef Write check_leaves(self, list leaves, Py_ssize_t length=*)
+    cdef Write new_write(self, Py_ssize_t length)
+    cdef Write take_apart(self, object tree, object done, object mask)
+    cdef int find_bytes(self, Write write, Py_ssize_t length) except -1
     cdef object conform(self, Py_ssize_t number, object leaf, Py_ssize_t length)
 
 

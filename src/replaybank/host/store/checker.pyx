@@ -11,6 +11,7 @@ from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_TYPE
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.float cimport FLT_MAX
 from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t, uint8_t
 
@@ -36,6 +37,7 @@ cdef object float64 = np.float64
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class Write:
     """A checked write: `length` entries for each of a checker's envs. It refers to the caller's arrays."""
 
@@ -43,6 +45,9 @@ cdef class Write:
         raise TypeError("Only a Checker makes a Write.")
 
     def __dealloc__(self):
+        cdef Py_ssize_t number
+        for number in range(self.count):
+            Py_XDECREF(self.leaves[number])
         PyMem_Free(self.inputs)
 
     def pack(self):
@@ -90,15 +95,37 @@ cdef class Checker:
     def __dealloc__(self):
         PyMem_Free(self.expected)
 
-    cpdef list split(self, object tree, object done, object mask):
-        """Return the arguments of a write as one list in the order of `fields`. Refuse another structure."""
-        cdef list leaves = [None] * self.count
-        if not self.structure.split(tree, leaves):
-            leaves[: len(self.layout.fields)] = self.layout.split(tree)
+    cpdef Write check(self, object tree, object done, object mask):
+        """Check the arguments of an `add`."""
+        cdef Write write = self.take_apart(tree, done, mask)
+        self.find_bytes(write, NO_TIME_AXIS)
+        return write
+
+    cpdef Write check_leaves(self, list leaves, Py_ssize_t length=NO_TIME_AXIS):
+        """Check arrays in the order of `fields`. With `length`, they lead with a time axis."""
+        cdef Py_ssize_t number
+        if len(leaves) != self.count or length < NO_TIME_AXIS:
+            raise SystemError("A write was given with the wrong number of leaves.")
+        cdef Write write = self.new_write(1 if length == NO_TIME_AXIS else length)
+        for number in range(self.count):
+            hold(write, number, leaves[number])
+        self.find_bytes(write, length)
+        return write
+
+    def split(self, tree, done, mask):
+        """Return the arguments of a write, unchecked, in the order of `fields`. Refuse another structure."""
+        cdef Write write = self.take_apart(tree, done, mask)
+        return [<object>write.leaves[number] for number in range(self.count)]
+
+    cdef Write take_apart(self, object tree, object done, object mask):
+        cdef Write write = self.new_write(1)
+        if not self.structure.split(tree, write.leaves):
+            for number, leaf in zip(range(len(self.layout.fields)), self.layout.split(tree), strict=True):
+                hold(write, number, leaf)
         if self.takes_done:
-            leaves[self.count - 2] = done
-        leaves[self.count - 1] = mask
-        return leaves
+            hold(write, self.count - 2, done)
+        hold(write, self.count - 1, mask)
+        return write
 
     def time_length(self, list leaves):
         """Return the length of the time axis of an `extend`."""
@@ -114,32 +141,32 @@ cdef class Checker:
         mask = leaves[self.count - 1]
         return [*arrays, np.ones(lead, bool) if mask is None else self.conform(self.count - 1, mask, length)]
 
-    cpdef Write check(self, list leaves, Py_ssize_t length=NO_TIME_AXIS):
-        """Check what `split` returned, and take that list over. With `length`, the arrays lead with a time axis."""
-        cdef Py_ssize_t number
+    cdef int find_bytes(self, Write write, Py_ssize_t length) except -1:
+        """Check a write's leaves, and point its inputs at them or at converted copies."""
+        cdef Py_ssize_t number, envs = self.envs if self.has_env_axis else 0
+        cdef bint taken, has_axes = self.has_env_axis or length != NO_TIME_AXIS
         cdef Expected* expected
         cdef Input* source
-        if len(leaves) != self.count or length < NO_TIME_AXIS:
-            raise SystemError("A write was given with the wrong number of leaves.")
-        cdef Write write = self.new_write(leaves, 1 if length == NO_TIME_AXIS else length)
-        cdef Py_ssize_t envs = self.envs if self.has_env_axis else 0
-        cdef bint taken, has_axes = self.has_env_axis or length != NO_TIME_AXIS
+        cdef PyObject* leaf
         for number in range(self.count):
-            leaf, expected, source = leaves[number], &self.expected[number], &write.inputs[number]
+            leaf, expected, source = write.leaves[number], &self.expected[number], &write.inputs[number]
             source.data, source.time_stride, source.env_stride = <uint8_t*>&source.scalar, 0, 0
-            if type(leaf) is ndarray:
+            if <PyObject*>Py_TYPE(<object>leaf) == <PyObject*>ndarray:
                 taken = take_array(<cnp.ndarray>leaf, expected, length, envs, source)
-            elif (leaf is None and number == self.count - 1) or (leaf is False and expected.takes_lone_false):
-                source.scalar.flag, taken = leaf is None, True
+            elif leaf == <PyObject*>None and number == self.count - 1:
+                source.scalar.flag = taken = True
+            elif <object>leaf is False and expected.takes_lone_false:
+                source.scalar.flag, taken = False, True
             else:
-                taken = not has_axes and expected.ndim == 0 and take_scalar(leaf, expected, &source.scalar)
+                taken = not has_axes and expected.ndim == 0 and take_scalar(<object>leaf, expected, &source.scalar)
             if not taken:
-                leaves[number] = array = np.asarray(self.conform(number, leaf, length), order="C")
+                array = np.asarray(self.conform(number, <object>leaf, length), order="C")
+                hold(write, number, array)
                 if not take_array(array, expected, length, envs, source):
                     raise SystemError(f"{self.fields[number].path} changed while it was being checked.")
             if expected.runs > 1:
-                leaves[number] = separate_frames(expected, write.length, self.envs, source)
-        return write
+                hold(write, number, separate_frames(expected, write.length, self.envs, source))
+        return 0
 
     def unpack(self, bytes packed not None):
         """Undo `Write.pack`."""
@@ -147,7 +174,8 @@ cdef class Checker:
         length, rest = divmod(len(packed), self.envs * sum(self.sizes))
         if rest:
             raise ValueError(f"A packed write of {len(packed)} bytes does not fit this buffer's layout.")
-        cdef Write write = self.new_write([packed], length)
+        cdef Write write = self.new_write(length)
+        hold(write, 0, packed)
         cdef const uint8_t* data = <uint8_t*>PyBytes_AS_STRING(packed)
         for number in range(self.count):
             size = self.expected[number].nbytes
@@ -156,18 +184,30 @@ cdef class Checker:
             data += write.length * self.envs * size
         return write
 
-    cdef Write new_write(self, list leaves, Py_ssize_t length):
+    cdef Write new_write(self, Py_ssize_t length):
+        cdef Py_ssize_t number
         cdef Write write = Write.__new__(Write)
-        write.checker, write.leaves, write.length = self, leaves, length
-        write.inputs = <Input*>PyMem_Malloc(self.count * sizeof(Input))
+        write.inputs = <Input*>PyMem_Malloc(self.count * (sizeof(Input) + sizeof(PyObject*)))
         if write.inputs == NULL:
             raise MemoryError
+        write.leaves = <PyObject**>(write.inputs + self.count)
+        for number in range(self.count):
+            write.leaves[number] = NULL
+        write.checker, write.length, write.count = self, length, self.count
         return write
 
     cdef object conform(self, Py_ssize_t number, object leaf, Py_ssize_t length):
         cdef bint extending = length != NO_TIME_AXIS
         lead = (length, *self.env_axis) if extending else self.env_axis
         return conform(self.fields[number], leaf, lead, "" if number == self.count - 1 else self.hints[extending])
+
+
+cdef inline void hold(Write write, Py_ssize_t number, object leaf) noexcept:
+    """Make `leaf` one of a write's leaves, in place of what was there."""
+    cdef PyObject* old = write.leaves[number]
+    Py_INCREF(leaf)
+    write.leaves[number] = <PyObject*>leaf
+    Py_XDECREF(old)
 
 
 cdef inline bint take_array(

@@ -83,6 +83,6 @@ cdef inline const uint8_t* frame_at(
 
 
 cdef inline void release(Wholes* wholes, int32_t entry) noexcept nogil:
-    if wholes.free_count < wholes.count:
+    if <uint32_t>entry < <uint32_t>wholes.count and wholes.free_count < wholes.count:  # As above, trust no file.
         wholes.free[wholes.free_count] = entry
         wholes.free_count += 1

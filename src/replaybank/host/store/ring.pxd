@@ -4,7 +4,7 @@ Each env has a ring of `span` rows, and stores its newest `slots` steps in it. T
 oldest step still hold frames of that step's stack (see frames.pxd).
 """
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t
 
 
 cdef enum:
@@ -97,4 +97,5 @@ cdef inline Anchors* anchors_of(const void* row) noexcept nogil:
 
 cdef inline int64_t steps_behind(const Ring* ring, int64_t env, int64_t step) noexcept nogil:
     """Count the stored steps of a stored step's episode that come before it."""
-    return min(<int64_t>header_of(ring, env, step).since, step - oldest(ring, env))
+    # As unsigned, so that the count stays in the ring even if another program has written to a mapped file.
+    return min(<int64_t><uint32_t>header_of(ring, env, step).since, step - oldest(ring, env))

@@ -135,24 +135,3 @@ def _release(folder: Path, lock: FolderLock, owner: int) -> None:
             with suppress(OSError):
                 (folder / name).unlink()
     lock.release()
-
-
-class ForkGuard:
-    """Stands in for the lock of a memory-mapped buffer in a forked process.
-
-    The files are shared with the parent and no lock is. But the parent counts each change in `changes` before it
-    makes it. So a call is refused if that count has moved since the fork, when the call begins or when it ends, and
-    with that every batch that could be torn.
-    """
-
-    def __init__(self, changes: np.ndarray | None, at_fork: int) -> None:
-        self._changes, self._at_fork = changes, at_fork
-
-    def acquire(self, *_: object) -> None:
-        if self._changes is None or self._changes[0] != self._at_fork:
-            raise RuntimeError(
-                "This memory-mapped buffer belongs to the parent process, which has changed it since the "
-                "fork or had not filled it. Sample in that process, or fork after the last write or update."
-            )
-
-    release = __enter__ = __exit__ = acquire

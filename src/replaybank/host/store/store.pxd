@@ -1,23 +1,16 @@
 cimport cython
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t
 
+from replaybank.host.store.append cimport Places
 from replaybank.host.store.checker cimport Checker, Write
 from replaybank.host.store.frames cimport Frames
 from replaybank.host.store.ring cimport Ring
 
 
-cdef struct Place:  # Where one array of a write goes.
-    Py_ssize_t number  # Among the write's arrays.
-    Py_ssize_t offset  # In a row. For a flag, its bit.
-    Py_ssize_t nbytes
-
-
 @cython.final
 cdef class Store:
     cdef Ring ring
-    cdef Place* fields
-    cdef Place* flags
-    cdef Py_ssize_t field_count, flag_count
+    cdef Places places
     cdef int64_t* change_count
     cdef readonly int64_t size, num_added, noticed_cuts, own_changes
     cdef readonly Frames frames
@@ -28,4 +21,3 @@ cdef class Store:
     cpdef int append(self, Write write, Py_ssize_t first_env=*) except -1
     cpdef int begin_change(self) except -1
     cdef int make_room(self, Py_ssize_t needed) except -1
-    cdef void append_entries(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept

@@ -1,10 +1,9 @@
-"""The store, and all that changes it: appending, cutting, overwriting and clearing."""
+"""The store, and the calls that change it: appending, cutting, overwriting and clearing."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t
-from libc.string cimport memchr, memcmp, memcpy
+from libc.stdint cimport int64_t, uint8_t
 
 import numpy as np
 
@@ -13,22 +12,10 @@ from replaybank.core.memory import require_memory
 
 from replaybank.host.native.arrays cimport data_of, int64s
 from replaybank.host.native.bytes cimport copy
-from replaybank.host.store.checker cimport Checker, Input, Write, entry_of
-from replaybank.host.store.frames cimport NO_ANCHOR, Frames, Observation, Stack, Wholes, entry_at, frame_at, release
-from replaybank.host.store.ring cimport (
-    CUT,
-    FOREIGN,
-    Anchors,
-    Cursor,
-    Header,
-    Ring,
-    anchors_of,
-    env_of,
-    header_of,
-    row_at,
-    row_of,
-    slot_after,
-)
+from replaybank.host.store.append cimport BLOCK, Added, Place, append_block, end_episode
+from replaybank.host.store.checker cimport Checker, Write
+from replaybank.host.store.frames cimport Frames, Wholes
+from replaybank.host.store.ring cimport FOREIGN, Cursor, env_of, row_of
 
 cnp.import_array()
 
@@ -74,19 +61,19 @@ cdef class Store:
         else:
             self.ring.env_stride, self.ring.slot_stride = span * width, width
 
-        self.field_count, self.flag_count = len(row_format.offsets), len(row_format.flags)
-        self.fields = <Place*>PyMem_Calloc(self.field_count + self.flag_count + 1, sizeof(Place))
-        if self.fields == NULL:
+        self.places.field_count, self.places.flag_count = len(row_format.offsets), len(row_format.flags)
+        self.places.fields = <Place*>PyMem_Calloc(self.places.field_count + self.places.flag_count, sizeof(Place))
+        if self.places.fields == NULL:
             raise MemoryError
-        self.flags = self.fields + self.field_count
+        self.places.flags = self.places.fields + self.places.field_count
         for place, (number, offset) in enumerate([*row_format.offsets.items(), *row_format.flags.items()]):
-            self.fields[<Py_ssize_t>place] = Place(number, offset, row_format.fields[number].nbytes)
+            self.places.fields[<Py_ssize_t>place] = Place(number, offset, row_format.fields[number].nbytes)
         if storage.on_disk and row_format.depth:
             # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
             self.frames.grow(envs * (config.slots // (16 * row_format.depth) + 4))
 
     def __dealloc__(self):
-        PyMem_Free(self.fields)
+        PyMem_Free(self.places.fields)
 
     @property
     def nbytes(self):
@@ -120,12 +107,18 @@ cdef class Store:
         if write.checker is not self.checker and write.checker.sizes != self.checker.sizes:
             raise SystemError("A write was checked for another layout than the store's.")
         # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
-        cdef Py_ssize_t time, needed = write.checker.envs * min(self.frames.depth, 2)
+        cdef Added added
+        cdef Py_ssize_t time, first, needed = write.checker.envs * min(self.frames.depth, 2)
         self.begin_change()
         for time in range(write.length):
             while self.frames.wholes.free_count < needed:
                 self.make_room(needed)
-            self.append_entries(write, time, first_env)
+            first = 0
+            while first < write.checker.envs:
+                added = append_block(&self.ring, self.frames, &self.places, write, time, first, first_env)
+                self.num_added, self.size = self.num_added + added.steps, self.size + added.growth
+                self.noticed_cuts += added.noticed_cuts
+                first += BLOCK
         return 0
 
     cdef int make_room(self, Py_ssize_t needed) except -1:
@@ -137,41 +130,6 @@ cdef class Store:
             require_memory(self.nbytes + <object>entries * wholes.entry_bytes)
         self.frames.grow(entries)
         return 0
-
-    cdef void append_entries(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept:
-        """Store the entries of one row of time."""
-        # Local copies, which the compiler need not read again after every byte that is written.
-        cdef Ring ring = self.ring
-        cdef const Input* inputs = write.inputs
-        cdef const Input* mask = &inputs[write.checker.count - 1]
-        cdef const Place* fields = self.fields
-        cdef Py_ssize_t field_count = self.field_count, flag_count = self.flag_count
-        cdef Frames frames = self.frames
-        cdef Py_ssize_t entry, i, added = 0, grown = 0
-        cdef Cursor* cursor
-        cdef uint8_t* row
-        cdef uint8_t flags
-        for entry in range(write.checker.envs):
-            if not entry_of(mask, time, entry)[0]:
-                continue
-            cursor = &ring.cursors[first_env + entry]
-            row = row_at(&ring, first_env + entry, cursor.slot)
-            if frames.depth:
-                self.noticed_cuts += write_frames(&ring, frames, first_env + entry, inputs, time, entry)
-            if flag_count:
-                flags = 0
-                for i in range(field_count, field_count + flag_count):
-                    if all_true(entry_of(&inputs[fields[i].number], time, entry), fields[i].nbytes):
-                        flags |= <uint8_t>fields[i].offset
-                (<Header*>row).since, (<Header*>row).flags = cursor.next_since, flags
-                cursor.next_since = 0 if flags else cursor.next_since + (cursor.next_since < INT32_MAX)
-            for i in range(field_count):
-                copy(row + fields[i].offset, entry_of(&inputs[fields[i].number], time, entry), fields[i].nbytes)
-            cursor.head, cursor.slot, added = cursor.head + 1, slot_after(&ring, cursor.slot, 1), added + 1
-            if cursor.size < ring.slots:
-                cursor.size, grown = cursor.size + 1, grown + 1
-        self.num_added += added
-        self.size += grown
 
     def cut(self, cnp.ndarray mask, Py_ssize_t first_env=0):
         """End the episodes of the envs in a boolean mask, which begins at `first_env`."""
@@ -210,87 +168,3 @@ cdef class Store:
             self.ring.cursors[env].size = self.ring.cursors[env].next_since = 0
         self.size = 0
         self.frames.free_all()
-
-
-cdef inline bint all_true(const uint8_t* flags, Py_ssize_t count) noexcept nogil:
-    return flags[0] and memchr(flags, 0, count) == NULL
-
-
-cdef inline bint end_episode(const Ring* ring, int64_t env) noexcept nogil:
-    """Put a cut after an env's newest step. Return False if its episode had ended already."""
-    cdef Cursor* cursor = &ring.cursors[env]
-    cdef bint running = cursor.next_since > 0 and cursor.size > 0
-    if running:
-        header_of(ring, env, cursor.head - 1).flags = CUT
-    cursor.next_since = 0
-    return running
-
-
-cdef inline bint write_frames(
-    const Ring* ring, Frames frames, int64_t env, const Input* inputs, Py_ssize_t time, Py_ssize_t entry
-) noexcept:
-    """Store the observations of an env's next step. Return whether its `obs` showed a cut that no flag had."""
-    cdef Cursor* cursor = &ring.cursors[env]
-    cdef Wholes* wholes = &frames.wholes
-    cdef uint8_t* row = row_at(ring, env, cursor.slot)
-    cdef Observation previous = Observation(env, cursor.slot, cursor.anchor, cursor.age)
-    cdef bint follows = cursor.size > 0  # `obs` is the previous step's `next_obs`.
-    cdef bint shifts = True  # `next_obs` is `obs` moved on by one frame.
-    cdef bint noticed = False
-    cdef const Stack* stack
-    cdef const uint8_t* obs
-    cdef const uint8_t* next_obs
-    cdef Py_ssize_t i, part, size, older
-
-    for i in range(frames.stack_count):
-        stack = &frames.stacks[i]
-        obs, next_obs = entry_of(&inputs[stack.obs], time, entry), entry_of(&inputs[stack.next_obs], time, entry)
-        size = stack.frame_bytes
-        older = (stack.parts - 1) * size
-        for part in range(stack.parts):
-            follows = follows and memcmp(frame_at(ring, wholes, stack, previous, part), obs + part * size, size) == 0
-        shifts = shifts and (older == 0 or memcmp(obs + size, next_obs, older) == 0)
-        copy(row + stack.offset, next_obs + older, size)
-
-    cdef int32_t anchor = cursor.anchor, age = cursor.age
-    if not follows:
-        noticed = end_episode(ring, env)
-        anchor, age = keep_whole(frames, inputs, time, entry, False), 0
-    anchors_of(row).obs, (<Header*>row).age = anchor, age
-    if not shifts:
-        anchor, age = keep_whole(frames, inputs, time, entry, True), 0
-    elif age + 1 < frames.depth:
-        age += 1
-    else:
-        anchor, age = NO_ANCHOR, frames.depth
-    anchors_of(row).next_obs, cursor.anchor, cursor.age = anchor, anchor, age
-
-    if cursor.size == ring.slots:
-        release_oldest(ring, wholes, env, slot_after(ring, cursor.slot, frames.depth))
-    return noticed
-
-
-cdef int32_t keep_whole(Frames frames, const Input* inputs, Py_ssize_t time, Py_ssize_t entry, bint is_next) noexcept:
-    """Copy an entry's `obs` or `next_obs` to a free entry for whole observations, and return that."""
-    cdef const Stack* stack
-    cdef Py_ssize_t i
-    frames.wholes.free_count -= 1
-    cdef int32_t anchor = frames.wholes.free[frames.wholes.free_count]
-    for i in range(frames.stack_count):
-        stack = &frames.stacks[i]
-        memcpy(
-            entry_at(&frames.wholes, anchor) + stack.whole_offset,
-            entry_of(&inputs[stack.next_obs if is_next else stack.obs], time, entry),
-            stack.parts * stack.frame_bytes,
-        )
-    return anchor
-
-
-cdef inline void release_oldest(const Ring* ring, Wholes* wholes, int64_t env, int64_t slot) noexcept nogil:
-    """Free the anchors that only the leaving step in `slot` has. An anchor's users are consecutive and leave in order."""
-    cdef Anchors leaving = anchors_of(row_at(ring, env, slot))[0]
-    if leaving.obs != NO_ANCHOR and leaving.obs != leaving.next_obs:
-        release(wholes, leaving.obs)
-    if leaving.next_obs != NO_ANCHOR:
-        if leaving.next_obs != anchors_of(row_at(ring, env, slot_after(ring, slot, 1))).obs:
-            release(wholes, leaving.next_obs)

@@ -24,7 +24,7 @@ cdef struct Search:  # For how many stored steps of its episode follow a step.
 
 
 cdef const Ring* episodic_ring(Store store) except NULL:
-    if store is None or not store.flag_count:
+    if store is None or not store.places.flag_count:
         raise SystemError("Items have no episodes.")
     return &store.ring
 

@@ -7,36 +7,52 @@ from replaybank.host.native.structure cimport Structure
 from replaybank.host.store.store cimport Store
 
 
+cdef enum:
+    BLOCK = 256  # How many steps are looked up at a time.
+
+
 cdef struct Target:  # An `Output`, with the array that the current read fills.
     uint8_t* data
     Py_ssize_t nbytes  # Of one entry.
     Py_ssize_t place
     int kind
-    Py_ssize_t leaf_number  # In the tree of outputs.
     PyObject* dtype
-    PyObject* shape
+    int ndim
+    cnp.npy_intp* shape
 
 
-cdef struct Found:  # One step of a read.
-    int32_t env
-    int32_t steps  # In its n-step sum. 0 if the step is gone.
-    int64_t slot
-    int32_t flags  # Of the sum's last step.
-    bint is_first
+cdef struct Found:  # A block of steps. One that is gone borrows the first row, and its entries are zeroed last.
+    uint8_t* rows[BLOCK]
+    uint8_t* last_rows[BLOCK]  # Those of the last steps of their n-step sums.
+    uint8_t* obs[BLOCK]  # Without stacks: where the step's `obs` lies, in the row before or in its anchor.
+    int64_t slots[BLOCK]
+    int32_t envs[BLOCK]
+    int32_t steps[BLOCK]  # In the sum. 0 if the step is gone.
+    uint8_t flags[BLOCK]  # Of the sum's last step.
+
+
+cdef struct Reach:  # The bytes around a step that a read needs, as far as prefetching them pays.
+    Py_ssize_t row_bytes  # From the start of its row.
+    Py_ssize_t frames_offset  # In each of the rows before it: from here,
+    Py_ssize_t frames_bytes  # this many bytes.
+    Py_ssize_t rows_before
 
 
 @cython.final
 cdef class Reader:
     cdef Store store
     cdef Structure structure
-    cdef list outputs
-    cdef Target* targets  # In the order of their kinds.
-    cdef Py_ssize_t count, fields_end, obs_end, next_obs_end
-    cdef bint has_header
-    cdef Py_ssize_t prefetch_bytes, frames_offset, prefetch_frame_bytes, prefetch_rows
+    cdef list outputs, shapes
+    cdef Target* targets
+    cdef Py_ssize_t count, step_bytes, small_bytes
+    cdef bint has_header, has_obs
+    cdef Reach reach
 
     cpdef object read(self, cnp.ndarray ids, int64_t n_step=*, double gamma=*)
-    cdef void copy_steps(self, Found* found, Py_ssize_t first, Py_ssize_t count, int64_t n_step) noexcept
-    cdef void finish_outputs(
-        self, const Found* found, const int64_t* ids, Py_ssize_t first, Py_ssize_t count, double gamma, bint complete
+    cdef list new_arrays(self, cnp.ndarray ids)
+    cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t count, int64_t n_step) noexcept
+    cdef void copy_data(self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first) noexcept
+    cdef void write_facts(
+        self, const Found* found, const int64_t* ids, Py_ssize_t first, Py_ssize_t count, int64_t n_step, double gamma
     ) noexcept
+    cdef void zero_gone(self, const Found* found, Py_ssize_t first, Py_ssize_t count) noexcept

@@ -1,0 +1,80 @@
+/* The copies of bytes.pxd. They are C because they need a macro.
+ *
+ * Most fields are a few dozen bytes, for which a call of memcpy costs more than the copy. A memcpy of a constant size
+ * compiles to plain moves instead. Such moves from the start, and one that ends at the end, cover any size.
+ */
+#ifndef REPLAYBANK_BYTES_H
+#define REPLAYBANK_BYTES_H
+
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__GNUC__) || defined(__clang__)
+#define rb_prefetch(address) __builtin_prefetch(address)
+#elif defined(_MSC_VER) && (defined(_M_X64) || defined(_M_IX86))
+#include <xmmintrin.h>
+#define rb_prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+#else
+#define rb_prefetch(address) ((void)(address))
+#endif
+
+/* The address may lie outside any array, so it is computed as an integer. */
+#define rb_prefetch_past(address, distance) rb_prefetch((const void *)((uintptr_t)(address) + (uintptr_t)(distance)))
+
+/* A macro, because GCC takes a function that only prefetches for one without effect, and drops its calls. */
+#define rb_prefetch_range(start, size)                                    \
+    do {                                                                  \
+        const uint8_t *line_ = (start), *last_ = line_ + (size) - 1;      \
+        for (; line_ < last_; line_ += 64) rb_prefetch(line_);            \
+        rb_prefetch(last_);                                               \
+    } while (0)
+
+#define RB_BOTH_ENDS(width) memcpy(to, from, width), memcpy(to + size - width, from + size - width, width)
+
+/* Runs `count` copies of `size` bytes, from SOURCE to TARGET, which are expressions of `i`. The way to copy is chosen
+ * once, outside the loop. */
+#define RB_EACH(TARGET, SOURCE, COPY) \
+    for (i = 0; i < count; i++) {     \
+        uint8_t *to = TARGET;         \
+        const uint8_t *from = SOURCE; \
+        COPY;                         \
+    }
+#define RB_COPY_EACH(TARGET, SOURCE)                                                                       \
+    Py_ssize_t i, at;                                                                                      \
+    if (size > 80) {                                                                                       \
+        RB_EACH(TARGET, SOURCE, for (at = 0; at < size - 64; at += 64) memcpy(to + at, from + at, 64);     \
+                memcpy(to + size - 64, from + size - 64, 64))                                              \
+    } else if (size > 64) {                                                                                \
+        RB_EACH(TARGET, SOURCE, memcpy(to, from, 64); memcpy(to + size - 16, from + size - 16, 16))        \
+    } else if (size > 32) {                                                                                \
+        RB_EACH(TARGET, SOURCE, RB_BOTH_ENDS(32))                                                          \
+    } else if (size > 16) {                                                                                \
+        RB_EACH(TARGET, SOURCE, RB_BOTH_ENDS(16))                                                          \
+    } else if (size >= 8) {                                                                                \
+        RB_EACH(TARGET, SOURCE, RB_BOTH_ENDS(8))                                                           \
+    } else if (size >= 4) {                                                                                \
+        RB_EACH(TARGET, SOURCE, RB_BOTH_ENDS(4))                                                           \
+    } else if (size > 0) {                                                                                 \
+        RB_EACH(TARGET, SOURCE, to[0] = from[0]; to[size / 2] = from[size / 2]; to[size - 1] = from[size - 1]) \
+    }
+
+static inline void rb_copy(uint8_t *target, const uint8_t *source, Py_ssize_t size) {
+    const Py_ssize_t count = 1;
+    RB_COPY_EACH(target, source)
+}
+
+static inline void rb_gather(
+    uint8_t *target, uint8_t **sources, Py_ssize_t offset, Py_ssize_t size, Py_ssize_t count
+) {
+    RB_COPY_EACH(target + i * size, sources[i] + offset)
+}
+
+/* Also asks for the entries that the next call will copy: a write of many envs otherwise waits for its own arrays. */
+static inline void rb_scatter(
+    uint8_t **targets, Py_ssize_t offset, const uint8_t *source, const Py_ssize_t *entries, Py_ssize_t stride,
+    Py_ssize_t size, Py_ssize_t count
+) {
+    RB_COPY_EACH(targets[i] + offset, (rb_prefetch_past(source, (entries[i] + count) * stride), source + entries[i] * stride))
+}
+
+#endif

@@ -1,0 +1,7 @@
+cdef class Lock:
+    cdef unsigned long owner
+    cdef Py_ssize_t depth
+    cdef list waiting
+
+    cdef int acquire(self) except -1
+    cdef int release(self) except -1

@@ -1,0 +1,43 @@
+"""A reentrant lock that costs a few nanoseconds while no other thread wants it.
+
+`threading.RLock` parses arguments and reads the clock each time, which took a fifth of an `add`. Here the GIL guards
+the lock's own fields, or on free-threaded Python a critical section does. Only a thread that must wait uses the system.
+"""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+
+import threading
+
+
+cdef class Lock:
+    def __cinit__(self):
+        self.waiting = []
+
+    cdef int acquire(self) except -1:
+        cdef unsigned long me = PyThread_get_thread_ident()
+        gate = None
+        while True:
+            with cython.critical_section(self):
+                if self.depth == 0 or self.owner == me:
+                    self.owner, self.depth = me, self.depth + 1
+                    return 0
+                if gate is not None:
+                    self.waiting.append(gate)
+            if gate is None:
+                # Made outside the section, as that can let other threads run. So the lock is tried once more.
+                gate = threading.Lock()
+            gate.acquire()  # The first time it is free. After that this waits for `release`, or for Ctrl-C.
+
+    cdef int release(self) except -1:
+        with cython.critical_section(self):
+            self.depth -= 1
+            while self.depth == 0 and self.waiting:
+                self.waiting.pop().release()
+        return 0
+
+    def __enter__(self):
+        self.acquire()
+
+    def __exit__(self, kind, error, traceback):
+        self.release()
