@@ -78,7 +78,7 @@ def build_sdist(folder: Path) -> Path:
     (sdist,) = folder.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         names = archive.getnames()
-    missing = sources(".py", ".pyi", ".pyx", ".pxd") - {name.partition("/src/")[2] for name in names}
+    missing = sources(".py", ".pyi", ".pyx", ".pxd", ".h") - {name.partition("/src/")[2] for name in names}
     expect(not missing, "the sdist holds every source", missing)
     strays = [
         name for name in names if re.search(r"/(\.venv|\.\w+_cache|__pycache__|build)/|\.(c|so|pyd)$", name)
