@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from replaybank.core.arguments import INDEX_LIMIT, fraction, one_of, whole_number
 from replaybank.core.leaves import Shape
 from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, set_frozen
@@ -33,6 +35,17 @@ def thaw(option: PerKey) -> Any:
     return option if isinstance(option, int) else {key: thaw(below) for key, below in option}
 
 
+def _checked_compress(option: Any) -> bool | tuple[str, ...]:
+    if isinstance(option, bool | np.bool_):
+        return bool(option)
+    paths = (option,) if isinstance(option, str) else option
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str) for path in paths):
+        raise TypeError(
+            f"compress: expected True, False or a list of paths such as 'obs/pixels', got {option!r}."
+        )
+    return tuple(paths) or False
+
+
 @dataclass(frozen=True)
 class Config:
     """A buffer's constructor arguments, except for its example, seed and folder."""
@@ -44,6 +57,7 @@ class Config:
     frame_stack: Any = 1
     stack_axis: Any = 0
     episode_length: int | None = None
+    compress: Any = False  # On the host: True, False or a tuple of paths.
 
     def __post_init__(self) -> None:
         capacity = whole_number("capacity", self.capacity)
@@ -53,6 +67,7 @@ class Config:
             min_size=whole_number("min_size", self.min_size, 0),
             frame_stack=freeze("frame_stack", self.frame_stack, 1, MAX_STACK),
             stack_axis=freeze("stack_axis", self.stack_axis, -64, 63),
+            compress=_checked_compress(self.compress),
         )
         for name in ("num_envs", "episode_length"):
             if getattr(self, name) is not None:
@@ -154,6 +169,12 @@ class Config:
         return sampler.beta if override is None else fraction("beta", override)
 
 
+def _shown(name: str, value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    return list(value) if name == "compress" else thaw(value)
+
+
 class Configured:
     """Shows a buffer's `Config` as read-only attributes."""
 
@@ -182,8 +203,6 @@ class Configured:
     def __repr__(self) -> str:
         values = ((field, getattr(self._config, field.name)) for field in fields(Config))
         shown = (
-            f"{field.name}={thaw(value) if isinstance(value, tuple) else value!r}"
-            for field, value in values
-            if value != field.default
+            f"{field.name}={_shown(field.name, value)!r}" for field, value in values if value != field.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
