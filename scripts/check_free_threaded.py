@@ -50,7 +50,7 @@ def main() -> int:
     check = "import sys, replaybank; assert not sys._is_gil_enabled(), 'The GIL is on.'"
     subprocess.run([python, "-c", check], env=variables, check=True)
     pytest = [python, "-m", "pytest", "-W", "error:The global interpreter lock:RuntimeWarning"]
-    return subprocess.run([*pytest, *TESTS, "-k", "not (jax or torch)"], cwd=ROOT, env=variables).returncode
+    return subprocess.run([*pytest, *TESTS, "-k", "not (cuda or gpu)"], cwd=ROOT, env=variables).returncode
 
 
 if __name__ == "__main__":
