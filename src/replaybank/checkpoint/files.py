@@ -77,10 +77,14 @@ def as_folder(path: Any) -> Path:
 
 
 class ArrayFile(NamedTuple):
-    """A one-dimensional `.npy` file of `length` elements. Its name gives its kind and its data's checksum."""
+    """A one-dimensional `.npy` file of `length` elements. Its name gives its kind and its data's checksum.
+
+    Only a compressed steps file has a `raw_length`: the bytes that it unpacks to.
+    """
 
     name: str
     length: int
+    raw_length: int | None = None
 
     @property
     def kind(self) -> str:
@@ -91,6 +95,11 @@ class ArrayFile(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.length * DTYPES[self.kind].itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        """Of a steps file: the bytes that the index's offsets count."""
+        return self.length if self.raw_length is None else self.raw_length
 
 
 def _header(kind: str, length: int) -> bytes:
@@ -291,10 +300,8 @@ class CheckedStream:
         with self._stream:
             if kind is None:
                 self.read(self._file.nbytes, self._file.nbytes)
-                if (
-                    file_named_for(self._file.kind, self._checksum.hexdigest(), self._file.length)
-                    != self._file
-                ):
+                found = file_named_for(self._file.kind, self._checksum.hexdigest(), self._file.length)
+                if found.name != self._file.name:
                     raise damaged(self.path, "its checksum does not match its name")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from replaybank.checkpoint import files, shards, structure
+from replaybank.checkpoint import compression, files, shards, structure
 from replaybank.checkpoint.blocks import Records
 from replaybank.checkpoint.files import MANIFEST, ArrayFile, CheckpointError, damaged, refuse_lfs_pointer
 from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_number
@@ -116,7 +116,7 @@ def encode_options(config: Config) -> dict[str, Any]:
     }
     if settings["period"] == 1:
         del settings["period"]
-    return {
+    options = {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
         "min_size": config.min_size,
@@ -125,6 +125,13 @@ def encode_options(config: Config) -> dict[str, Any]:
         "stack_axis": structure.encode_option(config.stack_axis),
         "episode_length": config.episode_length,
     }
+    if config.compress:
+        options["compress"] = config.compress is True or list(config.compress)
+    return options
+
+
+def _encode_file(file: ArrayFile) -> dict[str, Any]:
+    return {key: value for key, value in file._asdict().items() if value is not None}
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -144,9 +151,9 @@ def encode(manifest: Manifest) -> bytes:
         "ignored_priorities": buffer.ignored_priorities,
         "noticed_cuts": buffer.noticed_cuts,
         "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
-        "index": manifest.index._asdict(),
-        "steps": [file._asdict() for file in manifest.steps],
-        "priorities": [file._asdict() for file in manifest.priorities],
+        "index": _encode_file(manifest.index),
+        "steps": [_encode_file(file) for file in manifest.steps],
+        "priorities": [_encode_file(file) for file in manifest.priorities],
     }
     _decode(document)
     document["checksum"] = checksum(document)
@@ -246,7 +253,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         buffer,
         _decode_file("index", document["index"]),
-        tuple(_decode_file("steps", node) for node in document["steps"]),
+        tuple(_decode_file("steps", node, bool(config.compress)) for node in document["steps"]),
         tuple(_decode_file("priorities", node) for node in document["priorities"]),
         version,
     )
@@ -263,8 +270,13 @@ def _decode_layout(kind: str, config: Config, node: Any) -> Layout:
     return layout
 
 
-def _decode_file(kind: str, node: Any) -> ArrayFile:
+def _decode_file(kind: str, node: Any, compressed: bool = False) -> ArrayFile:
     file = ArrayFile(node["name"], whole_number("length", node["length"], 0, 1 << 48))
     if file.kind != kind:
         raise ValueError(f"expected a file in this folder named {kind}-CHECKSUM.npy, got {file.name!r}")
-    return file
+    if ("raw_length" in node) != compressed:
+        raise ValueError("raw_length: expected it with the steps files of a compressed buffer, and no others")
+    if not compressed:
+        return file
+    most = min(file.length * compression.MOST_RATIO, 1 << 48)
+    return file._replace(raw_length=whole_number("raw_length", node["raw_length"], 0, most))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank.checkpoint import blocks, files, manifest, structure
+from replaybank.checkpoint import blocks, compression, files, manifest, structure
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Description, Manifest
@@ -66,8 +66,16 @@ def _lies_within_files(table: np.ndarray, saved: Manifest) -> bool:
         or int(table[:, COUNT].max()) * (records.width + 2 * records.whole_width) > 1 << 60
     ):
         return False
+    # A small compressed file could otherwise claim a block of any size, and a block is unpacked whole.
+    if saved.buffer.config.compress and table[:, COUNT].max() > max(
+        files.PIECE_BYTES // max(records.width, 1), 1
+    ):
+        return False
     ordered = table[np.lexsort((table[:, OFFSET], numbers))]
-    ends, lengths = ordered[:, OFFSET] + records.nbytes(ordered), np.array([f.length for f in saved.steps])
+    ends, lengths = (
+        ordered[:, OFFSET] + records.nbytes(ordered),
+        np.array([f.block_bytes for f in saved.steps]),
+    )
     overlaps = (ends[:-1] > ordered[1:, OFFSET]) & (np.diff(ordered[:, FILE]) == 0)
     return not overlaps.any() and bool((ends <= lengths[ordered[:, FILE]]).all())
 
@@ -153,7 +161,7 @@ class Reader:
             meter.add(int(nbytes[numbers].sum()))
 
         def read_file(numbers: np.ndarray) -> None:
-            with files.CheckedStream(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
+            with compression.open_steps(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
                 for batch in blocks.batches(table[numbers, OFFSET], size):
                     first, last = numbers[batch][[0, -1]]
                     start, stop = table[first, OFFSET], table[last, OFFSET] + nbytes[last]

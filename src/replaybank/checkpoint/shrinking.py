@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank.checkpoint import blocks, files
+from replaybank.checkpoint import blocks, compression, files
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, FLAGS, HASH, OFFSET, START, WHOLE_OBS, Records
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Manifest
@@ -60,11 +60,11 @@ def _read(folder: Path, saved: Manifest, table: np.ndarray) -> tuple[np.ndarray,
     order, nbytes = np.lexsort((table[:, OFFSET], table[:, FILE])), records.nbytes(table)
     groups = [order[batch] for batch in blocks.batches(table[order, FILE], 1)]
     by_file = [(saved.steps[table[rows[0], FILE]], rows) for rows in groups]
-    data, in_file = np.empty(nbytes.sum(), np.uint8), table[:, OFFSET].copy()
+    data, in_file = compression.room_for_blocks(folder, int(nbytes.sum())), table[:, OFFSET].copy()
     table[order, OFFSET] = blocks.offsets(nbytes[order])
     for file, rows in by_file:
         piece = data[table[rows[0], OFFSET] :][: nbytes[rows].sum()]
-        files.read_ranges(folder, file, in_file[rows], nbytes[rows], piece)
+        compression.read_ranges(folder, file, in_file[rows], nbytes[rows], piece)
         if (blocks.hashes(piece, nbytes[rows]) != table[rows, HASH:]).any():
             raise damaged(folder / file.name, "the checksum of a block does not match")
     if (steps := records.split(table, data)) is None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from replaybank.checkpoint import blocks, files, manifest
+from replaybank.checkpoint import blocks, compression, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, HASH, OFFSET, START
 from replaybank.checkpoint.files import ArrayFile, CheckpointError
 from replaybank.checkpoint.manifest import Description, Manifest
@@ -121,7 +121,10 @@ class _DataWriter:
 
         def write_file(job: tuple[int, np.ndarray]) -> None:
             number, chosen = job
-            steps[number] = files.write_array(self.folder, "steps", self._pieces(chosen))
+            if self.buffer.config.compress:
+                steps[number] = compression.write_steps(self.folder, self._pieces(chosen))
+            else:
+                steps[number] = files.write_array(self.folder, "steps", self._pieces(chosen))
             nbytes = self.buffer.records.nbytes(table[chosen])
             table[chosen, FILE], table[chosen, OFFSET] = number, blocks.offsets(nbytes)
 
@@ -155,6 +158,8 @@ class _DataWriter:
         """Point blocks at the old files that hold the same bytes, and return those files."""
         if self.old is None or not len(self.table):
             return ()
+        if bool(self.old.buffer.config.compress) != bool(self.buffer.config.compress):
+            return ()  # A checkpoint's steps files are all compressed, or none is.
         try:
             index = read_index(self.folder, self.old)
         except CheckpointError:
@@ -176,7 +181,7 @@ class _DataWriter:
         kept = np.array(
             [needed > 0 and self._is_intact(file) for file, needed in zip(old, live, strict=True)], bool
         )
-        lengths = np.array([file.length for file in old])
+        lengths = np.array([file.block_bytes for file in old])
         dead = (lengths - live) * kept
         fullest = np.argsort(dead / np.maximum(lengths, 1), kind="stable")
         kept[fullest[np.cumsum(dead[fullest]) > MOST_DEAD_SHARE * live.sum()]] = False
