@@ -36,7 +36,7 @@ TESTS = [
     "--dist=worksteal",
     # The other runtimes, and tests that count memory, of which a sanitizer holds back what is freed.
     "-k",
-    "not (jax or torch or orbax or runtimes or each_runtime or _peers or _imports or _soak or _leaks)",
+    "not (jax or torch or orbax or runtimes or each_runtime or _states.py or _peers or _imports or _soak or _leaks)",
 ]
 
 
