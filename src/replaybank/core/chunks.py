@@ -71,19 +71,19 @@ class Paths:
                 self._trees.setdefault(path, []).append(tree)
                 self._nbytes[path] = sum(layout.fields[number].nbytes for number in numbers)
 
-    def numbers(self, path: str) -> Tree:
+    def numbers(self, path: str, argument: str = "offsets") -> Tree:
         """Return what `path` names, as a tree with the number of each field in its place."""
         found = self._trees.get(path, ())
         if not found:
             known = [name for name, trees in self._trees.items() if any(type(each) is int for each in trees)]
             raise ValueError(
-                f'offsets: expected the path of a field, of a group of them, or "" for all, got {path!r}. '
+                f'{argument}: expected the path of a field, of a group of them, or "" for all, got {path!r}. '
                 f"The fields are {', '.join(map(repr, known))}."
             )
         if len(found) > 1:
             both = [self._fields[optree.tree_leaves(tree, namespace=NAMESPACE)[0]].path for tree in found]
             raise ValueError(
-                f"offsets: expected a path with one meaning, got {path!r}, which leads to both {both[0]} and "
+                f"{argument}: expected a path with one meaning, got {path!r}, which leads to both {both[0]} and "
                 f"{both[1]}. Name the group that holds them."
             )
         return found[0]

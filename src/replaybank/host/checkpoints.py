@@ -15,6 +15,7 @@ from replaybank.core.ids import first_ids
 from replaybank.core.memory import require_memory
 from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, encode
+from replaybank.host.store.compression.records import RecordConverter
 
 
 class EngineToSave:
@@ -28,6 +29,7 @@ class EngineToSave:
         self.buffer = Description(
             engine.kind, engine.config, None, none, none, none, none, generator=engine.generator.state
         )
+        self._converter = RecordConverter(store) if store is not None and store.logs else None
         if store is not None:
             self.buffer = replace(
                 self.buffer,
@@ -40,7 +42,8 @@ class EngineToSave:
             )
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return encode(self._engine.opened(), np.ascontiguousarray(table))
+        parts = encode(self._engine.opened(), np.ascontiguousarray(table))
+        return self._converter.expand(*parts) if self._converter else parts
 
     def priorities(self, table: np.ndarray) -> np.ndarray:
         envs, steps = blocks.steps_of(table)
@@ -62,13 +65,22 @@ class Filling:
         if not engine.storage.on_disk:
             require_memory(store.nbytes + total * store.row_format.whole_bytes)
         self._decoder = Decoder(store, saved, total)
+        self._converter = RecordConverter(store) if store.logs else None
 
     def take(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
         """A `checkpoint.reading.BlockSink`."""
+        if self._converter:
+            if (converted := self._converter.compress(table, data)) is None:
+                return False
+            table, data = converted
+            if not self._engine.storage.on_disk:
+                require_memory(self._engine.nbytes)
         return self._decoder.decode(np.ascontiguousarray(table), self._first_entries[numbers], data)
 
     def finish(self, priorities: Callable[[], np.ndarray]) -> None:
         self._decoder.finish()
+        if self._converter:
+            self._converter.finish_loading()
         if self._saved.prioritized:
             self._engine.sampler.assign(self._engine.all_ids(), priorities())
             self._engine.sampler.raise_largest_priority(self._saved.largest_priority)

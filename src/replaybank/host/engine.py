@@ -31,6 +31,7 @@ from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
 from replaybank.host.samplers.starts import allows
 from replaybank.host.store.checker import Checker
+from replaybank.host.store.compression.blobs import Codec
 from replaybank.host.store.fork_guard import ForkGuard
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Folder, Memory
@@ -63,6 +64,8 @@ class Engine(CompiledCalls):
         self.storage = Memory() if folder is None else Folder(folder)
         _ALIVE.add(self)
         try:
+            if config.compress:
+                Codec()  # Names a missing extra now, and not at the first write.
             if example is not None:
                 self.open(self.new_store(example, 0, ""))
         except BaseException:
@@ -80,7 +83,7 @@ class Engine(CompiledCalls):
         else:
             name = "item" if self.kind == "ItemBuffer" else "row"
             layout = Layout.infer(name, tree, axes, hint, first_axis=first_axis)
-        return Store(config, RowFormat(layout, episodic=self.kind != "ItemBuffer"), self.storage)
+        return Store(config, RowFormat(layout, self.kind != "ItemBuffer", config.compress), self.storage)
 
     def open(self, store: Store) -> None:
         """Fix the layout as that of a `new_store`."""
@@ -156,9 +159,7 @@ class Engine(CompiledCalls):
                 store.append(checker.check_leaves(piece, len(piece[-1])), first_env)
         except (MemoryError, OSError, ValueError) as error:
             stored = store.num_added - added
-            error.add_note(
-                f"The room for first observations could not grow. The first {stored} steps were stored."
-            )
+            error.add_note(f"The room for frames could not grow. The first {stored} steps were stored.")
             raise
         finally:
             if priorities is not None:

@@ -1,6 +1,7 @@
 """Independent items."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from replaybank.core.config import UNIFORM, Config
@@ -21,6 +22,8 @@ class ItemBuffer(Buffer):
         example: One item, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
+        compress: Keep large fields compressed, without loss: a list of their paths, or True for
+            every field of 1 kB or more.
     """
 
     _kind = "ItemBuffer"
@@ -35,8 +38,14 @@ class ItemBuffer(Buffer):
         example: Tree = None,
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
+        compress: bool | Sequence[str] = False,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler).for_items(), example, seed, folder)
+        super().__init__(
+            Config(capacity, num_envs, min_size, sampler, compress=compress).for_items(),
+            example,
+            seed,
+            folder,
+        )
 
     @implemented_by(calls.add_item)
     def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:

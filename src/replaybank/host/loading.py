@@ -1,6 +1,7 @@
 """Making a host buffer from a checkpoint."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from replaybank.checkpoint import reading
@@ -22,6 +23,7 @@ def load(
     example: Tree = None,
     seed: Any = None,
     folder: str | os.PathLike[str] | None = None,
+    compress: bool | Sequence[str] | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
@@ -36,6 +38,7 @@ def load(
         seed: Start the generator afresh from this. Ranks that load one checkpoint need a seed each, or they all
             draw the same batches.
         folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
+        compress: As for the constructors. The default is what the saved buffer had.
         progress: Called with the bytes done and the bytes in all.
 
     Raises:
@@ -46,9 +49,10 @@ def load(
         saved = reader.buffer
         # JAX saves no generator. Seeding from the data makes such loads repeatable too.
         own_seed = list(reader.saved.index.name.encode())
+        compress = saved.config.compress if compress is None else compress
         with reader.allocating():
             buffer = _CLASSES[saved.kind](
-                **saved.arguments, example=reader.example, seed=own_seed, folder=folder
+                **saved.arguments, example=reader.example, seed=own_seed, folder=folder, compress=compress
             )
         engine = engine_of(buffer)
         try:

@@ -23,6 +23,7 @@ from replaybank.core.layout import flatten
 from replaybank.core.memory import require_memory
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
+from replaybank.host.store.compression.blobs import Codec
 
 VERSION = 1
 
@@ -38,11 +39,13 @@ def to_form(engine: Engine) -> dict[str, Any]:
             return make_form(saved, None, [], None) | {"process": os.getpid()}
         records = saved.records
         table = blocks.divide_into_blocks(saved.written, saved.sizes, saved.config.slots, records.width)
+        codec = Codec() if saved.config.compress else None
         nbytes, pieces = table[:, blocks.COUNT] * records.width, []
         for batch in blocks.batches(blocks.offsets(nbytes), PIECE_BYTES):
+            data = records.join(table[batch], *source.steps(table[batch])).data
             # As bytes, because every protocol writes those to a file without a further copy.
             pieces.append(
-                (batch.start, batch.stop, records.join(table[batch], *source.steps(table[batch])).tobytes())
+                (batch.start, batch.stop, bytes(memoryview(codec.compress(data)) if codec else data))
             )
         priorities = source.priorities(table) if saved.prioritized else None
         return make_form(saved, table, pieces, priorities) | {"process": os.getpid()}
@@ -54,9 +57,14 @@ def make_form(
     pieces: list[tuple[int, int, bytes]],
     priorities: np.ndarray | None,
 ) -> dict[str, Any]:
-    """Each piece is a range of the table's rows, and the bytes of those blocks one after the other."""
+    """Each piece is a range of the table's rows, and the bytes of those blocks one after the other.
+
+    If the buffer has `compress=`, those bytes are one zstd frame.
+    """
     config, layout = saved.config, saved.layout
-    options = {name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler")}
+    options = {
+        name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler", "compress")
+    }
     return {
         "version": VERSION,
         "kind": saved.kind,
@@ -142,12 +150,15 @@ def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int,
     )
     table = _checked_table(form["table"], saved)
     filling, missing = Filling(engine, saved, table), np.ones(len(table), bool)
+    codec = Codec() if engine.config.compress else None
     for start, stop, data in pieces:
         if not (0 <= start < stop <= len(table) and missing[start:stop].all()):
             raise damaged("its pieces do not agree with its blocks")
         missing[start:stop] = False
         nbytes = saved.records.nbytes(table[start:stop])
         table[start:stop, blocks.OFFSET] = blocks.offsets(nbytes)
+        if codec:
+            data = codec.decompress(data, int(nbytes.sum()))
         if not filling.take(np.arange(start, stop), table[start:stop], np.frombuffer(data, np.uint8)):
             raise damaged(blocks.INCONSISTENT)
     if missing.any() or len(form["priorities"]) != 4 * saved.size * saved.prioritized:

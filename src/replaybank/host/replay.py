@@ -1,7 +1,7 @@
 """Environment steps."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from replaybank.core.config import UNIFORM, Config
@@ -29,6 +29,8 @@ class ReplayBuffer(EpisodicBuffer):
         example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
+        compress: Keep large fields compressed, without loss: a list of their paths, or True for
+            the leaves of the observations whose frames have 1 kB or more.
     """
 
     _kind = "ReplayBuffer"
@@ -45,9 +47,13 @@ class ReplayBuffer(EpisodicBuffer):
         example: Step | None = None,
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
+        compress: bool | Sequence[str] = False,
     ) -> None:
         super().__init__(
-            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis), example, seed, folder
+            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, compress=compress),
+            example,
+            seed,
+            folder,
         )
 
     @classmethod

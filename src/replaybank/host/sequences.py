@@ -1,6 +1,7 @@
 """Rows in time order, read as windows."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from replaybank.core.config import UNIFORM, Config
@@ -23,6 +24,8 @@ class SequenceBuffer(EpisodicBuffer):
         example: One row, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
+        compress: Keep large fields compressed, without loss: a list of their paths, or True for
+            every field of 1 kB or more.
     """
 
     _kind = "SequenceBuffer"
@@ -37,8 +40,11 @@ class SequenceBuffer(EpisodicBuffer):
         example: Tree = None,
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
+        compress: bool | Sequence[str] = False,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, folder)
+        super().__init__(
+            Config(capacity, num_envs, min_size, sampler, compress=compress), example, seed, folder
+        )
 
     @implemented_by(calls.add_row)
     def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:

@@ -88,9 +88,8 @@ cdef class Checker:
             self.expected[number].takes_lone_false = field.role == "optional flag"
             for axis, length in enumerate(field.shape):
                 self.expected[number].shape[axis] = length
-        for leaf in row_format.observations:
-            for number in (leaf.obs, leaf.next_obs):
-                self.expected[number].parts, self.expected[number].runs = leaf.parts, leaf.runs
+        for number, (parts, runs) in row_format.given_stacks.items():
+            self.expected[number].parts, self.expected[number].runs = parts, runs
 
     def __dealloc__(self):
         PyMem_Free(self.expected)

@@ -1,20 +1,28 @@
 """Where each field of a layout lies in a row of the store.
 
 A row is a header, the fields that are kept as they came, and for a step the newest frame of each leaf of `next_obs`.
-After the header it has the same bytes as a checkpoint's record.
+After the header it has the same bytes as a checkpoint's record, but for a handle in place of each compressed frame.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
+import optree
 
 from replaybank.core.chunks import Paths
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import DONE, Field
-from replaybank.core.steps import TERMINATED, TRUNCATED, StepLayout
+from replaybank.core.records import NAMESPACE
+from replaybank.core.steps import TERMINATED, TRUNCATED, Stack, StepLayout
 
 # The sizes of `Header`, and of `Header` and `Anchors` together, in ring.pxd.
 _EPISODE_HEADER_BYTES = 8
 _STEP_HEADER_BYTES = 16
+
+SMALLEST_COMPRESSED_BYTES = 1024
+"""`compress=True` leaves smaller frames alone. A handle and a share of a group cost about 10 bytes a frame."""
 
 
 class ObservationLeaf(NamedTuple):
@@ -44,6 +52,9 @@ class RowFormat:
 
     Attributes:
         fields: What a write gives: the layout's fields and, for a `SequenceBuffer`, `done`.
+        compressed: The fields that are kept compressed. A leaf of the observations is named by its number in `obs`.
+        stored_layout: The layout with int64 `[parts]` handles in place of those. The places below are its.
+        given_stacks: `parts` and `runs` of each leaf of `obs` and `next_obs`, as a write gives it.
         offsets: The place in a row of each field that is kept as it came.
         flags: The bit in the header of each field that is a flag. Agents' terminations have a place in `offsets`
             too, and their bit is set when all are True.
@@ -55,9 +66,12 @@ class RowFormat:
         width: The size of a row, padded so that every header is aligned.
     """
 
-    def __init__(self, layout: Layout, episodic: bool) -> None:
+    def __init__(self, layout: Layout, episodic: bool, compress: bool | tuple[str, ...] = False) -> None:
         self.layout = layout
         self.fields: tuple[Field, ...] = layout.fields
+        self.compressed = self._choose(compress) if compress else []
+        self.stored_layout = stored = _with_handles(layout, self.compressed)
+        self.given_stacks: dict[int, tuple[int, int]] = {}
         self.flags: dict[int, int] = {}
         self.observations: list[ObservationLeaf] = []
         self.depth = self.whole_bytes = self.header_bytes = 0
@@ -73,19 +87,69 @@ class RowFormat:
         end = self.header_bytes
         for number in kept:
             self.offsets[number] = end
-            end += self.fields[number].nbytes
+            end += stored.fields[number].nbytes
         if isinstance(layout, StepLayout):
             for obs, next_obs, stack in zip(layout.at.obs, layout.at.next_obs, layout.stacks, strict=True):
-                frame_bytes = self.fields[obs].nbytes // stack.parts
+                frame_bytes = stored.fields[obs].nbytes // stack.parts
                 runs = stack.outer if frame_bytes else 1
+                self.given_stacks[obs] = self.given_stacks[next_obs] = stack.parts, runs
+                runs = 1 if obs in self.compressed else runs
                 self.observations.append(
                     ObservationLeaf(obs, next_obs, end, self.whole_bytes, stack.parts, frame_bytes, runs)
                 )
                 end += frame_bytes
-                self.whole_bytes += self.fields[obs].nbytes
+                self.whole_bytes += stored.fields[obs].nbytes
         self.data_bytes = end - self.header_bytes
         self.width = -(-end // 4) * 4 if self.header_bytes else end
 
     @cached_property
     def paths(self) -> Paths:
         return Paths(self.layout)
+
+    def _choose(self, compress: bool | tuple[str, ...]) -> list[int]:
+        """Return the numbers of the fields that `compress=` names."""
+        layout = self.layout
+        sizes = {number: field.nbytes for number, field in enumerate(layout.fields)}
+        frames, same_leaf, never = sizes, {}, set()
+        if isinstance(layout, StepLayout):
+            at = layout.at
+            frames = {
+                obs: sizes[obs] // stack.parts for obs, stack in zip(at.obs, layout.stacks, strict=True)
+            }
+            same_leaf, never = (
+                dict(zip(at.next_obs, at.obs, strict=True)),
+                {*at.reward, *at.terminated, *at.truncated},
+            )
+        if not isinstance(compress, tuple):
+            return [number for number, nbytes in frames.items() if nbytes >= SMALLEST_COMPRESSED_BYTES]
+        chosen = set()
+        for path in compress:
+            numbers = set(optree.tree_leaves(self.paths.numbers(path, "compress"), namespace=NAMESPACE))
+            if numbers <= never:
+                raise ValueError(
+                    f"compress: expected paths of observations, actions or extras, got {path!r}."
+                )
+            chosen |= {same_leaf.get(number, number) for number in numbers - never if sizes[number]}
+        return sorted(chosen)
+
+
+def _with_handles(layout: Layout, compressed: list[int]) -> Layout:
+    if not compressed:
+        return layout
+    fields = list(layout.fields)
+    for number in compressed:
+        fields[number] = handles_of(fields[number], 1)
+    if not isinstance(layout, StepLayout):
+        return replace(layout, fields=tuple(fields))
+    stacks = list(layout.stacks)
+    for leaf, (obs, next_obs) in enumerate(zip(layout.at.obs, layout.at.next_obs, strict=True)):
+        if obs in compressed:
+            stacks[leaf] = Stack(1, stacks[leaf].parts, 1)
+            fields[obs], fields[next_obs] = (
+                handles_of(fields[n], stacks[leaf].parts) for n in (obs, next_obs)
+            )
+    return replace(layout, fields=tuple(fields), stacks=tuple(stacks))
+
+
+def handles_of(field: Field, parts: int) -> Field:
+    return Field(field.path, (parts,), np.dtype(np.int64))

@@ -15,7 +15,13 @@ from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.core.memory import machine_memory, require_memory
 
 _LOCK = "storage.lock"
-_ARRAYS = ("rows", "spill", "changes", "cursors")  # A killed process of release 0.1.0 leaves the last.
+_ARRAYS = (
+    "rows",
+    "spill",
+    "compressed",
+    "changes",
+    "cursors",
+)  # A killed process of release 0.1.0 leaves the last.
 _FILES = {_LOCK, *(f"storage.{name}" for name in _ARRAYS)}
 
 

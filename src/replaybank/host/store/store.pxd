@@ -17,7 +17,10 @@ cdef class Store:
     cdef readonly Checker checker
     cdef readonly object config, layout, row_format, storage, rows, cursors, changes
     cdef public bint read_only
+    cdef readonly dict logs
+    cdef list log_writers
 
     cpdef int append(self, Write write, Py_ssize_t first_env=*) except -1
     cpdef int begin_change(self) except -1
+    cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env)
     cdef int make_room(self, Py_ssize_t needed) except -1

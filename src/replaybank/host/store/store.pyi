@@ -4,6 +4,7 @@ import numpy as np
 
 from replaybank.core.config import Config
 from replaybank.host.store.checker import Checker, Write
+from replaybank.host.store.compression.frame_log import FrameLog
 from replaybank.host.store.frames import Frames
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
@@ -17,6 +18,7 @@ class Store:
     storage: Memory
     checker: Checker
     frames: Frames
+    logs: dict[int, FrameLog]
     rows: np.ndarray
     cursors: np.ndarray
     changes: np.ndarray

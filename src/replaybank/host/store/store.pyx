@@ -13,7 +13,8 @@ from replaybank.core.memory import require_memory
 from replaybank.host.native.arrays cimport data_of, int64s
 from replaybank.host.native.bytes cimport copy
 from replaybank.host.store.append cimport BLOCK, Added, Place, append_block, end_episode
-from replaybank.host.store.checker cimport Checker, Write
+from replaybank.host.store.checker cimport Checker, Write, entry_of
+from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Wholes
 from replaybank.host.store.ring cimport FOREIGN, Cursor, env_of, row_of
 
@@ -36,6 +37,7 @@ cdef class Store:
         size: How many steps are stored, over all envs.
         num_added: How many ever were.
         noticed_cuts: How many of those did not follow from the step before, with no flag between.
+        logs: The `FrameLog` of each compressed field, by its number.
         cursors: The envs' write positions, as `CURSOR`s.
         changes: One int64 in `storage`, which goes up before any change of the rows.
         own_changes: The same count in this process's memory, where a fork keeps it as it was.
@@ -52,6 +54,8 @@ cdef class Store:
         self.cursors["head"] = first_ids(envs)
         self.checker = Checker(config, row_format)
         self.frames = Frames(row_format, storage, envs * config.slots)
+        self.log_writers = [LogWriter(number, row_format, config, storage) for number in row_format.compressed]
+        self.logs = {number: writer.log for number, writer in zip(row_format.compressed, self.log_writers)}
 
         self.ring.rows = <uint8_t*>data_of(self.rows, cnp.NPY_UINT8, envs * span * width)
         self.ring.cursors = <Cursor*>data_of(self.cursors.view(np.uint8), cnp.NPY_UINT8, envs * sizeof(Cursor))
@@ -66,8 +70,9 @@ cdef class Store:
         if self.places.fields == NULL:
             raise MemoryError
         self.places.flags = self.places.fields + self.places.field_count
+        fields = row_format.stored_layout.fields + row_format.fields[len(self.layout.fields) :]
         for place, (number, offset) in enumerate([*row_format.offsets.items(), *row_format.flags.items()]):
-            self.places.fields[<Py_ssize_t>place] = Place(number, offset, row_format.fields[number].nbytes)
+            self.places.fields[<Py_ssize_t>place] = Place(number, offset, fields[number].nbytes)
         if storage.on_disk and row_format.depth:
             # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
             self.frames.grow(envs * (config.slots // (16 * row_format.depth) + 4))
@@ -77,7 +82,7 @@ cdef class Store:
 
     @property
     def nbytes(self):
-        return self.rows.nbytes + self.cursors.nbytes + self.frames.nbytes
+        return sum([part.nbytes for part in (self.rows, self.cursors, self.frames, *self.log_writers)])
 
     def first_foreign(self, cnp.ndarray ids):
         """Return the flat position of the first id that was never given out, or -1."""
@@ -108,18 +113,36 @@ cdef class Store:
             raise SystemError("A write was checked for another layout than the store's.")
         # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
         cdef Added added
+        cdef Write row
         cdef Py_ssize_t time, first, needed = write.checker.envs * min(self.frames.depth, 2)
         self.begin_change()
         for time in range(write.length):
             while self.frames.wholes.free_count < needed:
                 self.make_room(needed)
-            first = 0
+            row, first = self.with_handles(write, time, first_env) if self.log_writers else write, 0
             while first < write.checker.envs:
-                added = append_block(&self.ring, self.frames, &self.places, write, time, first, first_env)
+                added = append_block(&self.ring, self.frames, &self.places, row, time, first, first_env)
                 self.num_added, self.size = self.num_added + added.steps, self.size + added.growth
                 self.noticed_cuts += added.noticed_cuts
                 first += BLOCK
         return 0
+
+    cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env):
+        """Log the compressed fields of one row of time. Return that row as a write with their handles."""
+        cdef Write row = write.checker.new_write(1)
+        cdef LogWriter writer
+        cdef Py_ssize_t number
+        cdef bint grew = False
+        for writer in self.log_writers:
+            grew |= writer.prepare(&self.ring, self.frames, write, time, first_env)
+        if grew and not self.storage.on_disk:
+            require_memory(self.nbytes)
+        for number in range(write.count):
+            row.inputs[number] = write.inputs[number]
+            row.inputs[number].data, row.inputs[number].time_stride = entry_of(&write.inputs[number], time, 0), 0
+        for writer in self.log_writers:
+            writer.put(&self.ring, self.frames, row, first_env)
+        return row
 
     cdef int make_room(self, Py_ssize_t needed) except -1:
         """Grow the room for whole observations by a quarter, but not past what the slots could ever use."""
@@ -149,11 +172,21 @@ cdef class Store:
         cdef const uint8_t* source
         cdef int64_t env
         offsets, sizes = self.row_format.offsets, self.checker.sizes
-        places = [(offsets[number], sizes[number], array.tobytes()) for number, array in values.items()]
-        if any([len(data) != count * size for _, size, data in places]):
+        places = [(number, offsets[number], sizes[number], array.tobytes()) for number, array in values.items()]
+        if any([len(data) != count * size for _, _, size, data in places]):
             raise SystemError("An update was given with values of the wrong size.")
         self.begin_change()
-        for offset, nbytes, data in places:
+        for number, offset, _, data in places:  # The compressed fields go first, as only they can fail.
+            if number in self.logs:
+                handles = np.zeros(count, np.int64)
+                for i in range(count):
+                    env = env_of(&self.ring, steps[i])
+                    if env >= 0:
+                        copy(<uint8_t*>(int64s(handles) + i), row_of(&self.ring, env, steps[i]) + offset, 8)
+                self.logs[number].overwrite(handles, data)
+        for number, offset, nbytes, data in places:
+            if number in self.logs:
+                continue
             source = <bytes>data
             for i in range(count):
                 env = env_of(&self.ring, steps[i])

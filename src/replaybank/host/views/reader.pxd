@@ -43,6 +43,7 @@ cdef class Reader:
     cdef Store store
     cdef Structure structure
     cdef list outputs, shapes
+    cdef dict compressed
     cdef Target* targets
     cdef Py_ssize_t count, step_bytes, small_bytes
     cdef bint has_header, has_obs

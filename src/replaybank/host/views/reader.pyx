@@ -8,10 +8,13 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
+from dataclasses import replace
+
 import numpy as np
 import optree
 
 from replaybank.core.records import NAMESPACE
+from replaybank.host.store.row_format import handles_of
 
 from replaybank.host.native.arrays cimport int64s, new_vector
 from replaybank.host.native.bytes cimport gather, prefetch_range
@@ -65,6 +68,13 @@ cdef class Reader:
         cdef Py_ssize_t number
         self.outputs, spec = optree.tree_flatten(tree, namespace=NAMESPACE)
         self.store, self.structure, self.count = store, Structure(spec), len(self.outputs)
+        # For a compressed field the rows give handles, which its log then turns into arrays.
+        self.compressed = {}
+        for number, output in enumerate(self.outputs):
+            log = log_of(store, output)
+            if log is not None:
+                self.compressed.setdefault(log, []).append(number)
+                self.outputs[number] = replace(output, field=handles_of(output.field, log.parts))
         self.shapes = [np.array(output.field.shape, np.intp) for output in self.outputs]
         self.targets = <Target*>PyMem_Calloc(self.count + 1, sizeof(Target))
         if self.targets == NULL:
@@ -106,6 +116,10 @@ cdef class Reader:
             if not complete:
                 self.zero_gone(&found, first, count)
             first += count
+        if self.compressed:
+            for log, numbers in self.compressed.items():
+                for number, array in zip(numbers, log.arrays([arrays[each] for each in numbers])):
+                    arrays[number] = array
         return self.structure.join(arrays)
 
     cdef list new_arrays(self, cnp.ndarray ids):
@@ -236,6 +250,15 @@ cdef class Reader:
                 target = &self.targets[number]
                 if target.kind != IDS:
                     memset(target.data + (first + i) * target.nbytes, 0, target.nbytes)
+
+
+cdef object log_of(Store store, output):
+    if output.kind in ("obs", "next_obs"):
+        return store.logs.get(store.row_format.observations[output.place].obs)
+    for log in store.logs.values():
+        if output.kind == "field" and output.field is log.field:
+            return log
+    return None
 
 
 cdef Reach reach_of(row_format, list outputs) except *:

@@ -1,0 +1,28 @@
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+
+
+@cython.final
+@cython.no_gc
+cdef class Group:
+    cdef object token  # While the group is open, the bytearray that it fills.
+    cdef int64_t last_user  # No step with a later id shows one of its frames.
+    cdef Py_ssize_t length  # Of its stored bytes.
+    cdef int number, count
+    cdef bint is_open
+
+
+@cython.final
+cdef class FrameLog:
+    cdef readonly object field
+    cdef readonly Py_ssize_t frame_bytes, parts
+    cdef Py_ssize_t runs, group_frames, open_bytes
+    cdef object codec, blobs
+    cdef list groups, unused_numbers, open_groups, queues
+
+    cdef bint prepare(self, Py_ssize_t env, int64_t oldest) except -1
+    cdef int64_t put(self, Py_ssize_t env, const uint8_t* frame, int64_t last_user) noexcept
+    cdef int fetch(self, object handles, object targets) except -1
+    cdef Group new_group(self)
+    cdef int seal(self, Group group, object frames) except -1
+    cdef object frames_of(self, Group group)

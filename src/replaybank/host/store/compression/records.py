@@ -1,0 +1,104 @@
+"""Between a checkpoint's records, which hold frames, and those of a compressed store, which hold handles."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank.checkpoint import blocks
+from replaybank.core.ids import first_ids
+from replaybank.core.steps import StepLayout
+from replaybank.host.store.compression.frame_log import FrameLog
+from replaybank.host.store.store import Store
+
+
+class _Column(NamedTuple):
+    """The bytes of one field in a record or a whole observation of either kind. `log` is None if they are the same."""
+
+    log: FrameLog | None
+    plain: slice
+    stored: slice
+
+
+class RecordConverter:
+    """Converts blocks for one store. Several threads may use it, and take turns."""
+
+    def __init__(self, store: Store) -> None:
+        layout, episodic = store.layout, store.row_format.header_bytes > 0
+        self.plain = plain = blocks.Records(layout, episodic)
+        self.stored = stored = blocks.Records(store.row_format.stored_layout, episodic)
+        self._logs, self._first_ids = store.logs, first_ids(store.config.envs)
+        self._lock = threading.Lock()
+
+        def column(number: int, at: int, nbytes: int, stored_at: int, stored_bytes: int) -> _Column:
+            return _Column(
+                store.logs.get(number), slice(at, at + nbytes), slice(stored_at, stored_at + stored_bytes)
+            )
+
+        fields, stored_fields = layout.fields, store.row_format.stored_layout.fields
+        self._records = [column(-1, 0, blocks.HEADER * episodic, 0, blocks.HEADER * episodic)]
+        for number, at in plain.payload.items():
+            sizes = fields[number].nbytes, stored.payload[number], stored_fields[number].nbytes
+            self._records.append(column(number, at, *sizes))
+        self._wholes: list[_Column] = []
+        leaves = layout.at.obs if isinstance(layout, StepLayout) else ()
+        for columns, ours, theirs in (
+            (self._records, plain.frames, stored.frames),
+            (self._wholes, plain.wholes, stored.wholes),
+        ):
+            for number, (field, at), (stored_field, stored_at) in zip(leaves, ours, theirs, strict=True):
+                columns.append(column(number, at, field.nbytes, stored_at, stored_field.nbytes))
+
+    def expand(self, records: np.ndarray, wholes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Put frames in place of the handles in what `store.blocks.encode` returned."""
+        with self._lock:
+            return _expand(self._records, records, self.plain.width), _expand(
+                self._wholes, wholes, self.plain.whole_width
+            )
+
+    def compress(self, table: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Log the frames of a checkpoint's blocks. Return the blocks with handles, or None if they are unsound."""
+        if (table[:, blocks.OFFSET] + self.plain.nbytes(table)).max() > len(data):
+            return None
+        if (parts := self.plain.split(table, data)) is None:
+            return None
+        table = table.copy()
+        with self._lock:
+            records = self._compress(
+                self._records, table, parts[0], table[:, blocks.COUNT], self.stored.width
+            )
+            wholes = self._compress(
+                self._wholes, table, parts[1], blocks.whole_counts(table), self.stored.whole_width
+            )
+        data = self.stored.join(table, records, wholes)
+        table[:, blocks.OFFSET] = blocks.offsets(self.stored.nbytes(table))
+        return table, data
+
+    def _compress(
+        self, columns: list[_Column], table: np.ndarray, rows: np.ndarray, counts: np.ndarray, width: int
+    ) -> np.ndarray:
+        out = np.empty((len(rows), width), np.uint8)
+        envs = table[:, blocks.ENV]
+        last_steps = self._first_ids[envs] + table[:, blocks.START] + table[:, blocks.COUNT] - 1
+        for log, plain, stored in columns:
+            if log is None:
+                out[:, stored] = rows[:, plain]
+                continue
+            for env, last, start, count in zip(envs, last_steps, blocks.offsets(counts), counts, strict=True):
+                if count:
+                    frames = rows[start : start + count, plain].reshape(-1, log.frame_bytes)
+                    handles = log.load(env, frames, last + log.parts)
+                    out[start : start + count, stored] = handles.view(np.uint8).reshape(count, -1)
+        return out
+
+    def finish_loading(self) -> None:
+        for log in self._logs.values():
+            log.finish_loading()
+
+
+def _expand(columns: list[_Column], rows: np.ndarray, width: int) -> np.ndarray:
+    out = np.empty((len(rows), width), np.uint8)
+    for log, plain, stored in columns if len(rows) else ():
+        values = rows[:, stored] if log is None else log.frames([rows[:, stored].copy().view(np.int64)])[0]
+        out[:, plain] = values.reshape(len(rows), plain.stop - plain.start)
+    return out
