@@ -16,7 +16,7 @@ from support.refusals import MakesFolder, fuzz, refusal
 from support.robot_files import demos, same_frames
 
 import replaybank as rb
-from replaybank import datasets
+from replaybank import checkpoint, datasets
 from replaybank.cli import main
 from replaybank.core import memory
 
@@ -179,6 +179,26 @@ def test_data_larger_than_memory_is_refused_with_the_options_that_help(monkeypat
     ):
         rb.ReplayBuffer.from_dataset(folder)
     assert len(rb.ReplayBuffer.from_dataset(folder, image_size=(8, 8))) == 40
+
+
+def test_a_compressed_buffer_is_not_refused_for_its_decoded_size(monkeypatch, tmp_path):
+    frames = np.broadcast_to(np.arange(200, dtype=np.uint8)[:, None, None, None], (200, 240, 320, 3))
+    arrays = {"observations": frames, "actions": np.zeros(200), "dones": np.arange(200) % 50 == 49}
+    monkeypatch.setattr(memory, "machine_memory", lambda: frames.nbytes // 2)
+    with pytest.raises(ValueError, match="compress=True"):
+        rb.ReplayBuffer.from_dataset(arrays)
+    buffer = rb.ReplayBuffer.from_dataset(arrays, compress=True)
+    equal(buffer.get(buffer.ids()[::20], gamma=1).obs, frames[::20])
+
+
+def test_convert_compresses_a_checkpoint_without_loss(capsys, tmp_path):
+    folder = robots.lerobot(tmp_path / "set", DEMOS, camera="image")
+    for name, flags in (("plain", []), ("small", ["--compress"])):
+        assert main(["convert", str(folder), str(tmp_path / name), *flags]) == 0
+    equal(rb.load(tmp_path / "small").contents().obs["images.top"], WHOLE.frames)
+    plain, small = (checkpoint.summary(tmp_path / name)["bytes"] for name in ("plain", "small"))
+    assert small < plain / 4
+    assert main(["convert", str(folder), str(tmp_path / "a.hdf5"), "--compress"]) == 2
 
 
 def home_made(steps):

@@ -144,6 +144,9 @@ def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> St
 @click.option(
     "--stack-axis", multiple=True, callback=_by_key, metavar="[KEY=]N", help="Checkpoint: the stack's axis."
 )
+@click.option(
+    "--compress", is_flag=True, default=None, help="Checkpoint: keep frames compressed, without loss."
+)
 @_overwrite
 @_json
 @with_reader_options
