@@ -144,6 +144,12 @@ def test_paths_reach_into_any_container_and_keys_may_hold_dots_and_slashes(runti
     )
 
 
+def test_the_empty_path_is_the_whole_row_even_if_a_key_is_empty(runtime):
+    buffer = runtime.SequenceBuffer(2, example={"": np.int32(0)})
+    buffer.add({"": np.int32(7)})
+    assert_same(buffer.sample_chunks(1, {"": 0}).data, {"": {"": np.int32([7])}})
+
+
 def test_offsets_may_be_arrays(runtime):
     offsets = {"obs": np.arange(-1, 1), "action": np.int64(1)}
     assert chunk_at(rows_of(runtime, *EPISODES), 1, offsets) == {"obs": ([0, 1], [1, 1]), "action": (2, True)}

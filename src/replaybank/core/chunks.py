@@ -67,6 +67,8 @@ class Paths:
         self._trees: dict[str, list[Tree]] = {}
         self._nbytes: dict[str, int] = {}
         for path, tree in _subtrees(layout.join(range(len(layout.fields))), ()):
+            if path == "" and self._trees:  # A key that is empty does not take the whole row's path.
+                continue
             if numbers := optree.tree_leaves(tree, namespace=NAMESPACE):
                 self._trees.setdefault(path, []).append(tree)
                 self._nbytes[path] = sum(layout.fields[number].nbytes for number in numbers)

@@ -23,7 +23,7 @@ cdef class Sampler:
     A window needs stored steps after its start: that count is the `reserve` of a draw. A sampler that sets
     `keeps_reserve` draws only steps that have it. For any other, the caller rejects those that do not. The same
     goes for the period and `keeps_period`. A sampler whose masses do not depend on age sets `has_start_trees`, and
-    so is quick also where few steps are allowed. drawing.py has that caller.
+    so is quick also where few steps are allowed. drawing.pyx has that caller.
     """
 
     def __cinit__(self, Store store not None, *options):

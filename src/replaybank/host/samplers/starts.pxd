@@ -20,6 +20,12 @@ cdef struct Seen:  # One env when a tree last looked at it.
     int64_t frontier
 
 
+cdef Rule rule_of(Store store, starts, int64_t period) except *
+cdef Py_ssize_t keep_allowed(
+    const Ring* ring, const Rule* rule, const int64_t* ids, Py_ssize_t count, int64_t* out, Py_ssize_t room
+) noexcept
+
+
 @cython.final
 cdef class StartTree:
     cdef Store store

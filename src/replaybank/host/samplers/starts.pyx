@@ -70,6 +70,18 @@ cdef inline Run run_before(const Ring* ring, const Rule* rule, int64_t env, int6
     return Run(start + (number + rule.period - 1) // rule.period * rule.period, stop)
 
 
+cdef Py_ssize_t keep_allowed(
+    const Ring* ring, const Rule* rule, const int64_t* ids, Py_ssize_t count, int64_t* out, Py_ssize_t room
+) noexcept:
+    """Copy the allowed ones among `ids` to `out` until that is full, and count them."""
+    cdef Py_ssize_t i, kept = 0
+    for i in range(count):
+        if kept < room and is_allowed(ring, rule, ids[i]):
+            out[kept] = ids[i]
+            kept += 1
+    return kept
+
+
 def allows(Store store, starts, int64_t period, cnp.ndarray ids):
     """Return, in the shape of `ids`, which of them are stored and allowed."""
     cdef Rule rule = rule_of(store, starts, period)

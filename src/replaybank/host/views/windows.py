@@ -1,5 +1,6 @@
 """Windows: consecutive steps from the starts that `boundaries` allows."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,17 +15,18 @@ from replaybank.host.views.episodes import window_ids
 if TYPE_CHECKING:
     from replaybank.host.engine import Engine
 
+_starts_of_windows = functools.lru_cache(maxsize=64)(Starts.of_windows)
+
 
 def sample_windows(engine: "Engine", batch_size: Any, length: Any, boundaries: str, beta: Any) -> Windows:
     count, length = whole_number("batch_size", batch_size), engine.config.window(length, boundaries)
     beta = engine.checked_beta(beta)
     engine.require_room("batch_size", count * length)
     with engine.lock:
-        engine.opened()
         if length > 1:
             engine.check_cuts()
         generator = engine.generator.copy()
-        starts = engine.draw_starts(generator, count, Starts.of_windows(length, boundaries))
+        starts = engine.draw_starts(generator, count, _starts_of_windows(length, boundaries))
         if starts is None:
             raise engine.nothing_to_draw(f"start of a {boundaries!r} window of {length}")
         windows = read_windows(engine, starts, length, boundaries)
