@@ -40,6 +40,10 @@ def checked_offsets(offsets: Any) -> CheckedOffsets:
 def _offsets_of(path: Any, given: Any) -> int | tuple[int, ...]:
     if not isinstance(path, str):
         raise TypeError(f'offsets: expected paths such as "obs/pixels" as keys, got {path!r}.')
+    if type(given) is int and abs(given) <= INDEX_LIMIT:
+        return given
+    if type(given) is range and given and abs(given.start) + abs(given.stop) <= MOST_OFFSETS:
+        return tuple(given)
     name = f"offsets[{path!r}]"
     is_array = getattr(given, "ndim", 0) > 0
     if not is_array and (not isinstance(given, Sequence) or isinstance(given, str | bytes)):
