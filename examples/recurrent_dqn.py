@@ -1,4 +1,4 @@
-"""Recurrent Q-learning on windows, with stored states, burn-in and write-back (after Kapturowski et al. 2019).
+"""Recurrent Q-learning on prioritized windows, with stored states and burn-in (after Kapturowski et al. 2019).
 
 The task is CartPole with both velocities hidden. Episodes are far longer than a window, so a window starts
 from the state that was stored with its first step. The same network, with its state wiped before every
@@ -29,6 +29,7 @@ STEPS = 600  # Each is one step of every env, and one update.
 BATCH_SIZE = 32
 BURN_IN = 4
 LENGTH = 16  # Burn-in included.
+PERIOD = 8  # Windows start this many steps apart in an episode, so each overlaps the next by half.
 STATE_SIZE = 64
 GAMMA = 0.99
 LAMBDA = 0.9
@@ -98,7 +99,7 @@ def evaluate(q: QNetwork, seed: int, episodes: int = 20) -> float:
 
 
 def replay(q: QNetwork, buffer: rb.ReplayBuffer) -> torch.Tensor:
-    """Draw windows, refresh their stored states, and return their loss."""
+    """Draw windows, refresh their stored states and priorities, and return their loss."""
     windows = buffer.sample_sequences(BATCH_SIZE, LENGTH, boundaries="cross")
     steps = windows.data
     obs, action, next_obs, first = map(
@@ -128,7 +129,9 @@ def replay(q: QNetwork, buffer: rb.ReplayBuffer) -> torch.Tensor:
         # With greedy values, the returns of `gae` are the targets of Peng's Q(lambda). It takes time first.
         _, target = rb.gae(*(x.T for x in series + flags), gamma=GAMMA, gae_lambda=LAMBDA)
     taken = values.gather(2, action[trained][..., None])[..., 0]
-    return nn.functional.mse_loss(taken, torch.as_tensor(target.T))
+    error = (taken - torch.as_tensor(target.T)).abs()
+    buffer.update_priorities(windows.start, (0.9 * error.amax(1) + 0.1 * error.mean(1)).detach())
+    return (torch.as_tensor(windows.weight) * (error**2).mean(1)).mean()
 
 
 def train(memory: bool, steps: int, seed: int, validation_seed: int) -> tuple[QNetwork, list]:
@@ -138,7 +141,9 @@ def train(memory: bool, steps: int, seed: int, validation_seed: int) -> tuple[QN
     q = QNetwork(memory)
     optimizer = torch.optim.Adam(q.parameters(), lr=3e-3, fused=True)
     env = make_env(NUM_ENVS, int(rng.integers(2**31)))
-    buffer = rb.ReplayBuffer(20_000, NUM_ENVS, min_size=1_000, seed=int(rng.integers(2**31)))
+    # With every step a start, new windows, which have top priority, would crowd out the rest.
+    sampler = rb.Prioritized(alpha=0.6, beta=0.6, period=PERIOD)
+    buffer = rb.ReplayBuffer(20_000, NUM_ENVS, sampler=sampler, min_size=1_000, seed=int(rng.integers(2**31)))
     state = torch.zeros(NUM_ENVS, STATE_SIZE)
 
     best, best_return = copy.deepcopy(q), evaluate(q, validation_seed)

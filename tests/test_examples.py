@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.image import imread
 
@@ -32,6 +33,20 @@ def test_example_runs_briefly_and_plots(name, tmp_path):
         # Even a copy of one of the buffer's arrays would take more scratch memory than this.
         stored, scratch = map(float, re.findall(r"([\d.]+) MB", result.stdout))
         assert scratch < stored / 4 or "on cpu" not in result.stdout
+
+
+def test_action_chunks_runs_on_a_given_dataset_with_frames(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    frames = rng.integers(256, size=(61, 20, 20, 3), dtype=np.uint8)
+    actions = rng.random((60, 2), np.float32)
+    columns = {"observations": frames[:-1], "next_observations": frames[1:], "actions": actions}
+    np.savez(tmp_path / "demos.npz", **columns, rewards=np.zeros(60), terminals=np.arange(60) % 20 == 19)
+    monkeypatch.setattr(sys, "argv", ["action_chunks.py", "--brief", "--dataset", "demos.npz"])
+    monkeypatch.chdir(tmp_path)
+
+    runpy.run_path(str(FOLDER / "action_chunks.py"), run_name="__main__")
+    assert re.match(r"Held-out error: \d", capsys.readouterr().out)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["action_chunks.png"]
 
 
 def test_demo_fails_when_it_has_not_learnt(tmp_path, monkeypatch):
