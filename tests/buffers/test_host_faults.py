@@ -265,3 +265,18 @@ def test_a_dict_observation_can_be_sampled_inside_torch_compile(read):
     ids = buffer.ids()[[0] * 4]
     total = torch.compile(lambda: torch.as_tensor(read(buffer, ids).obs["x"]).sum(), backend="eager")
     assert [total().item(), total().item()] == [12, 12]
+
+
+def test_a_reseeded_mixture_repeats_its_draws_and_its_members_draw_apart():
+    members = [rb.ItemBuffer(1000), rb.ItemBuffer(1000)]
+    for member in members:
+        member.extend(np.arange(1000))
+    mixture, batches = rb.Mixture(members, [0.5, 0.5]), []
+    for seed in (1, 1, 2):
+        mixture.reseed(seed)
+        batches.append(mixture.sample(64))
+    first, again, other = (batch.data.tolist() for batch in batches)
+    assert first == again != other
+    assert (
+        batches[0].data[batches[0].source == 0].tolist() != batches[0].data[batches[0].source == 1].tolist()
+    )

@@ -1,4 +1,7 @@
-"""What the host's buffers have in common. Their methods document the API, and `engine.Engine` does the work."""
+"""What the host's buffers have in common. Their methods document the API, and `engine.Engine` does the work.
+
+The code for checkpoints and pickles is imported where it is used, to keep `import replaybank` quick.
+"""
 
 import copy
 import functools
@@ -10,7 +13,7 @@ from replaybank.core.arguments import Progress
 from replaybank.core.config import Config, Configured
 from replaybank.core.ids import to_words
 from replaybank.core.records import Array, Tree
-from replaybank.host import checkpoints, pickles, pickles_0_1
+from replaybank.host import pickles_0_1
 from replaybank.host.engine import Engine
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -30,11 +33,15 @@ class EngineOwner:
         self._config, self._engine = config, Engine(self._kind, config, example, seed, folder)
 
     def __getstate__(self) -> dict[str, Any]:
+        from replaybank.host import pickles
+
         state = {**vars(self), "_engine": pickles.to_form(self._engine)}
         del state["_config"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        from replaybank.host import pickles
+
         if "_engine" not in state:
             state = pickles_0_1.upgraded(self._kind, state)
         engine = pickles.from_form(state["_engine"])
@@ -117,6 +124,8 @@ class Buffer(EngineOwner, Configured):
             path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
             progress: Called with the bytes done and the bytes in all.
         """
+        from replaybank.host import checkpoints
+
         checkpoints.save(self._engine, path, progress)
 
     def update(

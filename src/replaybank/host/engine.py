@@ -34,7 +34,7 @@ from replaybank.host.store.checker import Checker
 from replaybank.host.store.compression.blobs import Codec
 from replaybank.host.store.fork_guard import ForkGuard
 from replaybank.host.store.row_format import RowFormat
-from replaybank.host.store.storage import Folder, Memory
+from replaybank.host.store.storage import Memory
 from replaybank.host.store.store import Store
 from replaybank.host.updates import check_priorities, checked_priorities, update_mask
 from replaybank.host.views import outputs
@@ -61,7 +61,13 @@ class Engine(CompiledCalls):
     ) -> None:
         super().__init__(kind, config, seed)
         self.pickled_by: int | None = None
-        self.storage = Memory() if folder is None else Folder(folder)
+        self.storage = Memory()
+        if folder is not None:
+            from replaybank.host.store.folder import (
+                Folder,
+            )  # Imported here to keep `import replaybank` quick.
+
+            self.storage = Folder(folder)
         _ALIVE.add(self)
         try:
             if config.compress:

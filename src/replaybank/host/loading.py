@@ -4,10 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from replaybank.checkpoint import reading
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Tree
-from replaybank.host import checkpoints
 from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
@@ -45,6 +43,10 @@ def load(
         FileNotFoundError: Nothing is at `path`.
         ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
     """
+    # Imported here to keep `import replaybank` quick.
+    from replaybank.checkpoint import reading
+    from replaybank.host import checkpoints
+
     with reading.opened(path, capacity, example) as reader:
         saved = reader.buffer
         # JAX saves no generator. Seeding from the data makes such loads repeatable too.

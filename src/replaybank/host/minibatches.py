@@ -15,7 +15,7 @@ def minibatches(
     tree: Tree,
     batch_size: int,
     *,
-    seed: int | np.random.Generator | None = None,
+    seed: "int | np.random.Generator | None" = None,
     mask: Array = None,
     batch_axes: Sequence[int] = (0, 1),
 ) -> list[Batch]:

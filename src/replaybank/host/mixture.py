@@ -15,6 +15,7 @@ from replaybank.core.records import Array, Tree
 from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
+from replaybank.host.samplers.making import generator_state
 from replaybank.host.sequences import SequenceBuffer
 from replaybank.host.updates import check_priorities, update_mask
 
@@ -55,6 +56,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def noticed_cuts(self) -> int:
         """How many cuts the members have noticed."""
         return sum(buffer.noticed_cuts for buffer in self._buffers)
+
+    def reseed(self, seed: Any) -> None:
+        """Start every member's generator afresh, each from a seed of its own that follows from this one."""
+        state = generator_state(seed)
+        for number, buffer in enumerate(self._buffers):
+            buffer.reseed([state, number])
 
     def can_sample(self, *args: Any, **options: Any) -> bool:
         """Whether every member with a share above 0 can."""

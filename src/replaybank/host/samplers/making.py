@@ -1,5 +1,6 @@
 """From the options that a user gives to the objects that draw."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ def make_sampler(store: Store) -> Sampler:
 
 def generator_state(seed: Any) -> int:
     """Return a state for a `Generator`, from anything that seeds NumPy's."""
+    if seed is None:  # Without importing `numpy.random`, which would add a tenth to a short script.
+        return int.from_bytes(os.urandom(8))
     try:
         return int(np.random.default_rng(seed).integers(2**64, size=1, dtype=np.uint64)[0])
     except (TypeError, ValueError):
