@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-compiled test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
+.PHONY: setup demo test test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -30,6 +30,11 @@ test: setup
 
 test-compiled: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/compiled
+
+# Results must not depend on a trick for speed. See plain_if_asked in tests/conftest.py.
+test-plain: setup
+	REPLAYBANK_TEST_PLAIN=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -k "jax or torch" \
+		$(addprefix tests/buffers/test_,state_machines.py steps.py priorities.py updates_and_counts.py jax_shortcuts.py)
 
 test-ray: setup
 	scripts/loopback-only $(BIN)/pytest tests/distributed

@@ -39,6 +39,8 @@ def timed(contender: Contender) -> str:
 
 
 def main(names: list[str]) -> None:
+    if not set(names) <= set(xla.TRICKS):
+        sys.exit(f"expected some of {', '.join(xla.TRICKS)}, got {' '.join(names)}.")
     xla.SWITCHED_OFF.update(names)
     steps, tape, stacks = data.episodes(FULL, 64), data.tape(64), frame_stacks()
     scan = jax_loop.in_scan

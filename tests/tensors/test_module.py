@@ -128,6 +128,15 @@ def test_buffer_goes_on_after_its_tensors_were_moved_to_shared_memory():
     assert buffer.contents().tolist() == buffer.get(buffer.ids()).data.tolist() == [1, 2]
 
 
+def test_writing_in_a_forked_process_warns_once_at_the_users_line(monkeypatch):
+    buffer = rbt.ItemBuffer(4, example=0)
+    monkeypatch.setattr("os.getpid", lambda: 0)
+    with pytest.warns(UserWarning, match="writes to a copy") as warnings:
+        buffer.extend([1, 2])
+        buffer.add(3)
+    assert [warning.filename for warning in warnings] == [__file__]
+
+
 def test_device_is_that_of_the_example_or_first_write_and_follows_to():
     assert rbt.ItemBuffer(4, example=torch.zeros(2, device="meta")).device.type == "meta"
     buffer = rbt.ItemBuffer(4)

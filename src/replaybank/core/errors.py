@@ -13,7 +13,8 @@ class NotEnoughData(ValueError):
 def warn(message: str) -> None:
     """Give a `UserWarning` that points at the user's line, however deep in the library it arose."""
     frame, level = inspect.currentframe(), 1
-    inside = ("replaybank", "contextlib")  # The library's context managers run under a frame of contextlib.
+    # The library's context managers run under a frame of contextlib, and `torch.compiler.disable` under one of torch.
+    inside = ("replaybank", "contextlib", "torch")
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

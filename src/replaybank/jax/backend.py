@@ -38,10 +38,13 @@ class JaxBackend:
     spare = 0  # A scatter drops an index that is out of range.
 
     minimum, maximum = staticmethod(jnp.minimum), staticmethod(jnp.maximum)
-    exp, expm1, log, log1p = map(staticmethod, (jnp.exp, jnp.expm1, jnp.log, jnp.log1p))
-    broadcast_to, concatenate, repeat = map(staticmethod, (jnp.broadcast_to, jnp.concatenate, jnp.repeat))
+    exp, expm1 = staticmethod(jnp.exp), staticmethod(jnp.expm1)
+    log, log1p = staticmethod(jnp.log), staticmethod(jnp.log1p)
     zeros, full = staticmethod(jnp.zeros), staticmethod(jnp.full)
-    choose_child, put, shortcut = map(staticmethod, (tree.choose_child, put, xla.shortcut))
+    broadcast_to, concatenate = staticmethod(jnp.broadcast_to), staticmethod(jnp.concatenate)
+    repeat = staticmethod(jnp.repeat)
+    choose_child, put = staticmethod(tree.choose_child), staticmethod(put)
+    shortcut = staticmethod(xla.shortcut)
 
     def __init__(self) -> None:
         self.reads: list[Array] = []
@@ -60,7 +63,7 @@ class JaxBackend:
         return jnp.where(condition, np.int32(one) if type(one) is type(other) is int else one, other)
 
     def cumsum(self, array: Array, axis: Any = 0, dtype: Any = None) -> Array:
-        return xla.cumsum(array.astype(dtype or array.dtype), axis)
+        return jnp.cumsum(array, axis, dtype or array.dtype)
 
     def cummax(self, array: Array) -> Array:
         return lax.cummax(array, axis=0)
@@ -120,18 +123,18 @@ class JaxBackend:
         return xla.gather(table, index)
 
     def set_at(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
-        return array.at[tuple(xla.once(_unsigned(each), "set") for each in index)].set(values, mode="drop")
+        return array.at[tuple(map(_unsigned, index))].set(values, mode="drop")
 
     def set_largest(self, vector: Array, index: Array, values: Array) -> Array:
-        index = xla.once(_unsigned(index), "largest")
+        index = xla.once(_unsigned(index))
         return vector.at[index].set(0, mode="drop").at[index].max(values, mode="drop")
 
     def same_bits(self, one: Array, other: Array, axes: Any) -> Array:
-        return xla.all_equal(one, other, tuple(range(axes, one.ndim)))
+        return (one == other).all(tuple(range(axes, one.ndim)))  # Tables hold unsigned words.
 
     def search(self, totals: Array, values: Array) -> Array:
         # Unrolled, because `jnp.searchsorted` is a loop, or else compares each value with every total.
-        totals = xla.once(totals, "search")
+        totals = xla.once(totals)
         low, length = jnp.zeros(values.shape, jnp.int32), len(totals)
         while length > 1:
             half = length >> 1
@@ -139,7 +142,7 @@ class JaxBackend:
                 jnp.where(self.pick(totals, low + (half - 1)) <= values, low + half, low),
                 length - half,
             )
-        return xla.once(low, "search")
+        return xla.once(low)
 
     def surely(self, flags: Array) -> builtins.bool:
         return False

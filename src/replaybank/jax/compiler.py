@@ -41,9 +41,13 @@ def _any_traced(values: Any) -> bool:
 
 @functools.cache
 def _lone_options() -> dict[str, Any]:
-    """Return the options under which XLA chains small operations, if it knows them, and runs on a CPU."""
+    """Return the compiler options for a call outside `jit`, if XLA knows them and runs on a CPU.
+
+    This is the trick "scheduler" of `xla`. By default XLA hands independent small operations to other threads, which
+    must first wake. With JAX 0.10.2 that added about a third to the median CPU time of an add and a draw.
+    """
     options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if jax.default_backend() != "cpu" or not xla.using("scheduler"):
+    if not xla.on_cpu("scheduler"):
         return {}
     try:
         jax.jit(lambda: None).lower().compile(options)
@@ -57,8 +61,6 @@ def _compiled_alone(function: Function, *static: int, **options: Any) -> Functio
 
     @functools.wraps(function)
     def alone(*args: Any) -> Any:
-        if not xla.using("asleep"):
-            return function(*args)
         with xla.threads_asleep():
             return function(*args)
 
@@ -117,7 +119,7 @@ def reading(*static: int) -> Callable[[Function], Function]:
 
 
 def _note(state: State, arrays: list[Array]) -> None:
-    if jax.default_backend() == "cpu" and (read := _of_trace(state, arrays)):
+    if xla.on_cpu("order") and (read := _of_trace(state, arrays)):
         state.reads.append(read)
 
 

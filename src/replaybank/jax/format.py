@@ -13,7 +13,6 @@ from replaybank.core.records import Array
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store import format as engine
 from replaybank.device.store.format import Store
-from replaybank.jax import xla
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.packing import Packing
 from replaybank.jax.tree import Priorities
@@ -90,7 +89,7 @@ def closed(store: Store) -> State:
     if format.depth:
         # The cuts take the 31 bits above `lapped`, which are zero in the states that release 0.1.0 saved.
         counters += [store.frame_head, store.noticed_cuts << 1 | store.lapped, store.surplus]
-    joint = xla.once(jnp.stack([counter.astype(jnp.int32) for counter in counters]), "counters")
+    joint = jnp.stack([counter.astype(jnp.int32) for counter in counters])
     last = tuple(last[:, None] if last.ndim == 2 else last for last in store.last)
     kept = Priorities(store.levels, store.priorities, store.largest_priority, store.ignored_priorities)
     return State(joint, store.rows, store.frames, last, kept if store.levels else None, format)

@@ -38,13 +38,7 @@ def write(store: Store, arrays: list[Array], mask: Array, priority: Array) -> St
     arrays, mask, priority = jax.tree.map(
         lambda array: array.reshape(lead + array.shape[len(given) :]), (arrays, mask, priority)
     )
-    old = store.last
     calls.write(store, arrays, mask, priority, length)
-    if xla.using("last") and store.last is not old:
-        store.last = tuple(
-            jnp.where((store.frame_head >= 0).reshape(-1, *[1] * (new.ndim - 1)), new, was)
-            for new, was in zip(store.last, old, strict=True)
-        )
     return store
 
 

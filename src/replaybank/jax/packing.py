@@ -134,13 +134,4 @@ class Packing:
 
 def put(table: Array, index: Array, rows: Array, start: int = 0) -> Array:
     """Scatter rows, or their columns from `start` on. As an unsigned index, `NOWHERE` is out of range."""
-    index = index.astype(jnp.uint32).reshape(-1, 1)
-    if not xla.using("scatter"):
-        return table.at[index[:, 0], start : start + rows.shape[-1]].set(
-            rows.reshape(len(index), rows.shape[-1]), mode="drop"
-        )
-    if start:
-        index = jnp.concatenate([index, jnp.full_like(index, start)], axis=1)
-    # The form to which XLA brings every scatter. Given another, it adds a slow copy of the rows.
-    axes = lax.ScatterDimensionNumbers((1, 2), (), tuple(range(index.shape[1])))
-    return lax.scatter(table, index, rows.reshape(len(index), 1, rows.shape[-1]), axes, mode="drop")
+    return table.at[index.astype(jnp.uint32), start : start + rows.shape[-1]].set(rows, mode="drop")

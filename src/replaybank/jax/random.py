@@ -27,7 +27,7 @@ class Random:
         (high, low), counts = self._words((2, *shape)), counts.astype(jnp.uint32)
         middle = high * counts
         carry = middle + _high_product(low, counts) < middle
-        return xla.once((_high_product(high, counts) + carry).astype(jnp.int32), "below")
+        return xla.once((_high_product(high, counts) + carry).astype(jnp.int32))
 
     def shares(self, shape: Shape) -> Array:
         return (self._words(shape) >> 8).astype(jnp.float32) * np.float32(2.0**-24)

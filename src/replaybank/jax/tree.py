@@ -26,14 +26,12 @@ def choose_child(level: Array, node: Array | None, share: Array) -> Array:
         children = level[0]
     else:
         # Children first, so that the arithmetic runs along the batch, where it is vectorised.
-        index = once(node.astype(jnp.uint32), "node") * FAN + jnp.arange(FAN, dtype=jnp.uint32)[:, None]
-        children = once(level.reshape(-1).at[index].get(mode="promise_in_bounds"), "children")
+        index = once(node.astype(jnp.uint32)) * FAN + jnp.arange(FAN, dtype=jnp.uint32)[:, None]
+        children = once(level.reshape(-1).at[index].get(mode="promise_in_bounds"))
     running = [children[0]]
     for child in range(1, FAN):
         running.append(running[-1] + children[child])
     # Summed in order, a child without mass repeats the total before it, and so is passed. The second test
     # stops at the last child with mass, should the product round up.
     value = share * running[-1]
-    return once(
-        sum(((upto <= value) & (upto < running[-1])).astype(jnp.int32) for upto in running[:-1]), "child"
-    )
+    return once(sum(((upto <= value) & (upto < running[-1])).astype(jnp.int32) for upto in running[:-1]))

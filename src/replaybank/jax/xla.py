@@ -1,4 +1,9 @@
-"""Steering XLA."""
+"""Tricks that steer XLA, mostly on a CPU: what it computes once, in which order, and on how many threads.
+
+None changes a result: `make test-plain` runs the tests with all of them switched off. Each says what goes wrong
+without it. The figures are CPU time with JAX 0.10.2, in the loops of `python -m benchmarks.xla_tricks`. A trick that
+buys under a tenth in all of those is to be deleted.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,97 +20,46 @@ from replaybank.core.records import Array
 
 Values = TypeVar("Values")
 
+TRICKS = ("order", "once", "threefry", "shortcut", "runs", "one_thread", "scheduler")
 SWITCHED_OFF: set[str] = set()
-
-SPLIT_BYTES = 512 << 10
-_one_thread_bytes = ContextVar("one_thread_bytes", default=12 << 10)
+"""For tests and measurements. Change it before anything is compiled."""
 
 
 def using(trick: str) -> bool:
     return trick not in SWITCHED_OFF
 
 
-def _on_cpu(trick: str) -> bool:
+def on_cpu(trick: str) -> bool:
     return using(trick) and jax.default_backend() == "cpu"
 
 
-def once(values: Values, site: str) -> Values:
-    return jax.tree.map(_through_scatter, values) if _on_cpu("once") and using(site) else values
+# "order": XLA copies a whole table before a write, in every turn of a loop, unless the write depends on every
+# earlier read of it. `tests/buffers/test_jax_memory.py` sees those copies in the compiled program's memory. So a
+# read gives a token, and the indices of the next write are made to depend on it.
 
 
 def with_token(array: Array) -> tuple[Array, Array | None]:
+    """Return `array` unchanged, and a scalar that is ready only once all of `array` is."""
     if not using("order") or not array.size:
         return array, None
     if jax.default_backend() == "cpu":
         array = _through_scatter(array)
         return array, array[(0,) * array.ndim]
-    # The barrier is gone by the time that copies are placed. It hides that the token is zero.
+    # The barrier hides from XLA that the token is zero. It is itself gone by the time that copies are placed.
     array, zero = lax.optimization_barrier((array, jnp.zeros((), jnp.int32)))
     return array, zero * (array[(0,) * array.ndim] != 0)
 
 
 def after(array: Array, token: Array | None) -> Array:
+    """Return int32 `array` unchanged, but computed only after the token."""
     if token is None:
         return array
     return _through_scatter(array, token) if jax.default_backend() == "cpu" else array + token
 
 
-def cumsum(array: Array, axis: int) -> Array:
-    if array.ndim == 1 and len(array) <= 128 and using("tri"):
-        return np.tri(len(array), dtype=array.dtype) @ array
-    return jnp.cumsum(array, axis, array.dtype)
-
-
-def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
-    return (one ^ other).max(axis=axes, initial=0) == 0 if using("max") else (one == other).all(axes)
-
-
-def random_words(key: Array, number: int, count: int) -> Array:
-    seed = jax.random.key_data(key)
-    if seed.shape != (2,) or not using("threefry"):
-        return once(jax.random.bits(jax.random.fold_in(key, number), (count,), jnp.uint32), "words")
-    schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
-    one, other = np.uint32(number) + schedule[0], jnp.arange(count, dtype=jnp.uint32) + schedule[1]
-    for turn in range(1, 6):
-        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
-            one = one + other
-            other = one ^ (other << bits | other >> 32 - bits)
-        one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
-    return once(one ^ other, "words")
-
-
-def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool = False) -> Array:
-    index = once(index.astype(jnp.uint32), "index")
-    if runs and using("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
-        return _gather_runs(table, index)[..., columns]
-    rows = table.at[(index, columns)[: table.ndim]].get(mode="promise_in_bounds")
-    return one_thread(rows, table, index) if using("one_thread") else rows
-
-
-def _gather_runs(table: Array, index: Array) -> Array:
-    (batch, length), width = index.shape, table.shape[1]
-
-    def whole(table: Array, index: Array) -> Array:
-        starts, axes = (
-            once(index[:, :1] * np.uint32(width), "runs"),
-            lax.GatherDimensionNumbers((1,), (), (0,)),
-        )
-        words = lax.gather(table.reshape(-1), starts, axes, (length * width,), mode="promise_in_bounds")
-        # Reshaped only once they are in memory, or XLA would copy them row by row after all.
-        return once(words, "runs").reshape(batch, length, width)
-
-    def by_rows(table: Array, index: Array) -> Array:
-        return table.at[index].get(mode="promise_in_bounds")
-
-    unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
-    return _branch(unbroken.all(), whole, by_rows, table, index)
-
-
 def after_all(array: Array, earlier: list[Array]) -> Array:
-    """Like `after`, for several arrays. It does nothing where `array` would come to vary along a mapped axis."""
+    """On a CPU, like `after` for any arrays. It does nothing where `array` would come to vary along a mapped axis."""
     corners = ((leaf[(0,) * leaf.ndim] != 0).astype(jnp.int32) for leaf in earlier if leaf.size)
-    if not using("order"):
-        return array
     result = _unless_shared(after)(array, sum(corners, jnp.int32(0)))
     # Under shard_map the type says what an array varies along.
     return result if jax.typeof(result) == jax.typeof(array) else array
@@ -128,10 +82,76 @@ def _axes(mapped: Any) -> tuple[Any, ...]:
     return tuple(jax.tree.map(lambda flag: 0 if flag else None, mapped))
 
 
-def _on_cpu_unmapped(special: Callable[..., Array], general: Callable[..., Array], *operands: Array) -> Array:
-    """Call `special`, but on an accelerator or under `vmap` call `general`. Neither may close over a tracer."""
-    if jax.default_backend() != "cpu":
+def once(array: Array) -> Array:
+    """Return an array unchanged, but computed once and kept in memory.
+
+    On a CPU, XLA fuses the arithmetic behind an index into each gather, and repeats it for every word gathered. An add
+    and a draw then take four times as long. `optimization_barrier` does not help, as XLA drops it before it fuses.
+    """
+    return _through_scatter(array) if on_cpu("once") else array
+
+
+def _through_scatter(array: Array, value: Array = None) -> Array:
+    """Pass an array through a scatter, which XLA never fuses. Its indices are out of range, so it writes nothing."""
+    if array.size < 2:
+        return array
+    # Two indices, because XLA rewrites a scatter with one as an update that it can fuse. They descend, as do the
+    # values, because XLA makes a constant of equal or counting elements anew in each turn of a loop.
+    two = np.array([1, 0], np.uint32)
+    values = two.astype(array.dtype) if value is None else jnp.full(2, value, array.dtype)
+    # The array keeps its shape: flattened, whatever computes it would pay a division for each element.
+    return array.at[tuple(length + two for length in array.shape)].set(values, mode="drop")
+
+
+def random_words(key: Array, number: int, count: int) -> Array:
+    """Draw `count` random uint32. Each `number` from 1 on gives others.
+
+    "threefry": this is JAX's default generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), written out. On a
+    CPU JAX runs the rounds as a loop, which adds a tenth to a fifth to an add and a draw.
+    """
+    seed = jax.random.key_data(key)
+    if seed.shape != (2,) or not using("threefry"):
+        return once(jax.random.bits(jax.random.fold_in(key, number), (count,), jnp.uint32))
+    schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
+    one, other = np.uint32(number) + schedule[0], jnp.arange(count, dtype=jnp.uint32) + schedule[1]
+    for turn in range(1, 6):
+        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            one = one + other
+            other = one ^ (other << bits | other >> 32 - bits)
+        one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
+    return once(one ^ other)
+
+
+def shortcut(
+    applies: Callable[[], Array], quick: Callable[..., Values], general: Callable[..., Values], *operands: Any
+) -> Values:
+    """See `Backend.shortcut`. Always taking the general way adds a fifth to an add and a draw of 64 envs."""
+    if not on_cpu("shortcut"):
         return general(*operands)
+
+    def varying(*operands: Any) -> Values:
+        # Under shard_map both branches must vary along the same axes, so this one uses every operand too.
+        corners = (
+            leaf[(0,) * leaf.ndim].astype(jnp.int32) for leaf in jax.tree.leaves(operands) if leaf.size
+        )
+        zero = 0 * sum(corners)
+        return jax.tree.map(lambda result: result + zero, quick(*operands))
+
+    return _branch(applies().all(), varying, general, *jax.tree.map(jnp.asarray, operands))
+
+
+def _branch(applies: Array, quick: Callable[..., Any], general: Callable[..., Any], *operands: Any) -> Any:
+    """Branch on a CPU only. An accelerator would wait for the condition to reach the host."""
+    return _unless_mapped(
+        lambda applies, *operands: lax.cond(applies, quick, general, *operands),
+        lambda applies, *operands: general(*operands),
+        applies,
+        *operands,
+    )
+
+
+def _unless_mapped(special: Callable[..., Any], general: Callable[..., Any], *operands: Any) -> Any:
+    """Call `special`, but under `vmap` call `general`. Neither may close over a tracer."""
     function = custom_vmap(special)
 
     @function.def_vmap
@@ -142,46 +162,38 @@ def _on_cpu_unmapped(special: Callable[..., Array], general: Callable[..., Array
     return function(*operands)
 
 
-def shortcut(
-    applies: Callable[[], Array], quick: Callable[..., Values], general: Callable[..., Values], *operands: Any
-) -> Values:
-    if not _on_cpu("shortcut") or not using(general.__name__):
-        return general(*operands)
-
-    def varying(*operands: Any) -> Values:
-        # Under shard_map both branches must vary along the same axes, so this one uses every operand too.
-        corners = [
-            leaf[(0,) * leaf.ndim].astype(jnp.int32) for leaf in jax.tree.leaves(operands) if leaf.size
-        ]
-        return jax.tree.map(lambda result: result + 0 * sum(corners), quick(*operands))
-
-    return _branch(applies().all(), varying, general, *jax.tree.map(jnp.asarray, operands))
+def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool = False) -> Array:
+    """Return `table[index, columns]`. `runs` says that each line of a `[batch, length]` index mostly counts up."""
+    index = once(index.astype(jnp.uint32))
+    # In a small table too many runs wrap around a ring. In a huge one the positions of words overflow.
+    if runs and on_cpu("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
+        return _gather_runs(table, index)[..., columns]
+    rows = table.at[(index, columns)[: table.ndim]].get(mode="promise_in_bounds")
+    # XLA shares out an operation among its threads if the operands have 512 KiB.
+    if on_cpu("one_thread") and 0 < rows.nbytes <= _one_thread_bytes.get() and table.nbytes >= 512 << 10:
+        return _unless_mapped(_on_one_thread, lambda rows, index: rows, rows, index)
+    return rows
 
 
-def _branch(
-    applies: Array, quick: Callable[..., Array], general: Callable[..., Array], *operands: Array
-) -> Array:
-    """Return `general(*operands)`, for which `quick` may stand in if it `applies`.
+def _gather_runs(table: Array, index: Array) -> Array:
+    """Copy each window in one piece, unless one wraps. Row by row, an add and 16 windows take a fifth longer."""
+    (batch, length), width = index.shape, table.shape[1]
 
-    Only a CPU branches. An accelerator would wait for the condition to reach the host, and `vmap` would run both.
-    """
-    return _on_cpu_unmapped(
-        lambda applies, *operands: lax.cond(applies, quick, general, *operands),
-        lambda applies, *operands: general(*operands),
-        applies,
-        *operands,
-    )
+    def whole(table: Array, index: Array) -> Array:
+        starts, axes = once(index[:, :1] * np.uint32(width)), lax.GatherDimensionNumbers((1,), (), (0,))
+        words = lax.gather(table.reshape(-1), starts, axes, (length * width,), mode="promise_in_bounds")
+        # Reshaped only once they are in memory, or XLA would copy them row by row after all.
+        return once(words).reshape(batch, length, width)
+
+    def by_rows(table: Array, index: Array) -> Array:
+        return table.at[index].get(mode="promise_in_bounds")
+
+    unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
+    return _branch(unbroken.all(), whole, by_rows, table, index)
 
 
-def one_thread(rows: Array, table: Array, index: Array) -> Array:
-    """Return `rows`, which were gathered from `table` at `index`, unchanged. If they are few, one thread does that.
-
-    On a CPU, XLA judges a gather by the size of its table, and so wakes other threads for a few rows. It never
-    splits an update in place, and fuses the gather into one.
-    """
-    if not 0 < rows.nbytes <= _one_thread_bytes.get() or table.nbytes < SPLIT_BYTES:
-        return rows
-    return _on_cpu_unmapped(_through_update, lambda rows, index: rows, rows, index)
+_one_thread_bytes = ContextVar("one_thread_bytes", default=12 << 10)
+"""Above this size, a gather gains more from other threads than it costs to call on them."""
 
 
 @contextmanager
@@ -194,7 +206,12 @@ def threads_asleep() -> Iterator[None]:
         _one_thread_bytes.reset(token)
 
 
-def _through_update(rows: Array, index: Array) -> Array:
+def _on_one_thread(rows: Array, index: Array) -> Array:
+    """Return gathered rows unchanged, and have one thread gather them.
+
+    XLA judges a gather by the size of its table, and so wakes other threads for a few rows, which adds a quarter to an
+    add and a draw of 32. It never splits an update in place, and fuses the gather into one.
+    """
     flat = rows.reshape(-1, rows.shape[-1])
     # XLA would simplify the update away, but for the spare row, its unequal elements and a start that it cannot
     # tell is 0.
@@ -204,14 +221,3 @@ def _through_update(rows: Array, index: Array) -> Array:
     # On a mesh with explicit axes both operands must be on it, and a constant is not.
     room = room + jnp.zeros_like(flat[0, 0])
     return _through_scatter(lax.dynamic_update_slice_in_dim(room, flat, start, 0))[:-1].reshape(rows.shape)
-
-
-def _through_scatter(array: Array, value: Array = None) -> Array:
-    if array.size < 2:
-        return array
-    # Two indices, because XLA rewrites a scatter with one as an update that it can fuse. They descend, as do the
-    # values, because XLA makes a constant of equal or counting elements anew in each turn of a loop.
-    two = np.array([1, 0], np.uint32)
-    values = two.astype(array.dtype) if value is None else jnp.full(2, value, array.dtype)
-    # The array keeps its shape: flattened, whatever computes it would pay a division for each element.
-    return array.at[tuple(length + two for length in array.shape)].set(values, mode="drop")

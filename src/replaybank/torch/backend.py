@@ -140,7 +140,12 @@ class TorchBackend(TurnByTurn):
         return array.repeat_interleave(count, axis)
 
     def cumsum(self, array: Tensor, axis: Any = 0, dtype: Any = None) -> Tensor:
-        return array.cumsum(axis, dtype=dtype)
+        # Along the first axis, because a GPU is slow along a short last one.
+        return (
+            array.swapaxes(0, axis).cumsum(0, dtype=dtype).swapaxes(0, axis)
+            if axis
+            else array.cumsum(0, dtype=dtype)
+        )
 
     def cummax(self, array: Tensor) -> Tensor:
         return array.cummax(0)[0]

@@ -4,6 +4,7 @@ An add and a draw are about ninety small operations. In PyTorch each costs sever
 made the two calls half as fast as TorchRL's. The engine, the data and the numbers drawn are the same either way.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replaybank.core.errors import warn
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Record
 from replaybank.device.store.format import Format, Store
@@ -32,7 +34,8 @@ def _as_tensors(value: Any) -> Any:
     if type(value) is np.ndarray:
         return torch.from_numpy(value)
     if isinstance(value, Record):  # `map_leaves` would do, in twice the time.
-        return type(value)(*[_as_tensors(getattr(value, name)) for name in value.__match_args__])
+        kind: Any = type(value)
+        return kind(*[_as_tensors(getattr(value, name)) for name in kind.__match_args__])
     return map_leaves(torch.from_numpy, value)
 
 
@@ -44,7 +47,7 @@ class NumpyView:
         format = Format(old.config, old.layout, old.episodic, NumpyPacking, old.sampler)
         arrays = {name: _as_numpy(value) for name, value in vars(store).items()}
         self._store = Store(**{**arrays, "xp": NumpyBackend(), "format": format})
-        self._counter = counter.numpy()
+        self._counter, self._process = counter.numpy(), os.getpid()
         self._tensors = [counter, *named_tensors(store).values()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
@@ -62,6 +65,13 @@ class NumpyView:
 
     def change(self, function: Callable[..., None], *args: Any) -> None:
         """Like `storage.change`."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            if not self._tensors[0].is_shared():
+                warn(
+                    "This process was forked with its buffer, so it writes to a copy: the parent will not see these "
+                    "steps. Send them to the parent through a queue. For a separate buffer, use copy.deepcopy."
+                )
         own = vars(self._store)
         changed = Store(**own)
         with np.errstate(all="ignore"):  # As in PyTorch, an overflow or a NaN is no warning.

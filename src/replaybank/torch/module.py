@@ -132,7 +132,7 @@ class BufferModule(Configured, torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         store = self._store
-        text = json.dumps(self._about(store and store.format)).encode()
+        text = json.dumps(self._about(None if store is None else store.format)).encode()
         state = {_ABOUT: torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()}
         if store is None:
             state[_COUNTER] = torch.tensor(self._first_count, device="cpu")

@@ -1,6 +1,7 @@
 """The device engine's operations in NumPy, for `eager_cpu`. `device.backend.Backend` says what each must do."""
 
 import builtins
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from replaybank.torch.packing import Packing
 
 _MANY_BYTES = 1 << 18
 """From this size on, rows are worth PyTorch's threads, or a look at which of them need be written."""
+
+_TRIANGLE = np.triu(np.ones((TorchBackend.fan, TorchBackend.fan)))
 
 
 class NumpyPacking(Packing):
@@ -54,7 +57,13 @@ class NumpyBackend(TurnByTurn):
         return array.repeat(count, axis)
 
     def cumsum(self, array: np.ndarray, axis: Any = 0, dtype: Any = None) -> np.ndarray:
-        return array.cumsum(axis, dtype)
+        if array.size < 64 * array.shape[axis] ** 2:
+            return array.cumsum(axis, dtype)
+        # NumPy would make a call for each of the many short lines.
+        sums = array.astype(dtype or array.dtype)
+        for before, line in itertools.pairwise(sums.swapaxes(0, axis)):
+            line += before
+        return sums
 
     def cummax(self, array: np.ndarray) -> np.ndarray:
         return np.maximum.accumulate(array)
@@ -88,7 +97,7 @@ class NumpyBackend(TurnByTurn):
         return vector.take(index)
 
     def take(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
-        if index.size * table.strides[0] < _MANY_BYTES:
+        if index.size * table.strides[0] < _MANY_BYTES or torch.get_num_threads() == 1:
             return table.take(index, 0)
         rows = torch.from_numpy(table).index_select(0, torch.from_numpy(index.reshape(-1)))
         return rows.numpy().reshape(index.shape + table.shape[1:])
@@ -118,7 +127,8 @@ class NumpyBackend(TurnByTurn):
         return totals[:-1].searchsorted(values, "right")
 
     def choose_child(self, level: np.ndarray, node: np.ndarray | None, share: np.ndarray) -> np.ndarray:
-        running = (level if node is None else level.take(node, 0)).cumsum(1, np.float64)
+        # The product is a running sum in float64, several times faster than `cumsum` along short rows.
+        running = (level if node is None else level.take(node, 0)).astype(np.float64) @ _TRIANGLE
         # Without any mass no child exceeds the value, and `argmax` gives 0.
         return (running > share[:, None] * running[:, -1:]).argmax(1)
 

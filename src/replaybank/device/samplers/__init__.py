@@ -19,5 +19,5 @@ def make_sampler(config: Config) -> Sampler:
     """Return the sampler for a buffer's option, or for the class that it is derived from."""
     for kind, make in _MAKERS.items():
         if isinstance(config.sampler, kind):
-            return make(config)  # type: ignore[operator]
+            return make(config)
     raise TypeError(f"sampler: expected one that buffers on a device have, got {config.sampler!r}.")

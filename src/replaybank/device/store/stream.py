@@ -11,7 +11,7 @@ from replaybank.core.returns import with_trailing_axes
 from replaybank.device.backend import Backend
 
 
-def both(one: Array | None, other: Array | None) -> Array | None:
+def both(one: Array | None, other: Array | None) -> Array:
     """Return `one & other`, where None stands for all True."""
     return other if one is None else one if other is None else one & other
 
@@ -26,8 +26,10 @@ class Stream(Protocol):
     mask: Array | None
     count: Any
     """How many entries each env writes."""
-    age: Array
-    """How many of the env's entries come after each one, which will be its age."""
+
+    @property
+    def age(self) -> Array:
+        """How many of the env's entries come after each one, which will be its age."""
 
     def slots(self, head: Array, period: int) -> Array:
         """Return the slot of a ring that each entry goes to."""

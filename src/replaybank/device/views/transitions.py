@@ -5,8 +5,9 @@ from typing import Any
 from replaybank.core.records import Array, Transitions
 from replaybank.core.returns import n_step_return, one_step_return
 from replaybank.core.steps import TERMINATED
+from replaybank.device.backend import Backend
 from replaybank.device.store import frames, reading, ring
-from replaybank.device.store.format import FLAGS, OBS_FRAME, Store
+from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, Store
 from replaybank.device.store.ring import Place
 
 
@@ -17,33 +18,35 @@ def read_transitions(
     at, reward_column = format.at, format.columns[format.at.reward[0]]
     own = [format.columns[number] for number in at.action + at.extras]
     if n_step == 1:
-        columns = [FLAGS, reward_column, OBS_FRAME, reading.next_obs_column(format)][: 3 + (format.depth > 1)]
-        row = reading.read_columns(store, place, columns + own)
-        flags, reward, obs_pointer, stored, total = row[0], row[1], row[2], place.ok, one_step_return
+        pointers = [OBS_FRAME, NEXT_FRAME] if format.depth > 1 else [OBS_FRAME]
+        row = reading.read_columns(store, place, [*own, FLAGS, reward_column, *pointers])
+        flags, reward, obs_pointer = row[len(own) : len(own) + 3]
+        total = one_step_return(xp, reward, *_endings(xp, flags), place.ok, gamma)
+        next_obs = frames.read(store, place, reading.next_obs_pointer(store, row[-1]))
     else:
-        row = reading.read_columns(store, place, [OBS_FRAME, *own])
-        run = ring.spread(place, xp.arange(n_step))
-        flags, reward = reading.read_columns(store, run, [FLAGS, reward_column])
-        obs_pointer, stored, total = row[0], run.ok, n_step_return
-    terminated, done = xp.astype(flags & TERMINATED, xp.bool), xp.astype(flags, xp.bool)
-    reward, terminated, done, discount, steps = total(xp, reward, terminated, done, stored, gamma)
-    first_own = len(row) - len(own)
-    if n_step == 1:
-        next_obs = frames.read(store, place, reading.next_obs_pointer(store, row[first_own - 1]))
-    else:
-        next_obs = reading.read_next_obs(store, Place(place.env, place.age + 1 - steps, place.ok))
-    first_extra = first_own + len(at.action)
+        *row, obs_pointer = reading.read_columns(store, place, [*own, OBS_FRAME])
+        # Read as `[n_step, batch]` and then turned, because sums along a short last axis are slow.
+        run = ring.later(place, xp.arange(n_step)[:, None])
+        columns = reading.read_columns(store, run, [FLAGS, reward_column])
+        flags, reward, stored = [array.swapaxes(0, 1) for array in (*columns, run.ok)]
+        total = n_step_return(xp, reward, *_endings(xp, flags), stored, gamma)
+        next_obs = reading.read_next_obs(store, Place(place.env, place.age + 1 - total.steps, place.ok))
     return Transitions(
         format.parts.obs.join(frames.read(store, place, obs_pointer)),
-        format.parts.action.join(row[first_own:first_extra]),
-        reward,
+        format.parts.action.join(row[: len(at.action)]),
+        total.reward,
         format.parts.next_obs.join(next_obs),
-        terminated,
-        done,
-        discount,
-        steps,
-        format.parts.extras.join(row[first_extra:]),
+        total.terminated,
+        total.done,
+        total.discount,
+        total.steps,
+        format.parts.extras.join(row[len(at.action) : len(own)]),
         ids,
         format.sampler.weights(store, place, beta),
         place.ok,
     )
+
+
+def _endings(xp: Backend, flags: Array) -> tuple[Array, Array]:
+    """Return `terminated` and `done`."""
+    return xp.astype(flags & TERMINATED, xp.bool), xp.astype(flags, xp.bool)
