@@ -6,8 +6,19 @@ import shutil
 
 import numpy as np
 import pytest
+import zstandard
 from support import HOST, assert_same
-from support.checkpoints import MANIFEST, load, read_manifest, stream, words, write_array, write_manifest
+from support.checkpoints import (
+    MANIFEST,
+    load,
+    one_part,
+    read_manifest,
+    stream,
+    unpacked,
+    words,
+    write_array,
+    write_manifest,
+)
 from support.limits import run_limited
 
 import replaybank as rb
@@ -15,9 +26,9 @@ from replaybank import checkpoint
 from replaybank.checkpoint import CheckpointError, shards
 
 
-def save_steps(folder):
+def save_steps(folder, compress=False):
     source, letters, options = stream("ReplayBuffer")
-    buffer = rb.ReplayBuffer(24, 2, **options)
+    buffer = rb.ReplayBuffer(24, 2, **options, compress=compress)
     source.play(buffer, words(0, 30, letters))
     buffer.save(folder)
     return buffer
@@ -40,10 +51,13 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("kind", ["steps-", "index-", "priorities-", MANIFEST])
+@pytest.mark.parametrize(
+    ("kind", "compress"),
+    [*((kind, False) for kind in ["steps-", "index-", "priorities-", MANIFEST]), ("steps-", True)],
+)
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_named_and_the_next_save_repairs_it(kind, damage, tmp_path):
-    buffer = save_steps(tmp_path)
+def test_damage_is_named_and_the_next_save_repairs_it(kind, compress, damage, tmp_path):
+    buffer = save_steps(tmp_path, compress)
     (path,) = tmp_path.glob(f"{kind}*")
     DAMAGE[damage](path)
     for call in (rb.load, checkpoint.verify, lambda folder: rb.load(folder, capacity=20)):
@@ -148,6 +162,9 @@ def forge(folder, document, rng):
             document["index"] if what == 1 else document["steps" if rng.random() < 0.9 else "priorities"][0]
         )
         array = np.load(folder / entry["name"])
+        # Mostly the blocks inside a compressed file are changed, and else its compressed bytes.
+        if repack := "raw_length" in entry and (what == 3 or rng.random() < 0.3):
+            array = unpacked(array)
         if what == 1:
             array[rng.integers(len(array))] += rng.choice([-1, 1, 2, 100, 2**32, 2**62, -(2**62)])
         elif what == 2 or array.dtype != np.uint8:
@@ -160,13 +177,15 @@ def forge(folder, document, rng):
             records = array[offset : offset + count * 42].reshape(count, 42)
             records[:, 0] = rng.integers(20, size=count)
             rng.shuffle(records[rng.integers(2) :, 4])
+        if repack:
+            array = np.frombuffer(one_part(zstandard.compress(array.tobytes()), len(array)), np.uint8)
         write_array(folder, entry, array)
     write_manifest(folder, document)
 
 
-def fuzz(folder, rounds):
+def fuzz(folder, rounds, compress):
     """Whatever loads must then stand up to use. Return how many did."""
-    save_steps(folder)
+    save_steps(folder, compress)
     document, rng, loaded = read_manifest(folder), np.random.default_rng(0), 0
     source, letters, _ = stream("ReplayBuffer")
     writes = source.many(words(1, 30, letters))[:2]
@@ -174,7 +193,9 @@ def fuzz(folder, rounds):
         forge(folder, document, rng)
         try:
             buffer = load(HOST, folder, capacity=[None, None, 10, 40][rng.integers(4)])
-        except CheckpointError as error:
+        except ValueError as error:
+            # It is the constructor that refuses a path which names no field.
+            assert isinstance(error, CheckpointError) or "compress: expected" in str(error)
             assert str(folder) in str(error)
             continue
         loaded += 1
@@ -190,9 +211,10 @@ def fuzz(folder, rounds):
     return loaded
 
 
-def test_forged_checkpoints_are_refused_or_safe_to_use(tmp_path):
+@pytest.mark.parametrize("compress", [False, ["obs", "extras/state"]], ids=["plain", "compressed"])
+def test_forged_checkpoints_are_refused_or_safe_to_use(compress, tmp_path):
     # Under `make sanitize`, a reach past an array ends the process.
-    loaded = run_limited(fuzz, tmp_path, 400, cpu_seconds=180)
+    loaded = run_limited(fuzz, tmp_path, 400, compress, cpu_seconds=180)
     assert 60 < loaded < 340
 
 

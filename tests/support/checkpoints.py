@@ -2,9 +2,11 @@
 
 import io
 import json
+import struct
 
 import numpy as np
 import xxhash
+import zstandard
 
 import replaybank as rb
 from support.streams import Rows, Steps
@@ -72,3 +74,14 @@ def write_array(folder, entry, array):
     entry.update(name=f"{kind}-{xxhash.xxh3_128_hexdigest(array.tobytes())}.npy", length=array.size)
     np.save(content := io.BytesIO(), array.reshape(-1))
     (folder / entry["name"]).write_bytes(content.getvalue())
+
+
+def one_part(frame, raw_size):
+    """Return the bytes of a compressed steps file with one Zstandard frame, said to unpack to `raw_size`."""
+    return struct.pack("<IIII", 0x184D2A50, 8, len(frame), raw_size) + frame
+
+
+def unpacked(array):
+    """Unpack a compressed steps file as a decoder does that knows nothing of its parts."""
+    reader = zstandard.ZstdDecompressor().stream_reader(array.tobytes(), read_across_frames=True)
+    return np.frombuffer(reader.read(), np.uint8).copy()
