@@ -4,18 +4,17 @@ import copy
 import gc
 import inspect
 import itertools
-import linecache
 import pickle
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import Rows, Steps, assert_same, take
+from support.interrupts import interrupted
 
 import replaybank as rb
 from replaybank.host import engine
@@ -112,31 +111,6 @@ def test_writers_sampler_and_saver_see_no_torn_row_and_lose_no_write(tmp_path, c
         for job in readers + writers:
             job.result()
     assert [run[-1] for run in check(buffer)] == [STEPS - 1, 2 * STEPS - 1]
-
-
-def interrupted(call, at):
-    """Raise KeyboardInterrupt before the library's `at`th line. Return whether it got that far."""
-    package, lines = str(Path(rb.__file__).parent / "host"), itertools.count()
-
-    def trace(frame, event, _):
-        file = frame.f_code.co_filename
-        if not file.startswith(package):
-            return None
-        # Python handles no signal between the end of a `with` block and the release of its lock.
-        fair = event == "line" and not linecache.getline(file, frame.f_lineno).lstrip().startswith("with ")
-        if fair and next(lines) == at:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
 
 
 def jumpy(n):

@@ -1,6 +1,22 @@
 import jax
 import pytest
+from support.runtimes import COMPRESSED, HOST, JAX, TORCH
 from support.unbuilt import skip_unbuilt  # noqa: F401
+
+from replaybank.host.store import row_format
+
+
+@pytest.fixture(params=[HOST, COMPRESSED, JAX, TORCH], ids=["host", "compressed", "jax", "torch"])
+def runtime(request):
+    """Each runtime in turn, and the host once more with compression."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def small_frames_compress(request, monkeypatch):
+    """With the `COMPRESSED` runtime, `compress=True` picks even the tiny frames of these tests."""
+    if "runtime" in request.fixturenames and request.getfixturevalue("runtime").compress:
+        monkeypatch.setattr(row_format, "SMALLEST_COMPRESSED_BYTES", 1)
 
 
 def switched_on(option):

@@ -273,6 +273,8 @@ def test_example_that_cannot_be_stored_is_refused(runtime, kind, example, word):
 
 
 def test_storage_larger_than_memory_is_refused_with_its_size(runtime):
+    if runtime.compress:
+        pytest.skip("compressed storage is refused only as it grows")
     with pytest.raises(ValueError, match=r"(?s)\d.*bytes.*capacity"):
         runtime.ItemBuffer(2**30, example=np.zeros(2**20, np.uint8))
 

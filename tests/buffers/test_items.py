@@ -66,6 +66,8 @@ def test_min_size_holds_back_can_sample_but_not_sample(runtime):
 
 
 def test_odd_and_even_items_are_drawn_equally_often_among_2_to_the_24(runtime):
+    if runtime.compress:
+        pytest.skip("slow, and compression has no part in a draw")
     buffer = runtime.ItemBuffer(2**24, example=INT)
     for start in range(0, 2**24, 2**20):
         buffer.extend(np.arange(start, start + 2**20, dtype=np.int32))
@@ -104,6 +106,8 @@ def test_seed_fixes_the_draws(runtime):
 
 
 def test_nbytes_is_near_the_size_of_the_data_and_does_not_grow(runtime):
+    if runtime.compress:
+        pytest.skip("compressed storage grows with the data")
     buffer = runtime.ItemBuffer(1000, example=np.zeros(1000, np.float32))
     empty = buffer.nbytes
     buffer.add(np.ones(1000, np.float32))

@@ -14,6 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from support import HOST, JAX, TORCH, Item, NStep, Pair, Rows, Steps, Window, stack, take
+from support.runtimes import COMPRESSED
 from support.streams import vector, with_goals
 
 import replaybank as rb
@@ -215,17 +216,22 @@ def machine(runtime, setup):
     return Machine
 
 
-CASES = [(HOST, ON_BOTH | ON_HOST), (JAX, ON_BOTH | SMALL_ROOM), (TORCH, ON_BOTH | ON_HOST | SMALL_ROOM)]
+CASES = [
+    (HOST, ON_BOTH | ON_HOST),
+    (COMPRESSED, ON_BOTH | ON_HOST),
+    (JAX, ON_BOTH | SMALL_ROOM),
+    (TORCH, ON_BOTH | ON_HOST | SMALL_ROOM),
+]
 
 
 @pytest.mark.parametrize(
     ("runtime", "setup"),
     [
-        pytest.param(runtime, setups[name], id=f"{runtime.name}-{name}")
+        pytest.param(runtime, setups[name], id=f"{'compressed' if runtime.compress else runtime.name}-{name}")
         for runtime, setups in CASES
         for name in setups
     ],
 )
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
-    examples = settings().max_examples // (2 if runtime.is_host else 5)
+    examples = settings().max_examples // (2 if runtime == HOST else 5)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))

@@ -24,6 +24,7 @@ class Runtime:
     """Makes buffers that have the host's interface. `example=` is required, as JAX needs it."""
 
     name: str
+    compress: bool = False
 
     @property
     def is_jax(self):
@@ -59,6 +60,8 @@ class Runtime:
         if kind == "ReplayBuffer" and not self.is_host:
             # With room for any stream, the buffer keeps just what the host one keeps.
             options.setdefault("episode_length", 1)
+        if self.compress:
+            options.setdefault("compress", True)
         if not self.is_jax:
             return self.adapted(cls, capacity, *args, example=example, seed=seed, **options)
         from support.adapter import OnJax
@@ -77,5 +80,6 @@ class Runtime:
 
 
 HOST = Runtime("host")
+COMPRESSED = Runtime("host", compress=True)
 JAX = Runtime("jax")
 TORCH = Runtime("torch")

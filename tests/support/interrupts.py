@@ -1,0 +1,33 @@
+"""Ctrl-C at a chosen line of the host's Python code."""
+
+import itertools
+import linecache
+import sys
+from pathlib import Path
+
+import replaybank as rb
+
+
+def interrupted(call, at):
+    """Raise KeyboardInterrupt before the library's `at`th line. Return whether it got that far."""
+    package, lines = str(Path(rb.__file__).parent / "host"), itertools.count()
+
+    def trace(frame, event, _):
+        file = frame.f_code.co_filename
+        if not file.startswith(package):
+            return None
+        # Python handles no signal between the end of a `with` block and the release of its lock.
+        fair = event == "line" and not linecache.getline(file, frame.f_lineno).lstrip().startswith("with ")
+        if fair and next(lines) == at:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
