@@ -1,7 +1,7 @@
 """A replaybank buffer behind SB3's interface."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         frame_stack: The `n_stack` of `VecFrameStack`, or a dict of it by key. One frame a step is then stored.
         stack_axis: The stacked axis of one observation, if not the shorter of its first and last.
         sampler: `Uniform()` or `Recent(...)`. `PrioritizedDQN` passes `Prioritized(...)`.
+        compress: Keep images compressed, without loss. As for `replaybank.ReplayBuffer`.
 
     Attributes:
         buffer: The `replaybank.ReplayBuffer` that holds the steps.
@@ -114,6 +115,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         frame_stack: int | Mapping[str, int] = 1,
         stack_axis: int | Mapping[str, int] | None = None,
         sampler: Sampler = UNIFORM,
+        compress: bool | Sequence[str] = False,
     ) -> None:
         if optimize_memory_usage:
             raise ValueError(
@@ -142,6 +144,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             guess_stack_axis(self._example.obs, frame_stack) if stack_axis is None else stack_axis,
             sampler=sampler,
             example=self._example,
+            compress=compress,
         )
         self.buffer_size, self.n_envs = slots, n_envs  # For `pos` and `full`, which the parent sets first.
         # Not the direct parent's, which would allocate SB3's arrays.
