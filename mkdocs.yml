@@ -38,6 +38,7 @@ nav:
       - Command line: command-line.md
   - Scaling up:
       - Threads: threads.md
+      - Compression: compression.md
       - Larger than memory: memory-maps.md
       - Several devices: devices.md
       - Ray: distributed.md
