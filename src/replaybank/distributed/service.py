@@ -64,8 +64,9 @@ class ReplayService(Configured):
         timeout: The seconds after which the limiter raises `TimeoutError`, and a silent shard
             `ConnectionError`.
         shard_options: Ray's actor options, such as `resources`, for all shards or as a list for each.
-            Each shard reserves the memory that it will need, unless these give `memory`.
-        min_size, sampler, frame_stack, stack_axis, seed: As for `kind`.
+            Each shard reserves the memory that it will need, unless these give `memory`. That
+            estimate leaves out compressed fields.
+        min_size, sampler, frame_stack, stack_axis, compress, seed: As for `kind`.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class ReplayService(Configured):
         sampler: Sampler = UNIFORM,
         frame_stack: int | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
+        compress: bool | Sequence[str] = False,
         seed: Any = None,
     ) -> None:
         if not isinstance(limiter, RateLimiter | None):
@@ -97,6 +99,7 @@ class ReplayService(Configured):
             "sampler": sampler,
             "frame_stack": frame_stack,
             "stack_axis": stack_axis,
+            "compress": compress,
         }
         self._settings = Settings.checked(kind, capacity, num_envs, writers, shards, example, **options)
         writers, shards = self._settings.writers, self._settings.shards

@@ -7,7 +7,7 @@ from typing import Any
 from replaybank.checkpoint.structure import example_of
 from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import Paths
-from replaybank.core.config import Config, thaw
+from replaybank.core.config import UNIFORM, Config, thaw
 from replaybank.core.layout import Layout
 from replaybank.core.options import Prioritized, Recent
 from replaybank.core.records import Tree
@@ -100,8 +100,8 @@ class Settings:
         return replace(whole, capacity=whole.slots * envs, num_envs=envs, min_size=1, sampler=sampler)
 
     def shard_bytes(self, shard: int) -> int:
-        """Estimate the memory of a shard's buffer when it is full."""
-        config, layout = self.shard_config(shard), self.layout
+        """Estimate the memory of a shard's buffer when it is full, less its compressed frames, of unknown size."""
+        config, layout = self.shard_config(shard), self._one_writer.row_format.stored_layout
         step, per_env = sum(field.nbytes for field in layout.fields), 0
         if isinstance(layout, StepLayout):
             obs = [field.nbytes for field in layout.parts.obs.fields]
@@ -115,16 +115,19 @@ class Settings:
         return config.envs * (config.slots * step + per_env)
 
     def build(self, config: Config, seed: Any = None) -> Any:
-        options = {"sampler": config.sampler, "example": self.example, "seed": seed}
+        options = {
+            "sampler": config.sampler,
+            "example": self.example,
+            "seed": seed,
+            "compress": config.compress,
+        }
         if self.kind is ReplayBuffer:
             options.update(frame_stack=thaw(config.frame_stack), stack_axis=thaw(config.stack_axis))
         return self.kind(config.capacity, config.num_envs, **options)
 
     @cached_property
     def _one_writer(self) -> Any:
-        config = Config(
-            1, self.num_envs, frame_stack=self.config.frame_stack, stack_axis=self.config.stack_axis
-        )
+        config = replace(self.config, capacity=1, num_envs=self.num_envs, min_size=1, sampler=UNIFORM)
         return engine_of(self.build(config)).opened()
 
     @cached_property

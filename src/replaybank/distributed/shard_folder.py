@@ -37,6 +37,7 @@ RESTORE = (
 )
 _LOCK = "lock"
 _LOCK_SECONDS = 3.0  # A killed shard's process can outlive the start of its successor by a moment.
+_MAY_CHANGE = ("min_size", "compress")  # The options that a resumed service need not repeat.
 _ANY_TIME = 1  # A `saved_at` that is earlier than all others.
 
 
@@ -74,7 +75,8 @@ class ShardFolder:
         self.root, self._settings, self._shard = root, settings, shard
         self._folder = root / f"shard-{shard}"
         self._buffer, self._ledger = self._folder / "buffer", self._folder / LEDGER
-        options = {key: value for key, value in encode_options(settings.config).items() if key != "min_size"}
+        options = encode_options(settings.config)
+        options = {key: value for key, value in options.items() if key not in _MAY_CHANGE}
         counts = {"writers": settings.writers, "shards": settings.shards}
         self._arguments = json.loads(json.dumps({"kind": settings.kind.__name__, **counts, **options}))
         self._lock: FolderLock | None = None
@@ -141,7 +143,7 @@ class ShardFolder:
         self.inspect()
         if not (entry := self._current_entry(self._read(self._ledger))):
             return None
-        buffer = load(self._buffer, example=self._settings.example)
+        buffer = load(self._buffer, example=self._settings.example, compress=self._settings.config.compress)
         if entry["heads"] != engine_of(buffer).heads.tolist():
             raise files.damaged(self._ledger, "it belongs to another checkpoint")
         return buffer, entry["notes"]
