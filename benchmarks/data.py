@@ -71,15 +71,19 @@ def simulator_tape(envs: int, length: int = 32) -> Step:
 
 
 def breakout(size: int) -> Step:
-    """Play whole games of Breakout at random until there are `size` steps of uint8 `[4, 84, 84]` stacks."""
+    return atari("breakout", size)
+
+
+def atari(game: str, size: int) -> Step:
+    """Play whole games at random until there are `size` steps of uint8 `[4, 84, 84]` stacks."""
     from ale_py.vector_env import AtariVectorEnv
 
-    env = AtariVectorEnv("breakout", num_envs=1)
+    env = AtariVectorEnv(game, num_envs=1)
     rng = np.random.default_rng(0)
     obs, _ = env.reset(seed=0)
     steps, over = [], False
     while len(steps) < size or not over:
-        action = rng.integers(4, size=1)
+        action = rng.integers(env.single_action_space.n, size=1)
         next_obs, reward, terminated, truncated, _ = env.step(action)
         # The step after a game's end only resets the env.
         if not over:

@@ -50,13 +50,13 @@ def sample(
     )
 
 
-def add(steps: rb.Step, tape: rb.Step) -> Contender:
-    buffer, step = filled(steps), data.looped(data.one_by_one(tape))
+def add(steps: rb.Step, tape: rb.Step, **options: Any) -> Contender:
+    buffer, step = filled(steps, **options), data.looped(data.one_by_one(tape))
     return Contender(
         NAME,
         lambda: buffer.add(step()),
         "ours",
-        check=lambda _: data.expect_size(len(buffer), steps.reward.size),
+        check=lambda _: data.expect_size(len(buffer), buffer.capacity),
     )
 
 

@@ -70,6 +70,18 @@ def sample(steps: Step, batch: int) -> Contender:
     return _sampler(filled(steps), steps, batch)
 
 
+def sample_repeated(steps: Step, batch: int, capacity: int) -> Contender:
+    """Like `sample`, for a recording of one env that is repeated to fill `capacity`."""
+    buffer, start = _empty(ReplayBuffer, steps, capacity), 0
+    for lap in data.laps(steps._replace(terminated=data.done(steps)), capacity):
+        for array, value in zip(_arrays(buffer)[:6], lap, strict=False):
+            rows = array[start : start + len(value)]
+            rows[:] = value.reshape(rows.shape)
+        start += len(lap.reward)
+    buffer.full = True
+    return _sampler(buffer, steps, batch)
+
+
 def sample_n_step(steps: Step, batch: int, n_step: int) -> Contender:
     return _sampler(filled(steps, NStepReplayBuffer, n_steps=n_step, gamma=data.GAMMA), steps, batch)
 
