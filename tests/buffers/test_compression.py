@@ -237,22 +237,53 @@ def distance(achieved, desired):
 
 
 @pytest.mark.parametrize("compress", [True, ["obs/last", "obs/achieved_goal", "action", "extras/state"]])
-def test_stacks_on_either_axis_read_as_the_model_does_through_every_view(compress):
+def test_stacks_on_either_axis_read_as_the_model_does_through_every_view(compress, tmp_path):
     source, rng = Steps(2, with_cameras, depth=3), np.random.default_rng(0)
     options = {"frame_stack": {"first": 3, "last": 3}, "stack_axis": {"last": -1}, "example": source.example}
-    pair = Pair(rb.ReplayBuffer(50, 2, compress=compress, **options), source.example)
+    # With fewer slots, each frame would be compressed alone.
+    pair = Pair(rb.ReplayBuffer(160, 2, compress=compress, **options), source.example)
     plain, offsets = (
-        rb.ReplayBuffer(50, 2, **options),
+        rb.ReplayBuffer(160, 2, **options),
         {"obs/last": [-2, 0], "next_obs": 1, "action": range(4)},
     )
-    for _ in range(4):
-        words = ["".join(rng.choice(list("." * 40 + Steps.LETTERS), 2)) for _ in range(19)]
+    for turn in range(5):
+        if turn == 3:
+            pair.buffer.save(tmp_path)
+            pair.buffer = rb.load(tmp_path, example=source.example)
+        words = ["".join(rng.choice(list("." * 40 + Steps.LETTERS), 2)) for _ in range(47)]
         for target, writes in zip((pair, plain), [source.many(words)[:2]] * 2, strict=True):
             target.extend(*writes)
         pair.check_contents()
         for view in (NStep(3), Window(4, "pad"), NStep(2, hindsight=rb.Hindsight(distance))):
             pair.check_get(view)
         assert_same(*(buffer.get_chunks(plain.ids(), offsets).data for buffer in (pair.buffer, plain)))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_calls_give_what_they_give_without_compression(seed, tmp_path):
+    source, rng = Steps(2, np.int32, depth=3), np.random.default_rng(seed)
+    options = {"capacity": 32 * (3 + seed), "num_envs": 2, "frame_stack": 3, "example": source.example}
+    packed = rb.ReplayBuffer(**options, compress=[""], folder=tmp_path / "files" if seed % 2 else None)
+    plain = rb.ReplayBuffer(**options)
+    for _ in range(60):
+        words = ["".join(rng.choice(list("." * 30 + Steps.LETTERS), 2)) for _ in range(rng.integers(1, 30))]
+        writes, call = source.many(words)[:2], rng.integers(16)
+        if call == 0:
+            packed = pickle.loads(pickle.dumps(packed))
+        elif call == 1:
+            packed.save(tmp_path / "saved")
+            packed = rb.load(tmp_path / "saved", example=source.example)
+        for buffer in (packed, plain):
+            if call == 2:
+                buffer.clear()
+            elif call == 3:
+                buffer.cut()
+            buffer.extend(*writes)
+            if call > 12:
+                ids = buffer.ids()[::3]
+                buffer.update(ids, {"n": np.arange(len(ids), dtype=np.int32)})
+        assert_same(packed.contents(), plain.contents())
+        assert packed.noticed_cuts == plain.noticed_cuts
 
 
 def test_a_path_picks_only_its_field():
