@@ -74,7 +74,9 @@ static inline void rb_scatter(
     uint8_t **targets, Py_ssize_t offset, const uint8_t *source, const Py_ssize_t *entries, Py_ssize_t stride,
     Py_ssize_t size, Py_ssize_t count
 ) {
-    RB_COPY_EACH(targets[i] + offset, (rb_prefetch_past(source, (entries[i] + count) * stride), source + entries[i] * stride))
+    RB_COPY_EACH(
+        targets[i] + offset, (rb_prefetch_past(source, (entries[i] + count) * stride), source + entries[i] * stride)
+    )
 }
 
 #endif

@@ -14,7 +14,9 @@ from replaybank.host.native.bytes cimport prefetch
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
 from replaybank.host.samplers.starts cimport StartTree
-from replaybank.host.samplers.sum_tree cimport FAN_BITS, SumTree, add_up, add_up_range, descend, id_at, leaf_of, range_sum
+from replaybank.host.samplers.sum_tree cimport (
+    FAN_BITS, SumTree, add_up, add_up_range, descend, id_at, leaf_of, range_sum
+)
 from replaybank.host.store.ring cimport FOREIGN, env_of, header_of, oldest
 from replaybank.host.store.store cimport Store
 
@@ -23,7 +25,7 @@ cnp.import_array()
 
 @cython.final
 cdef class ByPriority(Sampler):
-    """Draws a step in proportion to `(priority + eps) ** alpha`. One that is not on the period has a priority too, but no mass.
+    """Draws a step in proportion to `(priority + eps) ** alpha`. One off the period has a priority, but no mass.
 
     A write does not touch the tree. Instead each method here begins with `catch_up`, which gives the default priority
     to the steps written since the last one. So no interrupt can leave a step without a priority.

@@ -70,10 +70,10 @@ cdef inline Added append_block(
     Py_ssize_t first_env,
 ) noexcept:
     cdef Chosen chosen
-    cdef Py_ssize_t j
+    cdef Py_ssize_t j, stop = min(first_entry + <Py_ssize_t>BLOCK, write.checker.envs)
     cdef const Input* flag
     chosen.inputs, chosen.time, chosen.first_env = write.inputs, time, first_env
-    choose(ring[0], write.inputs[write.count - 1], first_entry, min(first_entry + <Py_ssize_t>BLOCK, write.checker.envs), &chosen)
+    choose(ring[0], write.inputs[write.count - 1], first_entry, stop, &chosen)
     for j in range(places.flag_count):
         flag = &write.inputs[places.flags[j].number]
         note_flags(entry_of(flag, time, 0), flag.env_stride, places.flags[j], &chosen)
@@ -108,7 +108,7 @@ cdef inline Added move_on(const Ring* ring, Frames frames, bint has_header, cons
     """Write the entries' headers, and move their envs' cursors past them."""
     cdef Added added = Added(chosen.count, 0, 0)
     cdef Cursor* cursors = ring.cursors + chosen.first_env
-    cdef int64_t span = ring.span, slots = ring.slots
+    cdef int64_t env, span = ring.span, slots = ring.slots
     cdef int32_t depth = frames.depth
     cdef Py_ssize_t i, to_leaving = depth * ring.slot_stride
     # A row that is first touched soon: by the env's next write or, where rows lie time first, by the next block.
@@ -130,7 +130,8 @@ cdef inline Added move_on(const Ring* ring, Frames frames, bint has_header, cons
                 # The ring has `depth` rows more than slots, so that is how far ahead the step that leaves lies.
                 leaving = anchors_of(row + to_leaving) if cursor.slot + depth < span else NULL
                 if leaving == NULL or leaving.obs != NO_ANCHOR or leaving.next_obs != NO_ANCHOR:
-                    release_anchors(ring, &frames.wholes, chosen.first_env + chosen.entries[i], slot_after(ring, cursor.slot, depth))
+                    env = chosen.first_env + chosen.entries[i]
+                    release_anchors(ring, &frames.wholes, env, slot_after(ring, cursor.slot, depth))
         if has_header:
             (<Header*>row).since, (<Header*>row).flags = cursor.next_since, notes & ENDS
             cursor.next_since = 0 if notes & ENDS else cursor.next_since + (cursor.next_since < INT32_MAX)
@@ -146,13 +147,12 @@ cdef inline void copy_to_rows(
 ) noexcept:
     """Copy the bytes from `start` on of each entry of one array to `offset` in its row."""
     cdef const Input* source = &chosen.inputs[number]
-    scatter(
-        chosen.rows, offset, entry_of(source, chosen.time, 0) + start, chosen.entries, source.env_stride, nbytes, chosen.count
-    )
+    cdef const uint8_t* first = entry_of(source, chosen.time, 0) + start
+    scatter(chosen.rows, offset, first, chosen.entries, source.env_stride, nbytes, chosen.count)
 
 
 cdef inline void write_frames(const Ring* ring, Frames frames, const Stack* stack, Chosen* chosen) noexcept:
-    """For one leaf of the observations: note where they do not run on from those before, and store the newest frames."""
+    """Note where one leaf's observations do not run on from those before, and store their newest frames."""
     cdef Input obs = chosen.inputs[stack.obs], next_obs = chosen.inputs[stack.next_obs]
     cdef Py_ssize_t i, part, size = stack.frame_bytes, older = (stack.parts - 1) * size, time = chosen.time
     cdef Py_ssize_t back = ring.slot_stride, ring_bytes = ring.span * ring.slot_stride
@@ -217,7 +217,7 @@ cdef inline int32_t keep_whole(Frames frames, const Chosen* chosen, Py_ssize_t i
 
 
 cdef inline void release_anchors(const Ring* ring, Wholes* wholes, int64_t env, int64_t slot) noexcept nogil:
-    """Free the anchors that only the leaving step in `slot` has. An anchor's users are consecutive and leave in order."""
+    """Free the anchors that only the leaving step in `slot` has. An anchor's users are consecutive."""
     cdef Anchors leaving = anchors_of(row_at(ring, env, slot))[0]
     if leaving.obs != NO_ANCHOR and leaving.obs != leaving.next_obs:
         release(wholes, leaving.obs)

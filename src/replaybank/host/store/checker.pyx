@@ -209,6 +209,11 @@ cdef inline void hold(Write write, Py_ssize_t number, object leaf) noexcept:
     Py_XDECREF(old)
 
 
+cdef bint has_equal_dtype(cnp.ndarray array, const Expected* expected) except -1:
+    """An unpickled array's dtype, for one, is equal to the usual object but not the same."""
+    return array.dtype == <object>expected.dtype
+
+
 cdef inline bint take_array(
     cnp.ndarray array, const Expected* expected, Py_ssize_t length, Py_ssize_t envs, Input* source
 ) except -1:
@@ -218,7 +223,7 @@ cdef inline bint take_array(
     cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
     if cnp.PyArray_NDIM(array) != lead + expected.ndim:
         return False
-    if <PyObject*>cnp.PyArray_DESCR(array) != expected.dtype and array.dtype != <object>expected.dtype:
+    if <PyObject*>cnp.PyArray_DESCR(array) != expected.dtype and not has_equal_dtype(array, expected):
         return False
     if (length != NO_TIME_AXIS and shape[0] != length) or (envs and shape[lead - 1] != envs):
         return False
@@ -241,7 +246,6 @@ cdef inline bint take_scalar(object leaf, const Expected* expected, Scalar* scal
     cdef double real
     cdef int64_t whole
     cdef int overflow
-    cdef cnp.dtype dtype = <cnp.dtype>expected.dtype
     if type(leaf) is bool and expected.type_number == cnp.NPY_BOOL:
         scalar.flag = leaf is True
     elif (type(leaf) is float or type(leaf) is float64) and expected.type_number == cnp.NPY_FLOAT32:
@@ -263,7 +267,7 @@ cdef inline bint take_scalar(object leaf, const Expected* expected, Scalar* scal
             scalar.float32 = <float>whole
         else:
             return False
-    elif Py_TYPE(leaf) == dtype.typeobj and expected.type_number <= cnp.NPY_FLOAT64:
+    elif Py_TYPE(leaf) == (<cnp.dtype>expected.dtype).typeobj and expected.type_number <= cnp.NPY_FLOAT64:
         cnp.PyArray_ScalarAsCtype(leaf, scalar)
     else:
         return False

@@ -134,7 +134,7 @@ cdef class Store:
         cdef Py_ssize_t number
         cdef bint grew = False
         for writer in self.log_writers:
-            grew |= writer.prepare(&self.ring, self.frames, write, time, first_env)
+            grew |= writer.prepare(&self.ring, self.frames, write, first_env)
         if grew and not self.storage.on_disk:
             require_memory(self.nbytes)
         for number in range(write.count):

@@ -39,7 +39,7 @@ cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
     # It takes over a reference to `dtype`.
     cnp.ndarray PyArray_NewFromDescr(
-        PyTypeObject* kind, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* strides, void* data, int flags, void* base
+        PyTypeObject*, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* strides, void* data, int flags, void* base
     )
 
 cnp.import_array()
@@ -132,7 +132,8 @@ cdef class Reader:
         cdef int axis, ndim = cnp.PyArray_NDIM(ids)
         cdef Py_ssize_t number, count = cnp.PyArray_SIZE(ids)
         cdef bint shares = <double>count * self.step_bytes <= HUGE_READ
-        cdef cnp.ndarray array, block = new_vector(count * self.small_bytes + 64 * self.count if shares else 0, cnp.NPY_UINT8)
+        cdef Py_ssize_t block_bytes = count * self.small_bytes + 64 * self.count if shares else 0
+        cdef cnp.ndarray array, block = new_vector(block_bytes, cnp.NPY_UINT8)
         cdef uint8_t* unused = <uint8_t*>cnp.PyArray_DATA(block)
         cdef Target* target
         cdef list arrays = [None] * self.count
@@ -142,20 +143,19 @@ cdef class Reader:
             target = &self.targets[number]
             for axis in range(target.ndim):
                 shape[ndim + axis] = target.shape[axis]
-            Py_INCREF(<object>target.dtype)
             if shares and target.nbytes < LARGE_ENTRY:
                 unused += -<size_t>unused % 64
-                array = PyArray_NewFromDescr(
-                    &PyArray_Type, <cnp.dtype>target.dtype, ndim + target.ndim, shape, NULL, unused, cnp.NPY_ARRAY_CARRAY, NULL
-                )
+                array = new_array(<cnp.dtype>target.dtype, ndim + target.ndim, shape, unused)
                 cnp.set_array_base(array, block)
                 unused += count * target.nbytes
             else:
-                array = PyArray_NewFromDescr(&PyArray_Type, <cnp.dtype>target.dtype, ndim + target.ndim, shape, NULL, NULL, 0, NULL)
+                array = new_array(<cnp.dtype>target.dtype, ndim + target.ndim, shape, NULL)
             arrays[number] = array
         return arrays
 
-    cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t count, int64_t n_step) noexcept:
+    cdef void visit_rows(
+        self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t count, int64_t n_step
+    ) noexcept:
         """Note what the headers of some of a block's `count` steps say: where their sums end, and where `obs` lies.
 
         A read is bound by cache misses, and a processor drops prefetches that come in a burst. So each turn asks for
@@ -178,7 +178,8 @@ cdef class Reader:
                     prefetch_range(row + reach.frames_offset, reach.frames_bytes)
                 prefetch_range(found.rows[later], reach.row_bytes)
                 for j in range(rows_after):
-                    prefetch_range(row_at(&ring, found.envs[later], slot_after(&ring, found.slots[later], j + 1)), reach.row_bytes)
+                    row = row_at(&ring, found.envs[later], slot_after(&ring, found.slots[later], j + 1))
+                    prefetch_range(row, reach.row_bytes)
             if i < 0 or not has_header:
                 continue
             row = found.last_rows[i] = found.rows[i]
@@ -206,7 +207,9 @@ cdef class Reader:
             elif target.kind <= NEXT_OBS:
                 stack = &self.store.frames.stacks[target.place]
                 if self.store.frames.depth > 1:
-                    copy_stacks(self.store.ring, self.store.frames.wholes, stack[0], found, start, stop, target.kind, out)
+                    copy_stacks(
+                        self.store.ring, self.store.frames.wholes, stack[0], found, start, stop, target.kind, out
+                    )
                 elif target.kind == OBS:
                     gather(out, &found.obs[start], stack.whole_offset, target.nbytes, stop - start)
                 else:
@@ -252,6 +255,13 @@ cdef class Reader:
                     memset(target.data + (first + i) * target.nbytes, 0, target.nbytes)
 
 
+cdef inline cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* data):
+    """Make an array on `data`, or with memory of its own if that is NULL."""
+    Py_INCREF(dtype)
+    cdef int flags = cnp.NPY_ARRAY_CARRAY if data else 0
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, data, flags, NULL)
+
+
 cdef object log_of(Store store, output):
     if output.kind in ("obs", "next_obs"):
         return store.logs.get(store.row_format.observations[output.place].obs)
@@ -276,7 +286,8 @@ cdef Reach reach_of(row_format, list outputs) except *:
     reach.row_bytes = min(end, PREFETCH_LIMIT, row_format.width)
     if older:
         start = min([leaf.offset for leaf in older])
-        size, rows = max([leaf.offset + leaf.frame_bytes for leaf in older]) - start, max([leaf.parts for leaf in older])
+        size = max([leaf.offset + leaf.frame_bytes for leaf in older]) - start
+        rows = max([leaf.parts for leaf in older])
         if size * rows <= PREFETCH_LIMIT:  # Larger frames are images.
             reach.frames_offset, reach.frames_bytes, reach.rows_before = start, size, rows
     return reach
@@ -293,7 +304,8 @@ cdef inline bint find(Ring ring, const int64_t* ids, Py_ssize_t count, int64_t n
             slot, steps = slot_of(&ring, env, ids[i]), min(n_step, ring.cursors[env].head - ids[i])
         else:
             env, slot, steps, complete = 0, 0, 0, False
-        found.rows[i], found.envs[i], found.slots[i], found.steps[i] = row_at(&ring, env, slot), <int32_t>env, slot, <int32_t>steps
+        found.rows[i], found.slots[i] = row_at(&ring, env, slot), slot
+        found.envs[i], found.steps[i] = <int32_t>env, <int32_t>steps
     return complete
 
 
@@ -345,13 +357,15 @@ cdef void sum_rewards(
     """Replace each step's `width` rewards in `out` by their discounted sums."""
     cdef Py_ssize_t i, element, ahead
     cdef double total, scale
+    cdef const uint8_t* row
     cdef float reward
     for element in range(width):
         for i in range(count):
             if found.steps[i] > 1:
                 total, scale = out[i * width + element], 1
                 for ahead in range(1, found.steps[i]):
-                    memcpy(&reward, row_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], ahead)) + offset + 4 * element, 4)
+                    row = row_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], ahead))
+                    memcpy(&reward, row + offset + 4 * element, 4)
                     scale *= gamma
                     total += scale * reward
                 out[i * width + element] = <float>total

@@ -178,7 +178,7 @@ cdef class FrameLog:
 
     def stacked(self, frames):
         """Move each `parts` consecutive frames back to the axis where they came, in place. Return flat bytes."""
-        cdef Py_ssize_t i, part, size = self.frame_bytes, run_bytes = size // self.runs
+        cdef Py_ssize_t i, part, size = self.frame_bytes, run = size // self.runs
         cdef uint8_t* stack = <uint8_t*>data_of(frames, cnp.NPY_UINT8)
         cdef uint8_t* apart
         if self.runs > 1:
@@ -186,13 +186,11 @@ cdef class FrameLog:
             apart = <uint8_t*>data_of(scratch, cnp.NPY_UINT8)
             for i in range(frames.size // (self.parts * size)):
                 memcpy(apart, stack, self.parts * size)
-                if self.parts == 4 and run_bytes == 1:
+                if self.parts == 4 and run == 1:
                     interleave_four(stack, apart, apart + size, apart + 2 * size, apart + 3 * size, size)
                 else:
                     for part in range(self.parts):
-                        copy_runs(
-                            stack + part * run_bytes, self.parts * run_bytes, apart + part * size, run_bytes, self.runs, run_bytes
-                        )
+                        copy_runs(stack + part * run, self.parts * run, apart + part * size, run, self.runs, run)
                 stack += self.parts * size
         return frames.reshape(-1)
 

@@ -51,7 +51,7 @@ cdef class LogWriter:
         for part in range(self.log.parts):
             memcpy(out + part, frame_at(ring, &frames.wholes, &frames.stacks[self.stack_number], newest, part), 8)
 
-    cdef bint prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t time, Py_ssize_t first_env) except -1:
+    cdef bint prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1:
         """Do all that can fail before `put`. Return whether more memory is now in use."""
         cdef Py_ssize_t entry, env, size = self.log.parts * self.log.frame_bytes
         cdef bint grew = False
