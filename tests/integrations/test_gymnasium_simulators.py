@@ -303,6 +303,16 @@ def test_one_env_that_names_no_mode_stays_single_with_one_warning(space):
     assert started(scripted, autoreset_mode="Disabled").num_envs == 1
 
 
+def test_bare_maniskill_with_one_env_stays_single_unless_a_device_is_given():
+    scripted = Scripted((1, 5, False, True))
+    scripted.reconfiguration_freq, scripted.observation_space = 0, gymnasium.spaces.Box(-9, 9, (1, 2))
+    with pytest.warns(UserWarning, match="single env"):
+        env, buffer = started(scripted), rb.ReplayBuffer(4)
+    buffer.add(*env.step(0))
+    assert buffer.contents().next_obs.tolist() == [[[1, 1]]]
+    assert started(scripted, device="cpu").num_envs == 1
+
+
 def test_example_follows_groups_and_images_that_the_spaces_do_not_describe():
     isaac = IsaacLab()
     isaac.groups["camera"] = torch.zeros(ENVS, 4, 4, 3, dtype=torch.uint8)

@@ -61,7 +61,8 @@ class FallingBall(BaseEnv):
 )
 def test_time_limits_keep_the_final_observation(wrap, count, device):
     task = gymnasium.make("FallingBall-v1", obs_mode="state", sim_backend="physx_cpu", render_backend="none")
-    env = Stepper(wrap(task), device=device)
+    wrapped = wrap(task)
+    env = Stepper(wrapped, device=device, autoreset_mode="Disabled" if wrapped is task else None)
     buffer = rb.ReplayBuffer(16, env.num_envs, example=env.example())
     env.reset(seed=0)
     for _ in range(7):

@@ -61,12 +61,17 @@ def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | 
     return int(count)
 
 
-def may_be_single(env: Any, count: int | None) -> bool:
+def may_be_single(env: Any, count: int | None, has_device: bool) -> bool:
     """Whether a batch of one env reads as well as a single env, whose observations have an axis of length 1.
 
-    Nothing tells them apart in a `gymnasium.Env` that names no autoreset mode.
+    Nothing tells them apart in a `gymnasium.Env` that names no autoreset mode. Both readings are also right for
+    ManiSkill's bare env, which never resets by itself. Programs for release 0.1.0, which had no `device=`, rely on
+    the single one.
     """
-    return count == 1 and isinstance(env, gymnasium.Env) and _declared_mode(env) is None
+    if count != 1 or not isinstance(env, gymnasium.Env):
+        return False
+    mode = _declared_mode(env)
+    return mode is None or (mode == AutoresetMode.DISABLED and _is_maniskill(env) and not has_device)
 
 
 def _has_env_axis(env: Any, count: int, says_batched: bool, seen: list[Shape] | None) -> bool:

@@ -182,7 +182,7 @@ class Stepper:
         """Work out the env axis, the mode and the forms. A reset repeats this, as it shows real observations."""
         env, given, seen = self.env, (self._given_mode, self._final_obs), self._seen_shapes
         self.num_envs: int | None = conventions.count_envs(env, given != (None, None), seen)
-        if given == (None, None) and conventions.may_be_single(env, self.num_envs):
+        if given == (None, None) and conventions.may_be_single(env, self.num_envs, self._tensors is not None):
             self.num_envs = None
             self._warn_of_axis()
         batched = self.num_envs is not None
