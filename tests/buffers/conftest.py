@@ -1,7 +1,6 @@
 import jax
 import pytest
 from support.runtimes import COMPRESSED, HOST, JAX, TORCH
-from support.unbuilt import skip_unbuilt  # noqa: F401
 
 from replaybank.host.store import row_format
 

@@ -105,7 +105,7 @@ class Paths:
 
 def _subtrees(tree: Tree, keys: tuple[str, ...]) -> Iterator[tuple[str, Tree]]:
     yield "/".join(keys), tree
-    if tree is not None and type(tree) is not int:
+    if tree is not None and not optree.tree_is_leaf(tree, namespace=NAMESPACE):
         children, _, entries, *_ = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
         for key, child in zip(getattr(tree, "_fields", entries), children, strict=True):
             yield from _subtrees(child, (*keys, str(key)))

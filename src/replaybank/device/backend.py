@@ -101,6 +101,9 @@ class Backend(Protocol):
     def asarray(self, path: str, value: Any) -> Array:
         """Make an array of a NumPy array, or of what a user's function returned."""
 
+    def integers(self, values: tuple[Any, ...]) -> Array:
+        """Return Python integers as a vector of `int`, which must not be changed."""
+
     def cummax(self, array: Array) -> Array:
         """Return the running maximum along the first axis."""
 
@@ -120,6 +123,9 @@ class Backend(Protocol):
 
     def count_on(self, count: Array, more: Array) -> Array:
         """Return `count + more`, or the largest `int` if that is too much for one."""
+
+    def count_all(self, counts: Array) -> Array:
+        """Return the sum of counts, or the largest `int` if that is too much for one."""
 
     def divide(self, count: Array, by: Any) -> Array:
         """Return `count // by`, for numbers that are not negative."""

@@ -5,16 +5,19 @@ Ids come as int32 `[..., 2]`, with any leading axes.
 
 from typing import Any
 
+from replaybank.core.chunks import CheckedOffsets
 from replaybank.core.ids import NULL
 from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
-from replaybank.core.records import Array, Batch, Transitions, Tree, Windows
+from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
+from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device.backend import Backend, Random
+from replaybank.device.samplers.starts import allowed, draw_starts, needs_rejection
 from replaybank.device.store import reading, ring, writing
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.ring import Place
 from replaybank.device.store.stream import ManyEntries, OneEntry, Stream
-from replaybank.device.views import goals, items, transitions, windows
+from replaybank.device.views import chunks, goals, items, transitions, windows
 
 
 def allocate(xp: Backend, format: Format) -> Store:
@@ -74,8 +77,9 @@ def size(store: Store) -> Array:
     return store.size.sum(dtype=store.xp.int)
 
 
-def newest_ids(store: Store, count: int) -> Array:
-    ids = ring.ids_of(store, ring.at_ages(store, count - 1 - store.xp.arange(count)[:, None]))
+def newest_ids(store: Store, count: int, starts: Starts = ANY_STEP) -> Array:
+    place = ring.at_ages(store, count - 1 - store.xp.arange(count)[:, None])
+    ids = ring.ids_of(store, allowed(store, place, starts))
     return ids[:, 0] if store.format.config.num_envs is None else ids
 
 
@@ -85,12 +89,12 @@ def next_ids(store: Store) -> Array:
     return xp.ids_at(store.next_ids, xp.arange(envs), xp.full((envs,), -1, xp.int), None)
 
 
-def can_sample(store: Store, random: Random, length: int, boundaries: str) -> Array:
+def can_sample(store: Store, random: Random, starts: Starts) -> Array:
     # A buffer that is full for want of spare room may never reach `min_size`.
     enough = (size(store) >= store.format.config.min_size) | reading.is_full(store)
-    if windows.needs_rejection(store, length, boundaries):
-        return enough & windows.draw_starts(store, random, 1, length, boundaries).ok[0]
-    return enough & (store.format.sampler.total_mass(store, windows.reserve_of(length, boundaries)) > 0)
+    if needs_rejection(store, starts):
+        return enough & draw_starts(store, random, 1, starts).ok[0]
+    return enough & (store.format.sampler.total_mass(store, starts.reserve) > 0)
 
 
 def contents(store: Store, ids: Array) -> Tree:
@@ -109,7 +113,7 @@ def get_items(store: Store, ids: Array, beta: Any) -> Batch:
 def sample_transitions(
     store: Store, random: Random, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:
-    place = store.format.sampler.draw(store, random, count)
+    place = draw_starts(store, random, count, ANY_STEP)
     return _transitions(store, random, place, ring.ids_of(store, place), gamma, n_step, hindsight, beta)
 
 
@@ -138,10 +142,30 @@ def _transitions(
 def sample_windows(
     store: Store, random: Random, count: int, length: int, boundaries: str, beta: Any
 ) -> Windows:
-    start = windows.draw_starts(store, random, count, length, boundaries)
-    return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, beta)
+    start = draw_starts(store, random, count, Starts.of_windows(length, boundaries))
+    weight = store.format.sampler.weights(store, start, beta)
+    return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, weight)
 
 
 def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
-    start = windows.allowed(store, _locate(store, ids), length, boundaries)
-    return _shaped_like(ids, windows.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, beta))
+    start = allowed(store, _locate(store, ids), Starts.of_windows(length, boundaries))
+    weight = store.format.sampler.weights(store, start, beta)
+    return _shaped_like(
+        ids, windows.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, weight)
+    )
+
+
+def sample_chunks(
+    store: Store, random: Random, count: int, starts: Starts, offsets: CheckedOffsets, pad: str, beta: Any
+) -> Chunks:
+    place = draw_starts(store, random, count, starts)
+    return chunks.read_chunks(store, place, ring.ids_of(store, place), offsets, pad, beta)
+
+
+def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any) -> Chunks:
+    place = _locate(store, ids)
+    return _shaped_like(ids, chunks.read_chunks(store, place, ids.reshape(-1, 2), offsets, pad, beta))
+
+
+def future_ids(store: Store, random: Random, ids: Array, decay: Any) -> tuple[Array, Array]:
+    return _shaped_like(ids, goals.draw_future(store, random, _locate(store, ids), decay))

@@ -43,3 +43,12 @@ def select(xp: Backend, parts: dict[int, Any], source: Array) -> Any:
         return joint
 
     return mixed_record(xp, map_leaves(combine, *parts.values()), source)
+
+
+def select_future(xp: Backend, parts: dict[int, tuple[Array, Array]], source: Array) -> tuple[Array, Array]:
+    """Like `select`, for what each member's `future_ids` gave."""
+    later, distance = parts[min(parts)]
+    for member in sorted(parts)[1:]:
+        later = xp.where((source == member)[..., None], parts[member][0], later)
+        distance = xp.where(source == member, parts[member][1], distance)
+    return xp.concatenate([later, source[..., None]], -1), distance

@@ -18,6 +18,7 @@ from replaybank.core.leaves import to_numpy
 from replaybank.core.records import Array
 from replaybank.device.backend import Carry
 from replaybank.jax import tree, xla
+from replaybank.jax.counts import capped_sum
 from replaybank.jax.packing import put
 
 
@@ -55,6 +56,9 @@ class JaxBackend:
     def asarray(self, path: str, value: Any) -> Array:
         return jnp.asarray(value if isinstance(value, jax.Array) else to_numpy(path, value))
 
+    def integers(self, values: tuple[Any, ...]) -> Array:
+        return jnp.asarray(np.array(values, np.int32))
+
     def astype(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype)
 
@@ -86,6 +90,9 @@ class JaxBackend:
 
     def count_on(self, count: Array, more: Array) -> Array:
         return self.add_up_to(count, more.astype(jnp.int32), INDEX_LIMIT)
+
+    def count_all(self, counts: Array) -> Array:
+        return capped_sum(counts)
 
     def divide(self, count: Array, by: Any) -> Array:
         return lax.div(count, jnp.asarray(by, jnp.int32))

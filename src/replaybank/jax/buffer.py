@@ -224,10 +224,6 @@ class Buffer(Configured):
         self._config.prioritized("beta")
         return inputs.fraction("beta", beta)
 
-    def _can_sample(self, state: State, length: int | None, boundaries: str) -> Array:
-        length = self._check(state).config.window(1 if length is None else length, boundaries)
-        return jitted.can_sample(state, length, boundaries)
-
     def _sample_windows(
         self, state: State, key: Array, batch_size: int, length: int, boundaries: str, beta: Any
     ) -> Windows:
@@ -242,11 +238,15 @@ class Buffer(Configured):
         return jitted.get_windows(state, inputs.check_ids(ids), length, boundaries, self._beta(beta))
 
 
-def _all_ids(state: State) -> np.ndarray:
+def require_concrete(state: State) -> None:
     if inputs.is_traced(state.counters):
         raise TypeError(
             "state: expected a concrete one, got a traced one. The number of stored steps is not known under "
             "jit: use ids(state, newest=k) and get."
         )
+
+
+def _all_ids(state: State) -> np.ndarray:
+    require_concrete(state)
     sizes = np.asarray(state.counters)[1]
     return to_words(stored_ids(from_words(np.asarray(jitted.next_ids(state))), sizes))

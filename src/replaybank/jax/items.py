@@ -7,6 +7,7 @@ from replaybank.core.config import UNIFORM, Config
 from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
 from replaybank.core.records import Array, Batch, Tree
+from replaybank.core.starts import ANY_STEP
 from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.format import Format, State, format_of
@@ -25,7 +26,7 @@ class ItemBuffer(Buffer):
     def __init__(
         self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler))
+        super().__init__(Config(capacity, num_envs, min_size, sampler).for_items())
 
     def _format(self, example: Tree) -> Format:
         return format_of(self._config, Layout.infer("item", example, canonical=inputs.canonical), False)
@@ -43,7 +44,8 @@ class ItemBuffer(Buffer):
 
     def can_sample(self, state: State) -> Array:
         """Whether the buffer holds `min_size` items, and one that can be drawn."""
-        return self._can_sample(state, None, "cross")
+        self._check(state)
+        return jitted.can_sample(state, ANY_STEP)
 
     def sample(self, state: State, key: Array, batch_size: int, *, beta: Any = None) -> Batch:
         """Draw items independently. With nothing to draw, `mask` is False and the rest is zero.

@@ -9,12 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from replaybank.core.chunks import CheckedOffsets
+from replaybank.core.cursors import Cursor
 from replaybank.core.options import Hindsight
-from replaybank.core.records import Array, Batch, Transitions, Windows
+from replaybank.core.records import Array, Batch, Chunks, Transitions, Windows
+from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading as store_reading
 from replaybank.device.store import writing
 from replaybank.device.store.format import Store
+from replaybank.device.views import unread
 from replaybank.jax import counts, xla
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.compiler import compiled, in_place, reading
@@ -71,9 +75,12 @@ is_full = compiled()(store_reading.is_full)
 num_added = compiled()(counts.num_added)
 next_ids = compiled()(calls.next_ids)
 newest_ids = compiled(1)(calls.newest_ids)
+newest_allowed_ids = reading(1, 2)(calls.newest_ids)
 has_lapped = compiled()(lambda store: store.lapped.any())
 contents = compiled()(calls.contents)
 priorities = reading()(calls.priorities)
+new_cursor = compiled()(unread.new_cursor)
+backlog = compiled()(unread.backlog)
 
 
 @compiled()
@@ -81,9 +88,9 @@ def noticed_cuts(store: Store) -> Array:
     return counts.capped_sum(store.noticed_cuts) if store.format.depth else jnp.zeros((), jnp.int32)
 
 
-@reading(1, 2)
-def can_sample(store: Store, length: int, boundaries: str) -> Array:
-    return calls.can_sample(store, Random(jax.random.key(0)), length, boundaries)
+@reading(1)
+def can_sample(store: Store, starts: Starts) -> Array:
+    return calls.can_sample(store, Random(jax.random.key(0)), starts)
 
 
 def _ids_last(store: Store, record: Any) -> Any:
@@ -132,3 +139,28 @@ def sample_windows(store: Store, key: Array, count: int, length: int, boundaries
 @reading(2, 3)
 def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
     return _ids_last(store, calls.get_windows(store, ids, length, boundaries, beta))
+
+
+@reading(2, 3, 4, 5)
+def sample_chunks(
+    store: Store, key: Array, count: int, starts: Starts, offsets: CheckedOffsets, pad: str, beta: Any
+) -> Chunks:
+    return _ids_last(store, calls.sample_chunks(store, Random(key), count, starts, offsets, pad, beta))
+
+
+@reading(2, 3)
+def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any) -> Chunks:
+    return _ids_last(store, calls.get_chunks(store, ids, offsets, pad, beta))
+
+
+@reading()
+def future_ids(store: Store, key: Array, ids: Array, decay: Any) -> tuple[Array, Array]:
+    return calls.future_ids(store, Random(key), ids, decay)
+
+
+@reading(3, 4, 5, 6)
+def read_unread(
+    store: Store, key: Array, cursor: Cursor, count: int, length: int, overlap: int, fill: bool
+) -> tuple[Windows, Cursor]:
+    windows, cursor = unread.read_unread(store, Random(key), cursor, count, length, overlap, fill)
+    return _ids_last(store, windows), cursor

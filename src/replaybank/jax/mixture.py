@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from replaybank.core.arguments import whole_number
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
 from replaybank.core.records import Array, Tree
-from replaybank.device.mixture import interleave, row_order, select
+from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.jax import counts, inputs
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.compiler import compiled
@@ -37,6 +37,12 @@ def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
 def _select(parts: dict[int, Any], ids: Array) -> Any:
     xp: Any = JaxBackend()
     return select(xp, parts, ids[..., 2])
+
+
+@compiled()
+def _select_future(parts: dict[int, Any], ids: Array) -> tuple[Array, Array]:
+    xp: Any = JaxBackend()
+    return select_future(xp, parts, ids[..., 2])
 
 
 @jax.tree_util.register_static
@@ -100,6 +106,24 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def get_sequences(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", state, ids, args, options)
+
+    def sample_chunks(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
+        return self._sample("sample_chunks", state, key, batch_size, args, options)
+
+    def get_chunks(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+        """Like `sample_chunks`, for the given ids."""
+        return self._get("get_chunks", state, ids, args, options)
+
+    def future_ids(self, state: States, key: Array, ids: Array, *, decay: Any = None) -> tuple[Array, Array]:
+        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        # The members can share the key, as each row is taken from one of them alone.
+        parts = {
+            m: self._reader(m, "future_ids", {"decay": decay})(own, key, _own_ids(ids, m))
+            for m, own in enumerate(state)
+        }
+        return _select_future(parts, ids)
 
     def update(
         self,

@@ -13,11 +13,11 @@ from replaybank.core.records import Array, Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import datasets
 from replaybank.jax import inputs, jitted
-from replaybank.jax.buffer import Buffer
+from replaybank.jax.episodic import EpisodicBuffer
 from replaybank.jax.format import Format, State, format_of
 
 
-class ReplayBuffer(Buffer):
+class ReplayBuffer(EpisodicBuffer):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -118,10 +118,6 @@ class ReplayBuffer(Buffer):
     def cut(self, state: State, mask: Array = None) -> State:
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
         return self._cut(state, mask)
-
-    def can_sample(self, state: State, length: int | None = None, boundaries: Boundaries = "cross") -> Array:
-        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn."""
-        return self._can_sample(state, length, boundaries)
 
     def sample(
         self,

@@ -8,11 +8,11 @@ from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Array, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.jax import inputs
-from replaybank.jax.buffer import Buffer
+from replaybank.jax.episodic import EpisodicBuffer
 from replaybank.jax.format import Format, State, format_of
 
 
-class SequenceBuffer(Buffer):
+class SequenceBuffer(EpisodicBuffer):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
     Args:
@@ -48,10 +48,6 @@ class SequenceBuffer(Buffer):
     def cut(self, state: State, mask: Array = None) -> State:
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
         return self._cut(state, mask)
-
-    def can_sample(self, state: State, length: int | None = None, boundaries: Boundaries = "cross") -> Array:
-        """Whether the buffer holds `min_size` rows, and such a window can be drawn."""
-        return self._can_sample(state, length, boundaries)
 
     def sample(
         self,

@@ -14,9 +14,10 @@ from jax import lax
 from replaybank.core.mixture import own_ids
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Array, Windows
+from replaybank.core.starts import ANY_STEP, Starts
+from replaybank.device.samplers.starts import all_drawable, needs_rejection, needs_rows
 from replaybank.device.store import ring
 from replaybank.device.store.format import Store
-from replaybank.device.views import windows
 from replaybank.jax import inputs
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.compiler import compiled
@@ -75,27 +76,27 @@ def _draw(
     key = jax.random.fold_in(inputs.check_key(key), number)
     batch = getattr(buffer, method)(state, key, batch_size, *args, **options)
     is_window = isinstance(batch, Windows)
-    ids, view = (batch.start, _window(*args, **options)) if is_window else (batch.ids, (1, "pad"))
+    ids, starts = (batch.start, _window(*args, **options)) if is_window else (batch.ids, ANY_STEP)
 
     beta = None if options.get("beta") is None else inputs.fraction("beta", options["beta"])
     if isinstance(buffer, Mixture):
         batch.weight = sum(
-            _weights(state[m], own_ids(jnp, ids, m), beta, *view, axis) for m in buffer._drawn()
+            _weights(state[m], own_ids(jnp, ids, m), beta, starts, axis) for m in buffer._drawn()
         )
     else:
-        batch.weight = _weights(state, ids, beta, *view, axis)
+        batch.weight = _weights(state, ids, beta, starts, axis)
     return batch
 
 
-def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> tuple[int, str]:
-    return int(length), boundaries if length > 1 else "pad"
+def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> Starts:
+    return Starts.of_windows(int(length), boundaries)
 
 
-@compiled(3, 4, 5)
-def _weights(store: Store, ids: Array, beta: Any, length: int, boundaries: str, axis: Axis) -> Array:
+@compiled(3, 4)
+def _weights(store: Store, ids: Array, beta: Any, starts: Starts, axis: Axis) -> Array:
     """Weigh the drawn `ids`, 0 for a null one. All is in logarithms, as masses span more than float32 holds."""
     place = ring.locate(store, ids)
-    log_total = jnp.where(place.ok.any(), _log_total(store, length, boundaries), -jnp.inf)
+    log_total = jnp.where(place.ok.any(), _log_total(store, starts), -jnp.inf)
     # The largest total is exactly 1 here, so that equal shards get exactly 1.
     total = jnp.where(place.ok.any(), jnp.exp(log_total - lax.pmax(log_total, axis)), 0)
     share = total * lax.axis_size(axis) / jnp.maximum(lax.psum(total, axis), 1)
@@ -103,17 +104,17 @@ def _weights(store: Store, ids: Array, beta: Any, length: int, boundaries: str, 
     return (share * weight).astype(jnp.float32)
 
 
-def _log_total(store: Store, length: int, boundaries: str) -> Array:
+def _log_total(store: Store, starts: Starts) -> Array:
     """Return the log of the mass of all that the shard can draw."""
-    sampler, reserve = store.format.sampler, windows.reserve_of(length, boundaries)
+    sampler, reserve = store.format.sampler, starts.reserve
 
     def by_pass() -> Array:
-        return sampler.log_mass(store, windows.all_allowed(store, length, boundaries), reserve)
+        return sampler.log_mass(store, all_drawable(store, starts), reserve)
 
-    if boundaries == "within":
+    if needs_rows(store, starts):
         return by_pass()
     total = sampler.total_mass(store, reserve)
-    if not windows.needs_rejection(store, length, boundaries):
+    if not needs_rejection(store, starts):
         return jnp.log(total)
     too_new = ring.at_ages(store, jnp.arange(reserve, dtype=jnp.int32)[:, None])
     rest = total - jnp.exp(sampler.log_mass(store, too_new))

@@ -65,6 +65,8 @@ def _label(format: Format) -> str:
     if isinstance(sampler, Prioritized):
         # The sum tree holds `(priority + eps) ** alpha`.
         facts |= {"alpha": float(sampler.alpha), "eps": float(sampler.eps)}
+        if sampler.period > 1:  # Steps off the period have no mass there.
+            facts["period"] = sampler.period
     digest = xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
     shown = [path for path in paths if layout.name != "step" or path[0] in ("obs", "action", "extras")]
     # Orbax makes file names of keys, so they stay short and plain.

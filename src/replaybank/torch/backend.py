@@ -85,6 +85,18 @@ class TorchBackend(TurnByTurn):
         found = self._constants.get(stop)
         return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
 
+    def integers(self, values: tuple[Any, ...]) -> Tensor:
+        if is_compiling():
+            return torch.tensor(values, device=self.device)
+        key = ("integers", values)
+        if (found := self._constants.get(key)) is not None:
+            return found
+        # Evenly spaced ones are made on the device, because a copy from the host waits for it.
+        step = values[1] - values[0] if len(values) > 1 else 1
+        if all(value == values[0] + step * place for place, value in enumerate(values)):
+            return self._keep(key, self.arange(len(values)) * step + values[0])
+        return self._keep(key, torch.tensor(values, device=self.device))
+
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
@@ -171,6 +183,9 @@ class TorchBackend(TurnByTurn):
 
     def count_on(self, count: Tensor, more: Tensor) -> Tensor:
         return count + more
+
+    def count_all(self, counts: Tensor) -> Tensor:
+        return counts.sum()
 
     def divide(self, count: Tensor, by: Any) -> Tensor:
         return torch.div(count, self._operand(by), rounding_mode="trunc")

@@ -13,6 +13,7 @@ from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import time_length
 from replaybank.core.records import Tree, Windows
+from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
@@ -208,12 +209,11 @@ class Buffer(BufferModule):
         random.finish()
         return record
 
-    def _can_sample(self, length: int | None, boundaries: str) -> bool:
-        length, store = self._config.window(1 if length is None else length, boundaries), self._store
-        if store is None:
+    def _can_sample(self, starts: Starts) -> bool:
+        if (store := self._store) is None:
             return False
         # The counter stays as it is, so that asking does not change what is drawn.
-        return bool(calls.can_sample(store, Random(store.xp, self._counter), length, boundaries))
+        return bool(calls.can_sample(store, Random(store.xp, self._counter), starts))
 
     def _sample_windows(self, batch_size: int, length: int, boundaries: str, beta: Any) -> Windows:
         count, length = whole_number("batch_size", batch_size), self._config.window(length, boundaries)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replaybank.core.cursors import Cursor
 from replaybank.core.errors import warn
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Record
@@ -27,6 +28,8 @@ def _as_numpy(value: Any) -> Any:
         return kind(map(_as_numpy, value))
     if kind is dict:
         return {key: _as_numpy(entry) for key, entry in value.items()}
+    if kind is Cursor:
+        return map_leaves(_as_numpy, value)
     return value.numpy(force=value.is_neg()) if issubclass(kind, Tensor) else value
 
 

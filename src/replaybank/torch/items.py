@@ -10,6 +10,7 @@ from replaybank.core.config import UNIFORM, Config
 from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
 from replaybank.core.records import Batch, Tree
+from replaybank.core.starts import ANY_STEP
 from replaybank.device import calls
 from replaybank.torch.buffer import Buffer
 
@@ -41,7 +42,7 @@ class ItemBuffer(Buffer):
         seed: Any = None,
         device: torch.device | str | int | None = None,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, device)
+        super().__init__(Config(capacity, num_envs, min_size, sampler).for_items(), example, seed, device)
 
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         return Layout.infer("item", tree, axes, hint, first_axis=first_axis)
@@ -56,7 +57,7 @@ class ItemBuffer(Buffer):
 
     def can_sample(self) -> bool:
         """Whether the buffer holds `min_size` items, and one that can be drawn. This waits for the device."""
-        return self._can_sample(None, "cross")
+        return self._can_sample(ANY_STEP)
 
     def sample(self, batch_size: int, *, beta: float | Tensor | None = None) -> Batch:
         """Draw items independently. With nothing to draw, `mask` is False and the rest is zero.

@@ -12,7 +12,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
 from replaybank.core.records import Tree
-from replaybank.device.mixture import interleave, row_order, select
+from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.torch import inputs
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.replay import ReplayBuffer
@@ -94,6 +94,20 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def get_sequences(self, ids: Tensor, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", ids, args, options)
+
+    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
+        return self._sample("sample_chunks", batch_size, args, options)
+
+    def get_chunks(self, ids: Tensor, *args: Any, **options: Any) -> Any:
+        """Like `sample_chunks`, for the given ids."""
+        return self._get("get_chunks", ids, args, options)
+
+    def future_ids(self, ids: Tensor, *, decay: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+        source, routes = self._route(ids)
+        parts = {m: self._reader(m, "future_ids", {"decay": decay})(own) for m, own in routes.items()}
+        return select_future(self._backend(list(routes)), parts, source)
 
     def update(
         self, ids: Tensor, values: Tree = None, *, reward: Any = None, action: Tree = None, mask: Any = None

@@ -50,6 +50,12 @@ class NumpyBackend(TurnByTurn):
     def arange(self, stop: Any, dtype: Any = np.int64) -> np.ndarray:
         return np.arange(stop, dtype=dtype)
 
+    def integers(self, values: tuple[Any, ...]) -> np.ndarray:
+        return np.array(values, np.int64)
+
+    def count_all(self, counts: np.ndarray) -> np.ndarray:
+        return counts.sum()
+
     def astype(self, array: np.ndarray, dtype: Any) -> np.ndarray:
         return array.astype(dtype)
 

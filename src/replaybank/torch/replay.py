@@ -14,11 +14,11 @@ from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import calls, datasets
-from replaybank.torch.buffer import Buffer
 from replaybank.torch.dtypes import described
+from replaybank.torch.episodic import EpisodicBuffer
 
 
-class ReplayBuffer(Buffer):
+class ReplayBuffer(EpisodicBuffer):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -123,13 +123,6 @@ class ReplayBuffer(Buffer):
     def cut(self, mask: Any = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
         self._cut(mask)
-
-    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
-        """Whether the buffer holds `min_size` steps, and a step (or such a window) can be drawn.
-
-        This waits for the device.
-        """
-        return self._can_sample(length, boundaries)
 
     def sample(
         self,

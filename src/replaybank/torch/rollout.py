@@ -11,7 +11,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.errors import warn
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Step, Tree
-from replaybank.core.returns import with_trailing_axes
+from replaybank.core.returns import all_out, with_trailing_axes
 from replaybank.core.rollout import (
     ONE_VALUE_EACH,
     Rollout,
@@ -177,7 +177,7 @@ class RolloutBuffer(torch.nn.Module):
         with torch.inference_mode(False):
             steps, value, first, done, mask = self._read_rows()
             after, is_last = _values_of_next_real_steps(value, mask)
-        needed = mask & (done | is_last) & ~steps.terminated
+        needed = mask & (done | is_last) & ~all_out(steps.terminated, mask.ndim)
         with torch.no_grad():
             after[needed] = _bootstrap(xp, field, next_value, steps.next_obs, needed, done)
 

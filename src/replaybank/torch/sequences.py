@@ -9,10 +9,10 @@ from replaybank.core.config import UNIFORM, Config
 from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Tree, Windows
-from replaybank.torch.buffer import Buffer
+from replaybank.torch.episodic import EpisodicBuffer
 
 
-class SequenceBuffer(Buffer):
+class SequenceBuffer(EpisodicBuffer):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
     Args:
@@ -56,10 +56,6 @@ class SequenceBuffer(Buffer):
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
         self._cut(mask)
 
-    def can_sample(self, length: int | None = None, boundaries: Boundaries = "cross") -> bool:
-        """Whether the buffer holds `min_size` rows, and such a window can be drawn. This waits for the device."""
-        return self._can_sample(length, boundaries)
-
     def sample(
         self,
         batch_size: int,
@@ -72,9 +68,9 @@ class SequenceBuffer(Buffer):
 
         With no such window, `mask` is False and the rest is zero.
 
-        Two kinds of draw reject starts that are not allowed, and so wait for the device: `"within"`, and
-        prioritized windows other than `"pad"`. When compiled or captured they do not wait, but look at every
-        stored row instead.
+        Some draws reject starts that are not allowed, and so wait for the device: `"within"`, `"episode"`,
+        prioritized windows other than `"pad"`, and any with a period on `Uniform` or `Recent`. When compiled or
+        captured they do not wait, but look at every stored row instead.
         """
         return self._sample_windows(batch_size, length, boundaries, beta)
 

@@ -24,6 +24,8 @@ class Sampler(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        # The caller rejects the draws that are off this period. It is 1 in a sampler that gives those no mass.
+        self.ignored_period = config.sampler.period
 
     @abstractmethod
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:

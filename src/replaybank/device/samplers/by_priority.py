@@ -9,7 +9,7 @@ from replaybank.core.records import Array
 from replaybank.device.backend import Random, Tables
 from replaybank.device.samplers import sum_tree
 from replaybank.device.samplers.base import Sampler
-from replaybank.device.store import ring
+from replaybank.device.store import episodes, ring
 from replaybank.device.store.format import Store
 from replaybank.device.store.lapping import most_dropped
 from replaybank.device.store.ring import Place
@@ -23,7 +23,7 @@ def draw_by_mass(store: Store, levels: Tables, random: Random, count: int) -> Pl
 
 
 class ByPriority(Sampler):
-    """Draws steps in proportion to `(priority + eps) ** alpha`."""
+    """Draws steps in proportion to `(priority + eps) ** alpha`. One that is off the period has no mass."""
 
     keeps_reserve = False
 
@@ -31,11 +31,12 @@ class ByPriority(Sampler):
         super().__init__(config)
         options = config.prioritized("sampler")
         self.alpha, self.beta, self.eps = options.alpha, options.beta, options.eps
+        self.period, self.ignored_period = options.period, 1
 
-    def _mass(self, store: Store, priority: Array, ok: Array) -> Array:
+    def _mass(self, store: Store, priority: Array, place: Place) -> Array:
         # The cap keeps the total finite.
         mass = store.xp.minimum((priority + self.eps) ** self.alpha, 1e38 / store.format.row_count)
-        return store.xp.where(ok, mass, 0)
+        return store.xp.where(episodes.on_period(store, place, self.period).ok, mass, 0)
 
     def allocate(self, store: Store) -> None:
         xp = store.xp
@@ -55,7 +56,7 @@ class ByPriority(Sampler):
         values = xp.where(place.ok, xp.pick(priorities, xp.where(place.ok, position, 0)), 0)
         spare = xp.zeros((xp.spare,), xp.float32)
         store.priorities = xp.concatenate([values, spare])
-        store.levels = sum_tree.build(xp, xp.concatenate([self._mass(store, values, place.ok), spare]))
+        store.levels = sum_tree.build(xp, xp.concatenate([self._mass(store, values, place), spare]))
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
         return draw_by_mass(store, store.levels, random, count)
@@ -103,7 +104,7 @@ class ByPriority(Sampler):
             values = xp.where(self._screen(store, priority, stream.mask, place.ok), priority, values)
         rows = ring.row_or_spare(store, place).reshape(-1)
         store.priorities = xp.set_at(store.priorities, (rows,), values.reshape(-1))
-        mass = self._mass(store, values, place.ok).reshape(-1)
+        mass = self._mass(store, values, place).reshape(-1)
         if dropped := most_dropped(format, stream.length):
             # The slots just behind the oldest step, and those of new steps that did not last, hold nothing.
             count = min(dropped + stream.length * (stream.length > 1), format.slots)
@@ -120,4 +121,4 @@ class ByPriority(Sampler):
         rows = ring.row_or_spare(store, place)
         store.priorities = xp.set_largest(store.priorities, rows, xp.where(place.ok, values, 0))
         winners = xp.pick(store.priorities, xp.where(place.ok, rows, 0))
-        store.levels = sum_tree.assign(xp, store.levels, rows, self._mass(store, winners, place.ok))
+        store.levels = sum_tree.assign(xp, store.levels, rows, self._mass(store, winners, place))

@@ -1,12 +1,16 @@
 """Where episodes begin and end."""
 
-from typing import Any
+from typing import Any, Final
 
+from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.records import Array
 from replaybank.device.store import ring
 from replaybank.device.store.format import SINCE, Store
 from replaybank.device.store.reading import read_columns
 from replaybank.device.store.ring import Place
+
+FEW_STEPS: Final = 64
+"""Up to this many steps ahead, one gather of them all takes the place of a gather for each turn of a bisection."""
 
 
 def behind(store: Store, place: Place) -> Array:
@@ -21,9 +25,30 @@ def in_episode(store: Store, moved: Place, offsets: Any) -> Place:
     return ring.only(moved, read_columns(store, moved, [SINCE])[0] >= offsets)
 
 
-def ahead(store: Store, place: Place) -> Array:
-    """Count the stored steps of a step's episode that come after it, by bisection."""
+def with_margin(store: Store, place: Place, before: int, after: int) -> Place:
+    """Keep `ok` the steps that have this many stored steps of their episode on each side."""
+    if before:
+        place = ring.only(place, place.age < ring.of_env(store.xp, store.size, place.env) - before)
+    return Place(place.env, place.age, in_episode(store, ring.later(place, after), before + after).ok)
+
+
+def begins_finished_episode(store: Store, place: Place) -> Place:
+    """Keep `ok` the first steps of episodes, but for that of the one which is still running."""
+    place = ring.only(place, place.age >= ring.of_env(store.xp, store.next_since, place.env))
+    return ring.only(place, read_columns(store, place, [SINCE])[0] == 0)
+
+
+def on_period(store: Store, place: Place, period: int) -> Place:
+    """Keep `ok` the steps whose number in their episode is a multiple of `period`."""
+    return place if period == 1 else ring.only(place, read_columns(store, place, [SINCE])[0] % period == 0)
+
+
+def ahead(store: Store, place: Place, most: int = INDEX_LIMIT) -> Array:
+    """Count the stored steps of a step's episode that come after it, up to `most`."""
     xp = store.xp
+    if most <= FEW_STEPS:
+        offsets = xp.arange(most)[:, None] + 1
+        return in_episode(store, ring.later(place, offsets), offsets).ok.sum(axis=0, dtype=xp.int)
 
     def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
@@ -31,5 +56,6 @@ def ahead(store: Store, place: Place) -> Array:
         inside = in_episode(store, ring.later(place, middle), middle).ok
         return xp.where(inside, middle, low), xp.where(inside, high, xp.maximum(middle - 1, low))
 
-    high = xp.where(place.ok, place.age, 0)
-    return xp.repeat_times(store.format.slots.bit_length(), halve, (high * 0, high))[0]
+    most = min(most, store.format.slots)
+    high = xp.where(place.ok, xp.minimum(place.age, most), 0)
+    return xp.repeat_times(most.bit_length(), halve, (high * 0, high))[0]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
 
 from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.chunks import Paths
 from replaybank.core.config import Config
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import DONE, Field
@@ -17,7 +18,6 @@ from replaybank.core.nesting import Nesting
 from replaybank.core.records import Array, Step
 from replaybank.core.steps import StepLayout
 from replaybank.device.backend import Backend, Packing, Tables
-from replaybank.device.unbuilt import refuse_unbuilt_options
 
 if TYPE_CHECKING:
     from replaybank.device.samplers import Sampler
@@ -43,16 +43,23 @@ class Format:
         time_major: A table holds its rows slot after slot, and not env after env.
         at: For each field of `Step`, the numbers of its leaves in the layout.
         parts: For each field of `Step`, its structure.
+        agents: How many agents have a termination each, in a column of their own. 0 if a step has one for its env.
+        paths: The fields by the names that chunks give them, if the buffer is `episodic`.
+        window_row_bytes: What a step of a window takes, with its id and flags.
     """
 
     def __init__(
         self, config: Config, layout: Layout, episodic: bool, packing: type[Packing], sampler: "Sampler"
     ) -> None:
-        refuse_unbuilt_options(config, layout)
         self.config, self.layout, self.episodic, self.sampler = config, layout, episodic, sampler
         self.envs, self.slots, self.row_count = config.envs, config.slots, config.envs * config.slots
         self.inputs, self.nesting, self.depth = layout.fields, Nesting(layout), 0
         self.field_count = len(layout.fields)
+        if episodic:
+            self.paths, self.window_row_bytes = (
+                Paths(layout),
+                11 + sum(field.nbytes for field in layout.fields),
+            )
         header = [packing.FLAGS, packing.INDEX] * episodic
         payload, extras = list(range(len(layout.fields))), range(0)
         if isinstance(layout, StepLayout):
@@ -73,6 +80,7 @@ class Format:
     def _plan_frames(self, layout: StepLayout, packing: type[Packing]) -> None:
         slots, depth = self.slots, layout.depth
         self.depth, self.stacks, self.goal_fault = depth, layout.stacks, layout.goal_fault
+        self.agents = layout.agents
         self.at = Step._make(map(tuple, layout.at))
         self.parts = Step._make(map(Nesting, layout.parts))
         self.obs_shapes = [field.shape for field in layout.parts.obs.fields]

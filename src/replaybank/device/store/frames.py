@@ -151,3 +151,13 @@ def read(store: Store, place: Place, pointer: Array) -> list[Array]:
         leaf.swapaxes(-3, -2).reshape(*place.ok.shape, *shape) if stack.parts > 1 else leaf
         for leaf, stack, shape in zip(leaves, format.stacks, format.obs_shapes, strict=True)
     ]
+
+
+def read_leaf(store: Store, place: Place, pointer: Array, number: int) -> Array:
+    """Like `read`, for one leaf alone."""
+    xp, format = store.xp, store.format
+    parts, newest = format.stacks[number].parts, xp.advance(pointer, format.depth - 1, format.frame_slots)
+    ok = place.ok if parts == 1 else place.ok[..., None]
+    index = xp.where(ok, _index(store, place.env, newest, parts), format.frame_count)
+    (leaf,) = format.frames.read(xp, store.frames, [number], index, False)
+    return leaf if parts == 1 else leaf.swapaxes(-3, -2).reshape(*place.ok.shape, *format.obs_shapes[number])

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Final
 
-from replaybank.core.records import Array
+from replaybank.core.nesting import map_leaves
+from replaybank.core.records import Array, Tree
 from replaybank.core.steps import TERMINATED, TRUNCATED
 from replaybank.device.store import frames, ring
 from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, Store
@@ -52,6 +53,16 @@ def _column_for(format: Format, number: int) -> int:
     return next_obs_column(format) if number in format.at.next_obs else FLAGS
 
 
+def _read_obs(
+    store: Store, place: Place, pointer: Array, own: Sequence[int], wanted: Sequence[int]
+) -> dict[int, Array]:
+    """Read those leaves of an observation, which have the numbers `own`, that are `wanted`."""
+    leaves = [leaf for leaf, number in enumerate(own) if number in wanted]
+    if len(leaves) == len(own):
+        return dict(zip(own, frames.read(store, place, pointer), strict=True))
+    return {own[leaf]: frames.read_leaf(store, place, pointer, leaf) for leaf in leaves}
+
+
 def read_fields(store: Store, place: Place, numbers: Sequence[int], runs: bool = False) -> dict[int, Array]:
     """Read the fields of the layout that have these numbers, and `FIRST`, `DONE` or `STORED` if asked."""
     xp, format = store.xp, store.format
@@ -69,11 +80,20 @@ def read_fields(store: Store, place: Place, numbers: Sequence[int], runs: bool =
         elif number == DONE:
             found[number] = xp.astype(column, xp.bool)
         elif number in format.at.obs:
-            found.update(zip(format.at.obs, frames.read(store, place, column), strict=True))
+            found.update(_read_obs(store, place, column, format.at.obs, numbers))
         elif number in format.at.next_obs:
-            leaves = frames.read(store, place, next_obs_pointer(store, column))
-            found.update(zip(format.at.next_obs, leaves, strict=True))
+            found.update(
+                _read_obs(store, place, next_obs_pointer(store, column), format.at.next_obs, numbers)
+            )
         else:
             flag = TERMINATED if number in format.at.terminated else TRUNCATED
             found[number] = xp.astype(column & flag, xp.bool)
     return found
+
+
+def read_tree(store: Store, place: Place, wanted: Tree) -> Tree:
+    """Like `read_fields`, for a tree of numbers. Return it with each field in its number's place."""
+    numbers: list[int] = []
+    map_leaves(lambda number: numbers.append(number) or number, wanted)  # type: ignore[func-returns-value]
+    found = read_fields(store, place, numbers)
+    return map_leaves(lambda number: found[number], wanted)

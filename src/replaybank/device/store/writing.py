@@ -3,6 +3,7 @@
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.ids import first_ids, to_words
 from replaybank.core.records import Array
+from replaybank.core.returns import all_out
 from replaybank.core.steps import CUT, TRUNCATED
 from replaybank.device.backend import NOWHERE, Backend
 from replaybank.device.store import frames, ring
@@ -40,7 +41,8 @@ def append(store: Store, arrays: list[Array], stream: Stream) -> None:
     slot, cuts = stream.slots(store.head, format.slots), None
     if format.depth:
         written = frames.write(store, arrays, stream)
-        flags = xp.pack_flags(arrays[format.at.terminated[0]], arrays[format.at.truncated[0]])
+        terminated = all_out(arrays[format.at.terminated[0]], stream.axes)
+        flags = xp.pack_flags(terminated, arrays[format.at.truncated[0]])
         since, cuts = _count_episodes(store, stream, flags, written.follows)
         row.update(enumerate([flags, since, *written.pointers]))
     elif format.episodic:

@@ -1,16 +1,15 @@
-"""Transitions with new goals. `core.hindsight` has the rules, and this file gives it the stored steps."""
+"""Goals: transitions with new ones (the device's side of `core.hindsight`), and the future steps that give them."""
 
 from typing import Any
 
 from replaybank.core.hindsight import Pick, decay_rate, relabel
-from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Transitions, Tree
-from replaybank.device.backend import Random
+from replaybank.device.backend import Backend, Random
 from replaybank.device.samplers.by_age import decaying_below
 from replaybank.device.store import episodes, ring
 from replaybank.device.store.format import Store
-from replaybank.device.store.reading import DONE, STORED, read_fields
+from replaybank.device.store.reading import DONE, STORED, read_tree
 from replaybank.device.store.ring import Place
 
 
@@ -24,10 +23,7 @@ class _Surroundings:
         place = self._place
         if offsets is not None:
             place = ring.later(place, offsets) if offsets.ndim == 1 else ring.spread(place, offsets)
-        wanted, numbers = pick(self._store.format.nesting.numbers, DONE, STORED), []
-        map_leaves(lambda number: numbers.append(number) or number, wanted)  # type: ignore[func-returns-value]
-        found = read_fields(self._store, place, numbers)
-        return map_leaves(lambda number: found[number], wanted)
+        return read_tree(self._store, place, pick(self._store.format.nesting.numbers, DONE, STORED))
 
     def convert(self, path: str, value: Any) -> Array:
         return self.xp.asarray(path, value)
@@ -36,11 +32,22 @@ class _Surroundings:
         return self._random.shares(self._place.ok.shape) < ratio
 
     def below(self, counts: Array, decay: Any = None) -> Array:
-        if decay is None:
-            return self._random.below(counts, counts.shape)
-        xp = self.xp
-        rate = decay_rate(xp, xp.zeros((), xp.float32) + decay)
-        return decaying_below(xp, self._random, counts, rate, counts.shape[0])
+        return _below(self.xp, self._random, counts, decay)
+
+
+def _below(xp: Backend, random: Random, counts: Array, decay: Any) -> Array:
+    """Draw integers below `counts`: uniformly, or in proportion to `decay ** integer`."""
+    if decay is None:
+        return random.below(counts, counts.shape)
+    return decaying_below(
+        xp, random, counts, decay_rate(xp, xp.zeros((), xp.float32) + decay), counts.shape[0]
+    )
+
+
+def draw_future(store: Store, random: Random, place: Place, decay: Any) -> tuple[Array, Array]:
+    """Draw for each step one from itself to its episode's last. Return their ids and distances."""
+    distance = _below(store.xp, random, episodes.ahead(store, place) + 1, decay)
+    return ring.ids_of(store, ring.later(place, distance)), store.xp.astype(distance, store.xp.int32)
 
 
 def read_relabelled(

@@ -5,7 +5,6 @@ from typing import Any
 from replaybank.core.records import Array, Transitions
 from replaybank.core.returns import n_step_return, one_step_return
 from replaybank.core.steps import TERMINATED
-from replaybank.device.backend import Backend
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, Store
 from replaybank.device.store.ring import Place
@@ -21,15 +20,16 @@ def read_transitions(
         pointers = [OBS_FRAME, NEXT_FRAME] if format.depth > 1 else [OBS_FRAME]
         row = reading.read_columns(store, place, [*own, FLAGS, reward_column, *pointers])
         flags, reward, obs_pointer = row[len(own) : len(own) + 3]
-        total = one_step_return(xp, reward, *_endings(xp, flags), place.ok, gamma)
+        total = one_step_return(xp, reward, *_endings(store, place, flags), place.ok, gamma)
         next_obs = frames.read(store, place, reading.next_obs_pointer(store, row[-1]))
     else:
         *row, obs_pointer = reading.read_columns(store, place, [*own, OBS_FRAME])
         # Read as `[n_step, batch]` and then turned, because sums along a short last axis are slow.
         run = ring.later(place, xp.arange(n_step)[:, None])
-        columns = reading.read_columns(store, run, [FLAGS, reward_column])
-        flags, reward, stored = [array.swapaxes(0, 1) for array in (*columns, run.ok)]
-        total = n_step_return(xp, reward, *_endings(xp, flags), stored, gamma)
+        flags, reward = reading.read_columns(store, run, [FLAGS, reward_column])
+        arrays = (reward, *_endings(store, run, flags), run.ok)
+        reward, terminated, done, stored = [array.swapaxes(0, 1) for array in arrays]
+        total = n_step_return(xp, reward, terminated, done, stored, gamma)
         next_obs = reading.read_next_obs(store, Place(place.env, place.age + 1 - total.steps, place.ok))
     return Transitions(
         format.parts.obs.join(frames.read(store, place, obs_pointer)),
@@ -47,6 +47,11 @@ def read_transitions(
     )
 
 
-def _endings(xp: Backend, flags: Array) -> tuple[Array, Array]:
-    """Return `terminated` and `done`."""
-    return xp.astype(flags & TERMINATED, xp.bool), xp.astype(flags, xp.bool)
+def _endings(store: Store, place: Place, flags: Array) -> tuple[Array, Array]:
+    """Return `terminated` and `done` of the steps that have these flags."""
+    xp, format = store.xp, store.format
+    if format.agents:
+        (terminated,) = reading.read_columns(store, place, [format.columns[format.at.terminated[0]]])
+    else:
+        terminated = xp.astype(flags & TERMINATED, xp.bool)
+    return terminated, xp.astype(flags, xp.bool)

@@ -1,0 +1,90 @@
+"""Drawing only the steps that a read may start from, each with exactly its share of the sampler's mass."""
+
+from typing import Any
+
+from replaybank.core.records import Array
+from replaybank.core.starts import Starts
+from replaybank.device.backend import Backend, Random
+from replaybank.device.samplers import sum_tree
+from replaybank.device.samplers.by_priority import draw_by_mass
+from replaybank.device.store import episodes, ring
+from replaybank.device.store.format import Store
+from replaybank.device.store.ring import Place
+
+
+def allowed(store: Store, place: Place, starts: Starts) -> Place:
+    """Keep `ok` only the steps that a read may start from, whatever the sampler."""
+    if starts.episode:
+        place = episodes.begins_finished_episode(store, place)
+    if starts.before or starts.after:
+        place = episodes.with_margin(store, place, starts.before, starts.after)
+    return ring.only(place, place.age >= starts.reserve) if starts.reserve > starts.after else place
+
+
+def needs_rows(store: Store, starts: Starts) -> bool:
+    """Whether it takes a look at a row to tell if a step that the sampler drew may be given out."""
+    return starts.depends_on_episodes or store.format.sampler.ignored_period > 1
+
+
+def needs_rejection(store: Store, starts: Starts) -> bool:
+    """Whether the sampler may draw steps that are not to be given out."""
+    return needs_rows(store, starts) or (starts.reserve > 0 and not store.format.sampler.keeps_reserve)
+
+
+def _drawable(store: Store, place: Place, starts: Starts) -> Place:
+    return episodes.on_period(store, allowed(store, place, starts), store.format.sampler.ignored_period)
+
+
+def all_drawable(store: Store, starts: Starts, first_row: Any = 0) -> Place:
+    """Return the place of every row, `ok` if a draw of it is kept. This is a pass over the whole buffer."""
+    rows = store.xp.arange(store.format.row_count) + first_row
+    return _drawable(store, ring.at_rows(store, rows), starts)
+
+
+def _fill(xp: Backend, found: Place, candidates: Place) -> Place:
+    """Put the candidates that are `ok` after the starts found so far. The last place takes what is left over."""
+    count = found.ok.shape[0] - 1
+    upto = found.ok.sum(dtype=xp.int) + xp.cumsum(candidates.ok, 0, xp.int)
+    index = (xp.where(candidates.ok, xp.minimum(upto - 1, count), count),)
+    env = xp.set_at(found.env, index, xp.broadcast_to(candidates.env, upto.shape))
+    age = xp.set_at(found.age, index, candidates.age)
+    return Place(env, age, xp.arange(count + 1) < xp.minimum(upto[-1], count))
+
+
+def draw_starts(store: Store, random: Random, count: int, starts: Starts) -> Place:
+    """Draw allowed starts. None is `ok` if there is nothing to draw.
+
+    Rejection is exact, and so is a draw from all allowed starts. That pass over the buffer takes over once
+    rejection has cost about as much, and does all the work where the backend cannot loop.
+    """
+    xp, sampler, reserve = store.xp, store.format.sampler, starts.reserve
+    if not needs_rejection(store, starts):
+        return sampler.draw(store, random, count, reserve)
+
+    def candidates(random: Random, number: int) -> Place:
+        return _drawable(store, sampler.draw(store, random, number, reserve), starts)
+
+    def from_all(random: Random, turn: Any) -> Place:
+        # `turn` is 0. Without this use of it, a compiler would move the pass out of its loop and always run it.
+        masses = sampler.masses(store, all_drawable(store, starts, turn), reserve)
+        return draw_by_mass(store, sum_tree.build(xp, masses), random, count)
+
+    if not xp.can_loop():
+        return from_all(random, 0)
+    tries = max(4 * count, 1024)
+    rounds = store.format.row_count // 8 // tries
+
+    def wanting(found: Place) -> Array:
+        return ~found.ok[count - 1] & (store.size.max() > starts.before + reserve)
+
+    def reject(turn: Any, found: Place) -> Place:
+        return _fill(xp, found, candidates(random.for_turn(turn), tries))
+
+    def finish(turn: Any, found: Place) -> Place:
+        return _fill(xp, found, from_all(random.for_turn(turn + rounds), turn))
+
+    none = Place(*[xp.zeros((count + 1,), dtype) for dtype in (xp.int, xp.int, xp.bool)])
+    found = _fill(xp, none, candidates(random, 3 * count + 16))
+    if not xp.surely(found.ok[count - 1]):
+        found = xp.repeat_while(wanting, finish, xp.repeat_while(wanting, reject, found, rounds), 1)
+    return Place(found.env[:count], found.age[:count], found.ok[:count])

@@ -1,0 +1,33 @@
+"""Chunks: some fields of the steps around a drawn one, each at offsets of its own."""
+
+from typing import Any
+
+from replaybank.core.chunks import CheckedOffsets
+from replaybank.core.records import Array, Chunks
+from replaybank.device.store import episodes
+from replaybank.device.store.format import Store
+from replaybank.device.store.reading import read_tree
+from replaybank.device.store.ring import Place
+
+
+def read_chunks(
+    store: Store, place: Place, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any
+) -> Chunks:
+    xp, format = store.xp, store.format
+    listed = [(own,) if isinstance(own, int) else own for _, own in offsets]
+    earliest, latest = min([min(own) for own in listed]), max([max(own) for own in listed])
+    # Each step's episode reaches from `first` to `last`, as far as any offset cares.
+    first = -episodes.behind(store, place)[:, None] if earliest < 0 else 0
+    last = episodes.ahead(store, place, latest)[:, None] if latest > 0 else 0
+    env, age, ok = place.env[:, None], place.age[:, None], place.ok[:, None]
+
+    data, valid = {}, {}
+    for (path, given), own in zip(offsets, listed, strict=True):
+        wanted = xp.integers(own)
+        nearest = xp.minimum(xp.maximum(wanted, first), last)
+        real = ok & (nearest == wanted)
+        steps = Place(env, age - nearest, real if pad == "zero" else xp.broadcast_to(ok, real.shape))
+        if isinstance(given, int):
+            steps, real = Place(place.env, steps.age[:, 0], steps.ok[:, 0]), real[:, 0]
+        data[path], valid[path] = read_tree(store, steps, format.paths.numbers(path)), real
+    return Chunks(data, valid, ids, format.sampler.weights(store, place, beta), place.ok)

@@ -1,0 +1,143 @@
+"""The reads that `ReplayBuffer` and `SequenceBuffer` share, since both know where episodes begin and end."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replaybank.core.arguments import whole_number
+from replaybank.core.chunks import CheckedOffsets, Offsets, Pad, checked_offsets, checked_pad
+from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
+from replaybank.core.ids import NULL
+from replaybank.core.leaves import INT32, Field
+from replaybank.core.memory import require_memory
+from replaybank.core.options import Boundaries
+from replaybank.core.records import Array, Chunks, Windows
+from replaybank.jax import inputs, jitted
+from replaybank.jax.buffer import Buffer, require_concrete
+from replaybank.jax.format import State
+
+
+class EpisodicBuffer(Buffer):
+    """A buffer of steps or rows in time order."""
+
+    def can_sample(
+        self,
+        state: State,
+        length: int | None = None,
+        boundaries: Boundaries = "cross",
+        *,
+        margin: tuple[int, int] | None = None,
+    ) -> Array:
+        """Whether the buffer holds `min_size` steps, and a step, such a window or a step with `margin` can be drawn."""
+        return jitted.can_sample(state, self._check(state).config.starts(length, boundaries, margin))
+
+    def ids(self, state: State, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> Array:
+        """Return the ids of `contents` (outside `jit` only), or with `newest=k` each env's latest k.
+
+        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
+        with null ids, which every method ignores.
+
+        With `margin`, the steps that lack it (see `sample_chunks`) are left out, or with `newest` are null.
+        """
+        if margin is None:
+            return super().ids(state, newest)
+        config = self._check(state).config
+        starts = config.margin(margin)
+        if newest is not None:
+            return jitted.newest_allowed_ids(state, whole_number("newest", newest, 0), starts)
+        require_concrete(state)
+        by_env = np.moveaxis(np.asarray(jitted.newest_allowed_ids(state, config.slots, starts)), 0, -2)
+        return jnp.asarray(by_env[by_env[..., 1] != NULL])
+
+    def sample_chunks(
+        self,
+        state: State,
+        key: Array,
+        batch_size: int,
+        offsets: Offsets,
+        *,
+        pad: Pad = "edge",
+        margin: tuple[int, int] = (0, 0),
+        beta: Any = None,
+    ) -> Chunks:
+        """Draw steps and read the given fields at the given offsets, as the host's `sample_chunks` does.
+
+        `offsets`, `pad` and `margin` are static under `jit`. With no such step, `mask` is False and the rest is zero.
+        """
+        count, starts = whole_number("batch_size", batch_size), self._config.margin(margin)
+        view = self._chunk_view(state, offsets, pad, beta, "batch_size", count)
+        return jitted.sample_chunks(state, inputs.check_key(key), count, starts, *view)
+
+    def get_chunks(
+        self, state: State, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: Any = None
+    ) -> Chunks:
+        """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
+        ids = inputs.check_ids(ids)
+        view = self._chunk_view(state, offsets, pad, beta, "ids", math.prod(ids.shape[:-1]))
+        return jitted.get_chunks(state, ids, *view)
+
+    def future_ids(self, state: State, key: Array, ids: Array, *, decay: Any = None) -> tuple[Array, Array]:
+        """For each id, draw a step from itself to its episode's last stored one, as the host's `future_ids` does.
+
+        Return the ids drawn, and as int32 how many steps later each is. `decay` may be traced.
+        """
+        self._check(state)
+        decay = None if decay is None else inputs.fraction("decay", decay)
+        return jitted.future_ids(state, inputs.check_key(key), inputs.check_ids(ids), decay)
+
+    def cursor(self, state: State) -> Cursor:
+        """Return a cursor for `unread`, at each env's oldest stored step. Its `skipped` stops at 2**31 - 1."""
+        self._check(state)
+        return jitted.new_cursor(state)
+
+    def unread(
+        self,
+        state: State,
+        cursor: Cursor,
+        batch_size: int,
+        length: int,
+        *,
+        overlap: int = 0,
+        fill: bool = False,
+        key: Array = None,
+    ) -> tuple[Windows, Cursor]:
+        """Return the oldest full windows that `cursor` has not read, and the cursor after them, as on the host.
+
+        Only `fill` needs a `key`. A cursor that is ahead of the buffer goes on from each env's next step.
+        """
+        format = self._check(state)
+        count, length = whole_number("batch_size", batch_size), self._config.window(length, "cross")
+        overlap, cursor = checked_overlap(overlap, length), self._checked_cursor(cursor)
+        require_memory(count * length * format.window_row_bytes, _device_memory(), "batch_size")
+        key = inputs.check_key(key) if fill else None
+        return jitted.read_unread(state, key, cursor, count, length, overlap, bool(fill))
+
+    def backlog(self, state: State, cursor: Cursor) -> Array:
+        """Count each env's stored steps from its next window's start on: int32 `[env]`, a scalar without `num_envs`."""
+        self._check(state)
+        return jitted.backlog(state, self._checked_cursor(cursor))
+
+    def _chunk_view(
+        self, state: State, offsets: Any, pad: Any, beta: Any, what: str, count: int
+    ) -> tuple[CheckedOffsets, str, Any]:
+        """Check the arguments that say how `count` chunks are read."""
+        offsets = checked_offsets(offsets)
+        require_memory(count * self._check(state).paths.chunk_bytes(offsets), _device_memory(), what)
+        return offsets, checked_pad(pad), self._beta(beta)
+
+    def _checked_cursor(self, cursor: Cursor) -> Cursor:
+        check_cursor(cursor, self._config.envs)
+        leaves = {name: getattr(cursor, name) for name in Cursor.__match_args__}
+        return Cursor(
+            *(inputs.conform(Field(f"cursor.{name}", (), INT32), x, x.shape) for name, x in leaves.items())
+        )
+
+
+@functools.cache
+def _device_memory() -> int | None:
+    """Return the bytes that an accelerator has, or None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
