@@ -4,6 +4,7 @@ It stores each observation once and reads the next one from the following row. T
 final observation, which ours keeps, so it does a little less work.
 """
 
+from functools import partial
 from typing import Any
 
 import flashbax as fbx
@@ -57,17 +58,18 @@ def transitions(steps: Step, batch: int, capacity: int | None = None) -> jax_loo
     )
 
 
+def _with_weights(buffer: Any, state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+    """Draw a batch. Ours returns importance weights, and Flashbax leaves them to the caller."""
+    got = buffer.sample(state, key)
+    weight = got.probabilities**-data.BETA
+    return got, weight / weight.max()
+
+
 def prioritized(steps: Step, batch: int, device: str, weighted: bool) -> jax_loop.Buffer:
     capacity = steps.reward.size
     # `device` picks the sum tree code that Flashbax tuned for it.
     options = _options(steps, batch) | {"priority_exponent": data.ALPHA, "device": device}
     buffer = fbx.make_prioritised_flat_buffer(capacity, **options)
-
-    def sample(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-        # Ours returns importance weights. Flashbax leaves them to the caller.
-        got = buffer.sample(state, key)
-        weight = got.probabilities**-data.BETA
-        return got, weight / weight.max()
 
     def update(state: Any, sampled: tuple[Any, jax.Array]) -> Any:
         got, weight = sampled
@@ -79,7 +81,7 @@ def prioritized(steps: Step, batch: int, device: str, weighted: bool) -> jax_loo
         "peer",
         _fill(fbx.make_prioritised_flat_buffer(capacity, add_sequences=True, **options), steps, capacity),
         lambda state, step: buffer.add(state, _row(step)),
-        sample,
+        partial(_with_weights, buffer),
         lambda sampled: _check(sampled[0].experience, steps, batch),
         update,
     )
@@ -98,4 +100,34 @@ def windows(steps: Step) -> jax_loop.Buffer:
         lambda state, step: buffer.add(state, jax.tree.map(lambda leaf: leaf[:, None], _row(step))),
         buffer.sample,
         lambda got: data.expect(got.experience, _row(data.example(steps)), WINDOWS, LENGTH),
+    )
+
+
+def prioritized_windows(steps: Step, length: int, period: int, device: str) -> jax_loop.Buffer:
+    """Its period counts slots, and so takes no notice of episodes."""
+    time, envs = steps.reward.shape
+    buffer = fbx.make_prioritised_trajectory_buffer(
+        envs,
+        WINDOWS,
+        length,
+        period,
+        length,
+        max_length_time_axis=time,
+        priority_exponent=data.ALPHA,
+        device=device,
+    )
+
+    def update(state: Any, sampled: tuple[Any, jax.Array]) -> Any:
+        got, weight = sampled
+        priorities = jax_loop.new_priorities(got.experience["reward"][:, 0], weight, weighted=True)
+        return buffer.set_priorities(state, got.indices, priorities)
+
+    return jax_loop.Buffer(
+        NAME,
+        "peer",
+        _fill(buffer, steps, steps.reward.size),
+        lambda state, step: buffer.add(state, jax.tree.map(lambda leaf: leaf[:, None], _row(step))),
+        partial(_with_weights, buffer),
+        lambda sampled: data.expect(sampled[0].experience, _row(data.example(steps)), WINDOWS, length),
+        update,
     )

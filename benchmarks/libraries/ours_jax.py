@@ -59,6 +59,25 @@ def windows(steps: Step, boundaries: Any = "cross") -> jax_loop.Buffer:
     )
 
 
+def prioritized_windows(steps: Step, length: int, period: int) -> jax_loop.Buffer:
+    sampler, like = Prioritized(data.ALPHA, data.BETA, period=period), data.row(data.example(steps))
+    buffer = rbx.SequenceBuffer(steps.reward.size, data.num_envs(steps), sampler=sampler)
+
+    def update(state: Any, got: rbx.Windows) -> Any:
+        priorities = jax_loop.new_priorities(got.data["reward"][:, 0], got.weight, weighted=True)
+        return buffer.update_priorities(state, got.start, priorities)
+
+    return jax_loop.Buffer(
+        NAME,
+        "ours",
+        buffer.extend(buffer.init(like), data.row(steps), done=data.done(steps)),
+        lambda state, step: buffer.add(state, data.row(step), done=data.done(step)),
+        lambda state, key: buffer.sample(state, key, WINDOWS, length),
+        lambda got: data.expect(got.data, like, WINDOWS, length),
+        update,
+    )
+
+
 def gae(rollout: data.Rollout) -> Contender:
     function = partial(rbx.gae, gamma=GAMMA, gae_lambda=data.GAE_LAMBDA)
     return jax_loop.gae(NAME, "ours", function, rollout.arguments(), rollout)

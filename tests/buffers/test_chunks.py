@@ -216,8 +216,8 @@ def test_a_margin_that_no_step_has_draws_nothing(runtime):
         buffer.can_sample(2, margin=(0, 1))
 
 
-def test_a_read_too_large_for_memory_is_refused():
-    buffer, offsets = rows_of(HOST, *EPISODES), {"obs": range(2**19)}
+def test_a_read_too_large_for_memory_is_refused(runtime):
+    buffer, offsets = rows_of(runtime, *EPISODES), {"obs": range(2**19)}
     with pytest.raises(ValueError, match="batch_size: expected data that fits"):
         buffer.sample_chunks(2**30, offsets)
     with pytest.raises(ValueError, match="ids: expected data that fits"):

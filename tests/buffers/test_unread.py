@@ -141,7 +141,19 @@ def test_the_host_refuses_a_cursor_that_is_ahead_of_the_buffer(overlap):
             call(cursor)
 
 
-def test_the_host_refuses_a_batch_too_large_for_memory():
-    buffer = counting(HOST, 2**16, 4)
+def test_a_batch_too_large_for_memory_is_refused(runtime):
+    buffer = counting(runtime, 2**16, 4)
     with pytest.raises(ValueError, match="batch_size: expected data that fits"):
         buffer.unread(buffer.cursor(), 2**30, 2**16)
+
+
+@pytest.mark.parametrize("overlap", [0, 3])
+def test_on_a_device_a_cursor_that_is_ahead_goes_on_from_the_next_step(runtime, overlap):
+    if runtime.is_host:
+        pytest.skip("the host refuses it")
+    longer, buffer = counting(runtime, 8, 8), counting(runtime, 8, 3)
+    cursor = longer.unread(longer.cursor(), 1, 8, overlap=overlap)[1]
+    seen, cursor = drain(buffer, cursor, 2)
+    assert not seen and buffer.backlog(cursor) == 0 and cursor.skipped == 0
+    buffer.extend(np.int32([3, 4, 5]))
+    assert drain(buffer, cursor, 2)[0] == ["34"]

@@ -1,0 +1,139 @@
+"""Chunks, cursors, future steps, periods and agents on PyTorch: they look at no value, and trace as one graph."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from support import assert_drawn_evenly, step
+from support.torch_adapter import DEVICE, to_numpy, tree_map
+from support.torch_loops import tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import replaybank.torch as rbt
+from replaybank.torch.module import BufferModule
+
+traced = functools.partial(torch.compile, fullgraph=True, backend="eager")
+
+ENVS = 2
+OFFSETS = {"obs/pixels": [-1, 0], "next_obs": 2, "action": range(-1, 70), "terminated": [3, 0, 1]}
+
+
+def observation(time):
+    return {"pixels": np.uint8([[time] * 5, [time + 1] * 5]), "state": np.float32([time])}
+
+
+def team_steps(time, device):
+    """A step of two agents for each env. One agent is out every third step, and the other every fourth."""
+    out = [time % 3 == 0, time % 4 == 0]
+    one = rbt.Step(
+        observation(time), np.int32(time), np.float32([1, time]), observation(time + 1), np.array(out)
+    )
+    return tensors(tree_map(lambda leaf: np.stack([leaf] * ENVS), one), device)
+
+
+def make(device=DEVICE):
+    sampler = rbt.Prioritized(1.0, eps=0.0, period=2)
+    buffer = rbt.ReplayBuffer(8 * ENVS, ENVS, {"pixels": 2}, sampler=sampler, seed=0, device=device)
+    buffer.add(team_steps(1, device))
+    return buffer
+
+
+def turn(buffer, steps, cursor):
+    buffer.add(steps)
+    chunks = buffer.sample_chunks(4, OFFSETS)
+    buffer.update_priorities(chunks.ids, chunks.data["action"][:, 1].float() + 1)
+    later, distance = buffer.future_ids(chunks.ids, decay=0.5)
+    windows, cursor = buffer.unread(cursor, 3, 3, overlap=1)
+    reads = buffer.get_chunks(later, {"reward": [0, 1]}, pad="zero"), buffer.get(later, gamma=0.5, n_step=2)
+    return (chunks, distance, windows, reads, buffer.backlog(cursor), buffer.ids(2, margin=(1, 0))), cursor
+
+
+def assert_runs_as_eagerly(prepare):
+    plain, buffer = make(), make()
+    run, cursors = prepare(lambda *inputs: turn(buffer, *inputs)), (buffer.cursor(), plain.cursor())
+    for time in range(2, 16):
+        steps = team_steps(time, DEVICE)
+        got, expected = run(steps, cursors[0]), turn(plain, steps, cursors[1])
+        torch.testing.assert_close(tree_leaves(got), tree_leaves(expected), rtol=1e-5, atol=0)
+        cursors = got[1], expected[1]
+
+
+def test_the_calls_run_on_the_meta_device_which_has_no_values():
+    buffer, real = make("meta"), make()
+    records = turn(buffer, team_steps(2, "meta"), buffer.cursor())
+    expected = turn(real, team_steps(2, DEVICE), real.cursor())
+    got = tree_map(lambda leaf: (leaf.device.type, leaf.shape, leaf.dtype), records)
+    assert tree_leaves(got) == tree_leaves(tree_map(lambda leaf: ("meta", leaf.shape, leaf.dtype), expected))
+
+
+def test_the_calls_do_the_same_on_tensors_as_through_numpy(monkeypatch):
+    def as_on_a_gpu(function):
+        def run(*inputs):
+            with monkeypatch.context() as patch:
+                patch.setattr(BufferModule, "_numpy_view", lambda self: None)
+                return function(*inputs)
+
+        return run
+
+    assert_runs_as_eagerly(as_on_a_gpu)
+
+
+def test_the_calls_trace_as_one_graph_once(one_compilation):
+    assert_runs_as_eagerly(traced)
+
+
+def test_draws_that_reject_steps_stay_exact_when_compiled(one_compilation):
+    buffer = rbt.SequenceBuffer(12, sampler=rbt.Uniform(period=2), device=DEVICE, seed=0)
+    rows = torch.arange(12)
+    buffer.extend(rows, done=(rows == 4) | (rows == 8))
+    mixture = rbt.Mixture([buffer], [1.0])
+
+    @traced
+    def draw():
+        chunks = mixture.sample_chunks(1024, {"": 0}, margin=(1, 1))
+        filled = buffer.unread(buffer.cursor(), 1025, 9, fill=True)[0].data[1:, 0]
+        return (
+            chunks.data[""],
+            buffer.sample(1024, 2, "episode").data[:, 0],
+            filled,
+            mixture.future_ids(chunks.ids),
+        )
+
+    with_margin, episodes, filled, (_, distance) = to_numpy(draw())
+    assert_drawn_evenly(with_margin, [2, 7])
+    assert_drawn_evenly(episodes, [0, 5])
+    assert_drawn_evenly(filled, [0, 2])
+    assert set((with_margin + distance).tolist()) == {2, 3, 4, 7, 8}
+
+
+class Operands(TorchDispatchMode):
+    """Notes the dtype of every tensor that an operation is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.dtypes |= {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("path", "touched"), [("obs/state", False), ("action", False), ("obs", True)])
+def test_chunks_touch_only_the_named_fields(path, touched, monkeypatch):
+    monkeypatch.setattr(BufferModule, "_numpy_view", lambda self: None)
+    obs = {"pixels": np.zeros(9, np.float64), "state": np.float32(0)}
+    example = step(0, 0)._replace(obs=obs, next_obs=obs)
+    buffer = rbt.ReplayBuffer(4, example=example, device=DEVICE)
+    with Operands() as operands:
+        buffer.sample_chunks(2, {path: [0, 1]})
+    assert (torch.float64 in operands.dtypes) == touched
+
+
+def test_a_cursor_may_be_made_before_the_layout_is_known():
+    buffer = rbt.SequenceBuffer(8, device=DEVICE)
+    cursor = buffer.cursor()
+    assert buffer.backlog(cursor) == 0 and not len(buffer.ids(margin=(0, 1)))
+    buffer.extend(torch.arange(3))
+    assert buffer.unread(cursor, 1, 2)[0].data.tolist() == [[0, 1]]
