@@ -46,17 +46,51 @@ def tables(file: DataFile, options: Options) -> TableSet:
 def layout(members: Members, given: Keys | None) -> tuple[Keys, _Episodes, str]:
     """The roles, the episodes that the file keeps apart, if any, and a sentence on how it does."""
     episodes, account = _numbered(members, given)
-    keys = spellings.roles_of(list(next(iter(episodes.values()))(members) if episodes else members), given)
-    if not episodes and (count := _episodes_along_first_axis(members, keys)):
-        episodes = {f"episode {i}": functools.partial(_slice_of, count, i) for i in range(count)}
+    if episodes:
+        return spellings.roles_of(list(next(iter(episodes.values()))(members)), given), episodes, account
+    names = list(members)
+    name, unused = _extents(members, given)
+    if name and unused is None:
+        return spellings.roles_of(names, given, {"episode": name}), {}, ""
+    keys = spellings.roles_of([each for each in names if each != name], given)
+    if count := _episodes_along_first_axis(members, keys, is_padded=bool(name)):
+        unused = unused or [0] * count
+        episodes = {f"episode {i}": functools.partial(_slice_of, count, i, unused[i]) for i in range(count)}
         account = " The first axis was taken to count episodes, and the second their steps."
+        account += f" Steps past {name!r} were taken as padding." * bool(name)
+    elif name:
+        keys = spellings.roles_of(names, given)
     return keys, episodes, account
+
+
+def _extents(members: Members, given: Keys | None) -> tuple[str | None, list[int] | None]:
+    """The member that has each episode's length or end, if one fits and nothing else marks the episodes.
+
+    For `[episodes, steps, ...]` arrays, also how many steps at the end of each episode are padding.
+    """
+    given = given or {}
+    actions = roles.names_of(given.get("action")) or spellings.ordinary("action", members)
+    if not actions or any(
+        role in given or spellings.ordinary(role, members) for role in ("first", "episode")
+    ):
+        return None, None
+    used = {name for value in given.values() for name in roles.names_of(value)}
+    for name in (name for name in spellings.extents(members) if name not in used):
+        shape = next((leaf.shape for leaf in flatten(roles.member(members, actions[0])).values()), ()) or (0,)
+        if roles.episode_stops(array := roles.member(members, name), shape[0]) is not None:
+            return name, None
+        lengths = roles.counts_in(array, shape[0])
+        if lengths is not None and len(shape) > 1 and len(lengths) == shape[0] and lengths.max() <= shape[1]:
+            return name, (shape[1] - lengths).tolist()
+    return None, None
 
 
 def note(keys: Keys, account: str) -> Finding:
     """The report's account of how the members were taken."""
     message = f"Read {roles.described(keys)}.{account}"
-    if keys.get("terminated") in roles.DONE:
+    if roles.is_negated(keys.get("terminated")):
+        message += f" A 0 in {keys['terminated']!r} is the termination."
+    if roles.is_done(keys.get("terminated")):
         message += (
             " A row that is also truncated is no termination."
             if keys.get("truncated")
@@ -125,7 +159,7 @@ def _group(name: str, members: Members) -> Members:
     return members.group(name) if isinstance(members, hdf5.Group) else members[name]
 
 
-def _episodes_along_first_axis(members: Members, keys: Keys) -> int:
+def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool) -> int:
     """The number of episodes if the arrays are `[episodes, steps, ...]`, and otherwise 0."""
     if "episode" in keys or "first" in keys:
         return 0
@@ -146,8 +180,13 @@ def _episodes_along_first_axis(members: Members, keys: Keys) -> int:
     # Actions of two axes are ordinarily a vector for each step, unless they are discrete.
     if len(action.shape) == 2 and (action.dtype.kind == "f" or len(arrays["obs"][0].shape) < 3):
         return 0
-    for flags in (*arrays.get("terminated", ()), *arrays.get("truncated", ())):
-        if np.any(flags.read(0, count)[:, :-1]):
+    negated = roles.is_negated(keys.get("terminated"))
+    for flags, unset in [
+        (each, negated and role == "terminated")
+        for role in ("terminated", "truncated")
+        for each in arrays.get(role, ())
+    ]:
+        if not is_padded and np.any(flags.read(0, count)[:, :-1] != unset):
             raise ValueError(
                 f"cannot tell whether {flags.describe()} is [episodes, steps] or [steps, envs], as it is set "
                 "inside its rows. Reshape the arrays to one row a step, env after env, and give those."
@@ -155,12 +194,14 @@ def _episodes_along_first_axis(members: Members, keys: Keys) -> int:
     return count
 
 
-def _slice_of(count: int, episode: int, members: Members) -> Members:
+def _slice_of(count: int, episode: int, padding: int, members: Members) -> Members:
     def sliced(array: Any) -> LazyArray:
         if array.rows != count or len(array.shape) < 2:
             return LazyArray(array.name, (), array.dtype, array.read, objection=array.objection)
-        rows = array.shape[1]
-        read = read_ahead(lambda start, stop: array.read(episode, episode + 1)[0, start:], rows, rows or 1)
-        return LazyArray(array.name, array.shape[1:], array.dtype, read)
+        rows = max(array.shape[1] - padding, 0)
+        read = read_ahead(
+            lambda start, stop: array.read(episode, episode + 1)[0, start:rows], rows, rows or 1
+        )
+        return LazyArray(array.name, (rows, *array.shape[2:]), array.dtype, read)
 
     return {name: tree_map(sliced, roles.member(members, name)) for name in members}

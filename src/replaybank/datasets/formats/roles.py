@@ -1,5 +1,6 @@
 """Tables from named columns, each of which has been given a role such as `obs` or `terminated`."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,14 +8,21 @@ import numpy as np
 
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
-from replaybank.datasets.files.arrays import LazyArray, NotNumbers, read_flags, unreadable
+from replaybank.datasets.files.arrays import LazyArray, NotNumbers, read_flags, read_scalars, unreadable
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats.table import StoredFlags, Table
 from replaybank.datasets.options import Keys, under
 from replaybank.datasets.trees import flatten, following, nest
 
-DONE = ("done", "dones")
-"""Gym's flag for any end. Where truncations are stored too, only the other ends are terminations."""
+
+def is_done(name: str | None) -> bool:
+    """Whether this is Gym's flag for any end. Where truncations are stored too, only the other ends terminate."""
+    return bool(re.fullmatch(r"(expert_|is_|not_?)?dones?", name or "", re.IGNORECASE))
+
+
+def is_negated(name: str | None) -> bool:
+    """Whether a flag is 0 where the episode ends, as `not_done` is in TD3's and BCQ's buffers."""
+    return bool(re.fullmatch(r"(expert_)?no[tn]_?(done|terminal|terminated)s?", name or "", re.IGNORECASE))
 
 
 def names_of(value: Any) -> tuple[str, ...]:
@@ -78,13 +86,15 @@ def table(
             np.zeros(rows, bool) if marks[role] is None else read_flags(marks[role], rows)
             for role in ("terminated", "truncated")
         )
-        if keys.get("terminated") in DONE:
+        if is_negated(keys.get("terminated")):
+            terminated = ~terminated
+        if is_done(keys.get("terminated")):
             terminated = terminated & ~truncated
         found = [] if ends is None else [ends(rows)]
         if marks["first"] is not None:
             found.append(following(read_flags(marks["first"], rows)))
         if marks["episode"] is not None:
-            found.append(_last_of_runs(marks["episode"], rows))
+            found.append(_last_rows_of(marks["episode"], rows))
         if not found:
             return StoredFlags(terminated, truncated)
         end = np.logical_or.reduce([*found, last_row(rows)])
@@ -103,11 +113,38 @@ def last_row(rows: int) -> np.ndarray:
     return np.arange(rows) == rows - 1
 
 
-def _last_of_runs(array: Tree, rows: int) -> np.ndarray:
-    """Where an episode's id, a number or text, is about to change."""
+def counts_in(array: Tree, most: int) -> np.ndarray | None:
+    """The values of a member that is a list of at most `most` whole numbers from 0 on, or None for any other."""
+    if not isinstance(array, LazyArray) or array.objection or not array.numeric:
+        return None
+    if array.shape[1:] not in ((), (1,)) or not 0 < array.rows <= most:
+        return None
+    values = read_scalars(array, array.rows).astype(float)
+    return (
+        values.astype(np.int64)
+        if ((values >= 0) & (values < 2**31)).all() and not (values % 1).any()
+        else None
+    )
+
+
+def episode_stops(array: Tree, rows: int) -> np.ndarray | None:
+    """The row after each episode's last, from their lengths or their ends. None unless they cover `rows` exactly."""
+    if (counts := counts_in(array, rows - 1)) is None:
+        return None
+    stops = np.cumsum(counts) if counts.sum() == rows else counts
+    return stops if stops[-1] == rows and (np.diff(stops) >= 0).all() else None
+
+
+def _last_rows_of(array: Tree, rows: int) -> np.ndarray:
+    """Where episodes end, by an id for each row (a number or text), or by a length or an end for each episode."""
+    if (stops := episode_stops(array, rows)) is not None:
+        return np.isin(np.arange(1, rows + 1), stops)
     if not isinstance(array, LazyArray) or array.shape not in ((rows,), (rows, 1)):
         came = array.describe() if isinstance(array, LazyArray) else "a group"
-        raise ValueError(f"expected an episode's id in each of {rows} rows, got {came}.")
+        raise ValueError(
+            f"expected an episode's id in each of {rows} rows, or lengths or ends of episodes that come to "
+            f"{rows}, got {came}."
+        )
     ids = array.read(0, rows).reshape(rows)
     if (missing := ids != ids).any():
         raise ValueError(f"{array.name!r}: expected an episode's id, got NaN in row {int(missing.argmax())}.")

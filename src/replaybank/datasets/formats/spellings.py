@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from replaybank.datasets.errors import listing
-from replaybank.datasets.formats.roles import names_of, spelled
+from replaybank.datasets.formats.roles import is_done, names_of, spelled
 from replaybank.datasets.options import ROLES, Keys
 
 _OBS = r"(observations?|obs|states?)"
@@ -14,12 +14,15 @@ _ORDINARY = {
     "next_obs": rf"(next|new)_?{_OBS}|{_OBS}_(next|new)",
     "action": r"actions?|acts?",
     "reward": r"rewards?|rews?",
-    "terminated": r"terminals?|terminateds?|terminations?|dones?",
+    "terminated": r"terminals?|terminateds?|terminations?|(not_?)?dones?",
     "truncated": r"timeouts?|truncateds?|truncations?",
     "first": r"episode_starts?|is_first",
     "episode": r"(episode|traj|trajectory)_(ids?|index|idx)|episode",
 }
 """Spellings that mean one role, in any case, and also after `expert_`."""
+
+_EXTENTS = r"((episode|ep|traj|trajectory|path)_?)(lengths?|lens?|ends?)|lengths"
+"""Spellings of a length or an end for each episode. They count only where the values fit the rows."""
 
 _LIKELY = {
     "next_obs": r"(next|new).*(ob|state)|(ob|state).*(next|new|prime|tp1)|^[sox](2|_|p|_?next)$|^n[so]$",
@@ -41,9 +44,14 @@ def ordinary(role: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if re.fullmatch(rf"(expert_)?({_ORDINARY[role]})", name, re.IGNORECASE)]
 
 
-def roles_of(names: list[str], given: Keys | None) -> dict[str, Any]:
+def extents(names: Iterable[str]) -> list[str]:
+    """Those of `names` that suggest a length or an end for each episode."""
+    return [name for name in names if re.fullmatch(rf"(expert_)?({_EXTENTS})", name, re.IGNORECASE)]
+
+
+def roles_of(names: list[str], given: Keys | None, found_by_values: Keys | None = None) -> dict[str, Any]:
     """Complete the given roles by the ordinary spellings, and refuse names that leave a doubt."""
-    keys: dict[str, Any] = dict(given or {})
+    keys: dict[str, Any] = {**(found_by_values or {}), **(given or {})}
     used = {name for value in keys.values() for name in names_of(value)}
     free = [name for name in names if name not in used]
     for role in (role for role in ROLES if role not in keys):
@@ -51,7 +59,7 @@ def roles_of(names: list[str], given: Keys | None) -> dict[str, Any]:
         if len(found) > 1:
             raise ValueError(
                 f"cannot tell which of {listing(found)} is the {role}, among the keys {listing(names, 60)}. "
-                f"Choose, as in {spelled({**(given or {}), role: found[0]})}."
+                f"Choose, as in {spelled({**(given or {}), role: min(found, key=is_done)})}."
             )
         if found:
             keys[role] = found[0]
