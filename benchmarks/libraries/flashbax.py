@@ -104,7 +104,8 @@ def windows(steps: Step) -> jax_loop.Buffer:
 
 
 def prioritized_windows(steps: Step, length: int, period: int, device: str) -> jax_loop.Buffer:
-    """Its period counts slots, and so takes no notice of episodes."""
+    """Its period counts slots, and so takes no notice of episodes. It keeps a whole number of periods."""
+    steps = data.part(steps, slice(len(steps.reward) // period * period))
     time, envs = steps.reward.shape
     buffer = fbx.make_prioritised_trajectory_buffer(
         envs,
