@@ -71,3 +71,14 @@ def test_done_at_a_time_limit_is_no_termination_in_any_spelling(name):
 def test_a_refusal_proposes_terminated_before_done():
     with pytest.raises(ValueError, match="'terminated': 'terminated'"):
         datasets.read(ROWS | {"done": np.zeros(6), "terminated": np.zeros(6)})
+
+
+def test_episodes_that_take_turns_are_refused_unless_next_observations_are_stored():
+    source = ROWS | {"episode": np.arange(6) % 2}
+    with pytest.raises(ValueError, match="Sort the rows by episode"):
+        datasets.read(source, last_row="keep")
+    assert datasets.read(source | {"next_states": ROWS["states"] + 2}).num_steps == 6
+
+
+def test_an_id_may_come_back_in_joined_logs():
+    assert states(ROWS | {"episode": np.array([0, 0, 1, 1, 0, 0])}) == [[0, 1], [2, 3], [4, 5]]

@@ -76,7 +76,8 @@ def _extents(members: Members, given: Keys | None) -> tuple[str | None, list[int
         return None, None
     used = {name for value in given.values() for name in roles.names_of(value)}
     for name in (name for name in spellings.extents(members) if name not in used):
-        shape = next((leaf.shape for leaf in flatten(roles.member(members, actions[0])).values()), ()) or (0,)
+        leaves = flatten(roles.member(members, actions[0])).values()
+        shape: list[int] = next((list(leaf.shape) for leaf in leaves if leaf.shape), [0])
         if roles.episode_stops(array := roles.member(members, name), shape[0]) is not None:
             return name, None
         lengths = roles.counts_in(array, shape[0])
@@ -180,13 +181,10 @@ def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool) ->
     # Actions of two axes are ordinarily a vector for each step, unless they are discrete.
     if len(action.shape) == 2 and (action.dtype.kind == "f" or len(arrays["obs"][0].shape) < 3):
         return 0
-    negated = roles.is_negated(keys.get("terminated"))
-    for flags, unset in [
-        (each, negated and role == "terminated")
-        for role in ("terminated", "truncated")
-        for each in arrays.get(role, ())
-    ]:
-        if not is_padded and np.any(flags.read(0, count)[:, :-1] != unset):
+    if is_padded:  # The lengths have shown which axis is which, and flags then lie inside the rows.
+        return count
+    for flags in (*arrays.get("terminated", ()), *arrays.get("truncated", ())):
+        if np.any(flags.read(0, count)[:, :-1] != roles.is_negated(flags.name)):
             raise ValueError(
                 f"cannot tell whether {flags.describe()} is [episodes, steps] or [steps, envs], as it is set "
                 "inside its rows. Reshape the arrays to one row a step, env after env, and give those."

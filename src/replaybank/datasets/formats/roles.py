@@ -94,7 +94,7 @@ def table(
         if marks["first"] is not None:
             found.append(following(read_flags(marks["first"], rows)))
         if marks["episode"] is not None:
-            found.append(_last_rows_of(marks["episode"], rows))
+            found.append(_last_rows_of(marks["episode"], rows, must_be_in_order=not keys.get("next_obs")))
         if not found:
             return StoredFlags(terminated, truncated)
         end = np.logical_or.reduce([*found, last_row(rows)])
@@ -120,11 +120,8 @@ def counts_in(array: Tree, most: int) -> np.ndarray | None:
     if array.shape[1:] not in ((), (1,)) or not 0 < array.rows <= most:
         return None
     values = read_scalars(array, array.rows).astype(float)
-    return (
-        values.astype(np.int64)
-        if ((values >= 0) & (values < 2**31)).all() and not (values % 1).any()
-        else None
-    )
+    are_counts = ((values >= 0) & (values < 2**31)).all() and not (values % 1).any()
+    return values.astype(np.int64) if are_counts else None
 
 
 def episode_stops(array: Tree, rows: int) -> np.ndarray | None:
@@ -135,7 +132,7 @@ def episode_stops(array: Tree, rows: int) -> np.ndarray | None:
     return stops if stops[-1] == rows and (np.diff(stops) >= 0).all() else None
 
 
-def _last_rows_of(array: Tree, rows: int) -> np.ndarray:
+def _last_rows_of(array: Tree, rows: int, must_be_in_order: bool) -> np.ndarray:
     """Where episodes end, by an id for each row (a number or text), or by a length or an end for each episode."""
     if (stops := episode_stops(array, rows)) is not None:
         return np.isin(np.arange(1, rows + 1), stops)
@@ -148,7 +145,14 @@ def _last_rows_of(array: Tree, rows: int) -> np.ndarray:
     ids = array.read(0, rows).reshape(rows)
     if (missing := ids != ids).any():
         raise ValueError(f"{array.name!r}: expected an episode's id, got NaN in row {int(missing.argmax())}.")
-    return np.append(ids[1:] != ids[:-1], True)
+    last = np.append(ids[1:] != ids[:-1], True)
+    # An id may come back, as in joined logs. But if it changes on most rows, few rows have their successor next.
+    if must_be_in_order and 2 * (runs := int(last.sum())) > rows and runs > 2 * len(set(ids.tolist())):
+        raise ValueError(
+            f"{array.name!r}: expected each episode's rows together, got ids that take turns, as in a log of "
+            "several envs. Sort the rows by episode, and then by time."
+        )
+    return last
 
 
 def described(keys: Mapping[str, Any]) -> str:
