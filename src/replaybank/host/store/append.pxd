@@ -1,7 +1,7 @@
-"""Appending one entry to each of a block of envs. `Store.append` calls it.
+"""Appending a block of entries: one for each of some envs, or some for one env. `Store.append` calls it.
 
 It makes several short passes over the block, one for each field, so that the way to copy a field is chosen once and
-not for each env.
+not for each entry.
 """
 
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t
@@ -25,10 +25,11 @@ from replaybank.host.store.ring cimport (
 
 
 cdef enum:
-    BLOCK = 64  # The envs of a block. Their rows stay in the cache from one pass to the next.
+    BLOCK = 64  # The entries of a block. Their rows stay in the cache from one pass to the next.
     # Notes on an entry, beside its flags.
     BREAKS = 8  # `obs` is not the env's previous `next_obs`.
     JUMPS = 16  # `next_obs` is not `obs` moved on by one frame.
+    AT_START = 32  # It gets the first row of its ring.
 
 
 cdef struct Place:  # Where one array of a write goes.
@@ -48,6 +49,7 @@ cdef struct Chosen:  # The entries of a block that the mask lets through.
     const Input* inputs
     Py_ssize_t time
     Py_ssize_t first_env  # The store's env for the write's first entry.
+    Py_ssize_t env_step  # 1, or 0 if all entries are that env's, in time order.
     Py_ssize_t count
     Py_ssize_t entries[BLOCK]  # Their positions on the write's env axis.
     uint8_t* rows[BLOCK]  # The rows that they get.
@@ -66,14 +68,20 @@ cdef inline Added append_block(
     const Places* places,
     Write write,
     Py_ssize_t time,
-    Py_ssize_t first_entry,
+    Py_ssize_t start,
+    Py_ssize_t stop,
     Py_ssize_t first_env,
+    Py_ssize_t env_step,
 ) noexcept:
+    """Store the entries from `start` to `stop` on a write's env axis.
+
+    With an `env_step` of 0 they must have no stacks, and be no more than the env's slots.
+    """
     cdef Chosen chosen
-    cdef Py_ssize_t j, stop = min(first_entry + <Py_ssize_t>BLOCK, write.checker.envs)
+    cdef Py_ssize_t j
     cdef const Input* flag
-    chosen.inputs, chosen.time, chosen.first_env = write.inputs, time, first_env
-    choose(ring[0], write.inputs[write.count - 1], first_entry, stop, &chosen)
+    chosen.inputs, chosen.time, chosen.first_env, chosen.env_step = write.inputs, time, first_env, env_step
+    choose(ring[0], write.inputs[write.count - 1], start, stop, &chosen)
     for j in range(places.flag_count):
         flag = &write.inputs[places.flags[j].number]
         note_flags(entry_of(flag, time, 0), flag.env_stride, places.flags[j], &chosen)
@@ -85,12 +93,15 @@ cdef inline Added append_block(
 
 
 cdef inline void choose(Ring ring, Input mask, Py_ssize_t start, Py_ssize_t stop, Chosen* chosen) noexcept:
-    cdef Py_ssize_t entry, count = 0, time = chosen.time, first_env = chosen.first_env
+    cdef Py_ssize_t entry, count = 0, time = chosen.time, first_env = chosen.first_env, env_step = chosen.env_step
+    cdef int64_t env, slot, ahead = 0
     for entry in range(start, stop):
         if entry_of(&mask, time, entry)[0]:
-            chosen.entries[count], chosen.notes[count] = entry, 0
-            chosen.rows[count] = row_at(&ring, first_env + entry, ring.cursors[first_env + entry].slot)
-            count += 1
+            env = first_env + entry * env_step
+            slot = slot_after(&ring, ring.cursors[env].slot, ahead)
+            chosen.entries[count], chosen.notes[count] = entry, 0 if slot else AT_START
+            chosen.rows[count] = row_at(&ring, env, slot)
+            count, ahead = count + 1, ahead + 1 - env_step
     chosen.count = count
 
 
@@ -110,7 +121,7 @@ cdef inline Added move_on(const Ring* ring, Frames frames, bint has_header, cons
     cdef Cursor* cursors = ring.cursors + chosen.first_env
     cdef int64_t env, span = ring.span, slots = ring.slots
     cdef int32_t depth = frames.depth
-    cdef Py_ssize_t i, to_leaving = depth * ring.slot_stride
+    cdef Py_ssize_t i, env_step = chosen.env_step, to_leaving = depth * ring.slot_stride
     # A row that is first touched soon: by the env's next write or, where rows lie time first, by the next block.
     cdef Py_ssize_t to_prefetch = to_leaving + min(ring.slot_stride, BLOCK * ring.env_stride)
     cdef Cursor* cursor
@@ -118,7 +129,7 @@ cdef inline Added move_on(const Ring* ring, Frames frames, bint has_header, cons
     cdef uint8_t* row
     cdef int notes
     for i in range(chosen.count):
-        cursor, row, notes = &cursors[chosen.entries[i]], chosen.rows[i], chosen.notes[i]
+        cursor, row, notes = &cursors[chosen.entries[i] * env_step], chosen.rows[i], chosen.notes[i]
         prefetch_past(row, to_prefetch)
         prefetch_past(row, to_prefetch + 64)
         if depth:
@@ -130,7 +141,7 @@ cdef inline Added move_on(const Ring* ring, Frames frames, bint has_header, cons
                 # The ring has `depth` rows more than slots, so that is how far ahead the step that leaves lies.
                 leaving = anchors_of(row + to_leaving) if cursor.slot + depth < span else NULL
                 if leaving == NULL or leaving.obs != NO_ANCHOR or leaving.next_obs != NO_ANCHOR:
-                    env = chosen.first_env + chosen.entries[i]
+                    env = chosen.first_env + chosen.entries[i] * env_step
                     release_anchors(ring, &frames.wholes, env, slot_after(ring, cursor.slot, depth))
         if has_header:
             (<Header*>row).since, (<Header*>row).flags = cursor.next_since, notes & ENDS
@@ -152,7 +163,7 @@ cdef inline void copy_to_rows(
 
 
 cdef inline void write_frames(const Ring* ring, Frames frames, const Stack* stack, Chosen* chosen) noexcept:
-    """Note where one leaf's observations do not run on from those before, and store their newest frames."""
+    """Store the newest frames of one leaf's observations, and note where they do not run on from those before."""
     cdef Input obs = chosen.inputs[stack.obs], next_obs = chosen.inputs[stack.next_obs]
     cdef Py_ssize_t i, part, size = stack.frame_bytes, older = (stack.parts - 1) * size, time = chosen.time
     cdef Py_ssize_t back = ring.slot_stride, ring_bytes = ring.span * ring.slot_stride
@@ -161,9 +172,10 @@ cdef inline void write_frames(const Ring* ring, Frames frames, const Stack* stac
     cdef const uint8_t* row_before
     cdef Observation previous
     cdef Cursor* cursor
+    copy_to_rows(chosen, stack.next_obs, older, stack.offset, size)
     if frames.depth == 1:  # Without stacks, the previous `next_obs` is always in the row before.
         for i in range(chosen.count):
-            row_before = chosen.rows[i] + (-back if cursors[chosen.entries[i]].slot else ring_bytes - back)
+            row_before = chosen.rows[i] + (ring_bytes - back if chosen.notes[i] & AT_START else -back)
             prefetch_past(given, (chosen.entries[i] + BLOCK) * obs.env_stride)
             if memcmp(row_before + stack.offset, given + chosen.entries[i] * obs.env_stride, size):
                 chosen.notes[i] |= BREAKS
@@ -177,12 +189,11 @@ cdef inline void write_frames(const Ring* ring, Frames frames, const Stack* stac
                     break
             if memcmp(given + size, entry_of(&next_obs, time, chosen.entries[i]), older):
                 chosen.notes[i] |= JUMPS
-    copy_to_rows(chosen, stack.next_obs, older, stack.offset, size)
 
 
 cdef inline bint write_anchors(const Ring* ring, Frames frames, const Chosen* chosen, Py_ssize_t i) noexcept:
     """Keep what the rows do not hold of an entry's observations. Return whether it showed a cut that no flag had."""
-    cdef int64_t env = chosen.first_env + chosen.entries[i]
+    cdef int64_t env = chosen.first_env + chosen.entries[i] * chosen.env_step
     cdef Cursor* cursor = &ring.cursors[env]
     cdef int32_t anchor = cursor.anchor, age = cursor.age, depth = frames.depth
     cdef bint noticed = False

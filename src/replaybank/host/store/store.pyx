@@ -111,21 +111,43 @@ cdef class Store:
             raise SystemError("A write was given for envs that the store does not have.")
         if write.checker is not self.checker and write.checker.sizes != self.checker.sizes:
             raise SystemError("A write was checked for another layout than the store's.")
-        # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
-        cdef Added added
-        cdef Write row
-        cdef Py_ssize_t time, first, needed = write.checker.envs * min(self.frames.depth, 2)
         self.begin_change()
+        if write.length > 1 and write.checker.envs == 1 and self.frames.depth <= 1 and not self.log_writers:
+            return self.append_along_time(write, first_env)
+        # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
+        cdef Py_ssize_t time, start, stop, envs = write.checker.envs, needed = envs * min(self.frames.depth, 2)
+        cdef Write row
         for time in range(write.length):
             while self.frames.wholes.free_count < needed:
                 self.make_room(needed)
-            row, first = self.with_handles(write, time, first_env) if self.log_writers else write, 0
-            while first < write.checker.envs:
-                added = append_block(&self.ring, self.frames, &self.places, row, time, first, first_env)
-                self.num_added, self.size = self.num_added + added.steps, self.size + added.growth
-                self.noticed_cuts += added.noticed_cuts
-                first += BLOCK
+            row, start = self.with_handles(write, time, first_env) if self.log_writers else write, 0
+            while start < envs:
+                stop = min(start + <Py_ssize_t>BLOCK, envs)
+                self.count(append_block(&self.ring, self.frames, &self.places, row, time, start, stop, first_env, 1))
+                start = stop
         return 0
+
+    cdef int append_along_time(self, Write write, Py_ssize_t env) except -1:
+        """Store a long write of one env, as from a dataset, in blocks of consecutive steps."""
+        cdef Write turned = write.checker.new_write(1)  # With the time axis in the place of the env axis.
+        cdef Py_ssize_t number, stop, start = 0
+        for number in range(write.count):
+            turned.inputs[number] = write.inputs[number]
+            turned.inputs[number].env_stride = write.inputs[number].time_stride
+        while start < write.length:
+            stop = min(start + min(<int64_t>BLOCK, self.ring.slots), write.length)
+            if self.frames.depth:
+                while self.frames.wholes.free_count < 1:
+                    self.make_room(1)
+                stop = min(stop, start + self.frames.wholes.free_count)
+            self.count(append_block(&self.ring, self.frames, &self.places, turned, 0, start, stop, env, 0))
+            start = stop
+        return 0
+
+    cdef void count(self, Added added) noexcept:
+        self.num_added += added.steps
+        self.size += added.growth
+        self.noticed_cuts += added.noticed_cuts
 
     cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env):
         """Log the compressed fields of one row of time. Return that row as a write with their handles."""

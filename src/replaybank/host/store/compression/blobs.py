@@ -51,10 +51,10 @@ class MemoryBlobs:
 class FileBlobs(MemoryBlobs):
     """Keeps each run in cells of one size, so that any freed cell can be used again. A token lists its cells."""
 
-    def __init__(self, storage: Memory, cell_bytes: int) -> None:
+    def __init__(self, storage: Memory, cell_bytes: int, raw_bytes: int) -> None:
         self._storage, self._cell_bytes = storage, cell_bytes
         self._segments: list[memoryview] = []
-        self._total = 0
+        self._total, self._raw_cells = 0, raw_bytes // cell_bytes
         self._free = bytearray()  # Of each free cell, its segment and its number there, as two int32.
 
     def _cell(self, segment: int, number: int) -> memoryview:
@@ -64,7 +64,11 @@ class FileBlobs(MemoryBlobs):
         data, size = memoryview(data), self._cell_bytes
         count = -(-len(data) // size)
         if len(self._free) < 8 * count:
-            self._grow(max(count, self._total // 8))
+            # By an eighth, as each segment costs a file descriptor. But near `raw_bytes`, which data that does not
+            # compress needs, by less.
+            self._grow(
+                max(count, min(self._total // 8, abs(self._raw_cells - self._total) + self._total // 400))
+            )
         token = bytes(self._free[-8 * count :])
         del self._free[-8 * count :]
         for start, cell in zip(range(0, len(data), size), _cells(token), strict=True):

@@ -49,7 +49,11 @@ cdef class FrameLog:
         self.group_frames = max(1, min(GROUP_BYTES // self.frame_bytes, config.slots // 16, 4096))
         self.codec = Codec()
         if storage.on_disk:
-            self.blobs = FileBlobs(storage, max(256, self.group_frames * self.frame_bytes // 128))
+            # A group that does not compress fills a whole number of cells, or very nearly.
+            group_bytes = self.group_frames * self.frame_bytes
+            cells = max(1, min(group_bytes // 1024, 128))
+            raw_bytes = config.envs * config.slots * self.frame_bytes
+            self.blobs = FileBlobs(storage, (group_bytes + cells - 1) // cells, raw_bytes)
         else:
             self.blobs = MemoryBlobs()
         self.groups, self.unused_numbers = [None], []  # No group has the number 0, so a step that is gone reads zeros.
