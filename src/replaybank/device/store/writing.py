@@ -7,8 +7,8 @@ from replaybank.core.returns import all_out
 from replaybank.core.steps import CUT, TRUNCATED
 from replaybank.device.backend import NOWHERE, Backend
 from replaybank.device.store import frames, ring
+from replaybank.device.store.eviction import drop_overwritten
 from replaybank.device.store.format import FLAGS, Format, Store
-from replaybank.device.store.lapping import drop_lapped
 from replaybank.device.store.ring import Place
 from replaybank.device.store.stream import Stream, both
 
@@ -61,7 +61,7 @@ def append(store: Store, arrays: list[Array], stream: Stream) -> None:
         before_is_stored = stream.age < format.slots - 1 if stream.length >= format.slots else None
         _flag_cuts(store, slot, both(cuts, before_is_stored))
     if format.depth and not format.always_fits:
-        drop_lapped(store, stream, written)
+        drop_overwritten(store, stream, written)
 
 
 def _rows(store: Store, slot: Array, keep: Array | None) -> Array:

@@ -17,7 +17,7 @@ def most_dropped(format: Format, length: int) -> int:
     return min(format.slots, 2 * format.depth * length)
 
 
-def drop_lapped(store: Store, stream: Stream, written: Written) -> None:
+def drop_overwritten(store: Store, stream: Stream, written: Written) -> None:
     """After a write: drop the steps whose frames it has overwritten."""
     xp, format = store.xp, store.format
     slots, most = format.frame_slots, most_dropped(format, stream.length)
