@@ -128,8 +128,9 @@ def test_buffer_goes_on_after_its_tensors_were_moved_to_shared_memory():
     assert buffer.contents().tolist() == buffer.get(buffer.ids()).data.tolist() == [1, 2]
 
 
-def test_writing_in_a_forked_process_warns_once_at_the_users_line(monkeypatch):
-    buffer = rbt.ItemBuffer(4, example=0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_writing_in_a_forked_process_warns_once_at_the_users_line(dtype, monkeypatch):
+    buffer = rbt.ItemBuffer(4, example=torch.zeros((), dtype=dtype))
     monkeypatch.setattr("os.getpid", lambda: 0)
     with pytest.warns(UserWarning, match="writes to a copy") as warnings:
         buffer.extend([1, 2])
@@ -206,6 +207,55 @@ def test_buffer_first_used_under_a_mode_serves_a_learner_outside_it(mode):
     weight = torch.ones((), requires_grad=True, device=DEVICE)
     (batch.obs[:, 0] * weight * batch.discount * batch.weight).sum().backward()
     assert weight.grad is not None
+
+
+@pytest.mark.parametrize("resume", ["deepcopy", "pickle"])
+def test_buffer_copied_under_inference_mode_can_be_written_to_outside_it(resume):
+    values = torch.arange(3, dtype=torch.bfloat16, device=DEVICE)
+    buffer = rbt.ItemBuffer(4)
+    buffer.extend(values[:2])
+    with torch.inference_mode():
+        copied = RESUMES[resume](buffer)
+    copied.add(values[2])
+    assert (copied.contents().tolist(), buffer.contents().tolist()) == ([0, 1, 2], [0, 1])
+
+
+def test_pickle_of_a_newer_version_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("replaybank.torch.module.STATE_VERSION", 99)
+        pickled = pickle.dumps(rbt.ItemBuffer(4, example=0))
+    with pytest.raises(ValueError, match="got 99"):
+        pickle.loads(pickled)
+
+
+def mixture_of_twins(values):
+    buffers = [rbt.ItemBuffer(len(values), seed=0) for _ in range(2)]
+    for buffer in buffers:
+        buffer.extend(values)
+    return rbt.Mixture(buffers, [0.5, 0.5])
+
+
+def test_mixture_of_half_precision_data_is_drawn_under_autocast():
+    mixture = mixture_of_twins(torch.full((2,), 1 + 2**-10, dtype=torch.float16, device=DEVICE))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert mixture.sample(4).data.tolist() == [1 + 2**-10] * 4
+
+
+def test_reseeded_mixture_repeats_its_draws_and_its_members_draw_apart():
+    mixture, draws = mixture_of_twins(torch.arange(1000, device=DEVICE)), []
+    for seed in (1, 1, 2):
+        mixture.reseed(seed)
+        draws.append(mixture.sample(16).data.tolist())
+    assert draws[0] == draws[1] != draws[2]
+    assert draws[0][::2] != draws[0][1::2]
+
+
+def test_batch_keeps_its_ids_when_the_caller_reuses_those_it_gave():
+    buffer = rbt.ItemBuffer(4, device=DEVICE)
+    buffer.extend([1, 2])
+    batch = buffer.get(ids := buffer.ids())
+    ids.zero_()
+    assert torch.equal(batch.ids, buffer.ids())
 
 
 def test_nothing_stored_or_returned_holds_a_gradient_or_shares_memory_with_the_buffer():

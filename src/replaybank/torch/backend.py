@@ -146,6 +146,9 @@ class TorchBackend(TurnByTurn):
         return array if array.shape == shape else array.expand(shape)
 
     def concatenate(self, arrays: Sequence[Tensor], axis: Any = 0) -> Tensor:
+        if (dtype := arrays[0].dtype).is_floating_point and dtype.itemsize < 4:
+            # Autocast on a CPU refuses to join small floats other than its own.
+            return torch.cat([array.view(INTEGERS[dtype.itemsize]) for array in arrays], axis).view(dtype)
         return torch.cat(list(arrays), axis)
 
     def repeat(self, array: Tensor, count: Any, axis: Any) -> Tensor:

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.errors import warn
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import time_length
 from replaybank.core.records import Tree, Windows
@@ -175,8 +176,9 @@ class Buffer(BufferModule):
             leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
 
     def _ids(self, ids: Any) -> Tensor:
+        """Check the ids of a read. They are copied, because its result holds them and the caller may reuse them."""
         xp: Any = self._opened().xp
-        return inputs.check_ids(xp, ids)
+        return inputs.check_ids(xp, ids).clone(memory_format=torch.contiguous_format)
 
     def _fraction(self, name: str, value: Any) -> Any:
         xp: Any = self._opened().xp
@@ -190,10 +192,20 @@ class Buffer(BufferModule):
 
     def _change(self, function: Callable[..., None], *args: Any) -> None:
         """Call a function of the engine that writes to the store."""
+        if not is_compiling() and self._process != os.getpid():
+            self._warn_of_fork()
         if (view := self._numpy_view()) is None:
             change(self._opened(), function, *args)
         else:
             view.change(function, *args)
+
+    def _warn_of_fork(self) -> None:
+        self._process, head = os.getpid(), self._opened().head
+        if head.is_cpu and not head.is_shared():
+            warn(
+                "This process was forked with its buffer, so it writes to a copy: the parent will not see these "
+                "steps. Send them to the parent through a queue. For a separate buffer, use copy.deepcopy."
+            )
 
     def _read(self, function: Callable[..., Any], *args: Any) -> Any:
         view = self._numpy_view()

@@ -4,7 +4,6 @@ An add and a draw are about ninety small operations. In PyTorch each costs sever
 made the two calls half as fast as TorchRL's. The engine, the data and the numbers drawn are the same either way.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from replaybank.core.cursors import Cursor
-from replaybank.core.errors import warn
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Record
 from replaybank.device.store.format import Format, Store
@@ -50,7 +48,7 @@ class NumpyView:
         format = Format(old.config, old.layout, old.episodic, NumpyPacking, old.sampler)
         arrays = {name: _as_numpy(value) for name, value in vars(store).items()}
         self._store = Store(**{**arrays, "xp": NumpyBackend(), "format": format})
-        self._counter, self._process = counter.numpy(), os.getpid()
+        self._counter = counter.numpy()
         self._tensors = [counter, *named_tensors(store).values()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
@@ -68,13 +66,6 @@ class NumpyView:
 
     def change(self, function: Callable[..., None], *args: Any) -> None:
         """Like `storage.change`."""
-        if self._process != os.getpid():
-            self._process = os.getpid()
-            if not self._tensors[0].is_shared():
-                warn(
-                    "This process was forked with its buffer, so it writes to a copy: the parent will not see these "
-                    "steps. Send them to the parent through a queue. For a separate buffer, use copy.deepcopy."
-                )
         own = vars(self._store)
         changed = Store(**own)
         with np.errstate(all="ignore"):  # As in PyTorch, an overflow or a NaN is no warning.

@@ -15,6 +15,7 @@ from replaybank.core.records import Tree
 from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.torch import inputs
 from replaybank.torch.items import ItemBuffer
+from replaybank.torch.random import first_count
 from replaybank.torch.replay import ReplayBuffer
 from replaybank.torch.sequences import SequenceBuffer
 
@@ -71,6 +72,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def noticed_cuts(self) -> int:
         """The sum of the members' `noticed_cuts`."""
         return sum(buffer.noticed_cuts for buffer in self._buffers)
+
+    def reseed(self, seed: Any) -> None:
+        """Reseed every member, each with a seed of its own that follows from this one."""
+        count = first_count(seed) % 2**64
+        for number, buffer in enumerate(self._buffers):
+            buffer.reseed([count, number])
 
     def can_sample(self, *args: Any, **options: Any) -> bool:
         """Whether every member with a share above 0 can."""

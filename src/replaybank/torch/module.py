@@ -1,6 +1,7 @@
 """A buffer as an `nn.Module`: where its tensors lie, its `state_dict`, and its pickle."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -38,6 +39,7 @@ class BufferModule(Configured, torch.nn.Module):
     _expected: tuple[Expected, ...]
     _counter: Tensor
     _view: NumpyView | None
+    _process: int  # The id of the process that made the store, or was told of its fork.
 
     def __init__(self, config: Config, example: Tree, seed: Any, device: Any) -> None:
         torch.nn.Module.__init__(self)
@@ -64,7 +66,7 @@ class BufferModule(Configured, torch.nn.Module):
 
     @torch.compiler.disable
     def _adopt(self, store: Store, count: int | None = None) -> None:
-        self._store, self._device = store, store.head.device
+        self._store, self._device, self._process = store, store.head.device, os.getpid()
         self._expected = tuple(map(Expected.of, store.format.inputs))
         with torch.inference_mode(False):
             counter = store.xp.full((), self._first_count if count is None else count, torch.int64)
@@ -199,10 +201,7 @@ class BufferModule(Configured, torch.nn.Module):
             version, example = about["version"], structure.decode_tree(about["layout"])
         except (AttributeError, KeyError, TypeError, ValueError):
             raise ValueError(f"expected {_ABOUT} as a replaybank buffer's state_dict has it.") from None
-        if version != STATE_VERSION:
-            raise ValueError(
-                f"expected a state of version {STATE_VERSION}, got {version}. Upgrade replaybank."
-            )
+        _check_version(version)
         format = None
         if example is not None and about.get("kind") == self._kind:
             format = (
@@ -222,7 +221,7 @@ class BufferModule(Configured, torch.nn.Module):
         state = {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_expected", "_view")
+            if name not in ("_expected", "_view", "_process")
         }
         if (store := self._store) is not None:
             state["_store"] = STATE_VERSION, store.format.layout, storage.named_tensors(store)
@@ -231,6 +230,15 @@ class BufferModule(Configured, torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_store": None})
         if state["_store"] is not None:
-            _, layout, tensors = state["_store"]
+            version, layout, tensors = state["_store"]
+            _check_version(version)
+            with torch.inference_mode(False):
+                # A tensor that was copied or unpickled under `inference_mode` could not be written to outside it.
+                tensors = {name: own.clone() if own.is_inference() else own for name, own in tensors.items()}
             store = storage.from_tensors(self._format_of(layout), tensors["head"].device, tensors.__getitem__)
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
+
+
+def _check_version(version: Any) -> None:
+    if version != STATE_VERSION:
+        raise ValueError(f"expected a state of version {STATE_VERSION}, got {version}. Upgrade replaybank.")
