@@ -273,3 +273,9 @@ def test_keys_are_refused_for_a_format_whose_rows_they_would_misalign(tmp_path):
         "keys= applies to.*not to npz",
         keys={"obs": "observation"},
     )
+
+
+def test_the_only_camera_can_be_omitted_beside_image_size():
+    obs = {"state": np.zeros((3, 2)), "camera": np.zeros((3, 32, 32, 3), np.uint8)}
+    dataset = datasets.read({"obs": obs, "actions": np.zeros(3)}, image_size=(8, 8), omit=["obs/camera"])
+    assert list(dataset[0].obs) == ["state"]

@@ -122,7 +122,9 @@ class Catalog:
         return rows, obs_rows > rows
 
     def _resize(self, table: Table, size: tuple[int, int]) -> None:
-        if not any(images.resized(array, size) for array in flatten(table.obs).values()):
+        # Errors about a camera advise omitting it, which must work even if it was the only one.
+        omits_obs = any(under(name, "obs") for name in self.options.omit)
+        if not omits_obs and not any(images.resized(array, size) for array in flatten(table.obs).values()):
             found = ", ".join(array.describe() for array in list(flatten(table.obs).values())[:20])
             raise ValueError(f"image_size: expected frames among the observations, found {found}.")
         table.obs, table.next_obs = tree_map(
