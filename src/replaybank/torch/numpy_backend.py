@@ -11,12 +11,11 @@ import torch
 from replaybank.core.ids import NULL, env_shift
 from replaybank.device.backend import NOWHERE, Carry, Tables
 from replaybank.torch.backend import TorchBackend, TurnByTurn
+from replaybank.torch.cpu_loops import choose_children, take_rows
 from replaybank.torch.packing import Packing
 
 _MANY_BYTES = 1 << 18
 """From this size on, rows are worth PyTorch's threads, or a look at which of them need be written."""
-
-_TRIANGLE = np.triu(np.ones((TorchBackend.fan, TorchBackend.fan)))
 
 
 class NumpyPacking(Packing):
@@ -104,7 +103,7 @@ class NumpyBackend(TurnByTurn):
 
     def take(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
         if index.size * table.strides[0] < _MANY_BYTES or torch.get_num_threads() == 1:
-            return table.take(index, 0)
+            return take_rows(table, index)
         rows = torch.from_numpy(table).index_select(0, torch.from_numpy(index.reshape(-1)))
         return rows.numpy().reshape(index.shape + table.shape[1:])
 
@@ -133,10 +132,7 @@ class NumpyBackend(TurnByTurn):
         return totals[:-1].searchsorted(values, "right")
 
     def choose_child(self, level: np.ndarray, node: np.ndarray | None, share: np.ndarray) -> np.ndarray:
-        # The product is a running sum in float64, several times faster than `cumsum` along short rows.
-        running = (level if node is None else level.take(node, 0)).astype(np.float64) @ _TRIANGLE
-        # Without any mass no child exceeds the value, and `argmax` gives 0.
-        return (running > share[:, None] * running[:, -1:]).argmax(1)
+        return choose_children(level if node is None else take_rows(level, node), share)
 
     def surely(self, flags: np.ndarray) -> builtins.bool:
         return np.count_nonzero(flags) == flags.size
