@@ -41,14 +41,17 @@ def all_drawable(store: Store, starts: Starts, first_row: Any = 0) -> Place:
     return _drawable(store, ring.at_rows(store, rows), starts)
 
 
+def _ranked(xp: Backend, candidates: Place, ranks: Array) -> Place:
+    """Number the candidates that are `ok` from 0, and pick by those numbers. One past the last is not `ok`."""
+    upto = xp.cumsum(candidates.ok, 0, xp.int)
+    index = xp.search(upto, ranks)
+    return Place(ring.of_env(xp, candidates.env, index), xp.pick(candidates.age, index), ranks < upto[-1])
+
+
 def _fill(xp: Backend, found: Place, candidates: Place) -> Place:
-    """Put the candidates that are `ok` after the starts found so far. The last place takes what is left over."""
-    count = found.ok.shape[0] - 1
-    upto = found.ok.sum(dtype=xp.int) + xp.cumsum(candidates.ok, 0, xp.int)
-    index = (xp.where(candidates.ok, xp.minimum(upto - 1, count), count),)
-    env = xp.set_at(found.env, index, xp.broadcast_to(candidates.env, upto.shape))
-    age = xp.set_at(found.age, index, candidates.age)
-    return Place(env, age, xp.arange(count + 1) < xp.minimum(upto[-1], count))
+    """Put the candidates that are `ok` after the starts found so far, as far as there is room."""
+    new = _ranked(xp, candidates, xp.arange(found.ok.shape[0]) - found.ok.sum(dtype=xp.int))
+    return Place(xp.where(found.ok, found.env, new.env), xp.where(found.ok, found.age, new.age), new.ok)
 
 
 def draw_starts(store: Store, random: Random, count: int, starts: Starts) -> Place:
@@ -83,8 +86,9 @@ def draw_starts(store: Store, random: Random, count: int, starts: Starts) -> Pla
     def finish(turn: Any, found: Place) -> Place:
         return _fill(xp, found, from_all(random.for_turn(turn + rounds), turn))
 
-    none = Place(*[xp.zeros((count + 1,), dtype) for dtype in (xp.int, xp.int, xp.bool)])
-    found = _fill(xp, none, candidates(random, 3 * count + 16))
-    if not xp.surely(found.ok[count - 1]):
-        found = xp.repeat_while(wanting, finish, xp.repeat_while(wanting, reject, found, rounds), 1)
-    return Place(found.env[:count], found.age[:count], found.ok[:count])
+    found = _ranked(xp, candidates(random, 3 * count + 16), xp.arange(count))
+    if xp.surely(found.ok):
+        return found
+    # A loop's carry must keep its type. A lone env's number has neither the ages' shape nor their shard_map axes.
+    found = Place(found.env + found.age * 0, found.age, found.ok)
+    return xp.repeat_while(wanting, finish, xp.repeat_while(wanting, reject, found, rounds), 1)

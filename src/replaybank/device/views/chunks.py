@@ -26,7 +26,7 @@ def read_chunks(
         wanted = xp.integers(own)
         nearest = xp.minimum(xp.maximum(wanted, first), last)
         real = ok & (nearest == wanted)
-        steps = Place(env, age - nearest, real if pad == "zero" else xp.broadcast_to(ok, real.shape))
+        steps = Place(env, age - nearest, real if pad == "zero" else real | ok)
         if isinstance(given, int):
             steps, real = Place(place.env, steps.age[:, 0], steps.ok[:, 0]), real[:, 0]
         data[path], valid[path] = read_tree(store, steps, format.paths.numbers(path)), real
