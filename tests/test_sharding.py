@@ -321,9 +321,22 @@ class TestFourDevices:
         """The checks are made while tracing, which takes a small part of the time that compiling does."""
         buffer = getattr(rbx, kind)(CAPACITY, ENVS, sampler=SAMPLERS[sampler])
         state = jax.eval_shape(lambda: sharding.init(buffer, example(kind), mesh()))
-        run = mapped(functools.partial(use_everything, buffer, BOUNDARIES))
+        run = mapped(functools.partial(use_everything, buffer, (*BOUNDARIES, "episode")))
         after, _ = jax.eval_shape(run, state, stream(), jax.random.key(0))
         assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
+
+    def test_cursors_chunks_and_future_steps_of_one_env_trace_under_shard_map(self):
+        buffer = rbx.SequenceBuffer(2**14, sampler=rb.Uniform(period=2))
+
+        def run(rows, keys):
+            state = buffer.extend(buffer.init(np.int32(0)), rows)
+            chunks = buffer.sample_chunks(state, keys[0], 2, {"": [-1, 99]}, margin=(1, 1))
+            windows, _ = buffer.unread(state, buffer.cursor(state), 2, 3, fill=True, key=keys[0])
+            return buffer.future_ids(state, keys[0], chunks.ids), windows
+
+        mapped = jax.shard_map(run, mesh=mesh(), in_specs=SPLIT, out_specs=SPLIT)
+        (later, _), windows = jax.eval_shape(mapped, np.zeros(16, np.int32), np.zeros((4, 2), np.uint32))
+        assert (later.shape, windows.data.shape) == ((8, 2), (8, 3))
 
     def test_state_that_is_the_same_everywhere_takes_keys_that_differ(self):
         buffer, state, _ = saved_states()

@@ -68,7 +68,7 @@ VIEWS |= {"3-step": NStep(3), "chunks": Chunk({"action": [0, 1]}, margin=(1, 1))
 def test_every_view_draws_on_the_period_as_in_the_model(runtime, sampler):
     pair = filled(runtime, "ReplayBuffer", samplers(2)[sampler])
     for view in VIEWS.values():
-        assert pair.check_sample(view, ask=runtime.is_host)
+        assert pair.check_sample(view, ask=not runtime.is_jax)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -56,7 +56,7 @@ def test_an_overlap_that_was_overwritten_is_not_counted_as_skipped(runtime):
 @pytest.mark.parametrize("kind", ["SequenceBuffer", "ReplayBuffer"])
 def test_readers_of_several_envs_go_round_as_in_the_model(runtime, kind):
     pair, source = empty(runtime, kind, rb.Uniform(period=2), 21)
-    calls = [(2, 3, 1), (7, 2, 0)] + [(1, 1, 0), (4, 7, 6), (20, 3, 2)] * runtime.is_host
+    calls = [(2, 3, 1), (7, 2, 0)] + [(1, 1, 0), (4, 7, 6), (20, 3, 2)] * (not runtime.is_jax)
     readers = {call: (pair.buffer.cursor(), Reader(pair.model)) for call in calls}
     random = np.random.default_rng(0)
     for turn in range(30):
