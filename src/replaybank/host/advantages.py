@@ -86,7 +86,7 @@ def vtrace(
 def _run(arrays: list[Array], *settings: Any) -> tuple[np.ndarray, np.ndarray]:
     """Make the backward pass over checked arrays."""
     result = backward_pass(
-        [None if x is None else np.require(x, requirements="CAE") for x in arrays], *settings
+        [None if x is None else np.require(x, requirements=["C", "A", "E"]) for x in arrays], *settings
     )
     assert result is not None
     return result

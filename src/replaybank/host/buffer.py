@@ -21,7 +21,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def implemented_by(compiled: Callable[..., Any]) -> Callable[[Method], Method]:
     """Replace a method by a function of the core with the same arguments. It keeps its name, types and docstring."""
-    return lambda method: cast(Method, functools.update_wrapper(compiled, method))
+    return lambda method: cast(Any, functools.update_wrapper(compiled, method))
 
 
 class EngineOwner:

@@ -178,7 +178,9 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         if not opened:
             raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
         if mask is not None:
-            ids = np.where(update_mask(mask, source.shape)[..., None], ids, np.int32([NULL, NULL, opened[0]]))
+            ids = np.where(
+                update_mask(mask, source.shape)[..., None], ids, np.array([NULL, NULL, opened[0]], np.int32)
+            )
             source = ids[..., 2].copy()
         named = np.unique(source).tolist() or opened[:1]
         for member in named:
