@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from support import torch_episodic
 from support.torch_adapter import DEVICE
 from support.torch_loops import LOOPS, assert_runs_as_eagerly
 from torch.profiler import profile
@@ -17,6 +18,10 @@ pytestmark = pytest.mark.usefixtures("one_compilation")
 @pytest.mark.parametrize("name", LOOPS)
 def test_compiled_calls_do_what_eager_ones_do(name):
     assert_runs_as_eagerly(LOOPS[name], compiled)
+
+
+def test_compiled_chunks_cursors_and_future_steps_do_what_eager_ones_do():
+    torch_episodic.assert_runs_as_eagerly(compiled)
 
 
 def largest_allocation(function, *inputs):
