@@ -111,14 +111,14 @@ def gae(run: Run, envs: int) -> list[Contender]:
 extra = partial(Row, group="extra", speedup=1)
 
 ROWS = [
-    Row("JAX: add 64 envs + sample", transitions, speedup=1.2),
+    Row("JAX: add 64 envs + sample", transitions, speedup=1.7),
     Row("JAX: add 64 envs + sample, 1/10 size", partial(transitions, size=TENTH), seconds=2),
     Row("JAX: add 64 envs + 16 windows of 64", windows, speedup=1.3),
     *(
         Row(f"JAX: boundaries='{kind}' at both sizes", partial(boundaries, kind=kind), seconds=1.5)
         for kind in BOUNDARIES
     ),
-    Row("JAX: add 64 envs + prioritized sample + update", prioritized, speedup=1.5),
+    Row("JAX: add 64 envs + prioritized sample + update", prioritized, speedup=1.8),
     Row("JAX: GAE, 128 x 64", partial(gae, envs=64), speedup=1),
     Row("JAX: GAE, 128 x 4,096", partial(gae, envs=4096), speedup=1),
     extra("JAX: add + sample from 4,096 steps", partial(transitions, size=4096)),
