@@ -38,7 +38,7 @@ class BufferModule(Configured, torch.nn.Module):
     # With the store come these:
     _expected: tuple[Expected, ...]
     _counter: Tensor
-    _view: NumpyView | None
+    _view: NumpyView | None = None
     _process: int  # The id of the process that made the store, or was told of its fork.
 
     def __init__(self, config: Config, example: Tree, seed: Any, device: Any) -> None:
