@@ -41,7 +41,7 @@ def test_a_checkout_whose_core_is_not_built_says_what_to_run(tmp_path):
     shutil.copytree(rb.__path__[0], tmp_path / "replaybank", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     command, variables = (
         [sys.executable, "-c", "import replaybank"],
-        os.environ | {"PYTHONPATH": str(tmp_path)},
+        os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])},
     )
     error = subprocess.run(command, env=variables, capture_output=True, text=True).stderr.splitlines()[-1]
     assert error.startswith("ImportError") and str(tmp_path) in error and "pip install -e ." in error

@@ -39,6 +39,8 @@ SYSTEMS = {
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_buffer_larger_than_the_limit_of_the_job_is_refused(runtime, system, tmp_path, monkeypatch, request):
+    if not runtime.is_on_cpu:
+        pytest.skip("On a GPU the limit is the device's memory.")
     for name, content in SYSTEMS[system].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))

@@ -64,7 +64,7 @@ def series(shape, device="cpu", dtype=torch.float32):
 
 def rows(count, device="cpu"):
     """Return `(step, mask, value)` for each row. Some steps are masked, and so the next does not follow."""
-    data, obs = series((count, ENVS), device), torch.arange((count + 1.0) * ENVS * 2, device=device) / 10
+    data, obs = series((count, ENVS), device), torch.arange((count + 1.0) * ENVS * 2, device=device) / 8  # Exact on every device.
     obs = obs.view(-1, ENVS, 2)
     return [
         (
@@ -138,7 +138,7 @@ def test_advantages_compile_once_for_any_gamma_and_carry_no_gradient(counter):
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
 def test_add_cut_clear_advantages_and_unmasked_minibatches_never_wait_for_the_device(device):
-    data, given, buffer = series((6, 4), device), rows(4, device), rbt.RolloutBuffer(4, ENVS)
+    data, given, buffer = series((6, 4), device), rows(4, device), with_example(4, device)
     gamma = torch.full((), 0.9, device=device)
     with never_waiting(device):
         fill(buffer, given).cut(given[0][1])

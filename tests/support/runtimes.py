@@ -40,6 +40,18 @@ class Runtime:
         return self.name == "host"
 
     @property
+    def is_on_cpu(self):
+        if self.is_jax:
+            import jax
+
+            return jax.default_backend() == "cpu"
+        if self.is_torch:
+            from support.torch_adapter import DEVICE
+
+            return DEVICE.type == "cpu"
+        return True
+
+    @property
     def module(self):
         return rb if self.is_host else importlib.import_module(f"replaybank.{self.name}")
 
