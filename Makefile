@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
+.PHONY: setup demo test test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -25,8 +25,16 @@ examples: setup
 	set -e; for example in $(filter-out examples/apex%,$(wildcard examples/*.py)); do echo $$example; $(BIN)/python $$example; done
 	scripts/loopback-only $(BIN)/python examples/apex_cartpole.py
 
+# Most of these files' time goes to JAX's compiler. Without them `make test` takes about ten minutes on two cores.
+SLOW := $(addprefix tests/,test_examples.py test_sharding.py released/test_released_orbax.py \
+	buffers/test_combinations.py buffers/test_counters.py buffers/test_jax_memory.py checkpoint/test_resume.py \
+	checkpoint/test_training_states.py hardening/test_leaks.py hardening/test_races.py hardening/test_soak.py)
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/simulators --ignore tests/compiled
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,tests/distributed tests/simulators tests/compiled $(SLOW))
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SLOW)
 
 test-compiled: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/compiled
