@@ -64,7 +64,8 @@ def series(shape, device="cpu", dtype=torch.float32):
 
 def rows(count, device="cpu"):
     """Return `(step, mask, value)` for each row. Some steps are masked, and so the next does not follow."""
-    data, obs = series((count, ENVS), device), torch.arange((count + 1.0) * ENVS * 2, device=device) / 8  # Exact on every device.
+    data = series((count, ENVS), device)
+    obs = torch.arange((count + 1.0) * ENVS * 2, device=device) / 8  # Eighths are exact on every device.
     obs = obs.view(-1, ENVS, 2)
     return [
         (
