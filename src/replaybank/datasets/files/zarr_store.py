@@ -120,6 +120,8 @@ class Store:
     def _array(self, path: str, array: Any, archive: zipfile.ZipFile | None) -> LazyArray:
         shape, dtype = tuple(array.shape), np.dtype(array.dtype)
         chunks = tuple(getattr(array, "shards", None) or array.chunks)
+        if not all(type(size) is int and size >= 0 for size in shape + chunks):  # zarr 2 takes any value.
+            return unreadable(path, "its shape or its chunks are not whole numbers")
         chunk_bytes = math.prod(chunks) * dtype.itemsize
         if not shape or not math.prod(shape):
             return LazyArray(path, shape, dtype, lambda start, stop: np.zeros((0, *shape[1:]), dtype))
