@@ -15,6 +15,7 @@ from replaybank.core.ids import NULL, env_shift
 from replaybank.core.leaves import Shape
 from replaybank.device.backend import Carry
 from replaybank.torch.dtypes import INTEGERS, from_numpy, numpy_dtype
+from replaybank.torch.inductor import keep_reads_after_writes
 
 _HUGE_BYTES = 4 << 20
 _MOST_CONSTANTS = 256
@@ -80,6 +81,8 @@ class TorchBackend(TurnByTurn):
         return value if isinstance(value, Tensor) else self.constant(value, dtype)
 
     def arange(self, stop: Any, dtype: Any = None) -> Tensor:
+        if is_compiling():
+            keep_reads_after_writes()  # Every write and every draw comes through here.
         if is_compiling() or dtype is not None:
             return torch.arange(stop, dtype=dtype, device=self.device)
         found = self._constants.get(stop)
