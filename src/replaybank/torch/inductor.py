@@ -7,9 +7,12 @@ writes in place must come first. With PyTorch 2.13 a draw then missed the `cut` 
 
 from typing import Any
 
+import torch
+
 _FUSION = "_can_fuse_nodes_with_compatible_ranges"
 
 
+@torch.compiler.assume_constant_result
 def keep_reads_after_writes() -> bool:
     """Install the guard, once for the process. Dynamo runs this while it traces, and leaves it out of the graph."""
     from torch._inductor.codegen.cpp import CppScheduling
@@ -22,7 +25,3 @@ def keep_reads_after_writes() -> bool:
 
         setattr(CppScheduling, _FUSION, can_fuse_safely)
     return True
-
-
-# As `torch.compiler.assume_constant_result` does, which would import Dynamo for those who never compile.
-keep_reads_after_writes._dynamo_marked_constant = True  # type: ignore[attr-defined]
