@@ -1,5 +1,5 @@
 site_name: replaybank
-site_description: Replay buffers, rollouts and offline datasets for reinforcement learning, in NumPy and pure JAX
+site_description: Replay buffers, rollouts and offline datasets for reinforcement learning, in NumPy, JAX and PyTorch
 strict: true
 # So that the built site also opens from disk.
 use_directory_urls: false
@@ -12,41 +12,44 @@ theme:
 extra_css: [style.css]
 
 nav:
-  - Quick start: index.md
-  - Moving from another buffer: migration.md
-  - Examples: examples.md
-  - Storing and sampling:
-      - Items and steps: replay.md
+  - Get started:
+      - Quick start: index.md
+      - Choosing a runtime: runtimes.md
+      - Moving from another buffer: migration.md
+      - Examples: examples.md
+  - Store experience:
+      - Steps and items: replay.md
       - Episode ends: episodes.md
       - Environments: environments.md
-      - Sequences: sequences.md
-      - Chunks: chunks.md
       - Several agents: agents.md
-      - Rollouts: rollouts.md
+  - Draw batches:
       - Priorities and recency: priorities.md
-      - Hindsight: hindsight.md
-      - Mixtures: mixtures.md
-  - Frameworks:
+      - Sequences: sequences.md
+      - Action chunks: chunks.md
+      - Goals: hindsight.md
+      - Mixing buffers: mixtures.md
+      - On-policy rollouts: rollouts.md
+  - Use your framework:
       - JAX: jax.md
       - PyTorch on the GPU: gpu-simulators.md
       - PyTorch with host buffers: pytorch.md
       - Stable-Baselines3: stable-baselines3.md
-  - Keeping data:
+  - Save and load data:
       - Checkpoints: checkpoints.md
-      - Datasets: datasets.md
+      - Offline datasets: datasets.md
       - Robot data: robot-data.md
       - Command line: command-line.md
-  - Scaling up:
-      - Threads: threads.md
+  - Scale up:
       - Compression: compression.md
       - Larger than memory: memory-maps.md
-      - Several devices: devices.md
+      - Threads: threads.md
+      - Several JAX devices: devices.md
       - Ray: distributed.md
-  - Reference:
+  - Look something up:
       - API: api.md
       - Input rules: inputs.md
-      - Checkpoint format: checkpoint-format.md
       - Limits: limits.md
+      - Checkpoint format: checkpoint-format.md
       - Benchmarks: benchmarks.md
 
 validation:

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import overview
+from benchmarks.rows import all_rows
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block marked `py` is not run: it shows another library, or needs Ray.
@@ -56,6 +59,28 @@ def test_links_lead_to_files(name):
 def test_readme_links_to_every_page():
     readme = read(ROOT / "README.md")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_published_figures_belong_to_benchmark_rows_and_their_ratios_are_right():
+    rows = overview.recorded()
+    assert len(rows) >= 15
+    assert {row.name for row in rows} <= {row.name for row in all_rows()}
+    for row in rows:
+        ratio = row.ratio.removesuffix("x")
+        rounding = 0.5 * 10 ** -len(ratio.partition(".")[2])
+        assert row.theirs / row.ours == pytest.approx(float(ratio), abs=rounding, rel=0.01), row.name
+
+
+def test_readme_quotes_only_published_figures():
+    figure = re.compile(r"\b\d[\d.,]*(?:x| B)\b")
+    quoted = set(figure.findall(read(ROOT / "README.md")))
+    assert quoted
+    assert quoted <= set(figure.findall(read(ROOT / "docs/benchmarks.md")))
+
+
+def test_picture_shows_the_worked_targets():
+    # 1 + 0.99 * 100 from the final observation, 1 + 0.99 * 40 from the reset's, and the reward alone.
+    assert [target for _, target, _ in overview.targets()] == pytest.approx([100, 40.6, 1])
 
 
 def test_quick_start_gives_the_extras_and_lowest_versions_of_the_package():
