@@ -16,6 +16,7 @@ nav:
       - Quick start: index.md
       - Choosing a runtime: runtimes.md
       - Moving from another buffer: migration.md
+      - Recipes: recipes.md
       - Examples: examples.md
   - Store experience:
       - Steps and items: replay.md

@@ -1,6 +1,7 @@
 """Step real simulators, in an environment of their own: EnvPool, and with --all also ManiSkill and mjlab.
 
-Run it with the development environment's Python, from which PyTorch and the test tools are borrowed.
+A second environment runs the manual's blocks for gymnax, Flashbax and cpprb, as gymnax needs an older Gymnasium.
+Run this with the development environment's Python, from which PyTorch and the test tools are borrowed.
 """
 
 import argparse
@@ -11,7 +12,19 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDER = ROOT / "build/simulators"
+
+
+def run_tests(folder: Path, group: str, modules: list[str], tests: list[str]) -> int:
+    """Install a dependency group, which brings `modules`, and give `tests` to pytest."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin/python"
+    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(folder)}))
+    (packages / "borrowed.pth").write_text(f"{ROOT / 'src'}\n{sysconfig.get_path('purelib')}\n")
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--group", group]
+    subprocess.run(install, cwd=ROOT, check=True)
+    # The tests skip a library that is missing. Here that has to fail.
+    subprocess.run([python, "-c", f"import {', '.join(modules)}"], check=True)
+    return subprocess.run([python, "-m", "pytest", *tests], cwd=ROOT).returncode
 
 
 def main() -> int:
@@ -21,17 +34,12 @@ def main() -> int:
     group, modules = (
         ("simulators", ["envpool", "mani_skill", "mjlab"]) if everything else ("envpool", ["envpool"])
     )
-
-    venv.create(FOLDER, symlinks=True)
-    python = FOLDER / "bin/python"
-    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(FOLDER)}))
-    (packages / "borrowed.pth").write_text(f"{ROOT / 'src'}\n{sysconfig.get_path('purelib')}\n")
-    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--group", group]
-    subprocess.run(install, cwd=ROOT, check=True)
-    # The tests skip a simulator that is missing. Here that has to fail.
-    subprocess.run([python, "-c", f"import {', '.join(modules)}"], check=True)
     tests = [f"tests/simulators/test_{module}.py" for module in modules]
-    return subprocess.run([python, "-m", "pytest", *tests], cwd=ROOT).returncode
+    status = run_tests(ROOT / "build/simulators", group, modules, tests)
+
+    modules = ["cpprb", "flashbax", "gymnax"]
+    tests = ["tests/test_migration.py", "tests/test_recipes.py", "-k", " or ".join(modules)]
+    return run_tests(ROOT / "build/manual", "manual", modules, tests) or status
 
 
 if __name__ == "__main__":
