@@ -11,7 +11,7 @@ from support.streams import with_goals
 
 import replaybank as rb
 from replaybank.host.buffer import engine_of
-from replaybank.jax.format import closed, opened
+from replaybank.jax.format import to_state, to_store
 
 GOALS = NStep(2, hindsight=rb.Hindsight(lambda achieved, desired: abs(achieved - desired).sum(-1), "episode"))
 
@@ -19,11 +19,11 @@ GOALS = NStep(2, hindsight=rb.Hindsight(lambda achieved, desired: abs(achieved -
 def skip_writes(runtime, buffer, count):
     """Make an empty buffer count `count` more writes in each env."""
     if runtime.is_jax:
-        store = opened(buffer.state)
+        store = to_store(buffer.state)
         low, high = store.next_ids
         total = np.asarray(low, np.int64) + count
         store.next_ids = jnp.array(np.uint32(total)), high + np.int32(total >> 32)
-        buffer.state = closed(store)
+        buffer.state = to_state(store)
     elif runtime.is_torch:
         buffer.buffer._store.next_ids += count
     else:
@@ -106,7 +106,7 @@ def test_jax_num_added_stops_at_the_largest_int32_unless_x64_is_on(each, wide, r
 def test_jax_noticed_cuts_stop_at_the_largest_int32_and_disturb_nothing_else():
     steps = Steps(2, with_goals, depth=2)
     pair = make(JAX, steps)
-    pair.buffer.state = closed(replace(opened(pair.buffer.state), noticed_cuts=jnp.int32([2**31 - 3, 0])))
+    pair.buffer.state = to_state(replace(to_store(pair.buffer.state), noticed_cuts=jnp.int32([2**31 - 3, 0])))
     counts = []
     for word in ["..", "j.", "jj", "jj"]:
         steps.add(pair, word)

@@ -1,4 +1,4 @@
-"""The on-disk format that both runtimes save and load, and ways to look at a checkpoint without loading it."""
+"""The on-disk format that all runtimes save and load, and ways to look at a checkpoint without loading it."""
 
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.checkpoint.reading import is_checkpoint, summary, verify

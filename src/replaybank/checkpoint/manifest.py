@@ -69,7 +69,7 @@ class Description:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those of the buffer's constructor that both runtimes take."""
+        """Those of the buffer's constructor that all runtimes take."""
         config = self.config
         arguments = {name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler")}
         if self.kind == "ReplayBuffer":

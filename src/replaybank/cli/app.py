@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from replaybank.cli import audit, convert, inspect, terminal, verify
-from replaybank.cli.reader_options import flag, is_reader_flag, respelled, with_reader_options
+from replaybank.cli.reader_options import flag, is_reader_flag, with_flags, with_reader_options
 from replaybank.cli.status import Status
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -194,7 +194,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory. {error}".strip()
     if isinstance(error, ValueError | TypeError | OSError | ImportError):
-        return respelled(str(error))
+        return with_flags(str(error))
     return f"unexpected {type(error).__name__}: {error}. Set REPLAYBANK_TRACEBACK=1 to see where."
 
 

@@ -5,8 +5,8 @@ import shlex
 from typing import Any
 
 from replaybank import checkpoint
-from replaybank.cli import records, sources, terminal
-from replaybank.cli.reader_options import as_arguments, respelled
+from replaybank.cli import saved_steps, sources, terminal
+from replaybank.cli.reader_options import as_arguments, with_flags
 from replaybank.cli.terminal import counted, say
 from replaybank.datasets import Finding
 
@@ -17,13 +17,13 @@ def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
     summary = checkpoint.summary(folder) if folder else {}
     if folder and not options and (summary["kind"] != "ReplayBuffer" or not summary["size"]):
         format, steps = "checkpoint", summary["size"]
-        findings = records.value_findings(folder) if deep else []
+        findings = saved_steps.value_findings(folder) if deep else []
     else:
         with sources.dataset(path, options) as dataset, terminal.progress("Auditing") as progress:
             findings = dataset.report(deep=deep, progress=progress)
         format, steps = "checkpoint" if folder else dataset.format, dataset.num_steps
         if folder:
-            findings += records.cut_findings(folder)
+            findings += saved_steps.cut_findings(folder)
     return {
         "path": path,
         "format": format,
@@ -36,7 +36,7 @@ def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
 
 
 def _entry(finding: Finding) -> dict[str, Any]:
-    texts = {"message": respelled(finding.message), "remedy": respelled(finding.remedy)}
+    texts = {"message": with_flags(finding.message), "remedy": with_flags(finding.remedy)}
     return dataclasses.asdict(finding) | texts | {"arguments": as_arguments(finding.options)}
 
 

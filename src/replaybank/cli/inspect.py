@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich import filesize
 
 from replaybank import checkpoint
 from replaybank.checkpoint import manifest
-from replaybank.cli import records, sources, strips, terminal
-from replaybank.cli.records import Episodes
+from replaybank.cli import saved_steps, sources, strips, terminal
+from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset
@@ -32,7 +33,7 @@ def describe(
     """Return the facts that `--json` prints, and the episodes, with a dataset's `frames` if asked."""
     folder = sources.checkpoint_folder(path)
     if folder and not options:
-        facts, episodes = _checkpoint(folder), records.episodes(folder)
+        facts, episodes = _checkpoint(folder), saved_steps.episodes(folder)
     else:
         with sources.dataset(path, options) as dataset:
             with terminal.progress("Summing rewards"):
@@ -121,11 +122,11 @@ def _settings(options: dict[str, Any]) -> str:
 def show(facts: dict[str, Any]) -> None:
     say(facts["path"], "bold")
     rows, saved = [("format", facts["format"])], facts.get("checkpoint")
-    steps, size = f"{facts['steps']:,}", f"{terminal.size(facts['bytes'])} unpacked"
+    steps, size = f"{facts['steps']:,}", f"{filesize.decimal(facts['bytes'])} unpacked"
     if saved:
         rows.append(("buffer", f"{saved['kind']}({_settings(saved['options'])})"))
         steps += f" of {saved['written']:,} ever written"
-        size += f", {terminal.size(saved['bytes'])} on disk"
+        size += f", {filesize.decimal(saved['bytes'])} on disk"
     if facts["dropped"]:
         steps += f" ({counted(facts['dropped'], 'row')} dropped: audit says why)"
     rows.append(("items" if saved and saved["kind"] == "ItemBuffer" else "steps", steps))
@@ -136,7 +137,7 @@ def show(facts: dict[str, Any]) -> None:
     terminal.table([*rows, ("size", size)])
     if facts["fields"]:
         say()
-        fields = ((f["path"], f["dtype"], f["shape"], terminal.size(f["bytes"])) for f in facts["fields"])
+        fields = ((f["path"], f["dtype"], f["shape"], filesize.decimal(f["bytes"])) for f in facts["fields"])
         terminal.table([("field", "dtype", "shape", "size"), *fields], right=[3], header=True)
     if facts["episodes"] is not None:
         say()

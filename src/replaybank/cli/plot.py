@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.cli.inspect import whole
-from replaybank.cli.records import Episodes
+from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted, plain
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.export.output import refuse_existing, staged

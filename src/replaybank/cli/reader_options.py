@@ -142,10 +142,10 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
     return words
 
 
-def respelled(message: str) -> str:
+def with_flags(message: str) -> str:
     """Turn the keywords in a message of the library, such as `time_limit=50`, into flags."""
 
-    def respell(match: re.Match[str]) -> str:
+    def as_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
         # What goes with a data frame or a mapping can only be typed in Python.
         if name == "keys" and re.search("data frame|as a mapping", message):
@@ -155,4 +155,4 @@ def respelled(message: str) -> str:
         except (ValueError, SyntaxError):
             return match[0]
 
-    return _KEYWORD.sub(respell, message)
+    return _KEYWORD.sub(as_flag, message)

@@ -10,7 +10,6 @@ from typing import Any
 from rich import progress as bars
 from rich.cells import cell_len
 from rich.console import Console
-from rich.filesize import decimal
 from rich.padding import Padding
 from rich.text import Text
 
@@ -54,10 +53,6 @@ def table(rows: Iterable[Sequence[object]], *, right: Sequence[int] = (), header
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def size(nbytes: int) -> str:
-    return decimal(nbytes)
 
 
 def show_json(document: dict[str, Any]) -> None:

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 from replaybank import checkpoint
 from replaybank.checkpoint import shards
 from replaybank.cli import sources, terminal
-from replaybank.cli.reader_options import respelled
+from replaybank.cli.reader_options import with_flags
 from replaybank.cli.terminal import counted, say
 
 
@@ -20,7 +22,7 @@ def verify(path: str, options: dict[str, Any]) -> dict[str, Any]:
         # If the source reads without the options, they are at fault: that is an error, not damage.
         if options and verify(path, {})["ok"]:
             raise
-        return {"path": path, "ok": False, "error": respelled(str(error))}
+        return {"path": path, "ok": False, "error": with_flags(str(error))}
 
 
 def _read_all(path: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def show(facts: dict[str, Any]) -> None:
     if not facts["ok"]:
         say(f"failed: {facts['error']}", "red", stderr=True)
         return
-    held = f"{counted(facts['steps'], 'step')}, {terminal.size(facts['bytes'])}"
+    held = f"{counted(facts['steps'], 'step')}, {filesize.decimal(facts['bytes'])}"
     if facts["format"] == "checkpoint":
         say(
             f"{facts['path']}: ok. The checksums of {counted(facts['files'], 'file')} match ({held}).",

@@ -1,1 +1,1 @@
-"""What both runtimes share: records, options, layouts and input checks."""
+"""What all runtimes share: records, options, layouts and input checks."""

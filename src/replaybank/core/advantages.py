@@ -113,7 +113,7 @@ def any_of(flags: Iterable[Array]) -> Array:
     return functools.reduce(operator.or_, flags)
 
 
-def doubled(
+def double_spans(
     xp: Any, later: Callable[[Array], Array], gain: Array, decay: Array, ended: Array
 ) -> tuple[Array, Array, Array]:
     """Take one turn of a `method` that needs log2(time) turns.

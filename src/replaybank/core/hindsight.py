@@ -1,4 +1,4 @@
-"""Goal relabelling, over arrays of either runtime."""
+"""Goal relabelling, over arrays of any runtime."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a mixture is on both runtimes: its shares, the order of its rows, its ids and its records."""
+"""What a mixture is on every runtime: its shares, the order of its rows, its ids and its records."""
 
 import functools
 import itertools

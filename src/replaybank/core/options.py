@@ -1,4 +1,4 @@
-"""Samplers and relabelling, as plain hashable values that both runtimes read."""
+"""Samplers and relabelling, as plain hashable values that all runtimes read."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields

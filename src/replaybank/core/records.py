@@ -99,9 +99,6 @@ def register_with_frameworks() -> None:
             return
 
 
-register_with_jax = register_with_frameworks
-
-
 def _is_loaded(framework: str) -> bool:
     """A module enters `sys.modules` when its import begins, which may still be going on in another thread."""
     spec = getattr(sys.modules.get(framework), "__spec__", None)

@@ -1,4 +1,4 @@
-"""The n-step sum, over arrays of either runtime. `xp` is `numpy` or `jax.numpy`."""
+"""The n-step sum, over arrays of any runtime. `xp` is `numpy` or a backend of the device engine."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""A dataset as writes for `ReplayBuffer.extend`, on either runtime."""
+"""A dataset as writes for `ReplayBuffer.extend`, on any runtime."""
 
 import heapq
 from collections.abc import Callable, Iterator

@@ -11,7 +11,7 @@ with needs_extra("jax", "replaybank.jax"):
 
 from replaybank.core.cursors import Cursor
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
-from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_jax
+from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
 from replaybank.jax.advantages import gae, vtrace
 from replaybank.jax.checkpoint import load
@@ -23,7 +23,7 @@ from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
 from replaybank.jax.stored import register_with_flax, restore_from_0_1
 
-register_with_jax()
+register_with_frameworks()
 register_with_flax(ItemBuffer, Mixture, ReplayBuffer, SequenceBuffer)
 
 __all__ = [

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from replaybank.core.advantages import any_of, ceiling, checked_series, doubled, estimate
+from replaybank.core.advantages import any_of, ceiling, checked_series, double_spans, estimate
 from replaybank.core.arguments import fraction
 from replaybank.core.records import Array
 from replaybank.jax.compiler import compiled
@@ -133,7 +133,7 @@ def _by_doubling(gain: Array, decay: Array, ends: list[Array]) -> Array:
             padded = jnp.concatenate([array, jnp.zeros_like(array)])
             return lax.dynamic_slice_in_dim(padded, 1 << jnp.uint32(number), len(array))
 
-        return doubled(jnp, later, *spans)
+        return double_spans(jnp, later, *spans)
 
     spans = gain, jnp.broadcast_to(decay, gain.shape), any_of(ends)
     spans = _varying_as(gain, decay, *ends), _varying_as(spans[1], *ends), spans[2]

@@ -1,5 +1,6 @@
 """What JAX's three replay buffers have in common. A method checks its arguments and calls a function of `jitted`."""
 
+import functools
 import os
 from dataclasses import FrozenInstanceError
 from typing import Any
@@ -55,8 +56,7 @@ class Buffer(Configured):
                 `ShapeDtypeStruct`s, fix the shapes and dtypes.
         """
         format = self._format(example)
-        device = jax.local_devices()[0].memory_stats() or {}
-        require_memory(self.nbytes(jitted.allocate.eval_shape(format)), device.get("bytes_limit"))
+        require_memory(self.nbytes(jitted.allocate.eval_shape(format)), device_memory())
         return jitted.allocate(format)
 
     def _check(self, state: State) -> Format:
@@ -236,6 +236,12 @@ class Buffer(Configured):
     def _get_windows(self, state: State, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
         length = self._check(state).config.window(length, boundaries)
         return jitted.get_windows(state, inputs.check_ids(ids), length, boundaries, self._beta(beta))
+
+
+@functools.cache
+def device_memory() -> int | None:
+    """Return the bytes that an accelerator has, or None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def require_concrete(state: State) -> None:

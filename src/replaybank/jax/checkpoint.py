@@ -10,8 +10,8 @@ from replaybank.checkpoint import reading, writing
 from replaybank.checkpoint.files import MANIFEST
 from replaybank.core.arguments import INDEX_LIMIT, Progress
 from replaybank.core.records import Tree
-from replaybank.device.checkpoint.loading import Filler, options_for
-from replaybank.device.checkpoint.saving import Source
+from replaybank.device.checkpoint.loading import StoreFiller, options_for
+from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.device.store.format import Store
 from replaybank.jax import inputs
 from replaybank.jax.buffer import Buffer
@@ -35,10 +35,10 @@ def _write_state(function: Callable[..., None], store: Store, *arrays: Tree) -> 
     return store
 
 
-def source(buffer: Buffer, state: State, read: Callable[..., Tree] = read_state) -> Source:
+def to_save(buffer: Buffer, state: State, read: Callable[..., Tree] = read_state) -> StoreToSave:
     """Return what `writing.save` takes. `read` is like `read_state`, for a state that has further axes."""
     kind = next(name for name, cls in _CLASSES.items() if isinstance(buffer, cls))
-    return Source(
+    return StoreToSave(
         kind, state.format, lambda function, *arrays: jax.device_get(read(function, state, *arrays))
     )
 
@@ -46,7 +46,7 @@ def source(buffer: Buffer, state: State, read: Callable[..., Tree] = read_state)
 def save(buffer: Buffer, state: State, path: Any, progress: Progress | None) -> None:
     if any(map(inputs.is_traced, jax.tree.leaves(state))):
         raise TypeError("state: expected a concrete one, got a traced one. Save outside jit, scan and vmap.")
-    writing.save(path, source(buffer, state), progress)
+    writing.save(path, to_save(buffer, state), progress)
 
 
 def load(
@@ -79,5 +79,5 @@ def load(
             state = _write_state(function, state, *arrays)
 
         if reader.buffer.layout is not None:
-            Filler(reader, state.format, write, INDEX_LIMIT).fill(progress)
+            StoreFiller(reader, state.format, write, INDEX_LIMIT).fill(progress)
         return buffer, state

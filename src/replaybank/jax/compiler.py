@@ -11,7 +11,7 @@ import jax
 from replaybank.core.records import Array
 from replaybank.device.store.format import Store
 from replaybank.jax import xla
-from replaybank.jax.format import State, closed, opened
+from replaybank.jax.format import State, to_state, to_store
 from replaybank.jax.inputs import is_traced
 
 Function = Callable[..., Any]
@@ -27,8 +27,8 @@ def compiled(*static: int, **options: Any) -> Callable[[Function], Any]:
         @functools.wraps(function)
         def lenient(*args: Any) -> Any:
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                result = function(*(opened(x) if isinstance(x, State) else x for x in args))
-                return closed(result) if isinstance(result, Store) else result
+                result = function(*(to_store(x) if isinstance(x, State) else x for x in args))
+                return to_state(result) if isinstance(result, Store) else result
 
         return jax.jit(lenient, static_argnums=static, **options)
 
@@ -135,7 +135,7 @@ _after_all = compiled()(xla.after_all)
 def after_reads(state: State, ids: Array = None) -> State:
     """Return an equal state, a write to which comes after the reads of this one that have been traced so far.
 
-    On a CPU, XLA would otherwise copy the tables for a step that owes nothing to the batch drawn before it.
+    On a CPU, XLA would otherwise copy the tables to add a step that is not computed from the sampled batch.
     Every write takes its indices from the counters, so it is enough that those wait.
 
     Args:

@@ -1,10 +1,8 @@
 """The reads that `ReplayBuffer` and `SequenceBuffer` share, since both know where episodes begin and end."""
 
-import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,7 +15,7 @@ from replaybank.core.memory import require_memory
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Array, Chunks, Windows
 from replaybank.jax import inputs, jitted
-from replaybank.jax.buffer import Buffer, require_concrete
+from replaybank.jax.buffer import Buffer, device_memory, require_concrete
 from replaybank.jax.format import State
 
 
@@ -69,16 +67,16 @@ class EpisodicBuffer(Buffer):
         `offsets`, `pad` and `margin` are static under `jit`. With no such step, `mask` is False and the rest is zero.
         """
         count, starts = whole_number("batch_size", batch_size), self._config.margin(margin)
-        view = self._chunk_view(state, offsets, pad, beta, "batch_size", count)
-        return jitted.sample_chunks(state, inputs.check_key(key), count, starts, *view)
+        options = self._check_chunk_read(state, offsets, pad, beta, "batch_size", count)
+        return jitted.sample_chunks(state, inputs.check_key(key), count, starts, *options)
 
     def get_chunks(
         self, state: State, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: Any = None
     ) -> Chunks:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         ids = inputs.check_ids(ids)
-        view = self._chunk_view(state, offsets, pad, beta, "ids", math.prod(ids.shape[:-1]))
-        return jitted.get_chunks(state, ids, *view)
+        options = self._check_chunk_read(state, offsets, pad, beta, "ids", math.prod(ids.shape[:-1]))
+        return jitted.get_chunks(state, ids, *options)
 
     def future_ids(self, state: State, key: Array, ids: Array, *, decay: Any = None) -> tuple[Array, Array]:
         """For each id, draw a step from itself to its episode's last stored one, as the host's `future_ids` does.
@@ -112,7 +110,7 @@ class EpisodicBuffer(Buffer):
         format = self._check(state)
         count, length = whole_number("batch_size", batch_size), self._config.window(length, "cross")
         overlap, cursor = checked_overlap(overlap, length), self._checked_cursor(cursor)
-        require_memory(count * length * format.window_row_bytes, _device_memory(), "batch_size")
+        require_memory(count * length * format.window_row_bytes, device_memory(), "batch_size")
         key = inputs.check_key(key) if fill else None
         return jitted.read_unread(state, key, cursor, count, length, overlap, bool(fill))
 
@@ -121,12 +119,12 @@ class EpisodicBuffer(Buffer):
         self._check(state)
         return jitted.backlog(state, self._checked_cursor(cursor))
 
-    def _chunk_view(
+    def _check_chunk_read(
         self, state: State, offsets: Any, pad: Any, beta: Any, what: str, count: int
     ) -> tuple[CheckedOffsets, str, Any]:
         """Check the arguments that say how `count` chunks are read."""
         offsets = checked_offsets(offsets)
-        require_memory(count * self._check(state).paths.chunk_bytes(offsets), _device_memory(), what)
+        require_memory(count * self._check(state).paths.chunk_bytes(offsets), device_memory(), what)
         return offsets, checked_pad(pad), self._beta(beta)
 
     def _checked_cursor(self, cursor: Cursor) -> Cursor:
@@ -135,9 +133,3 @@ class EpisodicBuffer(Buffer):
         return Cursor(
             *(inputs.conform(Field(f"cursor.{name}", (), INT32), x, x.shape) for name, x in leaves.items())
         )
-
-
-@functools.cache
-def _device_memory() -> int | None:
-    """Return the bytes that an accelerator has, or None on a CPU."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

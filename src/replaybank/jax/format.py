@@ -60,7 +60,7 @@ class State:
         return []
 
 
-def opened(state: State) -> Store:
+def to_store(state: State) -> Store:
     """Return a store of the state's arrays, for the engine to work on."""
     xp: Any = JaxBackend()
     format = state.format
@@ -80,8 +80,8 @@ def opened(state: State) -> Store:
     return store
 
 
-def closed(store: Store) -> State:
-    """Undo `opened`."""
+def to_state(store: Store) -> State:
+    """Undo `to_store`."""
     format: Any = store.format
     counters = [store.head, store.size, *store.next_ids]
     if format.episodic:

@@ -142,9 +142,9 @@ class ReplayBuffer(EpisodicBuffer):
             hindsight: Relabels goals. Make it once: a new function compiles anew.
             beta: Overrides that of `Prioritized`. May be traced.
         """
-        view = self._view(state, gamma, n_step, hindsight, beta)
+        options = self._check_read(state, gamma, n_step, hindsight, beta)
         return jitted.sample_transitions(
-            state, inputs.check_key(key), whole_number("batch_size", batch_size), *view
+            state, inputs.check_key(key), whole_number("batch_size", batch_size), *options
         )
 
     def get(
@@ -159,9 +159,9 @@ class ReplayBuffer(EpisodicBuffer):
         key: Array = None,
     ) -> Transitions:
         """Like `sample`, for the given ids. A stale id gives `mask` False. Only `hindsight` needs a `key`."""
-        view = self._view(state, gamma, n_step, hindsight, beta)
+        options = self._check_read(state, gamma, n_step, hindsight, beta)
         return jitted.get_transitions(
-            state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *view
+            state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *options
         )
 
     def sample_sequences(
@@ -183,7 +183,9 @@ class ReplayBuffer(EpisodicBuffer):
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(state, ids, length, boundaries, beta)
 
-    def _view(self, state: State, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
+    def _check_read(
+        self, state: State, gamma: Any, n_step: int, hindsight: Any, beta: Any
+    ) -> tuple[Any, ...]:
         """Check the arguments that say how a transition is read."""
         layout = self._check(state).layout
         if hindsight is not None:

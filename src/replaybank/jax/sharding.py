@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from replaybank.checkpoint import shards, writing
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.core.records import Array, Tree
-from replaybank.device.checkpoint.saving import Source
+from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.jax import checkpoint, inputs
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.format import Format, State
@@ -91,10 +91,10 @@ def _read_block(function: Callable[..., Tree], block: State, *arrays: Tree) -> T
     return checkpoint.read_state(function, _only_shard(block), *arrays)
 
 
-def _source(buffer: Buffer, block: Any) -> Source:
+def _block_to_save(buffer: Buffer, block: Any) -> StoreToSave:
     """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
     buffer._check(jax.eval_shape(_only_shard, block))
-    return checkpoint.source(buffer, block, _read_block)
+    return checkpoint.to_save(buffer, block, _read_block)
 
 
 def _no_mesh() -> AbstractContextManager[Any]:
@@ -146,17 +146,17 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
             "state: expected one on this process's devices, got one that spans processes. Use Orbax."
         )
 
-    def source(number: int) -> Source:
+    def shard(number: int) -> StoreToSave:
         index = tuple(map(int, np.unravel_index(number, shape)))
-        return _source(buffer, jax.tree.map(functools.partial(_block, index), state))
+        return _block_to_save(buffer, jax.tree.map(functools.partial(_block, index), state))
 
     pieces = getattr(state.counters, "addressable_shards", None)
     arranged = shards.Arrangement(shape, shape[0] // len(pieces[0].data) if pieces else 1)
 
     with _no_mesh():
-        source(0)  # Another buffer's state is refused before anything is made.
+        shard(0)  # Another buffer's state is refused before anything is made.
         shards.save(
-            path, math.prod(shape), lambda number, folder: writing.save(folder, source(number)), arranged
+            path, math.prod(shape), lambda number, folder: writing.save(folder, shard(number)), arranged
         )
 
 
@@ -256,5 +256,5 @@ class _Loader:
 
 
 def folders(path: str | os.PathLike[str]) -> list[Path]:
-    """Return the folder of each saved shard: a checkpoint that either runtime loads. The next save moves them."""
+    """Return the folder of each saved shard: a checkpoint that any runtime loads. The next save moves them."""
     return shards.folders(path)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from replaybank.core import advantages
-from replaybank.core.advantages import HINT, any_of, ceiling, doubled, estimate, series_shape
+from replaybank.core.advantages import HINT, any_of, ceiling, double_spans, estimate, series_shape
 from replaybank.core.arguments import fraction
 from replaybank.core.leaves import describe
 from replaybank.torch.backend import TorchBackend
@@ -157,7 +157,7 @@ def _by_doubling(gain: Tensor, decay: Tensor, ended: Tensor) -> Tensor:
     """Take few turns. Each operation is a launch on a GPU, and a line of a compiled program."""
     span = 1
     while span < len(gain):
-        gain, decay, ended = doubled(_Operations, partial(_moved_up, span), gain, decay, ended)
+        gain, decay, ended = double_spans(_Operations, partial(_moved_up, span), gain, decay, ended)
         span *= 2
     return gain
 

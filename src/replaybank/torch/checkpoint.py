@@ -13,8 +13,8 @@ from replaybank.checkpoint.manifest import Description
 from replaybank.core.arguments import Progress
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Tree
-from replaybank.device.checkpoint.loading import Filler, options_for
-from replaybank.device.checkpoint.saving import Source
+from replaybank.device.checkpoint.loading import StoreFiller, options_for
+from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.device.store.format import Format, Store
 from replaybank.torch.buffer import Buffer
 from replaybank.torch.dtypes import described, to_numpy
@@ -31,7 +31,7 @@ def _on_device(store: Store, arrays: Tree) -> Tree:
 
 
 class _NoSteps:
-    """The source of a buffer that has no layout yet, and so is never asked for steps."""
+    """What is saved of a buffer that has no layout yet. It is never asked for steps."""
 
     batch_bytes = PIECE_BYTES
 
@@ -53,7 +53,7 @@ def save(buffer: Buffer, path: Any, progress: Progress | None) -> None:
         result = function(store, *_on_device(store, arrays))
         return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
 
-    writing.save(path, Source(buffer._kind, store.format, read, generator), progress)
+    writing.save(path, StoreToSave(buffer._kind, store.format, read, generator), progress)
 
 
 def load(
@@ -109,5 +109,5 @@ def load(
             def write(function: Callable[..., None], *arrays: Tree) -> None:
                 change(store, function, *_on_device(store, arrays))
 
-            Filler(reader, store.format, write, 2**63 - 1).fill(progress)
+            StoreFiller(reader, store.format, write, 2**63 - 1).fill(progress)
         return buffer

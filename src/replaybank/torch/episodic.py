@@ -66,8 +66,8 @@ class EpisodicBuffer(Buffer):
         it, and so waits for the device. When compiled or captured it does not, but looks at every stored row instead.
         """
         count, starts = whole_number("batch_size", batch_size), self._config.margin(margin)
-        view = self._chunk_view(offsets, pad, beta, "batch_size", count)
-        return self._draw(calls.sample_chunks, count, starts, *view)
+        options = self._check_chunk_read(offsets, pad, beta, "batch_size", count)
+        return self._draw(calls.sample_chunks, count, starts, *options)
 
     def get_chunks(
         self, ids: Tensor, offsets: Offsets, *, pad: Pad = "edge", beta: float | Tensor | None = None
@@ -75,7 +75,7 @@ class EpisodicBuffer(Buffer):
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         ids = self._ids(ids)
         return self._read(
-            calls.get_chunks, ids, *self._chunk_view(offsets, pad, beta, "ids", ids.numel() // 2)
+            calls.get_chunks, ids, *self._check_chunk_read(offsets, pad, beta, "ids", ids.numel() // 2)
         )
 
     def future_ids(self, ids: Tensor, *, decay: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -112,7 +112,7 @@ class EpisodicBuffer(Buffer):
             return torch.zeros(self._env_axis, dtype=torch.int32, device=self._device)
         return self._read(unread.backlog, self._checked_cursor(cursor))
 
-    def _chunk_view(
+    def _check_chunk_read(
         self, offsets: Any, pad: Any, beta: Any, what: str, count: int
     ) -> tuple[CheckedOffsets, str, Any]:
         """Check the arguments that say how `count` chunks are read."""

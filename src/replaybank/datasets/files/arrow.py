@@ -9,18 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import listing
+from replaybank.datasets.files import columns
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import check_file
 
 
 def episode_members(folder: Path) -> dict[str, Any]:
     """The columns of the files `part-<i>` in `folder`, joined. Structs become dicts."""
-    with needs_extra("datasets", "An Arrow or Parquet file"):
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
+    pa = columns.library()
     found = {child: re.fullmatch(r"part-([0-9]+)\.\w+", child.name) for child in folder.iterdir()}
     paths = [path for _, path in sorted((int(match[1]), path) for path, match in found.items() if match)]
     if not paths:
@@ -33,7 +30,7 @@ def episode_members(folder: Path) -> dict[str, Any]:
         # Mapped, so that only the columns which are asked for are read.
         is_parquet, source = check_file(path).startswith(b"PAR1"), pa.memory_map(str(path))
         if is_parquet:
-            file = pq.ParquetFile(source)
+            file = pa.parquet.ParquetFile(source)
             schema, count = file.schema_arrow, file.metadata.num_rows
             readers.append(functools.partial(_parquet_column, file))
         else:

@@ -12,7 +12,8 @@ from replaybank.datasets.files.arrays import LazyArray, in_memory, unreadable
 from replaybank.datasets.files.opening import check_file
 
 
-def _library() -> Any:
+def library() -> Any:
+    """Import pyarrow, with its Parquet reader."""
     with needs_extra("datasets", "An Arrow or Parquet file"):
         import pyarrow as pa
         import pyarrow.parquet
@@ -28,7 +29,7 @@ class Columns:
     """
 
     def __init__(self, path: Path, name: str) -> None:
-        pa, self._name = _library(), name
+        pa, self._name = library(), name
         self._parquet = self._table = None
         self._cells: dict[str, Any] = {}
         self._arrays: dict[str, LazyArray] = {}
@@ -48,7 +49,7 @@ class Columns:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (_library().ArrowException, OSError) as error:
+        except (library().ArrowException, OSError) as error:
             raise ValueError(f"{self._name!r} is damaged or cut off ({error}). Fetch it again.") from None
 
     def cells(self, name: str) -> Any:
@@ -84,13 +85,13 @@ class Columns:
 
 
 def _is_list(kind: Any) -> bool:
-    types = _library().types
+    types = library().types
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def _holds_numbers(kind: Any) -> bool:
     # Hugging Face's Array2D to Array5D are extension types around nested lists.
-    kind, types = getattr(kind, "storage_type", kind), _library().types
+    kind, types = getattr(kind, "storage_type", kind), library().types
     if _is_list(kind):
         return _holds_numbers(kind.value_type)
     return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)

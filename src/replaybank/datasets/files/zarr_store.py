@@ -41,7 +41,7 @@ def file_names(path: Path) -> list[str]:
     return [f"{place}/{name}".removeprefix("./") for place, names in places for name in names]
 
 
-class Store:
+class ZarrStore:
     """A store's files, listed once.
 
     Attributes:

@@ -10,7 +10,7 @@ from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles
-from replaybank.datasets.formats.table import Table, TableSet, one_table, require
+from replaybank.datasets.formats.table import Table, TableSet, last_row, one_table, require
 from replaybank.datasets.options import Options, under
 from replaybank.datasets.trees import flatten, nest
 
@@ -34,7 +34,7 @@ def completed(table_set: TableSet, first: Members, options: Options) -> TableSet
     if "base_action" in first and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."
-        remedy = f"Read with {roles.spelled(keys)} to make it part of the action."
+        remedy = f"Read with {roles.as_option(keys)} to make it part of the action."
         table_set.notes.append(
             Finding(
                 kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
@@ -55,7 +55,7 @@ def table(members: Members, options: Options) -> Table:
         elif any(under(path, name) for name in observed):
             omitted = any(under(path.replace("observations", "obs", 1), name) for name in options.omit)
             columns[path] = array if omitted else _pixels(array)
-    return roles.table(nest(columns), keys, roles.last_row, lambda name: name.removeprefix("observations/"))
+    return roles.table(nest(columns), keys, last_row, lambda name: name.removeprefix("observations/"))
 
 
 def _pixels(array: LazyArray) -> LazyArray:

@@ -1,4 +1,4 @@
-"""A ReplayBuffer of either runtime as a source, read through its public methods."""
+"""A ReplayBuffer of any runtime as a source, read through its public methods."""
 
 import functools
 from collections.abc import Iterator

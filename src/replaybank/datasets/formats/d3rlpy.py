@@ -13,6 +13,7 @@ from replaybank.datasets.formats.table import (
     Table,
     TableSet,
     count_rows,
+    last_row,
     one_table,
     other_arrays,
     require,
@@ -105,7 +106,7 @@ def _episode_table(members: Mapping[str, Any], episode: int) -> Table:
         return tuple(parts)
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        end = np.arange(rows) == rows - 1
+        end = last_row(rows)
         terminated = end & bool(_scalar(members, f"terminated_{episode}"))
         return StoredFlags(terminated, end & ~terminated, end)
 

@@ -16,7 +16,7 @@ from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles, spellings
-from replaybank.datasets.formats.table import Table, TableSet, one_table, tables_in_file
+from replaybank.datasets.formats.table import Table, TableSet, last_row, one_table, tables_in_file
 from replaybank.datasets.options import Keys, Options
 from replaybank.datasets.trees import flatten, tree_map
 
@@ -32,7 +32,7 @@ def tables(file: DataFile, options: Options) -> TableSet:
         picks = list(episodes.values())
 
         def make(members: Members, part: int) -> Table:
-            return roles.table(picks[part](members), keys, roles.last_row)
+            return roles.table(picks[part](members), keys, last_row)
 
         table_set = tables_in_file("flat", file, list(episodes), make)
     else:
@@ -113,7 +113,7 @@ def unused_members(names: list[str]) -> list[Finding]:
             kind="unused_keys",
             count=len(keys),
             message=f"Kept among the extras, although the names suggest {roles.described(keys)}.",
-            remedy=f"Read with {roles.spelled(keys)} to take them so, or give format= to confirm this reading.",
+            remedy=f"Read with {roles.as_option(keys)} to take them so, or give format= to confirm this reading.",
             options={"keys": keys},
         )
     ]

@@ -14,12 +14,12 @@ from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import read_flags, read_scalars
 from replaybank.datasets.files.columns import Columns, as_array
 from replaybank.datasets.files.opening import DataFile, Members
-from replaybank.datasets.formats.roles import last_row
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
     count_rows,
+    last_row,
     require,
     tables_in_file,
 )

@@ -17,7 +17,7 @@ from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import roles
 from replaybank.datasets.formats.lerobot_meta import Episode
 from replaybank.datasets.formats.lerobot_video import Camera
-from replaybank.datasets.formats.table import Table, TableSet
+from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import Options, check_episodes
 from replaybank.datasets.trees import ArraySpec
 
@@ -27,19 +27,19 @@ _USUAL = {"reward": "next.reward", "terminated": "next.terminated", "truncated":
 
 def tables(folder: Path, options: Options) -> TableSet:
     """A table for each episode."""
-    reader = _Reader(folder, options)
+    source = _LeRobotFolder(folder, options)
     tasks = meta.read_tasks(folder)
     return TableSet(
         "lerobot",
-        [f"episode {episode.number}" for episode in reader.episodes],
-        reader.opened,
-        reader.info | {"tasks": tasks},
+        [f"episode {episode.number}" for episode in source.episodes],
+        source.opened,
+        source.info | {"tasks": tasks},
         keeps_last_row=True,
         ends_known=True,
-        has_video=bool(reader.cameras),
+        has_video=bool(source.cameras),
         selected=True,
         tasks=tasks,
-        notes=list(reader.notes()),
+        notes=list(source.notes()),
     )
 
 
@@ -53,7 +53,7 @@ def _kind(feature: dict[str, Any], has_column: bool) -> str:
     return kind if has_column or re.match("u?int|float|bool|string|binary|language|audio", kind) else "video"
 
 
-class _Reader:
+class _LeRobotFolder:
     """What is learnt about a dataset once, and makes its tables on every pass."""
 
     def __init__(self, folder: Path, options: Options) -> None:
@@ -101,7 +101,7 @@ class _Reader:
             )
             if len(found) != 1:
                 problem = f"has {len(found)} candidates for the action" if found else "has no 'action' among"
-                example = roles.spelled({**(self._options.keys or {}), "action": (found or names)[0]})
+                example = roles.as_option({**(self._options.keys or {}), "action": (found or names)[0]})
                 raise ValueError(
                     f"{problem}: {listing(found or names, 60)}. Choose, as in {example}. A list gives a dict."
                 )
@@ -117,7 +117,7 @@ class _Reader:
             )
             if not keys["obs"]:
                 free = [name for name in names if name not in (*_INDICES, "timestamp", keys["action"])]
-                example = roles.spelled({**(self._options.keys or {}), "obs": free[:20] or ["NAME"]})
+                example = roles.as_option({**(self._options.keys or {}), "obs": free[:20] or ["NAME"]})
                 raise ValueError(
                     f"has no 'observation.*' among {listing(names, 60)}. Choose, as in {example}."
                 )
@@ -168,7 +168,7 @@ class _Reader:
                 members[name] = player.array(*self.cameras[name].frames(episode, members.get("timestamp")))
             except ValueError as error:
                 raise ValueError(f"{error} {self._advice(name)}") from None
-        return roles.table(members, self._keys, roles.last_row, _label)
+        return roles.table(members, self._keys, last_row, _label)
 
     def _column(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
         if self._kinds.get(name) == "image" and not columns.holds_numbers(name):
@@ -207,7 +207,7 @@ class _Reader:
             message = (
                 "'next.done' is among the extras. It is also set at time limits, so no episode terminates."
             )
-            remedy = f"If it marks terminations here, read with {roles.spelled(keys)}."
+            remedy = f"If it marks terminations here, read with {roles.as_option(keys)}."
             yield Finding(
                 kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
             )

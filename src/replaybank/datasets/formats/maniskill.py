@@ -9,12 +9,12 @@ from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.json_files import read_object
 from replaybank.datasets.files.opening import DataFile, Members
-from replaybank.datasets.formats.roles import last_row
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
     count_rows,
+    last_row,
     other_arrays,
     require,
     tables_in_file,

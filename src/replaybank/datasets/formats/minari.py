@@ -22,6 +22,7 @@ from replaybank.datasets.formats.table import (
     Table,
     TableSet,
     count_rows,
+    last_row,
     other_arrays,
     require,
     tables_in_file,
@@ -132,7 +133,7 @@ def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) ->
 
     def read_stored_flags(rows: int) -> StoredFlags:
         terminated, truncated = (read_flags(members[key], rows) for key in _KEYS[3:])
-        return StoredFlags(terminated, truncated, end=np.arange(rows) == rows - 1)
+        return StoredFlags(terminated, truncated, end=last_row(rows))
 
     # The first of T+1 infos comes from the reset. A step takes the one that it returned.
     extras = other_arrays(members, *_KEYS)

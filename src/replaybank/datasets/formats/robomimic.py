@@ -13,7 +13,15 @@ from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile
-from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
+from replaybank.datasets.formats.table import (
+    StoredFlags,
+    Table,
+    TableSet,
+    count_rows,
+    last_row,
+    other_arrays,
+    require,
+)
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, nest
 
@@ -89,7 +97,7 @@ def _table(demo: Group, obs_key: str | None) -> Table:
     require(demo, "robomimic", key, "actions")
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        end = np.arange(rows) == rows - 1
+        end = last_row(rows)
         dones = read_flags(demo["dones"], rows) if "dones" in demo else np.zeros(rows, bool)
         return StoredFlags(dones, end & ~dones, end)
 

@@ -10,7 +10,7 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, NotNumbers, read_flags, read_scalars, unreadable
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.formats.table import StoredFlags, Table
+from replaybank.datasets.formats.table import StoredFlags, Table, last_row
 from replaybank.datasets.options import Keys, under
 from replaybank.datasets.trees import flatten, following, nest
 
@@ -30,7 +30,7 @@ def names_of(value: Any) -> tuple[str, ...]:
     return () if value is None else (value,) if isinstance(value, str) else tuple(value)
 
 
-def spelled(keys: Keys) -> str:
+def as_option(keys: Keys) -> str:
     """The option as a user would type it."""
     return f"keys={ {role: list(name) if isinstance(name, tuple) else name for role, name in keys.items()}!r}"
 
@@ -106,11 +106,6 @@ def table(
     obs, next_obs = tree("obs", "obs", label), tree("next_obs", "obs", label)
     action, reward = tree("action", "action"), tree("reward", "reward")
     return Table(obs, action, reward, read_stored_flags, next_obs, extras, may_hold_final=next_obs is None)
-
-
-def last_row(rows: int) -> np.ndarray:
-    """The ends of a table that is one episode."""
-    return np.arange(rows) == rows - 1
 
 
 def counts_in(array: Tree, most: int) -> np.ndarray | None:

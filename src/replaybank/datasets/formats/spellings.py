@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from replaybank.datasets.errors import listing
-from replaybank.datasets.formats.roles import is_done, names_of, spelled
+from replaybank.datasets.formats.roles import as_option, is_done, names_of
 from replaybank.datasets.options import ROLES, Keys
 
 _OBS = r"(observations?|obs|states?)"
@@ -59,7 +59,7 @@ def roles_of(names: list[str], given: Keys | None, found_by_values: Keys | None 
         if len(found) > 1:
             raise ValueError(
                 f"cannot tell which of {listing(found)} is the {role}, among the keys {listing(names, 60)}. "
-                f"Choose, as in {spelled({**(given or {}), role: min(found, key=is_done)})}."
+                f"Choose, as in {as_option({**(given or {}), role: min(found, key=is_done)})}."
             )
         if found:
             keys[role] = found[0]
@@ -98,4 +98,4 @@ def proposal(names: list[str], known: Keys) -> dict[str, Any]:
 def advice(names: list[str], known: Keys | None = None) -> str:
     """A sentence with the `keys=` that would read these members."""
     keys = proposal([name for name in names[:60] if len(name) <= 80], known or {})
-    return f"Name the role of each, as in {spelled(keys)}. The roles are {', '.join(ROLES)}."
+    return f"Name the role of each, as in {as_option(keys)}. The roles are {', '.join(ROLES)}."

@@ -158,6 +158,11 @@ def count_rows(tree: Tree, what: str) -> int:
     return arrays[0].rows
 
 
+def last_row(rows: int) -> np.ndarray:
+    """The ends of a table that is one episode."""
+    return np.arange(rows) == rows - 1
+
+
 def unequal(one: Tree, other: Tree) -> ValueError:
     """The error for two trees of unread arrays whose lengths disagree."""
     first, second = (next(iter(flatten(tree).values())) for tree in (one, other))

@@ -15,7 +15,7 @@ from replaybank.datasets.files import images, video, zarr_store
 from replaybank.datasets.files.arrays import LazyArray, read_scalars, unreadable
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles, spellings
-from replaybank.datasets.formats.table import Table, TableSet, count_rows
+from replaybank.datasets.formats.table import Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
 
 _ENDS = "meta/episode_ends"
@@ -88,7 +88,7 @@ def tables(path: Path, options: Options) -> TableSet:
                     for name, array in columns.items()
                 }
                 members |= {name: filmed(name, part, members) for name in cameras}
-                return roles.table(members, keys, roles.last_row)
+                return roles.table(members, keys, last_row)
 
             yield table_of
 
@@ -99,10 +99,10 @@ def tables(path: Path, options: Options) -> TableSet:
     )
 
 
-def _store(path: Path) -> tuple[zarr_store.Store, str]:
+def _store(path: Path) -> tuple[zarr_store.ZarrStore, str]:
     """The store, and the folder within it that holds `data` and `meta`: a zip file may have one."""
     names = [name for name in zarr_store.file_names(path) if not name.startswith("__MACOSX/")]
-    store = zarr_store.Store(path, names)
+    store = zarr_store.ZarrStore(path, names)
     if lost := sorted(name for name in store.undescribed if re.search(rf"(^|/)(data/|{_ENDS}$)", name)):
         raise ValueError(
             f"is a zarr store without its dot-files: {listing(lost)} have no '.zarray'. "
@@ -135,7 +135,7 @@ def _roles(names: list[str], options: Options) -> tuple[dict[str, Any], list[str
             likely = spellings.proposal(names, {})["action"]
             raise ValueError(
                 f"has no array 'action' among {listing(names, 60)}. "
-                f"Name the action, as in {roles.spelled({**keys, 'action': likely})}."
+                f"Name the action, as in {roles.as_option({**keys, 'action': likely})}."
             )
         keys["action"], joined = (found[0], []) if len(found) == 1 else ("action", parts)
     if not keys.get("obs"):
@@ -165,7 +165,7 @@ def _seconds(members: dict[str, LazyArray], filmed: video.Video) -> np.ndarray:
 
 
 def _notes(
-    store: zarr_store.Store, paths: dict[str, str], joined: list[str], options: Options
+    store: zarr_store.ZarrStore, paths: dict[str, str], joined: list[str], options: Options
 ) -> Iterator[Finding]:
     if joined:
         message = f"The store has no 'action', so {listing(joined)} were joined into one, as UMI does."

@@ -107,7 +107,7 @@ def _finish(store: Store, priorities: Array | None) -> None:
     store.format.sampler.restore(store, priorities)
 
 
-class Filler:
+class StoreFiller:
     """Puts a checkpoint's blocks into an empty store. Each env's frames begin at the start of its ring.
 
     Args:
@@ -124,8 +124,8 @@ class Filler:
         if format.depth:
             table = reader.table
             counts, self._frames = _frame_counts(table, format.depth), _frames_by_env(self._saved, table)
-            before_env = np.cumsum(self._frames) - self._frames
-            self._frames_before = np.cumsum(counts) - counts - before_env[table[:, ENV]]
+            before_env = blocks.offsets(self._frames)
+            self._frames_before = blocks.offsets(counts) - before_env[table[:, ENV]]
 
     def fill(self, progress: Progress | None) -> None:
         saved, priorities = self._saved, None
@@ -176,7 +176,7 @@ class Filler:
         if depth:
             for_next = np.where(flags & blocks.WHOLE_NEXT, depth, 1)
             counts = _frame_counts(table, depth)
-            shift = np.repeat(self._frames_before[numbers] - (np.cumsum(counts) - counts), table[:, COUNT])
+            shift = np.repeat(self._frames_before[numbers] - blocks.offsets(counts), table[:, COUNT])
             next_end = np.cumsum(for_next + np.where(flags & blocks.WHOLE_OBS, depth, 0)) + shift
             next_end, obs_end = next_end.astype(np.int32), (next_end - for_next).astype(np.int32)
             header += [obs_end - depth, next_end - depth][: 1 + (depth > 1)]

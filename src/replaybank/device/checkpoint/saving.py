@@ -1,4 +1,4 @@
-"""A store as the source of a checkpoint."""
+"""Reading a store as the blocks of a checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -64,8 +64,8 @@ def _read_priorities(store: Store, env: Array, age: Array) -> list[Array]:
     return [store.format.sampler.priorities(store, place_of(store, env, age))]
 
 
-class Source:
-    """Gives `checkpoint.writing.save` the data of a store.
+class StoreToSave:
+    """A `checkpoint.writing.BufferToSave`, for a store.
 
     Args:
         kind: The name of the buffer's class.

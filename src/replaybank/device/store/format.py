@@ -63,7 +63,7 @@ class Format:
         header = [packing.FLAGS, packing.INDEX] * episodic
         payload, extras = list(range(len(layout.fields))), range(0)
         if isinstance(layout, StepLayout):
-            self._plan_frames(layout, packing)
+            self._lay_out_frames(layout, packing)
             header += [packing.INDEX] * (1 + (self.depth > 1))
             payload, extras = layout.payload, layout.at.extras
         elif episodic:
@@ -77,7 +77,7 @@ class Format:
             groups=[False] * len(header) + [number in extras for number in payload],
         )
 
-    def _plan_frames(self, layout: StepLayout, packing: type[Packing]) -> None:
+    def _lay_out_frames(self, layout: StepLayout, packing: type[Packing]) -> None:
         slots, depth = self.slots, layout.depth
         self.depth, self.stacks, self.goal_fault = depth, layout.stacks, layout.goal_fault
         self.agents = layout.agents

@@ -38,13 +38,13 @@ class Episodes:
 def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray], None]) -> None:
     """Call `visit(rows, records)` on every piece. Rows count as in `contents()`."""
     counts = reader.table[:, blocks.COUNT]
-    firsts = np.cumsum(counts) - counts
+    firsts = blocks.offsets(counts)
 
     def sink(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
         if (parts := reader.buffer.records.split(table, data)) is None:
             return False
         own = counts[numbers]
-        visit(np.repeat(firsts[numbers] - (np.cumsum(own) - own), own) + np.arange(own.sum()), parts[0])
+        visit(np.repeat(firsts[numbers] - blocks.offsets(own), own) + np.arange(own.sum()), parts[0])
         return True
 
     with terminal.progress("Reading") as progress, np.errstate(all="ignore"):
