@@ -13,19 +13,17 @@ from replaybank.core.records import Array, Record, pytree
 class Cursor(Record):
     """How far one reader has got in each env. Get it from `buffer.cursor()`, and keep the one that `unread` returns.
 
-    It is a pytree of arrays and no part of the buffer, so save it beside a checkpoint. Only `skipped` is for reading.
+    It is a pytree of arrays and no part of the buffer, so save it beside a checkpoint.
 
     Attributes:
-        start: `[env]` ids: where each env's next window begins, if that step is still stored.
-        overlap: `[env]`, int32: how many steps from `start` on have been read already.
-        turn: A scalar, int32: the env that is asked first.
         skipped: A scalar: how many steps of all envs were overwritten or cleared before they were read, as of the
             last `unread`.
     """
 
-    start: Array
-    overlap: Array
-    turn: Array
+    # The first three are internal. Saved cursors hold their names, so those must stay.
+    start: Array  # `[env]` ids: where each env's next window begins, if that step is still stored.
+    overlap: Array  # `[env]`, int32: how many steps from `start` on have been read already.
+    turn: Array  # A scalar, int32: the env that is asked first.
     skipped: Array
 
 

@@ -5,17 +5,17 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import optree
 
 from replaybank.core.arguments import fraction
-from replaybank.core.config import Configured
+from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, array_type
-from replaybank.core.options import Prioritized, set_frozen
+from replaybank.core.options import Prioritized, Sampler, set_frozen
 from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
@@ -152,7 +152,12 @@ def check_layouts(layouts: Mapping[int, Layout]) -> None:
                 )
 
 
-Member = TypeVar("Member", bound=Configured)
+class _Buffer(Protocol):
+    @property
+    def sampler(self) -> Sampler: ...
+
+
+Member = TypeVar("Member", bound=_Buffer)
 
 
 class Members(Generic[Member]):
@@ -216,6 +221,75 @@ class Members(Generic[Member]):
         if options.get("beta") is not None and member not in self._prioritized("beta"):
             options = {**options, "beta": None}
         return functools.partial(getattr(buffer, method), **options)
+
+
+class _Mutable(_Buffer, Protocol):
+    """What a mixture asks of a buffer that holds its own data."""
+
+    @property
+    def num_added(self) -> int: ...
+    @property
+    def noticed_cuts(self) -> int: ...
+    def __len__(self) -> int: ...
+    def can_sample(self, *args: Any, **options: Any) -> bool: ...
+
+
+MutableMember = TypeVar("MutableMember", bound=_Mutable)
+
+
+class MutableMembers(Members[MutableMember]):
+    """What the host's and PyTorch's mixtures share. Their members hold their own data, which JAX's do not."""
+
+    def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
+        super().__init__(buffers, shares, kinds, runtime)
+        if len(set(map(id, self._buffers))) < len(self._buffers):
+            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
+
+    def __len__(self) -> int:
+        """The sum of the members' `len`."""
+        return sum(map(len, self._buffers))
+
+    @property
+    def num_added(self) -> int:
+        """The sum of the members' `num_added`."""
+        return sum(buffer.num_added for buffer in self._buffers)
+
+    @property
+    def noticed_cuts(self) -> int:
+        """The sum of the members' `noticed_cuts`."""
+        return sum(buffer.noticed_cuts for buffer in self._buffers)
+
+    def can_sample(self, *args: Any, **options: Any) -> bool:
+        """Whether every member with a share above 0 can."""
+        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
+
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for windows from `ReplayBuffer`s."""
+        return self._sample("sample_sequences", batch_size, args, options)
+
+    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
+        return self._sample("sample_chunks", batch_size, args, options)
+
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
+        return self._get("get", ids, args, options)
+
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+        """Like `sample_sequences`, from the given starts."""
+        return self._get("get_sequences", ids, args, options)
+
+    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+        """Like `sample_chunks`, for the given ids."""
+        return self._get("get_chunks", ids, args, options)
+
+    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Call `method` of each member for its share of the rows, and interleave them."""
+        raise NotImplementedError
+
+    def _get(self, method: str, ids: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Call `method` of each member for its own ids, and take each row from its member."""
+        raise NotImplementedError
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:

@@ -5,12 +5,14 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import optree
 
+from replaybank.core.hints import ArrayT, NewArrayT
+
 Array: TypeAlias = Any
-"""A NumPy array on the host, a JAX array on JAX, a tensor on PyTorch."""
+"""An array of any runtime, in code that they share. A runtime's own signatures name its own type."""
 
 Tree: TypeAlias = Any
 """Any nesting of dicts, tuples, lists and NamedTuples over arrays."""
@@ -142,8 +144,9 @@ class Record:
                 )
         return type(self)(*[fields[name] if name in fields else getattr(self, name) for name in names])
 
-    def map(self, function: Callable[[Array], Any]) -> Self:
+    def map(self, function: Callable[[Array], Any]) -> Any:
         """Return a record of `function(array)` for every array in this one, `ids` and `mask` included."""
+        # A type checker cannot say "this class, with other arrays". So each record declares the method again.
         tree_map: Any = optree.tree_map
         return tree_map(function, self, namespace=NAMESPACE)
 
@@ -155,7 +158,10 @@ class Record:
         return self.map(lambda leaf: leaf.pin_memory() if getattr(leaf, "is_cpu", False) else leaf)
 
 
-def pytree(cls: type[Any]) -> Any:
+RecordClass = TypeVar("RecordClass", bound=type[Any])
+
+
+def pytree(cls: RecordClass) -> RecordClass:
     """Make a `Record` dataclass a pytree for optree now, and for JAX and PyTorch once they are loaded."""
     names = tuple(field.name for field in dataclasses.fields(cls))
     optree.register_pytree_node(
@@ -174,7 +180,7 @@ def pytree(cls: type[Any]) -> Any:
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Batch(Record):
+class Batch(Record, Generic[ArrayT]):
     """Independent items. Every leaf leads with the batch axis.
 
     Attributes:
@@ -185,14 +191,19 @@ class Batch(Record):
     """
 
     data: Tree
-    ids: Array
-    weight: Array
-    mask: Array
+    ids: ArrayT
+    weight: ArrayT
+    mask: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "Batch[NewArrayT]":
+            """Return a record of `function(array)` for every array in this one."""
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Transitions(Record):
+class Transitions(Record, Generic[ArrayT]):
     """Steps, ready for `target = reward + discount * value(next_obs)`.
 
     Attributes:
@@ -213,21 +224,26 @@ class Transitions(Record):
 
     obs: Tree
     action: Tree
-    reward: Array
+    reward: ArrayT
     next_obs: Tree
-    terminated: Array
-    done: Array
-    discount: Array
-    steps: Array
+    terminated: ArrayT
+    done: ArrayT
+    discount: ArrayT
+    steps: ArrayT
     extras: Tree
-    ids: Array
-    weight: Array
-    mask: Array
+    ids: ArrayT
+    weight: ArrayT
+    mask: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "Transitions[NewArrayT]":
+            """Return a record of `function(array)` for every array in this one."""
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Windows(Record):
+class Windows(Record, Generic[ArrayT]):
     """Runs of consecutive steps of one env each. Leaves are `[batch, length, ...]` unless said.
 
     Attributes:
@@ -241,17 +257,22 @@ class Windows(Record):
     """
 
     data: Tree
-    first: Array
-    done: Array
-    ids: Array
-    start: Array
-    weight: Array
-    mask: Array
+    first: ArrayT
+    done: ArrayT
+    ids: ArrayT
+    start: ArrayT
+    weight: ArrayT
+    mask: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "Windows[NewArrayT]":
+            """Return a record of `function(array)` for every array in this one."""
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Chunks(Record):
+class Chunks(Record, Generic[ArrayT]):
     """Fields of steps, each at offsets of its own from the step that was drawn.
 
     Attributes:
@@ -264,7 +285,12 @@ class Chunks(Record):
     """
 
     data: dict[str, Tree]
-    valid: dict[str, Array]
-    ids: Array
-    weight: Array
-    mask: Array
+    valid: dict[str, ArrayT]
+    ids: ArrayT
+    weight: ArrayT
+    mask: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "Chunks[NewArrayT]":
+            """Return a record of `function(array)` for every array in this one."""

@@ -1,17 +1,20 @@
 """The record of a finished rollout, and the messages that the runtimes' `RolloutBuffer`s share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic
 
 from replaybank.core.errors import NotEnoughData
+from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.leaves import Shape
-from replaybank.core.records import Array, Record, Step, pytree
+from replaybank.core.records import Record, Step, pytree
 
 ONE_VALUE_EACH = "Return one value for each observation."
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Rollout(Record):
+class Rollout(Record, Generic[ArrayT]):
     """On-policy steps with their advantages. Every leaf is `[time, env, ...]`, or `[time, ...]` with no envs.
 
     Attributes:
@@ -24,11 +27,16 @@ class Rollout(Record):
     """
 
     steps: Step
-    value: Array
-    advantage: Array
-    returns: Array
-    first: Array
-    mask: Array
+    value: ArrayT
+    advantage: ArrayT
+    returns: ArrayT
+    first: ArrayT
+    mask: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "Rollout[NewArrayT]":
+            """Return a record of `function(array)` for every array in this one."""
 
 
 def is_last_values(shape: Shape, envs: Shape, reward: Shape) -> bool:

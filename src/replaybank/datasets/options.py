@@ -1,8 +1,8 @@
 """The options of `read`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -75,6 +75,25 @@ class Options:
             if not isinstance(self.image_size, tuple | list) or len(self.image_size) != 2:
                 raise TypeError(f"image_size: expected (height, width), got {self.image_size!r}.")
             set_frozen(self, image_size=tuple(whole_number("image_size", side) for side in self.image_size))
+
+
+class ReadOptions(TypedDict, total=False):
+    """`Options` as keywords, for editors. `format` is left out, because `read` also takes it by position."""
+
+    extras: bool | Collection[str] | None
+    omit: Collection[str] | None
+    time_limit: int | None
+    terminals: str
+    flag_runs: str
+    inner_flags: str
+    resets: str
+    nonfinite: str
+    split: str | None
+    obs_key: str | None
+    keys: Keys | None
+    last_row: str | None
+    episodes: Collection[int] | np.ndarray | None
+    image_size: Sequence[int] | None
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))

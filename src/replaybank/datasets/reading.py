@@ -1,17 +1,21 @@
 """`read`: from any source to a `Dataset`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Unpack
 
 from replaybank.core.arguments import Progress, check_progress
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.formats.detect import recognise
-from replaybank.datasets.options import OPTION_NAMES, Options
+from replaybank.datasets.options import OPTION_NAMES, Options, ReadOptions
 
 
 def read(
-    source: Any, format: str | None = None, *, progress: Progress | None = None, **options: Any
+    source: Any,
+    format: str | None = None,
+    *,
+    progress: Progress | None = None,
+    **options: Unpack[ReadOptions],
 ) -> Dataset:
     """Recognise an offline dataset and index its episodes. Only headers and flags are read now.
 
@@ -48,13 +52,12 @@ def read(
     if unknown := [name for name in options if name not in OPTION_NAMES]:
         raise TypeError(f"read: expected options among {', '.join(OPTION_NAMES)}, got {unknown[0]!r}.")
     check_progress(progress)
-    if format is not None:
-        options["format"] = format
+    given: dict[str, Any] = dict(options) if format is None else {**options, "format": format}
     if isinstance(source, Dataset):
-        settings = dataclasses.replace(source._catalog.options, **options)
+        settings = dataclasses.replace(source._catalog.options, **given)
         if settings == source._catalog.options:
             return source
         source = source._source
     else:
-        settings = Options(**options)
+        settings = Options(**given)
     return Dataset(source, Catalog(*recognise(source, settings), settings, progress), progress)

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from replaybank.core.ids import NULL, to_words
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
 from replaybank.core.options import Prioritized
-from replaybank.core.records import Tree, register_with_frameworks
+from replaybank.core.records import Batch, Chunks, Transitions, Tree, Windows, register_with_frameworks
+from replaybank.core.rollout import Rollout
 from replaybank.host.buffer import Buffer, engine_of
 from replaybank.host.mixture import Mixture
 from replaybank.host.replay import ReplayBuffer
@@ -29,6 +30,20 @@ __all__ = ["ReplayDataset", "to_torch"]
 _PINNED_FOR = ("cuda", "xpu")
 
 
+@overload
+def to_torch(batch: Batch, device: torch.device | str | int | None = None) -> Batch[torch.Tensor]: ...
+@overload
+def to_torch(
+    batch: Transitions, device: torch.device | str | int | None = None
+) -> Transitions[torch.Tensor]: ...
+@overload
+def to_torch(batch: Windows, device: torch.device | str | int | None = None) -> Windows[torch.Tensor]: ...
+@overload
+def to_torch(batch: Chunks, device: torch.device | str | int | None = None) -> Chunks[torch.Tensor]: ...
+@overload
+def to_torch(batch: Rollout, device: torch.device | str | int | None = None) -> Rollout[torch.Tensor]: ...
+@overload
+def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tree: ...
 def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tree:
     """Return a batch, or any tree of arrays, with tensors for leaves. Structure and dtypes are kept.
 

@@ -10,23 +10,24 @@ from jax import lax
 
 from replaybank.core.advantages import any_of, ceiling, checked_series, double_spans, estimate
 from replaybank.core.arguments import fraction
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.records import Array
 from replaybank.jax.compiler import compiled
 from replaybank.jax.inputs import canonical, conform, is_traced
 
 
 def gae(
-    reward: Array,
-    value: Array,
-    next_value: Array,
-    terminated: Array,
-    truncated: Array = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: float | Array,
-    gae_lambda: float | Array,
-    mask: Array = None,
+    gamma: Scalar,
+    gae_lambda: Scalar,
+    mask: ArrayLike | None = None,
     stop_gradient: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Compute `advantage` and `returns` as `replaybank.gae` does. `gamma` and `gae_lambda` may be traced.
 
     The results are targets, so no gradient flows through them unless `stop_gradient` is False.
@@ -37,21 +38,21 @@ def gae(
 
 
 def vtrace(
-    reward: Array,
-    value: Array,
-    next_value: Array,
-    log_ratio: Array,
-    terminated: Array,
-    truncated: Array = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: float | Array,
-    vtrace_lambda: float | Array = 1.0,
-    clip_rho: float | Array = 1.0,
-    clip_c: float | Array = 1.0,
-    clip_pg_rho: float | Array = 1.0,
-    mask: Array = None,
+    gamma: Scalar,
+    vtrace_lambda: Scalar = 1.0,
+    clip_rho: Scalar = 1.0,
+    clip_c: Scalar = 1.0,
+    clip_pg_rho: Scalar = 1.0,
+    mask: ArrayLike | None = None,
     stop_gradient: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Compute `advantage` and `returns` as `replaybank.vtrace` does. Tracing and gradients as in `gae`."""
     constants = (
         _scalar("gamma", gamma),

@@ -11,6 +11,7 @@ import numpy as np
 
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
+from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words
 from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import require_memory
@@ -79,12 +80,12 @@ class Buffer(Configured):
             )
         return format
 
-    def size(self, state: State) -> Array:
+    def size(self, state: State) -> jax.Array:
         """The number of stored steps, over all envs."""
         self._check(state)
         return jitted.size(state)
 
-    def num_added(self, state: State) -> Array:
+    def num_added(self, state: State) -> jax.Array:
         """The number of steps ever stored, over all envs. `clear` does not reset it.
 
         It is int32 and stops at 2**31 - 1. With x64 it is int64 and exact, as the state counts on either way.
@@ -92,7 +93,7 @@ class Buffer(Configured):
         self._check(state)
         return jitted.num_added(state)
 
-    def noticed_cuts(self, state: State) -> Array:
+    def noticed_cuts(self, state: State) -> jax.Array:
         """How many of the steps ever stored did not follow from the step before, with no flag between.
 
         Only a `ReplayBuffer` can notice that, so the others give 0. It is int32 and stops at 2**31 - 1.
@@ -101,7 +102,7 @@ class Buffer(Configured):
         self._check(state)
         return jitted.noticed_cuts(state)
 
-    def is_full(self, state: State) -> Array:
+    def is_full(self, state: State) -> jax.Array:
         """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
         self._check(state)
         return jitted.is_full(state)
@@ -110,7 +111,7 @@ class Buffer(Configured):
         """The bytes of memory that the state holds."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
-    def ids(self, state: State, newest: int | None = None) -> Array:
+    def ids(self, state: State, newest: int | None = None) -> jax.Array:
         """Return the ids of `contents` (outside `jit` only), or with `newest=k` each env's latest k.
 
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
@@ -151,12 +152,12 @@ class Buffer(Configured):
     def update(
         self,
         state: State,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> State:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
 
@@ -181,7 +182,9 @@ class Buffer(Configured):
             after_reads(state, ids if reward is None and action is None else None), ids, arrays, mask
         )
 
-    def update_priorities(self, state: State, ids: Array, priorities: Array, *, mask: Array = None) -> State:
+    def update_priorities(
+        self, state: State, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> State:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
         A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a
@@ -193,12 +196,12 @@ class Buffer(Configured):
         mask = inputs.check_update_mask(mask, ids)
         return jitted.update_priorities(after_reads(state, ids), ids, values, mask)
 
-    def priorities(self, state: State, ids: Array) -> Array:
+    def priorities(self, state: State, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._check(state).config.prioritized("priorities")
         return jitted.priorities(state, inputs.check_ids(ids))
 
-    def ignored_priorities(self, state: State) -> Array:
+    def ignored_priorities(self, state: State) -> jax.Array:
         """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
         self._check(state).config.prioritized("ignored_priorities")
         assert state.priorities is not None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -22,6 +22,16 @@ from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
 
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
+
+if TYPE_CHECKING:
+
+    class LoadedBuffer(ReplayBuffer, SequenceBuffer, ItemBuffer):
+        """For editors: the methods of all three classes, since only the checkpoint tells which `load` returns."""
+
+        add: Callable[..., State]
+        extend: Callable[..., State]
+        sample: Callable[..., Any]
+        get: Callable[..., Any]
 
 
 @compiled(0)
@@ -55,7 +65,7 @@ def load(
     capacity: int | None = None,
     example: Tree = None,
     progress: Progress | None = None,
-) -> tuple[Any, State]:
+) -> tuple["LoadedBuffer | Any", State]:
     """Return the buffer that any runtime saved to `path`, and its state. Arguments as `replaybank.load`.
 
     `episode_length` is lowered as far as the data needs, so that no step is dropped. Without x64, 64-bit floats

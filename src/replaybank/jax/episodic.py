@@ -3,17 +3,19 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import CheckedOffsets, Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import INT32, Field
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Boundaries
-from replaybank.core.records import Array, Chunks, Windows
+from replaybank.core.records import Chunks, Windows
 from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer, device_memory, require_concrete
 from replaybank.jax.format import State
@@ -29,11 +31,13 @@ class EpisodicBuffer(Buffer):
         boundaries: Boundaries = "cross",
         *,
         margin: tuple[int, int] | None = None,
-    ) -> Array:
+    ) -> jax.Array:
         """Whether the buffer holds `min_size` steps, and a step, such a window or a step with `margin` can be drawn."""
         return jitted.can_sample(state, self._check(state).config.starts(length, boundaries, margin))
 
-    def ids(self, state: State, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> Array:
+    def ids(
+        self, state: State, newest: int | None = None, *, margin: tuple[int, int] | None = None
+    ) -> jax.Array:
         """Return the ids of `contents` (outside `jit` only), or with `newest=k` each env's latest k.
 
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
@@ -54,14 +58,14 @@ class EpisodicBuffer(Buffer):
     def sample_chunks(
         self,
         state: State,
-        key: Array,
+        key: jax.Array,
         batch_size: int,
         offsets: Offsets,
         *,
         pad: Pad = "edge",
         margin: tuple[int, int] = (0, 0),
-        beta: Any = None,
-    ) -> Chunks:
+        beta: Scalar | None = None,
+    ) -> Chunks[jax.Array]:
         """Draw steps and read the given fields at the given offsets, as the host's `sample_chunks` does.
 
         `offsets`, `pad` and `margin` are static under `jit`. With no such step, `mask` is False and the rest is zero.
@@ -71,14 +75,16 @@ class EpisodicBuffer(Buffer):
         return jitted.sample_chunks(state, inputs.check_key(key), count, starts, *options)
 
     def get_chunks(
-        self, state: State, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: Any = None
-    ) -> Chunks:
+        self, state: State, ids: ArrayLike, offsets: Offsets, *, pad: Pad = "edge", beta: Scalar | None = None
+    ) -> Chunks[jax.Array]:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         ids = inputs.check_ids(ids)
         options = self._check_chunk_read(state, offsets, pad, beta, "ids", math.prod(ids.shape[:-1]))
         return jitted.get_chunks(state, ids, *options)
 
-    def future_ids(self, state: State, key: Array, ids: Array, *, decay: Any = None) -> tuple[Array, Array]:
+    def future_ids(
+        self, state: State, key: jax.Array, ids: ArrayLike, *, decay: Scalar | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """For each id, draw a step from itself to its episode's last stored one, as the host's `future_ids` does.
 
         Return the ids drawn, and as int32 how many steps later each is. `decay` may be traced.
@@ -101,8 +107,8 @@ class EpisodicBuffer(Buffer):
         *,
         overlap: int = 0,
         fill: bool = False,
-        key: Array = None,
-    ) -> tuple[Windows, Cursor]:
+        key: jax.Array | None = None,
+    ) -> tuple[Windows[jax.Array], Cursor]:
         """Return the oldest full windows that `cursor` has not read, and the cursor after them, as on the host.
 
         Only `fill` needs a `key`. A cursor that is ahead of the buffer goes on from each env's next step.
@@ -114,7 +120,7 @@ class EpisodicBuffer(Buffer):
         key = inputs.check_key(key) if fill else None
         return jitted.read_unread(state, key, cursor, count, length, overlap, bool(fill))
 
-    def backlog(self, state: State, cursor: Cursor) -> Array:
+    def backlog(self, state: State, cursor: Cursor) -> jax.Array:
         """Count each env's stored steps from its next window's start on: int32 `[env]`, a scalar without `num_envs`."""
         self._check(state)
         return jitted.backlog(state, self._checked_cursor(cursor))

@@ -1,12 +1,13 @@
 """Independent items."""
 
-from typing import Any
+import jax
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
-from replaybank.core.records import Array, Batch, Tree
+from replaybank.core.records import Batch, Tree
 from replaybank.core.starts import ANY_STEP
 from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer
@@ -34,20 +35,26 @@ class ItemBuffer(Buffer):
     def _owns(self, format: Format) -> bool:
         return not format.episodic
 
-    def add(self, state: State, item: Tree, mask: Array = None, *, priority: Array = None) -> State:
+    def add(
+        self, state: State, item: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> State:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
         return self._write(state, item, mask, priority, False)
 
-    def extend(self, state: State, items: Tree, mask: Array = None, *, priority: Array = None) -> State:
+    def extend(
+        self, state: State, items: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> State:
         """Like `add`, with one more leading axis on every argument."""
         return self._write(state, items, mask, priority, True)
 
-    def can_sample(self, state: State) -> Array:
+    def can_sample(self, state: State) -> jax.Array:
         """Whether the buffer holds `min_size` items, and one that can be drawn."""
         self._check(state)
         return jitted.can_sample(state, ANY_STEP)
 
-    def sample(self, state: State, key: Array, batch_size: int, *, beta: Any = None) -> Batch:
+    def sample(
+        self, state: State, key: jax.Array, batch_size: int, *, beta: Scalar | None = None
+    ) -> Batch[jax.Array]:
         """Draw items independently. With nothing to draw, `mask` is False and the rest is zero.
 
         `beta` overrides that of `Prioritized`, and may be traced.
@@ -57,7 +64,7 @@ class ItemBuffer(Buffer):
             state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta)
         )
 
-    def get(self, state: State, ids: Array, *, beta: Any = None) -> Batch:
+    def get(self, state: State, ids: ArrayLike, *, beta: Scalar | None = None) -> Batch[jax.Array]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         self._check(state)
         return jitted.get_items(state, inputs.check_ids(ids), self._beta(beta))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.hints import ArrayLike
 from replaybank.core.leaves import MASK, Field, Shape, describe
 from replaybank.core.minibatches import HINT, checked_source
 from replaybank.core.records import Array, Batch, Tree
@@ -16,8 +17,13 @@ from replaybank.jax.inputs import canonical, check_key, conform
 
 
 def minibatches(
-    tree: Tree, batch_size: int, *, key: Array, mask: Array = None, batch_axes: Sequence[int] = (0, 1)
-) -> Batch:
+    tree: Tree,
+    batch_size: int,
+    *,
+    key: jax.Array,
+    mask: ArrayLike | None = None,
+    batch_axes: Sequence[int] = (0, 1),
+) -> Batch[jax.Array]:
     """Deal `tree` as `replaybank.minibatches` does, with the batches stacked on a leading axis for `scan`.
 
     The number of batches follows from the shapes alone. Real steps come first, so with a `mask` the last

@@ -1,7 +1,8 @@
 """Batches drawn from several buffers in fixed shares."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
 from replaybank.core.records import Array, Tree
 from replaybank.device.mixture import interleave, row_order, select, select_future
@@ -23,6 +25,10 @@ from replaybank.jax.sequences import SequenceBuffer
 States = tuple[State, ...]
 
 _own_ids = compiled()(functools.partial(own_ids, jnp))
+
+
+def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, arrays)
 
 
 @compiled(1, 2)
@@ -70,52 +76,58 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Return an empty state for each member."""
         return tuple(buffer.init(example) for buffer in self._buffers)
 
-    def size(self, state: States) -> Array:
+    def size(self, state: States) -> jax.Array:
         """The number of stored steps, over all members."""
-        return sum(buffer.size(own) for buffer, own in zip(self._buffers, self._check(state), strict=True))
+        return _sum(buffer.size(own) for buffer, own in zip(self._buffers, self._check(state), strict=True))
 
-    def num_added(self, state: States) -> Array:
+    def num_added(self, state: States) -> jax.Array:
         """The sum of the members' `num_added`. Without x64 it stops at 2**31 - 1."""
         return self._total("num_added", state)
 
-    def noticed_cuts(self, state: States) -> Array:
+    def noticed_cuts(self, state: States) -> jax.Array:
         """The sum of the members' `noticed_cuts`. It stops at 2**31 - 1."""
         return self._total("noticed_cuts", state)
 
-    def can_sample(self, state: States, *args: Any, **options: Any) -> Array:
+    def can_sample(self, state: States, *args: Any, **options: Any) -> jax.Array:
         """Whether every member with a share above 0 can."""
         state = self._check(state)
         answers = (self._buffers[m].can_sample(state[m], *args, **options) for m in self._drawn())
         return functools.reduce(jnp.logical_and, answers)
 
-    def sample(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample(self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
         If a member that has rows to fill has nothing to draw, the whole batch is empty: `mask` is False.
         """
         return self._sample("sample", state, key, batch_size, args, options)
 
-    def sample_sequences(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample_sequences(
+        self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any
+    ) -> Any:
         """Like `sample`, for windows from `ReplayBuffer`s."""
         return self._sample("sample_sequences", state, key, batch_size, args, options)
 
-    def get(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+    def get(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
         return self._get("get", state, ids, args, options)
 
-    def get_sequences(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+    def get_sequences(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", state, ids, args, options)
 
-    def sample_chunks(self, state: States, key: Array, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample_chunks(
+        self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any
+    ) -> Any:
         """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
         return self._sample("sample_chunks", state, key, batch_size, args, options)
 
-    def get_chunks(self, state: States, ids: Array, *args: Any, **options: Any) -> Any:
+    def get_chunks(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample_chunks`, for the given ids."""
         return self._get("get_chunks", state, ids, args, options)
 
-    def future_ids(self, state: States, key: Array, ids: Array, *, decay: Any = None) -> tuple[Array, Array]:
+    def future_ids(
+        self, state: States, key: jax.Array, ids: ArrayLike, *, decay: Scalar | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         # The members can share the key, as each row is taken from one of them alone.
@@ -128,12 +140,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def update(
         self,
         state: States,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> States:
         """Overwrite stored fields, each in the member that its id names."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
@@ -144,7 +156,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         )
 
     def update_priorities(
-        self, state: States, ids: Array, priorities: Array, *, mask: Array = None
+        self, state: States, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
     ) -> States:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
@@ -156,16 +168,16 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             for m, buffer in enumerate(self._buffers)
         )
 
-    def priorities(self, state: States, ids: Array) -> Array:
+    def priorities(self, state: States, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
+        return _sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
 
-    def ignored_priorities(self, state: States) -> Array:
+    def ignored_priorities(self, state: States) -> jax.Array:
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         members, state = self._prioritized("ignored_priorities"), self._check(state)
-        return sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
+        return _sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
 
     def _total(self, method: str, state: States) -> Array:
         members = zip(self._buffers, self._check(state), strict=True)

@@ -8,8 +8,9 @@ import jax
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hindsight import check_goals
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.options import Boundaries, Hindsight, Sampler
-from replaybank.core.records import Array, Step, Transitions, Tree, Windows
+from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import datasets
 from replaybank.jax import inputs, jitted
@@ -107,29 +108,33 @@ class ReplayBuffer(EpisodicBuffer):
     def _owns(self, format: Format) -> bool:
         return isinstance(format.layout, StepLayout)
 
-    def add(self, state: State, step: Step, mask: Array = None, *, priority: Array = None) -> State:
+    def add(
+        self, state: State, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> State:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
         return self._write(state, step, mask, priority, False)
 
-    def extend(self, state: State, steps: Step, mask: Array = None, *, priority: Array = None) -> State:
+    def extend(
+        self, state: State, steps: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> State:
         """Like `add`, with a leading time axis on every argument."""
         return self._write(state, steps, mask, priority, True)
 
-    def cut(self, state: State, mask: Array = None) -> State:
+    def cut(self, state: State, mask: ArrayLike | None = None) -> State:
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
         return self._cut(state, mask)
 
     def sample(
         self,
         state: State,
-        key: Array,
+        key: jax.Array,
         batch_size: int,
         *,
-        gamma: Any,
+        gamma: Scalar,
         n_step: int = 1,
         hindsight: Hindsight | None = None,
-        beta: Any = None,
-    ) -> Transitions:
+        beta: Scalar | None = None,
+    ) -> Transitions[jax.Array]:
         """Draw transitions independently. With nothing to draw, `mask` is False and the rest is zero.
 
         Args:
@@ -150,14 +155,14 @@ class ReplayBuffer(EpisodicBuffer):
     def get(
         self,
         state: State,
-        ids: Array,
+        ids: ArrayLike,
         *,
-        gamma: Any,
+        gamma: Scalar,
         n_step: int = 1,
         hindsight: Hindsight | None = None,
-        beta: Any = None,
-        key: Array = None,
-    ) -> Transitions:
+        beta: Scalar | None = None,
+        key: jax.Array | None = None,
+    ) -> Transitions[jax.Array]:
         """Like `sample`, for the given ids. A stale id gives `mask` False. Only `hindsight` needs a `key`."""
         options = self._check_read(state, gamma, n_step, hindsight, beta)
         return jitted.get_transitions(
@@ -167,19 +172,25 @@ class ReplayBuffer(EpisodicBuffer):
     def sample_sequences(
         self,
         state: State,
-        key: Array,
+        key: jax.Array,
         batch_size: int,
         length: int,
         boundaries: Boundaries = "cross",
         *,
-        beta: Any = None,
-    ) -> Windows:
+        beta: Scalar | None = None,
+    ) -> Windows[jax.Array]:
         """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
         return self._sample_windows(state, key, batch_size, length, boundaries, beta)
 
     def get_sequences(
-        self, state: State, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: Any = None
-    ) -> Windows:
+        self,
+        state: State,
+        ids: ArrayLike,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Scalar | None = None,
+    ) -> Windows[jax.Array]:
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(state, ids, length, boundaries, beta)
 

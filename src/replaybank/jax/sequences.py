@@ -1,11 +1,12 @@
 """Rows in time order, read as windows."""
 
-from typing import Any
+import jax
 
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Sampler
-from replaybank.core.records import Array, Tree, Windows
+from replaybank.core.records import Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.jax import inputs
 from replaybank.jax.episodic import EpisodicBuffer
@@ -34,31 +35,43 @@ class SequenceBuffer(EpisodicBuffer):
         return format.episodic and not isinstance(format.layout, StepLayout)
 
     def add(
-        self, state: State, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None
+        self,
+        state: State,
+        row: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
     ) -> State:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
         return self._write(state, row, mask, priority, False, done)
 
     def extend(
-        self, state: State, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None
+        self,
+        state: State,
+        rows: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
     ) -> State:
         """Like `add`, with a leading time axis on every argument."""
         return self._write(state, rows, mask, priority, True, done)
 
-    def cut(self, state: State, mask: Array = None) -> State:
+    def cut(self, state: State, mask: ArrayLike | None = None) -> State:
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
         return self._cut(state, mask)
 
     def sample(
         self,
         state: State,
-        key: Array,
+        key: jax.Array,
         batch_size: int,
         length: int,
         boundaries: Boundaries = "cross",
         *,
-        beta: Any = None,
-    ) -> Windows:
+        beta: Scalar | None = None,
+    ) -> Windows[jax.Array]:
         """Draw windows independently, as the host's `SequenceBuffer.sample` does.
 
         With no such window, `mask` is False and the rest is zero.
@@ -66,7 +79,13 @@ class SequenceBuffer(EpisodicBuffer):
         return self._sample_windows(state, key, batch_size, length, boundaries, beta)
 
     def get(
-        self, state: State, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: Any = None
-    ) -> Windows:
+        self,
+        state: State,
+        ids: ArrayLike,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Scalar | None = None,
+    ) -> Windows[jax.Array]:
         """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(state, ids, length, boundaries, beta)

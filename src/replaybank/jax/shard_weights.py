@@ -27,7 +27,13 @@ Axis: TypeAlias = str | tuple[str, ...]
 
 
 def sample(
-    buffer: Buffer | Mixture, state: Any, key: Array, batch_size: int, *args: Any, axis: Axis, **options: Any
+    buffer: Buffer | Mixture,
+    state: Any,
+    key: jax.Array,
+    batch_size: int,
+    *args: Any,
+    axis: Axis,
+    **options: Any,
 ) -> Any:
     """Call `buffer.sample` on every shard, and weight the rows as one batch from one buffer.
 
@@ -47,7 +53,13 @@ def sample(
 
 
 def sample_sequences(
-    buffer: Buffer | Mixture, state: Any, key: Array, batch_size: int, *args: Any, axis: Axis, **options: Any
+    buffer: Buffer | Mixture,
+    state: Any,
+    key: jax.Array,
+    batch_size: int,
+    *args: Any,
+    axis: Axis,
+    **options: Any,
 ) -> Any:
     """Like `sample`, for `ReplayBuffer.sample_sequences`."""
     return _draw("sample_sequences", buffer, state, key, batch_size, args, axis, options)

@@ -193,7 +193,7 @@ def _placement(mesh: Mesh, axis: Axis | None, saved: shards.Arrangement, path: A
 
 def load(
     path: str | os.PathLike[str], mesh: Mesh | None = None, axis: Axis | None = None, *, example: Tree = None
-) -> tuple[Any, State]:
+) -> tuple["checkpoint.LoadedBuffer | Any", State]:
     """Return the buffer and the state that `save` wrote, with the leading axes that it had.
 
     Args:

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.errors import warn
+from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import time_length
 from replaybank.core.records import Tree, Windows
@@ -96,7 +97,13 @@ class Buffer(BufferModule):
         checkpoint.save(self, path, progress)
 
     def update(
-        self, ids: Tensor, values: Tree = None, *, reward: Any = None, action: Tree = None, mask: Any = None
+        self,
+        ids: Tensor,
+        values: Tree = None,
+        *,
+        reward: ArrayLike | None = None,
+        action: Tree = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
 
@@ -118,7 +125,7 @@ class Buffer(BufferModule):
         }
         self._change(calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
 
-    def update_priorities(self, ids: Tensor, priorities: Any, *, mask: Any = None) -> None:
+    def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
         A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from replaybank.checkpoint import reading, writing
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.core.arguments import Progress
+from replaybank.core.hints import Seed
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Tree
 from replaybank.device.checkpoint.loading import StoreFiller, options_for
@@ -24,6 +25,16 @@ from replaybank.torch.sequences import SequenceBuffer
 from replaybank.torch.storage import change
 
 _CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
+
+if TYPE_CHECKING:
+
+    class LoadedBuffer(ReplayBuffer, SequenceBuffer, ItemBuffer):
+        """For editors: the methods of all three classes, since only the checkpoint tells which `load` returns."""
+
+        add: Callable[..., None]
+        extend: Callable[..., None]
+        sample: Callable[..., Any]
+        get: Callable[..., Any]
 
 
 def _on_device(store: Store, arrays: Tree) -> Tree:
@@ -61,10 +72,10 @@ def load(
     *,
     capacity: int | None = None,
     example: Tree = None,
-    seed: Any = None,
+    seed: "Seed | torch.Generator" = None,
     device: torch.device | str | int | None = None,
     progress: Progress | None = None,
-) -> Any:
+) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
 
     It goes on as the saved one would have: with the same ids, priorities and open episodes, and if PyTorch saved

@@ -59,7 +59,7 @@ class EpisodicBuffer(Buffer):
         pad: Pad = "edge",
         margin: tuple[int, int] = (0, 0),
         beta: float | Tensor | None = None,
-    ) -> Chunks:
+    ) -> Chunks[Tensor]:
         """Draw steps and read the given fields at the given offsets, as the host's `sample_chunks` does.
 
         With no such step, `mask` is False and the rest is zero. A draw with a `margin` rejects the steps that lack
@@ -71,7 +71,7 @@ class EpisodicBuffer(Buffer):
 
     def get_chunks(
         self, ids: Tensor, offsets: Offsets, *, pad: Pad = "edge", beta: float | Tensor | None = None
-    ) -> Chunks:
+    ) -> Chunks[Tensor]:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         ids = self._ids(ids)
         return self._read(
@@ -95,7 +95,7 @@ class EpisodicBuffer(Buffer):
 
     def unread(
         self, cursor: Cursor, batch_size: int, length: int, *, overlap: int = 0, fill: bool = False
-    ) -> tuple[Windows, Cursor]:
+    ) -> tuple[Windows[Tensor], Cursor]:
         """Return the oldest full windows that `cursor` has not read, and the cursor after them, as on the host.
 
         A cursor that is ahead of the buffer goes on from each env's next step.

@@ -4,8 +4,8 @@ What shapes and dtypes tell is refused at the call. Values are checked too where
 numbers and CPU tensors, outside a compiled function.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,14 @@ from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import described, from_numpy, numpy_dtype, to_numpy, torch_dtype
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which has no types of its own and so would hide a signature from editors."""
+    return torch.compiler.disable(function)
 
 
 class Expected(NamedTuple):

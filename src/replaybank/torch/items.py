@@ -1,12 +1,11 @@
 """Independent items."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
 from replaybank.core.records import Batch, Tree
@@ -39,7 +38,7 @@ class ItemBuffer(Buffer):
         min_size: int = 1,
         sampler: Sampler = UNIFORM,
         example: Tree = None,
-        seed: Any = None,
+        seed: "Seed | torch.Generator" = None,
         device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler).for_items(), example, seed, device)
@@ -47,11 +46,13 @@ class ItemBuffer(Buffer):
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         return Layout.infer("item", tree, axes, hint, first_axis=first_axis)
 
-    def add(self, item: Tree, mask: Any = None, *, priority: Any = None) -> None:
+    def add(self, item: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None) -> None:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
         self._write(item, mask, priority, False)
 
-    def extend(self, items: Tree, mask: Any = None, *, priority: Any = None) -> None:
+    def extend(
+        self, items: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> None:
         """Like `add`, with one more leading axis on every argument."""
         self._write(items, mask, priority, True)
 
@@ -59,13 +60,13 @@ class ItemBuffer(Buffer):
         """Whether the buffer holds `min_size` items, and one that can be drawn. This waits for the device."""
         return self._can_sample(ANY_STEP)
 
-    def sample(self, batch_size: int, *, beta: float | Tensor | None = None) -> Batch:
+    def sample(self, batch_size: int, *, beta: float | Tensor | None = None) -> Batch[Tensor]:
         """Draw items independently. With nothing to draw, `mask` is False and the rest is zero.
 
         `beta` overrides that of `Prioritized`.
         """
         return self._draw(calls.sample_items, whole_number("batch_size", batch_size), self._beta(beta))
 
-    def get(self, ids: Tensor, *, beta: float | Tensor | None = None) -> Batch:
+    def get(self, ids: Tensor, *, beta: float | Tensor | None = None) -> Batch[Tensor]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         return self._read(calls.get_items, self._ids(ids), self._beta(beta))

@@ -16,11 +16,11 @@ from replaybank.core.returns import with_trailing_axes
 from replaybank.core.rollout import Rollout
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import INTEGERS, described
-from replaybank.torch.inputs import MASK, conform
+from replaybank.torch.inputs import MASK, conform, never_compiled
 from replaybank.torch.random import first_count
 
 
-@torch.compiler.disable
+@never_compiled
 def minibatches(
     tree: Tree,
     batch_size: int,
@@ -28,7 +28,7 @@ def minibatches(
     seed: int | torch.Generator | np.random.Generator | None = None,
     mask: Tensor | None = None,
     batch_axes: Sequence[int] = (0, 1),
-) -> list[Batch]:
+) -> list[Batch[Tensor]]:
     """Deal `tree` as `replaybank.minibatches` does, on the device of its tensors.
 
     An int as `seed` always gives the same order on one kind of device. A generator gives a new order on each call,

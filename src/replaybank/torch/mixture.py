@@ -10,7 +10,8 @@ from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
+from replaybank.core.hints import ArrayLike, Seed
+from replaybank.core.mixture import ID_WIDTH, MutableMembers, check_layouts, own_ids, seating
 from replaybank.core.records import Tree
 from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.torch import inputs
@@ -39,7 +40,7 @@ def _rows_on_device(shares: tuple[float, ...], count: int, device: torch.device)
         return torch.tensor(rows, device=device)
 
 
-class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     """Draws exact shares of each batch from several buffers on one device. Write to the buffers themselves.
 
     Its arguments and records are those of `replaybank.Mixture`. It holds no data and is no `nn.Module`: move and
@@ -50,38 +51,18 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
     ) -> None:
         super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.torch")
-        if len(set(map(id, self._buffers))) < len(self._buffers):
-            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
         self._layouts_checked = 0
         self._opened()
-
-    def __len__(self) -> int:
-        """The number of stored steps, over all members. This waits for the device."""
-        return sum(map(len, self._buffers))
 
     def size(self) -> Tensor:
         """The number of stored steps as an int64 tensor, without waiting for the device."""
         return functools.reduce(operator.add, [buffer.size() for buffer in self._buffers])
 
-    @property
-    def num_added(self) -> int:
-        """The sum of the members' `num_added`."""
-        return sum(buffer.num_added for buffer in self._buffers)
-
-    @property
-    def noticed_cuts(self) -> int:
-        """The sum of the members' `noticed_cuts`."""
-        return sum(buffer.noticed_cuts for buffer in self._buffers)
-
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: "Seed | torch.Generator") -> None:
         """Reseed every member, each with a seed of its own that follows from this one."""
         count = first_count(seed) % 2**64
         for number, buffer in enumerate(self._buffers):
             buffer.reseed([count, number])
-
-    def can_sample(self, *args: Any, **options: Any) -> bool:
-        """Whether every member with a share above 0 can."""
-        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
 
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
@@ -90,26 +71,6 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """
         return self._sample("sample", batch_size, args, options)
 
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for windows from `ReplayBuffer`s."""
-        return self._sample("sample_sequences", batch_size, args, options)
-
-    def get(self, ids: Tensor, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
-        return self._get("get", ids, args, options)
-
-    def get_sequences(self, ids: Tensor, *args: Any, **options: Any) -> Any:
-        """Like `sample_sequences`, from the given starts."""
-        return self._get("get_sequences", ids, args, options)
-
-    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
-        return self._sample("sample_chunks", batch_size, args, options)
-
-    def get_chunks(self, ids: Tensor, *args: Any, **options: Any) -> Any:
-        """Like `sample_chunks`, for the given ids."""
-        return self._get("get_chunks", ids, args, options)
-
     def future_ids(self, ids: Tensor, *, decay: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         source, routes = self._route(ids)
@@ -117,15 +78,21 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         return select_future(self._backend(list(routes)), parts, source)
 
     def update(
-        self, ids: Tensor, values: Tree = None, *, reward: Any = None, action: Tree = None, mask: Any = None
+        self,
+        ids: Tensor,
+        values: Tree = None,
+        *,
+        reward: ArrayLike | None = None,
+        action: Tree = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
         # The layouts are equal, so values that the first member takes, all take.
         for member, own in self._route(ids)[1].items():
             self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
 
-    def update_priorities(self, ids: Tensor, priorities: Any, *, mask: Any = None) -> None:
-        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
+    def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Set priorities, each in the member that its id names. MutableMembers without priorities are skipped."""
         members = self._prioritized("update_priorities")
         for member, own in self._route(ids)[1].items():
             if member in members:

@@ -12,6 +12,7 @@ from torch import Tensor
 from replaybank.checkpoint import manifest, structure
 from replaybank.core.config import Config, Configured
 from replaybank.core.errors import NotEnoughData
+from replaybank.core.hints import Seed
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import array_type
 from replaybank.core.records import Tree
@@ -41,7 +42,7 @@ class BufferModule(Configured, torch.nn.Module):
     _view: NumpyView | None = None
     _process: int  # The id of the process that made the store, or was told of its fork.
 
-    def __init__(self, config: Config, example: Tree, seed: Any, device: Any) -> None:
+    def __init__(self, config: Config, example: Tree, seed: "Seed | torch.Generator", device: Any) -> None:
         torch.nn.Module.__init__(self)
         make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
         self._config, self._store, self._first_count = config, None, first_count(seed)
@@ -101,7 +102,7 @@ class BufferModule(Configured, torch.nn.Module):
         """The bytes held on the device. 0 until the layout is known."""
         return 0 if self._store is None else storage.count_bytes(self._store)
 
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: "Seed | torch.Generator") -> None:
         """Draw from now on as a new buffer with this `seed` would, also in compiled and captured calls."""
         self._first_count = first_count(seed)
         if self._store is not None:

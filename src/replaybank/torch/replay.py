@@ -9,6 +9,7 @@ from torch import Tensor
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hindsight import check_goals
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Step, Transitions, Tree, Windows
@@ -53,7 +54,7 @@ class ReplayBuffer(EpisodicBuffer):
         sampler: Sampler = UNIFORM,
         episode_length: int | None = None,
         example: Step | None = None,
-        seed: Any = None,
+        seed: "Seed | torch.Generator" = None,
         device: torch.device | str | int | None = None,
     ) -> None:
         config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
@@ -112,15 +113,17 @@ class ReplayBuffer(EpisodicBuffer):
         config = self._config
         return StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint, first_axis=first_axis)
 
-    def add(self, step: Step, mask: Any = None, *, priority: Any = None) -> None:
+    def add(self, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
         self._write(step, mask, priority, False)
 
-    def extend(self, steps: Step, mask: Any = None, *, priority: Any = None) -> None:
+    def extend(
+        self, steps: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
+    ) -> None:
         """Like `add`, with a leading time axis on every argument."""
         self._write(steps, mask, priority, True)
 
-    def cut(self, mask: Any = None) -> None:
+    def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
         self._cut(mask)
 
@@ -132,7 +135,7 @@ class ReplayBuffer(EpisodicBuffer):
         n_step: int = 1,
         hindsight: Hindsight | None = None,
         beta: float | Tensor | None = None,
-    ) -> Transitions:
+    ) -> Transitions[Tensor]:
         """Draw transitions independently. With nothing to draw, `mask` is False and the rest is zero.
 
         Args:
@@ -154,7 +157,7 @@ class ReplayBuffer(EpisodicBuffer):
         n_step: int = 1,
         hindsight: Hindsight | None = None,
         beta: float | Tensor | None = None,
-    ) -> Transitions:
+    ) -> Transitions[Tensor]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         options = self._check_read(gamma, n_step, hindsight, beta)
         return self._draw(calls.get_transitions, self._ids(ids), *options, on_tensors=hindsight is not None)
@@ -166,7 +169,7 @@ class ReplayBuffer(EpisodicBuffer):
         boundaries: Boundaries = "cross",
         *,
         beta: float | Tensor | None = None,
-    ) -> Windows:
+    ) -> Windows[Tensor]:
         """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
         return self._sample_windows(batch_size, length, boundaries, beta)
 
@@ -177,7 +180,7 @@ class ReplayBuffer(EpisodicBuffer):
         boundaries: Boundaries = "cross",
         *,
         beta: float | Tensor | None = None,
-    ) -> Windows:
+    ) -> Windows[Tensor]:
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(ids, length, boundaries, beta)
 

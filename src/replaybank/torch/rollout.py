@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import warn
+from replaybank.core.hints import ArrayLike
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Step, Tree
 from replaybank.core.returns import all_out, with_trailing_axes
@@ -26,7 +27,7 @@ from replaybank.torch import inputs
 from replaybank.torch.advantages import gae
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import described
-from replaybank.torch.inputs import MASK, Expected, conform
+from replaybank.torch.inputs import MASK, Expected, conform, never_compiled
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.minibatches import take
 from replaybank.torch.replay import ReplayBuffer
@@ -120,7 +121,7 @@ class RolloutBuffer(torch.nn.Module):
         """Whether `add` has been called `num_steps` times, masked or not. This waits for the device."""
         return len(self._rows) >= self.num_steps
 
-    def add(self, step: Step, mask: Any = None, *, value: Any) -> None:
+    def add(self, step: Step, mask: ArrayLike | None = None, *, value: ArrayLike) -> None:
         """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
 
         An entry whose `mask` is False keeps its row, and comes back as zeros. A full buffer refuses a row. A compiled
@@ -140,7 +141,7 @@ class RolloutBuffer(torch.nn.Module):
         if not is_compiling():
             self._eager_adds += 1
 
-    def cut(self, mask: Any = None) -> None:
+    def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
         self._steps.cut(mask)
 
@@ -149,14 +150,14 @@ class RolloutBuffer(torch.nn.Module):
         self._steps.clear()
         self._drop_rows()
 
-    @torch.compiler.disable
+    @never_compiled
     def finish(
         self,
         next_value: Callable[[Tree], Tensor] | Tensor,
         *,
         gamma: float | Tensor,
         gae_lambda: float | Tensor,
-    ) -> Rollout:
+    ) -> Rollout[Tensor]:
         """Return a copy of the rows added so far with their advantages, and empty the buffer.
 
         This waits for the device. The rollout can be trained on even if it was made under `inference_mode`.

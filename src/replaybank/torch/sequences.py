@@ -1,11 +1,10 @@
 """Rows in time order, read as windows."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Tree, Windows
@@ -36,7 +35,7 @@ class SequenceBuffer(EpisodicBuffer):
         min_size: int = 1,
         sampler: Sampler = UNIFORM,
         example: Tree = None,
-        seed: Any = None,
+        seed: "Seed | torch.Generator" = None,
         device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, device)
@@ -44,15 +43,29 @@ class SequenceBuffer(EpisodicBuffer):
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         return Layout.infer("row", tree, axes, hint, first_axis=first_axis)
 
-    def add(self, row: Tree, mask: Any = None, *, done: Any = False, priority: Any = None) -> None:
+    def add(
+        self,
+        row: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+    ) -> None:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
         self._write(row, mask, priority, False, done)
 
-    def extend(self, rows: Tree, mask: Any = None, *, done: Any = False, priority: Any = None) -> None:
+    def extend(
+        self,
+        rows: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+    ) -> None:
         """Like `add`, with a leading time axis on every argument."""
         self._write(rows, mask, priority, True, done)
 
-    def cut(self, mask: Any = None) -> None:
+    def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
         self._cut(mask)
 
@@ -63,7 +76,7 @@ class SequenceBuffer(EpisodicBuffer):
         boundaries: Boundaries = "cross",
         *,
         beta: float | Tensor | None = None,
-    ) -> Windows:
+    ) -> Windows[Tensor]:
         """Draw windows independently, as the host's `SequenceBuffer.sample` does.
 
         With no such window, `mask` is False and the rest is zero.
@@ -81,6 +94,6 @@ class SequenceBuffer(EpisodicBuffer):
         boundaries: Boundaries = "cross",
         *,
         beta: float | Tensor | None = None,
-    ) -> Windows:
+    ) -> Windows[Tensor]:
         """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return self._get_windows(ids, length, boundaries, beta)

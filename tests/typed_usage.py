@@ -1,0 +1,63 @@
+"""Ordinary programs, which mypy checks in `make lint` and nothing runs.
+
+`assert_type` says what an editor shows. A line with `type: ignore` is a mistake that must be found: mypy fails on
+an ignore that it does not need.
+"""
+
+from typing import Any, assert_type
+
+import jax
+import numpy as np
+import torch
+
+import replaybank as rb
+import replaybank.jax as rbx
+import replaybank.torch as rbt
+from replaybank import datasets
+
+
+def loss(batch: rb.Transitions) -> Any:
+    """Without an array type, a record is any runtime's."""
+    return batch.reward.to("cpu")
+
+
+def on_jax(step: rb.Step, key: jax.Array) -> None:
+    buffer = rbx.ReplayBuffer(100, 2, sampler=rb.Prioritized())
+    state = buffer.add(buffer.init(step), step, np.array([True, False]), priority=[1.0, 2.0])
+    batch = buffer.sample(state, key, 32, gamma=jax.numpy.float32(0.99), beta=np.float32(0.5))
+    assert_type(batch, rb.Transitions[jax.Array])
+    assert_type(buffer.sample_chunks(state, key, 4, {"action": range(8)}).valid["action"], jax.Array)
+    assert_type(batch.map(jax.numpy.zeros_like).weight, jax.Array)
+    state = jax.lax.cond(buffer.can_sample(state), lambda: state, lambda: state)
+    state = buffer.update_priorities(state, batch.ids, abs(batch.reward), mask=True)
+    loss(batch)
+    buffer.sample(state, 0, 32, gamma=0.99)  # type: ignore[arg-type]
+
+    loaded, state = rbx.load("checkpoint")
+    loaded.sample(loaded.add(state, {"x": 1}), key, 32).data["x"]
+    buffer = loaded
+
+
+def on_torch(step: rb.Step, mask: torch.Tensor) -> None:
+    buffer = rbt.ReplayBuffer(100, 2, seed=torch.Generator())
+    buffer.add(step, mask)
+    batch = buffer.sample(32, gamma=0.99)
+    assert_type(batch.reward, torch.Tensor)
+    assert_type(batch.replace(reward=batch.reward.clamp(-1, 1)).pin_memory(), rb.Transitions[torch.Tensor])
+    assert_type(buffer.unread(buffer.cursor(), 4, 8)[0].first, torch.Tensor)
+    buffer.update(batch.ids, reward=batch.reward * 2, mask=False)
+    loss(batch)
+    _ = batch.rewards  # type: ignore[attr-defined]
+
+    rollout = rbt.RolloutBuffer(8).finish(lambda obs: obs.sum(-1), gamma=0.99, gae_lambda=0.95)
+    assert_type(rollout.advantage, torch.Tensor)
+    assert_type(rbt.minibatches(rollout, 4)[0].weight, torch.Tensor)
+    rbt.Mixture([buffer, rbt.load("checkpoint")], [0.5, 0.5]).sample(32, gamma=0.99).source.sum()
+
+
+def offline(finding: datasets.Finding) -> None:
+    dataset = datasets.read("data.hdf5", time_limit=1000, omit=["obs/image"], episodes=range(10))
+    datasets.read(dataset, **finding.options)
+    datasets.read(dataset, timelimit=1000)  # type: ignore[call-arg]
+    assert_type(rb.ReplayBuffer.from_dataset(dataset, min_size=10), rb.ReplayBuffer)
+    assert_type(rbx.ReplayBuffer.from_dataset(dataset), tuple[rbx.ReplayBuffer, rbx.State])
