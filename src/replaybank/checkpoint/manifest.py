@@ -45,8 +45,8 @@ class Description:
         written: `[env]`: how many steps the env has ever written.
         sizes: `[env]`: how many of those are stored.
         next_since: `[env]`: the steps of the episode in progress, 0 if the next step begins one.
-        lapped: `[env]`: on JAX, the env has dropped steps early, for lack of room for first observations.
-        generator: The state of the host's generator. None from JAX.
+        lapped: `[env]`: on JAX or PyTorch, the env has dropped steps early, for lack of room for first observations.
+        generator: The state of the host's or PyTorch's generator. None from JAX.
         noticed_cuts: How many steps did not follow from the one before, with no flag between.
     """
 

@@ -20,7 +20,7 @@ def read(
     """Recognise an offline dataset and index its episodes. Only headers and flags are read now.
 
     Args:
-        source: A file or folder; a mapping of arrays or a data frame; a host `ReplayBuffer`; a JAX
+        source: A file or folder; a mapping of arrays or a data frame; a host or PyTorch `ReplayBuffer`; a JAX
             `(buffer, state)`; or a `Dataset`, to read its source again with more options.
         format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"`, `"d3rlpy"`, `"lerobot"`,
             `"zarr"`, `"maniskill"`, `"aloha"`, `"imitation"` or `"flat"`. By default the content decides.
