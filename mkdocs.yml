@@ -65,6 +65,8 @@ markdown_extensions:
   - toc:
       permalink: true
 
+hooks: [scripts/api_reference.py]
+
 plugins:
   - search
   - mkdocstrings:

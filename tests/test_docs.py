@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks import overview
 from benchmarks.rows import all_rows
+from scripts import api_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -91,8 +92,12 @@ def test_quick_start_gives_the_extras_and_lowest_versions_of_the_package():
         assert rows[extra].strip() == ", ".join(bounds)
 
 
+def test_reference_shows_the_signatures_of_the_source():
+    assert read(api_reference.PAGE) == api_reference.current_page(), "Run python scripts/api_reference.py."
+
+
 def test_reference_has_every_public_name():
-    documented = re.findall(r"^::: (\S+)", read(ROOT / "docs/api.md"), re.MULTILINE)
+    documented = re.findall(r"^<!-- ::: (\S+)", read(ROOT / "docs/api.md"), re.MULTILINE)
     found = {
         name: getattr(import_module(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in documented
     }
