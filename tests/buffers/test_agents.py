@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from support import HOST, Chunk, NStep, Pair, Steps, Window, assert_same, stack, step
+from support import HOST, Chunk, NStep, Pair, Window, assert_same, stack, step
 from support.checkpoints import load
 from support.filled import samplers, vary_priorities
 from support.mixtures import mix
-from support.streams import with_goals
+from support.streams import Agents
 
 import replaybank as rb
 from replaybank import datasets
@@ -20,21 +20,6 @@ def team(runtime, *flags, **options):
     buffer = runtime.ReplayBuffer(8, example=steps[0], **options)
     buffer.extend(stack(steps))
     return buffer
-
-
-class Agents(Steps):
-    """Steps of three agents. The letters 0, 1 and 2 take one out, and `T` all."""
-
-    def __init__(self, num_envs):
-        self.out = np.zeros((num_envs, 3), bool)
-        super().__init__(num_envs, with_goals, depth=2, reward_shape=(3,))
-
-    def entry(self, env, letter):
-        out = self.out[env] & (letter != "j") | [letter in f"TB-{agent}" for agent in range(3)]
-        plain = super().entry(env, "T" if out.all() and letter != "-" else letter)
-        if letter != "-":
-            self.out[env] = out & (not out.all() and letter != "U")
-        return plain._replace(terminated=out)
 
 
 def filled(runtime, sampler):

@@ -1,5 +1,7 @@
 """Random sequences of writes, with the buffer compared to the model after each."""
 
+import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,9 +15,25 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import HOST, JAX, TORCH, Item, NStep, Pair, Rows, Steps, Window, stack, take
+from support import (
+    HOST,
+    JAX,
+    TORCH,
+    Chunk,
+    Item,
+    NStep,
+    Pair,
+    Rows,
+    Steps,
+    Window,
+    assert_shares,
+    stack,
+    take,
+)
+from support.checkpoints import load
+from support.model import Reader
 from support.runtimes import COMPRESSED
-from support.streams import vector, with_goals
+from support.streams import Agents, vector, with_goals
 
 import replaybank as rb
 
@@ -52,10 +70,11 @@ class Setup:
     views: list
     options: dict = field(default_factory=dict)
     stream: tuple = ()
+    steps: type = Steps
 
     def source(self):
         if self.kind == "ReplayBuffer":
-            return Steps(self.num_envs, *self.stream)
+            return self.steps(self.num_envs, *self.stream)
         return Rows(self.num_envs, episodes=self.kind == "SequenceBuffer")
 
 
@@ -90,8 +109,9 @@ ON_HOST = {
     "steps": Setup("ReplayBuffer", 10, 3, [NStep(1), NStep(5), *WINDOWS]),
     "goals": Setup("ReplayBuffer", 12, 2, GOALS, {"sampler": rb.Prioritized()}, (with_goals,)),
 }
+DEFAULT_ROOM = {"episode_length": None}
 SMALL_ROOM = {
-    "steps in little room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], {"episode_length": 50}),
+    "steps in the default room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], DEFAULT_ROOM),
     "stacks in little room": Setup(
         "ReplayBuffer",
         8,
@@ -108,7 +128,8 @@ class EvictingPair(Pair):
 
     def learn_ids(self):
         kept = set(self.buffer.contents().action.tolist())
-        for rows in self.model.envs:
+        # A host buffer makes room, and so drops nothing.
+        for rows in [] if isinstance(self.buffer, rb.ReplayBuffer) else self.model.envs:
             count = sum(int(entry.data.action) in kept for entry in rows)
             assert count or not rows, "the newest step was lost"
             del rows[: len(rows) - count]
@@ -116,6 +137,7 @@ class EvictingPair(Pair):
 
 
 def machine(runtime, setup):
+    """Return a machine that writes to a buffer of `runtime` and reads it."""
     views = setup.views[:2] if runtime.is_jax else setup.views
     evicts = "episode_length" in setup.options
     prioritized = isinstance(setup.options.get("sampler"), rb.Prioritized)
@@ -123,7 +145,7 @@ def machine(runtime, setup):
     env_shape = (envs,) if setup.num_envs else ()
     slots = -(-setup.capacity // envs)
 
-    alphabet = "...." + (Steps.LETTERS if setup.kind == "ReplayBuffer" else "T-")
+    alphabet = "...." + (setup.steps.LETTERS if setup.kind == "ReplayBuffer" else "T-")
     # Goals are told apart by their values, so none may repeat.
     letters = st.sampled_from(alphabet.replace("=", "") if views[0] in GOALS else alphabet)
     words = st.lists(letters, min_size=envs, max_size=envs)
@@ -235,3 +257,124 @@ CASES = [
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
     examples = settings().max_examples // (2 if runtime == HOST else 5)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
+
+
+def travelling_machine(stops, setup):
+    """Return a machine that also has cursors and future ids, and moves to any of `stops` through a checkpoint.
+
+    The buffer is made on the first stop. The model, the ids and the cursors stay the same all the way.
+    """
+    on_jax = stops[0].is_jax
+    reads = [(3, 3, 1, True)] + [(2, 2, 0, False), (9, 4, 3, False)] * (not on_jax)
+    compressed = ["obs", "extras/state"] if setup.kind == "ReplayBuffer" else ["state"]
+
+    class Travelling(machine(stops[0], setup)):
+        def __init__(self):
+            super().__init__()
+            self.runtime, self.folder = stops[0], tempfile.TemporaryDirectory()
+            self.readers = [self.new_reader(), self.new_reader()]
+
+        def teardown(self):
+            self.folder.cleanup()
+
+        def new_reader(self):
+            return self.pair.buffer.cursor(), Reader(self.pair.model)
+
+        @rule(runtime=st.sampled_from(stops))
+        def move(self, runtime):
+            before = self.pair.buffer
+            before.save(self.folder.name)
+            options = {"compress": runtime.compress and compressed} if runtime.is_host else {}
+            self.runtime, self.pair.buffer = runtime, load(runtime, self.folder.name, **options)
+            assert self.pair.buffer.num_added == sum(self.pair.model.written)
+            assert self.pair.buffer.noticed_cuts == before.noticed_cuts
+
+        @precondition(lambda self: len(self.seen) % 4 == 1)
+        @rule()
+        def start_reading_again(self):
+            self.readers[1] = self.new_reader()
+
+        @rule(number=st.integers(0, 1), read=st.sampled_from(reads))
+        def unread(self, number, read):
+            (cursor, reader), (batch_size, length, overlap, fill) = self.readers[number], read
+            pair, view = self.pair, Window(length)
+            waiting = [len(reader.waiting(env)) for env in range(setup.num_envs)]
+            assert pair.buffer.backlog(cursor).tolist() == waiting
+            drawable = view.shares(pair.model) if fill else {}
+            if fill and not drawable and max(waiting) < length and self.runtime.is_host:
+                with pytest.raises(rb.NotEnoughData):
+                    pair.buffer.unread(cursor, batch_size, length, overlap=overlap, fill=True)
+                return
+            windows, cursor = pair.buffer.unread(cursor, batch_size, length, overlap=overlap, fill=fill)
+            firsts, starts = reader.unread(batch_size, length, overlap), pair.entries(windows.start)
+            count, self.readers[number] = len(firsts), (cursor, reader)
+            assert starts[:count] == firsts and cursor.skipped == reader.skipped
+            assert all(start in (drawable or [None]) for start in starts[count:])
+            drawn_weights = pair.model.weights([*starts[count:], None])[:-1]
+            np.testing.assert_allclose(windows.weight, [1] * count + [*drawn_weights], rtol=2e-5)
+            pair.check_record(
+                windows.replace(weight=np.float32(pair.model.weights(starts))), view, windows.start
+            )
+
+        @rule(decay=st.sampled_from([0.5] if on_jax else [0.5, None]), data=st.data())
+        def future_ids(self, decay, data):
+            pair, ids = self.pair, self.some_ids(data)
+            shares = Counter()
+            for entry in pair.entries(ids):
+                rest = pair.model.rest_of_episode(entry) if entry else [None]
+                masses = (decay or 1.0) ** np.arange(len(rest))
+                shares.update({(entry, later, k): masses[k] / masses.sum() for k, later in enumerate(rest)})
+            ids = np.stack([ids] * 32)
+            later, distance = pair.buffer.future_ids(ids, decay=decay)
+            assert_shares(zip(pair.entries(ids), pair.entries(later), distance.flat, strict=True), shares)
+
+    return Travelling
+
+
+STEP_CHUNKS = Chunk(
+    {"obs": [-2, 0, 1], "next_obs": 1, "terminated": [0, 2], "extras/state": -1}, margin=(1, 1)
+)
+ROW_CHUNKS = Chunk({"state": [-1, 0, 3], "n": 1}, "zero", (1, 0))
+EPISODES = Window(4, "episode")
+TRAVELLERS = {
+    "rows": Setup(
+        "SequenceBuffer", 18, 3, [ROW_CHUNKS, EPISODES, *WINDOWS], {"sampler": rb.Prioritized(period=2)}
+    ),
+    "agents": Setup(
+        "ReplayBuffer",
+        16,
+        2,
+        [STEP_CHUNKS, NStep(3), EPISODES, WINDOWS[0]],
+        DEFAULT_ROOM
+        | {"frame_stack": {"observation": 2}, "sampler": rb.Prioritized(1.0, 1.0, 0.0, period=2)},
+        steps=Agents,
+    ),
+    "stacks per key": Setup(
+        "ReplayBuffer",
+        14,
+        2,
+        [EPISODES, STEP_CHUNKS, NStep(2), WINDOWS[1]],
+        DEFAULT_ROOM | PER_KEY | {"sampler": rb.Recent(newest=10, half_life=4, period=3)},
+        (per_key, 3),
+    ),
+    "steps": Setup(
+        "ReplayBuffer",
+        36,
+        2,
+        [NStep(3), STEP_CHUNKS, EPISODES],
+        DEFAULT_ROOM | {"sampler": rb.Uniform(period=2)},
+    ),
+}
+ALL_STOPS, QUICK_STOPS = [JAX, HOST, TORCH, COMPRESSED], [TORCH, COMPRESSED, HOST]
+
+
+@pytest.mark.parametrize("name", TRAVELLERS)
+@pytest.mark.parametrize("stops", [ALL_STOPS, QUICK_STOPS], ids=["jax", "torch"])
+def test_buffer_follows_the_model_from_one_runtime_to_the_next(stops, name):
+    setup = TRAVELLERS[name]
+    if stops is ALL_STOPS and setup.kind == "ReplayBuffer" and settings().derandomize:
+        pytest.skip(
+            "JAX compiles anew for each episode_length that a load picks. Use --hypothesis-profile=explore."
+        )
+    options = settings(max_examples=settings().max_examples // 10, stateful_step_count=40)
+    run_state_machine_as_test(travelling_machine(stops, setup), settings=options)

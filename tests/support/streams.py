@@ -129,3 +129,20 @@ class Steps(Source):
         flags = np.bool_(letter in "TB-"), np.bool_(letter in "UBK")
         extras = {"n": np.int32(n), "state": np.float32([n, -n])}
         return Step(self.observe(before), np.int32(n), reward, self.observe(after), *flags, extras)
+
+
+class Agents(Steps):
+    """Steps of three agents. The letters 0, 1 and 2 take one out, and `T` all."""
+
+    LETTERS = "TU-jx=012"
+
+    def __init__(self, num_envs):
+        self.out = np.zeros((num_envs, 3), bool)
+        super().__init__(num_envs, with_goals, depth=2, reward_shape=(3,))
+
+    def entry(self, env, letter):
+        out = self.out[env] & (letter != "j") | [letter in f"TB-{agent}" for agent in range(3)]
+        plain = super().entry(env, "T" if out.all() and letter != "-" else letter)
+        if letter != "-":
+            self.out[env] = out & (not out.all() and letter != "U")
+        return plain._replace(terminated=out)
