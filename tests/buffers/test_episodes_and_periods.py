@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import HOST, Chunk, NStep, Window, assert_drawn_evenly, assert_same, assert_shares
+from support import HOST, TORCH, Chunk, NStep, Window, assert_drawn_evenly, assert_same, assert_shares
 from support.checkpoints import load, read_manifest
 from support.filled import empty, filled, rows_of, samplers, vary_priorities
 from support.mixtures import mix
@@ -154,3 +154,18 @@ def test_a_sampler_shows_its_period_only_if_it_has_one():
     assert repr(rb.Recent(5)) == "Recent(newest=5, half_life=None)"
     assert repr(rb.Prioritized(period=40)) == "Prioritized(alpha=0.6, beta=0.4, eps=1e-06, period=40)"
     assert rb.Uniform(period=2) != rb.Uniform() == rb.Uniform(period=1)
+
+
+DRAWS = {
+    "episodes": lambda buffer: buffer.sample(64, 2, "episode").start,
+    "chunks": lambda buffer: buffer.sample_chunks(64, {"obs": 0}).ids,
+    "filled rows": lambda buffer: buffer.unread(buffer.cursor(), 64, 2, fill=True)[0].start,
+    "future ids": lambda buffer: buffer.future_ids(buffer.ids()[np.zeros(64, int)])[0],
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+@pytest.mark.parametrize("runtime", [HOST, TORCH], ids=["host", "torch"])
+def test_a_buffer_with_its_own_generator_does_not_repeat_a_draw(runtime, draw):
+    buffer = rows_of(runtime, range(5), range(10, 15))
+    assert (draw(buffer) != draw(buffer)).any()

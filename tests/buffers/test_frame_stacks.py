@@ -67,3 +67,20 @@ def test_host_keeps_its_capacity_when_nothing_can_be_shared_and_after(letter):
         steps.extend(pair, [word] * 70)
         pair.check_contents()
     assert len(pair.buffer) == 200
+
+
+def test_host_gives_back_the_room_of_a_final_observation_that_is_no_shift():
+    steps = Steps(None, np.float32, depth=2)
+    buffer, sizes = HOST.ReplayBuffer(20, frame_stack=2, example=steps.example), []
+    for _ in range(6):
+        steps.play(buffer, "j...x" * 8)
+        sizes.append(buffer.nbytes)
+    assert len(set(sizes)) == 1
+
+
+def test_an_env_that_starts_late_on_zeros_does_not_show_another_envs_frames(runtime):
+    steps = Steps(2, np.float32, depth=2)
+    steps.frames[1] = [0, 0]
+    pair = Pair.make(runtime, "ReplayBuffer", 24, 2, 2, example=steps.example)
+    steps.play(pair, ["T-"] * 12 + [".."] * 3)
+    pair.check_contents()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_shares
+from support import assert_drawn_evenly, assert_shares
 from support.filled import filled, rows_of
 from support.mixtures import mix
 
@@ -57,3 +57,9 @@ def test_a_decay_outside_0_to_1_is_refused(runtime):
     buffer = rows_of(runtime, range(2))
     with pytest.raises(ValueError, match="decay: expected"):
         buffer.future_ids(buffer.ids(), decay=1.5)
+
+
+def test_the_last_step_of_an_episode_that_fills_the_buffer_can_be_drawn(runtime):
+    buffer = runtime.SequenceBuffer(100, example=np.int32(0))
+    buffer.extend(np.arange(100, dtype=np.int32))
+    assert_drawn_evenly(buffer.future_ids(buffer.ids()[np.zeros(3000, int)])[1], range(100))

@@ -80,6 +80,9 @@ def flat_envs(envs=16, length=3):
         lambda buffer: buffer.get(buffer.ids(), gamma=0.5, n_step=2),
         lambda buffer: buffer.sample_sequences(4, 3),
         lambda buffer: buffer.get_sequences(buffer.ids(), 3, "pad"),
+        lambda buffer: buffer.sample_chunks(4, {"obs": 0, "action": [0, 1]}),
+        lambda buffer: buffer.unread(buffer.cursor(), 4, 2),
+        lambda buffer: buffer.future_ids(buffer.ids()),
     ],
 )
 def test_reading_consecutive_steps_of_a_flat_batch_of_envs_warns_once(read):

@@ -8,6 +8,7 @@ from jax.extend.random import define_prng_impl
 from support import HOST, JAX, Item, Pair, Rows, assert_drawn_evenly, assert_same, assert_shares
 
 import replaybank as rb
+from replaybank.host.buffer import engine_of
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 INT = np.int32(0)
@@ -230,3 +231,11 @@ def test_host_random_number_at_the_ends_of_its_range_never_draws_zero_mass():
     tiny = [2**-107.4 * count**0.1 for count in (1, 2, 3)]
     buffer = filled(HOST, [0, *tiny, 0], rb.Prioritized(10.0, 1.0, 0.0), capacity=100)
     assert set(buffer.sample(1024).data) == {1, 2, 3}
+
+
+def test_a_larger_priority_from_another_shard_applies_only_to_later_steps():
+    buffer = rb.ItemBuffer(4, sampler=rb.Prioritized())
+    buffer.add(0)
+    engine_of(buffer).sampler.raise_largest_priority(5)
+    buffer.add(1)
+    assert buffer.priorities(buffer.ids()).tolist() == [1, 5]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from support import HOST, Window, assert_same, assert_shares
 from support.checkpoints import load
-from support.filled import empty
+from support.filled import empty, filled
 from support.model import Reader
 
 import replaybank as rb
+from replaybank.host.buffer import engine_of
 
 
 def counting(runtime, capacity, count, **options):
@@ -88,6 +89,14 @@ def test_fill_draws_the_rows_left_over_with_the_samplers_weights(runtime):
     np.testing.assert_allclose(windows.weight, [1, 1, *np.where(first[2:] == 0, 1, 0.5)], rtol=1e-5)
 
 
+def test_fill_draws_from_every_env_and_across_episodes(runtime):
+    pair = filled(runtime, "SequenceBuffer", rb.Uniform())
+    count = len(Reader(pair.model).unread(1000, 3))
+    windows, _ = pair.buffer.unread(pair.buffer.cursor(), 1000, 3, fill=True)
+    assert_shares(pair.entries(windows.start)[count:], Window(3).shares(pair.model))
+    pair.check_record(windows, Window(3), windows.start)
+
+
 def test_fill_gives_the_unread_windows_even_if_the_sampler_has_none(runtime):
     buffer = counting(runtime, 8, 2, sampler=rb.Prioritized(eps=0.0))
     buffer.update_priorities(buffer.ids(), np.float32([0, 0]))
@@ -157,3 +166,14 @@ def test_on_a_device_a_cursor_that_is_ahead_goes_on_from_the_next_step(runtime, 
     assert not seen and buffer.backlog(cursor) == 0 and cursor.skipped == 0
     buffer.extend(np.int32([3, 4, 5]))
     assert drain(buffer, cursor, 2)[0] == ["34"]
+
+
+def test_on_a_device_a_cursor_is_seen_to_be_ahead_across_2_to_the_31_steps(runtime, tmp_path):
+    if runtime.is_host:
+        pytest.skip("the host refuses it")
+    longer = rb.SequenceBuffer(8, example=np.int32(0))
+    engine_of(longer).store.cursors["head"] = 2**31 - 5
+    longer.extend(np.arange(3, dtype=np.int32))
+    longer.save(tmp_path)
+    longer.extend(np.arange(5, dtype=np.int32))
+    assert load(runtime, tmp_path).backlog(drain(longer, longer.cursor(), 2)[1]) == 0
