@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
+.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -32,6 +32,16 @@ SLOW := $(addprefix tests/,test_examples.py test_migration.py test_recipes.py te
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,tests/distributed tests/simulators tests/compiled $(SLOW))
+
+# About a minute on two cores. JAX compiles for each new shape, so it gets only the files named after -k.
+QUICK := $(foreach name,agents bad_input chunks episodes_and_periods frame_stacks future_ids hindsight items priorities \
+	recent same_interface steps unread updates_and_counts windows,tests/buffers/test_$(name).py) \
+	$(addprefix tests/,checkpoint/test_incremental.py checkpoint/test_version_2.py datasets/test_formats.py \
+	integrations/test_gymnasium.py onpolicy/test_minibatches.py onpolicy/test_rollout.py test_mixture.py)
+
+test-quick: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK) \
+		-k "not every_small_case and (not jax or test_steps.py or test_version_2.py)"
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SLOW)
