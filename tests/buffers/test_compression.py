@@ -77,6 +77,25 @@ def test_memory_stays_bounded_when_noise_and_screens_take_turns():
     assert max(sizes[20:]) <= 1.05 * max(sizes[:20]) and max(sizes) < 1.3 * 200 * SIDE * SIDE
 
 
+def test_files_stay_flat_as_a_ring_of_noise_turns(tmp_path):
+    buffer = filled("ItemBuffer", 100, 200, noise, folder=tmp_path)
+    before = buffer.nbytes
+    buffer.extend(data("ItemBuffer", range(200), noise))
+    assert buffer.nbytes < 1.1 * before
+
+
+def test_a_loaded_buffer_frees_first_observations_as_their_steps_leave(tmp_path):
+    def one_step_episodes(numbers):
+        return data("ReplayBuffer", numbers, noise)._replace(obs=noise(np.add(numbers, 5000)))
+
+    buffer = rb.ReplayBuffer(600, compress=True)
+    buffer.extend(one_step_episodes(range(600)))
+    buffer.save(tmp_path)
+    loaded = rb.load(tmp_path)
+    loaded.extend(one_step_episodes(range(400)))
+    assert loaded.nbytes < 1.25 * buffer.nbytes
+
+
 def test_memory_stays_flat_under_updates():
     buffer, rng, sizes = filled("ItemBuffer", 200), np.random.default_rng(0), []
     expected, ids = data("ItemBuffer", range(200)), buffer.ids()

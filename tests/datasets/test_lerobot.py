@@ -159,6 +159,44 @@ def test_a_video_that_runs_faster_than_the_rows_is_matched_by_time(tmp_path):
     check(datasets.read(folder), [DEMOS[0]._replace(frames=frames[::3])])
 
 
+def test_a_faster_video_of_several_episodes_is_matched_from_each_ones_start(tmp_path):
+    """As float32, the timestamps 0.7 and 0.9 fall just short of their frames."""
+    episodes, frames = demos([3, 10]), demos([39])[0].frames
+    folder = lerobot(tmp_path, episodes)
+    robots.save_video(folder / VIDEO, frames, rate=3 * FPS)
+    shown = zip(episodes, np.split(frames[::3], [3]), strict=True)
+    check(datasets.read(folder), [demo._replace(frames=own) for demo, own in shown])
+
+
+def test_episodes_may_lie_in_their_video_in_any_order(tmp_path):
+    folder = lerobot(tmp_path, DEMOS[:3])
+    robots.save_video(folder / VIDEO, join(DEMOS[2::-1]).frames)
+    times = {f"videos/{TOP}/from_timestamp": [0.7, 0.6, 0], f"videos/{TOP}/to_timestamp": [1.1, 0.7, 0.6]}
+    edit_parquet(folder / TABLE, lambda columns: columns | times)
+    check(datasets.read(folder), DEMOS[:3])
+
+
+def test_times_count_from_the_first_frame_of_a_video_whose_clock_starts_late(tmp_path):
+    folder = lerobot(tmp_path, DEMOS[:3], output_ts_offset="5")
+    with robots.av.open(str(folder / VIDEO)) as file:
+        assert file.streams.video[0].start_time > 0
+    check(datasets.read(folder), DEMOS[:3])
+
+
+def test_stored_rewards_and_flags_take_their_roles(tmp_path):
+    def edit(columns):
+        index = columns["index"]
+        flags = {"next.terminated": index == 3, "next.truncated": index == 4}
+        return columns | flags | {"next.reward": np.float32(index)}
+
+    dataset = datasets.read(lerobot(tmp_path, DEMOS[:2], camera=None, edit=edit))
+    assert [(each.reward[-1], each.terminated[-1], each.truncated[-1]) for each in dataset] == [
+        (3, 1, 0),
+        (4, 0, 1),
+    ]
+    assert not any(name.startswith("next.") for name in dataset[0].extras)
+
+
 def test_matrices_are_read_and_other_columns_are_skipped_unread(tmp_path):
     class MakesFolder:
         def __reduce__(self):

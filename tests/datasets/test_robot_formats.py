@@ -130,6 +130,8 @@ def test_chunks_that_are_absent_or_cut_off_and_ends_that_do_not_fit(tmp_path):
     refusal(store, "ends at row 39, but the arrays have 40")
     robots.save_zarr_array(store / "meta/episode_ends", ENDS[::-1] + 1, rows=50)
     refusal(store, "expected rising row numbers")
+    robots.save_zarr_array(store / "meta/episode_ends", np.array([10.5, 40]), rows=50)
+    refusal(store, "expected rising row numbers")
 
 
 @pytest.mark.parametrize("compress", [False, True])
