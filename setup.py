@@ -45,7 +45,7 @@ extensions = [
     Extension(
         ".".join(path.with_suffix("").parts[1:]),
         [path.as_posix()],
-        depends=["setup.py", "src/replaybank/host/native/bytes.h"],
+        depends=["setup.py", *map(Path.as_posix, Path("src").rglob("*.h"))],
         include_dirs=[numpy.get_include(), "src/replaybank/host/native"],
         # The core is built against NumPy 2, and uses nothing that 1.26 lacks, whose C interface is that of 1.25.
         define_macros=[

@@ -10,7 +10,7 @@ from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows
 from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
 from replaybank.host.items import ItemBuffer
-from replaybank.host.loading import load
+from replaybank.host.loading import attach, load
 from replaybank.host.minibatches import minibatches
 from replaybank.host.mixture import Mixture
 from replaybank.host.prefetch import prefetch
@@ -38,6 +38,7 @@ __all__ = [
     "Transitions",
     "Uniform",
     "Windows",
+    "attach",
     "gae",
     "load",
     "minibatches",

@@ -69,11 +69,16 @@ class Saboteur:
 
 
 @pytest.mark.parametrize(
-    ("error", "first"),
-    [(OSError(errno.ENOSPC, "full"), False), (OSError(errno.EIO, "bad"), True), (KeyboardInterrupt(), False)],
-    ids=["full disk", "first save", "interrupt"],
+    ("error", "first", "background"),
+    [
+        (OSError(errno.ENOSPC, "full"), False, False),
+        (OSError(errno.EIO, "bad"), True, False),
+        (KeyboardInterrupt(), False, False),
+        (OSError(errno.ENOSPC, "full"), False, True),
+    ],
+    ids=["full disk", "first save", "interrupt", "background"],
 )
-def test_a_save_failed_at_each_file_operation_leaves_a_whole_checkpoint(error, first, tmp_path):
+def test_a_save_failed_at_each_file_operation_leaves_a_whole_checkpoint(error, first, background, tmp_path):
     buffer, folder, struck = filled(1), tmp_path / "saved", set()
     buffer.save(tmp_path / "old")
     old = held(buffer)
@@ -87,7 +92,7 @@ def test_a_save_failed_at_each_file_operation_leaves_a_whole_checkpoint(error, f
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
             saboteur, failed = Saboteur(patch, number, error), True
             try:
-                buffer.save(folder)
+                buffer.save(folder, background=True).result(60) if background else buffer.save(folder)
                 failed = False
             except type(error):
                 pass

@@ -104,6 +104,18 @@ def layout_of(kind: str, config: Config, example: Tree) -> Layout:
     return Layout.infer("item" if kind == "ItemBuffer" else "row", example)
 
 
+def in_types_of(example: Tree, kind: str, config: Config, layout: Layout) -> tuple[Config, Tree]:
+    """Return a config and an example with the containers and keys of the user's `example`, or else the stand-ins."""
+    given = layout if example is None else layout_of(kind, Config(1), example)
+    keys = structure.check_example(layout, given)
+    config = dataclasses.replace(
+        config,
+        frame_stack=structure.with_own_keys(config.frame_stack, keys),
+        stack_axis=structure.with_own_keys(config.stack_axis, keys),
+    )
+    return config, structure.example_of(given, layout.fields)
+
+
 def checksum(document: dict[str, Any]) -> str:
     rest = {key: value for key, value in document.items() if key != "checksum"}
     return xxhash.xxh3_128_hexdigest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
@@ -128,6 +140,15 @@ def encode_options(config: Config) -> dict[str, Any]:
     if config.compress:
         options["compress"] = config.compress is True or list(config.compress)
     return options
+
+
+def decode_options(node: Any) -> Config:
+    options = dict(node)
+    sampler = dict(options["sampler"])
+    options["sampler"] = _SAMPLERS[sampler.pop("type")](**sampler)
+    for name in ("frame_stack", "stack_axis"):
+        options[name] = structure.decode_option(options[name])
+    return Config(**options)
 
 
 def _encode_file(file: ArrayFile) -> dict[str, Any]:
@@ -213,12 +234,7 @@ def read(folder: Path) -> Manifest:
 
 def _decode(document: dict[str, Any]) -> Manifest:
     version = whole_number("version", document["version"], 1, VERSION)
-    kind, options = one_of("kind", document["kind"], KINDS), dict(document["options"])
-    sampler = dict(options["sampler"])
-    options["sampler"] = _SAMPLERS[sampler.pop("type")](**sampler)
-    for name in ("frame_stack", "stack_axis"):
-        options[name] = structure.decode_option(options[name])
-    config = Config(**options)
+    kind, config = one_of("kind", document["kind"], KINDS), decode_options(document["options"])
 
     def per_env(name: str, most: int) -> np.ndarray:
         if len(document[name]) != config.envs:

@@ -9,15 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaybank.checkpoint import blocks, compression, files, manifest, structure
+from replaybank.checkpoint import blocks, compression, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, whole_number
-from replaybank.core.config import Config
-from replaybank.core.layout import Layout
 from replaybank.core.records import Tree
 
 BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
@@ -96,7 +94,8 @@ class Reader:
             files.check_present(folder, file)
         self.example = example
         if saved.layout is not None:
-            self._take_containers_from(example, saved.layout)
+            config, self.example = manifest.in_types_of(example, saved.kind, saved.config, saved.layout)
+            self.buffer = replace(saved, config=config)
         self.table = self._index = read_index(folder, self.saved)
         self._rebuilt: list[RebuiltBlocks] = []
         if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
@@ -107,19 +106,6 @@ class Reader:
         """Whether a JAX or PyTorch buffer saved this, and the capacity is the same, so that its spare room fits."""
         on_device = self.buffer.generator is None or self.buffer.config.episode_length is not None
         return on_device and self.table is self._index
-
-    def _take_containers_from(self, example: Tree, layout: Layout) -> None:
-        """Use the container types and dict keys of the user's `example`, or without one the saved stand-ins."""
-        kind, config = self.buffer.kind, self.buffer.config
-        given = layout if example is None else manifest.layout_of(kind, Config(1), example)
-        keys = structure.check_example(layout, given)
-        config = replace(
-            config,
-            frame_stack=structure.with_own_keys(config.frame_stack, keys),
-            stack_axis=structure.with_own_keys(config.stack_axis, keys),
-        )
-        self.example = structure.example_of(given, layout.fields)
-        self.buffer = replace(self.buffer, config=config)
 
     def _resize(self, capacity: int) -> None:
         old = self.buffer

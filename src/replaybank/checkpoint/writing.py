@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -40,20 +40,28 @@ class BufferToSave(Protocol):
         """Return the priorities of these blocks' steps."""
 
 
-def save(path: Any, source: BufferToSave, progress: Progress | None = None) -> None:
-    """Make `path` a checkpoint of `source`. If this raises, it holds what it held before."""
+Done = Callable[[np.ndarray], None]
+
+
+def save(
+    path: Any, source: BufferToSave, progress: Progress | None = None, done: Done = lambda table: None
+) -> None:
+    """Make `path` a checkpoint of `source`. If this raises, it holds what it held before.
+
+    `done` is called with each table of blocks that `source` will not be asked for again, roughly oldest first.
+    """
     folder = files.as_folder(path)
     with files.naming_disk_errors(folder, saving=True):
         files.make_folder(folder)
-        _save(folder, source, progress)
+        _save(folder, source, progress, done)
 
 
-def _save(folder: Path, source: BufferToSave, progress: Progress | None) -> None:
+def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: Done) -> None:
     with files.locked(folder, writing=True):
         old = _previous_manifest(folder)
         _delete_leftovers(folder)  # What a killed save left may be what fills the disk.
         try:
-            new = _DataWriter(folder, source, old).write(progress)
+            new = _DataWriter(folder, source, old).write(progress, done)
             files.commit(folder, manifest.encode(new))
         except BaseException:
             _delete_leftovers(folder)
@@ -109,10 +117,11 @@ class _DataWriter:
         self.table[:, FILE] = -1
         self.file_bytes = min(max(self.buffer.size * self.width // 32, 1 << 20), 1 << 26)
 
-    def write(self, progress: Progress | None) -> Manifest:
-        table = self.table
+    def write(self, progress: Progress | None, done: Done) -> Manifest:
+        table, self.done = self.table, done
         self.meter = ProgressMeter(progress, self.buffer.size * self.width)
         steps = dict(enumerate(self._reuse_old_blocks()))
+        done(table[table[:, FILE] >= 0])
         self.meter.add(int(table[table[:, FILE] >= 0, COUNT].sum()) * self.width)
 
         # Blocks of the same age share a file. They leave the buffer together, and the file can then be deleted.
@@ -151,7 +160,9 @@ class _DataWriter:
 
     def _pieces(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
         for batch in self._batches(chosen, self.source.batch_bytes):
-            yield self._encode(batch)
+            data = self._encode(batch)
+            self.done(self.table[batch])
+            yield data
             self.meter.add(int(self.table[batch, COUNT].sum()) * self.width)
 
     def _reuse_old_blocks(self) -> tuple[ArrayFile, ...]:

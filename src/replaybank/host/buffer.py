@@ -1,20 +1,24 @@
 """What the host's buffers have in common. Their methods document the API, and `engine.Engine` does the work.
 
-The code for checkpoints and pickles is imported where it is used, to keep `import replaybank` quick.
+The code for checkpoints, pickles and sharing is imported where it is used, to keep `import replaybank` quick.
 """
 
 import copy
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast, overload
 
-from replaybank.core.arguments import Progress
+from replaybank.core.arguments import Progress, flag
 from replaybank.core.config import Config, Configured
 from replaybank.core.ids import to_words
 from replaybank.core.records import Array, Tree
 from replaybank.host import pickles_0_1
 from replaybank.host.engine import Engine
+from replaybank.host.placing import make_storage
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -29,8 +33,15 @@ class EngineOwner:
 
     _kind: ClassVar[str]
 
-    def __init__(self, config: Config, example: Tree, seed: Any = None, folder: Any = None) -> None:
-        self._config, self._engine = config, Engine(self._kind, config, example, seed, folder)
+    def __init__(
+        self, config: Config, example: Tree, seed: Any = None, folder: Any = None, shared: Any = False
+    ) -> None:
+        storage = make_storage(config, example, folder, shared)
+        self._config, self._engine = config, Engine(self._kind, config, example, seed, storage)
+        if shared:
+            from replaybank.host.sharing import joining
+
+            joining.pass_by_reference(type(self))
 
     def __getstate__(self) -> dict[str, Any]:
         from replaybank.host import pickles
@@ -79,6 +90,11 @@ class Buffer(EngineOwner, Configured):
         return self._engine.nbytes
 
     @property
+    def name(self) -> str | None:
+        """What another process gives to `attach` to use this buffer. None without `shared=True`."""
+        return self._engine.storage.name
+
+    @property
     def num_added(self) -> int:
         """How many steps have ever been stored, over all envs. It counts on through `clear` and checkpoints."""
         store = self._engine.store
@@ -117,16 +133,45 @@ class Buffer(EngineOwner, Configured):
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
         self._engine.clear()
 
-    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
-        """Write a checkpoint that `load` of any runtime resumes from. Other threads' calls wait.
+    @overload
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        progress: Progress | None = None,
+        background: Literal[False] = False,
+    ) -> None: ...
+
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, progress: Progress | None = None, background: Literal[True]
+    ) -> "Future[None]": ...
+
+    @overload
+    def save(
+        self, path: str | os.PathLike[str], *, progress: Progress | None = None, background: bool
+    ) -> "Future[None] | None": ...
+
+    def save(
+        self, path: str | os.PathLike[str], *, progress: Progress | None = None, background: bool = False
+    ) -> "Future[None] | None":
+        """Write a checkpoint that `load` of any runtime resumes from. It first waits for a background save to end.
 
         Args:
             path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
-            progress: Called with the bytes done and the bytes in all.
+            progress: Called with the bytes done and the bytes in all, on any thread. It must not change or save
+                the buffer.
+            background: Return a `Future` at once, and let all calls go on while a thread writes the buffer as it
+                was at this call. Without it, other threads' calls wait.
         """
         from replaybank.host import checkpoints
 
-        checkpoints.save(self._engine, path, progress)
+        if not flag("background", background):
+            checkpoints.save(self._engine, path, progress)
+            return None
+        from replaybank.host.saving.background import save
+
+        return save(self._engine, path, progress)
 
     def update(
         self,

@@ -9,9 +9,12 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport INT32_MAX, int64_t
 
+from numpy import int32, int64
+
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.host.samplers.making import generator_state
+from replaybank.host.store.chosen_envs import checked_envs
 from replaybank.host.views import outputs
 from replaybank.host.views.agents import stop_agents
 
@@ -41,10 +44,11 @@ cdef class CompiledCalls:
     cdef public bint is_copy, warned_of_cuts
     cdef public Lock lock
     cdef dict readers
+    cdef object env_count
     cdef bint has_agents
 
     def __init__(self, kind, config, seed):
-        self.kind, self.config, self.readers = kind, config, {}
+        self.kind, self.config, self.readers, self.env_count = kind, config, {}, config.envs
         self.generator = Generator(generator_state(seed))
         self.lock = Lock()
 
@@ -69,24 +73,37 @@ cdef class CompiledCalls:
         return <Reader>reader
 
     @cython.final
-    cdef int add(self, tree, mask, priority, done) except -1:
+    cdef int add(self, tree, mask, priority, done, env) except -1:
         if self.store is None or priority is not None or self.is_copy:
-            self.write(tree, mask, priority, done, False)
+            self.write(tree, mask, priority, done, env, False)
+        elif env is None:
+            self.append(self.store.checker.check(tree, done, mask), 0)
+        elif self.is_one_env(env):
+            self.append(self.store.checker_for(()).check(tree, done, mask), env)
         else:
-            self.append(self.store.checker.check(tree, done, mask))
+            envs = checked_envs(self.config, env)
+            if envs.size:
+                self.append(self.store.checker_for(envs.shape).check(tree, done, mask).send_to(envs), 0)
         return 0
+
+    @cython.final
+    cdef bint is_one_env(self, env) except -1:
+        is_whole = type(env) is int or type(env) is int64 or type(env) is int32
+        return is_whole and self.store.checker.has_env_axis and 0 <= env < self.env_count
 
     def add_leaves(self, list leaves not None):
         """Like `add` on a buffer with a layout, for a list of the arrays in the order of `Checker.fields`."""
         if self.is_copy:
             self.warn_of_copy()
-        self.append(self.opened().checker.check_leaves(leaves))
+        self.append(self.opened().checker.check_leaves(leaves), 0)
 
     @cython.final
-    cdef int append(self, Write write) except -1:
+    cdef int append(self, Write write, Py_ssize_t first_env) except -1:
+        if self.store.totals.saving:  # Better here than with the lock, which would keep samplers out meanwhile.
+            self.store.wait_for_save(write, first_env)
         self.lock.acquire()
         try:
-            self.store.append(write)
+            self.store.append(write, first_env)
         finally:
             self.lock.release()
         return 0
@@ -110,7 +127,7 @@ cdef class CompiledCalls:
     cdef object read(self, choose, list given, batch_size, int64_t n_step, double gamma, beta):
         """Return a record with a `weight`, for the user's ids in `given` or else for `batch_size` drawn ones."""
         cdef cnp.ndarray ids
-        self.lock.acquire()
+        self.lock.acquire_to_read()
         try:
             if n_step > 1:
                 self.check_cuts()
@@ -143,23 +160,23 @@ cdef class CompiledCalls:
         """Before a read of consecutive steps: warn, once, if most steps did not follow from the one before."""
         cdef Store store = self.store
         if store is not None and not self.warned_of_cuts:
-            if store.noticed_cuts >= FEWEST_CUTS and store.noticed_cuts > store.num_added // 2:
+            if store.totals.noticed_cuts >= max(FEWEST_CUTS, store.totals.num_added // 2 + 1):
                 self.warn_of_cuts()
         return 0
 
 
 # The buffers' `add` methods. A Python method that only passed the call on would take a seventh of its time.
 
-def add_item(self, item, mask=None, *, priority=None):
-    (<CompiledCalls?>self._engine).add(item, mask, priority, None)
+def add_item(self, item, mask=None, *, priority=None, env=None):
+    (<CompiledCalls?>self._engine).add(item, mask, priority, None, env)
 
 
-def add_row(self, row, mask=None, *, done=False, priority=None):
-    (<CompiledCalls?>self._engine).add(row, mask, priority, done)
+def add_row(self, row, mask=None, *, done=False, priority=None, env=None):
+    (<CompiledCalls?>self._engine).add(row, mask, priority, done, env)
 
 
-def add_step(self, step, mask=None, *, priority=None):
-    (<CompiledCalls?>self._engine).add(step, mask, priority, None)
+def add_step(self, step, mask=None, *, priority=None, env=None):
+    (<CompiledCalls?>self._engine).add(step, mask, priority, None, env)
 
 
 cdef inline int64_t checked_count(str name, object value) except -1:

@@ -14,7 +14,7 @@ from replaybank.core.arguments import Progress
 from replaybank.core.ids import first_ids
 from replaybank.core.memory import require_memory
 from replaybank.host.engine import Engine
-from replaybank.host.store.blocks import Decoder, encode
+from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
 
 
@@ -31,6 +31,7 @@ class EngineToSave:
         )
         self._converter = RecordConverter(store) if store is not None and store.logs else None
         if store is not None:
+            self._moment = Moment(store)
             self.buffer = replace(
                 self.buffer,
                 layout=store.layout,
@@ -42,7 +43,7 @@ class EngineToSave:
             )
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts = encode(self._engine.opened(), np.ascontiguousarray(table))
+        parts = encode(self._moment, np.ascontiguousarray(table))
         return self._converter.expand(*parts) if self._converter else parts
 
     def priorities(self, table: np.ndarray) -> np.ndarray:
@@ -51,7 +52,9 @@ class EngineToSave:
 
 
 def save(engine: Engine, path: Any, progress: Progress | None) -> None:
-    with engine.lock:
+    with engine.save_turn:  # A background save that began earlier must not end later.
+        pass
+    with engine.lock.to_read():
         writing.save(path, EngineToSave(engine), progress)
 
 

@@ -4,10 +4,10 @@ The public buffers are thin classes over it. Checkpoints, mixtures, the Ray serv
 through `buffer.engine_of` and this interface. Each method holds the lock unless it says otherwise.
 """
 
-import os
 import sys
-import weakref
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,15 +24,15 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Transitions, Tree
 from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.core.steps import StepLayout
+from replaybank.host import forks
 from replaybank.host.calls import CompiledCalls
-from replaybank.host.native.lock import Lock
 from replaybank.host.samplers import drawing
 from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
 from replaybank.host.samplers.starts import allows
 from replaybank.host.store.checker import Checker
+from replaybank.host.store.chosen_envs import ChosenEnvs, checked_envs
 from replaybank.host.store.compression.blobs import Codec
-from replaybank.host.store.fork_guard import ForkGuard
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
 from replaybank.host.store.store import Store
@@ -52,32 +52,35 @@ class Engine(CompiledCalls):
         store: None until the layout is known. So is `sampler`.
         is_copy: The buffer came from another process, and has not been written to since.
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
+        children: How many processes this one has handed a shared buffer to.
+        save_turn: Held by the thread of a background save.
     """
 
-    __slots__ = ("__weakref__", "pickled_by", "storage")  # Without a dict, Python finds a method sooner.
+    # Without a dict, Python finds a method sooner.
+    __slots__ = ("__weakref__", "children", "pickled_by", "save_turn", "storage")
 
     def __init__(
-        self, kind: str, config: Config, example: Tree = None, seed: Any = None, folder: Any = None
+        self, kind: str, config: Config, example: Tree = None, seed: Any = None, storage: Memory | None = None
     ) -> None:
-        super().__init__(kind, config, seed)
+        self.storage = storage or Memory()
         self.pickled_by: int | None = None
-        self.storage = Memory()
-        if folder is not None:
-            from replaybank.host.store.folder import (
-                Folder,
-            )  # Imported here to keep `import replaybank` quick.
-
-            self.storage = Folder(folder)
-        _ALIVE.add(self)
+        self.children = 0
+        self.save_turn: Any = threading.Lock()
         try:
+            super().__init__(kind, config, seed)
             if config.compress:
                 Codec()  # Names a missing extra now, and not at the first write.
             if example is not None:
                 self.open(self.new_store(example, 0, ""))
+            if self.storage.name is not None:
+                from replaybank.host.sharing.joining import share
+
+                share(self)
         except BaseException:
             # The traceback keeps this object alive, which would keep the folder from a second try.
             self.storage.release()
             raise
+        forks.ENGINES.add(self)
 
     def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
         """Make an empty store for an example, or for a first write with `axes` leading axes."""
@@ -112,22 +115,26 @@ class Engine(CompiledCalls):
 
     def reseed(self, seed: Any) -> None:
         state = generator_state(seed)
-        with self.lock:
+        with self.lock.to_read():
             self.generator.state = state
 
     # Writing
 
-    def write(self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool) -> None:
+    def write(self, tree: Tree, mask: Any, priority: Any, done: Any, env: Any, extending: bool) -> None:
         """Do an `extend`, or an `add` that is the first or has priorities. All is checked before anything is stored."""
         config, given_priority = self.config, priority
-        with self.lock:
+        envs = None if env is None else checked_envs(config, env)
+        if envs is not None and not envs.size:
+            return
+        axes = config if envs is None else ChosenEnvs(envs.shape)
+        with self.lock if self.store is None else nullcontext():
             store = self.store
             if store is None:
                 if extending and isinstance(tree, list) and not tree:
                     return
-                axes, first_axis = extending + len(config.env_axis), None if extending else config.num_envs
-                store = self.new_store(tree, axes, config.hint(extending), first_axis)
-            checker = store.checker
+                first_axis = axes.env_axis[0] if axes.env_axis and not extending else None
+                store = self.new_store(tree, extending + len(axes.env_axis), axes.hint(extending), first_axis)
+            checker = store.checker if envs is None else store.checker_for(envs.shape)
             leaves = checker.split(tree, done, mask)
             if extending:
                 arrays = checker.arrays(leaves, checker.time_length(leaves))
@@ -142,8 +149,11 @@ class Engine(CompiledCalls):
             elif (
                 store is not self.store
             ):  # Converting a leaf ran user code, which made the first write itself.
-                return self.write(tree, mask, given_priority, done, extending)
-            self.append_arrays(checker, arrays, priority)
+                return self.write(tree, mask, given_priority, done, env, extending)
+            if store.save_guard is not None:  # Without the lock, which would keep samplers out meanwhile.
+                store.save_guard.wait_to_write(slice(None) if envs is None else envs, len(arrays[-1]))
+            with self.lock:
+                self.append_arrays(checker, arrays, priority, envs=envs)
 
     def append_arrays(
         self,
@@ -151,18 +161,22 @@ class Engine(CompiledCalls):
         arrays: list[np.ndarray],
         priorities: np.ndarray | None = None,
         first_env: int = 0,
+        envs: np.ndarray | None = None,
     ) -> None:
-        """Store what `checker.arrays` returned, in the envs from `first_env` on. The caller holds the lock."""
+        """Store what `checker.arrays` returned, in `envs` or in those from `first_env` on. The caller holds the lock."""
         store, length = self.opened(), len(arrays[-1])
         rows = max(1, CHUNK_BYTES // (checker.envs * sum(checker.sizes)))
         added = store.num_added
         if priorities is not None:
-            written = arrays[-1].reshape(length, checker.envs)
-            ids = written_ids(self.heads[first_env : first_env + checker.envs], written)
+            heads = store.cursors["head"][
+                slice(first_env, first_env + checker.envs) if envs is None else envs
+            ]
+            ids = written_ids(heads, arrays[-1].reshape(length, checker.envs))
         try:
             for start in range(0, length, rows):
                 piece = [array[start : start + rows] for array in arrays]
-                store.append(checker.check_leaves(piece, len(piece[-1])), first_env)
+                write = checker.check_leaves(piece, len(piece[-1]))
+                store.append(write if envs is None else write.send_to(envs), first_env)
         except (MemoryError, OSError, ValueError) as error:
             stored = store.num_added - added
             error.add_note(f"The room for frames could not grow. The first {stored} steps were stored.")
@@ -172,20 +186,30 @@ class Engine(CompiledCalls):
                 stored = store.num_added - added
                 self.sampler.assign(ids[:stored], priorities[:stored])
 
-    def cut(self, mask: Any) -> None:
-        chosen = (
-            np.ones(self.config.envs, bool) if mask is None else conform(MASK, mask, self.config.env_axis)
-        )
+    def cut(self, mask: Any, env: Any = None) -> None:
+        envs = None if env is None else checked_envs(self.config, env)
+        shape = self.config.env_axis if envs is None else envs.shape
+        chosen = np.ones(shape, bool).ravel() if mask is None else conform(MASK, mask, shape).flatten()
         with self.lock:
-            if self.store is not None:
-                self.store.cut(chosen.flatten())
+            if self.store is None:
+                return
+            if envs is None:
+                return self.store.cut(chosen)
+            for number in envs.ravel()[chosen].tolist():
+                self.store.cut(np.ones(1, bool), number)
 
     def clear(self) -> None:
+        self._wait_to_clear()
         with self.lock:
+            self._wait_to_clear()  # For a save that began meanwhile.
             if self.store is not None:
                 self.store.begin_change()
                 self.sampler.clear()
                 self.store.clear()
+
+    def _wait_to_clear(self) -> None:
+        if self.store is not None and self.store.save_guard is not None:
+            self.store.save_guard.wait_to_clear()
 
     def overwrite(self, ids: np.ndarray, values: dict[int, Any]) -> None:
         """Check new values for the fields with these numbers, and store them for checked `ids`."""
@@ -193,6 +217,8 @@ class Engine(CompiledCalls):
         fields = store.layout.fields
         arrays = {number: conform(fields[number], value, ids.shape, hint) for number, value in values.items()}
         with self.lock:
+            if store.save_guard is not None and store.saving[0]:
+                store.save_guard.keep(self, ids)
             store.overwrite(ids, arrays)
 
     def update(self, words: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
@@ -231,7 +257,7 @@ class Engine(CompiledCalls):
 
     def all_ids(self) -> np.ndarray:
         """Return the stored ids, oldest first, env after env."""
-        with self.lock:
+        with self.lock.to_read():
             if self.store is None:
                 return np.empty(0, np.int64)
             return stored_ids(self.heads, self.store.cursors["size"].astype(np.int64))
@@ -240,7 +266,7 @@ class Engine(CompiledCalls):
         """Return each env's latest ids, oldest first and time first, null where an env has fewer."""
         shape = (whole_number("newest", newest, 0), *self.config.env_axis)
         require_memory(3 * 8 * shape[0] * self.config.envs, what="newest")
-        with self.lock:
+        with self.lock.to_read():
             if self.store is None:
                 return np.full(shape, NULL, np.int64)
             back = np.arange(shape[0], 0, -1, dtype=np.int64)[:, None]
@@ -248,7 +274,7 @@ class Engine(CompiledCalls):
 
     def allowed_ids(self, starts: Starts, period: int = 1, newest: Any = None) -> np.ndarray:
         """Return `all_ids` less those that are not allowed, or `newest_ids` with null in their place."""
-        with self.lock:
+        with self.lock.to_read():
             if newest is None:
                 return (
                     self.all_ids() if self.store is None else drawing.allowed_ids(self.store, starts, period)
@@ -259,18 +285,18 @@ class Engine(CompiledCalls):
     # Reading
 
     def contents(self) -> Tree:
-        with self.lock:
+        with self.lock.to_read():
             self.require_room("contents()", self.opened().size)
             return self.reader(outputs.stored).read(self.all_ids())
 
     def priorities(self, words: Any) -> np.ndarray:
         self.config.prioritized("priorities")
-        with self.lock:
+        with self.lock.to_read():
             ids = self.checked_ids(words)
             return self.sampler.priorities(ids)
 
     def can_sample(self, starts: Starts = ANY_STEP) -> bool:
-        with self.lock:
+        with self.lock.to_read():
             enough = self.size >= max(1, self.config.min_size)
             return enough and self.draw_starts(self.generator.copy(), 1, starts) is not None
 
@@ -294,7 +320,7 @@ class Engine(CompiledCalls):
             whole_number("n_step", n_step),
             self.checked_beta(beta),
         )
-        with self.lock:
+        with self.lock.to_read():
             check_goals(hindsight, self.opened().layout)
             self.check_cuts()
             state = self.generator.state
@@ -341,25 +367,6 @@ class Engine(CompiledCalls):
                 return
         warn(
             f"This process got its {self.kind} from its parent process, so it writes to a copy: the parent will not "
-            "see these steps. Send the steps to the parent through a queue, or use replaybank.distributed. If a "
+            "see these steps. Make the buffer with shared=True, or use replaybank.distributed. If a "
             "separate buffer is what you want, make it in this process, or use copy.deepcopy(buffer)."
         )
-
-
-_ALIVE: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    """Give each buffer a new lock: a fork copies one that another thread holds, but not that thread."""
-    for engine in list(_ALIVE):
-        store = engine.store
-        if not engine.storage.on_disk:
-            engine.lock, engine.is_copy, engine.pickled_by = Lock(), True, None
-            continue
-        engine.lock = ForkGuard(store)
-        if store is not None:
-            store.read_only = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

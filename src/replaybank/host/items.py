@@ -9,6 +9,7 @@ from replaybank.core.options import Sampler
 from replaybank.core.records import Array, Batch, Tree
 from replaybank.host import calls
 from replaybank.host.buffer import Buffer, implemented_by
+from replaybank.host.store.chosen_envs import Env
 
 
 class ItemBuffer(Buffer):
@@ -24,6 +25,7 @@ class ItemBuffer(Buffer):
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
         compress: Keep large fields compressed, without loss: a list of their paths, or True for
             every field of 1 kB or more.
+        shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
 
     _kind = "ItemBuffer"
@@ -39,21 +41,27 @@ class ItemBuffer(Buffer):
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
+        shared: bool = False,
     ) -> None:
         super().__init__(
             Config(capacity, num_envs, min_size, sampler, compress=compress).for_items(),
             example,
             seed,
             folder,
+            shared,
         )
 
     @implemented_by(calls.add_item)
-    def add(self, item: Tree, mask: Array = None, *, priority: Array = None) -> None:
-        """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+    def add(self, item: Tree, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+        """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`.
 
-    def extend(self, items: Tree, mask: Array = None, *, priority: Array = None) -> None:
+        With `env=i` the write is for that env alone, and has no env axis. With a list of distinct envs, the env axis
+        has an entry for each of them.
+        """
+
+    def extend(self, items: Tree, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
         """Like `add`, with one more leading axis on every argument."""
-        self._engine.write(items, mask, priority, None, extending=True)
+        self._engine.write(items, mask, priority, None, env, extending=True)
 
     def can_sample(self) -> bool:
         """Whether the buffer holds `min_size` items, and one that can be drawn."""

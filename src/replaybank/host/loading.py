@@ -1,4 +1,4 @@
-"""Making a host buffer from a checkpoint."""
+"""Making a host buffer from a checkpoint, or from another process's shared one."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Tree
+from replaybank.host import placing
 from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
@@ -22,6 +23,7 @@ def load(
     seed: Any = None,
     folder: str | os.PathLike[str] | None = None,
     compress: bool | Sequence[str] | None = None,
+    shared: bool = False,
     progress: Progress | None = None,
 ) -> Any:
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
@@ -37,6 +39,7 @@ def load(
             draw the same batches.
         folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
         compress: As for the constructors. The default is what the saved buffer had.
+        shared: As for the constructors. A buffer that is also compressed can only be read.
         progress: Called with the bytes done and the bytes in all.
 
     Raises:
@@ -47,6 +50,7 @@ def load(
     from replaybank.checkpoint import reading
     from replaybank.host import checkpoints
 
+    loading = placing.while_loading(shared)
     with reading.opened(path, capacity, example) as reader:
         saved = reader.buffer
         # JAX saves no generator. Seeding from the data makes such loads repeatable too.
@@ -54,7 +58,12 @@ def load(
         compress = saved.config.compress if compress is None else compress
         with reader.allocating():
             buffer = _CLASSES[saved.kind](
-                **saved.arguments, example=reader.example, seed=own_seed, folder=folder, compress=compress
+                **saved.arguments,
+                example=reader.example,
+                seed=own_seed,
+                folder=folder,
+                compress=compress,
+                shared=loading,
             )
         engine = engine_of(buffer)
         try:
@@ -64,7 +73,25 @@ def load(
                 engine.generator.state = saved.generator
             if saved.layout is not None:
                 checkpoints.fill(engine, reader, progress)
+            placing.finish_loading(engine)
         except BaseException:
             engine.storage.release()  # The traceback would keep the folder from a second try.
             raise
         return buffer
+
+
+def attach(name: str, *, example: Tree = None, seed: Any = None) -> Any:
+    """Return the buffer with this `name`, which a running process of the same user made with `shared=True`.
+
+    Args:
+        name: That buffer's `name`.
+        example: As for `load`: gives the container types.
+        seed: For this process's draws.
+
+    Raises:
+        FileNotFoundError: The buffer is gone, as its last user has ended or dropped it.
+    """
+    from replaybank.host.sharing import joining
+
+    engine = joining.attach(name, example, seed)
+    return joining.around(_CLASSES[engine.kind], engine)

@@ -118,7 +118,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         mask: Array = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
-        with self._held():
+        with self._held(changing=True):
             # The layouts are equal, so values that the first member takes, all take.
             for member, own in self._route(ids, mask)[1].items():
                 self._buffers[member].update(own, values, reward=reward, action=action)
@@ -126,7 +126,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
-        with self._held():
+        with self._held(changing=True):
             source, routes = self._route(ids, mask)
             values = conform(PRIORITIES, priorities, source.shape, "Give one for each id.")
             if mask is not None:
@@ -146,13 +146,15 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             return total
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def _held(self, changing: bool = False) -> Iterator[None]:
         """Hold every member's lock, and take back the members' draws if the call is refused."""
         with ExitStack() as locks:
-            # In one order for all mixtures, so that two with shared members cannot wait for each other.
-            engines = sorted(map(engine_of, self._buffers), key=id)
+            # In one order for all mixtures and processes, so that two with shared members cannot wait for each other.
+            engines = sorted(
+                map(engine_of, self._buffers), key=lambda engine: (engine.storage.name or "", id(engine))
+            )
             for engine in engines:
-                locks.enter_context(engine.lock)
+                locks.enter_context(engine.lock if changing else engine.lock.to_read())
             states = [engine.generator.state for engine in engines]
             try:
                 yield

@@ -19,8 +19,9 @@ from replaybank.checkpoint.structure import Leaf
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
-from replaybank.core.layout import flatten
+from replaybank.core.layout import Layout, flatten
 from replaybank.core.memory import require_memory
+from replaybank.core.records import Tree
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
 from replaybank.host.store.compression.blobs import Codec
@@ -31,7 +32,7 @@ _MOST_PRIORITY = float(np.finfo(np.float32).max)
 
 
 def to_form(engine: Engine) -> dict[str, Any]:
-    with engine.lock:
+    with engine.lock.to_read():
         require_memory(engine.nbytes, what="a copy of the buffer")
         source = EngineToSave(engine)
         saved = source.buffer
@@ -61,17 +62,10 @@ def make_form(
 
     If the buffer has `compress=`, those bytes are one zstd frame.
     """
-    config, layout = saved.config, saved.layout
-    options = {
-        name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler", "compress")
-    }
     return {
         "version": VERSION,
         "kind": saved.kind,
-        "options": options | {"frame_stack": thaw(config.frame_stack), "stack_axis": thaw(config.stack_axis)},
-        # A tree, because an optree structure names registered types that a new process has yet to meet.
-        "structure": layout and layout.join(field.path for field in layout.fields),
-        "fields": layout and [(field.shape, field.dtype) for field in layout.fields],
+        **blueprint(saved.config, saved.layout),
         "written": saved.written.tolist(),
         "sizes": saved.sizes.tolist(),
         "next_since": saved.next_since.tolist(),
@@ -84,18 +78,36 @@ def make_form(
     }
 
 
+def blueprint(config: Config, layout: Layout | None) -> dict[str, Any]:
+    """Return the part of a form that an empty engine is made from."""
+    options = {
+        name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler", "compress")
+    }
+    return {
+        "options": options | {"frame_stack": thaw(config.frame_stack), "stack_axis": thaw(config.stack_axis)},
+        # A tree, because an optree structure names registered types that a new process has yet to meet.
+        "structure": layout and layout.join(field.path for field in layout.fields),
+        "fields": layout and [(field.shape, field.dtype) for field in layout.fields],
+    }
+
+
+def from_blueprint(form: dict[str, Any]) -> tuple[Config, Tree]:
+    """Return the config, and an example or None."""
+    example = None
+    if form["fields"] is not None:
+        # By its type, because an unpickled dtype is not the object that arrays carry, and so misses the quick check.
+        leaves = (Leaf(i, shape, np.dtype(dtype.type)) for i, (shape, dtype) in enumerate(form["fields"]))
+        example = flatten(form["structure"])[1].unflatten(leaves)
+    return Config(**form["options"]), example
+
+
 def from_form(form: dict[str, Any]) -> Engine:
     if form["version"] > VERSION:
         raise ValueError(
             f"This buffer was pickled in version {form['version']} of the form, newer than the {VERSION} that this "
             "release knows. Upgrade replaybank."
         )
-    example = None
-    if form["fields"] is not None:
-        # By its type, because an unpickled dtype is not the object that arrays carry, and so misses the quick check.
-        leaves = (Leaf(i, shape, np.dtype(dtype.type)) for i, (shape, dtype) in enumerate(form["fields"]))
-        example = flatten(form["structure"])[1].unflatten(leaves)
-    engine = Engine(form["kind"], Config(**form["options"]), example, seed=0)
+    engine = Engine(form["kind"], *from_blueprint(form), seed=0)
     engine.generator.state = form["generator"]
     engine.pickled_by = form.get("process", os.getpid())
     engine.is_copy = engine.pickled_by != os.getpid()

@@ -7,9 +7,10 @@ from typing import Any, Self
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Array, Step, Transitions, Windows
-from replaybank.host import calls
+from replaybank.host import calls, placing
 from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.store.chosen_envs import Env
 from replaybank.host.views.windows import get_windows, sample_windows
 
 
@@ -31,6 +32,7 @@ class ReplayBuffer(EpisodicBuffer):
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
         compress: Keep large fields compressed, without loss: a list of their paths, or True for
             the leaves of the observations whose frames have 1 kB or more.
+        shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
 
     _kind = "ReplayBuffer"
@@ -48,12 +50,14 @@ class ReplayBuffer(EpisodicBuffer):
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
+        shared: bool = False,
     ) -> None:
         super().__init__(
             Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, compress=compress),
             example,
             seed,
             folder,
+            shared,
         )
 
     @classmethod
@@ -77,25 +81,32 @@ class ReplayBuffer(EpisodicBuffer):
         from replaybank.datasets.feed import Feed
 
         num_envs = options.pop("num_envs", None)
+        if options.get("compress") and "shared" in options:
+            options["shared"] = placing.while_loading(options["shared"])
         feed = Feed(source, capacity, transform, num_envs, options)
         with feed.advising_on_size(host=True):
             buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
             for steps, mask in feed.writes():
                 buffer.extend(steps, mask)
         buffer.cut()
+        placing.finish_loading(buffer._engine)
         return buffer
 
     @implemented_by(calls.add_step)
-    def add(self, step: Step, mask: Array = None, *, priority: Array = None) -> None:
-        """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""
+    def add(self, step: Step, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+        """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`.
 
-    def extend(self, steps: Step, mask: Array = None, *, priority: Array = None) -> None:
+        With `env=i` the write is for that env alone, and has no env axis. With a list of distinct envs, the env axis
+        has an entry for each of them.
+        """
+
+    def extend(self, steps: Step, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
         """Like `add`, with a leading time axis on every argument."""
-        self._engine.write(steps, mask, priority, None, extending=True)
+        self._engine.write(steps, mask, priority, None, env, extending=True)
 
-    def cut(self, mask: Array = None) -> None:
-        """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
-        self._engine.cut(mask)
+    def cut(self, mask: Array = None, *, env: Env = None) -> None:
+        """End the episodes of all envs, or of those in `mask` or `env`, at their newest stored step, as a truncation."""
+        self._engine.cut(mask, env)
 
     def sample(
         self,

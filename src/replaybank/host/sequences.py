@@ -10,6 +10,7 @@ from replaybank.core.records import Array, Tree, Windows
 from replaybank.host import calls
 from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.store.chosen_envs import Env
 from replaybank.host.views.windows import get_windows, sample_windows
 
 
@@ -26,6 +27,7 @@ class SequenceBuffer(EpisodicBuffer):
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.
         compress: Keep large fields compressed, without loss: a list of their paths, or True for
             every field of 1 kB or more.
+        shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
 
     _kind = "SequenceBuffer"
@@ -41,22 +43,31 @@ class SequenceBuffer(EpisodicBuffer):
         seed: Any = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
+        shared: bool = False,
     ) -> None:
         super().__init__(
-            Config(capacity, num_envs, min_size, sampler, compress=compress), example, seed, folder
+            Config(capacity, num_envs, min_size, sampler, compress=compress), example, seed, folder, shared
         )
 
     @implemented_by(calls.add_row)
-    def add(self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
-        """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row."""
+    def add(
+        self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None, env: Env = None
+    ) -> None:
+        """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row.
 
-    def extend(self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+        With `env=i` the write is for that env alone, and has no env axis. With a list of distinct envs, the env axis
+        has an entry for each of them.
+        """
+
+    def extend(
+        self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None, env: Env = None
+    ) -> None:
         """Like `add`, with a leading time axis on every argument."""
-        self._engine.write(rows, mask, priority, done, extending=True)
+        self._engine.write(rows, mask, priority, done, env, extending=True)
 
-    def cut(self, mask: Array = None) -> None:
-        """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
-        self._engine.cut(mask)
+    def cut(self, mask: Array = None, *, env: Env = None) -> None:
+        """End the episodes of all envs, or of those in `mask` or `env`, at their newest stored row."""
+        self._engine.cut(mask, env)
 
     def sample(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None

@@ -4,4 +4,5 @@ cdef class Lock:
     cdef list waiting
 
     cdef int acquire(self) except -1
+    cdef int acquire_to_read(self) except -1
     cdef int release(self) except -1

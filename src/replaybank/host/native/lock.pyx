@@ -29,9 +29,21 @@ cdef class Lock:
                 gate = threading.Lock()
             gate.acquire()  # The first time it is free. After that this waits for `release`, or for Ctrl-C.
 
+    cdef int acquire_to_read(self) except -1:
+        """The same, for a call that changes nothing. Only a shared buffer's lock tells the two apart."""
+        return self.acquire()
+
+    def to_read(self):
+        """Return what a `with` block holds to `acquire_to_read`."""
+        return self
+
+    def reset(self):
+        """Free the lock in a forked process: a fork copies one that another thread holds, but not that thread."""
+        self.depth, self.waiting = 0, []
+
     cdef int release(self) except -1:
         with cython.critical_section(self):
-            self.depth -= 1
+            self.depth -= self.depth > 0  # It is 0 if this thread forked while it held the lock.
             while self.depth == 0 and self.waiting:
                 self.waiting.pop().release()
         return 0

@@ -49,6 +49,12 @@ cdef class Sampler:
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64)
         return ids if self.fill(generator, <int64_t*>cnp.PyArray_DATA(ids), count, reserve) else None
 
+    cdef void catch_up(self) noexcept:
+        """Take in the writes since the last call. Until the next write, draws then change no array of the storage."""
+
+    cdef void mend(self) noexcept:
+        """Agree with the store again, after a process was killed anywhere in a call and the store was mended."""
+
     def start_tree(self, starts):
         """Return the `StartTree` of the steps that `starts` and the period allow. Only with `has_start_trees`."""
         return self.kept_start_tree(starts, None)
@@ -76,6 +82,10 @@ cdef class Sampler:
 
     def priorities(self, ids):
         """Return the priorities of `ids` as float32, 0 for a stale one."""
+        self.store.config.prioritized("priorities")
+
+    def priority_table(self):
+        """Return a copy of all priorities as `[env, slots]`. A step's lies at its id modulo the slots."""
         self.store.config.prioritized("priorities")
 
     def assign(self, ids, values):

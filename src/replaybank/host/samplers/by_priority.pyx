@@ -4,6 +4,7 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY, log, pow, powf
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from replaybank.host.samplers.levels import new_levels
 
 from replaybank.host.native.arrays cimport data_of, int64s, new_like
 from replaybank.host.native.bytes cimport prefetch
+from replaybank.host.native.ordering cimport keep_order
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
 from replaybank.host.samplers.starts cimport StartTree
@@ -23,12 +25,25 @@ from replaybank.host.store.store cimport Store
 cnp.import_array()
 
 
+cdef enum:
+    MOST_LOGGED = 1 << 16
+
+
+cdef struct Shared:  # What all processes that use the tree must agree on, besides its arrays.
+    int64_t known_added  # The store's `num_added` at the last `catch_up`, or -1.
+    int64_t logged  # How many changes of a leaf there have been.
+    float largest
+
+
 @cython.final
 cdef class ByPriority(Sampler):
     """Draws a step in proportion to `(priority + eps) ** alpha`. One off the period has a priority, but no mass.
 
     A write does not touch the tree. Instead each method here begins with `catch_up`, which gives the default priority
     to the steps written since the last one. So no interrupt can leave a step without a priority.
+
+    The trees of allowed starts are each process's own. They learn of new priorities from a log of the changed leaves,
+    and are made anew if that has wrapped since their last use.
 
     Attributes:
         levels: The tree's levels as arrays, leaves first.
@@ -38,21 +53,29 @@ cdef class ByPriority(Sampler):
     cdef float* stored  # The priority that each leaf's mass came from.
     cdef int64_t* known  # For each env, the id up to which its steps have a priority.
     cdef double alpha, beta, eps
-    cdef float largest
+    cdef Shared* shared
+    cdef int64_t* log  # A ring of the leaves whose priorities were set last.
+    cdef int64_t log_length, log_read
     cdef readonly list levels
-    cdef object stored_array, known_array
+    cdef object stored_array, known_array, shared_array, log_array
 
     def __cinit__(self, Store store not None, options):
-        self.alpha, self.beta, self.eps, self.largest = options.alpha, options.beta, options.eps, 1
+        self.alpha, self.beta, self.eps = options.alpha, options.beta, options.eps
         self.keeps_period = self.has_start_trees = True
-        leaves = store.ring.envs * store.ring.slots
-        self.levels, lengths = new_levels(leaves, 4 * leaves)
+        leaves, zeroed = store.ring.envs * store.ring.slots, store.storage.bookkeeping
+        self.levels, lengths = new_levels(leaves, 4 * leaves, zeroed)
         self.tree.height = len(lengths)
         for level in range(self.tree.height):
             self.tree.levels[level] = <double*>data_of(self.levels[level], cnp.NPY_FLOAT64)
             self.tree.lengths[level] = lengths[level]
-        self.stored_array, self.known_array = np.zeros(lengths[0], np.float32), store.cursors["head"].copy()
+        self.stored_array = zeroed(4 * leaves).view(np.float32)
+        self.known_array = zeroed(8 * store.ring.envs).view(np.int64)
         self.stored, self.known = <float*>data_of(self.stored_array, cnp.NPY_FLOAT32), int64s(self.known_array)
+        self.log_length = min(leaves // 16 + 1, MOST_LOGGED)
+        self.shared_array, self.log_array = zeroed(sizeof(Shared)), zeroed(8 * self.log_length).view(np.int64)
+        self.shared, self.log = <Shared*>data_of(self.shared_array, cnp.NPY_UINT8), int64s(self.log_array)
+        if store.storage.is_new:
+            self.shared.largest, self.known_array[:] = 1, store.cursors["head"]
 
     @property
     def condition(self):
@@ -60,10 +83,18 @@ cdef class ByPriority(Sampler):
 
     @property
     def nbytes(self):
-        return sum([level.nbytes for level in self.levels]) + self.stored_array.nbytes + self.start_tree_bytes()
+        arrays = (*self.levels, self.stored_array, self.log_array)
+        return sum([each.nbytes for each in arrays]) + self.start_tree_bytes()
 
     def start_tree(self, starts):
+        cdef int64_t entry
         self.catch_up()
+        if self.shared.logged - self.log_read > self.log_length:
+            self.start_trees.clear()
+        for tree in self.start_trees.values():
+            for entry in range(self.log_read, self.shared.logged):
+                (<StartTree>tree).refresh(self.log[entry % self.log_length])
+        self.log_read = self.shared.logged
         return self.kept_start_tree(starts, self.levels[0])
 
     cdef inline bint is_on_period(self, int64_t step) noexcept:
@@ -73,7 +104,10 @@ cdef class ByPriority(Sampler):
         return min(pow(priority + self.eps, self.alpha), 1e290)  # The cap keeps the sums finite whatever alpha is.
 
     cdef void catch_up(self) noexcept:
-        cdef double mass = self.mass_of(self.largest)
+        if self.shared.known_added == self.store.totals.num_added:
+            return
+        cdef float largest = self.shared.largest
+        cdef double mass = self.mass_of(largest)
         cdef int64_t env, head, step, first, last, leaf
         for env in range(self.ring.envs):
             head, step = self.ring.cursors[env].head, max(self.known[env], oldest(self.ring, env))
@@ -81,12 +115,34 @@ cdef class ByPriority(Sampler):
                 first = leaf_of(self.ring, env, step)
                 last = min(first + head - step, (env + 1) * self.ring.slots) - 1
                 for leaf in range(first, last + 1):
-                    self.stored[leaf], self.tree.levels[0][leaf] = self.largest, mass
+                    self.stored[leaf], self.tree.levels[0][leaf] = largest, mass
                 for leaf in range(first, last + 1 if self.period > 1 else first):
                     self.tree.levels[0][leaf] *= self.is_on_period(step + leaf - first)
                 add_up_range(&self.tree, first, last)
                 step += last - first + 1
+            keep_order()
             self.known[env] = head
+        keep_order()
+        self.shared.known_added = self.store.totals.num_added
+
+    cdef void mend(self) noexcept:
+        cdef int64_t env, step, leaf
+        self.forget_masses()
+        for env in range(self.ring.envs):
+            for step in range(oldest(self.ring, env), self.known[env]):
+                leaf = leaf_of(self.ring, env, step)
+                if self.stored[leaf] < 0:  # `assign` was stopped.
+                    self.stored[leaf] = self.shared.largest
+                self.tree.levels[0][leaf] = self.mass_of(self.stored[leaf]) * self.is_on_period(step)
+        add_up_range(&self.tree, 0, self.tree.lengths[0] - 1)
+
+    cdef void forget_masses(self) noexcept:
+        """Zero the tree, and have every process drop its trees of starts."""
+        cdef int level
+        self.shared.known_added = -1
+        self.shared.logged += self.log_length + 1
+        for level in range(self.tree.height):
+            memset(self.tree.levels[level], 0, self.tree.lengths[level] * sizeof(double))
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:
         cdef Py_ssize_t i
@@ -116,6 +172,10 @@ cdef class ByPriority(Sampler):
     def priorities(self, ids):
         leaves = self.leaves_of(ids)
         return np.where(leaves >= 0, self.stored_array[np.maximum(leaves, 0)], np.float32(0))
+
+    def priority_table(self):
+        self.catch_up()
+        return self.stored_array.reshape(self.ring.envs, -1).copy()
 
     def weighed_masses(self, ids):
         leaves = self.leaves_of(ids)
@@ -167,7 +227,7 @@ cdef class ByPriority(Sampler):
         cdef cnp.ndarray found = self.leaves_of(ids)
         cdef int64_t* steps = int64s(ids)
         cdef int64_t* leaves = int64s(found)
-        cdef int64_t node
+        cdef int64_t node, logged = self.shared.logged % self.log_length
         cdef int level
         for i in range(count):
             if leaves[i] == FOREIGN or not 0 <= priorities[i] < INFINITY:
@@ -179,7 +239,10 @@ cdef class ByPriority(Sampler):
             if leaves[i] >= 0 and priorities[i] > self.stored[leaves[i]]:
                 self.stored[leaves[i]] = priorities[i]
                 self.tree.levels[0][leaves[i]] = self.mass_of(priorities[i]) if self.is_on_period(steps[i]) else 0
-                self.largest = max(self.largest, priorities[i])
+                self.shared.largest = max(self.shared.largest, priorities[i])
+                self.log[logged] = leaves[i]
+                logged = logged + 1 if logged + 1 < self.log_length else 0
+                self.shared.logged += 1
         for level in range(1, self.tree.height):
             if self.tree.lengths[level] <= count:
                 for node in range(self.tree.lengths[level]):
@@ -188,18 +251,16 @@ cdef class ByPriority(Sampler):
                 for i in range(count):
                     if leaves[i] >= 0:
                         add_up(&self.tree, level, leaves[i] >> FAN_BITS * level)
-        for tree in self.start_trees.values():
-            (<StartTree>tree).refresh(leaves, count)
         return True
 
     @property
     def largest_priority(self):
-        return self.largest
+        return self.shared.largest
 
     def raise_largest_priority(self, float priority):
-        if priority > self.largest:
+        if priority > self.shared.largest:
             self.catch_up()  # Steps already written keep the default of their time.
-            self.largest = priority
+            self.shared.largest = priority
 
     def clear(self):
         # If an interrupt keeps the store from being cleared, its steps get the default again.
@@ -207,5 +268,4 @@ cdef class ByPriority(Sampler):
         self.start_trees.clear()
         for env in range(self.ring.envs):
             self.known[env] = oldest(self.ring, env)
-        for level in self.levels:
-            level[:] = 0
+        self.forget_masses()

@@ -39,7 +39,7 @@ def draw_starts(Store store, Sampler sampler not None, Generator generator not N
         return sampler.draw(generator, count, rule.reserve)
 
     cdef cnp.ndarray candidates, drawn = new_vector(count, cnp.NPY_INT64)
-    cdef int64_t kept, found = 0, tries = count + count // 2 + 8, budget = 4 * count + 32 + store.size // 4
+    cdef int64_t kept, found = 0, tries = count + count // 2 + 8, budget = 4 * count + 32 + store.totals.size // 4
     while tries <= budget and not (rule.episode and sampler.has_start_trees):
         candidates = sampler.draw(generator, tries, rule.reserve)
         if candidates is None:

@@ -43,4 +43,4 @@ cdef class StartTree:
     cdef void sum_steps(self, int64_t env, int64_t low, int64_t high) noexcept
     cdef void group_masses(self, int64_t group, double* masses) noexcept
     cdef void sum_groups(self, int64_t first, int64_t last) noexcept
-    cdef void refresh(self, const int64_t* leaves, Py_ssize_t count) noexcept
+    cdef void refresh(self, int64_t leaf) noexcept

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 import numpy as np
 
 from replaybank.host.samplers.levels import new_levels
+from replaybank.host.store.storage import Memory
 
 from replaybank.host.native.arrays cimport data_of, int64s, new_like, new_vector
 from replaybank.host.samplers.generator cimport Generator, take, uniform
@@ -130,7 +131,7 @@ cdef class StartTree:
     def __cinit__(self, Store store not None, starts, int64_t period, masses):
         self.store, self.rule, self.mass_array = store, rule_of(store, starts, period), masses
         groups = (store.ring.envs * store.ring.slots + FAN - 1) // FAN
-        levels, lengths = new_levels(groups, groups)
+        levels, lengths = new_levels(groups, groups, Memory().bookkeeping)
         self.tree.height = len(lengths)
         for level in range(self.tree.height):
             self.tree.levels[level] = <double*>data_of(levels[level], cnp.NPY_FLOAT64)
@@ -223,9 +224,7 @@ cdef class StartTree:
             self.tree.levels[0][group] = ((m[0] + m[1]) + (m[2] + m[3])) + ((m[4] + m[5]) + (m[6] + m[7]))
         add_up_range(&self.tree, first, last)
 
-    cdef void refresh(self, const int64_t* leaves, Py_ssize_t count) noexcept:
-        """Take note that the masses of these leaves have changed. Negative ones are skipped."""
-        cdef Py_ssize_t i
-        for i in range(count):
-            if leaves[i] >= 0 and self.allowed[leaves[i] >> FAN_BITS] >> leaves[i] % FAN & 1:
-                self.sum_groups(leaves[i] >> FAN_BITS, leaves[i] >> FAN_BITS)
+    cdef void refresh(self, int64_t leaf) noexcept:
+        """Take note that the mass of a leaf has changed."""
+        if self.allowed[leaf >> FAN_BITS] >> leaf % FAN & 1:
+            self.sum_groups(leaf >> FAN_BITS, leaf >> FAN_BITS)

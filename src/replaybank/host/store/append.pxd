@@ -215,8 +215,8 @@ cdef inline int32_t keep_whole(Frames frames, const Chosen* chosen, Py_ssize_t i
     """Copy an entry's `obs` or `next_obs` to a free entry for whole observations, and return that."""
     cdef const Stack* stack
     cdef Py_ssize_t j
-    frames.wholes.free_count -= 1
-    cdef int32_t anchor = frames.wholes.free[frames.wholes.free_count]
+    frames.wholes.room.free_count -= 1
+    cdef int32_t anchor = frames.wholes.free[frames.wholes.room.free_count]
     for j in range(frames.stack_count):
         stack = &frames.stacks[j]
         memcpy(

@@ -1,7 +1,7 @@
 """Between a store's rows and the blocks of a checkpoint or a pickle. `checkpoint/blocks.py` describes those.
 
 These are the only long calls of the core. They let go of the GIL, so that several threads can work on one store's
-blocks while its lock keeps all other calls out.
+blocks while its lock, or a `saving.guard.SaveGuard`, keeps changes out.
 """
 
 cimport cython
@@ -13,10 +13,13 @@ import numpy as np
 
 from replaybank.host.native.arrays cimport data_of, int64s
 from replaybank.host.native.bytes cimport copy, prefetch_range
-from replaybank.host.store.frames cimport NO_ANCHOR, Frames, Observation, Stack, entry_at, frame_at, next_obs_at, obs_at
+from replaybank.host.store.frames cimport (
+    NO_ANCHOR, Frames, Observation, Stack, Wholes, entry_at, frame_at, next_obs_at, obs_at
+)
 from replaybank.host.store.ring cimport (
     ENDS,
     Anchors,
+    Cursor,
     Header,
     Ring,
     anchors_of,
@@ -27,7 +30,7 @@ from replaybank.host.store.ring cimport (
     slot_after,
     slot_of,
 )
-from replaybank.host.store.store cimport Store
+from replaybank.host.store.store cimport Store, Totals
 
 cnp.import_array()
 
@@ -75,7 +78,7 @@ cdef inline int64_t first_id(const Ring* ring, const Block* block) noexcept nogi
     return (block.env << ring.env_shift) + block.start
 
 
-cdef Block* blocks_of(Store store, cnp.ndarray table) except NULL:
+cdef Block* blocks_of(const Ring* ring, cnp.ndarray table) except NULL:
     """Return a table's blocks. Refuse any whose steps are not all stored ones."""
     cdef Block* blocks = <Block*>int64s(table, len(table) * sizeof(Block) // 8)
     cdef Block* block
@@ -83,10 +86,10 @@ cdef Block* blocks_of(Store store, cnp.ndarray table) except NULL:
     for i in range(len(table)):
         block = &blocks[i]
         if not (
-            0 <= block.env < store.ring.envs
-            and 0 <= block.start < <int64_t>1 << store.ring.env_shift
-            and env_of(&store.ring, first_id(&store.ring, block)) == block.env
-            and 0 < block.count <= store.ring.cursors[block.env].head - first_id(&store.ring, block)
+            0 <= block.env < ring.envs
+            and 0 <= block.start < <int64_t>1 << ring.env_shift
+            and env_of(ring, first_id(ring, block)) == block.env
+            and 0 < block.count <= ring.cursors[block.env].head - first_id(ring, block)
         ):
             raise SystemError("A block was given whose steps the store does not have.")
     return blocks
@@ -98,12 +101,29 @@ cdef inline int64_t next_slot(const Ring* ring, int64_t env, int64_t slot) noexc
     return slot_after(ring, slot, 1)
 
 
-def encode(Store store not None, cnp.ndarray table):
+@cython.final
+cdef class Moment:
+    """Where a store's steps lie now. Later writes do not move those that they leave in it."""
+
+    cdef Store store
+    cdef Ring ring
+    cdef Wholes wholes
+    cdef object cursors, page_table
+
+    def __cinit__(self, Store store not None):
+        self.store, self.ring, self.cursors = store, store.ring, store.cursors.view(np.uint8).copy()
+        self.ring.cursors = <Cursor*>data_of(self.cursors, cnp.NPY_UINT8)
+        self.wholes, self.page_table = store.frames.wholes, store.frames.page_table
+
+
+def encode(Moment moment not None, cnp.ndarray table):
     """Return the records of a table's blocks, uint8 `[steps, width]`, and their whole observations likewise."""
-    cdef Block* blocks = blocks_of(store, table)
-    cdef Sizes sizes = sizes_of(store)
+    cdef const Ring* ring = &moment.ring
+    cdef const Wholes* entries = &moment.wholes
+    cdef Block* blocks = blocks_of(ring, table)
+    cdef Sizes sizes = sizes_of(moment.store)
     cdef Py_ssize_t i, steps = 0, whole_count = 0, block_count = len(table)
-    cdef Frames frames = store.frames
+    cdef Frames frames = moment.store.frames
     for i in range(block_count):
         steps += blocks[i].count
     records = np.empty((steps, sizes.record), np.uint8)
@@ -111,12 +131,11 @@ def encode(Store store not None, cnp.ndarray table):
     cdef uint8_t* record = start
     with nogil:
         for i in range(block_count):
-            whole_count += encode_records(store.ring, &blocks[i], sizes, frames.depth, record)
+            whole_count += encode_records(ring[0], &blocks[i], sizes, frames.depth, record)
             record += blocks[i].count * sizes.record
 
-    wholes = np.empty((whole_count, frames.wholes.entry_bytes), np.uint8)
+    wholes = np.empty((whole_count, entries.entry_bytes), np.uint8)
     cdef uint8_t* whole = <uint8_t*>data_of(wholes, cnp.NPY_UINT8)
-    cdef const Ring* ring = &store.ring
     cdef int64_t step, env
     record = start
     with nogil:
@@ -124,9 +143,9 @@ def encode(Store store not None, cnp.ndarray table):
             env = blocks[i].env
             for step in range(first_id(ring, &blocks[i]), first_id(ring, &blocks[i]) + blocks[i].count):
                 if record[RECORD_FLAGS] & WHOLE_OBS:
-                    whole = copy_whole(ring, frames, obs_at(ring, env, slot_of(ring, env, step)), whole)
+                    whole = copy_whole(ring, entries, frames, obs_at(ring, env, slot_of(ring, env, step)), whole)
                 if record[RECORD_FLAGS] & WHOLE_NEXT:
-                    whole = copy_whole(ring, frames, next_obs_at(ring, env, slot_of(ring, env, step)), whole)
+                    whole = copy_whole(ring, entries, frames, next_obs_at(ring, env, slot_of(ring, env, step)), whole)
                 record += sizes.record
     return records, wholes
 
@@ -161,14 +180,16 @@ cdef Py_ssize_t encode_records(Ring ring, const Block* block, Sizes sizes, int d
     return whole_count
 
 
-cdef uint8_t* copy_whole(const Ring* ring, Frames frames, Observation where, uint8_t* target) noexcept nogil:
+cdef uint8_t* copy_whole(
+    const Ring* ring, const Wholes* wholes, Frames frames, Observation where, uint8_t* target
+) noexcept nogil:
     """Copy all frames of an observation, and return where they end."""
     cdef Py_ssize_t i, part
     cdef const Stack* stack
     for i in range(frames.stack_count):
         stack = &frames.stacks[i]
         for part in range(stack.parts):
-            copy(target, frame_at(ring, &frames.wholes, stack, where, part), stack.frame_bytes)
+            copy(target, frame_at(ring, wholes, stack, where, part), stack.frame_bytes)
             target += stack.frame_bytes
     return target
 
@@ -194,16 +215,16 @@ cdef class Decoder:
         self.store, self.sizes, self.whole_count = store, sizes_of(store), whole_count
         self.owner_array = np.full((whole_count, 2), -1, np.int64)
         self.owners = <Owner*>int64s(self.owner_array)
-        if whole_count > store.frames.wholes.count:
-            store.frames.grow(whole_count - store.frames.wholes.count)
+        if whole_count > store.frames.wholes.room.made:
+            store.frames.grow(whole_count - store.frames.wholes.room.made)
         store.frames.free_all()
-        store.frames.wholes.free_count -= whole_count
+        store.frames.wholes.room.free_count -= whole_count
         cursors = store.cursors
         cursors["head"] += saved.written
         cursors["size"], cursors["next_since"], cursors["slot"] = saved.sizes, saved.next_since, saved.sizes
         cursors["slot"] %= store.ring.span
         cursors["anchor"], cursors["age"] = NO_ANCHOR, store.frames.depth
-        store.size, store.num_added, store.noticed_cuts = saved.size, saved.written.sum(), saved.noticed_cuts
+        store.totals[0] = Totals(saved.size, saved.written.sum(), saved.noticed_cuts, False)
 
     def decode(self, cnp.ndarray table, cnp.ndarray first_entries, cnp.ndarray data):
         """Store the blocks that lie at their offsets in `data`, which may hold any bytes.
@@ -211,7 +232,7 @@ cdef class Decoder:
         A block's whole observations take the entries from its `first_entries` on. Return False if its records do not
         agree with the table.
         """
-        cdef Block* blocks = blocks_of(self.store, table)
+        cdef Block* blocks = blocks_of(&self.store.ring, table)
         cdef int64_t* entries = int64s(first_entries, len(table))
         cdef const uint8_t* start = <uint8_t*>data_of(data, cnp.NPY_UINT8)
         cdef Py_ssize_t i, count = len(table), nbytes = cnp.PyArray_SIZE(data)

@@ -40,6 +40,8 @@ cdef class Write:
     cdef PyObject** leaves  # As many references, which keep the memory of `inputs` alive.
     cdef Py_ssize_t count
     cdef readonly Py_ssize_t length
+    cdef const int64_t* envs  # The env of each entry, or NULL if they are consecutive ones.
+    cdef object env_array
 
 
 @cython.final
@@ -52,7 +54,8 @@ cdef class Checker:
     cdef readonly tuple sizes
     cdef readonly object layout
     cdef readonly tuple fields
-    cdef tuple env_axis, hints
+    cdef readonly tuple env_axis
+    cdef tuple hints
 
     cpdef Write check(self, object tree, object done, object mask)
     cpdef Write check_leaves(self, list leaves, Py_ssize_t length=*)
@@ -60,6 +63,11 @@ cdef class Checker:
     cdef Write take_apart(self, object tree, object done, object mask)
     cdef int find_bytes(self, Write write, Py_ssize_t length) except -1
     cdef object conform(self, Py_ssize_t number, object leaf, Py_ssize_t length)
+
+
+cdef inline int64_t env_for(Write write, Py_ssize_t first_env, Py_ssize_t entry) noexcept:
+    """Return the store's env for an entry of a write's env axis."""
+    return first_env + entry if write.envs == NULL else write.envs[entry]
 
 
 cdef inline const uint8_t* entry_of(const Input* source, Py_ssize_t time, Py_ssize_t env) noexcept nogil:

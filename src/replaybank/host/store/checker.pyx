@@ -20,7 +20,7 @@ import numpy as np
 from replaybank.core.layout import time_length
 from replaybank.core.leaves import MASK, conform
 
-from replaybank.host.native.arrays cimport new_vector
+from replaybank.host.native.arrays cimport int64s, new_vector
 from replaybank.host.native.bytes cimport copy
 from replaybank.host.native.structure cimport Structure
 from replaybank.host.store.stack_axis cimport copy_runs, separate_four
@@ -50,6 +50,11 @@ cdef class Write:
             Py_XDECREF(self.leaves[number])
         PyMem_Free(self.inputs)
 
+    def send_to(self, envs):
+        """Name the env of each entry, by distinct int64 numbers that nobody changes. Return this write."""
+        self.envs, self.env_array = int64s(envs, self.checker.envs), envs
+        return self
+
     def pack(self):
         """Return a copy of the data, array after array and last the mask, for `Checker.unpack`."""
         cdef Py_ssize_t number, time, env, size, envs = self.checker.envs
@@ -66,16 +71,16 @@ cdef class Write:
 
 @cython.final
 cdef class Checker:
-    """Checks writes of a row format, with the env axis of `config`."""
+    """Checks writes of a row format, with the `env_axis` and `hint` of a `Config` or a `ChosenEnvs`."""
 
-    def __cinit__(self, config, row_format):
+    def __cinit__(self, axes, row_format):
         cdef Py_ssize_t number, axis
         self.layout, self.fields = row_format.layout, (*row_format.fields, MASK)
-        self.env_axis, self.hints = config.env_axis, (config.hint(extending=False), config.hint(extending=True))
+        self.env_axis, self.hints = axes.env_axis, (axes.hint(extending=False), axes.hint(extending=True))
         self.structure = Structure(self.layout.structure)
         self.count, self.sizes = len(self.fields), tuple([field.nbytes for field in self.fields])
         self.takes_done = len(row_format.fields) > len(self.layout.fields)
-        self.envs, self.has_env_axis = config.envs, config.num_envs is not None
+        self.envs, self.has_env_axis = axes.env_axis[0] if axes.env_axis else 1, len(axes.env_axis)
         self.expected = <Expected*>PyMem_Calloc(self.count, sizeof(Expected))
         if self.expected == NULL:
             raise MemoryError

@@ -28,13 +28,18 @@ cdef struct Stack:  # As `ObservationLeaf` in row_format.py.
     Py_ssize_t runs
 
 
+cdef struct Room:
+    int32_t made  # How many entries have memory.
+    int32_t free_count
+
+
 cdef struct Wholes:  # The entries for whole observations. They lie in pages, which never move.
     uint8_t** pages
     int page_shift  # A page has `1 << page_shift` entries.
     Py_ssize_t entry_bytes
-    int32_t count
+    int32_t count  # How many entries the pages hold. A shared store has addresses for all that it could ever need.
     int32_t* free  # The unused entries. The last is taken first.
-    int32_t free_count
+    Room* room
 
 
 cdef struct Observation:  # Where one stored observation's frames are.
@@ -49,8 +54,9 @@ cdef class Frames:
     cdef Stack* stacks
     cdef Py_ssize_t stack_count
     cdef readonly int32_t depth
+    cdef int64_t most_entries
     cdef Wholes wholes
-    cdef object storage, page_table, free_list
+    cdef object storage, page_table, free_list, room_array, shared_entries, shared_list
     cdef list segments
 
     cdef void free_all(self) noexcept
@@ -83,6 +89,6 @@ cdef inline const uint8_t* frame_at(
 
 
 cdef inline void release(Wholes* wholes, int32_t entry) noexcept nogil:
-    if <uint32_t>entry < <uint32_t>wholes.count and wholes.free_count < wholes.count:  # As above, trust no file.
-        wholes.free[wholes.free_count] = entry
-        wholes.free_count += 1
+    if <uint32_t>entry < <uint32_t>wholes.count and wholes.room.free_count < wholes.count:  # Trust no file.
+        wholes.free[wholes.room.free_count] = entry
+        wholes.room.free_count += 1

@@ -4,6 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
+from libc.string cimport memmove
 
 import numpy as np
 
@@ -17,9 +18,9 @@ cdef Py_ssize_t PAGE_BYTES = 1 << 16
 
 @cython.final
 cdef class Frames:
-    """The stacks of a row format, and the entries for the whole observations of a store with `steps` slots."""
+    """The stacks of a row format, and the entries for the whole observations of a store."""
 
-    def __cinit__(self, row_format, storage, Py_ssize_t steps):
+    def __cinit__(self, row_format, storage, config):
         self.stack_count, self.depth = len(row_format.observations), row_format.depth
         self.stacks = <Stack*>PyMem_Calloc(self.stack_count + 1, sizeof(Stack))
         if self.stacks == NULL:
@@ -29,18 +30,52 @@ cdef class Frames:
         self.storage, self.segments = storage, []
         self.page_table, self.free_list = np.zeros(0, np.uintp), np.zeros(0, np.int32)
         self.wholes.entry_bytes = row_format.whole_bytes
-        entries = min(PAGE_BYTES // max(self.wholes.entry_bytes, 1), steps // 64)
-        self.wholes.page_shift = max(<object>entries, 1).bit_length() - 1
+        self.room_array = storage.bookkeeping(sizeof(Room))
+        self.wholes.room = <Room*>data_of(self.room_array, cnp.NPY_UINT8, sizeof(Room))
+        # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
+        self.most_entries = config.envs * (config.slots + 1) * min(self.depth, 2)
+        if storage.name is None:
+            entries = min(PAGE_BYTES // max(self.wholes.entry_bytes, 1), config.envs * config.slots // 64)
+            self.wholes.page_shift = max(<object>entries, 1).bit_length() - 1
+        else:
+            self._map_all(min(self.most_entries, INT32_MAX))
 
     def __dealloc__(self):
         PyMem_Free(self.stacks)
 
     @property
     def nbytes(self):
-        return self.wholes.count * self.wholes.entry_bytes + self.page_table.nbytes + self.free_list.nbytes
+        return self.wholes.room.made * (self.wholes.entry_bytes + 4) + self.page_table.nbytes
+
+    def _map_all(self, count):
+        """Take addresses for all entries, but no memory. Then no process has to map what another one adds."""
+        entry_bytes = <object>self.wholes.entry_bytes
+        self.shared_entries, self.shared_list = self.storage.sparse(count * entry_bytes), self.storage.sparse(4 * count)
+        start = <size_t>data_of(self.shared_entries.array, cnp.NPY_UINT8)
+        self.page_table = np.array([start, start + (entry_bytes << 30)], np.uintp)
+        self.wholes.pages, self.wholes.page_shift = <uint8_t**>data_of(self.page_table, cnp.NPY_UINTP), 30
+        self.wholes.free, self.wholes.count = <int32_t*>data_of(self.shared_list.array, cnp.NPY_UINT8), count
 
     def grow(self, entries):
         """Add at least this many free entries. If that fails, nothing has changed."""
+        cdef Room* room = self.wholes.room
+        cdef int32_t entry, count = self._add_pages(entries) if self.shared_list is None else self._reserve(entries)
+        # The new entries go under those that were free, and the lowest of them is taken first.
+        memmove(self.wholes.free + (count - room.made), self.wholes.free, room.free_count * sizeof(int32_t))
+        for entry in range(room.made, count):
+            self.wholes.free[count - 1 - entry] = entry
+        room.free_count += count - room.made
+        room.made = count
+
+    def _reserve(self, entries):
+        made, entry_bytes = <object>self.wholes.room.made, <object>self.wholes.entry_bytes
+        if made + entries > self.wholes.count:
+            raise MemoryError(f"This buffer holds at most {self.wholes.count} whole observations.")
+        self.shared_entries.reserve(made * entry_bytes, (made + entries) * entry_bytes)
+        self.shared_list.reserve(4 * made, 4 * (made + entries))
+        return made + entries
+
+    def _add_pages(self, entries):
         cdef Wholes wholes = self.wholes
         page_entries = 1 << wholes.page_shift
         pages = (entries + page_entries - 1) // page_entries
@@ -52,18 +87,16 @@ cdef class Frames:
         start = <size_t>data_of(segment, cnp.NPY_UINT8, pages * page_bytes)
         addresses = np.arange(pages, dtype=np.uintp) * np.uintp(page_bytes) + np.uintp(start)
         page_table = np.concatenate([self.page_table, addresses])
-        # The new entries go under those that were free, and the lowest of them is taken first.
-        free_list, added = np.zeros(count, np.int32), count - wholes.count
-        free_list[:added] = np.arange(wholes.count, count)[::-1]
-        free_list[added : added + wholes.free_count] = self.free_list[: wholes.free_count]
+        free_list = np.zeros(count, np.int32)
+        free_list[: wholes.room.free_count] = self.free_list[: wholes.room.free_count]
         wholes.pages = <uint8_t**>data_of(page_table, cnp.NPY_UINTP)
-        wholes.free = <int32_t*>data_of(free_list, cnp.NPY_INT32)
-        wholes.count, wholes.free_count = count, wholes.free_count + added
+        wholes.free, wholes.count = <int32_t*>data_of(free_list, cnp.NPY_INT32), count
         self.segments.append(segment)
         self.wholes, self.page_table, self.free_list = wholes, page_table, free_list
+        return count
 
     cdef void free_all(self) noexcept:
-        cdef int32_t entry
-        for entry in range(self.wholes.count):
-            self.wholes.free[entry] = self.wholes.count - 1 - entry
-        self.wholes.free_count = self.wholes.count
+        cdef int32_t entry, made = self.wholes.room.made
+        for entry in range(made):
+            self.wholes.free[entry] = made - 1 - entry
+        self.wholes.room.free_count = made

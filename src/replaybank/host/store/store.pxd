@@ -1,10 +1,18 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from replaybank.host.store.append cimport Added, Places
+from replaybank.host.store.append cimport Places
 from replaybank.host.store.checker cimport Checker, Write
 from replaybank.host.store.frames cimport Frames
+from replaybank.host.store.journal cimport Journal
 from replaybank.host.store.ring cimport Ring
+
+
+cdef struct Totals:
+    int64_t size
+    int64_t num_added
+    int64_t noticed_cuts
+    int64_t saving  # Whether a background save is reading the rows.
 
 
 @cython.final
@@ -12,17 +20,27 @@ cdef class Store:
     cdef Ring ring
     cdef Places places
     cdef int64_t* change_count
-    cdef readonly int64_t size, num_added, noticed_cuts, own_changes
+    cdef Totals* totals
+    cdef Journal* journal  # NULL unless the store is shared.
+    cdef const int64_t* limits
+    cdef readonly int64_t own_changes
     cdef readonly Frames frames
     cdef readonly Checker checker
-    cdef readonly object config, layout, row_format, storage, rows, cursors, changes
-    cdef public bint read_only
+    cdef readonly object config, layout, row_format, storage, rows, cursors, changes, saving, save_limits
+    cdef public object read_only, save_guard
+    cdef object journal_array
+    cdef dict checkers
     cdef readonly dict logs
     cdef list log_writers
 
     cpdef int append(self, Write write, Py_ssize_t first_env=*) except -1
     cpdef int begin_change(self) except -1
     cdef int append_along_time(self, Write write, Py_ssize_t env) except -1
-    cdef void count(self, Added added) noexcept
+    cdef void append_entries(
+        self, Write write, Py_ssize_t time, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first_env, Py_ssize_t env_step
+    ) noexcept
+    cpdef Checker checker_for(self, tuple env_axis)
+    cdef int wait_for_save(self, Write write, Py_ssize_t first_env) except -1
+    cdef int check_envs(self, Write write, Py_ssize_t first_env) except -1
     cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env)
     cdef int make_room(self, Py_ssize_t needed) except -1

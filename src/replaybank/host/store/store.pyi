@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.config import Config
+from replaybank.host.saving.guard import SaveGuard
 from replaybank.host.store.checker import Checker, Write
 from replaybank.host.store.compression.frame_log import FrameLog
 from replaybank.host.store.frames import Frames
@@ -10,6 +11,8 @@ from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
 
 CURSOR: np.dtype
+
+def memory_fence() -> None: ...
 
 class Store:
     config: Config
@@ -27,9 +30,13 @@ class Store:
     num_added: int
     noticed_cuts: int
     nbytes: int
-    read_only: bool
+    read_only: str | None
+    saving: np.ndarray
+    save_limits: np.ndarray
+    save_guard: SaveGuard | None
     def __init__(self, config: Config, row_format: RowFormat, storage: Memory) -> None: ...
     def first_foreign(self, ids: np.ndarray) -> int: ...
+    def checker_for(self, env_axis: tuple[int, ...]) -> Checker: ...
     def begin_change(self) -> int: ...
     def append(self, write: Write, first_env: int = 0) -> int: ...
     def cut(self, mask: np.ndarray, first_env: int = 0) -> None: ...

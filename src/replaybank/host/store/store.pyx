@@ -9,13 +9,16 @@ import numpy as np
 
 from replaybank.core.ids import env_shift, first_ids
 from replaybank.core.memory import require_memory
+from replaybank.host.store.chosen_envs import ChosenEnvs
 
-from replaybank.host.native.arrays cimport data_of, int64s
+from replaybank.host.native.arrays cimport data_of, int64s, new_vector
 from replaybank.host.native.bytes cimport copy
+from replaybank.host.native.ordering cimport fence
 from replaybank.host.store.append cimport BLOCK, Added, Place, append_block, end_episode
-from replaybank.host.store.checker cimport Checker, Write, entry_of
+from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
-from replaybank.host.store.frames cimport Frames, Wholes
+from replaybank.host.store.frames cimport Frames, Room
+from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append, note_overwrite
 from replaybank.host.store.ring cimport FOREIGN, Cursor, env_of, row_of
 
 cnp.import_array()
@@ -27,6 +30,18 @@ CURSOR = np.dtype(
 # Rows narrower than this lie time first, so that an `add` of many envs writes one block of memory. Wider ones, and
 # those in files, lie env after env, so that a stack or a window is read from one block.
 cdef Py_ssize_t NARROW_ROW_BYTES = 512
+cdef Py_ssize_t MOST_CHECKERS = 256
+
+
+def memory_fence():
+    """Let other processes see this one's writes to memory before any that follow, and likewise for its reads."""
+    fence()
+
+
+cdef struct Replacement:  # The new values of one field.
+    Py_ssize_t offset
+    Py_ssize_t nbytes
+    const uint8_t* values
 
 
 @cython.final
@@ -34,14 +49,12 @@ cdef class Store:
     """A ring of rows for each env, in the arrays that `storage` gives. One thread at a time may use it.
 
     Attributes:
-        size: How many steps are stored, over all envs.
-        num_added: How many ever were.
-        noticed_cuts: How many of those did not follow from the step before, with no flag between.
         logs: The `FrameLog` of each compressed field, by its number.
         cursors: The envs' write positions, as `CURSOR`s.
         changes: One int64 in `storage`, which goes up before any change of the rows.
         own_changes: The same count in this process's memory, where a fork keeps it as it was.
-        read_only: Set in a forked process, whose parent owns the files.
+        read_only: Why a change is refused, or None.
+        save_guard: None, or the `saving.guard.SaveGuard` that sets `saving`, one flag, and `save_limits`.
     """
 
     def __cinit__(self, config, row_format, storage):
@@ -50,10 +63,17 @@ cdef class Store:
         self.rows = storage.allocate("rows", envs * span * width)
         self.changes = storage.allocate("changes", 8).view(np.int64)
         self.change_count = int64s(self.changes, 1)
-        self.cursors = np.zeros(envs, CURSOR)
-        self.cursors["head"] = first_ids(envs)
-        self.checker = Checker(config, row_format)
-        self.frames = Frames(row_format, storage, envs * config.slots)
+        self.cursors = storage.bookkeeping(envs * CURSOR.itemsize).view(CURSOR)
+        if storage.is_new:
+            self.cursors["head"] = first_ids(envs)
+        counts = storage.bookkeeping(sizeof(Totals) + 8 * envs).view(np.int64)
+        self.saving, self.save_limits = counts[3:4], counts[4:]
+        self.totals, self.limits = <Totals*>int64s(counts), int64s(self.save_limits, envs)
+        if storage.name is not None:
+            self.journal_array = storage.bookkeeping(sizeof(Journal) + width)
+            self.journal = <Journal*>data_of(self.journal_array, cnp.NPY_UINT8)
+        self.checker, self.checkers = Checker(config, row_format), {}
+        self.frames = Frames(row_format, storage, config)
         self.log_writers = [LogWriter(number, row_format, config, storage) for number in row_format.compressed]
         self.logs = {number: writer.log for number, writer in zip(row_format.compressed, self.log_writers)}
 
@@ -73,12 +93,27 @@ cdef class Store:
         fields = row_format.stored_layout.fields + row_format.fields[len(self.layout.fields) :]
         for place, (number, offset) in enumerate([*row_format.offsets.items(), *row_format.flags.items()]):
             self.places.fields[<Py_ssize_t>place] = Place(number, offset, fields[number].nbytes)
-        if storage.on_disk and row_format.depth:
+        if storage.on_disk and storage.is_new and row_format.depth:
             # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
-            self.frames.grow(envs * (config.slots // (16 * row_format.depth) + 4))
+            self.frames.grow(min(envs * (config.slots // (16 * row_format.depth) + 4), self.frames.most_entries))
 
     def __dealloc__(self):
         PyMem_Free(self.places.fields)
+
+    @property
+    def size(self):
+        """How many steps are stored, over all envs."""
+        return self.totals.size
+
+    @property
+    def num_added(self):
+        """How many ever were."""
+        return self.totals.num_added
+
+    @property
+    def noticed_cuts(self):
+        """How many of those did not follow from the step before, with no flag between."""
+        return self.totals.noticed_cuts
 
     @property
     def nbytes(self):
@@ -95,35 +130,65 @@ cdef class Store:
 
     cpdef int begin_change(self) except -1:
         """Refuse a change if the store is read-only. Otherwise let forked readers of its files know of it."""
-        if self.read_only:
-            raise RuntimeError("A forked process may read its parent's memory-mapped buffer, but not change it.")
+        if self.read_only is not None:
+            raise RuntimeError(self.read_only)
         self.own_changes += 1
         self.change_count[0] = self.own_changes
         return 0
 
+    cpdef Checker checker_for(self, tuple env_axis):
+        """Return the checker of writes with `env=` that have these leading axes."""
+        checker = self.checkers.get(env_axis)
+        if checker is None:
+            if len(self.checkers) >= MOST_CHECKERS:
+                self.checkers.clear()
+            checker = self.checkers[env_axis] = Checker(ChosenEnvs(env_axis), self.row_format)
+        return <Checker>checker
+
+    cdef int check_envs(self, Write write, Py_ssize_t first_env) except -1:
+        cdef Py_ssize_t entry
+        cdef bint fits = write is not None and 0 <= first_env <= self.ring.envs - write.checker.envs
+        for entry in range(write.checker.envs if fits and write.envs != NULL else 0):
+            fits &= 0 <= write.envs[entry] < self.ring.envs
+        if not fits:
+            raise SystemError("A write was given for envs that the store does not have.")
+        return 0
+
+    cdef int wait_for_save(self, Write write, Py_ssize_t first_env) except -1:
+        """Wait while a write would push out steps that a background save still needs. This needs no lock."""
+        cdef Py_ssize_t entry, env, envs = write.checker.envs
+        self.check_envs(write, first_env)
+        for entry in range(envs):
+            env = env_for(write, first_env, entry)
+            if self.ring.cursors[env].head + write.length - self.ring.slots > self.limits[env]:
+                chosen = slice(first_env, first_env + envs) if write.envs == NULL else write.env_array
+                self.save_guard.wait_to_write(chosen, write.length)
+                break
+        return 0
+
     cpdef int append(self, Write write, Py_ssize_t first_env=0) except -1:
-        """Store a checked write, in the envs from `first_env` on.
+        """Store a checked write, in the envs that it names, or else in those from `first_env` on.
 
         If the room for whole observations cannot grow, this raises between two rows of time. So an `add` is stored
         for all envs or for none.
         """
-        if write is None or not 0 <= first_env <= self.ring.envs - write.checker.envs:
-            raise SystemError("A write was given for envs that the store does not have.")
-        if write.checker is not self.checker and write.checker.sizes != self.checker.sizes:
+        self.check_envs(write, first_env)
+        if write.checker.layout is not self.layout and write.checker.sizes != self.checker.sizes:
             raise SystemError("A write was checked for another layout than the store's.")
+        if self.totals.saving:
+            self.wait_for_save(write, first_env)
         self.begin_change()
         if write.length > 1 and write.checker.envs == 1 and self.frames.depth <= 1 and not self.log_writers:
-            return self.append_along_time(write, first_env)
-        # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
+            return self.append_along_time(write, env_for(write, first_env, 0))
         cdef Py_ssize_t time, start, stop, envs = write.checker.envs, needed = envs * min(self.frames.depth, 2)
         cdef Write row
         for time in range(write.length):
-            while self.frames.wholes.free_count < needed:
+            while self.frames.wholes.room.free_count < needed:
                 self.make_room(needed)
             row, start = self.with_handles(write, time, first_env) if self.log_writers else write, 0
             while start < envs:
-                stop = min(start + <Py_ssize_t>BLOCK, envs)
-                self.count(append_block(&self.ring, self.frames, &self.places, row, time, start, stop, first_env, 1))
+                stop = min(start + <Py_ssize_t>BLOCK, envs) if write.envs == NULL else start + 1
+                self.append_entries(row, time, start, stop, env_for(write, first_env, start) - start, 1)
                 start = stop
         return 0
 
@@ -137,17 +202,26 @@ cdef class Store:
         while start < write.length:
             stop = min(start + min(<int64_t>BLOCK, self.ring.slots), write.length)
             if self.frames.depth:
-                while self.frames.wholes.free_count < 1:
+                while self.frames.wholes.room.free_count < 1:
                     self.make_room(1)
-                stop = min(stop, start + self.frames.wholes.free_count)
-            self.count(append_block(&self.ring, self.frames, &self.places, turned, 0, start, stop, env, 0))
+                stop = min(stop, start + self.frames.wholes.room.free_count)
+            self.append_entries(turned, 0, start, stop, env, 0)
             start = stop
         return 0
 
-    cdef void count(self, Added added) noexcept:
-        self.num_added += added.steps
-        self.size += added.growth
-        self.noticed_cuts += added.noticed_cuts
+    cdef void append_entries(
+        self, Write write, Py_ssize_t time, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first_env, Py_ssize_t env_step
+    ) noexcept:
+        """Do an `append_block`, which a kill leaves done or, once the store is mended, undone."""
+        if self.journal != NULL:
+            note_append(self.journal, &self.ring, write, time, start, stop, first_env, env_step)
+        cdef Added added = append_block(
+            &self.ring, self.frames, &self.places, write, time, start, stop, first_env, env_step
+        )
+        note(self.journal, NO_CHANGE)
+        self.totals.num_added += added.steps
+        self.totals.size += added.growth
+        self.totals.noticed_cuts += added.noticed_cuts
 
     cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env):
         """Log the compressed fields of one row of time. Return that row as a write with their handles."""
@@ -155,6 +229,7 @@ cdef class Store:
         cdef LogWriter writer
         cdef Py_ssize_t number
         cdef bint grew = False
+        row.envs, row.env_array = write.envs, write.env_array
         for writer in self.log_writers:
             grew |= writer.prepare(&self.ring, self.frames, write, first_env)
         if grew and not self.storage.on_disk:
@@ -168,11 +243,11 @@ cdef class Store:
 
     cdef int make_room(self, Py_ssize_t needed) except -1:
         """Grow the room for whole observations by a quarter, but not past what the slots could ever use."""
-        cdef Wholes* wholes = &self.frames.wholes
-        cdef int64_t most = self.ring.envs * (self.ring.slots + 1) * min(self.frames.depth, 2)
-        entries = max(needed - wholes.free_count, min(wholes.count // 4 + 2 * self.ring.envs + 2, most - wholes.count))
+        cdef Room room = self.frames.wholes.room[0]
+        cdef int64_t most = self.frames.most_entries
+        entries = max(needed - room.free_count, min(room.made // 4 + 2 * self.ring.envs + 2, most - room.made))
         if not self.storage.on_disk:
-            require_memory(self.nbytes + <object>entries * wholes.entry_bytes)
+            require_memory(self.nbytes + <object>entries * self.frames.wholes.entry_bytes)
         self.frames.grow(entries)
         return 0
 
@@ -190,8 +265,8 @@ cdef class Store:
     def overwrite(self, cnp.ndarray ids, dict values not None):
         """Replace fields, given by their numbers, of the steps that are still stored. Of repeated ids the last wins."""
         cdef int64_t* steps = int64s(ids)
-        cdef Py_ssize_t i, offset, nbytes, count = cnp.PyArray_SIZE(ids)
-        cdef const uint8_t* source
+        cdef Py_ssize_t i, offset, count = cnp.PyArray_SIZE(ids)
+        cdef uint8_t* row
         cdef int64_t env
         offsets, sizes = self.row_format.offsets, self.checker.sizes
         places = [(number, offsets[number], sizes[number], array.tobytes()) for number, array in values.items()]
@@ -206,20 +281,32 @@ cdef class Store:
                     if env >= 0:
                         copy(<uint8_t*>(int64s(handles) + i), row_of(&self.ring, env, steps[i]) + offset, 8)
                 self.logs[number].overwrite(handles, data)
-        for number, offset, nbytes, data in places:
-            if number in self.logs:
-                continue
-            source = <bytes>data
-            for i in range(count):
-                env = env_of(&self.ring, steps[i])
-                if env >= 0:
-                    copy(row_of(&self.ring, env, steps[i]) + offset, source + i * nbytes, nbytes)
+        places = [place for place in places if place[0] not in self.logs]
+        if not places:
+            return
+        # Row by row, so that a kill leaves each with all its new values or with none.
+        cdef Py_ssize_t j, field_count = len(places), first = self.row_format.width, stop = 0
+        table = new_vector(field_count * sizeof(Replacement), cnp.NPY_UINT8)
+        cdef Replacement* fields = <Replacement*>data_of(table, cnp.NPY_UINT8)
+        for j, (_, offset, size, data) in enumerate(places):
+            fields[j] = Replacement(offset, size, <bytes>data)
+            first, stop = min(first, offset), max(stop, offset + fields[j].nbytes)
+        for i in range(count):
+            env = env_of(&self.ring, steps[i])
+            if env >= 0:
+                row = row_of(&self.ring, env, steps[i])
+                note_overwrite(self.journal, &self.ring, row + first, stop - first)
+                for j in range(field_count):
+                    copy(row + fields[j].offset, fields[j].values + i * fields[j].nbytes, fields[j].nbytes)
+                note(self.journal, NO_CHANGE)
 
     def clear(self):
         """Forget every step. The ids count on, so that those given out stay stale."""
         cdef Py_ssize_t env
         self.begin_change()
+        note(self.journal, CLEARING)
         for env in range(self.ring.envs):
             self.ring.cursors[env].size = self.ring.cursors[env].next_since = 0
-        self.size = 0
+        self.totals.size = 0
         self.frames.free_all()
+        note(self.journal, NO_CHANGE)

@@ -24,7 +24,7 @@ def sample_chunks(
 ) -> Chunks:
     count, starts = whole_number("batch_size", batch_size), engine.config.margin(margin)
     offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
-    with engine.lock:
+    with engine.lock.to_read():
         _check(engine, offsets, "batch_size", count)
         generator = engine.generator.copy()
         ids = engine.draw_starts(generator, count, starts)
@@ -38,7 +38,7 @@ def sample_chunks(
 
 def get_chunks(engine: "Engine", words: Any, offsets: Any, pad: Any, beta: Any) -> Chunks:
     offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
-    with engine.lock:
+    with engine.lock.to_read():
         ids = engine.checked_ids(words)
         _check(engine, offsets, "ids", ids.size)
         return _read(engine, ids, offsets, pad, beta)

@@ -67,7 +67,7 @@ def read_relabelled(
 
 def future_ids(engine: "Engine", words: Any, decay: Any) -> tuple[np.ndarray, np.ndarray]:
     decay = None if decay is None else fraction("decay", decay)
-    with engine.lock:
+    with engine.lock.to_read():
         ids = engine.checked_ids(words)
         engine.check_cuts()
         flat = ids.reshape(-1)

@@ -27,7 +27,7 @@ def _stored(engine: "Engine") -> tuple[np.ndarray, np.ndarray]:
 
 
 def new_cursor(engine: "Engine") -> Cursor:
-    with engine.lock:
+    with engine.lock.to_read():
         oldest = _stored(engine)[0]
     return Cursor(to_words(oldest), np.zeros(len(oldest), INT32), np.zeros((), INT32), np.zeros((), _INT64))
 
@@ -53,7 +53,7 @@ def _checked(cursor: Cursor, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray,
 
 
 def backlog(engine: "Engine", cursor: Cursor) -> np.ndarray:
-    with engine.lock:
+    with engine.lock.to_read():
         oldest, heads = _stored(engine)
     start = np.maximum(_checked(cursor, heads)[0], oldest)
     return (heads - start).astype(INT32).reshape(engine.config.env_axis)
@@ -80,7 +80,7 @@ def read_unread(
     count, length = whole_number("batch_size", batch_size), engine.config.window(length, "cross")
     overlap = checked_overlap(overlap, length)
     engine.require_room("batch_size", count * length)
-    with engine.lock:
+    with engine.lock.to_read():
         oldest, heads = _stored(engine)
         start, unread, turn, skipped = _checked(cursor, heads)
         engine.opened()

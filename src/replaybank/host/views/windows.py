@@ -22,7 +22,7 @@ def sample_windows(engine: "Engine", batch_size: Any, length: Any, boundaries: s
     count, length = whole_number("batch_size", batch_size), engine.config.window(length, boundaries)
     beta = engine.checked_beta(beta)
     engine.require_room("batch_size", count * length)
-    with engine.lock:
+    with engine.lock.to_read():
         if length > 1:
             engine.check_cuts()
         generator = engine.generator.copy()
@@ -37,7 +37,7 @@ def sample_windows(engine: "Engine", batch_size: Any, length: Any, boundaries: s
 
 def get_windows(engine: "Engine", words: Any, length: Any, boundaries: str, beta: Any) -> Windows:
     length, beta = engine.config.window(length, boundaries), engine.checked_beta(beta)
-    with engine.lock:
+    with engine.lock.to_read():
         if length > 1:
             engine.check_cuts()
         starts = engine.checked_ids(words)

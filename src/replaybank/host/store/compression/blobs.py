@@ -1,4 +1,4 @@
-"""Compressing bytes, and keeping the results: in memory, or in the cells of a memory-mapped file."""
+"""Compressing bytes, and keeping the results: in memory, in the cells of a mapped file, or in shared memory."""
 
 from typing import Any
 
@@ -88,6 +88,20 @@ class FileBlobs(MemoryBlobs):
 
     def free(self, token: bytes) -> None:
         self._free += token
+
+
+class SharedBlobs:
+    """Keeps each run at the end of a `sharing.memory.SharedMemory`, for good. A token is its offset."""
+
+    def __init__(self, storage: Any) -> None:
+        self.get, self._append, self.nbytes = storage.read, storage.append, 0
+
+    def put(self, data: Any) -> int:
+        self.nbytes += memoryview(data).nbytes
+        return self._append(data)
+
+    def free(self, token: int) -> None:
+        pass
 
 
 def _cells(token: bytes) -> list[list[int]]:

@@ -1,6 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint8_t
 
+from replaybank.host.native.lock cimport Lock
+
 
 @cython.final
 @cython.no_gc
@@ -18,11 +20,15 @@ cdef class FrameLog:
     cdef readonly Py_ssize_t frame_bytes, parts
     cdef Py_ssize_t runs, group_frames, open_bytes
     cdef object codec, blobs
+    cdef readonly Lock lock
+    cdef int64_t published_at, published_count
     cdef list groups, unused_numbers, open_groups, queues
 
     cdef bint prepare(self, Py_ssize_t env, int64_t oldest) except -1
     cdef int64_t put(self, Py_ssize_t env, const uint8_t* frame, int64_t last_user) noexcept
     cdef int fetch(self, object handles, object targets) except -1
+    cdef Group group_at(self, int64_t number)
+    cdef bint turn_over(self, Py_ssize_t env, int64_t oldest) except -1
     cdef Group new_group(self)
     cdef int seal(self, Group group, object frames) except -1
     cdef object frames_of(self, Group group)

@@ -1,12 +1,16 @@
 import numpy as np
 
 from replaybank.core.leaves import Field
+from replaybank.host.native.lock import Lock
 
 class FrameLog:
     field: Field
     frame_bytes: int
     parts: int
     nbytes: int
+    lock: Lock
+    def publish(self) -> tuple[int, int, int]: ...
+    def use_published(self, at: int, count: int, nbytes: int) -> None: ...
     def load(self, env: int, frames: np.ndarray, last_user: int) -> np.ndarray: ...
     def finish_loading(self) -> None: ...
     def frames(self, handles: list[np.ndarray]) -> list[np.ndarray]: ...

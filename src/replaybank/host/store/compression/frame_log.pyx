@@ -15,16 +15,20 @@ from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
+import struct
 from collections import deque
 
 import numpy as np
 
-from replaybank.host.store.compression.blobs import Codec, FileBlobs, MemoryBlobs
+from replaybank.host.store.compression.blobs import Codec, FileBlobs, MemoryBlobs, SharedBlobs
 
 from replaybank.host.native.arrays cimport data_of, int64s
+from replaybank.host.native.lock cimport Lock
 from replaybank.host.store.stack_axis cimport copy_runs, interleave_four
 
 cnp.import_array()
+
+_PUBLISHED = struct.Struct("3q")  # A group for other processes: its token, length and count.
 
 
 cdef enum:
@@ -42,13 +46,19 @@ cdef class Group:
 
 @cython.final
 cdef class FrameLog:
-    """Holds a field that has `parts` frames, each in `runs` separate runs of bytes of the user's array."""
+    """Holds a field that has `parts` frames, each in `runs` separate runs of bytes of the user's array.
+
+    Attributes:
+        lock: Guards the groups and the codec, which a background save uses without the engine's lock.
+    """
 
     def __cinit__(self, field, Py_ssize_t parts, Py_ssize_t runs, config, storage):
         self.field, self.parts, self.runs, self.frame_bytes = field, parts, runs, field.nbytes // parts
         self.group_frames = max(1, min(GROUP_BYTES // self.frame_bytes, config.slots // 16, 4096))
-        self.codec = Codec()
-        if storage.on_disk:
+        self.codec, self.lock = Codec(), Lock()
+        if storage.name is not None:
+            self.blobs = SharedBlobs(storage)
+        elif storage.on_disk:
             # A group that does not compress fills a whole number of cells, or very nearly.
             group_bytes = self.group_frames * self.frame_bytes
             cells = max(1, min(group_bytes // 1024, 128))
@@ -62,6 +72,33 @@ cdef class FrameLog:
     @property
     def nbytes(self):
         return self.blobs.nbytes + self.open_bytes + GROUP_OVERHEAD * len(self.groups)
+
+    def publish(self):
+        """Put a table of all groups in shared memory, which ends all adding. Return what `use_published` takes."""
+        cdef Group group
+        for group in self.open_groups:
+            if group is not None and group.count:
+                self.seal(group, memoryview(group.token)[: group.count * self.frame_bytes])
+        table = np.zeros((len(self.groups), 3), np.int64)
+        for group in self.groups:
+            if group is not None and not group.is_open:
+                table[group.number] = group.token, group.length, group.count
+        place = self.blobs.put(table.data), len(table), self.blobs.nbytes
+        self.use_published(*place)
+        return place
+
+    def use_published(self, at, count, nbytes):
+        self.published_at, self.published_count, self.blobs.nbytes, self.open_bytes = at, count, nbytes, 0
+        self.groups = self.open_groups = self.queues = []
+
+    cdef Group group_at(self, int64_t number):
+        """Return a group, or None for a number that has none."""
+        if not 0 < number < self.published_count:
+            return self.groups[number] if 0 < number < len(self.groups) else None
+        cdef Group group = Group.__new__(Group)
+        entry = self.blobs.get(self.published_at + number * _PUBLISHED.size, _PUBLISHED.size)
+        group.token, group.length, group.count = _PUBLISHED.unpack(entry)
+        return group
 
     cdef Group new_group(self):
         cdef Group group = Group.__new__(Group)
@@ -93,6 +130,14 @@ cdef class FrameLog:
 
     cdef bint prepare(self, Py_ssize_t env, int64_t oldest) except -1:
         """Do all that can fail before an env's next step. Return whether more memory is now in use."""
+        self.lock.acquire()
+        try:
+            return self.turn_over(env, oldest)
+        finally:
+            self.lock.release()
+
+    cdef bint turn_over(self, Py_ssize_t env, int64_t oldest) except -1:
+        """Drop the env's groups that no step shows, and open a new one if need be."""
         cdef Group group
         queue = self.queues[env]
         while queue and (<Group>queue[0]).last_user < oldest:
@@ -152,7 +197,7 @@ cdef class FrameLog:
         for i in range(count):
             number, position = wanted[order[i]] >> POSITION_BITS, wanted[order[i]] & ((1 << POSITION_BITS) - 1)
             if number != unpacked:
-                unpacked, group = number, self.groups[number] if 0 < number < len(self.groups) else None
+                unpacked, group = number, self.group_at(number)
                 if group is not None:
                     held = self.frames_of(group)
                     frames = PyByteArray_AS_STRING(held) if group.is_open else PyBytes_AS_STRING(held)
@@ -170,7 +215,8 @@ cdef class FrameLog:
             + np.uintp(<uintptr_t>data_of(out, cnp.NPY_UINT8))
             for out in outputs
         ]
-        self.fetch(np.concatenate(handles, axis=None), np.concatenate(targets))
+        with self.lock:
+            self.fetch(np.concatenate(handles, axis=None), np.concatenate(targets))
         return outputs
 
     def arrays(self, list handles not None):
@@ -209,10 +255,11 @@ cdef class FrameLog:
             group = self.groups[number]
             if group is None:
                 continue
-            frames = memoryview(group.token if group.is_open else bytearray(self.frames_of(group)))
-            for position, entry in pairs:
-                frames[position * size : (position + 1) * size] = values[entry * size : (entry + 1) * size]
-            if not group.is_open:
-                old = group.token
-                self.seal(group, frames)
-                self.blobs.free(old)
+            with self.lock:
+                frames = memoryview(group.token if group.is_open else bytearray(self.frames_of(group)))
+                for position, entry in pairs:
+                    frames[position * size : (position + 1) * size] = values[entry * size : (entry + 1) * size]
+                if not group.is_open:
+                    old = group.token
+                    self.seal(group, frames)
+                    self.blobs.free(old)

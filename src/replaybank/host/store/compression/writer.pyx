@@ -8,7 +8,7 @@ from libc.string cimport memcmp, memcpy
 import numpy as np
 
 from replaybank.host.native.arrays cimport data_of, int64s
-from replaybank.host.store.checker cimport Input, Write, entry_of
+from replaybank.host.store.checker cimport Input, Write, entry_of, env_for
 from replaybank.host.store.compression.frame_log cimport FrameLog
 from replaybank.host.store.frames cimport Frames, Observation, frame_at
 from replaybank.host.store.ring cimport Cursor, Ring, oldest
@@ -56,7 +56,7 @@ cdef class LogWriter:
         cdef Py_ssize_t entry, env, size = self.log.parts * self.log.frame_bytes
         cdef bint grew = False
         for entry in range(write.checker.envs):
-            env = first_env + entry
+            env = env_for(write, first_env, entry)
             grew |= self.log.prepare(env, oldest(ring, env))
             if self.next_number >= 0 and ring.cursors[env].size and not self.knows_last[env]:
                 handles = np.empty(self.log.parts, np.int64)
@@ -79,7 +79,7 @@ cdef class LogWriter:
         for entry in range(row.checker.envs):
             if not entry_of(&row.inputs[row.count - 1], 0, entry)[0]:
                 continue
-            env, obs = first_env + entry, entry_of(&row.inputs[self.number], 0, entry)
+            env, obs = env_for(row, first_env, entry), entry_of(&row.inputs[self.number], 0, entry)
             head, obs_handles = ring.cursors[env].head, self.handles + entry * parts
             if self.next_number < 0:
                 obs_handles[0] = self.log.put(env, obs, head)

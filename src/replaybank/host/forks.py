@@ -1,0 +1,52 @@
+"""What becomes of a buffer in a forked process."""
+
+import os
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from replaybank.host.store.fork_guard import ForkGuard
+
+if TYPE_CHECKING:
+    from replaybank.host.engine import Engine
+
+ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def generator_for_child(engine: "Engine") -> int:
+    """Return a state for the generator of the `children`th process to get a shared buffer, so that runs repeat."""
+    return xxhash.xxh3_64_intdigest(engine.children.to_bytes(8), engine.generator.state)
+
+
+def _before_fork() -> None:
+    for engine in list(ENGINES):
+        engine.children += 1
+
+
+def _after_fork() -> None:
+    for engine in list(ENGINES):
+        store = engine.store
+        engine.lock.reset()
+        for log in store.logs.values() if store else ():
+            log.lock.reset()
+        if engine.storage.name is not None:
+            engine.generator.state = generator_for_child(engine)
+            continue
+        engine.save_turn = threading.Lock()
+        if store is not None:  # A background save stays with the parent.
+            store.saving[0], store.save_guard = False, None
+        if not engine.storage.on_disk:
+            engine.is_copy, engine.pickled_by = True, None
+            continue
+        engine.lock = ForkGuard(store)
+        if store is not None:
+            store.read_only = (
+                "A forked process may read its parent's memory-mapped buffer, but not change it, unless it was made "
+                "with shared=True."
+            )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

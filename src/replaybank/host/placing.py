@@ -1,0 +1,48 @@
+"""From `folder=` and `shared=` to the storage of a new buffer."""
+
+from typing import TYPE_CHECKING, Any
+
+from replaybank.core.arguments import flag
+from replaybank.core.config import Config
+from replaybank.core.records import Tree
+from replaybank.host.store.storage import Memory
+
+if TYPE_CHECKING:
+    from replaybank.host.engine import Engine
+
+_LOADING = object()
+
+
+def make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Memory:
+    # The other kinds are imported where they are used, to keep `import replaybank` quick.
+    if shared is _LOADING or flag("shared", shared):
+        from replaybank.host.sharing.memory import SharedMemory
+
+        if example is None:
+            raise ValueError(
+                "example: expected one with shared=True, got None. Every process must know the shapes and dtypes "
+                "before the first write."
+            )
+        if config.compress and shared is not _LOADING:
+            raise ValueError(
+                "compress: expected False with shared=True, as processes cannot write compressed frames together. "
+                "from_dataset and load take both, and give a buffer that can only be read."
+            )
+        return SharedMemory.create(folder)
+    if folder is None:
+        return Memory()
+    from replaybank.host.store.folder import Folder
+
+    return Folder(folder)
+
+
+def while_loading(shared: Any) -> Any:
+    """Return the `shared=` of a buffer that the caller will fill, and then give to `finish_loading`."""
+    return _LOADING if flag("shared", shared) else False
+
+
+def finish_loading(engine: "Engine") -> None:
+    if engine.storage.name is not None and engine.config.compress:
+        from replaybank.host.sharing.joining import publish_frames
+
+        publish_frames(engine)

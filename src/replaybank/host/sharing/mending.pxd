@@ -1,0 +1,70 @@
+"""Making a store whole again after a process was killed while it held the lock.
+
+All of it may be killed too, and be done again. The process may have been anywhere, so whatever follows from the rows
+and the cursors is worked out afresh. That reads the start of each row of a `ReplayBuffer` once.
+"""
+
+from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.string cimport memcpy
+
+from replaybank.host.store.append cimport end_episode
+from replaybank.host.store.frames cimport Wholes
+from replaybank.host.store.journal cimport (
+    APPENDING, CLEARING, NO_CHANGE, OVERWRITING, Appended, Journal, note, old_bytes
+)
+from replaybank.host.store.ring cimport ENDS, Anchors, Cursor, Ring, anchors_of, header_of, oldest, row_of
+from replaybank.host.store.store cimport Store
+
+
+cdef inline void mend(Store store) noexcept:
+    cdef Ring* ring = &store.ring
+    cdef Journal* journal = store.journal
+    cdef Cursor* cursor
+    cdef int64_t env, i
+    if journal.change == APPENDING:
+        for i in range(journal.count):
+            take_back(ring, &journal.appended[i])
+    elif journal.change == OVERWRITING:
+        memcpy(ring.rows + journal.place, old_bytes(journal), journal.nbytes)
+    store.totals.size = store.totals.num_added = 0
+    for env in range(ring.envs):
+        cursor = &ring.cursors[env]
+        if journal.change == CLEARING:
+            cursor.size = 0
+        # A cut sets a flag and then `next_since`, and may have been stopped between the two.
+        if cursor.size == 0 or (cursor.next_since and header_of(ring, env, cursor.head - 1).flags & ENDS):
+            cursor.next_since = 0
+        store.totals.size += cursor.size
+        store.totals.num_added += cursor.head - (env << ring.env_shift)
+    note(journal, NO_CHANGE)
+    if store.frames.depth:
+        list_free_entries(ring, &store.frames.wholes)
+
+
+cdef inline void take_back(const Ring* ring, const Appended* appended) noexcept nogil:
+    """Undo an append, and end the episode there. The old steps whose rows it may have written to are dropped."""
+    cdef Cursor* cursor = &ring.cursors[appended.env]
+    cursor[0] = appended.before
+    cursor.size = min(cursor.size, ring.slots - appended.steps)
+    end_episode(ring, appended.env)
+
+
+cdef inline void list_free_entries(const Ring* ring, Wholes* wholes) noexcept nogil:
+    """List the entries for whole observations that are no stored step's anchor. The list is first used for marks."""
+    cdef int32_t entry, count = 0, made = wholes.room.made
+    cdef int64_t env, step
+    cdef Anchors anchors
+    for entry in range(made):
+        wholes.free[entry] = True
+    for env in range(ring.envs):
+        for step in range(oldest(ring, env), ring.cursors[env].head):
+            anchors = anchors_of(row_of(ring, env, step))[0]
+            if <uint32_t>anchors.obs < <uint32_t>made:
+                wholes.free[anchors.obs] = False
+            if <uint32_t>anchors.next_obs < <uint32_t>made:
+                wholes.free[anchors.next_obs] = False
+    for entry in range(made):
+        if wholes.free[entry]:
+            wholes.free[count] = entry
+            count += 1
+    wholes.room.free_count = count

@@ -1,0 +1,295 @@
+"""Programs with several processes, each run by a test in a new interpreter: `python programs.py name arguments`."""
+
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+import replaybank as rb
+from replaybank.host.buffer import engine_of
+
+WIDTH = 3000
+
+
+def numbered(n, depth=2, width=WIDTH):
+    """Step `n`, every byte of which follows from that. Episodes have five steps."""
+    obs, next_obs = (np.repeat(np.arange(first, first + depth) + n // 5 * 9, width) for first in (n, n + 1))
+    shape = (depth, width)
+    return rb.Step(
+        obs.reshape(shape), np.int64(n), 0.0, next_obs.reshape(shape), n % 5 == 4, False, np.full(width, n)
+    )
+
+
+def check_whole(steps):
+    """Assert that no step is torn. An update sets all of `extras` to one number, and the reward to its last digit."""
+    n, depth = steps.action[:, None, None], steps.obs.shape[1]
+    assert (steps.obs == n + n // 5 * 9 + np.arange(depth)[:, None]).all(), "obs is torn"
+    assert (steps.next_obs == steps.obs + 1).all(), "next_obs is torn"
+    assert (steps.extras == steps.extras[:, :1]).all(), "extras are torn"
+    assert (steps.reward == np.where(steps.extras[:, 0] < 0, -steps.extras[:, 0] % 10, 0)).all(), (
+        "half an update"
+    )
+
+
+def finish(*processes):
+    for process in processes:
+        process.join(120)
+        assert process.exitcode == 0, process.exitcode
+
+
+def started(context, target, *args):
+    process = context.Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def write_steps(buffer, env, count):
+    for n in range(env * 10**6, env * 10**6 + count):
+        buffer.add(numbered(n, width=50), env=env, priority=1.0 + env if n % 2 else None)
+
+
+def sample_until_full(buffer, draws):
+    deadline, first = time.monotonic() + 100, None
+    while time.monotonic() < deadline and (first is None or not buffer.is_full()):
+        if buffer.can_sample():
+            first = batch = buffer.sample(32, gamma=0.9)
+            check_whole(batch)
+            buffer.update_priorities(batch.ids, batch.action % 7 + 1.0)
+    draws.put(buffer.sample(32, gamma=0.9).action.tolist())
+
+
+def writers_a_sampler_and_a_saver(method, folder):
+    context, count = multiprocessing.get_context(method), 1500
+    buffer = rb.ReplayBuffer(
+        3 * count, 3, 2, example=numbered(0, width=50), sampler=rb.Prioritized(), shared=True
+    )
+    draws = context.SimpleQueue()
+    processes = [started(context, write_steps, buffer, env, count) for env in range(3)]
+    processes += [started(context, sample_until_full, buffer, draws) for _ in range(2)]
+    for _ in range(2000):
+        was_full = buffer.is_full()
+        before = len(buffer)
+        buffer.save(folder, background=True).result()
+        saved = rb.load(folder).contents()
+        check_whole(saved)
+        counts = np.bincount(saved.action // 10**6, minlength=3)
+        assert saved.action.tolist() == [env * 10**6 + n for env in range(3) for n in range(counts[env])]
+        assert before <= counts.sum()
+        if was_full:
+            break
+        time.sleep(0.03)
+    finish(*processes)
+    assert counts.tolist() == [count] * 3 and buffer.num_added == 3 * count and buffer.noticed_cuts == 0
+    assert draws.get() != draws.get()
+
+
+def add_to(buffer):
+    buffer.add(7)
+    return buffer.sample(8).data.tolist(), buffer.note
+
+
+class Noted(rb.ItemBuffer):
+    note = None
+
+
+def pools_and_queues(method):
+    context, runs = multiprocessing.get_context(method), []
+    with context.Pool(1) as pool:
+        for _ in range(2):
+            buffer = Noted(100, example=0, shared=True, seed=0)
+            buffer.note = "kept"
+            buffer.extend(np.arange(50))
+            runs.append([pool.apply(add_to, [buffer]) for _ in range(3)])
+            assert len(buffer) == 53
+        assert (
+            runs[0] == runs[1] and len({str(draws) for draws, _ in runs[0]}) == 3 and runs[0][0][1] == "kept"
+        )
+        unshared = Noted(100, example=0)
+        assert pool.apply(add_to, [unshared]) == ([7] * 8, None) and len(unshared) == 0
+    finish(started(context, add_to, Noted(100, example=0, shared=True)))  # This process drops it at once.
+
+
+def change_for_ever(buffer, first, ready):
+    rng, envs, depth = np.random.default_rng(first), buffer.num_envs, buffer._config.frame_stack
+    steps = [numbered(n, depth) for n in range(first, first + 10)]
+    stacked = rb.Step(*map(np.array, zip(*steps, strict=True)))
+    wide = rb.Step(*(leaf[:envs] for leaf in stacked))
+    marks, rewards = np.repeat(-np.arange(1, 21)[:, None], WIDTH, 1), np.arange(1, 21) % 10 * 1.0
+    job = first // 10 % 5
+    os.write(ready, b".")
+    for turn in range(10**6):
+        if job == 0:
+            buffer.add(steps[turn % 10], env=turn // 10 % envs)
+        elif job == 1:
+            buffer.extend(stacked, env=turn % envs)
+        elif job == 2:
+            buffer.add(wide)
+        elif job == 3 and len(ids := buffer.ids()[:20]):
+            order = rng.permutation(20)[: len(ids)]
+            buffer.update(ids, marks[order], reward=rewards[order])
+        elif buffer.can_sample():
+            batch = buffer.sample(2, gamma=0.9)
+            buffer.update_priorities(np.tile(batch.ids, (500, 1)), rng.uniform(1, 9, 1000))
+            buffer.cut(env=turn % envs)
+            buffer.add(steps[turn % 10], env=0)
+            if turn % 9 == 0:
+                buffer.clear()
+        else:
+            buffer.add(wide)
+
+
+def kills(depth, folder):
+    depth, (wait, ready) = int(depth), os.pipe()
+    sampler = rb.Prioritized(alpha=1, eps=0)
+    buffer = rb.ReplayBuffer(24, 3, depth, example=numbered(0, depth), sampler=sampler, shared=True)
+    store, torn = engine_of(buffer).store, 0
+    for turn in range(300):
+        if not (pid := os.fork()):
+            try:
+                change_for_ever(buffer, 10 * turn, ready)
+            finally:
+                sys.excepthook(*sys.exc_info())
+                os._exit(1)
+        os.read(wait, 1)
+        time.sleep(random.uniform(0.0002, 0.003))
+        os.kill(pid, signal.SIGKILL)
+        assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+        before = store.rows.tobytes(), store.cursors.tobytes()
+        contents, ids = buffer.contents(), buffer.ids()
+        torn += before != (store.rows.tobytes(), store.cursors.tobytes())
+        check_whole(contents)
+        assert len(buffer) == len(ids) == len(contents.action)
+        if len(ids):
+            # The tree of sums agrees with the priorities, and has no mass for a step that is gone.
+            priorities, batch = buffer.priorities(ids), buffer.sample(64, gamma=0.9)
+            assert (priorities > 0).all() and batch.mask.all()
+            assert np.isclose(engine_of(buffer).sampler.levels[-1][0], priorities.sum(dtype=float))
+            windows = buffer.get_sequences(ids, 2, "pad")
+            joined = windows.mask[:, 1]
+            assert (np.diff(windows.data.action[joined]) == 1).all()
+        if turn % 50 == 0:
+            buffer.save(folder)
+            assert rb.load(folder).contents().action.tolist() == contents.action.tolist()
+    assert torn > 10, f"Only {torn} kills came in the middle of a change."
+
+
+def save_and_stall(buffer, folder, ready):
+    buffer.save(folder, background=True, progress=lambda *_: (ready.set(), time.sleep(100)))
+
+
+def saver_is_killed(folder):
+    context = multiprocessing.get_context("fork")
+    buffer, ready = rb.ItemBuffer(4000, example=np.zeros(1000), shared=True), context.Event()
+    buffer.extend(np.ones((4000, 1000)))
+    saver = started(context, save_and_stall, buffer, folder, ready)
+    assert ready.wait(60)
+    buffer.extend(np.full((100, 1000), 2.0))  # The other process copies these aside.
+    threading.Timer(0.3, saver.kill).start()
+    buffer.extend(np.full((3900, 1000), 3.0))
+    assert saver.join(60) or saver.exitcode == -signal.SIGKILL
+    buffer.save(folder, background=True).result(60)
+    assert rb.load(folder).contents()[:, 0].tolist() == [2] * 100 + [3] * 3900
+
+
+def hold_a_read(buffer, inside, leave):
+    with engine_of(buffer).lock.to_read():
+        inside.set()
+        leave.wait(60)
+
+
+def readers_overlap_and_writers_wait():
+    context = multiprocessing.get_context("fork")
+    buffer, inside, leave = rb.ItemBuffer(8, example=0, shared=True), context.Event(), context.Event()
+    buffer.add(1)
+    reader = started(context, hold_a_read, buffer, inside, leave)
+    assert inside.wait(60) and buffer.sample(2).data.tolist() == [1, 1]
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        buffer.add(2)
+    except KeyboardInterrupt:
+        assert buffer.contents().tolist() == [1]
+    reader.kill()
+    buffer.add(3)
+    assert buffer.contents().tolist() == [1, 3]
+
+
+def maker(folder):
+    buffer = rb.ItemBuffer(8, example=0, shared=True, folder=folder or None)
+    buffer.add(5)
+    print(buffer.name, flush=True)
+    sys.stdin.read()
+
+
+def outlives_its_maker(folder):
+    command = [sys.executable, __file__, "maker", folder]
+    makers = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(2)
+    ]
+    names = [process.stdout.readline().strip() for process in makers]
+    buffer = rb.attach(names[0])
+    for process in makers:
+        process.kill()
+        process.wait()
+    buffer.add(6)
+    assert rb.attach(names[0]).contents().tolist() == [5, 6]
+    try:
+        rb.attach(names[1])
+    except FileNotFoundError:
+        return
+    raise AssertionError("A buffer outlived its only user.")
+
+
+def exits_during_a_save(folder, when):
+    import atexit
+
+    buffer = rb.ItemBuffer(2000, example=np.zeros(500))
+    buffer.extend(np.ones((2000, 500)))
+
+    def save():
+        buffer.save(folder, background=True, progress=lambda *_: time.sleep(0.05))
+
+    atexit.register(save) if when == "atexit" else save()
+
+
+def forks_during_a_save(folder):
+    buffer, go = rb.ItemBuffer(4000, example=np.zeros(1000)), threading.Event()
+    buffer.extend(np.ones((4000, 1000)))
+    future = buffer.save(folder, background=True, progress=lambda *_: go.wait(60))
+    finish(
+        started(multiprocessing.get_context("fork"), refill_and_save, buffer, Path(folder) / ".." / "child")
+    )
+    go.set()
+    future.result(60)
+    assert (rb.load(folder).contents() == 1).all()
+
+
+def refill_and_save(buffer, folder):
+    buffer.extend(np.zeros((4000, 1000)))
+    buffer.save(folder, background=True).result(60)
+    assert not rb.load(folder).contents().any()
+
+
+def loader_workers(method):
+    from torch.utils.data import DataLoader
+
+    from replaybank.integrations.torch import ReplayDataset
+
+    buffer = rb.ItemBuffer(100, example=0, shared=True)
+    buffer.extend(np.arange(100))
+    dataset = ReplayDataset(buffer, 16, num_batches=4)
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context=method, persistent_workers=True)
+    assert len({str(batch.data.tolist()) for batch in loader}) == 4
+    buffer.extend(np.arange(100, 200))
+    assert [int(batch.data.min()) >= 100 for batch in loader] == [True] * 4
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,61 @@
+"""Real processes that share a buffer, are killed, or exit. Each program asserts for itself: see programs.py."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import replaybank as rb
+
+METHODS = ["fork", "spawn", "forkserver"]
+
+
+def run(*arguments):
+    command = [sys.executable, Path(__file__).with_name("programs.py"), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_nothing_is_lost_doubled_or_torn_among_writers_samplers_and_a_saver(method, tmp_path):
+    run("writers_a_sampler_and_a_saver", method, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_pool_gets_the_same_buffer_and_repeatable_draws_of_its_own(method):
+    run("pools_and_queues", method)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_hundreds_of_kills_leave_no_lock_held_and_no_row_torn(depth, tmp_path):
+    run("kills", depth, tmp_path / "saved")
+
+
+def test_writers_go_on_when_the_process_that_saves_is_killed(tmp_path):
+    run("saver_is_killed", tmp_path / "saved")
+
+
+def test_readers_work_side_by_side_and_a_writer_waits_for_them_until_ctrl_c_or_their_death():
+    run("readers_overlap_and_writers_wait")
+
+
+@pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "folder"])
+def test_a_buffer_outlives_its_killed_maker_only_while_another_process_has_it(on_disk, tmp_path):
+    run("outlives_its_maker", tmp_path if on_disk else "")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("when", ["running", "atexit"])
+def test_the_interpreter_does_not_exit_in_the_middle_of_a_save(when, tmp_path):
+    run("exits_during_a_save", tmp_path / "saved", when)
+    assert len(rb.load(tmp_path / "saved")) == 2000
+
+
+def test_a_process_forked_during_a_save_is_not_held_back_by_it(tmp_path):
+    run("forks_during_a_save", tmp_path / "saved")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_loader_workers_see_later_writes(method):
+    run("loader_workers", method)
