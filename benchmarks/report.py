@@ -19,6 +19,8 @@ QUICK = "Quick run at small sizes: the figures mean nothing."
 
 
 def amount(value: float, unit: str) -> str:
+    if unit == "s/step":  # Kept as a time, so that less is better in every row.
+        return amount(1 / value, "steps/s")
     if unit != "s":
         return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
     scale, name = (1, "s") if value >= 0.9995 else (1e3, "ms") if value >= 0.9995e-3 else (1e6, "us")

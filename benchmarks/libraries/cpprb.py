@@ -1,5 +1,6 @@
 """cpprb. Its `next_of` and `stack_compress` save memory at a cost in time, so they are off unless said."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cpprb
@@ -70,3 +71,31 @@ def prioritized(steps: Step, initial: np.ndarray, updates: np.ndarray) -> Conten
         return batch
 
     return Contender(NAME, call, check=lambda got: data.expect_transitions(got, steps, BATCH))
+
+
+def between_processes(steps: Step, capacity: int, context: Any) -> cpprb.MPReplayBuffer:
+    """It cannot share frames. Of its two backends, the default is the one that frees itself."""
+    buffer = cpprb.MPReplayBuffer(capacity, _layout(steps), ctx=context)
+    for lap in data.laps(steps, capacity):
+        buffer.add(**data.columns(lap))
+    data.expect_size(buffer.get_stored_size(), capacity)
+    return buffer
+
+
+def actor(buffer: cpprb.MPReplayBuffer, tape: Step, held_back: int = 0) -> Callable[[], object]:
+    """Return a call that adds the next step.
+
+    With `held_back`, steps gather in a buffer of the actor's own and are handed over that many at a time, as in
+    cpprb's Ape-X example. That takes the lock less often, and the learner sees steps later.
+    """
+    fields = data.looped(map(data.columns, data.one_by_one(tape)))
+    if not held_back:
+        return lambda: buffer.add(**fields())
+    local, countdown = cpprb.ReplayBuffer(held_back, _layout(tape)), data.looped(range(1 - held_back, 1))
+
+    def add() -> None:
+        local.add(**fields())
+        if countdown() == 0:
+            buffer.add(**local.get_all_transitions())
+
+    return add

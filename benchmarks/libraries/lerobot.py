@@ -12,6 +12,7 @@ from benchmarks.harness import Absent, Figure, Run
 CAMERA = "observation.images.top"
 SIDE, FPS, EPISODE_LENGTH = 224, 30, 250
 VIDEO = f"videos/{CAMERA}/chunk-000/file-000.mp4"
+ABSENT = Absent("LeRobot", "LEROBOT_PYTHON does not name the Python of an environment that has it")
 
 
 def write_dataset(folder: Path, steps: int) -> Path:
@@ -77,18 +78,22 @@ def _write_video(path: Path, frames: int, rng: np.random.Generator) -> None:
         file.mux(stream.encode())
 
 
+def offline(run: Run) -> dict[str, str]:
+    """Environment variables that keep LeRobot off the network, and its caches out of the user's home."""
+    return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(run.folder())}
+
+
 def loader(run: Run, folder: Path, dtype: str, batch_size: int) -> list[Figure | Absent]:
     """Seconds a batch at each number of workers.
 
     It is timed alone and without a pause. Between another contender's turns, workers would load for free.
     """
     if not (python := os.environ.get("LEROBOT_PYTHON")):
-        return [Absent("LeRobot", "LEROBOT_PYTHON does not name the Python of an environment that has it")]
+        return [ABSENT]
     worker = Path(__file__).with_name("lerobot_worker.py")
     sizes = (batch_size, run.size(4, 1), run.size(5, 2))
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(run.folder())}
     # -I keeps this folder off the worker's path, where this module would pass for LeRobot.
     command = [python, "-I", worker, folder, CAMERA, dtype, *map(str, sizes)]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    output = subprocess.run(command, env=offline(run), stdout=subprocess.PIPE, text=True, check=True).stdout
     seconds = json.loads(output.splitlines()[-1])
     return [Figure(f"LeRobot, {workers} workers", times) for workers, times in seconds.items()]
