@@ -352,10 +352,3 @@ def test_wrapper_with_one_done_is_sent_to_the_recipe():
     playground.reset = lambda **_: (playground.get_observations(), {})
     with pytest.raises(TypeError, match=r"env\.step: .*got 4 values.*time_outs"):
         started(playground, final_obs=False).step(torch.zeros(ENVS, 2))
-
-
-def test_asynchronous_envpool_is_refused_by_name():
-    envs = gymnasium.make_vec("CartPole-v1", 4)
-    envs.is_async, envs.config = True, {"batch_size": 2}
-    with pytest.raises(ValueError, match=r"asynchronous mode of EnvPool.*batch_size=2"):
-        Stepper(envs)

@@ -120,14 +120,14 @@ def test_breakout_by_wrappers_that_repeat_the_first_frame():
     check(env, played, logs, frame_stack=4)
 
 
-def ale(mode, **options):
-    return AtariVectorEnv("breakout", ENVS, num_threads=1, autoreset_mode=mode, **options)
+def ale(mode, count=ENVS, **options):
+    return AtariVectorEnv("breakout", count, num_threads=1, autoreset_mode=mode, **options)
 
 
 @functools.cache
-def ale_log(**options):
+def ale_log(count=ENVS, **options):
     """Play in next-step mode with no Stepper, each env taking action 1, 2, 3, 1, ... on its real steps."""
-    envs, logs = ale("NextStep", **options), [[] for _ in range(ENVS)]
+    envs, logs = ale("NextStep", count, **options), [[] for _ in range(count)]
     obs, info = envs.reset(seed=0)
     while min(map(len, logs)) < 70:
         action = np.array([1 + len(log) % 3 for log in logs])
@@ -155,6 +155,20 @@ def test_breakout_by_the_native_vector_env_that_pads_with_zeros(mode, lives):
     check(env, played, logs, frame_stack=4)
 
 
-def test_envs_that_do_not_step_together_are_refused():
-    with pytest.raises(ValueError, match="batch_size"):
-        Stepper(ale("NextStep", batch_size=1))
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("lives", ["episodic_life", "life_loss_info"])
+def test_asynchronous_breakout_gives_each_env_the_steps_of_a_synchronous_run(mode, lives):
+    options = {lives: True, "max_num_frames_per_episode": 160}
+    env, counts = Stepper(ale(mode, 3, batch_size=2, **options)), np.zeros(3, np.int32)
+    buffer = rb.ReplayBuffer(300, env.num_envs, frame_stack=4)
+    env.reset(seed=0)
+    for _ in range(90):
+        step, mask = env.step(1 + counts[env.env_ids] % 3)
+        buffer.add(step, mask, env=env.env_ids)
+        counts[env.env_ids] += mask
+    logs = [log[:count] for log, count in zip(ale_log(3, **options), counts, strict=True)]
+    expected = stack([step for log in logs for step in log])
+    assert counts.min() > 50 and expected.terminated.any()
+    assert expected.truncated.any() or lives == "episodic_life"  # Which ends each episode before the time limit.
+    assert_same(buffer.contents(), expected)
+    assert buffer.noticed_cuts == 0

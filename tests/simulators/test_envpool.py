@@ -1,5 +1,7 @@
 """Stepper on the real EnvPool."""
 
+import zlib
+
 import gymnasium
 import numpy as np
 import optree
@@ -71,6 +73,49 @@ def test_steps_are_those_of_a_twin_that_is_stepped_by_hand(task, options, stack)
     optree.tree_map_(np.testing.assert_array_equal, (steps.obs, steps.next_obs), expected)
 
 
-def test_asynchronous_mode_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"asynchronous mode of EnvPool.*batch_size=2"):
-        Stepper(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+@pytest.mark.parametrize(
+    ("task", "batch", "device", "stack"),
+    [
+        ("CartPole-v1", 4, None, 1),  # The space of one env looks like that of a batch.
+        ("CartPole-v1", 1, "cpu", 1),
+        ("Pendulum-v1", 3, None, 1),
+        ("MiniGrid-Empty-5x5-v0", 2, None, 1),
+        ("Breakout-v5", 2, None, 4),
+    ],
+)
+def test_asynchronous_pool_gives_each_env_the_steps_of_a_synchronous_twin(task, batch, device, stack):
+    options = {"num_envs": 5, "max_episode_steps": 12, "num_threads": 2, "seed": 0}
+    pool = envpool.make_gymnasium(task, batch_size=batch, **options)
+    twin, space = envpool.make_gymnasium(task, **options), pool.action_space
+
+    def policy(obs):
+        """An action that depends on the observation alone, so that the order of the envs cannot matter."""
+        rows = zip(*map(np.asarray, optree.tree_leaves(obs)), strict=True)
+        bits = [zlib.crc32(b"".join(leaf.tobytes() for leaf in row)) % 2 for row in rows]
+        return np.array(bits, space.dtype).reshape(-1, *space.shape)
+
+    env, calls = Stepper(pool, device=device), np.zeros(5, int)
+    buffer = rb.ReplayBuffer(2000, env.num_envs, frame_stack=stack, example=env.example(extras=0))
+    env.reset()
+    for _ in range(200 // batch):
+        calls[env.env_ids] += 1
+        step, mask = env.step(policy(env.obs), extras=env.env_ids)
+        buffer.add(step, mask, env=env.env_ids)
+
+    obs, ended, logs = twin.reset()[0], np.zeros(5, bool), [[] for _ in range(5)]
+    calls[np.setdiff1d(range(5), env.env_ids)] -= 1  # Their last steps are still under way.
+    for call in range(calls.max()):
+        next_obs, reward, terminated, truncated, _ = twin.step(policy(obs))
+        step = rb.Step(obs, policy(obs), reward, next_obs, terminated, truncated, np.arange(5))
+        for i in np.flatnonzero(~ended & (call < calls)):
+            logs[i].append(optree.tree_map(lambda leaf, i=i: leaf[i].copy(), step))
+        obs, ended = next_obs, terminated | truncated
+    expected = optree.tree_map(lambda *rows: np.stack(rows), *sum(logs, []))  # noqa: RUF017
+    assert len(buffer) > 150 and (expected.terminated | expected.truncated).sum() > 5
+    optree.tree_map_(np.testing.assert_array_equal, buffer.contents(), expected)
+
+
+def test_asynchronous_pool_under_a_wrapper_that_cannot_name_envs_is_refused():
+    pool = envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2)
+    with pytest.raises(TypeError, match=r"step takes \(action, env_id\), got VectorWrapper"):
+        Stepper(gymnasium.vector.VectorWrapper(pool))

@@ -4,7 +4,6 @@ Simulators are recognised by their attributes, so that none of them is imported.
 """
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -38,8 +37,12 @@ def _is_envpool(env: Any) -> bool:
     return hasattr(innermost(env), "is_async")
 
 
+def is_ale(env: Any) -> bool:
+    return hasattr(innermost(env), "ale")
+
+
 def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | None:
-    """Return the length of the env axis, or None for a single env.
+    """Return the number of envs, or None for a single env.
 
     Args:
         env: Anything that the caller gave.
@@ -55,10 +58,9 @@ def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | 
             f"env: expected a gymnasium.Env, or a batched env with num_envs, reset and step, got "
             f"{type(env).__name__}. Make one with gymnasium.make or gymnasium.make_vec."
         )
-    if not has_count or not _has_env_axis(env, int(count), says_batched, seen):
-        return None
-    _refuse_asynchronous(env, count)
-    return int(count)
+    if has_count and (asynchronous_batch(env) or _has_env_axis(env, int(count), says_batched, seen)):
+        return int(count)
+    return None
 
 
 def may_be_single(env: Any, count: int | None, has_device: bool) -> bool:
@@ -99,17 +101,34 @@ def _several_axes(shapes: list[Shape]) -> bool:
     return any(len(shape) > 1 for shape in shapes)
 
 
-def _refuse_asynchronous(env: Any, count: int) -> None:
-    base = innermost(env)
-    config = getattr(base, "config", None)
-    size = getattr(base, "batch_size", config.get("batch_size") if isinstance(config, Mapping) else None)
-    if getattr(base, "is_async", False) is True or (
-        isinstance(size, int | np.integer) and size not in (0, count)
-    ):
+def asynchronous_batch(env: Any) -> int | None:
+    """Return how many envs a call returns in the asynchronous mode of EnvPool or ALE, or None for any other env."""
+    base, count = innermost(env), _attribute(env, "num_envs")
+    if _is_envpool(env):
+        return int(base.config["batch_size"]) if base.is_async else None
+    return int(base.batch_size) if is_ale(env) and getattr(base, "batch_size", count) != count else None
+
+
+def check_asynchronous(env: Any, mode: AutoresetMode) -> None:
+    """Refuse an asynchronous env that cannot be stepped."""
+    if mode is AutoresetMode.DISABLED:
         raise ValueError(
-            f"env: expected all {count} envs to step together, got the asynchronous mode of EnvPool or ALE, "
-            f"with batch_size={size}. There a row is a different env on each step. Leave batch_size at its default."
+            "autoreset_mode: expected 'NextStep' or 'SameStep' for an asynchronous env, which cannot reset some "
+            "envs while others run, got 'Disabled'."
         )
+    if _is_envpool(env):
+        try:
+            inspect.signature(env.step).bind("action", "env_id")
+        except TypeError:
+            raise TypeError(
+                f"env: expected an asynchronous EnvPool whose step takes (action, env_id), got {type(env).__name__}, "
+                "which does not. Remove that wrapper, or leave batch_size at its default."
+            ) from None
+
+
+def step_some(env: Any, action: Tree, env_ids: np.ndarray) -> Any:
+    """Step the envs that an asynchronous env returned last. ALE remembers them, and EnvPool must be told."""
+    return env.step(action, env_ids) if _is_envpool(env) else env.step(action)
 
 
 def _declared_mode(env: Any) -> Any:
@@ -160,7 +179,7 @@ def mode_of(env: Any, batched: bool, given: AutoresetMode | str | None, final_ob
 
 
 def forms_of(env: Any, count: int | None, seen: list[Shape] | None) -> tuple[Form, Form]:
-    """Return the forms of one env's observation and action. `count` and `seen` are as for `count_envs`."""
+    """Return the forms of one env's observation and action. `count` is the length of the env axis."""
     obs, action = (getattr(env, f"{name}_space", None) for name in ("observation", "action"))
     if count is None:
         return form_of(obs), form_of(action)

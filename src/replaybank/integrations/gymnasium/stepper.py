@@ -13,6 +13,7 @@ from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
 from replaybank.integrations.gymnasium import conventions, infos, spaces
 from replaybank.integrations.gymnasium.arrays import Arrays, arrays_on, as_tensors, is_tensor
+from replaybank.integrations.gymnasium.asynchronous import UnderWay
 from replaybank.integrations.gymnasium.conventions import innermost
 from replaybank.integrations.gymnasium.final_obs import copying_final, hidden_error, with_final
 
@@ -24,6 +25,9 @@ class Stepper:
 
     Finished episodes are reset for you. Every array returned is a copy: in NumPy, or a tensor on `device`.
 
+    An asynchronous env, EnvPool or ALE with a `batch_size` below `num_envs`, returns only some envs at a time.
+    Every array then has `batch_size` rows, and `env_ids` says whose they are.
+
     Args:
         env: A `gymnasium.Env`, a `gymnasium.vector.VectorEnv`, or any env with their `reset` and `step`, a
             `num_envs`, and observations with that axis. It may be wrapped.
@@ -34,7 +38,7 @@ class Stepper:
 
     Attributes:
         env: The env.
-        num_envs: The length of the env axis, or None for a single env: what a buffer takes.
+        num_envs: The number of envs, or None for a single env: what a buffer takes.
         autoreset_mode: The mode in which the env is stepped. `DISABLED` for a single env.
         info: The latest info. Where a step also reset an env, the reset's entries, which describe
             `obs`, lie over the step's, and the step's own are under `"final_info"`.
@@ -63,6 +67,7 @@ class Stepper:
         self._cuts: Array = None
         self._ended: Array = None  # In next-step mode: the envs that the next call only resets.
         self._game_start: Array = None
+        self._under_way: UnderWay | None = None  # For an asynchronous env that has been reset.
         self._warned_of_axis = False
         self._describe_env()
 
@@ -71,6 +76,16 @@ class Stepper:
         """The observation to choose the next action on."""
         self._check_started()
         return self._shown
+
+    @property
+    def env_ids(self) -> np.ndarray | None:
+        """The env of each row on an asynchronous env, and None on any other: what to give `buffer.add` as `env=`.
+
+        It holds for the latest step and its mask, for `obs`, `info` and `cuts`, and for the next action.
+        """
+        if self._batch_size is not None:
+            self._check_started()
+        return None if self._under_way is None else self._under_way.env_ids.copy()
 
     @property
     def cuts(self) -> Array:
@@ -102,7 +117,12 @@ class Stepper:
         return step._replace(extras=extras)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Tree, Any]:
-        """Reset the env, as `Env.reset` does, and return `obs` and `info`."""
+        """Reset the env, as `Env.reset` does, and return `obs` and `info`. An asynchronous env is reset only once."""
+        if self._batch_size is not None and (self._under_way or "reset_mask" in (options or {})):
+            raise ValueError(
+                "reset: an asynchronous env can be reset only once, and only as a whole, because steps are always "
+                "under way in it. Finished episodes are reset for you. To start afresh, make a new env."
+            )
         # Vector envs pop "reset_mask" from the dict that they are given.
         result = self.env.reset(seed=seed, options=None if options is None else dict(options))
         obs, self.info = _unpacked("reset", result, "obs, info")
@@ -112,6 +132,8 @@ class Stepper:
         if not isinstance(self.env, VectorEnv):
             self._seen_shapes = sorted(tuple(np.shape(leaf)) for leaf in leaves)
         self._describe_env()
+        if self._batch_size is not None and self.num_envs is not None:
+            self._under_way = UnderWay(self.num_envs, self._batch_size, self.info)
 
         base, some = innermost(self.env), (options or {}).get("reset_mask")
         # Without shared memory a worker keeps its pending autoreset through a manual reset.
@@ -123,7 +145,7 @@ class Stepper:
         for leaf in optree.tree_leaves(obs):
             if tuple(leaf.shape[: len(self._envs)]) != self._envs:
                 raise ValueError(
-                    f"obs: expected a leading axis of {self.num_envs} envs, got {tuple(leaf.shape)}."
+                    f"obs: expected a leading axis of {self._envs[0]} envs, got {tuple(leaf.shape)}."
                 )
         self._show(obs)
         return self.obs, self.info
@@ -134,6 +156,9 @@ class Stepper:
         Returns:
             The step, with a float32 reward and `extras` as given, and a boolean mask (`[env]`, or a scalar
             for a single env). The mask is False where the env only reset and ignored its action, and at `cuts`.
+            An asynchronous env returns the steps that finish first, which may be of other envs than `action` was
+            for. Each comes with the `obs`, action and `extras` of the call that began it. The mask is also False
+            where an env gives its first observation.
         """
         self._check_started()
         if getattr(self.env, "action_space", None) is not self._action_space:
@@ -142,10 +167,17 @@ class Stepper:
         taken = spaces.read(arrays, self._action_form, action, "action", self.num_envs is not None)
         taken = spaces.checked_action(arrays, self._action_form, taken, "action", self._envs)
         action = self._for_env(action, taken)
+        extras = extras if self._under_way is None else self._under_way.checked_extras(extras)
 
         # Should the env raise from here on, nobody knows what state it is in.
         before, self._obs = self._obs, None
         obs, reward, terminated, truncated, info = self._step_env(action)
+        is_first = None
+        if self._under_way is not None:
+            # So far every row was of an env that got an action. From here on it is of an env that answered.
+            ended = arrays.flags(self._envs, False) if self._ended is None else self._ended
+            kept, is_first = self._under_way.exchange((before, taken, extras, ended, self._game_start), info)
+            before, taken, extras, self._ended, self._game_start = kept
         obs, reward = self._read(obs), arrays.cast(arrays.read("reward", reward), FLOAT32)
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
         next_obs, ended = optree.tree_map(arrays.copy, obs), terminated | truncated
@@ -163,6 +195,7 @@ class Stepper:
         self.info = info
         self._show(obs)
         mask = arrays.flags(self._envs, True) if skipped is None else ~skipped
+        mask = mask if is_first is None else mask & ~arrays.read("mask", is_first)
         values = before, taken, reward[()], next_obs, terminated[()], truncated[()], mask[()]
         *fields, mask = values if self._tensors is None else self._returned(values)
         return Step._make([*fields, extras]), mask
@@ -187,14 +220,18 @@ class Stepper:
             self._warn_of_axis()
         batched = self.num_envs is not None
         self.autoreset_mode: AutoresetMode = conventions.mode_of(env, batched, *given)
-        self._envs: Shape = () if self.num_envs is None else (self.num_envs,)
-        self._obs_form, self._action_form = conventions.forms_of(env, self.num_envs, seen)
+        self._batch_size = conventions.asynchronous_batch(env)
+        if self._batch_size is not None:
+            conventions.check_asynchronous(env, self.autoreset_mode)
+        rows = self._batch_size or self.num_envs
+        self._envs: Shape = () if rows is None else (rows,)
+        self._obs_form, self._action_form = conventions.forms_of(env, rows, seen)
         self._action_space: Any = getattr(env, "action_space", None)
         self._action_is_arrays = not any(
             spaces.has_leaf_of(self._action_form, kind) for kind in (Text, Graph)
         )
         self._is_simulator = batched and not isinstance(env, VectorEnv)
-        self._is_ale = batched and hasattr(innermost(env), "ale")
+        self._is_ale = batched and conventions.is_ale(env)
 
     def _warn_of_axis(self) -> None:
         if not self._warned_of_axis:
@@ -207,6 +244,8 @@ class Stepper:
             )
 
     def _check_started(self) -> None:
+        if self._obs is None and self._under_way is not None:
+            raise ValueError("The last step failed, and an asynchronous env cannot be reset. Make a new env.")
         if self._obs is None:
             raise ValueError("The env has not been reset, or its last step failed. Call reset() first.")
 
@@ -246,7 +285,11 @@ class Stepper:
         if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(innermost(self.env), SyncVectorEnv):
             with copying_final(innermost(self.env)):
                 return self.env.step(action)
-        return _unpacked("step", self.env.step(action), "obs, reward, terminated, truncated, info")
+        if self._under_way is None:
+            result = self.env.step(action)
+        else:
+            result = conventions.step_some(self.env, action, self._under_way.env_ids.copy())
+        return _unpacked("step", result, "obs, reward, terminated, truncated, info")
 
     def _game_restarted(self, info: Any) -> Array | None:
         """Say which envs really reset since the last call, or None if their flags can be trusted for that.
