@@ -183,7 +183,7 @@ def kill_in_save(service, switched):
             os.kill(os.getpid(), signal.SIGKILL)
 
         files.commit = dying
-        shard.save(None)
+        shard._save(None)
 
     with pytest.raises(ray.exceptions.RayActorError):
         ray.get(service._shards[0].actor.__ray_call__.remote(save), timeout=PATIENCE)

@@ -50,6 +50,8 @@ class Actor:
             sys.settrace(trace)
 
     def kill(self):
+        if disk := getattr(self.instance, "_disk", None):
+            disk.run(lambda: None)  # A dead process writes no more files, and a thread cannot be killed.
         if folder := getattr(self.instance, "_folder", None):
             folder.close()  # The system frees a dead process's lock.
         self.instance = None

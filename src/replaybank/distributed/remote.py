@@ -1,15 +1,20 @@
 """Calls to Ray actors that outlast a restart, and end within a timeout."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
 _PAUSE_SECONDS = 0.1
+_LAST_ANSWER_SECONDS = (
+    1.0  # For a poll just before the deadline, so that a slow disk is not taken for silence.
+)
 _DEATHS = 3  # Ray can report one death for an actor that it goes on to restart.
 
 
@@ -85,7 +90,7 @@ class Call:
                     ) from error
                 if isinstance(error, GetTimeoutError) or time.monotonic() + _PAUSE_SECONDS > deadline:
                     raise ConnectionError(
-                        f"{name} did not answer within {timeout:g} s. Its node may be down, or it is busy with "
+                        f"{name} did not answer within {timeout:g} s. Its node may be down, or it is loading "
                         "a checkpoint: try again, or raise timeout=."
                     ) from error
             time.sleep(_PAUSE_SECONDS)
@@ -116,3 +121,39 @@ def results(calls: list[Call]) -> list[Any]:
 
 def ask_all(remotes: list[Remote], method: str, *args: Any) -> list[Any]:
     return results([Call(remote, method, *args) for remote in remotes])
+
+
+def poll_all(remotes: list[Remote], method: str, *args: Any) -> list[Any]:
+    """Have shards do a job of `DiskWork`, and wait for all of them, with one timeout. Then raise the first error.
+
+    An actor answers calls one at a time, so a call that waited for the job would keep all others out.
+    """
+    ticket, start = secrets.token_hex(16), time.monotonic()
+    outcomes: dict[int, Any] = {}
+    while True:
+        calls = {
+            n: Call(remote, method, ticket, *args) for n, remote in enumerate(remotes) if n not in outcomes
+        }
+        finish_if_interrupted(partial(send_all, calls.values()))
+        answer_by = time.monotonic() + _LAST_ANSWER_SECONDS
+        for number, call in calls.items():
+            deadline = start + call.remote.timeout
+            try:
+                has_ended, result = call.result(max(deadline, answer_by))
+            except Exception as error:
+                has_ended, result = True, error
+            if has_ended:
+                outcomes[number] = result
+            elif time.monotonic() > deadline:
+                outcomes[number] = ConnectionError(
+                    f"{call.remote.name} did not finish saving within {call.remote.timeout:g} s, and is still at "
+                    "it. Try again, or raise timeout=."
+                )
+        if len(outcomes) == len(remotes):
+            break
+        time.sleep(min(max((time.monotonic() - start) / 8, 1e-3), _PAUSE_SECONDS))
+    ordered = [outcomes[number] for number in range(len(remotes))]
+    for outcome in ordered:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return ordered

@@ -28,7 +28,7 @@ from replaybank.core.leaves import MASK, PRIORITY, conform
 from replaybank.core.records import Tree
 from replaybank.distributed.limiter import Allowance
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import Call, Remote, send_all
+from replaybank.distributed.remote import Call, Remote, poll_all, send_all
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
 from replaybank.host.updates import check_priorities
@@ -265,7 +265,7 @@ class Sender:
             self._send_draft()
             self._await_replies(0)
             if durable:
-                self._shard.ask("save", None)
+                poll_all([self._shard], "save", None)
                 if self._session is not None:
                     # The reply to this empty message tells of steps that a restart lost before the save.
                     self._send_draft(([], 0))

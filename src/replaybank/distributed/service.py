@@ -22,7 +22,7 @@ from replaybank.distributed.launch import launch
 from replaybank.distributed.limiter import Allowance, RateLimiter, recount
 from replaybank.distributed.placement import check_options
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import Call, ask_all, finish_if_interrupted, results
+from replaybank.distributed.remote import Call, ask_all, finish_if_interrupted, poll_all, results
 from replaybank.distributed.sender import Sender
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
@@ -456,9 +456,9 @@ class ReplayService(Configured):
                 f"path: expected one outside the service's folder, got {folder}. It would stop a resume."
             )
         self.flush()
-        times = ask_all(self._shards, "save", folder)
+        times = poll_all(self._shards, "save", folder)
         if len(times) > 1:  # So that a resume can tell if a shard's folder is from an earlier save.
-            ask_all(self._shards, "record_joint_save", folder, times)
+            poll_all(self._shards, "record_joint_save", folder, times)
 
     def close(self) -> None:
         """Flush. The object that made the service then saves it, if it has a `folder`, and stops it."""

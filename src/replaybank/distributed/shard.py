@@ -17,6 +17,7 @@ import ray
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.ids import NULL, env_shift, from_words, to_words
 from replaybank.core.records import NAMESPACE, Windows
+from replaybank.distributed.disk_work import DiskWork
 from replaybank.distributed.part import Part
 from replaybank.distributed.queries import Query, Rows, tagged
 from replaybank.distributed.settings import Settings
@@ -60,6 +61,7 @@ class Shard:
         self._folder = None if root is None else ShardFolder(root, settings, number)
         self._service_id: str | None = service_id  # With a folder, it is read from there.
         self._lock, self._unsaved = threading.RLock(), False
+        self._disk = DiskWork()  # Once the shard has started, only its jobs touch the folder.
         self._streams = {writer: _Stream() for writer in settings.writers_of(number)}
         # After a restart the buffer numbers new steps from its checkpoint on, and so reuses the ids of lost
         # steps. Each run therefore adds a random tag to its ids, whose remainder by `shards` is the shard.
@@ -96,7 +98,7 @@ class Shard:
 
     @contextmanager
     def _serving(self, changes: bool = False) -> Iterator[None]:
-        """Start the shard if need be, and keep the thread that saves out while the block runs."""
+        """Start the shard if need be, and keep a save from taking its snapshot while the block runs."""
         if not self._started:
             try:
                 self._start()
@@ -108,7 +110,8 @@ class Shard:
                     f"Shard {self._number} restarted and could not load, and tries again at each call: {error}"
                 ) from error
         with self._lock:
-            self._unsaved |= changes
+            if changes:
+                self._unsaved = True
             yield
 
     def start(self) -> None:
@@ -121,14 +124,14 @@ class Shard:
         assert self._folder is not None
         with self._serving():
             self._service_id = service_id
-            self._folder.mark_unsaved(service_id)
+        self._disk.run(self._folder.mark_unsaved, service_id)
 
     def _keep_saving(self, seconds: float) -> None:
         while True:
             time.sleep(seconds)
             try:
                 if self._unsaved:
-                    self.save(None)
+                    self._disk.run(self._save, None)
             except Exception:
                 logging.getLogger(__name__).exception(
                     "Shard %d could not save, and will try again.", self._number
@@ -146,20 +149,39 @@ class Shard:
             folder.open()
             yield folder
 
-    def save(self, root: Path | None) -> int:
-        """Write a checkpoint, and return its time."""
-        with self._serving(), self._folder_in(root) as folder:
-            notes = {
+    def save(self, ticket: str, root: Path | None) -> tuple[bool, int | None]:
+        """Begin a checkpoint, or look in on it. Return whether it is written, and then its time."""
+        with self._serving():
+            return self._disk.poll(ticket, self._save, root)
+
+    def _save(self, root: Path | None) -> int:
+        with self._folder_in(root) as folder:
+            is_copy = folder is not self._folder
+            try:
+                return folder.save(self._buffer, self._standing_still(is_copy), self._service_id, is_copy)
+            except BaseException:
+                if not is_copy:
+                    self._unsaved = True
+                raise
+
+    @contextmanager
+    def _standing_still(self, is_copy: bool) -> Iterator[dict[str, Any]]:
+        """Keep all calls out while a save takes its snapshot, and give the notes of that moment."""
+        with self._lock:
+            if not is_copy:
+                self._unsaved = False
+            yield {
                 "streams": [(writer, *astuple(stream)) for writer, stream in self._streams.items()],
                 "lives": [*self._runs, (self._tag, self._part.heads.tolist())],
             }
-            saved_at = folder.save(self._buffer, notes, self._service_id, is_copy=folder is not self._folder)
-            if folder is self._folder:
-                self._unsaved = False
-            return saved_at
 
-    def record_joint_save(self, root: Path | None, times: list[int]) -> None:
-        with self._serving(), self._folder_in(root) as folder:
+    def record_joint_save(self, ticket: str, root: Path | None, times: list[int]) -> tuple[bool, None]:
+        """Like `save`, since it has to wait for any save that is under way."""
+        with self._serving():
+            return self._disk.poll(ticket, self._record_joint_save, root, times)
+
+    def _record_joint_save(self, root: Path | None, times: list[int]) -> None:
+        with self._folder_in(root) as folder:
             folder.record_joint_save(times)
 
     def open(self, writer: int) -> int:

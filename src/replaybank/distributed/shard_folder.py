@@ -14,11 +14,13 @@ The ledger is a JSON object:
 Release 0.1.0 wrote no `saved_at`, `service_id` or `saved_together`, and no ledger before the first save.
 """
 
+import functools
 import hashlib
 import json
 import os
 import re
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -153,21 +155,35 @@ class ShardFolder:
         if not is_checkpoint(self._buffer):
             self._write(replace(self._read(self._ledger), service_id=service_id))
 
-    def save(self, buffer: Any, notes: Any, service_id: str | None, is_copy: bool) -> int:
+    def save(
+        self, buffer: Any, still: AbstractContextManager[Any], service_id: str | None, is_copy: bool
+    ) -> int:
         """Replace the checkpoint, and return its `saved_at`. Wherever this is killed, the ledger has its entry.
 
-        A copy, unlike a running service's own folder, is whole only when every shard has a checkpoint in it.
+        Args:
+            buffer: It may go on changing during the save.
+            still: Keeps the buffer from changing, and gives the notes of that moment. It is held only for the snapshot.
+            service_id: The id of the service that saves.
+            is_copy: A copy, unlike a running service's own folder, is whole only when every shard has a checkpoint.
         """
         old = self._read(self._ledger)
-        current = self._current_entry(old)
+        current, replaces = self._current_entry(old), self._manifest_hash()
         # Later than the last save even if the shard has moved to a machine whose clock is behind.
         saved_at = max(time.time_ns(), current["saved_at"] + 1 if current else 0)
-        heads = engine_of(buffer).heads.tolist()
-        entry = {"heads": heads, "notes": notes, "saved_at": saved_at, "service_id": service_id}
         together = [_ANY_TIME] * self._settings.shards if is_copy else old.saved_together
-        pending = {**entry, "replaces": self._manifest_hash()}
-        self._write(_Ledger([current, pending] if current else [pending], service_id, together))
-        buffer.save(self._buffer)
+
+        # The entry is known only at the snapshot, and must be on the disk before the new manifest is. A save reports
+        # progress before it writes that, and fails if the report raises. So no call has to wait for this fsync.
+        @functools.cache
+        def announce() -> None:
+            pending = {**entry, "replaces": replaces}
+            self._write(_Ledger([current, pending] if current else [pending], service_id, together))
+
+        with still as notes:
+            heads = engine_of(buffer).heads.tolist()
+            entry = {"heads": heads, "notes": notes, "saved_at": saved_at, "service_id": service_id}
+            saving = buffer.save(self._buffer, progress=lambda *_: announce(), background=True)
+        saving.result()
         self._write(_Ledger([entry], service_id, together))
         return saved_at
 
