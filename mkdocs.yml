@@ -44,6 +44,7 @@ nav:
       - Compression: compression.md
       - Larger than memory: memory-maps.md
       - Threads: threads.md
+      - Several processes: processes.md
       - Several JAX devices: devices.md
       - Ray: distributed.md
   - Look something up:

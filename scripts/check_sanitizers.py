@@ -27,6 +27,7 @@ TESTS = [
     "tests/buffers",
     "tests/onpolicy",
     "tests/checkpoint",
+    "tests/processes/test_shared.py",
     "tests/released/test_released_checkpoints.py",
     "tests/released/test_released_pickles.py",
     "tests/test_memory_maps.py",

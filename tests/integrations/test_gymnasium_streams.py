@@ -169,6 +169,7 @@ def test_asynchronous_breakout_gives_each_env_the_steps_of_a_synchronous_run(mod
     logs = [log[:count] for log, count in zip(ale_log(3, **options), counts, strict=True)]
     expected = stack([step for log in logs for step in log])
     assert counts.min() > 50 and expected.terminated.any()
-    assert expected.truncated.any() or lives == "episodic_life"  # Which ends each episode before the time limit.
+    # Losing a life ends each episode before the time limit.
+    assert expected.truncated.any() or lives == "episodic_life"
     assert_same(buffer.contents(), expected)
     assert buffer.noticed_cuts == 0

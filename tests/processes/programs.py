@@ -82,7 +82,7 @@ def writers_a_sampler_and_a_saver(method, folder):
         counts = np.bincount(saved.action // 10**6, minlength=3)
         assert saved.action.tolist() == [env * 10**6 + n for env in range(3) for n in range(counts[env])]
         assert before <= counts.sum()
-        if was_full:
+        if was_full or any(process.exitcode for process in processes):
             break
         time.sleep(0.03)
     finish(*processes)

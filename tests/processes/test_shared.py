@@ -221,7 +221,7 @@ def test_attach_refuses_what_is_no_name(name):
 def test_another_release_and_another_platform_are_refused(monkeypatch):
     buffer = rb.ItemBuffer(8, example=0, shared=True)
     monkeypatch.setattr(rb, "__version__", "9.9")
-    with pytest.raises(ValueError, match="this release of replaybank, 9.9"):
+    with pytest.raises(ValueError, match=r"this release of replaybank, 9\.9"):
         rb.attach(buffer.name)
     monkeypatch.setattr(sys, "platform", "darwin")
     for call in (lambda: rb.attach(buffer.name), lambda: rb.ItemBuffer(8, example=0, shared=True)):
@@ -239,9 +239,16 @@ def test_memory_is_reserved_at_the_call_and_a_lack_of_it_is_an_error_that_loses_
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", full)
-    with pytest.raises(OSError, match="expected room for .* more bytes in shared memory"):
+    with pytest.raises(OSError, match=r"expected room for .* more bytes in shared memory"):
         rb.ItemBuffer(8, example=0, shared=True)
     with pytest.raises(OSError, match="expected room for"):
         for step in steps[1:]:
             buffer.add(step)
     assert_same(buffer.contents(), stack(steps[: len(buffer)]))
+
+
+def test_a_buffer_can_be_attached_after_a_background_save(tmp_path):
+    buffer = rb.ItemBuffer(10, example=0, shared=True)
+    buffer.add(3)
+    buffer.save(tmp_path / "saved", background=True).result(60)
+    assert rb.attach(buffer.name).contents().tolist() == [3]

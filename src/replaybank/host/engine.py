@@ -163,7 +163,7 @@ class Engine(CompiledCalls):
         first_env: int = 0,
         envs: np.ndarray | None = None,
     ) -> None:
-        """Store what `checker.arrays` returned, in `envs` or in those from `first_env` on. The caller holds the lock."""
+        """Store what `checker.arrays` returned, in `envs` or from `first_env` on. The caller holds the lock."""
         store, length = self.opened(), len(arrays[-1])
         rows = max(1, CHUNK_BYTES // (checker.envs * sum(checker.sizes)))
         added = store.num_added

@@ -105,7 +105,7 @@ class ReplayBuffer(EpisodicBuffer):
         self._engine.write(steps, mask, priority, None, env, extending=True)
 
     def cut(self, mask: Array = None, *, env: Env = None) -> None:
-        """End the episodes of all envs, or of those in `mask` or `env`, at their newest stored step, as a truncation."""
+        """End the episodes of all envs, or those in `mask` or `env`, at their newest stored step, as a truncation."""
         self._engine.cut(mask, env)
 
     def sample(

@@ -110,7 +110,8 @@ class Snapshot(EngineToSave):
         wholes[in_store[owners]] = stored[1]
         for copy in copies:
             # A step with two has that of `obs` first.
-            first, stop = (np.searchsorted(copy.whole_ids, whole_ids, side) for side in ("left", "right"))  # type: ignore
+            first = np.searchsorted(copy.whole_ids, whole_ids, "left")
+            stop = np.searchsorted(copy.whole_ids, whole_ids, "right")
             wholes[first < stop] = copy.wholes[np.where(is_next, stop - 1, first)[first < stop]]
         return records, wholes
 

@@ -3,7 +3,7 @@
 import weakref
 from importlib import import_module
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import Any, cast
 
 from replaybank.checkpoint import manifest, structure
 from replaybank.core.config import Config
@@ -24,10 +24,14 @@ _READ_ONLY = (
 _LOCKS: "weakref.WeakValueDictionary[str, SharedLock]" = weakref.WeakValueDictionary()
 
 
+def _memory(engine: Engine) -> SharedMemory:
+    return cast(SharedMemory, engine.opened().storage)
+
+
 def share(engine: Engine) -> None:
     """Finish an engine whose store and sampler lie in `SharedMemory`."""
     store = engine.opened()
-    engine.lock = lock = _LOCKS.setdefault(store.storage.name, SharedLock(store, engine.sampler))
+    engine.lock = lock = _LOCKS.setdefault(_memory(engine).name, SharedLock(store, engine.sampler))
     engine.save_turn = lock.save_turn
     store.save_guard = SaveGuard(store, lock.save_turn)
     if store.storage.is_new:
@@ -47,7 +51,7 @@ def _release() -> str:
 
 def _describe(engine: Engine, logs: dict[str, Any]) -> None:
     store = engine.opened()
-    store.storage.describe(
+    _memory(engine).describe(
         {
             "release": _release(),
             "kind": engine.kind,
