@@ -198,6 +198,34 @@ def saver_is_killed(folder):
     assert rb.load(folder).contents()[:, 0].tolist() == [2] * 100 + [3] * 3900
 
 
+def save_waits_for_a_saver_that_is_killed(folder):
+    context = multiprocessing.get_context("fork")
+    buffer, ready = rb.ItemBuffer(4000, example=np.zeros(1000), shared=True), context.Event()
+    buffer.extend(np.ones((4000, 1000)))
+    saver = started(context, save_and_stall, buffer, folder, ready)
+    assert ready.wait(60)
+    # This is more than can be kept aside, so it waits, with the lock. It is stopped so that the save gets the turn.
+    updater = started(context, buffer.update, buffer.ids(), np.full((4000, 1000), 2.0))
+    while not is_held_up(context, buffer.ids):
+        assert updater.is_alive()
+    os.kill(updater.pid, signal.SIGSTOP)
+    saver.kill()
+    threading.Timer(0.5, os.kill, [updater.pid, signal.SIGCONT]).start()
+    saving = started(context, lambda: buffer.save(folder, background=True).result())
+    saving.join(30)
+    assert saving.exitcode == 0
+    finish(updater)
+    assert np.unique(rb.load(folder).contents()).tolist() in ([1], [2]) and (buffer.contents() == 2).all()
+
+
+def is_held_up(context, call, seconds=1.0):
+    process = started(context, call)
+    process.join(seconds)
+    held_up = process.is_alive()
+    process.kill()
+    return held_up
+
+
 def hold_a_read(buffer, inside, leave):
     with engine_of(buffer).lock.to_read():
         inside.set()

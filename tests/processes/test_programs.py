@@ -36,6 +36,10 @@ def test_writers_go_on_when_the_process_that_saves_is_killed(tmp_path):
     run("saver_is_killed", tmp_path / "saved")
 
 
+def test_a_save_and_an_update_that_both_wait_for_a_killed_saver_go_on(tmp_path):
+    run("save_waits_for_a_saver_that_is_killed", tmp_path / "saved")
+
+
 def test_readers_work_side_by_side_and_a_writer_waits_for_them_until_ctrl_c_or_their_death():
     run("readers_overlap_and_writers_wait")
 

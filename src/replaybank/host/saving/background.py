@@ -66,6 +66,9 @@ class _Save:
     def _save_in_turn(self) -> None:
         with self._engine.save_turn:
             try:
+                # A killed process may have left its guard up. An update that waits for that holds the lock, which the
+                # snapshot needs, and cannot take the guard down itself now that the turn is taken.
+                self._let_writers_go()
                 self.has_turn.set()
                 source = self.sources.get()
                 if isinstance(source, Snapshot):
@@ -73,8 +76,11 @@ class _Save:
                 elif source is not None:
                     writing.save(self._folder, source, self._progress)
             finally:
-                if (store := self._engine.store) is not None and store.save_guard is not None:
-                    store.save_guard.end()
+                self._let_writers_go()
+
+    def _let_writers_go(self) -> None:
+        if (store := self._engine.store) is not None and store.save_guard is not None:
+            store.save_guard.end()
 
     def _write(self, snapshot: Snapshot) -> None:
         over = threading.Event()
