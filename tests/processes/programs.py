@@ -226,6 +226,31 @@ def is_held_up(context, call, seconds=1.0):
     return held_up
 
 
+def interrupt_as_the_lock_comes_free(buffer, both_ready):
+    with engine_of(buffer).lock:
+        both_ready.wait(60)
+        time.sleep(0.11)
+        os.kill(os.getppid(), signal.SIGINT)
+
+
+def ctrl_c_while_a_mixture_waits():
+    context = multiprocessing.get_context("fork")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    members = [rb.ItemBuffer(8, example=0, shared=True) for _ in range(2)]
+    mixture = rb.Mixture(members, [0.5, 0.5])
+    for turn, member in enumerate(members * 3):
+        assert not is_held_up(context, lambda: [each.add(1) for each in members], 30), turn
+        both_ready = context.Barrier(2)
+        holder = started(context, interrupt_as_the_lock_comes_free, member, both_ready)
+        try:
+            both_ready.wait(60)
+            mixture.sample(4)
+            time.sleep(60)
+        except KeyboardInterrupt:
+            finish(holder)
+    assert [len(member) for member in members] == [6, 6]
+
+
 def hold_a_read(buffer, inside, leave):
     with engine_of(buffer).lock.to_read():
         inside.set()

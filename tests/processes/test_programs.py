@@ -40,6 +40,10 @@ def test_a_save_and_an_update_that_both_wait_for_a_killed_saver_go_on(tmp_path):
     run("save_waits_for_a_saver_that_is_killed", tmp_path / "saved")
 
 
+def test_ctrl_c_while_a_mixture_waits_for_a_member_leaves_no_lock_held():
+    run("ctrl_c_while_a_mixture_waits")
+
+
 def test_readers_work_side_by_side_and_a_writer_waits_for_them_until_ctrl_c_or_their_death():
     run("readers_overlap_and_writers_wait")
 

@@ -165,6 +165,46 @@ cdef class CompiledCalls:
         return 0
 
 
+@cython.final
+cdef class AllHeld:
+    """Holds several engines' locks for a `with` block, and takes back their draws if that is refused.
+
+    With an `ExitStack`, Ctrl-C could come between taking a lock and noting it, and leave it held for good.
+    """
+
+    cdef list engines, states
+    cdef bint changing
+
+    def __cinit__(self, list engines not None, bint changing):
+        self.engines, self.states, self.changing = engines, [], changing
+
+    def __enter__(self):
+        cdef CompiledCalls engine
+        try:
+            for engine in self.engines:
+                if self.changing:
+                    engine.lock.acquire()
+                else:
+                    engine.lock.acquire_to_read()
+                self.states.append(engine.generator.state)
+        except BaseException:
+            self.let_go(False)
+            raise
+
+    def __exit__(self, kind, error, traceback):
+        self.let_go(isinstance(error, Exception))
+
+    cdef int let_go(self, bint refused) except -1:
+        cdef CompiledCalls engine
+        while self.states:
+            state = self.states.pop()
+            engine = self.engines[len(self.states)]
+            if refused:
+                engine.generator.state = state
+            engine.lock.release()
+        return 0
+
+
 # The buffers' `add` methods. A Python method that only passed the call on would take a seventh of its time.
 
 def add_item(self, item, mask=None, *, priority=None, env=None):

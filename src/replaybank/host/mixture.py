@@ -1,7 +1,6 @@
 """Batches drawn from several buffers in fixed shares."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
 from replaybank.core.records import Array, Tree
 from replaybank.host.buffer import engine_of
+from replaybank.host.calls import AllHeld
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.samplers.making import generator_state
@@ -145,23 +145,13 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
                 total += self._buffers[member].priorities(routes[member])
             return total
 
-    @contextmanager
-    def _held(self, changing: bool = False) -> Iterator[None]:
+    def _held(self, changing: bool = False) -> AllHeld:
         """Hold every member's lock, and take back the members' draws if the call is refused."""
-        with ExitStack() as locks:
-            # In one order for all mixtures and processes, so that two with shared members cannot wait for each other.
-            engines = sorted(
-                map(engine_of, self._buffers), key=lambda engine: (engine.storage.name or "", id(engine))
-            )
-            for engine in engines:
-                locks.enter_context(engine.lock if changing else engine.lock.to_read())
-            states = [engine.generator.state for engine in engines]
-            try:
-                yield
-            except Exception:
-                for engine, state in zip(engines, states, strict=True):
-                    engine.generator.state = state
-                raise
+        # In one order for all mixtures and processes, so that two with shared members cannot wait for each other.
+        engines = sorted(
+            map(engine_of, self._buffers), key=lambda engine: (engine.storage.name or "", id(engine))
+        )
+        return AllHeld(engines, changing)
 
     def _opened(self) -> list[int]:
         """Return the members that have a layout, which a first write can bring at any time. Check it."""
