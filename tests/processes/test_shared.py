@@ -135,7 +135,8 @@ def test_memory_is_the_owners_alone_and_ends_with_its_last_handle(on_disk, tmp_p
     buffer = rb.ItemBuffer(8, example=0, shared=True, folder=tmp_path if on_disk else None)
     buffer.add(3)
     name, other = buffer.name, rb.attach(buffer.name)
-    assert {stat.S_IMODE(link.stat().st_mode) for link in open_files(name)} == {0o600}
+    # One open file for each handle, since a process may have only 1,024 by default.
+    assert [stat.S_IMODE(link.stat().st_mode) for link in open_files(name)] == [0o600] * 2
     gc.disable()  # It must not take a collection.
     try:
         del buffer

@@ -22,6 +22,7 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank.core.memory import machine_memory, require_memory
+from replaybank.host.sharing.mapping import Mapping
 from replaybank.host.store.folder import NoRoom, made_folder, require_disk
 from replaybank.host.store.storage import Memory, Sparse
 
@@ -90,9 +91,9 @@ class SharedMemory(Memory):
         with self._explaining(size):
             if self.is_new:
                 os.ftruncate(self.descriptor, self._end)
-            memory = mmap.mmap(self.descriptor, size, offset=start)
+            memory = Mapping(self.descriptor, start, size)
         if self.on_disk and 2 * size > (machine_memory() or size):
-            memory.madvise(mmap.MADV_RANDOM)  # As in `Folder`.
+            memory.advise(mmap.MADV_RANDOM)  # As in `Folder`.
         return SharedPart(self, memory, start, nbytes)
 
     def reserve(self, start: int, nbytes: int) -> None:
@@ -146,16 +147,16 @@ class SharedMemory(Memory):
 
 
 class SharedPart(Sparse):
-    def __init__(self, storage: SharedMemory, memory: mmap.mmap, start: int, nbytes: int) -> None:
+    def __init__(self, storage: SharedMemory, memory: Mapping, start: int, nbytes: int) -> None:
         self._storage, self._memory, self._start = storage, memory, start
-        self.array = np.ndarray(nbytes, np.uint8, memory)
+        self.array = np.asarray(memory)[:nbytes]
 
     def reserve(self, start: int, stop: int) -> None:
         self._storage.reserve(self._start + start, stop - start)
 
     def discard(self) -> None:
-        with suppress(OSError):  # Some file systems cannot. The space is then used again by the next save.
-            self._memory.madvise(mmap.MADV_REMOVE)
+        # Some file systems cannot. The space is then used again by the next save.
+        self._memory.advise(mmap.MADV_REMOVE)
 
 
 def _next_page(offset: int) -> int:

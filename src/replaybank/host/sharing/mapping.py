@@ -1,0 +1,40 @@
+"""Mapping a part of a file, on Linux. Before Python 3.13, `mmap.mmap` keeps one more open file for each part."""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+
+_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, place = ctypes.CDLL(None, use_errno=True), [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes, libc.mmap.restype = [*place, *[ctypes.c_int] * 3, ctypes.c_long], ctypes.c_void_p
+    libc.munmap.argtypes, libc.madvise.argtypes = place, [*place, ctypes.c_int]
+    return libc
+
+
+class Mapping:
+    """Bytes that `np.asarray` takes without a copy. They stay mapped for as long as any such array lives."""
+
+    def __init__(self, descriptor: int, start: int, nbytes: int) -> None:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address = _libc().mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, start)
+        if address == _FAILED:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        self._place = address, nbytes
+        unmap = weakref.finalize(self, _libc().munmap, *self._place)
+        unmap.atexit = False  # A later exit handler may still use the buffer.
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (nbytes,),
+            "data": (address, False),
+        }
+
+    def advise(self, advice: int) -> None:
+        """Call `madvise`, which the system is free to refuse."""
+        _libc().madvise(*self._place, advice)
