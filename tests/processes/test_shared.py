@@ -4,6 +4,8 @@ import copy
 import gc
 import os
 import pickle
+import re
+import shutil
 import stat
 import sys
 from pathlib import Path
@@ -246,6 +248,21 @@ def test_memory_is_reserved_at_the_call_and_a_lack_of_it_is_an_error_that_loses_
         for step in steps[1:]:
             buffer.add(step)
     assert_same(buffer.contents(), stack(steps[: len(buffer)]))
+
+
+def test_writes_go_on_when_the_folder_that_looks_empty_is_deleted(tmp_path):
+    steps = [chain(n, -n, terminated=True)[0] for n in range(1, 101)]
+    buffer = rb.ReplayBuffer(100, example=steps[0], shared=True, folder=tmp_path / "maps")
+    (tmp_path / "maps").rmdir()
+    buffer.extend(stack(steps))
+    assert_same(buffer.contents(), stack(steps))
+
+
+def test_more_than_the_disk_has_free_is_refused_without_trying(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "posix_fallocate", lambda *args: pytest.fail("It would have filled the disk."))
+    capacity = shutil.disk_usage(tmp_path).total // 10**6 + 1
+    with pytest.raises(OSError, match=f"expected room for .* more bytes in {re.escape(str(tmp_path))}"):
+        rb.ItemBuffer(capacity, example=np.zeros(10**6, np.uint8), shared=True, folder=tmp_path)
 
 
 def test_a_buffer_can_be_attached_after_a_background_save(tmp_path):

@@ -23,7 +23,7 @@ import numpy as np
 
 from replaybank.core.memory import machine_memory, require_memory
 from replaybank.host.sharing.mapping import Mapping
-from replaybank.host.store.folder import NoRoom, made_folder, require_disk
+from replaybank.host.store.folder import NoRoom, made_folder
 from replaybank.host.store.storage import Memory, Sparse
 
 _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
@@ -100,9 +100,12 @@ class SharedMemory(Memory):
         """Get memory or disk space now. Without it, a lack of either would kill the process at some later write."""
         if self._folder is None:
             require_memory(nbytes)
-        else:
-            require_disk(self._folder, nbytes)
         with self._explaining(nbytes):
+            # Asked of the file, since its folder looks empty and may have been deleted.
+            if self.on_disk and nbytes > (disk := os.fstatvfs(self.descriptor)).f_bavail * disk.f_frsize:
+                raise OSError(
+                    errno.ENOSPC, os.strerror(errno.ENOSPC)
+                )  # Trying would fill the disk for others.
             os.posix_fallocate(self.descriptor, start, max(1, nbytes))
 
     @contextmanager
