@@ -20,14 +20,33 @@ class TooLarge(ValueError):
 @functools.cache
 def machine_memory() -> int | None:
     """Return the bytes of memory of the machine, container or job, or None where that is not known."""
-    limits = cgroup_limits(Path("/"))
+    limits = list(cgroup_limits(Path("/")).values())
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(limits, default=None)
 
 
-def cgroup_limits(root: Path) -> list[int]:
-    """Return the memory limits of this process's control group and its ancestors, on the system at `root`.
+def spare_memory() -> int | None:
+    """Return the most bytes that could be taken now without a kill, or None. Caches and free swap count as spare."""
+    root = Path("/")
+    machine = _counts(root / "proc/meminfo")  # In KiB.
+    spare = []
+    if "MemTotal" in machine:
+        spare.append(1024 * (machine["MemTotal"] - machine.get("AnonPages", 0) - machine.get("Shmem", 0)))
+    for folder, limit in cgroup_limits(root).items():
+        used = _counts(folder / "memory.stat")
+        names = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")
+        spare.append(limit - sum(used.get(name, 0) for name in names))
+    return min(spare) + 1024 * machine.get("SwapFree", 0) if spare else None
+
+
+def _counts(path: Path) -> dict[str, int]:
+    rows = (line.replace(":", " ").split() for line in _lines(path))
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def cgroup_limits(root: Path) -> dict[Path, int]:
+    """Return the memory limits of this process's control group and its ancestors, by folder, on the system at `root`.
 
     Slurm and systemd put a job in a nested group, and often set the limit on a group above the process's own.
     """
@@ -44,12 +63,13 @@ def cgroup_limits(root: Path) -> list[int]:
         if file_system[0] in _LIMIT_FILES:
             mounts[file_system[0], mount[4]] = mount[3]
 
-    limits = []
+    limits = {}
     for (kind, place), top in mounts.items():
         own = groups[kind].relative_to(top) if groups[kind].is_relative_to(top) else PurePosixPath()
         for folder in (own, *own.parents):
+            path = root / place.lstrip("/") / folder
             with suppress(OSError, ValueError):  # A group without a limit has no such file, or "max" in it.
-                limits.append(int((root / place.lstrip("/") / folder / _LIMIT_FILES[kind]).read_text()))
+                limits[path] = int((path / _LIMIT_FILES[kind]).read_text())
     return limits
 
 

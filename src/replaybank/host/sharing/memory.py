@@ -21,13 +21,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from replaybank.core.memory import machine_memory, require_memory
+from replaybank.core.memory import machine_memory, require_memory, spare_memory
 from replaybank.host.sharing.mapping import Mapping
 from replaybank.host.store.folder import NoRoom, made_folder
 from replaybank.host.store.storage import Memory, Sparse
 
 _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
 _HEADER = struct.Struct("2q")  # The file's first bytes: the offset and the length of its description.
+_WORTH_CHECKING = 1 << 22  # It takes several files to learn how much memory is spare.
 
 
 class SharedMemory(Memory):
@@ -101,12 +102,18 @@ class SharedMemory(Memory):
         if self._folder is None:
             require_memory(nbytes)
         with self._explaining(nbytes):
-            # Asked of the file, since its folder looks empty and may have been deleted.
-            if self.on_disk and nbytes > (disk := os.fstatvfs(self.descriptor)).f_bavail * disk.f_frsize:
-                raise OSError(
-                    errno.ENOSPC, os.strerror(errno.ENOSPC)
-                )  # Trying would fill the disk for others.
+            self._require_room(nbytes)
             os.posix_fallocate(self.descriptor, start, max(1, nbytes))
+
+    def _require_room(self, nbytes: int) -> None:
+        """Refuse a hopeless request. Trying would fill the disk for others, or have some process killed for memory."""
+        if self.on_disk:
+            disk = os.fstatvfs(self.descriptor)  # The folder looks empty, and may have been deleted.
+            code, room = errno.ENOSPC, disk.f_bavail * disk.f_frsize
+        else:
+            code, room = errno.ENOMEM, spare_memory() if nbytes >= _WORTH_CHECKING else None
+        if room is not None and nbytes > room:
+            raise OSError(code, os.strerror(code))
 
     @contextmanager
     def _explaining(self, nbytes: int) -> Iterator[None]:
