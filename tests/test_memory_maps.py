@@ -183,6 +183,35 @@ def test_forked_process_reads_until_the_parent_writes_and_never_writes(tmp_path)
     assert run(script, tmp_path).stdout.splitlines() == ["[1 2]", *["refused"] * 3, "[1 2 3] True"]
 
 
+@pytest.mark.parametrize("how", ["plain", "background"])
+def test_forked_process_keeps_the_old_checkpoint_if_the_parent_writes_during_its_save(how, tmp_path):
+    script = """
+        import os, sys, replaybank as rb
+        buffer, path = rb.ItemBuffer(2, folder=sys.argv[1] + "/maps"), sys.argv[1] + "/saved"
+        buffer.save(path)
+        buffer.extend([1, 2])
+        asked, ask = os.pipe()
+        answered, answer = os.pipe()
+        def let_the_parent_write(done, total):
+            if not done:
+                os.write(ask, b".")
+                os.read(answered, 1)
+        if os.fork() == 0:
+            try:
+                saving = buffer.save(path, progress=let_the_parent_write, background=sys.argv[2] == "background")
+                saving and saving.result()
+            except RuntimeError:
+                print("refused")
+            sys.exit()
+        os.read(asked, 1)
+        buffer.add(3)
+        os.write(answer, b".")
+        os.wait()
+        print(len(rb.load(path)))
+    """
+    assert run(script, tmp_path, how).stdout.splitlines() == ["refused", "0"]
+
+
 def test_dataset_loads_into_a_folder(tmp_path):
     steps = stack(chain(0, 1, 2))
     arrays = {"observations": steps.obs, "actions": steps.action, "rewards": steps.reward}

@@ -16,6 +16,7 @@ from replaybank.core.memory import require_memory
 from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
+from replaybank.host.store.fork_guard import ForkGuard
 
 
 class EngineToSave:
@@ -43,8 +44,13 @@ class EngineToSave:
             )
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts = encode(self._moment, np.ascontiguousarray(table))
-        return self._converter.expand(*parts) if self._converter else parts
+        try:
+            parts = encode(self._moment, np.ascontiguousarray(table))
+            return self._converter.expand(*parts) if self._converter else parts
+        finally:
+            # Its check at the call's end would come after the checkpoint is replaced, or in the background never.
+            if isinstance(self._engine.lock, ForkGuard):
+                self._engine.lock.check()
 
     def priorities(self, table: np.ndarray) -> np.ndarray:
         envs, steps = blocks.steps_of(table)

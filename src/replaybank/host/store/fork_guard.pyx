@@ -25,7 +25,7 @@ cdef class ForkGuard(Lock):
         Lock.release(self)
         return self.check()
 
-    cdef int check(self) except -1:
+    cpdef int check(self) except -1:
         if self.changes is None or self.changes[0] != self.at_fork:
             raise RuntimeError(
                 "This memory-mapped buffer belongs to the parent process, which has changed it since the "
