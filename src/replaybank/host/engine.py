@@ -367,6 +367,7 @@ class Engine(CompiledCalls):
                 return
         warn(
             f"This process got its {self.kind} from its parent process, so it writes to a copy: the parent will not "
-            "see these steps. Make the buffer with shared=True, or use replaybank.distributed. If a "
+            "see these steps. Make the buffer with shared=True, or use replaybank.distributed. pickle and cloudpickle "
+            "copy even a shared buffer: there, send buffer.name and use replaybank.attach. If a "
             "separate buffer is what you want, make it in this process, or use copy.deepcopy(buffer)."
         )

@@ -17,7 +17,8 @@ from replaybank.host.sharing.memory import SharedMemory
 
 _READ_ONLY = (
     "A buffer with both shared=True and compress= can only be read, and have its priorities updated. "
-    "Leave out one of the two, or write to a copy.deepcopy of it."
+    "Leave out one of the two, or write to a copy.deepcopy of it. load keeps the saved buffer's compression unless "
+    "it is given compress=False."
 )
 
 # Engines of one process over the same memory have one lock, so that a thread cannot wait for itself.
