@@ -5,15 +5,16 @@ import functools
 import mmap
 import os
 import weakref
+from ctypes import c_int, c_long, c_size_t, c_void_p
 
-_FAILED = ctypes.c_void_p(-1).value
+_FAILED = c_void_p(-1).value
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, place = ctypes.CDLL(None, use_errno=True), [ctypes.c_void_p, ctypes.c_size_t]
-    libc.mmap.argtypes, libc.mmap.restype = [*place, *[ctypes.c_int] * 3, ctypes.c_long], ctypes.c_void_p
-    libc.munmap.argtypes, libc.madvise.argtypes = place, [*place, ctypes.c_int]
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes, libc.mmap.restype = [c_void_p, c_size_t, c_int, c_int, c_int, c_long], c_void_p
+    libc.munmap.argtypes, libc.madvise.argtypes = [c_void_p, c_size_t], [c_void_p, c_size_t, c_int]
     return libc
 
 

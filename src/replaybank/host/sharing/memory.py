@@ -107,6 +107,7 @@ class SharedMemory(Memory):
 
     def _require_room(self, nbytes: int) -> None:
         """Refuse a hopeless request. Trying would fill the disk for others, or have some process killed for memory."""
+        room: int | None
         if self.on_disk:
             disk = os.fstatvfs(self.descriptor)  # The folder looks empty, and may have been deleted.
             code, room = errno.ENOSPC, disk.f_bavail * disk.f_frsize
