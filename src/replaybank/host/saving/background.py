@@ -8,6 +8,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+# A save imports these two when it first needs them. In its own thread, a fork at that moment would leave the child
+# with the module's import lock held for good.
+import numpy.ma  # noqa: F401
+import portalocker  # noqa: F401
+
 from replaybank.checkpoint import files, writing
 from replaybank.core.arguments import Progress, check_progress
 from replaybank.host import checkpoints
