@@ -32,6 +32,7 @@ def _started(run: Run, target: Callable[..., None], *args: Any) -> tuple[Connect
     process = SPAWN.Process(target=target, args=(far, *args), daemon=True)
     process.start()
     far.close()  # So that `recv` raises if the process dies.
+    run.cleanup.callback(near.close)  # Only after the kill, or the process would report the closed pipe.
     run.cleanup.callback(process.join)
     run.cleanup.callback(process.kill)
     return near, process.pid

@@ -11,8 +11,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import optree
 
 import replaybank as rb
+from replaybank.core.records import NAMESPACE
 from replaybank.host.buffer import engine_of
 
 WIDTH = 3000
@@ -263,15 +265,79 @@ def readers_overlap_and_writers_wait():
     buffer.add(1)
     reader = started(context, hold_a_read, buffer, inside, leave)
     assert inside.wait(60) and buffer.sample(2).data.tolist() == [1, 1]
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
-    try:
-        buffer.add(2)
-    except KeyboardInterrupt:
-        assert buffer.contents().tolist() == [1]
+    assert waits(lambda: buffer.add(2)) and buffer.contents().tolist() == [1]
     reader.kill()
     buffer.add(3)
     assert buffer.contents().tolist() == [1, 3]
+
+
+def waits(call):
+    """Whether a call is still waiting after a while. It is then interrupted."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 1)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return False
+
+
+class Stalling:
+    """A container whose making, which is the last part of a read, can be held up."""
+
+    hold_up = None
+
+    def __init__(self, value):
+        self.value = value
+        if Stalling.hold_up:
+            Stalling.hold_up()
+
+
+def read_and_stall(buffer, ids, inside):
+    buffer.get(ids)  # The first read also makes one before it looks at the rows.
+    Stalling.hold_up = lambda: (inside.set(), time.sleep(100))
+    buffer.get(ids)
+
+
+def adds_pass_a_read():
+    optree.register_pytree_node(
+        Stalling, lambda node: ([node.value], None), lambda _, values: Stalling(*values), namespace=NAMESPACE
+    )
+    context = multiprocessing.get_context("fork")
+    buffer, inside = rb.ItemBuffer(8, example=Stalling(0), shared=True), context.Event()
+    buffer.extend(Stalling(np.arange(8)))
+    reader = started(context, read_and_stall, buffer, buffer.ids()[[6, 3]], inside)
+    assert inside.wait(60)
+    assert waits(buffer.clear) and waits(lambda: buffer.extend(Stalling(np.arange(2))))
+    # These push out items 0 to 2, and the fourth would overwrite item 3.
+    waited = [waits(lambda: buffer.add(Stalling(9))) for _ in range(4)]
+    assert waited == [False, False, False, True], waited
+    reader.kill()
+    buffer.add(Stalling(10))
+    assert buffer.contents().value.tolist() == [4, 5, 6, 7, 9, 9, 9, 10]
+
+
+def add_in_laps(buffer, depth, ready):
+    steps = [numbered(n, depth) for n in range(35)]
+    ready.set()
+    for turn in range(10**8):
+        buffer.add(steps[turn % 35])
+
+
+def reads_beside_adds(depth):
+    depth, context = int(depth), multiprocessing.get_context("fork")
+    buffer = rb.ReplayBuffer(
+        12, frame_stack=depth, example=numbered(0, depth), sampler=rb.Prioritized(), shared=True
+    )
+    buffer.add(numbered(34, depth))
+    writer = started(context, add_in_laps, buffer, depth, ready := context.Event())
+    assert ready.wait(60)
+    for _ in range(5000):
+        batch = buffer.sample(4, gamma=0.9)
+        check_whole(batch)
+        assert (batch.weight == 1).all()
+    assert writer.is_alive() and buffer.num_added > 100
 
 
 def maker(folder):
@@ -322,6 +388,17 @@ def forks_during_a_save(folder):
     go.set()
     future.result(60)
     assert (rb.load(folder).contents() == 1).all()
+
+
+def saves_without_importing(folder, compress):
+    importers, frame = set(), np.zeros(2000, np.uint8)
+    buffer = rb.ReplayBuffer(20, sampler=rb.Prioritized(), compress=compress == "True")
+    for _ in range(30):
+        buffer.add(rb.Step(frame, 0, 0.0, frame, False))
+    sys.addaudithook(lambda event, _: event == "import" and importers.add(threading.current_thread()))
+    for _ in range(2):
+        buffer.save(folder, background=True).result(60)
+    assert importers == {threading.main_thread()}
 
 
 def refill_and_save(buffer, folder):

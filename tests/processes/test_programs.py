@@ -48,6 +48,15 @@ def test_readers_work_side_by_side_and_a_writer_waits_for_them_until_ctrl_c_or_t
     run("readers_overlap_and_writers_wait")
 
 
+def test_adds_pass_a_read_until_one_would_overwrite_its_rows():
+    run("adds_pass_a_read")
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_no_read_is_torn_by_the_adds_that_pass_it(depth):
+    run("reads_beside_adds", depth)
+
+
 @pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "folder"])
 def test_a_buffer_outlives_its_killed_maker_only_while_another_process_has_it(on_disk, tmp_path):
     run("outlives_its_maker", tmp_path if on_disk else "")
@@ -62,6 +71,11 @@ def test_the_interpreter_does_not_exit_in_the_middle_of_a_save(when, tmp_path):
 
 def test_a_process_forked_during_a_save_is_not_held_back_by_it(tmp_path):
     run("forks_during_a_save", tmp_path / "saved")
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_saving_thread_holds_no_import_lock_that_a_fork_could_copy(compress, tmp_path):
+    run("saves_without_importing", tmp_path / "saved", compress)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -9,7 +9,7 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport INT32_MAX, int64_t
 
-from numpy import int32, int64
+from numpy import int32, int64, multiply
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
@@ -18,6 +18,7 @@ from replaybank.host.store.chosen_envs import checked_envs
 from replaybank.host.views import outputs
 from replaybank.host.views.agents import stop_agents
 
+from replaybank.host.native.arrays cimport new_like
 from replaybank.host.native.lock cimport Lock
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
@@ -101,7 +102,7 @@ cdef class CompiledCalls:
     cdef int append(self, Write write, Py_ssize_t first_env) except -1:
         if self.store.totals.saving:  # Better here than with the lock, which would keep samplers out meanwhile.
             self.store.wait_for_save(write, first_env)
-        self.lock.acquire()
+        self.lock.acquire_to_add()
         try:
             self.store.append(write, first_env)
         finally:
@@ -132,12 +133,23 @@ cdef class CompiledCalls:
             if n_step > 1:
                 self.check_cuts()
             ids = self.draw(batch_size) if given is None else self.checked_ids(given[0])
+            if self.store.journal != NULL and not self.has_agents:
+                return self.read_beside_adds(self.reader(choose), ids, n_step, gamma, beta)
             batch = self.reader(choose).read(ids, n_step, gamma)
             if self.has_agents:
                 stop_agents(self.store, ids, batch, gamma)
             self.sampler.weigh(ids, beta, batch.weight)
         finally:
             self.lock.release()
+        return batch
+
+    cdef object read_beside_adds(self, Reader reader, cnp.ndarray ids, int64_t n_step, double gamma, beta):
+        """The end of `read` for a shared buffer. It weighs first, so that other processes can add while it copies."""
+        cdef cnp.ndarray weights = new_like(ids, cnp.NPY_FLOAT32)
+        weights.fill(1)
+        self.sampler.weigh(ids, beta, weights)
+        batch = reader.read(ids, n_step, gamma, self.lock)
+        multiply(batch.weight, weights, batch.weight)
         return batch
 
     cpdef cnp.ndarray draw(self, batch_size):
