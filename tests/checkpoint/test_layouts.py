@@ -121,7 +121,7 @@ def test_keys_that_json_lacks_come_back_as_text_or_as_the_examples_keys(tmp_path
 @pytest.mark.parametrize(
     ("example", "message"),
     [
-        ({"b": np.zeros(2, np.float32)}, r"example: expected the checkpoint's fields.*'a'.*'b'"),
+        ({"b": np.zeros(2, np.float32)}, r"example: expected the stored fields.*'a'.*'b'"),
         ({"a": np.zeros(3, np.float32)}, r"item\['a'\].*float32\[2\], got float32\[3\]"),
         ({"a": np.zeros(2, np.uint8)}, r"float32\[2\], got uint8\[2\]"),
     ],

@@ -327,8 +327,8 @@ def test_folder_resumes_whole_after_an_interrupted_save_or_close(local_ray, monk
             writer.flush()
         service.close()
         assert stored(make(writers=2, shards=2, folder=folder)) == [*BOTH, 13] + [14] * running.pop()
-        if copy.exists():
-            assert stored(make(writers=2, shards=2, folder=copy)) == [*BOTH, 13]
+        if copy.exists():  # The shards finish an interrupted save, which may begin after the later write.
+            assert stored(make(writers=2, shards=2, folder=copy)) in ([*BOTH, 13], [*BOTH, 13, 14])
         local_ray.kill_all()
 
     at_every_line(trial)

@@ -171,13 +171,13 @@ def check_example(saved: Layout, given: Layout) -> dict[Any, Any]:
     opaque = {key: own for key, own in keys.items() if _is_opaque(key) and _is_opaque(own)}
     if [tuple(opaque.get(key, key) for key in path) for path in mine] != theirs:
         expected, came = ([field.path for field in layout.fields] for layout in (saved, given))
-        raise ValueError(f"example: expected the checkpoint's fields, {expected}, got {came}.")
+        raise ValueError(f"example: expected the stored fields, {expected}, got {came}.")
     for field, other in zip(saved.fields, given.fields, strict=True):
         # The same Python numbers give 64 bits on the host and 32 on JAX.
         one, two = (_NARROWED.get(dtype.name, dtype.name) for dtype in (field.dtype, other.dtype))
         if field.shape != other.shape or one != two:
             raise ValueError(
-                f"example: expected {other.path} as in the checkpoint, {array_type(field.dtype, field.shape)}, "
+                f"example: expected {other.path} as it is stored, {array_type(field.dtype, field.shape)}, "
                 f"got {array_type(other.dtype, other.shape)}. An example has no batch, env or time axis."
             )
     return opaque

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-_TICKETS_KEPT = (
-    4096  # A client that dies leaves its ticket behind. One whose ticket is dropped only starts again.
-)
+# A client that dies leaves its ticket behind. One whose ticket is dropped only starts again.
+_TICKETS_KEPT = 4096
 
 
 class DiskWork:

@@ -12,9 +12,8 @@ import ray
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
 
 _PAUSE_SECONDS = 0.1
-_LAST_ANSWER_SECONDS = (
-    1.0  # For a poll just before the deadline, so that a slow disk is not taken for silence.
-)
+# For a poll just before the deadline, so that a slow disk is not taken for silence.
+_LAST_ANSWER_SECONDS = 1.0
 _DEATHS = 3  # Ray can report one death for an actor that it goes on to restart.
 
 
