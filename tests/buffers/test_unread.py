@@ -22,11 +22,12 @@ def counting(runtime, capacity, count, **options):
 def drain(buffer, cursor, length, **options):
     """Read one window at a time until there is none."""
     seen = []
-    while True:
+    for _ in range(100):
         windows, cursor = buffer.unread(cursor, 1, length, **options)
         if not windows.mask.any():
             return seen, cursor
         seen.append("".join(map(str, windows.data[0])))
+    raise AssertionError(f"The cursor never reached the end: {seen}")
 
 
 @pytest.mark.parametrize(("overlap", "first"), [(0, ["012", "345"]), (1, ["012", "234", "456"])])
@@ -77,6 +78,14 @@ def test_readers_of_several_envs_go_round_as_in_the_model(runtime, kind):
             assert cursor.skipped == reader.skipped
             readers[batch_size, length, overlap] = cursor, reader
     assert all(reader.skipped for _, reader in readers.values())
+
+
+def test_an_env_whose_windows_run_out_takes_no_turn_in_the_last_round(runtime):
+    buffer = runtime.SequenceBuffer(12, num_envs=3, example=np.int32(0))
+    buffer.add(np.int32([0, 10, 20]))
+    buffer.add(np.int32([1, 11, 21]), mask=np.array([False, True, True]))
+    windows, cursor = buffer.unread(buffer.cursor(), 4, 1)
+    assert windows.data[:, 0].tolist() == [0, 10, 20, 11] and buffer.backlog(cursor).tolist() == [0, 0, 1]
 
 
 def test_fill_draws_the_rows_left_over_with_the_samplers_weights(runtime):

@@ -182,6 +182,23 @@ def kills(depth, folder):
     assert torn > 10, f"Only {torn} kills came in the middle of a change."
 
 
+def die_within_a_cut(buffer):
+    engine = engine_of(buffer)
+    with engine.lock:
+        buffer.cut(env=1)
+        engine.store.cursors["next_since"][1] = 3  # As it is after the flag is set, and before this is reset.
+        os._exit(0)
+
+
+def killed_within_a_cut():
+    buffer = rb.SequenceBuffer(20, 2, example=0, shared=True)
+    buffer.extend(np.arange(6).reshape(3, 2))
+    finish(started(multiprocessing.get_context("fork"), die_within_a_cut, buffer))
+    buffer.add(np.array([6, 7]))
+    assert buffer.get(buffer.ids()[[3, 7]], 1).first[:, 0].tolist() == [False, True]
+    assert buffer.num_added == len(buffer) == 8
+
+
 def save_and_stall(buffer, folder, ready):
     buffer.save(folder, background=True, progress=lambda *_: (ready.set(), time.sleep(100)))
 

@@ -32,6 +32,10 @@ def test_hundreds_of_kills_leave_no_lock_held_and_no_row_torn(depth, tmp_path):
     run("kills", depth, tmp_path / "saved")
 
 
+def test_a_cut_is_completed_and_the_counts_are_right_after_a_kill_within_it():
+    run("killed_within_a_cut")
+
+
 def test_writers_go_on_when_the_process_that_saves_is_killed(tmp_path):
     run("saver_is_killed", tmp_path / "saved")
 
