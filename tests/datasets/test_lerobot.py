@@ -112,7 +112,8 @@ def test_a_partial_download_is_reported_and_keeps_its_numbers(tmp_path):
     (folder / "data/chunk-000/episode_000001.parquet").unlink()
     with pytest.warns(UserWarning, match="rows are missing.*'1'"):
         assert len(rb.ReplayBuffer.from_dataset(folder)) == 13
-    check(datasets.read(folder, episodes=[3]), DEMOS[3:])
+    check(chosen := datasets.read(folder, episodes=[3]), DEMOS[3:])
+    assert "missing_episodes" not in [finding.kind for finding in chosen.report()]
     refused(folder, "episodes: expected.*got 1", episodes=[1])
 
 

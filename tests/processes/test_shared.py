@@ -270,3 +270,12 @@ def test_a_buffer_can_be_attached_after_a_background_save(tmp_path):
     buffer.add(3)
     buffer.save(tmp_path / "saved", background=True).result(60)
     assert rb.attach(buffer.name).contents().tolist() == [3]
+
+
+def test_short_episodes_take_only_the_shared_memory_that_nbytes_counts():
+    frame = np.zeros(4096, np.uint8)
+    buffer = rb.ReplayBuffer(1000, example=rb.Step(frame, 0, 0.0, frame, True), shared=True)
+    for _ in range(400):
+        buffer.add(rb.Step(frame, 0, 0.0, frame + 1, True))
+    (file,) = open_files(buffer.name)
+    assert 1400 * frame.nbytes < 512 * file.stat().st_blocks < 1.05 * buffer.nbytes
