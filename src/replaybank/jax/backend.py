@@ -137,7 +137,7 @@ class JaxBackend:
         return vector.at[index].set(0, mode="drop").at[index].max(values, mode="drop")
 
     def same_bits(self, one: Array, other: Array, axes: Any) -> Array:
-        return (one == other).all(tuple(range(axes, one.ndim)))  # Tables hold unsigned words.
+        return xla.all_equal(one, other, tuple(range(axes, one.ndim)))  # Tables hold unsigned words.
 
     def search(self, totals: Array, values: Array) -> Array:
         # Unrolled, because `jnp.searchsorted` is a loop, or else compares each value with every total.

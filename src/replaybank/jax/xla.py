@@ -20,7 +20,7 @@ from replaybank.core.records import Array
 
 Values = TypeVar("Values")
 
-TRICKS = ("order", "once", "threefry", "shortcut", "runs", "one_thread", "scheduler")
+TRICKS = ("order", "once", "threefry", "shortcut", "runs", "maximum", "one_thread", "scheduler")
 SWITCHED_OFF: set[str] = set()
 """For tests and measurements. Change it before anything is compiled."""
 
@@ -120,6 +120,17 @@ def random_words(key: Array, number: int, count: int) -> Array:
             other = one ^ (other << bits | other >> 32 - bits)
         one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
     return once(one ^ other)
+
+
+def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
+    """Compare unsigned words along some axes.
+
+    "maximum": over a whole image, XLA on a CPU takes a maximum much sooner than it reduces booleans. With booleans,
+    adding 8 Atari steps and drawing 32 takes a third longer on the clock.
+    """
+    if on_cpu("maximum") and one.shape[-1] >= 1024:
+        return (one ^ other).max(axes) == 0
+    return (one == other).all(axes)
 
 
 def shortcut(
