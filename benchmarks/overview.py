@@ -39,7 +39,7 @@ def recorded() -> list[Recorded]:
         if line.startswith("#"):
             section = line.lstrip("# ")
         elif line.endswith("x |"):
-            match = re.fullmatch(rf"\| (.+?)(?: †)? \| {amount} \| {amount} \((.+)\) \| (\S+) \|", line)
+            match = re.fullmatch(rf"\| (.+?) \| {amount} \| {amount} \((.+)\) \| (\S+) \|", line)
             if not match:
                 raise ValueError(f"Expected '| row | 1 us | 2 us (peer) | 2.0x |', got {line!r}")
             ours, theirs = (float(match[i].replace(",", "")) * UNITS[match[i + 1]] for i in (2, 4))

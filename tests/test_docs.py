@@ -69,7 +69,8 @@ def test_published_figures_belong_to_benchmark_rows_and_their_ratios_are_right()
     for row in rows:
         ratio = row.ratio.removesuffix("x")
         rounding = 0.5 * 10 ** -len(ratio.partition(".")[2])
-        assert row.theirs / row.ours == pytest.approx(float(ratio), abs=rounding, rel=0.01), row.name
+        rounding += 0.005 * float(ratio)  # The two figures are rounded too.
+        assert row.theirs / row.ours == pytest.approx(float(ratio), abs=rounding), row.name
 
 
 def test_readme_quotes_only_published_figures():

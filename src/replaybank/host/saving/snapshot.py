@@ -14,9 +14,8 @@ from replaybank.host.engine import Engine
 from replaybank.host.saving.guard import NOTHING_NEEDED, SaveGuard
 from replaybank.host.store.store import memory_fence
 
-_COPY_BYTES = (
-    1 << 21
-)  # About how much is copied aside at a time. A writer may have to wait for one such copy.
+# About how much is copied aside at a time. A writer may have to wait for one such copy.
+_COPY_BYTES = 1 << 21
 
 
 class _Copy(NamedTuple):
@@ -44,9 +43,8 @@ class Snapshot(EngineToSave):
         self._guard, self._cursors, self._slots = guard, engine.opened().cursors, saved.config.slots
         self._priorities = engine.sampler.priority_table() if saved.prioritized else None
         self._heads = first_ids(saved.config.envs) + saved.written
-        self._in_store_from = (
-            self._heads - saved.sizes
-        )  # Earlier steps are in `_copies`, or in the checkpoint.
+        # Earlier steps are in `_copies`, or in the checkpoint.
+        self._in_store_from = self._heads - saved.sizes
         self._copies: list[_Copy] = []
         self._lead = max(
             1, min(_COPY_BYTES // max(1, saved.records.width * len(self._heads)), self._slots // 64)
