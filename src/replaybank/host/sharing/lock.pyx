@@ -30,6 +30,7 @@ cdef extern from "mutex.h" nogil:
         pass
     int set_up "rb_mutex_init" (Mutex* mutex) noexcept
     int try_once "rb_mutex_try" (Mutex* mutex) noexcept
+    long long now "rb_now" () noexcept  # In microseconds.
     int spin "rb_mutex_spin" (Mutex* mutex, int microseconds) noexcept
     int sleep "rb_mutex_sleep" (Mutex* mutex, int microseconds) noexcept
     void unlock "rb_mutex_release" (Mutex* mutex) noexcept
@@ -40,7 +41,6 @@ cdef enum:
     # Most calls are over sooner than a sleeping process would wake.
     SPIN_MICROSECONDS = 300
     SLEEP_MICROSECONDS = 20_000  # Then Ctrl-C gets its turn.
-    LOOKS = 300  # How often an add looks whether a reader allows it, before it waits for the read's end.
 
 
 cdef enum Purpose:
@@ -170,16 +170,19 @@ cdef class SharedLock(Lock):
 
     cdef bint may_pass(self, int seat) noexcept:
         """Use up one of the adds that a seat's reader allows. Give up if it has left, or is slow to allow any."""
-        cdef int _
-        for _ in range(LOOKS):
-            if self.mutexes.allowed_adds[seat] > 0:
-                fence()
-                self.mutexes.allowed_adds[seat] -= 1
-                return True
-            if spin(&self.mutexes.seats[seat], 0) != BUSY:
-                unlock(&self.mutexes.seats[seat])
-                break
-        return False
+        cdef Mutex* mutex = &self.mutexes.seats[seat]
+        cdef long long deadline = 0
+        while self.mutexes.allowed_adds[seat] <= 0:
+            # Only a seat that is taken is worth a `spin`, which gives up the core.
+            if try_once(mutex) != BUSY or spin(mutex, 0) != BUSY:
+                unlock(mutex)
+                return False
+            deadline = deadline or now() + SPIN_MICROSECONDS
+            if now() > deadline:
+                return False
+        fence()
+        self.mutexes.allowed_adds[seat] -= 1
+        return True
 
     cdef void leave(self) noexcept:
         unlock(self.held)
