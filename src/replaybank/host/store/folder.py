@@ -69,14 +69,20 @@ class Folder(Memory):
 
     def _reserve(self, descriptor: int, size: int) -> None:
         """Get the disk space now. Without it, a full disk would kill the process at some later write."""
-        held = os.fstat(descriptor).st_size
-        require_disk(self.path, size - held)
+        held, free = os.fstat(descriptor).st_size, shutil.disk_usage(self.path).free
         try:
+            # Asked first, so that a hopeless request never fills the disk for others.
+            if size - held > free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if size > held:
                 _allocate(descriptor, held, size)
         except OSError as error:
             os.ftruncate(descriptor, held)
-            raise _no_room(self.path, size - held, error.errno) from None
+            raise NoRoom(
+                error.errno,
+                f"folder: expected room for {size - held:,} more bytes in {self.path}, got {free:,} free "
+                f"({error.strerror}). Lower the capacity, or name a folder on a larger disk.",
+            ) from None
 
 
 class NoRoom(OSError, ValueError):
@@ -94,20 +100,6 @@ def made_folder(folder: Any) -> Path:
         raise ValueError(f"folder: expected a folder, got the file {path}.")
     path.mkdir(parents=True, exist_ok=True)
     return path
-
-
-def require_disk(folder: Path, nbytes: int) -> None:
-    """Refuse a hopeless request, which would fill the disk for others before it failed."""
-    if nbytes > shutil.disk_usage(folder).free:
-        raise _no_room(folder, nbytes, errno.ENOSPC)
-
-
-def _no_room(folder: Path, nbytes: int, code: int | None) -> NoRoom:
-    return NoRoom(
-        code,
-        f"folder: expected room for {nbytes:,} more bytes in {folder}, got {shutil.disk_usage(folder).free:,} free "
-        f"({os.strerror(code or errno.EIO)}). Lower the capacity, or name a folder on a larger disk.",
-    )
 
 
 def _allocate(descriptor: int, start: int, stop: int) -> None:
