@@ -5,8 +5,6 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-import xxhash
-
 from replaybank.host.store.fork_guard import ForkGuard
 
 if TYPE_CHECKING:
@@ -17,6 +15,8 @@ ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 def generator_for_child(engine: "Engine") -> int:
     """Return a state for the generator of the `children`th process to get a shared buffer, so that runs repeat."""
+    import xxhash  # Here to keep `import replaybank` quick. Making a shared buffer has loaded it already.
+
     return xxhash.xxh3_64_intdigest(engine.children.to_bytes(8), engine.generator.state)
 
 
