@@ -9,11 +9,13 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Prefetches go to the second-level cache, which can wait for far more lines at once than the first. On an AMD EPYC a
+ * sample of 256 rows takes over twice as long with the default hint, which names the first. */
 #if defined(__GNUC__) || defined(__clang__)
-#define rb_prefetch(address) __builtin_prefetch(address)
+#define rb_prefetch(address) __builtin_prefetch(address, 0, 2)
 #elif defined(_MSC_VER) && (defined(_M_X64) || defined(_M_IX86))
 #include <xmmintrin.h>
-#define rb_prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+#define rb_prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
 #else
 #define rb_prefetch(address) ((void)(address))
 #endif
