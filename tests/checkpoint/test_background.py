@@ -1,7 +1,7 @@
 """`save(background=True)`. A `progress` function that waits stands in for a slow disk."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import numpy as np
@@ -137,6 +137,50 @@ def test_a_clear_and_a_second_save_wait_their_turn(then, tmp_path):
         go.set()
         second.result(60)
     assert rb.load(tmp_path).contents()[-1, 0] == (3999 if then == "clear" else 4000)
+
+
+def save_to_its_end(buffer, path, **options):
+    """Save on a thread that cannot keep the tests from ending."""
+    outcome = Future()
+
+    def save():
+        try:
+            saving = buffer.save(path, **options)
+            outcome.set_result(saving and saving.result())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=save, daemon=True).start()
+    outcome.result(60)
+
+
+@pytest.mark.parametrize("inner", [False, True], ids=["inner plain", "inner background"])
+@pytest.mark.parametrize("outer", [False, True], ids=["outer plain", "outer background"])
+@pytest.mark.parametrize("shared", [False, True], ids=["private", "attached"])
+def test_progress_that_saves_its_own_buffer_is_refused_on_every_thread(shared, outer, inner, tmp_path):
+    buffer, calls = large(shared=shared), []
+    same = rb.attach(buffer.name) if shared else buffer
+
+    def save_again(done, total):
+        with pytest.raises(RuntimeError, match="from the progress function of a save of the same buffer"):
+            same.save(tmp_path / "inner", background=inner)
+        calls.append(done)
+
+    save_to_its_end(buffer, tmp_path / "outer", progress=save_again, background=outer)
+    assert len(calls) > 4 and not (tmp_path / "inner").exists()
+    assert_same(rb.load(tmp_path / "outer").contents(), buffer.contents())
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_refused_inner_save_fails_the_outer_one_and_later_saves_work(background, tmp_path):
+    buffer, other = rb.ItemBuffer(8), rb.ItemBuffer(8)
+    buffer.add(1)
+    other.add(2)
+    with pytest.raises(RuntimeError, match="progress function"):
+        saving = buffer.save(tmp_path / "a", progress=lambda *_: buffer.save(tmp_path), background=background)
+        saving.result(60)
+    buffer.save(tmp_path / "a", progress=lambda *_: other.save(tmp_path / "b"))
+    assert [rb.load(tmp_path / name).contents().tolist() for name in "ab"] == [[1], [2]]
 
 
 def test_error_reaches_the_future_and_the_log_and_frees_the_writers(tmp_path, caplog):

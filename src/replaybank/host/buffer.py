@@ -163,9 +163,14 @@ class Buffer(EngineOwner, Configured):
                 the buffer.
             background: Return a `Future` at once, and let all calls go on while a thread writes the buffer as it
                 was at this call. Without it, other threads' calls wait.
+
+        Raises:
+            RuntimeError: This call came from the `progress` of another save of this buffer.
         """
         from replaybank.host import checkpoints
+        from replaybank.host.saving.progress import checked_progress
 
+        progress = checked_progress(self._engine, progress)
         if not flag("background", background):
             checkpoints.save(self._engine, path, progress)
             return None

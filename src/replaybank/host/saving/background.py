@@ -14,7 +14,7 @@ import numpy.ma  # noqa: F401
 import portalocker  # noqa: F401
 
 from replaybank.checkpoint import files, writing
-from replaybank.core.arguments import Progress, check_progress
+from replaybank.core.arguments import Progress
 from replaybank.host import checkpoints
 from replaybank.host.engine import Engine
 from replaybank.host.saving.guard import SaveGuard
@@ -23,7 +23,6 @@ from replaybank.host.saving.snapshot import Snapshot
 
 def save(engine: Engine, path: Any, progress: Progress | None) -> "Future[None]":
     """Wait for an earlier save, take a snapshot, and return while a thread writes it."""
-    check_progress(progress)
     job = _Save(engine, files.as_folder(path).absolute(), progress)
     if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread.
         checkpoints.save(engine, path, progress)
