@@ -16,7 +16,6 @@ from replaybank.core.memory import require_memory
 from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
-from replaybank.host.store.fork_guard import ForkGuard
 
 
 class EngineToSave:
@@ -48,9 +47,8 @@ class EngineToSave:
             parts = encode(self._moment, np.ascontiguousarray(table))
             return self._converter.expand(*parts) if self._converter else parts
         finally:
-            # Its check at the call's end would come after the checkpoint is replaced, or in the background never.
-            if isinstance(self._engine.lock, ForkGuard):
-                self._engine.lock.check()
+            # The lock checks this too, but only after the checkpoint is replaced, and in the background never.
+            self._engine.check_not_torn()
 
     def priorities(self, table: np.ndarray) -> np.ndarray:
         envs, steps = blocks.steps_of(table)

@@ -54,10 +54,12 @@ class Engine(CompiledCalls):
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
         children: How many processes this one has handed a shared buffer to.
         save_turn: Held by the thread of a background save.
+        check_not_torn: Raises if what was just read may have been changing. That is only possible in a fork of a
+            memory-mapped buffer, whose parent shares the files and no lock. It does not take the lock.
     """
 
     # Without a dict, Python finds a method sooner.
-    __slots__ = ("__weakref__", "children", "pickled_by", "save_turn", "storage")
+    __slots__ = ("__weakref__", "check_not_torn", "children", "pickled_by", "save_turn", "storage")
 
     def __init__(
         self, kind: str, config: Config, example: Tree = None, seed: Any = None, storage: Memory | None = None
@@ -66,6 +68,7 @@ class Engine(CompiledCalls):
         self.pickled_by: int | None = None
         self.children = 0
         self.save_turn: Any = threading.Lock()
+        self.check_not_torn: Callable[[], object] = lambda: None
         try:
             super().__init__(kind, config, seed)
             if config.compress:

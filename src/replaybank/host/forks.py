@@ -40,7 +40,8 @@ def _after_fork() -> None:
         if not engine.storage.on_disk:
             engine.is_copy, engine.pickled_by = True, None
             continue
-        engine.lock = ForkGuard(store)
+        engine.lock = guard = ForkGuard(store)
+        engine.check_not_torn = guard.check
         if store is not None:
             store.read_only = (
                 "A forked process may read its parent's memory-mapped buffer, but not change it, unless it was made "
