@@ -71,6 +71,39 @@ def test_no_envs_write_nothing_and_the_callers_list_may_change_afterwards():
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["first write", "later"])
+@pytest.mark.parametrize("name", SOURCES)
+def test_empty_write_to_no_env_is_taken_and_fixes_no_layout(name, first):
+    kind, source, _, options = SOURCES[name]()
+    example = None if first else source.example
+    buffer = getattr(rb, kind)(40, ENVS, example=example, sampler=rb.Prioritized(), **options)
+    x, mask, given = take(source.one("." * ENVS), slice(0))
+    buffer.add(x, mask, **given, env=[])
+    buffer.add(x, **given, priority=[], env=[])
+    x, mask, given = take(source.many(["." * ENVS] * 2), (slice(None), slice(0)))
+    buffer.extend(x, mask, **given, env=[])
+    assert len(buffer) == 0 and (buffer.nbytes == 0) == first
+
+
+@pytest.mark.parametrize(
+    ("example", "method", "options"),
+    [
+        (None, "add", {}),
+        (None, "extend", {}),
+        (0.0, "extend", {}),
+        (0.0, "add", {"priority": []}),
+        pytest.param(
+            0.0, "add", {}, marks=pytest.mark.xfail(strict=True, reason="calls.pyx skips the check")
+        ),
+    ],
+)
+def test_entries_for_no_env_are_refused_and_not_dropped(example, method, options):
+    buffer = rb.ItemBuffer(12, num_envs=3, example=example, sampler=rb.Prioritized())
+    with pytest.raises(ValueError, match="With 0 envs in env="):
+        getattr(buffer, method)(np.zeros((4, 2) if method == "extend" else 2), env=[], **options)
+    assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["first write", "later"])
 @pytest.mark.parametrize(
     ("env", "error", "words"),
     [

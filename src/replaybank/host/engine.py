@@ -87,6 +87,9 @@ class Engine(CompiledCalls):
 
     def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
         """Make an empty store for an example, or for a first write with `axes` leading axes."""
+        return Store(self.config, self._row_format(tree, axes, hint, first_axis), self.storage)
+
+    def _row_format(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> RowFormat:
         config = self.config
         if self.kind == "ReplayBuffer":
             layout: Layout = StepLayout.of(
@@ -95,7 +98,7 @@ class Engine(CompiledCalls):
         else:
             name = "item" if self.kind == "ItemBuffer" else "row"
             layout = Layout.infer(name, tree, axes, hint, first_axis=first_axis)
-        return Store(config, RowFormat(layout, self.kind != "ItemBuffer", config.compress), self.storage)
+        return RowFormat(layout, self.kind != "ItemBuffer", config.compress)
 
     def open(self, store: Store) -> None:
         """Fix the layout as that of a `new_store`."""
@@ -128,7 +131,7 @@ class Engine(CompiledCalls):
         config, given_priority = self.config, priority
         envs = None if env is None else checked_envs(config, env)
         if envs is not None and not envs.size:
-            return
+            return self._check_write_to_no_env(tree, mask, priority, done, extending)
         axes = config if envs is None else ChosenEnvs(envs.shape)
         with self.lock if self.store is None else nullcontext():
             store = self.store
@@ -157,6 +160,22 @@ class Engine(CompiledCalls):
                 store.save_guard.wait_to_write(slice(None) if envs is None else envs, len(arrays[-1]))
             with self.lock:
                 self.append_arrays(checker, arrays, priority, envs=envs)
+
+    def _check_write_to_no_env(
+        self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool
+    ) -> None:
+        """Refuse a write with `env=[]` that has entries or does not fit. It stores nothing, and fixes no layout."""
+        axes = ChosenEnvs((0,))
+        if self.store is not None:
+            checker = self.store.checker_for(axes.env_axis)
+        elif extending and isinstance(tree, list) and not tree:
+            return
+        else:
+            checker = Checker(axes, self._row_format(tree, extending + 1, axes.hint(extending), 0))
+        leaves = checker.split(tree, done, mask)
+        arrays = checker.arrays(leaves, checker.time_length(leaves)) if extending else checker.arrays(leaves)
+        if priority is not None:
+            checked_priorities(self.config, priority, arrays[-1])
 
     def append_arrays(
         self,
