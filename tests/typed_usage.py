@@ -14,11 +14,48 @@ import replaybank as rb
 import replaybank.jax as rbx
 import replaybank.torch as rbt
 from replaybank import datasets
+from replaybank.integrations.torch import to_torch
 
 
 def loss(batch: rb.Transitions) -> Any:
     """Without an array type, a record is any runtime's."""
     return batch.reward.to("cpu")
+
+
+def on_the_host(step: rb.Step, errors: torch.Tensor, rng: np.random.Generator) -> None:
+    buffer = rb.ReplayBuffer(100, 2, sampler=rb.Prioritized(), seed=rng)
+    buffer.add(step, [True, False], priority=np.ones(2), env=np.arange(2))
+    batch = buffer.sample(32, gamma=0.99)
+    assert_type(batch, rb.Transitions[np.ndarray])
+    assert_type(buffer.sample_sequences(4, 8).first, np.ndarray)
+    assert_type(buffer.get_chunks(list(batch.ids), {"action": range(8)}).valid["action"], np.ndarray)
+    assert_type(buffer.future_ids(buffer.ids()), tuple[np.ndarray, np.ndarray])
+    assert_type(buffer.unread(buffer.cursor(), 4, 8)[1].skipped, np.ndarray)
+    assert_type(rb.ItemBuffer(8).sample(4), rb.Batch[np.ndarray])
+    to_torch(batch).reward.to("cpu")
+    buffer.update_priorities(to_torch(batch).ids, errors, mask=np.True_)
+    loss(batch)
+    batch.reward.to("cpu")  # type: ignore[attr-defined]
+    buffer.add(step, {"env": True})  # type: ignore[arg-type]
+
+    buffer.reseed([np.int64(1), 2])
+    buffer.reseed(np.random.SeedSequence(0))
+    buffer.reseed(0.5)  # type: ignore[arg-type]
+
+    rollout = rb.RolloutBuffer(8).finish(torch.nn.Linear(4, 1), gamma=0.99, gae_lambda=0.95)
+    assert_type(rollout.advantage, np.ndarray)
+    assert_type(rb.minibatches(rollout, 4)[0].weight, np.ndarray)
+    rb.gae([1.0], errors, rollout.value, [False], gamma=0.99, gae_lambda=0.95)
+
+
+def loaded_on_the_host() -> tuple[rb.ItemBuffer, rb.SequenceBuffer, rb.ReplayBuffer]:
+    loaded = rb.load("checkpoint", seed=0)
+    loaded.add({"x": 1}, done=True)
+    loaded.sample(32).data["x"]
+    loaded.sample(32, gamma=0.99).reward.sum()
+    assert_type(loaded.sample_sequences(4, 8), rb.Windows[np.ndarray] | Any)
+    loaded.smaple(32)  # type: ignore[union-attr]
+    return loaded, loaded, rb.attach("name")
 
 
 def on_jax(step: rb.Step, key: jax.Array) -> None:
@@ -45,6 +82,7 @@ def on_torch(step: rb.Step, mask: torch.Tensor) -> None:
     assert_type(batch.reward, torch.Tensor)
     assert_type(batch.replace(reward=batch.reward.clamp(-1, 1)).pin_memory(), rb.Transitions[torch.Tensor])
     assert_type(buffer.unread(buffer.cursor(), 4, 8)[0].first, torch.Tensor)
+    assert_type(buffer.cursor().skipped, torch.Tensor)
     buffer.update(batch.ids, reward=batch.reward * 2, mask=False)
     loss(batch)
     _ = batch.rewards  # type: ignore[attr-defined]

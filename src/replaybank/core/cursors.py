@@ -1,16 +1,17 @@
 """A reader's place in a buffer, for `unread`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.hints import ArrayT
 from replaybank.core.leaves import array_type
-from replaybank.core.records import Array, Record, pytree
+from replaybank.core.records import Record, pytree
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class Cursor(Record):
+class Cursor(Record, Generic[ArrayT]):
     """How far one reader has got in each env. Get it from `buffer.cursor()`, and keep the one that `unread` returns.
 
     It is a pytree of arrays and no part of the buffer, so save it beside a checkpoint.
@@ -21,10 +22,10 @@ class Cursor(Record):
     """
 
     # The first three are internal. Saved cursors hold their names, so those must stay.
-    start: Array  # `[env]` ids: where each env's next window begins, if that step is still stored.
-    overlap: Array  # `[env]`, int32: how many steps from `start` on have been read already.
-    turn: Array  # A scalar, int32: the env that is asked first.
-    skipped: Array
+    start: ArrayT  # `[env]` ids: where each env's next window begins, if that step is still stored.
+    overlap: ArrayT  # `[env]`, int32: how many steps from `start` on have been read already.
+    turn: ArrayT  # A scalar, int32: the env that is asked first.
+    skipped: ArrayT
 
 
 def check_cursor(cursor: Any, envs: int) -> None:

@@ -32,6 +32,7 @@ ArrayLike: TypeAlias = Scalar | Sequence[Any]
 
 # As text, because `import replaybank` does not load `numpy.random`.
 Seed: TypeAlias = """(
-    int | Sequence[int] | SupportsArray | np.random.SeedSequence | np.random.BitGenerator | np.random.Generator | None
+    int | SupportsArray | Sequence[int | SupportsArray]
+    | np.random.SeedSequence | np.random.BitGenerator | np.random.Generator | np.random.RandomState | None
 )"""
 """What `numpy.random.default_rng` takes."""

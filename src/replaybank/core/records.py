@@ -12,7 +12,10 @@ import optree
 from replaybank.core.hints import ArrayT, NewArrayT
 
 Array: TypeAlias = Any
-"""An array of any runtime, in code that they share. A runtime's own signatures name its own type."""
+"""An array of any runtime, in code that they share. A runtime's own signatures name its own type.
+
+A `Step` has these too, because it goes both ways: into a buffer with numbers or lists, and out of one with arrays.
+"""
 
 Tree: TypeAlias = Any
 """Any nesting of dicts, tuples, lists and NamedTuples over arrays."""

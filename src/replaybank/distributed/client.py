@@ -10,6 +10,7 @@ import numpy as np
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.chunks import Offsets, Pad
 from replaybank.core.config import Configured
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries
@@ -35,7 +36,7 @@ _READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
 }
 
 
-def split_seed(seed: Any, shards: int) -> np.ndarray:
+def split_seed(seed: Seed, shards: int) -> np.ndarray:
     """Return a seed for each shard, and last one for the client."""
     return np.random.SeedSequence(generator_state(seed)).generate_state(shards + 1)
 
@@ -82,7 +83,14 @@ class Client(Configured):
         if self._sender is not None:
             self._sender.needs_cut = True
 
-    def add(self, x: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+    def add(
+        self,
+        x: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+    ) -> None:
         """Write one item, row or step (one for each env).
 
         If this raises an error, nothing was written. If Ctrl-C interrupts it, the write is stored whole or
@@ -94,7 +102,14 @@ class Client(Configured):
             self._note_interrupt()
             raise
 
-    def extend(self, xs: Tree, mask: Array = None, *, done: Array = False, priority: Array = None) -> None:
+    def extend(
+        self,
+        xs: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+    ) -> None:
         """Like `add`, with one more leading axis on every argument."""
         try:
             self._writing().extend(xs, mask, priority, *self._done(done))
@@ -102,7 +117,7 @@ class Client(Configured):
             self._note_interrupt()
             raise
 
-    def cut(self, mask: Array = None) -> None:
+    def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of this writer's envs, or of those in `mask`."""
         try:
             self._require("cut", SequenceBuffer, ReplayBuffer)
@@ -152,7 +167,7 @@ class Client(Configured):
         self._nudge()
         return sum(ask_all(self._shards, "noticed_cuts"))
 
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: Seed) -> None:
         """Draw from here on as a service made with this `seed` would. The shards' draws change for all clients."""
         seeds = split_seed(seed, len(self._shards)).tolist()
         self._drawer.reseed(seeds[-1])
@@ -197,11 +212,11 @@ class Client(Configured):
         query, beta = queries.windows(self._settings, *args, **options)
         return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
 
-    def get(self, ids: Array, *args: Any, **options: Any) -> Any:
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for the given ids. The limiter does not count these."""
         return self._get(ids, *_READS[self._settings.kind](self._settings, *args, **options))
 
-    def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         self._require("get_sequences", ReplayBuffer)
         return self._get(ids, *queries.windows(self._settings, *args, **options))
@@ -214,7 +229,7 @@ class Client(Configured):
         pad: Pad = "edge",
         margin: tuple[int, int] = (0, 0),
         beta: float | None = None,
-    ) -> Chunks:
+    ) -> Chunks[np.ndarray]:
         """Draw chunks, as `ReplayBuffer.sample_chunks` does. Only the fields that are asked for travel."""
         self._require("sample_chunks", SequenceBuffer, ReplayBuffer)
         count = whole_number("batch_size", batch_size)
@@ -222,14 +237,14 @@ class Client(Configured):
         return self._drawer.sample(count, query, beta, self._nudge)
 
     def get_chunks(
-        self, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
-    ) -> Chunks:
+        self, ids: ArrayLike, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
+    ) -> Chunks[np.ndarray]:
         """Like `sample_chunks`, for the given ids."""
         self._require("get_chunks", SequenceBuffer, ReplayBuffer)
         count = math.prod(batch_shape(stacked_ids(ids), queries.ID_WIDTH))
         return self._get(ids, *queries.chunks(self._settings, "ids", count, offsets, pad, (0, 0), beta))
 
-    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one, as the host buffer does."""
         self._require("future_ids", SequenceBuffer, ReplayBuffer)
         decay = None if decay is None else fraction("decay", decay)
@@ -249,12 +264,12 @@ class Client(Configured):
 
     def update(
         self,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, as the host buffer does, and wait until that is done."""
         flat, shape, positions = queries.route(ids, len(self._shards), mask)
@@ -269,7 +284,9 @@ class Client(Configured):
         ]
         results(calls)
 
-    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> None:
         """Send each priority to its shard, without waiting. Stale ids are skipped, as are those not in `mask`."""
         self._config.prioritized("update_priorities")
         flat, shape, positions = queries.route(ids, len(self._shards), mask)
@@ -278,14 +295,14 @@ class Client(Configured):
             check_priorities("priorities", values[where])
         self._priorities.send(flat, values, positions)
 
-    def priorities(self, ids: Array) -> Array:
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._config.prioritized("priorities")
         flat, shape, positions = queries.route(ids, len(self._shards))
         parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in positions.items()])
         return queries.interleave(parts, list(positions.values())).reshape(shape)
 
-    def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> Array:
+    def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> np.ndarray:
         """Flush, and return the ids of `contents()`, or with `newest=k` each env's latest k.
 
         Those are `[k, env]`: a writer's own envs (no axis without `num_envs`), and otherwise all writers'.

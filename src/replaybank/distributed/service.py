@@ -8,6 +8,7 @@ from typing import Any, Self
 from replaybank.checkpoint.files import as_folder
 from replaybank.core.arguments import real_number, whole_number
 from replaybank.core.config import UNIFORM
+from replaybank.core.hints import Seed
 from replaybank.core.options import Sampler
 from replaybank.core.records import Step, Tree
 from replaybank.distributed.client import Client, split_seed
@@ -71,7 +72,7 @@ class ReplayService(Client):
         frame_stack: int | Mapping[Any, Any] = 1,
         stack_axis: int | Mapping[Any, Any] = 0,
         compress: bool | Sequence[str] = False,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter: expected a RateLimiter or None, got {limiter!r}.")

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaybank.core.advantages import ceiling, checked_series
 from replaybank.core.arguments import fraction
+from replaybank.core.hints import ArrayLike
 from replaybank.core.leaves import conform
 from replaybank.core.records import Array
 from replaybank.host.advantage_loops import backward_pass
@@ -14,15 +15,15 @@ _WIDEST = np.dtype(np.float64)
 
 
 def gae(
-    reward: Array,
-    value: Array,
-    next_value: Array,
-    terminated: Array,
-    truncated: Array = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
     gamma: float,
     gae_lambda: float,
-    mask: Array = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Compute generalised advantage estimates. Every array is `[time, ...]`, all of one shape.
 
@@ -48,19 +49,19 @@ def gae(
 
 
 def vtrace(
-    reward: Array,
-    value: Array,
-    next_value: Array,
-    log_ratio: Array,
-    terminated: Array,
-    truncated: Array = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
     gamma: float,
     vtrace_lambda: float = 1.0,
     clip_rho: float = 1.0,
     clip_c: float = 1.0,
     clip_pg_rho: float = 1.0,
-    mask: Array = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Compute V-trace advantages and value targets for off-policy steps. Other arguments are as in `gae`.
 

@@ -9,10 +9,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast, overload
 
+import numpy as np
+
 from replaybank.core.arguments import Progress, flag
 from replaybank.core.config import Config, Configured
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import to_words
-from replaybank.core.records import Array, Tree
+from replaybank.core.records import Tree
 from replaybank.host import pickles_0_1
 from replaybank.host.engine import Engine
 from replaybank.host.placing import make_storage
@@ -34,7 +37,7 @@ class EngineOwner:
     _kind: ClassVar[str]
 
     def __init__(
-        self, config: Config, example: Tree, seed: Any = None, folder: Any = None, shared: Any = False
+        self, config: Config, example: Tree, seed: Seed = None, folder: Any = None, shared: Any = False
     ) -> None:
         storage = make_storage(config, example, folder, shared)
         self._config, self._engine = config, Engine(self._kind, config, example, seed, storage)
@@ -113,7 +116,7 @@ class Buffer(EngineOwner, Configured):
         """Whether every env has used all its slots."""
         return len(self) == self._config.envs * self._config.slots
 
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: Seed) -> None:
         """Start the buffer's generator afresh, as the constructor's `seed` does."""
         self._engine.reseed(seed)
 
@@ -121,7 +124,7 @@ class Buffer(EngineOwner, Configured):
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
         return self._engine.contents()
 
-    def ids(self, newest: int | None = None) -> Array:
+    def ids(self, newest: int | None = None) -> np.ndarray:
         """Return the ids of `contents()`, or with `newest=k` each env's latest k.
 
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
@@ -180,12 +183,12 @@ class Buffer(EngineOwner, Configured):
 
     def update(
         self,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
 
@@ -199,7 +202,9 @@ class Buffer(EngineOwner, Configured):
         """
         self._engine.update(ids, values, reward, action, mask)
 
-    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> None:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
         Args:
@@ -209,6 +214,6 @@ class Buffer(EngineOwner, Configured):
         """
         self._engine.update_priorities(ids, priorities, mask)
 
-    def priorities(self, ids: Array) -> Array:
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         return self._engine.priorities(ids)

@@ -1,10 +1,13 @@
 """The reads that `ReplayBuffer` and `SequenceBuffer` share, since both know where episodes begin and end."""
 
+import numpy as np
+
 from replaybank.core.chunks import Offsets, Pad
 from replaybank.core.cursors import Cursor
+from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import to_words
 from replaybank.core.options import Boundaries
-from replaybank.core.records import Array, Chunks, Windows
+from replaybank.core.records import Chunks, Windows
 from replaybank.host.buffer import Buffer
 from replaybank.host.views import chunks, goals, unread
 
@@ -22,7 +25,7 @@ class EpisodicBuffer(Buffer):
         """Whether the buffer holds `min_size` steps, and a step, such a window or a step with `margin` can be drawn."""
         return self._engine.can_sample(self._config.starts(length, boundaries, margin))
 
-    def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> Array:
+    def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> np.ndarray:
         """Return the ids of `contents()`, or with `newest=k` each env's latest k.
 
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
@@ -42,7 +45,7 @@ class EpisodicBuffer(Buffer):
         pad: Pad = "edge",
         margin: tuple[int, int] = (0, 0),
         beta: float | None = None,
-    ) -> Chunks:
+    ) -> Chunks[np.ndarray]:
         """Draw steps independently, and read only the given fields, at the given offsets from each.
 
         Args:
@@ -60,12 +63,12 @@ class EpisodicBuffer(Buffer):
         return chunks.sample_chunks(self._engine, batch_size, offsets, pad, margin, beta)
 
     def get_chunks(
-        self, ids: Array, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
-    ) -> Chunks:
+        self, ids: ArrayLike, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
+    ) -> Chunks[np.ndarray]:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         return chunks.get_chunks(self._engine, ids, offsets, pad, beta)
 
-    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one.
 
         Args:
@@ -77,13 +80,13 @@ class EpisodicBuffer(Buffer):
         """
         return goals.future_ids(self._engine, ids, decay)
 
-    def cursor(self) -> Cursor:
+    def cursor(self) -> Cursor[np.ndarray]:
         """Return a cursor for `unread`, at each env's oldest stored step."""
         return unread.new_cursor(self._engine)
 
     def unread(
         self, cursor: Cursor, batch_size: int, length: int, *, overlap: int = 0, fill: bool = False
-    ) -> tuple[Windows, Cursor]:
+    ) -> tuple[Windows[np.ndarray], Cursor[np.ndarray]]:
         """Return the oldest full windows that `cursor` has not read, and the cursor after them.
 
         Envs give one window each in turn, going on from where the last call stopped. Windows may span episodes.
@@ -100,6 +103,6 @@ class EpisodicBuffer(Buffer):
         """
         return unread.read_unread(self._engine, cursor, batch_size, length, overlap, fill)
 
-    def backlog(self, cursor: Cursor) -> Array:
+    def backlog(self, cursor: Cursor) -> np.ndarray:
         """Count each env's stored steps from its next window's start on: int32 `[env]`, a scalar without `num_envs`."""
         return unread.backlog(self._engine, cursor)

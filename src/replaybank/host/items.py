@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Sampler
-from replaybank.core.records import Array, Batch, Tree
+from replaybank.core.records import Batch, Tree
 from replaybank.host import calls
 from replaybank.host.buffer import Buffer, implemented_by
 from replaybank.host.store.chosen_envs import Env
@@ -38,7 +40,7 @@ class ItemBuffer(Buffer):
         min_size: int = 1,
         sampler: Sampler = UNIFORM,
         example: Tree = None,
-        seed: Any = None,
+        seed: Seed = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
         shared: bool = False,
@@ -52,14 +54,23 @@ class ItemBuffer(Buffer):
         )
 
     @implemented_by(calls.add_item)
-    def add(self, item: Tree, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+    def add(
+        self, item: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None, env: Env = None
+    ) -> None:
         """Store one item (one for each env), unless `mask` is False. `priority` has the shape of `mask`.
 
         With `env=i` the write is for that env alone, and has no env axis. With a list of distinct envs, the env axis
         has an entry for each of them.
         """
 
-    def extend(self, items: Tree, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+    def extend(
+        self,
+        items: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+        env: Env = None,
+    ) -> None:
         """Like `add`, with one more leading axis on every argument."""
         self._engine.write(items, mask, priority, None, env, extending=True)
 
@@ -67,7 +78,7 @@ class ItemBuffer(Buffer):
         """Whether the buffer holds `min_size` items, and one that can be drawn."""
         return self._engine.can_sample()
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch[np.ndarray]:
         """Draw items independently. `beta` overrides that of `Prioritized`.
 
         Raises:
@@ -75,6 +86,6 @@ class ItemBuffer(Buffer):
         """
         return self._engine.sample_items(batch_size, beta)
 
-    def get(self, ids: Array, *, beta: float | None = None) -> Batch:
+    def get(self, ids: ArrayLike, *, beta: float | None = None) -> Batch[np.ndarray]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         return self._engine.get_items(ids, beta)

@@ -1,10 +1,11 @@
 """Making a host buffer from a checkpoint, or from another process's shared one."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from replaybank.core.arguments import Progress
+from replaybank.core.hints import Seed
 from replaybank.core.records import Tree
 from replaybank.host import placing
 from replaybank.host.buffer import engine_of
@@ -14,18 +15,31 @@ from replaybank.host.sequences import SequenceBuffer
 
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
 
+if TYPE_CHECKING:
+
+    class LoadedBuffer(ReplayBuffer, SequenceBuffer, ItemBuffer):
+        """For editors: the methods of all three classes, since which one comes back is known only at run time.
+
+        Returned as `LoadedBuffer | Any`, it gives completions and can still be assigned to any of the three.
+        """
+
+        add: Callable[..., None]
+        extend: Callable[..., None]
+        sample: Callable[..., Any]
+        get: Callable[..., Any]
+
 
 def load(
     path: str | os.PathLike[str],
     *,
     capacity: int | None = None,
     example: Tree = None,
-    seed: Any = None,
+    seed: Seed = None,
     folder: str | os.PathLike[str] | None = None,
     compress: bool | Sequence[str] | None = None,
     shared: bool = False,
     progress: Progress | None = None,
-) -> Any:
+) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
 
     It goes on as the saved one would have: with the same ids, priorities, open episodes and generator.
@@ -80,7 +94,7 @@ def load(
         return buffer
 
 
-def attach(name: str, *, example: Tree = None, seed: Any = None) -> Any:
+def attach(name: str, *, example: Tree = None, seed: Seed = None) -> "LoadedBuffer | Any":
     """Return the buffer with this `name`, which a running process of the same user made with `shared=True`.
 
     Args:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.hints import ArrayLike
 from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.minibatches import HINT, checked_source
-from replaybank.core.records import Array, Batch, Tree
+from replaybank.core.records import Batch, Tree
 
 
 def minibatches(
@@ -16,9 +17,9 @@ def minibatches(
     batch_size: int,
     *,
     seed: "int | np.random.Generator | None" = None,
-    mask: Array = None,
+    mask: ArrayLike | None = None,
     batch_axes: Sequence[int] = (0, 1),
-) -> list[Batch]:
+) -> list[Batch[np.ndarray]]:
     """Shuffle `tree` and deal every real step once into batches of one shape. The last is padded.
 
     Args:

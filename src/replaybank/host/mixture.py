@@ -7,6 +7,7 @@ import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
@@ -57,7 +58,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """How many cuts the members have noticed."""
         return sum(buffer.noticed_cuts for buffer in self._buffers)
 
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: Seed) -> None:
         """Start every member's generator afresh, each from a seed of its own that follows from this one."""
         state = generator_state(seed)
         for number, buffer in enumerate(self._buffers):
@@ -79,11 +80,11 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Like `sample`, for windows from `ReplayBuffer`s."""
         return self._sample("sample_sequences", batch_size, args, options)
 
-    def get(self, ids: Array, *args: Any, **options: Any) -> Any:
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
         return self._get("get", ids, args, options)
 
-    def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", ids, args, options)
 
@@ -91,11 +92,11 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
         return self._sample("sample_chunks", batch_size, args, options)
 
-    def get_chunks(self, ids: Array, *args: Any, **options: Any) -> Any:
+    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample_chunks`, for the given ids."""
         return self._get("get_chunks", ids, args, options)
 
-    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         with self._held():
             source, routes = self._route(ids)
@@ -110,12 +111,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
     def update(
         self,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
         with self._held(changing=True):
@@ -123,7 +124,9 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             for member, own in self._route(ids, mask)[1].items():
                 self._buffers[member].update(own, values, reward=reward, action=action)
 
-    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> None:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         with self._held(changing=True):
@@ -135,7 +138,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             for member in routes.keys() & members:
                 self._buffers[member].update_priorities(routes[member], values)
 
-    def priorities(self, ids: Array) -> Array:
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
         with self._held():

@@ -30,7 +30,7 @@ def _current_devices() -> list[tuple[Any, int]]:
 class _Worker(threading.Thread, Generic[T]):
     """Fills `batches`. It has no reference to its `Prefetcher`, so dropping that can stop it."""
 
-    def __init__(self, sample: Callable[[], T], depth: int, ready: Callable[[], Any] | None) -> None:
+    def __init__(self, sample: Callable[[], T], depth: int, ready: Callable[[], object] | None) -> None:
         super().__init__(name="replaybank-prefetch", daemon=True)
         self.sample, self.depth, self.ready = sample, depth, ready
         self.devices = _current_devices()
@@ -114,7 +114,7 @@ class Prefetcher(Generic[T]):
 
 
 def prefetch(
-    sample: Callable[[], T], depth: int = 2, *, ready: Callable[[], Any] | None = None
+    sample: Callable[[], T], depth: int = 2, *, ready: Callable[[], object] | None = None
 ) -> Prefetcher[T]:
     """Call `sample` again and again in a background thread, and iterate over its results.
 

@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Boundaries, Hindsight, Sampler
-from replaybank.core.records import Array, Step, Transitions, Windows
+from replaybank.core.records import Step, Transitions, Windows
 from replaybank.host import calls, placing
 from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
@@ -47,7 +50,7 @@ class ReplayBuffer(EpisodicBuffer):
         min_size: int = 1,
         sampler: Sampler = UNIFORM,
         example: Step | None = None,
-        seed: Any = None,
+        seed: Seed = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
         shared: bool = False,
@@ -93,18 +96,27 @@ class ReplayBuffer(EpisodicBuffer):
         return buffer
 
     @implemented_by(calls.add_step)
-    def add(self, step: Step, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+    def add(
+        self, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None, env: Env = None
+    ) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`.
 
         With `env=i` the write is for that env alone, and has no env axis. With a list of distinct envs, the env axis
         has an entry for each of them.
         """
 
-    def extend(self, steps: Step, mask: Array = None, *, priority: Array = None, env: Env = None) -> None:
+    def extend(
+        self,
+        steps: Step,
+        mask: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+        env: Env = None,
+    ) -> None:
         """Like `add`, with a leading time axis on every argument."""
         self._engine.write(steps, mask, priority, None, env, extending=True)
 
-    def cut(self, mask: Array = None, *, env: Env = None) -> None:
+    def cut(self, mask: ArrayLike | None = None, *, env: Env = None) -> None:
         """End the episodes of all envs, or those in `mask` or `env`, at their newest stored step, as a truncation."""
         self._engine.cut(mask, env)
 
@@ -116,7 +128,7 @@ class ReplayBuffer(EpisodicBuffer):
         n_step: int = 1,
         hindsight: Hindsight | None = None,
         beta: float | None = None,
-    ) -> Transitions:
+    ) -> Transitions[np.ndarray]:
         """Draw transitions independently.
 
         Args:
@@ -135,13 +147,13 @@ class ReplayBuffer(EpisodicBuffer):
 
     def get(
         self,
-        ids: Array,
+        ids: ArrayLike,
         *,
         gamma: float,
         n_step: int = 1,
         hindsight: Hindsight | None = None,
         beta: float | None = None,
-    ) -> Transitions:
+    ) -> Transitions[np.ndarray]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         if hindsight is None:
             return self._engine.get_transitions(ids, gamma, n_step, beta)
@@ -149,12 +161,12 @@ class ReplayBuffer(EpisodicBuffer):
 
     def sample_sequences(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows:
+    ) -> Windows[np.ndarray]:
         """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
         return sample_windows(self._engine, batch_size, length, boundaries, beta)
 
     def get_sequences(
-        self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows:
+        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows[np.ndarray]:
         """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return get_windows(self._engine, ids, length, boundaries, beta)

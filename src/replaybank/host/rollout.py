@@ -8,6 +8,7 @@ import optree
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import Config
+from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.records import NAMESPACE, Array, Step, Tree
@@ -86,7 +87,7 @@ class RolloutBuffer(EngineOwner):
         """Whether `add` has been called `num_steps` times, masked or not."""
         return len(self._masks) == self.num_steps
 
-    def add(self, step: Step, mask: Array = None, *, value: Array) -> None:
+    def add(self, step: Step, mask: ArrayLike | None = None, *, value: ArrayLike) -> None:
         """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
 
         An entry whose `mask` is False keeps its row, and comes back as zeros.
@@ -106,7 +107,7 @@ class RolloutBuffer(EngineOwner):
         self._masks.append(mask)
         self._values.append(value)
 
-    def cut(self, mask: Array = None) -> None:
+    def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
         self._engine.cut(mask)
 
@@ -116,8 +117,8 @@ class RolloutBuffer(EngineOwner):
         self._masks, self._values = [], []
 
     def finish(
-        self, next_value: Callable[[Tree], Array] | Array, *, gamma: float, gae_lambda: float
-    ) -> Rollout:
+        self, next_value: Callable[[Tree], ArrayLike] | ArrayLike, *, gamma: float, gae_lambda: float
+    ) -> Rollout[np.ndarray]:
         """Return a copy of the rows added so far with their advantages, and empty the buffer.
 
         Args:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Boundaries, Sampler
-from replaybank.core.records import Array, Tree, Windows
+from replaybank.core.records import Tree, Windows
 from replaybank.host import calls
 from replaybank.host.buffer import implemented_by
 from replaybank.host.episodic import EpisodicBuffer
@@ -40,7 +42,7 @@ class SequenceBuffer(EpisodicBuffer):
         min_size: int = 1,
         sampler: Sampler = UNIFORM,
         example: Tree = None,
-        seed: Any = None,
+        seed: Seed = None,
         folder: str | os.PathLike[str] | None = None,
         compress: bool | Sequence[str] = False,
         shared: bool = False,
@@ -51,7 +53,13 @@ class SequenceBuffer(EpisodicBuffer):
 
     @implemented_by(calls.add_row)
     def add(
-        self, row: Tree, mask: Array = None, *, done: Array = False, priority: Array = None, env: Env = None
+        self,
+        row: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+        env: Env = None,
     ) -> None:
         """Store one row (one for each env), unless `mask` is False. `done` marks an episode's last row.
 
@@ -60,18 +68,24 @@ class SequenceBuffer(EpisodicBuffer):
         """
 
     def extend(
-        self, rows: Tree, mask: Array = None, *, done: Array = False, priority: Array = None, env: Env = None
+        self,
+        rows: Tree,
+        mask: ArrayLike | None = None,
+        *,
+        done: ArrayLike = False,
+        priority: ArrayLike | None = None,
+        env: Env = None,
     ) -> None:
         """Like `add`, with a leading time axis on every argument."""
         self._engine.write(rows, mask, priority, done, env, extending=True)
 
-    def cut(self, mask: Array = None, *, env: Env = None) -> None:
+    def cut(self, mask: ArrayLike | None = None, *, env: Env = None) -> None:
         """End the episodes of all envs, or of those in `mask` or `env`, at their newest stored row."""
         self._engine.cut(mask, env)
 
     def sample(
         self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows:
+    ) -> Windows[np.ndarray]:
         """Draw windows independently.
 
         Args:
@@ -89,7 +103,7 @@ class SequenceBuffer(EpisodicBuffer):
         return sample_windows(self._engine, batch_size, length, boundaries, beta)
 
     def get(
-        self, ids: Array, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows:
+        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows[np.ndarray]:
         """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
         return get_windows(self._engine, ids, length, boundaries, beta)

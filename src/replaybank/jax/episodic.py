@@ -93,7 +93,7 @@ class EpisodicBuffer(Buffer):
         decay = None if decay is None else inputs.fraction("decay", decay)
         return jitted.future_ids(state, inputs.check_key(key), inputs.check_ids(ids), decay)
 
-    def cursor(self, state: State) -> Cursor:
+    def cursor(self, state: State) -> Cursor[jax.Array]:
         """Return a cursor for `unread`, at each env's oldest stored step. Its `skipped` stops at 2**31 - 1."""
         self._check(state)
         return jitted.new_cursor(state)
@@ -108,7 +108,7 @@ class EpisodicBuffer(Buffer):
         overlap: int = 0,
         fill: bool = False,
         key: jax.Array | None = None,
-    ) -> tuple[Windows[jax.Array], Cursor]:
+    ) -> tuple[Windows[jax.Array], Cursor[jax.Array]]:
         """Return the oldest full windows that `cursor` has not read, and the cursor after them, as on the host.
 
         Only `fill` needs a `key`. A cursor that is ahead of the buffer goes on from each env's next step.

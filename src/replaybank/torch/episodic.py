@@ -86,7 +86,7 @@ class EpisodicBuffer(Buffer):
         decay = None if decay is None else self._fraction("decay", decay)
         return self._draw(calls.future_ids, self._ids(ids), decay)
 
-    def cursor(self) -> Cursor:
+    def cursor(self) -> Cursor[Tensor]:
         """Return a cursor for `unread`, at each env's oldest stored step."""
         if self._store is not None:
             return unread.new_cursor(self._store)
@@ -95,7 +95,7 @@ class EpisodicBuffer(Buffer):
 
     def unread(
         self, cursor: Cursor, batch_size: int, length: int, *, overlap: int = 0, fill: bool = False
-    ) -> tuple[Windows[Tensor], Cursor]:
+    ) -> tuple[Windows[Tensor], Cursor[Tensor]]:
         """Return the oldest full windows that `cursor` has not read, and the cursor after them, as on the host.
 
         A cursor that is ahead of the buffer goes on from each env's next step.
