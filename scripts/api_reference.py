@@ -86,9 +86,12 @@ def _class(cls: Any, options: dict[str, Any]) -> Iterator[str]:
 
 
 def _function(function: Any, indent: str) -> Iterator[str]:
-    if "classmethod" in function.labels:
-        yield f"{indent}@classmethod"
-    yield from _wrapped(f"def {function.name}", _parameters(function), f" -> {function.returns}", indent)
+    # Where the function's own signature does not say what it returns, its overloads stand in its place.
+    overloads = [each for each in function.overloads or () if str(each.returns) != "Any"]
+    for each in overloads if overloads and str(function.returns) == "Any" else [function]:
+        if "classmethod" in function.labels:
+            yield f"{indent}@classmethod"
+        yield from _wrapped(f"def {each.name}", _parameters(each), f" -> {each.returns}", indent)
 
 
 def _parameters(function: Any) -> list[str]:

@@ -14,6 +14,7 @@ import replaybank as rb
 import replaybank.jax as rbx
 import replaybank.torch as rbt
 from replaybank import datasets
+from replaybank.distributed import ReplayService
 from replaybank.integrations.torch import to_torch
 
 
@@ -91,6 +92,44 @@ def on_torch(step: rb.Step, mask: torch.Tensor) -> None:
     assert_type(rollout.advantage, torch.Tensor)
     assert_type(rbt.minibatches(rollout, 4)[0].weight, torch.Tensor)
     rbt.Mixture([buffer, rbt.load("checkpoint")], [0.5, 0.5]).sample(32, gamma=0.99).source.sum()
+
+
+def mixtures(host: rb.Mixture, tensors: rbt.Mixture, pure: rbx.Mixture, key: jax.Array) -> None:
+    """The arguments tell which record comes back, so a bare `Mixture` will do."""
+    batch = host.sample(32, gamma=0.99, n_step=3)
+    assert_type((batch.discount, batch.source), tuple[np.ndarray, np.ndarray])
+    assert_type(host.get(batch.ids, 8, "pad").start, np.ndarray)
+    assert_type(host.sample(32, beta=0.5).weight, np.ndarray)
+    assert_type(host.sample_chunks(4, {"action": 0}).valid["action"], np.ndarray)
+    assert_type(batch.map(torch.as_tensor).source, torch.Tensor)
+    to_torch(batch).source.to("cpu")
+    loss(batch)
+    _ = host.sample(32).reward  # type: ignore[attr-defined]
+
+    windows = tensors.sample(4, length=8)
+    assert_type(to_torch(windows, "cpu").source, torch.Tensor)
+    assert_type(tensors.get(windows.start, gamma=0.99).reward, torch.Tensor)
+    assert_type(tensors.sample_sequences(4, 8).first, torch.Tensor)
+
+    state = pure.init(None)
+    drawn = pure.sample(state, key, 32, gamma=jax.numpy.asarray(0.99))
+    assert_type(drawn.source, jax.Array)
+    assert_type(pure.get(state, drawn.ids, 8).first, jax.Array)
+
+
+def served(service: ReplayService) -> None:
+    batch = service.writer(0).sample(32, gamma=0.99)
+    assert_type(batch, rb.Transitions[np.ndarray])
+    assert_type(service.sample(4, 8), rb.Windows[np.ndarray])
+    assert_type(service.get(batch.ids), rb.Batch[np.ndarray])
+    assert_type(service.get_sequences(batch.ids, 8), rb.Windows[np.ndarray])
+    assert_type(service.priorities(batch.ids), np.ndarray)
+
+
+def options_from_a_dict(mixture: rb.Mixture, service: ReplayService, options: dict[str, float]) -> None:
+    """Nothing tells which record these give, so none is assumed."""
+    assert_type(mixture.sample(32, **options), Any)
+    assert_type(service.sample(32, **options), Any)
 
 
 def offline(finding: datasets.Finding) -> None:

@@ -5,17 +5,17 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
 import numpy as np
 import optree
 
 from replaybank.core.arguments import fraction
-from replaybank.core.hints import ArrayLike
+from replaybank.core.hints import ArrayLike, ArrayT, NewArrayT, Scalar
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, array_type
-from replaybank.core.options import Prioritized, Sampler, set_frozen
+from replaybank.core.options import Boundaries, Hindsight, Prioritized, Sampler, set_frozen
 from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
@@ -25,34 +25,50 @@ ID_WIDTH = 3
 
 @pytree
 @dataclass(slots=True, eq=False)
-class MixedBatch(Batch):
+class MixedBatch(Batch[ArrayT]):
     """A `Batch` with `source`, int32 `[batch]`: the number of the buffer that each row came from."""
 
-    source: Array
+    source: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "MixedBatch[NewArrayT]": ...
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class MixedTransitions(Transitions):
+class MixedTransitions(Transitions[ArrayT]):
     """`Transitions` with `source`, int32 `[batch]`: the number of the buffer that each row came from."""
 
-    source: Array
+    source: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "MixedTransitions[NewArrayT]": ...
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class MixedWindows(Windows):
+class MixedWindows(Windows[ArrayT]):
     """`Windows` with `source`, int32 `[batch]`: the number of the buffer that each window came from."""
 
-    source: Array
+    source: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "MixedWindows[NewArrayT]": ...
 
 
 @pytree
 @dataclass(slots=True, eq=False)
-class MixedChunks(Chunks):
+class MixedChunks(Chunks[ArrayT]):
     """`Chunks` with `source`, int32 `[batch]`: the number of the buffer that each chunk came from."""
 
-    source: Array
+    source: ArrayT
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "MixedChunks[NewArrayT]": ...
 
 
 _MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
@@ -237,8 +253,12 @@ class _Mutable(_Buffer, Protocol):
 MutableMember = TypeVar("MutableMember", bound=_Mutable)
 
 
-class MutableMembers(Members[MutableMember]):
-    """What the host's and PyTorch's mixtures share. Their members hold their own data, which JAX's do not."""
+class MutableMembers(Members[MutableMember], Generic[MutableMember, ArrayT]):
+    """What the host's and PyTorch's mixtures share. Their members hold their own data, which JAX's do not.
+
+    The overloads of `get`, like those of each runtime's `sample`, tell the record from the arguments: `gamma` gives
+    transitions, a `length` windows, and neither a batch of items. The last is for a call with `**options`.
+    """
 
     def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
         super().__init__(buffers, shares, kinds, runtime)
@@ -263,23 +283,41 @@ class MutableMembers(Members[MutableMember]):
         """Whether every member with a share above 0 can."""
         return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
 
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
         """Like `sample`, for windows from `ReplayBuffer`s."""
         return self._sample("sample_sequences", batch_size, args, options)
 
-    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
         """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
         return self._sample("sample_chunks", batch_size, args, options)
 
+    @overload
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[ArrayT]: ...
+    @overload
+    def get(
+        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
+    ) -> MixedWindows[ArrayT]: ...
+    @overload
+    def get(self, ids: ArrayLike, *, beta: Scalar | None = None) -> MixedBatch[ArrayT]: ...
+    @overload
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
         return self._get("get", ids, args, options)
 
-    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", ids, args, options)
 
-    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
         """Like `sample_chunks`, for the given ids."""
         return self._get("get_chunks", ids, args, options)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from replaybank.core.config import Configured
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import PRIORITIES, conform
-from replaybank.core.options import Boundaries
-from replaybank.core.records import Array, Chunks, Tree
+from replaybank.core.options import Boundaries, Hindsight
+from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.distributed import queries
 from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import Actors
@@ -201,22 +201,58 @@ class Client(Configured):
         size, log_masses = self._drawer.survey(query)
         return size >= self.min_size and bool(log_masses.max() > -np.inf)
 
+    @overload
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> Transitions[np.ndarray]: ...
+    @overload
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw from all shards as from one buffer. Takes and returns what `kind.sample` does."""
         query, beta = _READS[self._settings.kind](self._settings, *args, **options)
         return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
 
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Windows[np.ndarray]:
         """Draw windows, as `ReplayBuffer.sample_sequences` does."""
         self._require("sample_sequences", ReplayBuffer)
         query, beta = queries.windows(self._settings, *args, **options)
         return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
 
+    @overload
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> Transitions[np.ndarray]: ...
+    @overload
+    def get(
+        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> Windows[np.ndarray]: ...
+    @overload
+    def get(self, ids: ArrayLike, *, beta: float | None = None) -> Batch[np.ndarray]: ...
+    @overload
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for the given ids. The limiter does not count these."""
         return self._get(ids, *_READS[self._settings.kind](self._settings, *args, **options))
 
-    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Windows[np.ndarray]:
         """Like `sample_sequences`, from the given starts."""
         self._require("get_sequences", ReplayBuffer)
         return self._get(ids, *queries.windows(self._settings, *args, **options))

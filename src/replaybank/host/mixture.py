@@ -1,7 +1,7 @@
 """Batches drawn from several buffers in fixed shares."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -10,7 +10,19 @@ from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
-from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
+from replaybank.core.mixture import (
+    ID_WIDTH,
+    MixedBatch,
+    MixedTransitions,
+    MixedWindows,
+    MutableMembers,
+    check_layouts,
+    merge,
+    own_ids,
+    seating,
+    select,
+)
+from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
 from replaybank.host.buffer import engine_of
 from replaybank.host.calls import AllHeld
@@ -23,7 +35,7 @@ from replaybank.host.updates import check_priorities, update_mask
 _IDS = Field("ids", (ID_WIDTH,), INT32)
 
 
-class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarray]):
     """Draws exact shares of each batch from several buffers. Write to the buffers themselves.
 
     Reads take the arguments of the members' method of the same name, and return its record with one more
@@ -39,24 +51,8 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
     ) -> None:
         super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
-        if len(set(map(id, self._buffers))) < len(self._buffers):
-            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
         self._layouts_checked = 0
         self._opened()
-
-    def __len__(self) -> int:
-        """The number of stored steps, over all members."""
-        return sum(map(len, self._buffers))
-
-    @property
-    def num_added(self) -> int:
-        """How many steps the members have ever stored."""
-        return sum(buffer.num_added for buffer in self._buffers)
-
-    @property
-    def noticed_cuts(self) -> int:
-        """How many cuts the members have noticed."""
-        return sum(buffer.noticed_cuts for buffer in self._buffers)
 
     def reseed(self, seed: Seed) -> None:
         """Start every member's generator afresh, each from a seed of its own that follows from this one."""
@@ -64,10 +60,24 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         for number, buffer in enumerate(self._buffers):
             buffer.reseed([state, number])
 
-    def can_sample(self, *args: Any, **options: Any) -> bool:
-        """Whether every member with a share above 0 can."""
-        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
-
+    @overload
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> MixedTransitions[np.ndarray]: ...
+    @overload
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> MixedWindows[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *, beta: float | None = None) -> MixedBatch[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
@@ -75,26 +85,6 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             NotEnoughData: A member that has rows to fill has nothing to draw.
         """
         return self._sample("sample", batch_size, args, options)
-
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for windows from `ReplayBuffer`s."""
-        return self._sample("sample_sequences", batch_size, args, options)
-
-    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
-        return self._get("get", ids, args, options)
-
-    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
-        """Like `sample_sequences`, from the given starts."""
-        return self._get("get_sequences", ids, args, options)
-
-    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
-        return self._sample("sample_chunks", batch_size, args, options)
-
-    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
-        """Like `sample_chunks`, for the given ids."""
-        return self._get("get_chunks", ids, args, options)
 
     def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from replaybank.core.errors import needs_extra
 from replaybank.core.ids import NULL, to_words
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
+from replaybank.core.mixture import MixedBatch, MixedChunks, MixedTransitions, MixedWindows
 from replaybank.core.options import Prioritized
 from replaybank.core.records import Batch, Chunks, Transitions, Tree, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
@@ -30,20 +31,29 @@ __all__ = ["ReplayDataset", "to_torch"]
 _PINNED_FOR = ("cuda", "xpu")
 
 
+_Device: TypeAlias = torch.device | str | int | None
+
+
 @overload
-def to_torch(batch: Batch, device: torch.device | str | int | None = None) -> Batch[torch.Tensor]: ...
+def to_torch(batch: MixedBatch, device: _Device = None) -> MixedBatch[torch.Tensor]: ...
 @overload
-def to_torch(
-    batch: Transitions, device: torch.device | str | int | None = None
-) -> Transitions[torch.Tensor]: ...
+def to_torch(batch: MixedChunks, device: _Device = None) -> MixedChunks[torch.Tensor]: ...
 @overload
-def to_torch(batch: Windows, device: torch.device | str | int | None = None) -> Windows[torch.Tensor]: ...
+def to_torch(batch: MixedTransitions, device: _Device = None) -> MixedTransitions[torch.Tensor]: ...
 @overload
-def to_torch(batch: Chunks, device: torch.device | str | int | None = None) -> Chunks[torch.Tensor]: ...
+def to_torch(batch: MixedWindows, device: _Device = None) -> MixedWindows[torch.Tensor]: ...
 @overload
-def to_torch(batch: Rollout, device: torch.device | str | int | None = None) -> Rollout[torch.Tensor]: ...
+def to_torch(batch: Batch, device: _Device = None) -> Batch[torch.Tensor]: ...
 @overload
-def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tree: ...
+def to_torch(batch: Transitions, device: _Device = None) -> Transitions[torch.Tensor]: ...
+@overload
+def to_torch(batch: Windows, device: _Device = None) -> Windows[torch.Tensor]: ...
+@overload
+def to_torch(batch: Chunks, device: _Device = None) -> Chunks[torch.Tensor]: ...
+@overload
+def to_torch(batch: Rollout, device: _Device = None) -> Rollout[torch.Tensor]: ...
+@overload
+def to_torch(batch: Tree, device: _Device = None) -> Tree: ...
 def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tree:
     """Return a batch, or any tree of arrays, with tensors for leaves. Structure and dtypes are kept.
 

@@ -4,14 +4,25 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import FrozenInstanceError
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.hints import ArrayLike, Scalar
-from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, own_ids, seating
+from replaybank.core.mixture import (
+    ID_WIDTH,
+    Members,
+    MixedBatch,
+    MixedChunks,
+    MixedTransitions,
+    MixedWindows,
+    check_layouts,
+    own_ids,
+    seating,
+)
+from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
 from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.jax import counts, inputs
@@ -94,6 +105,35 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         answers = (self._buffers[m].can_sample(state[m], *args, **options) for m in self._drawn())
         return functools.reduce(jnp.logical_and, answers)
 
+    @overload
+    def sample(
+        self,
+        state: States,
+        key: jax.Array,
+        batch_size: int,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[jax.Array]: ...
+    @overload
+    def sample(
+        self,
+        state: States,
+        key: jax.Array,
+        batch_size: int,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Scalar | None = None,
+    ) -> MixedWindows[jax.Array]: ...
+    @overload
+    def sample(
+        self, state: States, key: jax.Array, batch_size: int, *, beta: Scalar | None = None
+    ) -> MixedBatch[jax.Array]: ...
+    @overload
+    def sample(self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
@@ -103,25 +143,52 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
     def sample_sequences(
         self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any
-    ) -> Any:
+    ) -> MixedWindows[jax.Array]:
         """Like `sample`, for windows from `ReplayBuffer`s."""
         return self._sample("sample_sequences", state, key, batch_size, args, options)
 
+    @overload
+    def get(
+        self,
+        state: States,
+        ids: ArrayLike,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[jax.Array]: ...
+    @overload
+    def get(
+        self,
+        state: States,
+        ids: ArrayLike,
+        length: int,
+        boundaries: Boundaries = "cross",
+        *,
+        beta: Scalar | None = None,
+    ) -> MixedWindows[jax.Array]: ...
+    @overload
+    def get(self, state: States, ids: ArrayLike, *, beta: Scalar | None = None) -> MixedBatch[jax.Array]: ...
+    @overload
+    def get(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
     def get(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
         return self._get("get", state, ids, args, options)
 
-    def get_sequences(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+    def get_sequences(
+        self, state: States, ids: ArrayLike, *args: Any, **options: Any
+    ) -> MixedWindows[jax.Array]:
         """Like `sample_sequences`, from the given starts."""
         return self._get("get_sequences", state, ids, args, options)
 
     def sample_chunks(
         self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any
-    ) -> Any:
+    ) -> MixedChunks[jax.Array]:
         """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
         return self._sample("sample_chunks", state, key, batch_size, args, options)
 
-    def get_chunks(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+    def get_chunks(self, state: States, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[jax.Array]:
         """Like `sample_chunks`, for the given ids."""
         return self._get("get_chunks", state, ids, args, options)
 

@@ -3,15 +3,25 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.hints import ArrayLike, Seed
-from replaybank.core.mixture import ID_WIDTH, MutableMembers, check_layouts, own_ids, seating
+from replaybank.core.hints import ArrayLike, Scalar, Seed
+from replaybank.core.mixture import (
+    ID_WIDTH,
+    MixedBatch,
+    MixedTransitions,
+    MixedWindows,
+    MutableMembers,
+    check_layouts,
+    own_ids,
+    seating,
+)
+from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Tree
 from replaybank.device.mixture import interleave, row_order, select, select_future
 from replaybank.torch import inputs
@@ -40,7 +50,7 @@ def _rows_on_device(shares: tuple[float, ...], count: int, device: torch.device)
         return torch.tensor(rows, device=device)
 
 
-class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]):
     """Draws exact shares of each batch from several buffers on one device. Write to the buffers themselves.
 
     Its arguments and records are those of `replaybank.Mixture`. It holds no data and is no `nn.Module`: move and
@@ -64,6 +74,24 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         for number, buffer in enumerate(self._buffers):
             buffer.reseed([count, number])
 
+    @overload
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[Tensor]: ...
+    @overload
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
+    ) -> MixedWindows[Tensor]: ...
+    @overload
+    def sample(self, batch_size: int, *, beta: Scalar | None = None) -> MixedBatch[Tensor]: ...
+    @overload
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
