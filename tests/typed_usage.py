@@ -15,6 +15,7 @@ import replaybank.jax as rbx
 import replaybank.torch as rbt
 from replaybank import datasets
 from replaybank.distributed import ReplayService
+from replaybank.integrations import gymnasium, pettingzoo
 from replaybank.integrations.torch import to_torch
 
 
@@ -130,6 +131,15 @@ def options_from_a_dict(mixture: rb.Mixture, service: ReplayService, options: di
     """Nothing tells which record these give, so none is assumed."""
     assert_type(mixture.sample(32, **options), Any)
     assert_type(service.sample(32, **options), Any)
+
+
+def stepped(env: Any, buffer: rb.ReplayBuffer) -> None:
+    stepper = gymnasium.Stepper(env, device=torch.device("cpu"))
+    obs, info = stepper.reset(seed=[0, None])
+    assert_type(info, dict[str, Any] | Any)
+    buffer.add(*stepper.step(obs), env=stepper.env_ids)
+    stepper.reset(seed="0")  # type: ignore[arg-type]
+    assert_type(pettingzoo.Stepper(env).alive, np.ndarray)
 
 
 def offline(finding: datasets.Finding) -> None:

@@ -1,6 +1,7 @@
 """The loop around an env's `reset` and `step`."""
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import optree
@@ -8,6 +9,7 @@ from gymnasium.spaces import Graph, Text
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from replaybank.core.errors import warn
+from replaybank.core.hints import SupportsArray
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
@@ -16,6 +18,9 @@ from replaybank.integrations.gymnasium.arrays import Arrays, arrays_on, as_tenso
 from replaybank.integrations.gymnasium.asynchronous import UnderWay
 from replaybank.integrations.gymnasium.conventions import innermost
 from replaybank.integrations.gymnasium.final_obs import copying_final, hidden_error, with_final
+
+if TYPE_CHECKING:
+    import torch
 
 _NUMPY = Arrays()
 
@@ -49,13 +54,13 @@ class Stepper:
         env: Any,
         *,
         autoreset_mode: AutoresetMode | str | None = None,
-        device: Any = None,
+        device: "torch.device | str | int | None" = None,
         final_obs: str | Literal[False] | None = None,
     ) -> None:
         if not (final_obs is None or final_obs is False or isinstance(final_obs, str)):
             raise TypeError(f"final_obs: expected a key of info, False or None, got {final_obs!r}.")
         self.env = env
-        self.info: Any = {}
+        self.info: dict[str, Any] | Any = {}
         self._given_mode, self._final_obs = autoreset_mode, final_obs
         self._tensors: Any = None if device is None else arrays_on(device)
         # The work is done on tensors only if the env returns them. Otherwise results are converted at the end.
@@ -116,7 +121,12 @@ class Stepper:
         step = step if self._tensors is None else as_tensors(step, self._tensors.device)
         return step._replace(extras=extras)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Tree, Any]:
+    def reset(
+        self,
+        *,
+        seed: int | SupportsArray | Sequence[int | SupportsArray | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Tree, dict[str, Any] | Any]:
         """Reset the env, as `Env.reset` does, and return `obs` and `info`. An asynchronous env is reset only once."""
         if self._batch_size is not None and (self._under_way or "reset_mask" in (options or {})):
             raise ValueError(

@@ -49,7 +49,7 @@ class Stepper:
         return self._shown
 
     @property
-    def alive(self) -> Array:
+    def alive(self) -> np.ndarray:
         """Which agents act on `obs`: the next step's `extras["alive"]`."""
         return self._batched([episode.flags(episode.acting) for episode in self._started()])
 

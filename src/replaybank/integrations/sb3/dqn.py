@@ -1,5 +1,7 @@
 """SB3's DQN with prioritized replay."""
 
+import io
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -53,7 +55,9 @@ class PrioritizedDQN(DQN):
         finally:
             self.replay_buffer_kwargs, self.n_steps = given, n_steps
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(
+        self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
+    ) -> None:
         """Load a buffer, with its priorities, that a `PrioritizedDQN` saved."""
         before = self.replay_buffer
         super().load_replay_buffer(path, truncate_last_traj)
