@@ -54,10 +54,12 @@ class Engine(CompiledCalls):
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
         children: How many processes this one has handed a shared buffer to.
         save_turn: Held by the thread of a background save.
+        check_not_torn: Raises if what was just read may have been changing. That is only possible in a fork of a
+            memory-mapped buffer, whose parent shares the files and no lock. It does not take the lock.
     """
 
     # Without a dict, Python finds a method sooner.
-    __slots__ = ("__weakref__", "children", "pickled_by", "save_turn", "storage")
+    __slots__ = ("__weakref__", "check_not_torn", "children", "pickled_by", "save_turn", "storage")
 
     def __init__(
         self, kind: str, config: Config, example: Tree = None, seed: Any = None, storage: Memory | None = None
@@ -66,6 +68,7 @@ class Engine(CompiledCalls):
         self.pickled_by: int | None = None
         self.children = 0
         self.save_turn: Any = threading.Lock()
+        self.check_not_torn: Callable[[], object] = lambda: None
         try:
             super().__init__(kind, config, seed)
             if config.compress:
@@ -84,6 +87,9 @@ class Engine(CompiledCalls):
 
     def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
         """Make an empty store for an example, or for a first write with `axes` leading axes."""
+        return Store(self.config, self._row_format(tree, axes, hint, first_axis), self.storage)
+
+    def _row_format(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> RowFormat:
         config = self.config
         if self.kind == "ReplayBuffer":
             layout: Layout = StepLayout.of(
@@ -92,7 +98,7 @@ class Engine(CompiledCalls):
         else:
             name = "item" if self.kind == "ItemBuffer" else "row"
             layout = Layout.infer(name, tree, axes, hint, first_axis=first_axis)
-        return Store(config, RowFormat(layout, self.kind != "ItemBuffer", config.compress), self.storage)
+        return RowFormat(layout, self.kind != "ItemBuffer", config.compress)
 
     def open(self, store: Store) -> None:
         """Fix the layout as that of a `new_store`."""
@@ -125,7 +131,7 @@ class Engine(CompiledCalls):
         config, given_priority = self.config, priority
         envs = None if env is None else checked_envs(config, env)
         if envs is not None and not envs.size:
-            return
+            return self._check_write_to_no_env(tree, mask, priority, done, extending)
         axes = config if envs is None else ChosenEnvs(envs.shape)
         with self.lock if self.store is None else nullcontext():
             store = self.store
@@ -154,6 +160,22 @@ class Engine(CompiledCalls):
                 store.save_guard.wait_to_write(slice(None) if envs is None else envs, len(arrays[-1]))
             with self.lock:
                 self.append_arrays(checker, arrays, priority, envs=envs)
+
+    def _check_write_to_no_env(
+        self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool
+    ) -> None:
+        """Refuse a write with `env=[]` that has entries or does not fit. It stores nothing, and fixes no layout."""
+        axes = ChosenEnvs((0,))
+        if self.store is not None:
+            checker = self.store.checker_for(axes.env_axis)
+        elif extending and isinstance(tree, list) and not tree:
+            return
+        else:
+            checker = Checker(axes, self._row_format(tree, extending + 1, axes.hint(extending), 0))
+        leaves = checker.split(tree, done, mask)
+        arrays = checker.arrays(leaves, checker.time_length(leaves)) if extending else checker.arrays(leaves)
+        if priority is not None:
+            checked_priorities(self.config, priority, arrays[-1])
 
     def append_arrays(
         self,

@@ -1,15 +1,28 @@
 """Batches drawn from several buffers in fixed shares."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
+from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
-from replaybank.core.mixture import ID_WIDTH, Members, check_layouts, merge, own_ids, seating, select
+from replaybank.core.mixture import (
+    ID_WIDTH,
+    MixedBatch,
+    MixedTransitions,
+    MixedWindows,
+    MutableMembers,
+    check_layouts,
+    merge,
+    own_ids,
+    seating,
+    select,
+)
+from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
 from replaybank.host.buffer import engine_of
 from replaybank.host.calls import AllHeld
@@ -22,7 +35,7 @@ from replaybank.host.updates import check_priorities, update_mask
 _IDS = Field("ids", (ID_WIDTH,), INT32)
 
 
-class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
+class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarray]):
     """Draws exact shares of each batch from several buffers. Write to the buffers themselves.
 
     Reads take the arguments of the members' method of the same name, and return its record with one more
@@ -38,35 +51,33 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
     ) -> None:
         super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
-        if len(set(map(id, self._buffers))) < len(self._buffers):
-            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
         self._layouts_checked = 0
         self._opened()
 
-    def __len__(self) -> int:
-        """The number of stored steps, over all members."""
-        return sum(map(len, self._buffers))
-
-    @property
-    def num_added(self) -> int:
-        """How many steps the members have ever stored."""
-        return sum(buffer.num_added for buffer in self._buffers)
-
-    @property
-    def noticed_cuts(self) -> int:
-        """How many cuts the members have noticed."""
-        return sum(buffer.noticed_cuts for buffer in self._buffers)
-
-    def reseed(self, seed: Any) -> None:
+    def reseed(self, seed: Seed) -> None:
         """Start every member's generator afresh, each from a seed of its own that follows from this one."""
         state = generator_state(seed)
         for number, buffer in enumerate(self._buffers):
             buffer.reseed([state, number])
 
-    def can_sample(self, *args: Any, **options: Any) -> bool:
-        """Whether every member with a share above 0 can."""
-        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
-
+    @overload
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: float,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: float | None = None,
+    ) -> MixedTransitions[np.ndarray]: ...
+    @overload
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
+    ) -> MixedWindows[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *, beta: float | None = None) -> MixedBatch[np.ndarray]: ...
+    @overload
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
@@ -75,27 +86,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """
         return self._sample("sample", batch_size, args, options)
 
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for windows from `ReplayBuffer`s."""
-        return self._sample("sample_sequences", batch_size, args, options)
-
-    def get(self, ids: Array, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
-        return self._get("get", ids, args, options)
-
-    def get_sequences(self, ids: Array, *args: Any, **options: Any) -> Any:
-        """Like `sample_sequences`, from the given starts."""
-        return self._get("get_sequences", ids, args, options)
-
-    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
-        return self._sample("sample_chunks", batch_size, args, options)
-
-    def get_chunks(self, ids: Array, *args: Any, **options: Any) -> Any:
-        """Like `sample_chunks`, for the given ids."""
-        return self._get("get_chunks", ids, args, options)
-
-    def future_ids(self, ids: Array, *, decay: float | None = None) -> tuple[Array, Array]:
+    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         with self._held():
             source, routes = self._route(ids)
@@ -110,12 +101,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
     def update(
         self,
-        ids: Array,
+        ids: ArrayLike,
         values: Tree = None,
         *,
-        reward: Array = None,
+        reward: ArrayLike | None = None,
         action: Tree = None,
-        mask: Array = None,
+        mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
         with self._held(changing=True):
@@ -123,7 +114,9 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             for member, own in self._route(ids, mask)[1].items():
                 self._buffers[member].update(own, values, reward=reward, action=action)
 
-    def update_priorities(self, ids: Array, priorities: Array, *, mask: Array = None) -> None:
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> None:
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         with self._held(changing=True):
@@ -135,7 +128,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             for member in routes.keys() & members:
                 self._buffers[member].update_priorities(routes[member], values)
 
-    def priorities(self, ids: Array) -> Array:
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
         with self._held():
