@@ -91,9 +91,7 @@ def test_empty_write_to_no_env_is_taken_and_fixes_no_layout(name, first):
         (None, "extend", {}),
         (0.0, "extend", {}),
         (0.0, "add", {"priority": []}),
-        pytest.param(
-            0.0, "add", {}, marks=pytest.mark.xfail(strict=True, reason="calls.pyx skips the check")
-        ),
+        (0.0, "add", {}),
     ],
 )
 def test_entries_for_no_env_are_refused_and_not_dropped(example, method, options):

@@ -85,6 +85,8 @@ cdef class CompiledCalls:
             envs = checked_envs(self.config, env)
             if envs.size:
                 self.append(self.store.checker_for(envs.shape).check(tree, done, mask).send_to(envs), 0)
+            else:
+                self.write(tree, mask, priority, done, env, False)
         return 0
 
     @cython.final
