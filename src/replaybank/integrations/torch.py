@@ -101,7 +101,7 @@ class ReplayDataset(IterableDataset):
     """Yields whole batches of tensors from a host buffer. Give the `DataLoader` `batch_size=None`.
 
     Each `DataLoader` worker draws numbers of its own, from a copy of the buffer as it was when the worker
-    started. Without workers the buffer itself is read.
+    started. Without workers, or if the buffer is shared, the buffer itself is read.
 
     Args:
         buffer: A host buffer or `Mixture`.

@@ -120,7 +120,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
             self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
 
     def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
-        """Set priorities, each in the member that its id names. MutableMembers without priorities are skipped."""
+        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         for member, own in self._route(ids)[1].items():
             if member in members:
