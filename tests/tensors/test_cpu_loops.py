@@ -18,6 +18,14 @@ def test_rows_of_any_size_are_taken_as_numpy_takes_them(dtype):
             np.testing.assert_array_equal(take_rows(table, index), table[index], strict=True)
 
 
+@pytest.mark.parametrize(("width", "count"), [(100, 100_003), (769, 10_001), (5000, 2003), (3 << 21, 2)])
+def test_a_large_read_is_the_same_in_several_threads(width, count):
+    random = np.random.default_rng(0)
+    table, index = random.integers(256, size=(7, width), dtype=np.uint8), random.integers(7, size=count)
+    for threads in (1, 2, 3, 64):
+        np.testing.assert_array_equal(take_rows(table, index, threads), table[index], strict=True)
+
+
 @pytest.mark.parametrize("row", [-1, 4, 2**62])
 def test_row_outside_the_table_is_refused(row):
     with pytest.raises(IndexError, match=f"below 4, got {row}"):

@@ -4,54 +4,81 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
+from threading import Thread
+
 from replaybank.host.native.arrays cimport data_of, int64s, new_vector
-from replaybank.host.native.bytes cimport copy, prefetch_range
+from replaybank.host.native.bytes cimport LONG_RUN, copy, copy_before, prefetch_range
 
 cnp.import_array()
 
 
 cdef enum:
     AHEAD = 16  # How many rows before its turn a row is asked for.
-    PREFETCH_LIMIT = 768  # The processor follows longer runs of bytes by itself.
+    THREAD_BYTES = 1 << 21  # The least that is worth starting a thread for.
     MOST_AXES = 64  # NumPy's limit.
 
 
-cdef const int64_t* checked(cnp.ndarray index, cnp.ndarray table) except NULL:
-    """Return the memory of `index`, whose entries must all be rows of the table."""
+cdef int check_rows(cnp.ndarray index, cnp.ndarray table) except -1:
+    """Refuse a table that is not contiguous, and an entry of `index` that is none of its rows."""
+    data_of(table, cnp.PyArray_TYPE(table))
     cdef const int64_t* rows = int64s(index)
     cdef uint64_t count = cnp.PyArray_DIM(table, 0)
     cdef Py_ssize_t i
     for i in range(cnp.PyArray_SIZE(index)):
         if <uint64_t>rows[i] >= count:
             raise IndexError(f"Expected a row below {count}, got {rows[i]}. The buffer's state is damaged.")
-    return rows
+    return 0
 
 
-def take_rows(cnp.ndarray table not None, cnp.ndarray index not None):
+def take_rows(cnp.ndarray table not None, cnp.ndarray index not None, Py_ssize_t most_threads=1):
     """Return `table[index]`. NumPy and PyTorch wait for each row's cache misses in turn, and this prefetches."""
     cdef int lead = cnp.PyArray_NDIM(index), axes = lead + cnp.PyArray_NDIM(table) - 1, axis
     if axes < lead or axes > MOST_AXES or not cnp.PyArray_ISNUMBER(table):
         raise ValueError(f"Expected a table of numbers, and a result of at most {MOST_AXES} axes.")
     index = cnp.PyArray_FROM_OTF(index, cnp.NPY_INT64, cnp.NPY_ARRAY_CARRAY_RO)
-    cdef const int64_t* rows = checked(index, table)
-    cdef const uint8_t* source = <uint8_t*>data_of(table, cnp.PyArray_TYPE(table))
+    check_rows(index, table)
     cdef cnp.npy_intp shape[MOST_AXES]
-    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(index), size = cnp.PyArray_ITEMSIZE(table)
+    cdef Py_ssize_t count = cnp.PyArray_SIZE(index), size = cnp.PyArray_ITEMSIZE(table)
     for axis in range(lead):
         shape[axis] = cnp.PyArray_DIM(index, axis)
     for axis in range(lead, axes):
         shape[axis] = cnp.PyArray_DIM(table, axis - lead + 1)
         size *= shape[axis]
     cdef cnp.ndarray taken = cnp.PyArray_EMPTY(axes, shape, cnp.PyArray_TYPE(table), 0)
-    cdef uint8_t* target = <uint8_t*>cnp.PyArray_DATA(taken)
-    if size:
+    cdef Py_ssize_t parts = max(min(most_threads, count * size // THREAD_BYTES), 1)
+
+    def copy_part(Py_ssize_t part):
+        # It names the arrays, and so keeps them alive if Ctrl-C ends the wait for its thread.
+        cdef Py_ssize_t start = count * part // parts, stop = count * (part + 1) // parts
+        cdef uint8_t* target = <uint8_t*>cnp.PyArray_DATA(taken) + start * size
+        cdef const uint8_t* source = <uint8_t*>cnp.PyArray_DATA(table)
+        cdef const int64_t* rows = int64s(index) + start
         with nogil:
-            for i in range(-AHEAD, count):
-                if i + AHEAD < count:
-                    prefetch_range(source + rows[i + AHEAD] * size, min(size, PREFETCH_LIMIT))
-                if i >= 0:
-                    copy(target + i * size, source + rows[i] * size, size)
+            copy_rows(target, source, rows, stop - start if size else 0, size)
+
+    # New threads for each call: a pool has none after a fork, and takes no work once the main thread has ended.
+    threads = [Thread(target=copy_part, args=(part,)) for part in range(1, parts)]
+    for thread in threads:
+        thread.start()
+    copy_part(0)
+    for thread in threads:
+        thread.join()
     return taken
+
+
+cdef void copy_rows(
+    uint8_t* target, const uint8_t* source, const int64_t* rows, Py_ssize_t count, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if size > LONG_RUN:
+        for i in range(count):
+            copy_before(target + i * size, source + rows[i] * size, size, source + rows[min(i + 1, count - 1)] * size)
+        return
+    for i in range(-AHEAD, count):
+        if i + AHEAD < count:
+            prefetch_range(source + rows[i + AHEAD] * size, size)
+        if i >= 0:
+            copy(target + i * size, source + rows[i] * size, size)
 
 
 def choose_children(const float[:, ::1] masses not None, const float[::1] shares not None):

@@ -15,7 +15,7 @@ from replaybank.torch.cpu_loops import choose_children, take_rows
 from replaybank.torch.packing import Packing
 
 _MANY_BYTES = 1 << 18
-"""From this size on, rows are worth PyTorch's threads, or a look at which of them need be written."""
+"""From this size on, rows are worth a look at which of them need be written."""
 
 
 class NumpyPacking(Packing):
@@ -102,10 +102,7 @@ class NumpyBackend(TurnByTurn):
         return vector.take(index)
 
     def take(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
-        if index.size * table.strides[0] < _MANY_BYTES or torch.get_num_threads() == 1:
-            return take_rows(table, index)
-        rows = torch.from_numpy(table).index_select(0, torch.from_numpy(index.reshape(-1)))
-        return rows.numpy().reshape(index.shape + table.shape[1:])
+        return take_rows(table, index, torch.get_num_threads())
 
     def put(self, table: np.ndarray, index: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if rows.nbytes >= _MANY_BYTES and 2 * np.count_nonzero(wanted := index != NOWHERE) < index.size:

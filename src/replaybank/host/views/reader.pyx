@@ -17,7 +17,7 @@ from replaybank.core.records import NAMESPACE
 from replaybank.host.store.row_format import handles_of
 
 from replaybank.host.native.arrays cimport int64s, new_vector
-from replaybank.host.native.bytes cimport gather, prefetch_range
+from replaybank.host.native.bytes cimport LONG_RUN, gather, prefetch_range
 from replaybank.host.native.lock cimport Lock
 from replaybank.host.native.structure cimport Structure
 from replaybank.host.store.frames cimport Observation, Stack, Wholes, entry_at, frame_at, next_obs_at, obs_at
@@ -55,7 +55,6 @@ KINDS = ["field", "reward sum", "obs", "next_obs", "flag", "first", "discount", 
 cdef enum:
     RUN = 32  # How many steps are copied at a time, field by field, while their rows are in the fastest cache.
     PREFETCH_STEPS = 32  # How many steps before it is visited a row is asked for.
-    PREFETCH_LIMIT = 768  # The processor follows longer runs of bytes by itself.
     LARGE_ENTRY = 1024
     HUGE_READ = 1 << 27
 
@@ -172,7 +171,7 @@ cdef class Reader:
         cdef Reach reach = self.reach
         cdef bint has_header = self.has_header, finds_obs = self.has_obs and self.store.frames.depth == 1
         cdef Py_ssize_t obs_offset = self.store.frames.stacks[0].offset
-        cdef Py_ssize_t rows_after = min(n_step, ring.span, PREFETCH_LIMIT // max(reach.row_bytes, 1)) - 1
+        cdef Py_ssize_t rows_after = min(n_step, ring.span, LONG_RUN // max(reach.row_bytes, 1)) - 1
         cdef Py_ssize_t i, j, later
         cdef uint8_t* row
         cdef int32_t anchor
@@ -289,12 +288,12 @@ cdef Reach reach_of(row_format, list outputs) except *:
                 end = max(end, leaf.offset + leaf.frame_bytes)
             if leaf.frame_bytes and (output.kind == "obs" or leaf.parts > 1):
                 older.append(leaf)
-    reach.row_bytes = min(end, PREFETCH_LIMIT, row_format.width)
+    reach.row_bytes = min(end, LONG_RUN, row_format.width)
     if older:
         start = min([leaf.offset for leaf in older])
         size = max([leaf.offset + leaf.frame_bytes for leaf in older]) - start
         rows = max([leaf.parts for leaf in older])
-        if size * rows <= PREFETCH_LIMIT:  # Larger frames are images.
+        if size * rows <= LONG_RUN:  # Larger frames are images.
             reach.frames_offset, reach.frames_bytes, reach.rows_before = start, size, rows
     return reach
 
