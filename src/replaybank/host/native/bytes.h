@@ -12,7 +12,10 @@
 /* Prefetches go to the second-level cache, which can wait for far more lines at once than the first. On an AMD EPYC a
  * sample of 256 rows takes over twice as long with the default hint, which names the first. */
 #if defined(__GNUC__) || defined(__clang__)
-#define rb_prefetch(address) __builtin_prefetch(address, 0, 2)
+static inline void rb_prefetch(const void *address) {
+    __builtin_prefetch(address, 0, 2);
+    __asm__ volatile(""); /* GCC takes a function that only prefetches for one without effect, and drops its calls. */
+}
 #elif defined(_MSC_VER) && (defined(_M_X64) || defined(_M_IX86))
 #include <xmmintrin.h>
 #define rb_prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T1)
@@ -26,13 +29,11 @@
 /* The address may lie outside any array, so it is computed as an integer. */
 #define rb_prefetch_past(address, distance) rb_prefetch((const void *)((uintptr_t)(address) + (uintptr_t)(distance)))
 
-/* A macro, because GCC takes a function that only prefetches for one without effect, and drops its calls. */
-#define rb_prefetch_range(start, size)                                    \
-    do {                                                                  \
-        const uint8_t *line_ = (start), *last_ = line_ + (size) - 1;      \
-        for (; line_ < last_; line_ += 64) rb_prefetch(line_);            \
-        rb_prefetch(last_);                                               \
-    } while (0)
+static inline void rb_prefetch_range(const uint8_t *start, Py_ssize_t size) {
+    const uint8_t *last = start + size - 1;
+    for (; start < last; start += 64) rb_prefetch(start);
+    rb_prefetch(last);
+}
 
 #define RB_BOTH_ENDS(width) memcpy(to, from, width), memcpy(to + size - width, from + size - width, width)
 

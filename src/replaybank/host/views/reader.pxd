@@ -52,9 +52,7 @@ cdef class Reader:
 
     cpdef object read(self, cnp.ndarray ids, int64_t n_step=*, double gamma=*, Lock lock=*)
     cdef list new_arrays(self, cnp.ndarray ids)
-    cdef void visit_rows(
-        self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t count, int64_t n_step
-    ) noexcept
+    cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop) noexcept
     cdef void copy_data(self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first) noexcept
     cdef void write_facts(
         self, const Found* found, const int64_t* ids, Py_ssize_t first, Py_ssize_t count, int64_t n_step, double gamma

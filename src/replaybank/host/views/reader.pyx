@@ -54,7 +54,6 @@ KINDS = ["field", "reward sum", "obs", "next_obs", "flag", "first", "discount", 
 
 cdef enum:
     RUN = 32  # How many steps are copied at a time, field by field, while their rows are in the fastest cache.
-    PREFETCH_STEPS = 32  # How many steps before it is visited a row is asked for.
     LARGE_ENTRY = 1024
     HUGE_READ = 1 << 27
 
@@ -110,11 +109,13 @@ cdef class Reader:
         while first < total:
             count, start = min(<Py_ssize_t>BLOCK, total - first), 0
             complete = find(self.store.ring, steps + first, count, n_step, &found)
+            prefetch_rows(self.store.ring, self.reach, &found, count, n_step)
             if lock is not None and complete and first + count == total:
                 lock.allow_adds(adds_before_one_leaves(&self.store.ring, steps + first, count))
             while start < count:
                 stop = min(start + <Py_ssize_t>RUN, count)
-                self.visit_rows(&found, start, stop, count, n_step)
+                if self.has_header:
+                    self.visit_rows(&found, start, stop)
                 self.copy_data(&found, start, stop, first)
                 start = stop
             self.write_facts(&found, steps, first, count, n_step, gamma)
@@ -158,35 +159,15 @@ cdef class Reader:
             arrays[number] = array
         return arrays
 
-    cdef void visit_rows(
-        self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t count, int64_t n_step
-    ) noexcept:
-        """Note what the headers of some of a block's `count` steps say: where their sums end, and where `obs` lies.
-
-        A read is bound by cache misses, and a processor drops prefetches that come in a burst. So each turn asks for
-        the rows of one later step.
-        """
+    cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop) noexcept:
+        """Note what the headers of some of a block's steps say: where their sums end, and where `obs` lies."""
         cdef Ring ring = self.store.ring  # Local copies, which the compiler can keep in registers.
         cdef Wholes wholes = self.store.frames.wholes
-        cdef Reach reach = self.reach
-        cdef bint has_header = self.has_header, finds_obs = self.has_obs and self.store.frames.depth == 1
-        cdef Py_ssize_t obs_offset = self.store.frames.stacks[0].offset
-        cdef Py_ssize_t rows_after = min(n_step, ring.span, LONG_RUN // max(reach.row_bytes, 1)) - 1
-        cdef Py_ssize_t i, j, later
+        cdef bint finds_obs = self.has_obs and self.store.frames.depth == 1
+        cdef Py_ssize_t i, obs_offset = self.store.frames.stacks[0].offset
         cdef uint8_t* row
         cdef int32_t anchor
-        for i in range(start if start else -PREFETCH_STEPS, stop):
-            later = i + PREFETCH_STEPS
-            if later < count and reach.row_bytes:
-                for j in range(reach.rows_before, 0, -1):
-                    row = row_at(&ring, found.envs[later], slot_before(&ring, found.slots[later], j))
-                    prefetch_range(row + reach.frames_offset, reach.frames_bytes)
-                prefetch_range(found.rows[later], reach.row_bytes)
-                for j in range(rows_after):
-                    row = row_at(&ring, found.envs[later], slot_after(&ring, found.slots[later], j + 1))
-                    prefetch_range(row, reach.row_bytes)
-            if i < 0 or not has_header:
-                continue
+        for i in range(start, stop):
             row = found.last_rows[i] = found.rows[i]
             found.flags[i] = (<Header*>row).flags
             if found.steps[i] > 1:
@@ -312,6 +293,19 @@ cdef inline bint find(Ring ring, const int64_t* ids, Py_ssize_t count, int64_t n
         found.rows[i], found.slots[i] = row_at(&ring, env, slot), slot
         found.envs[i], found.steps[i] = <int32_t>env, <int32_t>steps
     return complete
+
+
+cdef inline void prefetch_rows(Ring ring, Reach reach, const Found* found, Py_ssize_t count, int64_t n_step) noexcept nogil:
+    """Ask for all that a block's steps need. A read is bound by cache misses, and this lets them overlap."""
+    cdef Py_ssize_t i, j, rows_after = min(n_step, ring.span, LONG_RUN // max(reach.row_bytes, 1)) - 1
+    cdef uint8_t* row
+    for i in range(count if reach.row_bytes else 0):
+        for j in range(reach.rows_before, 0, -1):
+            row = row_at(&ring, found.envs[i], slot_before(&ring, found.slots[i], j))
+            prefetch_range(row + reach.frames_offset, reach.frames_bytes)
+        prefetch_range(found.rows[i], reach.row_bytes)
+        for j in range(rows_after):
+            prefetch_range(row_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], j + 1)), reach.row_bytes)
 
 
 cdef inline int64_t adds_before_one_leaves(const Ring* ring, const int64_t* ids, Py_ssize_t count) noexcept nogil:
