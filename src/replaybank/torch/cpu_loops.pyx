@@ -13,7 +13,7 @@ cnp.import_array()
 
 
 cdef enum:
-    AHEAD = 16  # How many rows before its turn a row is asked for.
+    AHEAD = 64  # How many rows before its turn a row is asked for.
     THREAD_BYTES = 1 << 21  # The least that is worth starting a thread for.
     MOST_AXES = 64  # NumPy's limit.
 
