@@ -46,7 +46,7 @@ cdef class CompiledCalls:
     cdef public Lock lock
     cdef dict readers
     cdef object env_count
-    cdef bint has_agents
+    cdef bint has_agents, is_shared
 
     def __init__(self, kind, config, seed):
         self.kind, self.config, self.readers, self.env_count = kind, config, {}, config.envs
@@ -58,6 +58,7 @@ cdef class CompiledCalls:
         if self.store is not None:
             raise SystemError("An engine was given a second store.")
         self.has_agents = self.kind == "ReplayBuffer" and store.layout.agents > 0
+        self.is_shared = store.storage.name is not None
         self.sampler, self.store = sampler, store
 
     cpdef Store opened(self):
@@ -135,7 +136,7 @@ cdef class CompiledCalls:
             if n_step > 1:
                 self.check_cuts()
             ids = self.draw(batch_size) if given is None else self.checked_ids(given[0])
-            if self.store.journal != NULL and not self.has_agents:
+            if self.is_shared and not self.has_agents:  # `stop_agents` reads rows after the copy.
                 return self.read_beside_adds(self.reader(choose), ids, n_step, gamma, beta)
             batch = self.reader(choose).read(ids, n_step, gamma)
             if self.has_agents:
