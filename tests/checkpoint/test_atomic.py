@@ -203,7 +203,7 @@ def test_threads_that_write_and_save_at_once_do_not_mix(tmp_path):
 def test_a_save_from_within_a_save_is_refused_rather_than_left_waiting(tmp_path):
     buffer = filled(1, 10)
     with pytest.raises(RuntimeError, match="in use"):
-        buffer.save(tmp_path, progress=lambda *_: buffer.save(tmp_path))
+        buffer.save(tmp_path, progress=lambda *_: filled(2, 10).save(tmp_path))
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):
