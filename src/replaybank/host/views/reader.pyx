@@ -183,6 +183,7 @@ cdef class Reader:
         """Copy the stored fields of some steps of the block that begins at entry `first`."""
         cdef Py_ssize_t number
         cdef Target* target
+        cdef Store store = self.store
         cdef const Stack* stack
         cdef uint8_t* out
         for number in range(self.count):
@@ -191,11 +192,11 @@ cdef class Reader:
             if target.kind <= REWARD_SUM:
                 gather(out, &found.rows[start], target.place, target.nbytes, stop - start)
             elif target.kind <= NEXT_OBS:
-                stack = &self.store.frames.stacks[target.place]
-                if self.store.frames.depth > 1:
-                    copy_stacks(
-                        self.store.ring, self.store.frames.wholes, stack[0], found, start, stop, target.kind, out
-                    )
+                stack = &store.frames.stacks[target.place]
+                if stack.runs > 1:
+                    interleave_stacks(store.ring, store.frames.wholes, stack[0], found, start, stop, target.kind, out)
+                elif store.frames.depth > 1:
+                    gather_stacks(store.ring, store.frames.wholes, stack[0], found, start, stop, target.kind, out)
                 elif target.kind == OBS:
                     gather(out, &found.obs[start], stack.whole_offset, target.nbytes, stop - start)
                 else:
@@ -326,21 +327,40 @@ cdef inline void end_sum(const Ring* ring, Found* found, Py_ssize_t i) noexcept 
     found.last_rows[i], found.steps[i], found.flags[i] = row, steps, (<Header*>row).flags
 
 
-cdef void copy_stacks(
+cdef inline Observation observation_of(const Ring* ring, const Found* found, Py_ssize_t i, int kind) noexcept nogil:
+    if kind == OBS:
+        return obs_at(ring, found.envs[i], found.slots[i])
+    return next_obs_at(ring, found.envs[i], slot_after(ring, found.slots[i], max(found.steps[i] - 1, 0)))
+
+
+cdef void gather_stacks(
     Ring ring, Wholes wholes, Stack stack, const Found* found, Py_ssize_t start, Py_ssize_t stop, int kind, uint8_t* out
 ) noexcept nogil:
-    """Copy one leaf of some steps' `obs` or `next_obs`, with its frames on the axis where they came."""
+    """Copy one leaf of some steps' `obs` or `next_obs`, whose frames lie on its first axis."""
+    cdef uint8_t* frames[BLOCK]
+    cdef Py_ssize_t i, part, count = 0
+    cdef Observation where
+    for i in range(start, stop):
+        where = observation_of(&ring, found, i, kind)
+        for part in range(stack.parts):
+            frames[count] = <uint8_t*>frame_at(&ring, &wholes, &stack, where, part)
+            count += 1
+            if count == BLOCK:
+                gather(out, frames, 0, stack.frame_bytes, count)
+                out, count = out + count * stack.frame_bytes, 0
+    gather(out, frames, 0, stack.frame_bytes, count)
+
+
+cdef void interleave_stacks(
+    Ring ring, Wholes wholes, Stack stack, const Found* found, Py_ssize_t start, Py_ssize_t stop, int kind, uint8_t* out
+) noexcept nogil:
+    """The same for a leaf whose frames lie on a later axis."""
     cdef Py_ssize_t i, part, run_bytes = stack.frame_bytes // stack.runs
     cdef const uint8_t* four[4]
     cdef Observation where
     cdef uint8_t* target
     for i in range(start, stop):
-        if not found.steps[i]:
-            continue
-        if kind == OBS:
-            where = obs_at(&ring, found.envs[i], found.slots[i])
-        else:
-            where = next_obs_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], found.steps[i] - 1))
+        where = observation_of(&ring, found, i, kind)
         target = out + (i - start) * stack.parts * stack.frame_bytes
         if stack.parts == 4 and run_bytes == 1:
             for part in range(4):
