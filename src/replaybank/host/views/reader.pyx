@@ -54,6 +54,7 @@ KINDS = ["field", "reward sum", "obs", "next_obs", "flag", "first", "discount", 
 
 cdef enum:
     RUN = 32  # How many steps are copied at a time, field by field, while their rows are in the fastest cache.
+    CACHED_BYTES = 1 << 19  # Rows that take no more stay in the cache, and prefetching them only costs a sixth.
     LARGE_ENTRY = 1024
     HUGE_READ = 1 << 27
 
@@ -86,7 +87,9 @@ cdef class Reader:
             self.step_bytes += target.nbytes
             self.small_bytes += target.nbytes if target.nbytes < LARGE_ENTRY else 0
             self.has_obs |= target.kind == OBS
-        self.has_header, self.reach = store.row_format.header_bytes > 0, reach_of(store.row_format, self.outputs)
+        self.has_header = store.row_format.header_bytes > 0
+        if store.rows.nbytes > CACHED_BYTES:
+            self.reach = reach_of(store.row_format, self.outputs)
 
     def __dealloc__(self):
         PyMem_Free(self.targets)
