@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import replaybank as rb
 
 DOCS = Path(__file__).parents[1] / "docs"
-UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "B": 1}
+UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "B": 1, "MB": 1e6}
 OURS, THEIRS, WRONG = "#2a7ab9", "#a9b4bd", "#e0812b"
 SPEED_ROWS = {
     "Host: add one step": "Add a step",
@@ -31,10 +31,15 @@ class Recorded(NamedTuple):
     ratio: str
 
 
+def _cost(figure: str, unit: str) -> float:
+    value = float(figure.replace(",", ""))
+    return 1 / value if unit == "steps/s" else value * UNITS[unit]
+
+
 def recorded() -> list[Recorded]:
     """Read every row of docs/benchmarks.md that has a ratio."""
     rows, section = [], ""
-    amount = r"([\d.,]+) (us|ms|s|B)"
+    amount = r"([\d.,]+) (us|ms|s|B|MB|steps/s)"
     for line in (DOCS / "benchmarks.md").read_text(encoding="utf-8").splitlines():
         if line.startswith("#"):
             section = line.lstrip("# ")
@@ -42,7 +47,7 @@ def recorded() -> list[Recorded]:
             match = re.fullmatch(rf"\| (.+?) \| {amount} \| {amount} \((.+)\) \| (\S+) \|", line)
             if not match:
                 raise ValueError(f"Expected '| row | 1 us | 2 us (peer) | 2.0x |', got {line!r}")
-            ours, theirs = (float(match[i].replace(",", "")) * UNITS[match[i + 1]] for i in (2, 4))
+            ours, theirs = (_cost(match[i], match[i + 1]) for i in (2, 4))
             rows.append(Recorded(section, match[1], ours, theirs, match[6], match[7]))
     return rows
 
