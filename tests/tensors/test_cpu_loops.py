@@ -1,5 +1,7 @@
 """The compiled loops of a CPU buffer's eager calls, against NumPy and against the tensor backend."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,15 @@ def test_a_large_read_is_the_same_in_several_threads(width, count):
     table, index = random.integers(256, size=(7, width), dtype=np.uint8), random.integers(7, size=count)
     for threads in (1, 2, 3, 64):
         np.testing.assert_array_equal(take_rows(table, index, threads), table[index], strict=True)
+
+
+def test_a_large_read_works_once_python_starts_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    table, index = np.arange(700.0).reshape(7, 100), np.arange(20_000) % 7
+    np.testing.assert_array_equal(take_rows(table, index, 4), table[index], strict=True)
 
 
 @pytest.mark.parametrize("row", [-1, 4, 2**62])

@@ -4,7 +4,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from threading import Thread
+from replaybank.checkpoint.workers import run_all
 
 from replaybank.host.native.arrays cimport data_of, int64s, new_vector
 from replaybank.host.native.bytes cimport LONG_RUN, copy, copy_before, prefetch_range
@@ -48,7 +48,6 @@ def take_rows(cnp.ndarray table not None, cnp.ndarray index not None, Py_ssize_t
     cdef Py_ssize_t parts = max(min(most_threads, count * size // THREAD_BYTES), 1)
 
     def copy_part(Py_ssize_t part):
-        # It names the arrays, and so keeps them alive if Ctrl-C ends the wait for its thread.
         cdef Py_ssize_t start = count * part // parts, stop = count * (part + 1) // parts
         cdef uint8_t* target = <uint8_t*>cnp.PyArray_DATA(taken) + start * size
         cdef const uint8_t* source = <uint8_t*>cnp.PyArray_DATA(table)
@@ -56,13 +55,10 @@ def take_rows(cnp.ndarray table not None, cnp.ndarray index not None, Py_ssize_t
         with nogil:
             copy_rows(target, source, rows, stop - start if size else 0, size)
 
-    # New threads for each call: a pool has none after a fork, and takes no work once the main thread has ended.
-    threads = [Thread(target=copy_part, args=(part,)) for part in range(1, parts)]
-    for thread in threads:
-        thread.start()
-    copy_part(0)
-    for thread in threads:
-        thread.join()
+    if parts > 1:
+        run_all(copy_part, range(parts), parts)
+    else:
+        copy_part(0)
     return taken
 
 
