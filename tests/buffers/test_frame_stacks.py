@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import HOST, NStep, Pair, Steps, Window, assert_same, chain, stack, step
 
+import replaybank as rb
+
 
 @pytest.mark.parametrize("padding", [0, 100, 55], ids=["zeros", "first frame", "unrelated"])
 def test_every_stack_comes_back_as_it_was_added(runtime, padding):
@@ -84,3 +86,15 @@ def test_an_env_that_starts_late_on_zeros_does_not_show_another_envs_frames(runt
     pair = Pair.make(runtime, "ReplayBuffer", 24, 2, 2, example=steps.example)
     steps.play(pair, ["T-"] * 12 + [".."] * 3)
     pair.check_contents()
+
+
+@pytest.mark.parametrize("depth", [9, 300])
+@pytest.mark.parametrize("frame", [2, 1000], ids=["small frames", "large frames"])
+def test_a_host_read_of_many_deep_stacks_gives_each_its_own_frames(depth, frame):
+    frames = np.random.default_rng(0).integers(256, size=(depth + 40, frame), dtype=np.uint8)
+    stacks = np.stack([frames[t : t + depth] for t in range(41)])
+    buffer, zeros = rb.ReplayBuffer(40, frame_stack=depth), np.zeros(40)
+    buffer.extend(rb.Step(stacks[:-1], zeros, zeros, stacks[1:], zeros > 0))
+    batch = buffer.get(buffer.ids()[::-1], gamma=0.9)
+    np.testing.assert_array_equal(batch.obs[::-1], stacks[:-1])
+    np.testing.assert_array_equal(batch.next_obs[::-1], stacks[1:])
