@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from replaybank.torch.backend import TorchBackend
-from replaybank.torch.cpu_loops import choose_children, hashed, take_rows, wrapped
-from replaybank.torch.random import Random
+from replaybank.torch.cpu_loops import choose_children, take_rows
 
 INDICES = [np.arange(0), np.array([49]), np.arange(50)[::-1], np.arange(48, dtype=np.int32).reshape(6, 8).T]
 
@@ -42,19 +41,6 @@ def test_a_large_read_works_once_python_starts_no_more_threads(monkeypatch):
 def test_row_outside_the_table_is_refused(row):
     with pytest.raises(IndexError, match=f"below 4, got {row}"):
         take_rows(np.zeros((4, 2)), np.array([0, row]))
-
-
-@pytest.mark.parametrize("period", [1, 7, 2**31 - 1])
-def test_positions_are_wrapped_as_numpy_wraps_them(period):
-    edges = np.add.outer(np.arange(-3, 4) * period, [-1, 0, 1])
-    for positions in (edges, edges.T, np.int64([-(2**63), 2**63 - 1]), np.arange(0)):
-        np.testing.assert_array_equal(wrapped(positions.copy("K"), period), positions % period, strict=True)
-
-
-@pytest.mark.parametrize("first", [0, -3, 2**63 - 3, -(2**63)])
-def test_random_bits_are_those_that_the_tensor_backend_makes(first):
-    expected = Random(TorchBackend(torch.device("cpu")), torch.tensor(first))._bits((100,))
-    assert hashed(first % 2**64, 100).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("rows", [1, 500])

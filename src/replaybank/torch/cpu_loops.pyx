@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""The loops in which an eager call on a CPU would spend most of its time, were they written in NumPy."""
+"""The two loops of `numpy_backend` in which a draw on a CPU would spend most of its time."""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
@@ -98,34 +98,3 @@ def choose_children(const float[:, ::1] masses not None, const float[::1] shares
             child += running[column] <= value
         children[i] = child if child < fan else 0  # Only without any mass is it past the last.
     return chosen
-
-
-def wrapped(given, int64_t period):
-    """Return `given % period`, for which it may reuse the memory of `given`. It is quickest where few are out of range."""
-    cdef cnp.ndarray positions = cnp.PyArray_FROM_OTF(given, cnp.NPY_INT64, cnp.NPY_ARRAY_CARRAY)
-    cdef int64_t* values = int64s(positions)
-    cdef int64_t value
-    cdef Py_ssize_t i
-    if period < 1:
-        raise ValueError(f"Expected a period of 1 or more, got {period}.")
-    for i in range(cnp.PyArray_SIZE(positions)):
-        value = values[i] + (period if values[i] < 0 else 0)
-        if <uint64_t>value >= <uint64_t>period:
-            value %= period  # As in C: it keeps the sign.
-            value += period if value < 0 else 0
-        values[i] = value
-    return positions
-
-
-def hashed(uint64_t first, Py_ssize_t count):
-    """Return the 63 random bits that `random.Random` makes of each count from `first` on."""
-    cdef cnp.ndarray numbers = new_vector(count, cnp.NPY_INT64)
-    cdef int64_t* out = int64s(numbers)
-    cdef int64_t bits
-    cdef Py_ssize_t i
-    for i in range(count):
-        bits = <int64_t>((first + i) * 0x9E3779B97F4A7C15ULL)
-        bits = <int64_t>(<uint64_t>(bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL)
-        bits = <int64_t>(<uint64_t>(bits ^ bits >> 27) * 0x94D049BB133111EBULL)
-        out[i] = bits ^ bits >> 31
-    return numbers

@@ -11,7 +11,7 @@ import torch
 from replaybank.core.ids import NULL, env_shift
 from replaybank.device.backend import NOWHERE, Carry, Tables
 from replaybank.torch.backend import TorchBackend, TurnByTurn
-from replaybank.torch.cpu_loops import choose_children, take_rows, wrapped
+from replaybank.torch.cpu_loops import choose_children, take_rows
 from replaybank.torch.packing import Packing
 
 _MANY_BYTES = 1 << 18
@@ -78,10 +78,10 @@ class NumpyBackend(TurnByTurn):
         return vector[order], order
 
     def advance(self, position: np.ndarray, distance: Any, period: Any) -> np.ndarray:
-        return wrapped(position + distance, period)
+        return _wrapped(position + distance, period)
 
     def retreat(self, position: np.ndarray, distance: Any, period: Any) -> np.ndarray:
-        return wrapped(position - distance, period)
+        return _wrapped(position - distance, period)
 
     def add_up_to(self, count: np.ndarray, more: Any, most: Any) -> np.ndarray:
         return np.minimum(count + more, most)
@@ -145,3 +145,8 @@ class NumpyBackend(TurnByTurn):
 
     def can_loop(self) -> builtins.bool:
         return True
+
+
+def _wrapped(positions: np.ndarray, period: int) -> np.ndarray:
+    # NumPy vectorises a division by one number, but not a remainder.
+    return positions % period if positions.size < 1024 else positions - positions // period * period

@@ -47,19 +47,14 @@ class Random:
 
     def _bits(self, shape: Shape) -> Array:
         """Draw integers of 63 bits."""
-        count = math.prod(shape)
-        bits = self._hashed(count)
-        self._used += count
-        return bits if len(shape) == 1 else bits.reshape(shape)
-
-    def _hashed(self, count: int) -> Array:
-        xp = self._xp
+        xp, count = self._xp, math.prod(shape)
         bits = xp.arange(count) + (self._counter + self._used if self._used else self._counter)
+        self._used += count
         for factor, shift in _ROUNDS:
             bits *= xp.constant(factor)
             # PyTorch has only the shift that repeats the sign. The hash stays as even, and its top bit is 0.
             bits ^= bits >> xp.constant(shift)
-        return bits
+        return bits if len(shape) == 1 else bits.reshape(shape)
 
     def below(self, counts: Array, shape: Shape) -> Array:
         # A count is under 2**31, so no remainder is more likely than another by more than one part in 2**32.

@@ -2,10 +2,10 @@
 
 An add and a draw are about ninety small operations. In PyTorch each costs several times what it does in NumPy, which
 made the two calls half as fast as TorchRL's. The engine, the data and the numbers drawn are the same either way.
-
-This file is Cython only to run sooner. That and `wrapped` and `hashed` of cpu_loops.pyx together take a sixth off an add
-of one step and a draw.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,66 +15,61 @@ from replaybank.core.cursors import Cursor
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Record
 from replaybank.device.store.format import Format, Store
-from replaybank.torch.cpu_loops import hashed
 from replaybank.torch.numpy_backend import NumpyBackend, NumpyPacking
 from replaybank.torch.random import Random
 from replaybank.torch.storage import named_tensors
 
 
-cdef object as_numpy(value):
+def _as_numpy(value: Any) -> Any:
     kind = type(value)
     if kind is list or kind is tuple:
-        return kind([as_numpy(entry) for entry in value])
+        return kind(map(_as_numpy, value))
     if kind is dict:
-        return {key: as_numpy(entry) for key, entry in value.items()}
+        return {key: _as_numpy(entry) for key, entry in value.items()}
     if kind is Cursor:
-        return map_leaves(as_numpy, value)
+        return map_leaves(_as_numpy, value)
     return value.numpy(force=value.is_neg()) if issubclass(kind, Tensor) else value
 
 
-cdef object as_tensors(value):
+def _as_tensors(value: Any) -> Any:
     if type(value) is np.ndarray:
         return torch.from_numpy(value)
     if isinstance(value, Record):  # `map_leaves` would do, in twice the time.
-        return type(value)(*[as_tensors(getattr(value, name)) for name in value.__match_args__])
+        kind: Any = type(value)
+        return kind(*[_as_tensors(getattr(value, name)) for name in kind.__match_args__])
     return map_leaves(torch.from_numpy, value)
-
-
-class NumpyRandom(Random):
-    def _hashed(self, count):
-        return hashed((int(self._counter) + self._used) & 0xFFFFFFFFFFFFFFFF, count)
 
 
 class NumpyView:
     """A store and its random counter, seen as NumPy arrays."""
 
-    def __init__(self, store, counter):
+    def __init__(self, store: Store, counter: Tensor) -> None:
         old = store.format
         format = Format(old.config, old.layout, old.episodic, NumpyPacking, old.sampler)
-        arrays = {name: as_numpy(value) for name, value in vars(store).items()}
+        arrays = {name: _as_numpy(value) for name, value in vars(store).items()}
         self._store = Store(**{**arrays, "xp": NumpyBackend(), "format": format})
         self._counter = counter.numpy()
         self._tensors = [counter, *named_tensors(store).values()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     @staticmethod
-    def suits(store):
+    def suits(store: Store) -> bool:
         """Whether the store is on a CPU, with fields that are real numbers kept in their own dtypes."""
-        format = store.format
+        format: Any = store.format
         kept = format.rows.keeps_dtypes and (not format.depth or format.frames.keeps_dtypes)
-        real = all([field.dtype.kind != "c" for field in format.inputs])
+        real = all(field.dtype.kind != "c" for field in format.inputs)
         return type(store.head) is Tensor and store.head.is_cpu and kept and real
 
-    def is_current(self):
+    def is_current(self) -> bool:
         """False once a tensor's data has moved, as `torch.multiprocessing` makes it do when it shares one."""
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def change(self, function, *args):
+    def change(self, function: Callable[..., None], *args: Any) -> None:
         """Like `storage.change`."""
         own = vars(self._store)
         changed = Store(**own)
         with np.errstate(all="ignore"):  # As in PyTorch, an overflow or a NaN is no warning.
-            function(changed, *as_numpy(args))
+            function(changed, *map(_as_numpy, args))
         for name, new in vars(changed).items():
             old = own[name]
             if new is old:
@@ -83,12 +78,12 @@ class NumpyView:
                 if target is not source:
                     target[...] = source
 
-    def read(self, function, *args):
+    def read(self, function: Callable[..., Any], *args: Any) -> Any:
         with np.errstate(all="ignore"):
-            return as_tensors(function(self._store, *as_numpy(args)))
+            return _as_tensors(function(self._store, *map(_as_numpy, args)))
 
-    def draw(self, function, *args):
-        random = NumpyRandom(self._store.xp, self._counter)
+    def draw(self, function: Callable[..., Any], *args: Any) -> Any:
+        random = Random(self._store.xp, self._counter)
         record = self.read(function, random, *args)
         random.finish()
         return record
