@@ -18,7 +18,7 @@ from replaybank.host.replay import ReplayBuffer
 from replaybank.host.rollout import RolloutBuffer
 from replaybank.host.sequences import SequenceBuffer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",
