@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,14 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to the matching leaves of trees."""
     return optree.tree_map(function, tree, *others, namespace=NAMESPACE)
+
+
+def paths_of(tree: Tree) -> Tree:
+    """The same tree with each leaf's path in its place."""
+    numbers = count()
+    numbered = tree_map(lambda _: next(numbers), tree)
+    paths = {number: path for path, number in flatten(numbered).items()}
+    return tree_map(paths.__getitem__, numbered)
 
 
 def leaves_of(tree: Tree) -> list[Any]:

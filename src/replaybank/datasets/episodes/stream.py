@@ -1,6 +1,6 @@
 """Reading a source's steps in order, a chunk at a time."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -14,7 +14,7 @@ from replaybank.datasets.errors import errors_named
 from replaybank.datasets.files import arrays
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.formats.table import Table
-from replaybank.datasets.trees import ArraySpec, flatten, joined, rows_of, tree_map
+from replaybank.datasets.trees import ArraySpec, flatten, joined, paths_of, rows_of, tree_map
 
 
 def step_bytes(spec: Tree) -> int:
@@ -25,6 +25,16 @@ def step_bytes(spec: Tree) -> int:
 def chunk_rows(spec: Tree) -> int:
     """How many steps make a chunk."""
     return max(arrays.CHUNK_BYTES // step_bytes(spec), 1)
+
+
+def only(spec: Step, wanted: Callable[[str, ArraySpec], bool]) -> Step:
+    """A spec in which the fields that `wanted(path, field)` rejects have no elements, and so are not read."""
+    paths = paths_of(spec._replace(next_obs=None))
+    return tree_map(
+        lambda field, path: field if wanted(path, field) else ArraySpec((0,), field.dtype),
+        spec,
+        paths._replace(next_obs=paths.obs),
+    )
 
 
 def pieces(
@@ -97,6 +107,8 @@ def taken(steps: Step, rows: np.ndarray) -> Step:
 
 
 def _load(field: ArraySpec, array: LazyArray, start: int, count: int) -> np.ndarray:
+    if not field.nbytes:
+        return np.empty((count, *field.shape), field.dtype)
     values = array.read(start, start + count)
     if array.text:
         values = np.pad(values, ((0, 0), (0, field.shape[0] - values.shape[1])))
