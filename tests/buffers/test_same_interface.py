@@ -21,6 +21,7 @@ NAMES_ONLY_ON = {
 }
 MEMBERS_ONLY_ON = {
     "name": {"host"},
+    "metadata": {"host"},
     "init": {"jax"},
     "device": {"torch"},
     "__len__": {"host", "torch"},

@@ -229,10 +229,10 @@ def test_a_file_that_is_not_a_checkpoints_is_not_overwritten(name, text, tmp_pat
 
 def test_a_newer_checkpoint_is_neither_loaded_nor_overwritten(tmp_path):
     filled(1, 10).save(tmp_path)
-    write_manifest(tmp_path, {"format": read_manifest(tmp_path)["format"], "version": 3})
+    write_manifest(tmp_path, {"format": read_manifest(tmp_path)["format"], "version": 99})
     before = listing(tmp_path)
     for call in (rb.load, filled(2, 10).save):
-        with pytest.raises(ValueError, match=r"version 3, newer.*Upgrade"):
+        with pytest.raises(ValueError, match=r"version 99, newer.*Upgrade"):
             call(tmp_path)
     assert listing(tmp_path) == before
 

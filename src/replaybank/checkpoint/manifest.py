@@ -19,15 +19,22 @@ from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_nu
 from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout
+from replaybank.core.metadata import checked_metadata
 from replaybank.core.options import Prioritized, Recent, Uniform
 from replaybank.core.records import Tree
+from replaybank.core.seeds import process_rank
 from replaybank.core.steps import StepLayout
 
 FORMAT = "replaybank checkpoint"
-VERSION = 2
+VERSION = 3
 KINDS = ("ItemBuffer", "SequenceBuffer", "ReplayBuffer")
 
 _SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Recent": Recent}
+# The keys that each version added, with the values that earlier ones are read as having.
+_ADDED_KEYS: dict[int, dict[str, Any]] = {
+    2: {"noticed_cuts": 0},
+    3: {"rank": 0, "metadata": {}, "doubt": None},
+}
 _MOST_BYTES = 1 << 26
 _MOST_PRIORITY = float(np.finfo(np.float32).max)
 
@@ -48,6 +55,9 @@ class Description:
         lapped: `[env]`: on JAX or PyTorch, the env has dropped steps early, for lack of room for first observations.
         generator: The state of the host's or PyTorch's generator. None from JAX.
         noticed_cuts: How many steps did not follow from the one before, with no flag between.
+        rank: That of the process that saves, in a distributed job.
+        metadata: The user's own JSON values.
+        doubt: Why a critic's read is refused, if the steps came from a dataset that left its episodes' ends in doubt.
     """
 
     kind: str
@@ -61,6 +71,9 @@ class Description:
     ignored_priorities: int = 0
     generator: int | None = None
     noticed_cuts: int = 0
+    rank: int = dataclasses.field(default_factory=process_rank)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    doubt: str | None = None
 
     @cached_property
     def records(self) -> Records:
@@ -172,6 +185,9 @@ def encode(manifest: Manifest) -> bytes:
         "ignored_priorities": buffer.ignored_priorities,
         "noticed_cuts": buffer.noticed_cuts,
         "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
+        "rank": buffer.rank,
+        "metadata": buffer.metadata,
+        "doubt": buffer.doubt,
         "index": _encode_file(manifest.index),
         "steps": [_encode_file(file) for file in manifest.steps],
         "priorities": [_encode_file(file) for file in manifest.priorities],
@@ -183,7 +199,8 @@ def encode(manifest: Manifest) -> bytes:
     if len(text) > _MOST_BYTES:
         raise ValueError(
             f"save: expected a manifest of at most {_MOST_BYTES:,} bytes, the most that load reads, got "
-            f"{len(text):,} for {buffer.config.envs:,} envs. Divide the envs among several buffers."
+            f"{len(text):,} for {buffer.config.envs:,} envs and {len(json.dumps(buffer.metadata)):,} bytes of "
+            "metadata. Divide the envs among several buffers, or keep less in buffer.metadata."
         )
     return text
 
@@ -234,6 +251,9 @@ def read(folder: Path) -> Manifest:
 
 def _decode(document: dict[str, Any]) -> Manifest:
     version = whole_number("version", document["version"], 1, VERSION)
+    for added_in, values in _ADDED_KEYS.items():
+        if version < added_in:
+            document = document | values
     kind, config = one_of("kind", document["kind"], KINDS), decode_options(document["options"])
 
     def per_env(name: str, most: int) -> np.ndarray:
@@ -260,10 +280,13 @@ def _decode(document: dict[str, Any]) -> Manifest:
             "ignored_priorities", document["ignored_priorities"], -INDEX_LIMIT - 1
         ),
         generator=None if generator is None else whole_number("generator", int(generator, 16), 0, 2**64 - 1),
-        noticed_cuts=whole_number("noticed_cuts", document["noticed_cuts"], 0, 2**63 - 1)
-        if version > 1
-        else 0,
+        noticed_cuts=whole_number("noticed_cuts", document["noticed_cuts"], 0, 2**63 - 1),
+        rank=whole_number("rank", document["rank"], 0),
+        metadata=checked_metadata(document["metadata"]),
+        doubt=document["doubt"],
     )
+    if not isinstance(buffer.doubt, str | None):
+        raise ValueError(f"doubt: expected a text or null, got a {type(buffer.doubt).__name__}")
     if (buffer.sizes > buffer.written).any() or buffer.next_since[buffer.sizes == 0].any():
         raise ValueError("an env's counts contradict each other")
     manifest = Manifest(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 
 from replaybank.checkpoint import blocks, compression, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
@@ -17,6 +18,7 @@ from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.records import Tree
+from replaybank.core.seeds import state_for_rank
 
 BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
 """Takes the numbers of some blocks in `Reader.table`, a table of them, and the bytes that its offsets refer to.
@@ -100,6 +102,19 @@ class Reader:
         self._rebuilt: list[RebuiltBlocks] = []
         if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
             self._resize(whole_number("capacity", capacity))
+
+    @property
+    def version(self) -> int:
+        """The version of the format that the checkpoint was saved in."""
+        return self.saved.version
+
+    @property
+    def generator(self) -> int:
+        """The state that the buffer's generator is to have in this process, unless it is given a seed."""
+        saved = self.buffer.generator
+        if saved is None:  # JAX saves none. One made from the data makes such loads repeatable too.
+            saved = xxhash.xxh3_64_intdigest(self.saved.index.name.encode())
+        return state_for_rank(saved, self.buffer.rank)
 
     @property
     def has_its_room(self) -> bool:
@@ -196,8 +211,8 @@ def summary(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Returns:
         `version`; `kind`, the buffer's class; `options`, its constructor's; `size`, the stored steps, and
-        `sizes` by env; `written`, all steps ever added; `fields`, each a `path`, `dtype` and `shape`; and the
-        count of the `files` that the manifest lists, with their `bytes`.
+        `sizes` by env; `written`, all steps ever added; `fields`, each a `path`, `dtype` and `shape`; the
+        buffer's `metadata`; and the count of the `files` that the manifest lists, with their `bytes`.
     """
     saved = manifest.read(files.as_folder(path))
     buffer = saved.buffer
@@ -212,6 +227,7 @@ def summary(path: str | os.PathLike[str]) -> dict[str, Any]:
             {"path": field.path, "dtype": field.dtype.name, "shape": list(field.shape)}
             for field in (buffer.layout.fields if buffer.layout else ())
         ],
+        "metadata": buffer.metadata,
         "files": len(set(saved.files)),
         "bytes": sum(files.HEADER_BYTES + file.nbytes for file in set(saved.files)),
     }

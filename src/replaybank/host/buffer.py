@@ -15,6 +15,7 @@ from replaybank.core.arguments import Progress, flag
 from replaybank.core.config import Config, Configured
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import to_words
+from replaybank.core.metadata import checked_metadata
 from replaybank.core.records import Tree
 from replaybank.host import pickles_0_1
 from replaybank.host.engine import Engine
@@ -95,7 +96,21 @@ class Buffer(EngineOwner, Configured):
     @property
     def name(self) -> str | None:
         """What another process gives to `attach` to use this buffer. None without `shared=True`."""
+        self._engine.metadata.publish()
         return self._engine.storage.name
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A dict for JSON values of your own, such as task texts, which checkpoints, pickles and `attach` keep.
+
+        The processes of a shared buffer see each other's changes of a key. To share an edit inside a list or dict
+        that is a value, assign its key again.
+        """
+        return self._engine.metadata.current()
+
+    @metadata.setter
+    def metadata(self, values: dict[str, Any]) -> None:
+        self._engine.metadata.replace(checked_metadata(values))
 
     @property
     def num_added(self) -> int:

@@ -13,6 +13,7 @@ from replaybank.checkpoint.workers import cores
 from replaybank.core.arguments import Progress
 from replaybank.core.ids import first_ids
 from replaybank.core.memory import require_memory
+from replaybank.core.metadata import checked_metadata
 from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
@@ -27,7 +28,16 @@ class EngineToSave:
         self._engine, self._first_ids = engine, first_ids(engine.config.envs)
         none, store = np.zeros(engine.config.envs, np.int64), engine.store
         self.buffer = Description(
-            engine.kind, engine.config, None, none, none, none, none, generator=engine.generator.state
+            engine.kind,
+            engine.config,
+            None,
+            none,
+            none,
+            none,
+            none,
+            generator=engine.generator.state,
+            metadata=checked_metadata(engine.metadata.current()),
+            doubt=engine.doubt,
         )
         self._converter = RecordConverter(store) if store is not None and store.logs else None
         if store is not None:

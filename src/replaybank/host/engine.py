@@ -26,6 +26,7 @@ from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.core.steps import StepLayout
 from replaybank.host import forks
 from replaybank.host.calls import CompiledCalls
+from replaybank.host.metadata import Metadata
 from replaybank.host.samplers import drawing
 from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
@@ -52,21 +53,35 @@ class Engine(CompiledCalls):
         store: None until the layout is known. So is `sampler`.
         is_copy: The buffer came from another process, and has not been written to since.
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
-        children: How many processes this one has handed a shared buffer to.
+        children: How many processes this one has handed the buffer to.
+        has_seed: The user seeded the generator, so a process that gets a copy of the buffer repeats its draws.
+        doubt: Why a critic's read is refused, or None. See `checkpoint.manifest.Description`.
         save_turn: Held by the thread of a background save.
         check_not_torn: Raises if what was just read may have been changing. That is only possible in a fork of a
             memory-mapped buffer, whose parent shares the files and no lock. It does not take the lock.
     """
 
     # Without a dict, Python finds a method sooner.
-    __slots__ = ("__weakref__", "check_not_torn", "children", "pickled_by", "save_turn", "storage")
+    __slots__ = (
+        "__weakref__",
+        "check_not_torn",
+        "children",
+        "doubt",
+        "has_seed",
+        "metadata",
+        "pickled_by",
+        "save_turn",
+        "storage",
+    )
 
     def __init__(
         self, kind: str, config: Config, example: Tree = None, seed: Any = None, storage: Memory | None = None
     ) -> None:
         self.storage = storage or Memory()
         self.pickled_by: int | None = None
-        self.children = 0
+        self.children, self.has_seed = 0, seed is not None
+        self.metadata = Metadata()
+        self.doubt: str | None = None
         self.save_turn: Any = threading.Lock()
         self.check_not_torn: Callable[[], object] = lambda: None
         try:
@@ -122,7 +137,7 @@ class Engine(CompiledCalls):
     def reseed(self, seed: Any) -> None:
         state = generator_state(seed)
         with self.lock.to_read():
-            self.generator.state = state
+            self.generator.state, self.has_seed = state, seed is not None
 
     # Writing
 

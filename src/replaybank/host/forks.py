@@ -5,6 +5,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
+from replaybank.core.seeds import state_for_child
 from replaybank.host.store.fork_guard import ForkGuard
 
 if TYPE_CHECKING:
@@ -14,10 +15,8 @@ ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 def generator_for_child(engine: "Engine") -> int:
-    """Return a state for the generator of the `children`th process to get a shared buffer, so that runs repeat."""
-    import xxhash  # Here to keep `import replaybank` quick. Making a shared buffer has loaded it already.
-
-    return xxhash.xxh3_64_intdigest(engine.children.to_bytes(8), engine.generator.state)
+    """Return a state for the generator of the `children`th process to get a buffer, so that runs repeat."""
+    return state_for_child(engine.generator.state, engine.children)
 
 
 def _before_fork() -> None:
@@ -31,8 +30,9 @@ def _after_fork() -> None:
         engine.lock.reset()
         for log in store.logs.values() if store else ():
             log.lock.reset()
-        if engine.storage.name is not None:
+        if engine.storage.name is not None or not engine.has_seed:
             engine.generator.state = generator_for_child(engine)
+        if engine.storage.name is not None:
             continue
         engine.save_turn = threading.Lock()
         if store is not None:  # A background save stays with the parent.

@@ -49,8 +49,8 @@ def load(
         capacity: A new capacity. Each env keeps its newest steps, and their ids.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
-        seed: Start the generator afresh from this. Ranks that load one checkpoint need a seed each, or they all
-            draw the same batches.
+        seed: Start the generator afresh from this. Without it, the rank that saved draws on as it would have, and
+            each other rank of a distributed job gets random numbers of its own.
         folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
         compress: As for the constructors. The default is what the saved buffer had.
         shared: As for the constructors. A buffer that is also compressed can only be read.
@@ -67,24 +67,22 @@ def load(
     loading = placing.while_loading(shared)
     with reading.opened(path, capacity, example) as reader:
         saved = reader.buffer
-        # JAX saves no generator. Seeding from the data makes such loads repeatable too.
-        own_seed = list(reader.saved.index.name.encode())
         compress = saved.config.compress if compress is None else compress
         with reader.allocating():
             buffer = _CLASSES[saved.kind](
                 **saved.arguments,
                 example=reader.example,
-                seed=own_seed,
+                seed=seed,
                 folder=folder,
                 compress=compress,
                 shared=loading,
             )
         engine = engine_of(buffer)
         try:
-            if seed is not None:
-                engine.reseed(seed)
-            elif saved.generator is not None:
-                engine.generator.state = saved.generator
+            if seed is None:
+                engine.generator.state = reader.generator
+            engine.metadata.update(saved.metadata)
+            engine.doubt = saved.doubt
             if saved.layout is not None:
                 checkpoints.fill(engine, reader, progress)
             placing.finish_loading(engine)

@@ -22,11 +22,13 @@ from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout, flatten
 from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
+from replaybank.core.seeds import is_spawning, state_for_rank
+from replaybank.host import forks
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
 from replaybank.host.store.compression.blobs import Codec
 
-VERSION = 1
+VERSION = 2
 
 _MOST_PRIORITY = float(np.finfo(np.float32).max)
 
@@ -37,7 +39,7 @@ def to_form(engine: Engine) -> dict[str, Any]:
         source = EngineToSave(engine)
         saved = source.buffer
         if saved.layout is None:
-            return make_form(saved, None, [], None) | {"process": os.getpid()}
+            return make_form(saved, None, [], None) | _origin(engine)
         records = saved.records
         table = blocks.divide_into_blocks(saved.written, saved.sizes, saved.config.slots, records.width)
         codec = Codec() if saved.config.compress else None
@@ -49,7 +51,16 @@ def to_form(engine: Engine) -> dict[str, Any]:
                 (batch.start, batch.stop, bytes(memoryview(codec.compress(data)) if codec else data))
             )
         priorities = source.priorities(table) if saved.prioritized else None
-        return make_form(saved, table, pieces, priorities) | {"process": os.getpid()}
+        return make_form(saved, table, pieces, priorities) | _origin(engine)
+
+
+def _origin(engine: Engine) -> dict[str, Any]:
+    """Return what a copy in another process must know. A spawned child's draws follow the rule of a forked one's."""
+    origin = {"process": os.getpid(), "has_seed": engine.has_seed}
+    if is_spawning() and not engine.has_seed:
+        engine.children += 1
+        origin["generator"] = forks.generator_for_child(engine)
+    return origin
 
 
 def make_form(
@@ -72,6 +83,9 @@ def make_form(
         "noticed_cuts": saved.noticed_cuts,
         "largest_priority": saved.largest_priority,
         "generator": saved.generator,
+        "rank": saved.rank,
+        "metadata": saved.metadata,
+        "doubt": saved.doubt,
         "table": b"" if table is None else table.astype("<i8").tobytes(),
         "pieces": pieces,
         "priorities": b"" if priorities is None else priorities.astype("<f4").tobytes(),
@@ -107,8 +121,12 @@ def from_form(form: dict[str, Any]) -> Engine:
             f"This buffer was pickled in version {form['version']} of the form, newer than the {VERSION} that this "
             "release knows. Upgrade replaybank."
         )
-    engine = Engine(form["kind"], *from_blueprint(form), seed=0)
-    engine.generator.state = form["generator"]
+    if form["version"] < 2:
+        form = form | {"rank": 0, "metadata": {}, "doubt": None}
+    engine = Engine(form["kind"], *from_blueprint(form))
+    engine.generator.state = state_for_rank(form["generator"], form["rank"])
+    engine.has_seed, engine.doubt = form.get("has_seed", False), form["doubt"]
+    engine.metadata.update(form["metadata"])
     engine.pickled_by = form.get("process", os.getpid())
     engine.is_copy = engine.pickled_by != os.getpid()
     if engine.store is not None:

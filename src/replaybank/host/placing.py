@@ -42,7 +42,7 @@ def while_loading(shared: Any) -> Any:
 
 
 def finish_loading(engine: "Engine") -> None:
-    if engine.storage.name is not None and engine.config.compress:
-        from replaybank.host.sharing.joining import publish_frames
+    if engine.storage.name is not None:
+        from replaybank.host.sharing.joining import publish_loaded
 
-        publish_frames(engine)
+        publish_loaded(engine)

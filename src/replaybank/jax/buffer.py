@@ -26,6 +26,10 @@ from replaybank.jax.format import Format, State
 class Buffer(Configured):
     """A frozen, hashable description of a buffer. Its data is in the state that `init` returns."""
 
+    # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
+    _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
+    _doubt: str | None = None
+
     def __init__(self, config: Config) -> None:
         make_sampler(config)  # An unknown sampler is refused now, and not by `init`.
         set_frozen(self, _config=config)
@@ -37,7 +41,10 @@ class Buffer(Configured):
         raise FrozenInstanceError(f"cannot assign to {name!r}: a JAX buffer is frozen")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._config == other._config
+        # `jit` takes equal buffers for one another, so they must refuse the same reads and save the same metadata.
+        return type(other) is type(self) and all(
+            getattr(self, name) == getattr(other, name) for name in ("_config", "_doubt", "_metadata")
+        )
 
     def __hash__(self) -> int:
         return hash((type(self), self._config))

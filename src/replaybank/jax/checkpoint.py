@@ -9,6 +9,7 @@ import jax
 from replaybank.checkpoint import reading, writing
 from replaybank.checkpoint.files import MANIFEST
 from replaybank.core.arguments import INDEX_LIMIT, Progress
+from replaybank.core.options import set_frozen
 from replaybank.core.records import Tree
 from replaybank.device.checkpoint.loading import StoreFiller, options_for
 from replaybank.device.checkpoint.saving import StoreToSave
@@ -49,7 +50,11 @@ def to_save(buffer: Buffer, state: State, read: Callable[..., Tree] = read_state
     """Return what `writing.save` takes. `read` is like `read_state`, for a state that has further axes."""
     kind = next(name for name, cls in _CLASSES.items() if isinstance(buffer, cls))
     return StoreToSave(
-        kind, state.format, lambda function, *arrays: jax.device_get(read(function, state, *arrays))
+        kind,
+        state.format,
+        lambda function, *arrays: jax.device_get(read(function, state, *arrays)),
+        metadata=buffer._metadata,
+        doubt=buffer._doubt,
     )
 
 
@@ -81,6 +86,7 @@ def load(
         with reader.allocating():
             buffer = make(**options_for(reader, lambda options: make(**options)._format(reader.example)))
             state = buffer.init(reader.example)
+        set_frozen(buffer, _metadata=reader.buffer.metadata, _doubt=reader.buffer.doubt)
 
         def write(function: Callable[..., None], *arrays: Tree) -> None:
             nonlocal state

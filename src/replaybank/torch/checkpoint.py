@@ -20,6 +20,7 @@ from replaybank.device.store.format import Format, Store
 from replaybank.torch.buffer import Buffer
 from replaybank.torch.dtypes import described, to_numpy
 from replaybank.torch.items import ItemBuffer
+from replaybank.torch.random import as_count
 from replaybank.torch.replay import ReplayBuffer
 from replaybank.torch.sequences import SequenceBuffer
 from replaybank.torch.storage import change
@@ -46,25 +47,24 @@ class _NoSteps:
 
     batch_bytes = PIECE_BYTES
 
-    def __init__(self, buffer: Buffer, generator: int) -> None:
+    def __init__(self, buffer: Buffer, **rest: Any) -> None:
         none = np.zeros(buffer._config.envs, np.int64)
-        self.buffer = Description(
-            buffer._kind, buffer._config, None, none, none, none, none, generator=generator
-        )
+        self.buffer = Description(buffer._kind, buffer._config, None, none, none, none, none, **rest)
 
 
 def save(buffer: Buffer, path: Any, progress: Progress | None) -> None:
     # Reading the counter also waits for the writes on this thread's stream. Other threads then read the tables.
     store, generator = buffer._store, buffer._random_count() % 2**64
+    rest: dict[str, Any] = {"generator": generator, "metadata": buffer._metadata, "doubt": buffer._doubt}
     if store is None:
-        writing.save(path, _NoSteps(buffer, generator), progress)  # type: ignore[arg-type]
+        writing.save(path, _NoSteps(buffer, **rest), progress)  # type: ignore[arg-type]
         return
 
     def read(function: Callable[..., Tree], *arrays: Tree) -> Tree:
         result = function(store, *_on_device(store, arrays))
         return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
 
-    writing.save(path, StoreToSave(buffer._kind, store.format, read, generator), progress)
+    writing.save(path, StoreToSave(buffer._kind, store.format, read, **rest), progress)
 
 
 def load(
@@ -86,7 +86,8 @@ def load(
         capacity: A new capacity. Each env keeps its newest steps, and their ids.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
-        seed: Draw as after `reseed(seed)`, so that ranks which load one checkpoint draw apart.
+        seed: Draw as after `reseed(seed)`. Without it, the rank that saved draws on as it would have, and each
+            other rank of a distributed job gets random numbers of its own.
         device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
         progress: Called with the bytes done and the bytes in all.
 
@@ -103,15 +104,14 @@ def load(
             return buffer._format_of(buffer._layout_of(reader.example, 0, "", None))
 
         with reader.allocating():
-            # JAX saves no generator. Seeding from the data makes such loads repeatable too.
-            own_seed = list(reader.saved.index.name.encode()) if seed is None else seed
             buffer = make(
                 **options_for(reader, format_for),
-                seed=own_seed,
+                seed=0 if seed is None else seed,  # None would draw from PyTorch's global generator.
                 device=example_device if device is None else device,
             )
-            if seed is None and saved.generator is not None:
-                buffer._first_count = int(np.uint64(saved.generator).astype(np.int64))
+            if seed is None:
+                buffer._first_count, buffer._has_seed = as_count(reader.generator), False
+            buffer._metadata, buffer._doubt = saved.metadata, saved.doubt
             if reader.example is not None:
                 buffer._adopt(buffer._allocate(reader.example, 0, ""))
         if saved.layout is not None:

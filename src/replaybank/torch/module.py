@@ -16,13 +16,14 @@ from replaybank.core.hints import Seed
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import array_type
 from replaybank.core.records import Tree
+from replaybank.core.seeds import process_rank, state_for_rank
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
 from replaybank.torch import storage
 from replaybank.torch.dtypes import described
 from replaybank.torch.eager_cpu import NumpyView
 from replaybank.torch.inputs import Expected
-from replaybank.torch.random import first_count
+from replaybank.torch.random import as_count, first_count
 
 STATE_VERSION = 1
 """Of `state_dict` and pickles. Raise it when the names or contents of a store's tensors change, and convert the old."""
@@ -36,6 +37,10 @@ class BufferModule(Configured, torch.nn.Module):
 
     _kind: ClassVar[str]
     _store: Store | None
+    _has_seed = False  # The user gave one, so a process that gets a copy of the buffer repeats its draws.
+    # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
+    _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
+    _doubt: str | None = None
     # With the store come these:
     _expected: tuple[Expected, ...]
     _counter: Tensor
@@ -46,6 +51,7 @@ class BufferModule(Configured, torch.nn.Module):
         torch.nn.Module.__init__(self)
         make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
         self._config, self._store, self._first_count = config, None, first_count(seed)
+        self._has_seed = seed is not None
         self._device = None if device is None else torch.empty(0, device=device).device
         self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
         if example is not None:
@@ -104,7 +110,11 @@ class BufferModule(Configured, torch.nn.Module):
 
     def reseed(self, seed: "Seed | torch.Generator") -> None:
         """Draw from now on as a new buffer with this `seed` would, also in compiled and captured calls."""
-        self._first_count = first_count(seed)
+        self._set_count(first_count(seed))
+        self._has_seed = seed is not None
+
+    def _set_count(self, state: int) -> None:
+        self._first_count = as_count(state)
         if self._store is not None:
             self._counter.fill_(self._first_count)
 
@@ -135,7 +145,8 @@ class BufferModule(Configured, torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         store = self._store
-        text = json.dumps(self._about(None if store is None else store.format)).encode()
+        carried = {"rank": process_rank(), "metadata": self._metadata, "doubt": self._doubt}
+        text = json.dumps(self._about(None if store is None else store.format) | carried).encode()
         state = {_ABOUT: torch.frombuffer(bytearray(text), dtype=torch.uint8).clone()}
         if store is None:
             state[_COUNTER] = torch.tensor(self._first_count, device="cpu")
@@ -181,9 +192,7 @@ class BufferModule(Configured, torch.nn.Module):
                 raise ValueError(f"expected {name} as {like.dtype}{list(like.shape)}, got {came}.")
         if store is None and format is not None:
             self._adopt(store := storage.allocate(format, self._device or saved[_COUNTER].device))
-        if store is None:
-            self._first_count = int(saved[_COUNTER])
-        else:
+        if store is not None:
             # The state of a buffer without a layout is that of an empty one.
             source = (
                 saved
@@ -192,7 +201,10 @@ class BufferModule(Configured, torch.nn.Module):
             )
             for name, tensor in storage.named_tensors(store).items():
                 tensor.copy_(source[name])
-            self._counter.copy_(saved[_COUNTER])
+        about = json.loads(bytes(saved[_ABOUT].tolist()))
+        self._metadata, self._doubt = about.get("metadata", {}), about.get("doubt")
+        if not saved[_COUNTER].is_meta:
+            self._set_count(state_for_rank(int(saved[_COUNTER]) % 2**64, about.get("rank", 0)))
         return {_ABOUT, _COUNTER, *wanted}
 
     def _format_for_state(self, encoded: Any) -> Format | None:

@@ -34,6 +34,11 @@ def first_count(seed: Any) -> int:
         ) from None
 
 
+def as_count(state: int) -> int:
+    """Return the int64 that has the lowest 64 bits of `state`."""
+    return (state + 2**63) % 2**64 - 2**63
+
+
 class Random:
     """See `device.backend.Random`. The counter moves only at `finish`, so a call that fails draws nothing."""
 

@@ -72,9 +72,12 @@ class StoreToSave:
         format: The store's.
         read: Reads the store, as the package's docstring says.
         generator: The state of the buffer's generator, if it has one.
+        **carried: The buffer's `metadata` and `doubt`.
     """
 
-    def __init__(self, kind: str, format: Format, read: Read, generator: int | None = None) -> None:
+    def __init__(
+        self, kind: str, format: Format, read: Read, generator: int | None = None, **carried: Any
+    ) -> None:
         self._format, self._read = format, read
         counters, config = read(_read_counters), format.config
         none = np.zeros(format.envs, np.int64)
@@ -93,6 +96,7 @@ class StoreToSave:
             ignored_priorities=min(int(counters.get("ignored_priorities", 0)), INDEX_LIMIT),
             generator=generator,
             noticed_cuts=int(counters.get("noticed_cuts", none).sum(dtype=np.int64)),
+            **carried,
         )
         self.batch_bytes = batch_bytes(self.buffer)
 

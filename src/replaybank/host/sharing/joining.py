@@ -35,15 +35,18 @@ def share(engine: Engine) -> None:
     engine.lock = lock = _LOCKS.setdefault(_memory(engine).name, SharedLock(store, engine.sampler))
     engine.save_turn = lock.save_turn
     store.save_guard = SaveGuard(store, lock.save_turn)
+    engine.metadata.share(_memory(engine), lock)
     if store.storage.is_new:
         _describe(engine, {})
 
 
-def publish_frames(engine: Engine) -> None:
-    """Let other processes read the compressed frames of a shared engine, which then takes no more writes."""
+def publish_loaded(engine: Engine) -> None:
+    """Let other processes join a shared engine that has been filled. If it is compressed, it takes no more writes."""
     store = engine.opened()
     _describe(engine, {str(number): log.publish() for number, log in store.logs.items()})
-    store.read_only = _READ_ONLY
+    engine.metadata.update()  # The frames and the description were written over it.
+    if engine.config.compress:
+        store.read_only = _READ_ONLY
 
 
 def _release() -> str:
@@ -59,6 +62,7 @@ def _describe(engine: Engine, logs: dict[str, Any]) -> None:
             "options": manifest.encode_options(engine.config),
             "layout": structure.encode_tree(structure.example_of(store.layout)),
             "logs": logs,
+            "doubt": engine.doubt,
         }
     )
 
@@ -66,7 +70,7 @@ def _describe(engine: Engine, logs: dict[str, Any]) -> None:
 def _joined(memory: SharedMemory, config: Config, example: Tree, seed: Any) -> Engine:
     description = memory.description()
     engine = Engine(description["kind"], config, example, seed, memory)
-    store = engine.opened()
+    store, engine.doubt = engine.opened(), description["doubt"]
     for number, place in description["logs"].items():
         store.logs[int(number)].use_published(*place)
     if config.compress:
@@ -106,6 +110,7 @@ def _reduce(buffer: EngineOwner) -> Any:
     if not isinstance(engine.storage, SharedMemory):
         return buffer.__reduce_ex__(4)
     del state["_config"]
+    engine.metadata.publish()
     engine.children += 1
     form = pickles.blueprint(engine.config, engine.store.layout) | {
         "generator": forks.generator_for_child(engine)

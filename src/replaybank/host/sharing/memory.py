@@ -27,7 +27,9 @@ from replaybank.host.store.folder import NoRoom, made_folder
 from replaybank.host.store.storage import Memory, Sparse
 
 _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
-_HEADER = struct.Struct("2q")  # The file's first bytes: the offset and the length of its description.
+_HEADER = struct.Struct(
+    "4q"
+)  # The file's first bytes: the offset and length of its description, and of its metadata.
 _WORTH_CHECKING = 1 << 22  # It takes several files to learn how much memory is spare.
 
 
@@ -131,7 +133,7 @@ class SharedMemory(Memory):
             ) from None
 
     def append(self, data: Any) -> int:
-        """Put bytes after all parts, and return their offset. Only the file's maker does, once it has all parts."""
+        """Put bytes after all parts, and return their offset. All parts must have been given out."""
         data, start = memoryview(data).cast("B"), self._end
         with self._explaining(len(data)):
             while self._end < start + len(data):
@@ -144,14 +146,27 @@ class SharedMemory(Memory):
     def describe(self, description: dict[str, Any]) -> None:
         """Leave what another process needs to build the same engine."""
         text = json.dumps(description | {"folder": self._folder and str(self._folder)}).encode()
-        os.pwrite(self.descriptor, _HEADER.pack(self.append(text), len(text)), 0)
+        os.pwrite(self.descriptor, _HEADER.pack(self.append(text), len(text), 0, 0), 0)
 
     def description(self) -> dict[str, Any]:
         """Return what the file's maker gave to `describe`, and learn where the file lies."""
-        description = json.loads(self.read(*_HEADER.unpack(self.read(0, _HEADER.size))))
+        description = json.loads(self.read(*self._header()[:2]))
         if description["folder"] is not None:
             self._folder, self.on_disk = Path(description["folder"]), True
         return description
+
+    def _header(self) -> tuple[int, ...]:
+        return _HEADER.unpack(self.read(0, _HEADER.size))
+
+    def read_metadata(self) -> bytes:
+        return self.read(*self._header()[2:])
+
+    def write_metadata(self, text: bytes) -> None:
+        """Replace the metadata, with the lock held. The new text goes beside the old, so a kill leaves one whole."""
+        offset, length, old, old_length = self._header()
+        first = offset + length  # The description is the last thing appended.
+        self._end = first if first + len(text) <= old else max(first, old + old_length)
+        os.pwrite(self.descriptor, _HEADER.pack(offset, length, self.append(text), len(text)), 0)
 
     def release(self) -> None:
         self._release()
