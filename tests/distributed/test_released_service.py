@@ -1,16 +1,18 @@
-"""A service's folder that release 0.1.0 wrote."""
+"""A service's folder that each release wrote."""
 
 import shutil
 
 import numpy as np
+import pytest
 from released import recipes
 from support import Model, assert_same, stack
 
 import replaybank as rb
 
 
-def test_a_released_service_folder_resumes_whole_among_system_files_and_goes_on(serve, tmp_path):
-    folder = shutil.copytree(recipes.KEPT / "service", tmp_path / "service")
+@pytest.mark.parametrize("release", recipes.RELEASES)
+def test_a_released_service_folder_resumes_whole_among_system_files_and_goes_on(release, serve, tmp_path):
+    folder = shutil.copytree(recipes.KEPT / release / "service", tmp_path / "service")
     (folder / "lost+found").mkdir()
     for clutter in ".nfs1", ".DS_Store", "shard-0/.DS_Store", "shard-1/buffer/.nfs1":
         (folder / clutter).touch()

@@ -100,7 +100,7 @@ def open_damaged(name, released):
     """Return how many damaged pickles opened."""
     warnings.simplefilter("ignore")
     recipe, rng, opened = RECIPES[name], random.Random(name), 0
-    data = (KEPT / f"pickles/{name}.5.pkl").read_bytes()
+    data = (KEPT / f"0.1.0/pickles/{name}.5.pkl").read_bytes()
     data = data if released else pickle.dumps(pickle.loads(data))
     model, source = recipe.model()
     first, later = ([letter * (source.num_envs or 1) for letter in word] for word in ("..", "T" + "." * 6))

@@ -5,19 +5,19 @@ import pickle
 
 import numpy as np
 from released.recipes import KEPT
-from support import Item, NStep, Pair, Window
+from support import Item, NStep, Pair, Window, assert_same, stack, take
 
 MORE = "..T.-..."
 
 
-def unpickle(name):
-    with open(KEPT / f"pickles/{name}.pkl", "rb") as file:
+def unpickle(release, name):
+    with open(KEPT / release / f"pickles/{name}.pkl", "rb") as file:
         return pickle.load(file)
 
 
-def saved_ids(runtime, name):
+def saved_ids(release, runtime, name):
     """The ids that the release gave out, which a user may have kept beside the buffer."""
-    return json.loads((KEPT / runtime / "ids.json").read_text())[name]
+    return json.loads((KEPT / release / runtime / "ids.json").read_text())[name]
 
 
 def drop_evicted(model, ids):
@@ -71,3 +71,10 @@ def check_reads(pair, kind, views):
         pair.check_get(Window(3, "pad"))
     view = {"ItemBuffer": Item(), "SequenceBuffer": Window(2), "ReplayBuffer": NStep(3)}[kind]
     pair.check_sample(view)
+
+
+def check_rollout(rollout, rows, first):
+    steps, mask, value = stack(rows)
+    assert_same((rollout.mask, rollout.value[mask]), (mask, value[mask]))
+    assert_same(take(rollout.steps, mask), take(steps, mask))
+    assert np.argwhere(rollout.first).tolist() == first

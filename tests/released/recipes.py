@@ -16,7 +16,9 @@ from support.streams import with_goals
 
 import replaybank as rb
 
-KEPT = Path(__file__).parent / "0.1.0"
+KEPT = Path(__file__).parent
+RELEASES = ["0.1.0", "0.2.0"]
+"""Each has a folder in `KEPT`."""
 PRIORITIZED = rb.Prioritized(alpha=0.7, beta=0.5, eps=0.01)
 # See `support.streams` for the letters. Both texts wrap their rings, and end inside an episode.
 STEPS = ".. .T x. .j U- .o .. B. =K .. -. .x .. T. .. .. j. .x -. .. U. .."
@@ -61,7 +63,7 @@ class ModelAsBuffer(Model):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A buffer and its writes. `text` has a word for each `add`, or `cut`, `clear` or `prioritize`."""
+    """A buffer and its writes. `text` has a word for each `add`, or `cut`, `clear`, `prioritize` or `rank`."""
 
     kind: str
     capacity: int
@@ -72,16 +74,20 @@ class Recipe:
 
     def arguments(self, runtime="host"):
         options = {"capacity": self.capacity, "num_envs": self.source().num_envs, **self.options}
-        has_spare_room = runtime == "jax" and self.kind == "ReplayBuffer"
+        has_spare_room = runtime != "host" and self.kind == "ReplayBuffer"
         return options | ({"episode_length": self.episode_length} if has_spare_room else {})
 
-    def play(self, target):
-        """Make the writes, and return their source, which goes on from there."""
-        source = self.source()
-        for word in self.text.split():
+    def play(self, target, skip=0):
+        """Make the writes but for the first `skip` adds, and return their source, which goes on from there."""
+        source, words = self.source(), self.text.split()
+        for word in words[:skip]:
+            source.one(word)
+        for word in words[skip:]:
             if word == "prioritize":
                 ids = target.ids()
                 target.update_priorities(ids, np.arange(len(ids), dtype=np.float32) * 5 % 7 / 2)
+            elif word == "rank":  # By what a step holds, so that it is the same if others have left early.
+                target.update_priorities(target.ids(), np.float32(target.contents().action % 7 / 2))
             elif word in ("cut", "clear"):
                 getattr(target, word)()
             else:

@@ -16,18 +16,19 @@ import numpy as np
 from released.recipes import KEPT
 from support import dataset_files
 
-MODULES = {
-    "replaybank": None,
-    "replaybank.checkpoint": None,
-    "replaybank.datasets": None,
-    "replaybank.distributed": None,
-    "replaybank.integrations.gymnasium": ["Stepper"],
-    "replaybank.integrations.sb3": None,
-    "replaybank.integrations.torch": ["ReplayDataset", "to_torch"],
-    "replaybank.jax": None,
-    "replaybank.jax.sharding": None,
-}
-"""Each public module, and its public names where `__all__` did not list them."""
+MODULES = [
+    "replaybank",
+    "replaybank.checkpoint",
+    "replaybank.datasets",
+    "replaybank.distributed",
+    "replaybank.integrations.gymnasium",
+    "replaybank.integrations.pettingzoo",
+    "replaybank.integrations.sb3",
+    "replaybank.integrations.torch",
+    "replaybank.jax",
+    "replaybank.jax.sharding",
+    "replaybank.torch",
+]
 
 _PROTOCOLS = ("__len__", "__iter__", "__getitem__", "__enter__", "__exit__")
 _MADE_BY_THE_LIBRARY = ("Dataset", "State")
@@ -41,9 +42,9 @@ def signature(member):
 
 def public_lines():
     """Yield `module:name(arguments)` for all that can be called, and `module:name` for the rest."""
-    for module_name, names in MODULES.items():
+    for module_name in MODULES:
         module = importlib.import_module(module_name)
-        for name in names or module.__all__:
+        for name in module.__all__:
             value, place = getattr(module, name), f"{module_name}:{name}"
             is_error = isinstance(value, type) and issubclass(value, Exception)
             yield place if is_error or name in _MADE_BY_THE_LIBRARY else f"{place}{signature(value)}"
@@ -103,7 +104,7 @@ def make_inputs(folder: Path):
         ("damaged", "host/steps"),
         ("sharded", "sharded"),
     ]:
-        shutil.copytree(KEPT / kept, folder / name)
+        shutil.copytree(KEPT / "0.1.0" / kept, folder / name)
     file = next((folder / "damaged").glob("steps-*.npy"))
     np.save(file, ~np.load(file))
 

@@ -1,4 +1,4 @@
-"""Checkpoints that release 0.1.0 wrote."""
+"""Checkpoints that each release wrote."""
 
 import os
 import shutil
@@ -8,60 +8,72 @@ from pathlib import Path
 
 import pytest
 from released.checks import check_whole, saved_ids
-from released.recipes import KEPT, RECIPES, SHARDS
+from released.recipes import KEPT, RECIPES, RELEASES, SHARDS
 from support import assert_same
 from support.checkpoints import load
 
 import replaybank as rb
 from replaybank import checkpoint
 
+STACKS = "steps-stacks-prioritized"
+
 
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("writer", ["host", "jax"])
-def test_a_released_checkpoint_opens_whole_and_goes_on(runtime, writer, name):
-    recipe, path = RECIPES[name], KEPT / writer / name
+@pytest.mark.parametrize(
+    ("release", "writer"), [("0.1.0", "host"), ("0.1.0", "jax"), ("0.2.0", "host"), ("0.2.0", "torch")]
+)
+def test_a_released_checkpoint_opens_whole_and_goes_on(release, runtime, writer, name):
+    recipe, path = RECIPES[name], KEPT / release / writer / name
     checkpoint.verify(path)
     buffer = load(runtime, path, example=recipe.source().example)
-    if writer == "jax" and runtime.is_host and recipe.episode_length is None:
+    if writer != "host" and runtime.is_host and recipe.episode_length is None:
         assert len(buffer) < buffer.capacity, "the recipe should have evicted steps"
     # On a device, a host's checkpoint gets only as much room for first observations as its data needs.
     evicts = recipe.kind == "ReplayBuffer" and recipe.text != ""
     evicts &= not runtime.is_host if writer == "host" else recipe.episode_length is None
-    views = not runtime.is_jax or name == "steps-stacks-prioritized"
+    views = not runtime.is_jax or name == STACKS
     if writer == "host":
         assert len(buffer) == len(recipe.model()[0])
-    check_whole(buffer, recipe, saved_ids(writer, name), evicts=evicts, views=views)
+    check_whole(buffer, recipe, saved_ids(release, writer, name), evicts=evicts, views=views)
 
 
-def test_a_released_checkpoint_opens_without_an_example():
-    contents = rb.load(KEPT / "host/items").contents()
+def test_a_released_compressed_checkpoint_opens_whole_and_goes_on(runtime):
+    recipe, path = RECIPES[STACKS], KEPT / "0.2.0/host/compressed"
+    checkpoint.verify(path)
+    buffer = load(runtime, path, example=recipe.source().example)
+    assert len(buffer) == len(recipe.model()[0])
+    check_whole(buffer, recipe, saved_ids("0.2.0", "host", STACKS), evicts=not runtime.is_host, views=False)
+
+
+def test_a_released_checkpoint_opens_without_an_example(release):
+    contents = rb.load(KEPT / release / "host/items").contents()
     expected = RECIPES["items"].model()[0].contents()
     assert contents["memory"]._fields == ("hidden", "cell")
     assert_same((*contents["memory"], contents["odd"]), (*expected["memory"], expected["odd"]))
 
 
 @pytest.mark.parametrize("writer", ["host", "jax"])
-def test_a_resumed_run_saves_over_its_released_checkpoint(writer, tmp_path):
-    name = "steps-stacks-prioritized"
-    path = shutil.copytree(KEPT / writer / name, tmp_path / name)
+def test_a_resumed_run_saves_over_its_released_checkpoint(release, writer, tmp_path):
+    name = STACKS
+    path = shutil.copytree(KEPT / release / writer / name, tmp_path / name)
     rb.load(path).save(path)
-    check_whole(rb.load(path, folder=tmp_path / "mapped"), RECIPES[name], saved_ids(writer, name))
+    check_whole(rb.load(path, folder=tmp_path / "mapped"), RECIPES[name], saved_ids(release, writer, name))
 
 
-def test_each_shard_of_a_released_sharded_save_opens_alone():
+def test_each_shard_of_a_released_sharded_save_opens_alone(release):
     from replaybank.jax import sharding
 
-    for folder, recipe in zip(sharding.folders(KEPT / "sharded"), SHARDS, strict=True):
+    for folder, recipe in zip(sharding.folders(KEPT / release / "sharded"), SHARDS, strict=True):
         check_whole(rb.load(folder), recipe)
 
 
-def check_on_two_devices():
+def check_on_two_devices(release):
     import jax
     from support.adapter import OnJax
 
     from replaybank.jax import sharding
 
-    buffer, state = sharding.load(KEPT / "sharded", jax.sharding.Mesh(jax.devices(), ("device",)))
+    buffer, state = sharding.load(KEPT / release / "sharded", jax.sharding.Mesh(jax.devices(), ("device",)))
     for number, recipe in enumerate(SHARDS):
         shard = jax.tree.map(lambda leaf, number=number: jax.numpy.array(jax.device_get(leaf)[number]), state)
         check_whole(OnJax(buffer, shard), recipe, views=False)
@@ -77,4 +89,5 @@ def test_a_released_sharded_save_opens_on_two_jax_devices():
 
 
 if __name__ == "__main__":
-    check_on_two_devices()
+    for kept in RELEASES:
+        check_on_two_devices(kept)

@@ -1,4 +1,4 @@
-"""Programs written against release 0.1.0 keep working: no name, argument, default, flag or key goes away."""
+"""Programs written against a release keep working: no name, argument, default, flag or key goes away."""
 
 import functools
 import importlib
@@ -9,14 +9,12 @@ from inspect import Parameter
 import gymnasium
 import pytest
 from released import surface
-from released.recipes import KEPT
+from released.recipes import KEPT, RELEASES
 from support import dataset_files
 
 import replaybank as rb
 from replaybank import checkpoint, datasets
 
-LINES = (KEPT / "signatures.txt").read_text().splitlines()
-COMMAND = json.loads((KEPT / "command.json").read_text())
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -53,11 +51,24 @@ def same_default(was, now):
     return now is not Parameter.empty if was is ... else (type(was), was) == (type(now), now)
 
 
-@pytest.mark.parametrize("module_name", surface.MODULES)
-def test_every_released_name_takes_the_calls_that_it_took(module_name):
-    module, found = importlib.import_module(module_name), []
-    lines = [line.partition(":")[2] for line in LINES if line.startswith(f"{module_name}:")]
-    assert lines
+def signatures(release):
+    """Map each public module of a release to its lines of `surface.public_lines`."""
+    by_module = {}
+    for line in (KEPT / release / "signatures.txt").read_text().splitlines():
+        module_name, _, rest = line.partition(":")
+        by_module.setdefault(module_name, []).append(rest)
+    return by_module
+
+
+def command_of(release):
+    return json.loads((KEPT / release / "command.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("release", "module_name"), [(release, name) for release in RELEASES for name in signatures(release)]
+)
+def test_every_released_name_takes_the_calls_that_it_took(release, module_name):
+    module, found, lines = importlib.import_module(module_name), [], signatures(release)[module_name]
     for line in lines:
         path, is_called, arguments = line.removesuffix(")").partition("(")
         try:
@@ -65,7 +76,7 @@ def test_every_released_name_takes_the_calls_that_it_took(module_name):
         except AttributeError:
             found.append(f"{path} is gone")
             continue
-        if surface.MODULES[module_name] is None and path.partition(".")[0] not in module.__all__:
+        if path.partition(".")[0] not in module.__all__:
             found.append(f"{path} has left __all__")
         if is_called:
             found += [f"{path}: {how}" for how in breaks(parse(arguments), surface.signature(member))]
@@ -96,7 +107,7 @@ def test_what_signatures_do_not_show_is_kept_too():
     from replaybank.integrations.gymnasium import Stepper
 
     assert issubclass(rb.NotEnoughData, ValueError) and issubclass(checkpoint.CheckpointError, ValueError)
-    assert set(checkpoint.summary(KEPT / "host/steps")) >= {
+    assert set(checkpoint.summary(KEPT / "0.1.0/host/steps")) >= {
         *("version", "kind", "options", "size", "sizes", "written", "fields", "files", "bytes")
     }
     options = {"extras": True, "omit": (), "time_limit": None, "split": None, "obs_key": None}
@@ -111,13 +122,15 @@ def test_what_signatures_do_not_show_is_kept_too():
         assert set(dir(stepper)) >= {"env", "num_envs", "autoreset_mode", "info"}
 
 
-@pytest.mark.parametrize("command", COMMAND["flags"])
-def test_every_released_flag_and_choice_is_still_offered(command):
-    assert set(COMMAND["flags"][command]) - set(surface.flags(*command.split())) == set()
+@pytest.mark.parametrize("command", ["", *surface.COMMANDS])
+def test_every_released_flag_and_choice_is_still_offered(release, command):
+    assert set(command_of(release)["flags"][command]) - set(surface.flags(*command.split())) == set()
 
 
 def test_the_command_gives_the_released_exit_statuses_and_json_keys(tmp_path):
     """The statuses of Ctrl-C and of a closed pipe are in tests/test_cli.py."""
     for call, now in surface.answers(tmp_path).items():
-        was, keys = COMMAND["calls"][call], {*now["keys"], *(key.partition(":")[0] for key in now["keys"])}
-        assert (now["status"], set(was["keys"]) - keys) == (was["status"], set()), call
+        keys = {*now["keys"], *(key.partition(":")[0] for key in now["keys"])}
+        for release in RELEASES:
+            was = command_of(release)["calls"][call]
+            assert (now["status"], set(was["keys"]) - keys) == (was["status"], set()), (release, call)

@@ -1,4 +1,4 @@
-"""JAX buffers and their states, as release 0.1.0 pickled them."""
+"""JAX buffers and their states, as each release pickled them."""
 
 import jax
 import pytest
@@ -10,11 +10,11 @@ import replaybank.jax as rbx
 
 
 @pytest.mark.parametrize("name", PICKLED_ON_JAX)
-def test_a_released_pickle_of_a_jax_buffer_and_its_state_opens_whole_and_goes_on(name):
+def test_a_released_pickle_of_a_jax_buffer_and_its_state_opens_whole_and_goes_on(release, name):
     recipe = RECIPES[name]
-    buffer, state = unpickle(f"jax-{name}.5")
+    buffer, state = unpickle(release, f"jax-{name}.5")
     assert buffer == getattr(rbx, recipe.kind)(**recipe.arguments("jax"))
     # A compiled loop takes the state only if its structure is that of a new one.
     assert jax.tree.structure(state) == jax.tree.structure(buffer.init(recipe.source().example))
     held = OnJax(buffer, jax.device_put(state))
-    check_whole(held, recipe, saved_ids("jax", name), evicts=recipe.episode_length is None)
+    check_whole(held, recipe, saved_ids(release, "jax", name), evicts=recipe.episode_length is None)

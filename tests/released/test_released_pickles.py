@@ -1,4 +1,4 @@
-"""Pickles of release 0.1.0. The number in a file's name is its protocol."""
+"""Pickles of host buffers, as each release wrote them. The number in a file's name is its protocol."""
 
 import copy
 import pickle
@@ -6,9 +6,9 @@ import pickle
 import numpy as np
 import pytest
 from released import recipes
-from released.checks import check_whole, saved_ids, unpickle
+from released.checks import check_rollout, check_whole, saved_ids, unpickle
 from released.recipes import MIXTURE, RECIPES
-from support import assert_same, stack, take
+from support import assert_same, take
 
 import replaybank as rb
 
@@ -17,59 +17,56 @@ STACKS = "steps-stacks-prioritized"
 
 @pytest.mark.parametrize("protocol", [4, 5])
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_released_pickle_opens_whole_and_goes_on(name, protocol):
-    buffer = unpickle(f"{name}.{protocol}")
+def test_a_released_pickle_opens_whole_and_goes_on(release, name, protocol):
+    buffer = unpickle(release, f"{name}.{protocol}")
     assert type(buffer) is getattr(rb, RECIPES[name].kind)
-    check_whole(buffer, RECIPES[name], saved_ids("host", name))
+    check_whole(buffer, RECIPES[name], saved_ids(release, "host", name))
 
 
 @pytest.mark.parametrize("origin", ["mapped", "loaded"])
-def test_the_pickle_of_a_memory_mapped_or_a_loaded_buffer_opens(origin):
-    check_whole(unpickle(f"{origin}.5"), RECIPES[STACKS], saved_ids("host", STACKS))
+def test_the_pickle_of_a_memory_mapped_or_a_loaded_buffer_opens(release, origin):
+    check_whole(unpickle(release, f"{origin}.5"), RECIPES[STACKS], saved_ids(release, "host", STACKS))
 
 
-def test_a_pickle_with_stand_ins_for_a_users_types_opens():
-    buffer, expected = unpickle("stand-ins.5"), RECIPES["items"].model()[0].contents()
+def test_a_released_pickle_of_a_compressed_buffer_opens_whole_and_goes_on():
+    check_whole(unpickle("0.2.0", "compressed.5"), RECIPES[STACKS], saved_ids("0.2.0", "host", STACKS))
+
+
+def test_a_pickle_with_stand_ins_for_a_users_types_opens(release):
+    buffer, expected = unpickle(release, "stand-ins.5"), RECIPES["items"].model()[0].contents()
     assert buffer.contents()["memory"]._fields == ("hidden", "cell")
     assert_same(tuple(buffer.contents()["memory"]), tuple(expected["memory"]))
     buffer.add(recipes.Memories.row(99))
     assert buffer.contents()["memory"].hidden[-1].tolist() == [99, -99]
 
 
-def test_an_empty_buffer_keeps_the_layout_of_its_example():
-    buffer = unpickle("example-only.5")
+def test_an_empty_buffer_keeps_the_layout_of_its_example(release):
+    buffer = unpickle(release, "example-only.5")
     with pytest.raises(ValueError, match="obs"):
         buffer.add(recipes.Steps().example._replace(obs=np.zeros(5, np.float32)))
     check_whole(buffer, RECIPES["steps-empty"])
 
 
-def test_a_subclass_keeps_its_type_and_its_attributes_through_further_copies():
-    released = unpickle("subclass.5")
+def test_a_subclass_keeps_its_type_and_its_attributes_through_further_copies(release):
+    released = unpickle(release, "subclass.5")
     for buffer in copy.deepcopy(released), pickle.loads(pickle.dumps(released)), released:
         assert (type(buffer), buffer.tag, buffer.visits.tolist()) == (recipes.Tagged, "mine", [0, 1, 2])
         check_whole(buffer, RECIPES[STACKS])
 
 
-def test_an_unpickled_buffer_can_be_saved(tmp_path):
-    unpickle(f"{STACKS}.4").save(tmp_path)
-    check_whole(rb.load(tmp_path), RECIPES[STACKS], saved_ids("host", STACKS))
+def test_an_unpickled_buffer_can_be_saved(release, tmp_path):
+    unpickle(release, f"{STACKS}.4").save(tmp_path)
+    check_whole(rb.load(tmp_path), RECIPES[STACKS], saved_ids(release, "host", STACKS))
 
 
-def test_a_mixture_still_draws_from_the_members_that_were_pickled_with_it():
-    mixture, members = unpickle("mixture.5")
+def test_a_mixture_still_draws_from_the_members_that_were_pickled_with_it(release):
+    mixture, members = unpickle(release, "mixture.5")
     for member, name in zip(members, MIXTURE, strict=True):
         check_whole(member, RECIPES[name])
     batch = mixture.sample(64, gamma=0.5)
     assert np.bincount(batch.source).tolist() == [48, 16]
     for number, member in enumerate(members):
         assert np.isin(batch.action[batch.source == number], member.contents().action).all()
-
-
-def check_rollout(rollout, rows, first):
-    steps, mask, value = stack(rows)
-    assert_same((rollout.mask, rollout.value[mask]), (mask, value[mask]))
-    assert_same(take(rollout.steps, mask), take(steps, mask))
-    assert np.argwhere(rollout.first).tolist() == first
 
 
 @pytest.mark.parametrize(
@@ -80,8 +77,8 @@ def check_rollout(rollout, rows, first):
         ("rollout.5", 3, slice(6, 12), [[2, 0], [2, 1], [5, 0]]),
     ],
 )
-def test_a_rollout_buffer_finishes_the_rollout_that_it_had_begun(name, held, rows, first):
-    buffer, rows = unpickle(name), recipes.rollout_rows()[rows]
+def test_a_rollout_buffer_finishes_the_rollout_that_it_had_begun(release, name, held, rows, first):
+    buffer, rows = unpickle(release, name), recipes.rollout_rows()[rows]
     for step, mask, value in rows[held:]:
         buffer.add(step, mask, value=value)
     assert buffer.is_full()
@@ -89,8 +86,8 @@ def test_a_rollout_buffer_finishes_the_rollout_that_it_had_begun(name, held, row
 
 
 @pytest.mark.parametrize("protocol", [4, 5])
-def test_records_and_samplers_come_back_equal(protocol):
-    kept, (expected, steps) = unpickle(f"values.{protocol}"), recipes.values()
+def test_records_and_samplers_come_back_equal(release, protocol):
+    kept, (expected, steps) = unpickle(release, f"values.{protocol}"), recipes.values()
     assert_same(kept["step"], expected["step"])
     for name in "samplers", "hindsight":
         assert kept[name] == expected[name] and repr(kept[name]) == repr(expected[name])

@@ -1,4 +1,4 @@
-"""Files that `save_replay_buffer` wrote with release 0.1.0, beside SB3's own buffer given the same steps."""
+"""Files that `save_replay_buffer` wrote with each release, beside SB3's own buffer given the same steps."""
 
 import numpy as np
 import pytest
@@ -13,15 +13,15 @@ from support.sb3_envs import arrays, rows
 ARRAYS = ["observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos", "full"]
 
 
-def resumed(name):
+def resumed(release, name):
     model = sb3_recipes.model(name)
-    model.load_replay_buffer(KEPT / f"sb3/{name}.pkl", truncate_last_traj=False)
+    model.load_replay_buffer(KEPT / release / f"sb3/{name}.pkl", truncate_last_traj=False)
     return model
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_released_sb3_buffer_holds_what_sb3s_own_does_and_trains_on(name):
-    model = resumed(name)
+def test_a_released_sb3_buffer_holds_what_sb3s_own_does_and_trains_on(release, name):
+    model = resumed(release, name)
     kind = (
         buffers.DictReplayBuffer if isinstance(model.observation_space, spaces.Dict) else buffers.ReplayBuffer
     )
@@ -41,20 +41,20 @@ def test_a_released_sb3_buffer_holds_what_sb3s_own_does_and_trains_on(name):
     assert model._n_updates > 0
 
 
-def test_a_released_sb3_buffer_keeps_its_n_steps_and_gamma():
-    batch = arrays(resumed("dict").replay_buffer.sample(1000))
+def test_a_released_sb3_buffer_keeps_its_n_steps_and_gamma(release):
+    batch = arrays(resumed(release, "dict").replay_buffer.sample(1000))
     (found,) = np.nonzero(batch.observations["speed"][:, 0] == 120)
     assert set(batch.rewards[found, 0]) == {-120 - 121 / 2 - 122 / 4}
     assert set(batch.discounts[found, 0]) == {0.125}
 
 
-def test_a_released_prioritized_sb3_buffer_keeps_its_priorities():
-    buffer = resumed("prioritized").replay_buffer.buffer
+def test_a_released_prioritized_sb3_buffer_keeps_its_priorities(release):
+    buffer = resumed(release, "prioritized").replay_buffer.buffer
     assert_same(buffer.priorities(buffer.ids()), PRIORITIES)
 
 
-def test_a_released_her_buffer_relabels_with_the_infos_that_it_kept():
-    batch = arrays(resumed("her").replay_buffer.sample(100))
+def test_a_released_her_buffer_relabels_with_the_infos_that_it_kept(release):
+    batch = arrays(resumed(release, "her").replay_buffer.sample(100))
     at, goal = (batch.observations[key][20:, 0] for key in ("achieved_goal", "desired_goal"))
     assert ((goal > at) & (goal // 10 == at // 10)).all()
     np.testing.assert_equal(batch.rewards[20:, 0], goal - (at + 1) + 1000 * at)

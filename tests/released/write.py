@@ -1,9 +1,11 @@
-"""Wrote the files in 0.1.0/, with that release's code. Kept to show how; it replaces nothing that exists.
+"""Wrote the files of the latest release, with that release's code. It replaces nothing that exists.
 
 From the repository's root, with the release's source in RELEASE:
 
-    PYTHONPATH=RELEASE/src:tests python -m released.write host jax jax_pickles sb3 interface
+    PYTHONPATH=RELEASE/src:tests python -m released.write host jax jax_pickles jax_states torch sb3 interface
     PYTHONPATH=RELEASE/src:tests scripts/loopback-only python -m released.write service
+
+Orbax names the folder in each `commit_success.txt`, which nothing reads. That path was made relative afterwards.
 """
 
 import json
@@ -14,11 +16,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from released import recipes
-from released.recipes import KEPT, MIXTURE, RECIPES
+from released import device_recipes, recipes
+from released.recipes import MIXTURE, RECIPES
 from support import Steps
 
 import replaybank as rb
+
+KEPT = recipes.KEPT / rb.__version__
 
 
 def new(name):
@@ -63,6 +67,9 @@ def host():
     stacks = RECIPES["steps-stacks-prioritized"]
     with tempfile.TemporaryDirectory() as folder:
         write_pickle("mapped", on_host(stacks, folder=folder))
+    compressed = on_host(stacks, compress=True)
+    write_pickle("compressed", compressed)
+    compressed.save(new("host/compressed"))
     write_pickle("subclass", on_host(stacks, recipes.Tagged, "mine"))
     write_pickle("loaded", rb.load(KEPT / "host/steps-stacks-prioritized"))
     write_pickle("stand-ins", rb.load(KEPT / "host/items"))
@@ -118,12 +125,9 @@ def jax():
 
     mixture = rbx.Mixture([buffers[name].buffer for name in MIXTURE], list(MIXTURE.values()))
     members = type(mixture.init(Steps().example))(buffers[name].state for name in MIXTURE)
-    states = {name: held.state for name, held in buffers.items()}
-    states["training"] = {"weights": jax.numpy.arange(3.0), "mixture": members, "seeds": together}
+    training = {"weights": jax.numpy.arange(3.0), "mixture": members, "seeds": together}
     with ocp.StandardCheckpointer() as checkpointer:
-        for name, state in states.items():
-            checkpointer.save(new(f"orbax/{name}"), state)
-            checkpointer.wait_until_finished()
+        checkpointer.save(new("orbax/training"), training)
     for name, held in buffers.items():
         held.save(new(f"jax/{name}"))
     write_ids("jax", buffers)
@@ -136,6 +140,63 @@ def jax_pickles():
         held = on_jax(RECIPES[name])
         # With NumPy's arrays, since how a JAX array pickles is up to the installed JAX.
         write_pickle(f"jax-{name}", (held.buffer, jax.device_get(held.state)))
+
+
+def write_notes(name, buffers):
+    """Keep each buffer's ids, and the `episode_length` that `from_dataset` fitted."""
+    notes = {
+        name: {"ids": held.ids().tolist(), "episode_length": getattr(held, "episode_length", None)}
+        for name, held in buffers.items()
+    }
+    lines = [f'  "{name}": {json.dumps(note)}' for name, note in notes.items()]
+    new(f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def jax_states():
+    import jax
+    import orbax.checkpoint as ocp
+    from flax import serialization
+    from support import JAX
+
+    buffers = {name: device_recipes.filled(JAX, name) for name in device_recipes.ROOMS}
+    with ocp.StandardCheckpointer() as checkpointer:
+        for name, held in buffers.items():
+            checkpointer.save(new(f"orbax/{name}"), held.state)
+            new(f"flax/{name}.msgpack").write_bytes(serialization.to_bytes(held.state))
+            write_pickle(f"jax-{name}", (held.buffer, jax.device_get(held.state)))
+    write_notes("jax-states", buffers)
+
+
+def torch():
+    import torch
+    from support import TORCH
+
+    import replaybank.torch as rbt
+
+    def write_state(name, module):
+        torch.save(module.state_dict(), new(f"state_dicts/{name}.pt"))
+        write_pickle(f"torch-{name}", module)
+
+    buffers = {name: device_recipes.made(TORCH, recipe) for name, recipe in RECIPES.items()}
+    for name, held in buffers.items():
+        RECIPES[name].play(held)
+        held.save(new(f"torch/{name}"))
+    write_ids("torch", buffers)
+    write_pickle(
+        "torch-mixture", rbt.Mixture([buffers[name].buffer for name in MIXTURE], list(MIXTURE.values()))
+    )
+
+    buffers = {name: device_recipes.filled(TORCH, name) for name in device_recipes.ON_TORCH}
+    for name, held in buffers.items():
+        write_state(name, held.buffer)
+    write_notes("torch-states", buffers)
+
+    rollouts = rbt.RolloutBuffer(**recipes.ROLLOUT)
+    for step, mask, value in recipes.rollout_rows()[:9]:
+        if rollouts.is_full():
+            rollouts.finish(torch.ones(6, 2), gamma=0.5, gae_lambda=1.0)
+        rollouts.add(step, mask, value=value)
+    write_state("rollout", rollouts)
 
 
 def sb3():
@@ -184,8 +245,10 @@ def interface():
 
 
 if __name__ == "__main__":
-    if rb.__version__ != KEPT.name:
-        sys.exit(f"Expected replaybank {KEPT.name}, got {rb.__version__}.")
-    parts = {part.__name__: part for part in (host, jax, jax_pickles, sb3, service, interface)}
+    if recipes.RELEASES[-1] != rb.__version__:
+        sys.exit(f"Expected replaybank {recipes.RELEASES[-1]}, got {rb.__version__}.")
+    parts = {
+        part.__name__: part for part in (host, jax, jax_pickles, jax_states, torch, sb3, service, interface)
+    }
     for name in sys.argv[1:]:
         parts[name]()
