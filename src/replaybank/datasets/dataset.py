@@ -1,6 +1,5 @@
 """A dataset that has been recognised and indexed."""
 
-import dataclasses
 import operator
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,14 +12,11 @@ from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.audit.moments import moments
 from replaybank.datasets.audit.report import findings
-from replaybank.datasets.audit.resets import proven_resets
 from replaybank.datasets.audit.scan import Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
-from replaybank.datasets.episodes.index import StepIndex, run_rows
+from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, owned, pieces, regrouped, step_bytes
-from replaybank.datasets.errors import UnreadableDataset, errors_named
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.options import Options, check_episodes
 from replaybank.datasets.trees import ArraySpec, flatten
 
 
@@ -37,6 +33,7 @@ class Dataset:
         tasks: LeRobot: the text of each task, by the `task_index` that a step has among its extras.
         num_steps: The steps in all episodes.
         num_episodes: The episodes.
+        episode_numbers: `int64[episodes]`: the source's own number of each, which `episodes=` takes on a path.
         lengths: `int64[episodes]`: the steps in each.
         terminated: `bool[episodes]`: it ended by a termination, not only by a truncation.
         dropped: Rows of the source that hold an action and were left out. `report` says why.
@@ -45,14 +42,14 @@ class Dataset:
         nbytes: The bytes of all steps once unpacked, each observation counted once.
     """
 
-    def __init__(self, source: Any, catalog: Catalog, progress: Progress | None = None) -> None:
-        self._source, self._catalog = source, catalog
+    def __init__(self, source: Any, catalog: Catalog, index: StepIndex, numbers: np.ndarray) -> None:
+        self._source, self._catalog, self._index = source, catalog, index
         self.name: str = catalog.name
         self.format: str = catalog.table_set.format
         self.metadata: dict[str, Any] = catalog.table_set.metadata
         self.tasks: dict[int, str] = dict(catalog.table_set.tasks)
-        self._index = index = _indexed(catalog, progress)
         self._scan: Scan | None = None
+        self.episode_numbers: np.ndarray = numbers
         self.lengths: np.ndarray = index.lengths.copy()
         self.terminated: np.ndarray = index.terminated[index.last_rows]
         self.num_steps: int = int(index.lengths.sum())
@@ -119,7 +116,7 @@ class Dataset:
         """
         if deep and self._scan is None:
             self._scan = scan(self._catalog, self._index, progress)
-        return findings(self._catalog, self._index, self._scan if deep else None)
+        return findings(self._catalog, self._index, self._scan if deep else None, self.episode_numbers)
 
     @cached_property
     def _moments(self) -> tuple[Tree, Tree]:
@@ -144,37 +141,3 @@ class Dataset:
             done += len(piece.reward)
             if progress:
                 progress(done, self.num_steps)
-
-
-def _indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
-    """The index under the catalog's options, after any pass over the data that they need."""
-    flags, options = catalog.flags, catalog.options
-    if options.last_row is None and catalog.table_set.keeps_last_row:
-        options = dataclasses.replace(options, last_row="keep")
-    found: dict[str, np.ndarray] = {}
-
-    def index() -> StepIndex:
-        made = StepIndex(flags, options, **found)
-        if not len(made.lengths):
-            dropped = sum(map(len, made.dropped.values()))
-            why = "are not finite or have" if len(made.dropped["nonfinite"]) else "have"
-            raise UnreadableDataset(
-                f"{catalog.name}: holds no steps: its {dropped} rows {why} no next observation."
-            )
-        return made
-
-    if options.flag_runs != "keep":
-        runs, as_stored = run_rows(flags.terminated, flags.truncated, flags), StepIndex(flags, Options())
-        # 'last' bootstraps from a run's next observations, so they must be real. 'first' uses none of them.
-        found["true_ends"] = proven_resets(catalog, as_stored, runs, repeats=options.flag_runs == "last")
-    if options.resets == "truncate":
-        scanned = scan(catalog, index(), progress)
-        found["resets"] = np.union1d(scanned.breaks, scanned.jumps)
-    if options.nonfinite == "drop":
-        found["nonfinite"] = scan(catalog, index(), progress, jumps=False).nonfinite_rows
-    made = index()
-    if options.episodes is not None and not catalog.table_set.selected:
-        with errors_named(catalog.name):
-            numbers = check_episodes(options.episodes, range(len(made.lengths)))
-        catalog.choose(made.select(sorted(numbers)))
-    return made

@@ -20,6 +20,7 @@ class Finding:
         options: The options of `read` that carry the remedy out, if any do.
         row: An example row, counted within `part`.
         part: The episode's group, folder or file that holds `row`, or "" in a flat file.
+        episode: The source's own number of the episode that holds `row`, as `episodes=` takes it on a path.
         field: The path of the field concerned.
     """
 
@@ -31,12 +32,19 @@ class Finding:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     row: int | None = None
     part: str = ""
+    episode: int | None = None
     field: str | None = None
 
     def __str__(self) -> str:
-        part = f" of {self.part!r}" if self.part else ""
-        example = "" if self.row is None else f" Example: row {self.row}{part}."
-        return f"{self.message}{example} {self.remedy}".rstrip()
+        return " ".join(
+            filter(None, [self.message, example_of(self.row, self.part, self.episode), self.remedy])
+        )
+
+
+def example_of(row: int | None, part: str, episode: int | None) -> str:
+    """The sentence that says where a finding's example is, or "" if it has none."""
+    place = f" of {part!r}" if part else "" if episode is None else f", in episode {episode}"
+    return "" if row is None else f"Example: row {row}{place}."
 
 
 def on_rows(kind: str, rows: np.ndarray, message: str, remedy: str = "", **more: Any) -> Finding:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from replaybank.datasets.audit.anomalies import about_anomalies
 from replaybank.datasets.audit.episode_ends import about_episode_ends, about_format
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.audit.values import about_values
@@ -13,19 +14,32 @@ from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.findings import Finding, on_rows
 
 
-def findings(catalog: Catalog, index: StepIndex, scan: Scan | None) -> list[Finding]:
-    """Everything worth reporting, the suspicious first. Without a scan, only what the flags show."""
+def findings(catalog: Catalog, index: StepIndex, scan: Scan | None, numbers: np.ndarray) -> list[Finding]:
+    """Everything worth reporting, the suspicious first. Without a scan, only what the flags show.
+
+    `numbers` has the source's own number of each episode.
+    """
     drafts = [
         *about_format(catalog),
         *about_episode_ends(catalog, index, scan),
         *_about_reading(catalog, index),
         *(about_values(catalog, index, scan) if scan else ()),
+        *(about_anomalies(catalog, index, scan, numbers) if scan else ()),
     ]
+    drafts = [finding for finding in drafts if finding.count]
+    # A remedy that moves the ends of episodes changes their numbers, so no list of them is offered beside it.
+    renumbers = any(each.suspicious and each.options.keys() - {"omit", "episodes"} for each in drafts)
+    first_rows = index.last_rows + 1 - index.lengths
     found = []
     for finding in drafts:
-        if finding.count:
-            part, row = ("", None) if finding.row is None else catalog.locate(finding.row)
-            found.append(dataclasses.replace(finding, part=part, row=row))
+        if renumbers and "episodes" in finding.options:
+            finding = dataclasses.replace(finding, options={})
+        if finding.row is not None:
+            # A row that is no step goes with the episode before it.
+            position = max(int(np.searchsorted(first_rows, finding.row, "right")) - 1, 0)
+            part, row = catalog.locate(finding.row)
+            finding = dataclasses.replace(finding, part=part, row=row, episode=int(numbers[position]))
+        found.append(finding)
     return sorted(found, key=lambda finding: not finding.suspicious)
 
 

@@ -1,4 +1,4 @@
-"""Whether the env was reset after certain rows, as far as the observations tell.
+"""After which rows the env was reset, as far as the observations tell.
 
 A flag alone cannot say whether it ends an episode or only marks success, and the right remedy depends on it.
 """
@@ -8,17 +8,88 @@ from contextlib import closing
 
 import numpy as np
 
+from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import chunk_rows, gathered, pieces, taken
+from replaybank.datasets.episodes.stream import chunk_rows, gathered, only, pieces, taken
+from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.trees import as_matrix, differs, joined, leaves_of, rows_of
 
 _RESET_SIZE = 3.0
 """A change of the observation this many times as large as an ordinary step's is taken for a reset."""
 
+_JUMP, _OVER_NEIGHBOURS = 10.0, 4.0
+"""With no flag to hint at a reset, the change must be this many times an ordinary step's, and its neighbours'."""
+
 _CAP = 25.0
-"""No element counts for more than this many of its usual changes, so that one alone decides nothing."""
+"""No element counts for more than this many of its usual changes, so that one alone decides nothing.
+
+A collision throws a few velocities far, while a reset moves most elements.
+"""
+
+
+def state_spec(catalog: Catalog) -> Step:
+    """The observations alone. Cameras are left unread if a state of floats can show a reset instead."""
+    spec = catalog.spec._replace(action=None, extras=None)
+    state = only(spec, lambda _, field: height_axis(field.shape, field.dtype) is None)
+    return state if _has_floats(state) else spec
+
+
+def _has_floats(spec: Step) -> bool:
+    return any(field.dtype.kind == "f" and field.nbytes for field in leaves_of(spec.obs))
+
+
+def unflagged_breaks(catalog: Catalog, index: StepIndex, spec: Step, progress: Progress | None) -> np.ndarray:
+    """The steps with no flag whose stored next observation is not the following step's observation."""
+    found, total, done = [index.last_rows[:0]], int(index.lengths.sum()), 1
+    for numbers, steps, following_obs in _neighbours(catalog, index, spec=spec) if catalog.has_next else ():
+        found.append(numbers[differs(steps.next_obs, following_obs) & ~steps.terminated & ~steps.truncated])
+        done += len(numbers)
+        if progress:
+            progress(done, total)
+    return np.concatenate(found)
+
+
+def is_unordered(index: StepIndex, breaks: np.ndarray) -> bool:
+    """Whether so many steps break off that the rows must be shuffled, and the breaks are no resets."""
+    return len(breaks) >= 3 and 2 * len(breaks) > int(index.lengths.sum()) - len(index.lengths)
+
+
+def unflagged_jumps(catalog: Catalog, index: StepIndex) -> np.ndarray:
+    """The steps with no flag whose observation leaps, where no next observation is stored to prove a reset."""
+    spec, rows = state_spec(catalog), np.flatnonzero(index.keep)
+    if catalog.has_next or not _has_floats(spec):
+        return rows[:0]
+    travel: np.ndarray | float = 0.0
+    moves = 0
+    for piece in pieces(catalog, index, spec=spec):
+        distances = _distances(piece)
+        travel, moves = travel + distances.sum(axis=0), moves + np.count_nonzero(distances, axis=0)
+    usual = np.divide(travel, np.maximum(moves, 1))
+    moving = usual > 0
+    # The scores have a 0 at either end, so that every step has two neighbours.
+    scores, at = np.zeros(len(rows) + 2, np.float32), 1
+    for piece in pieces(catalog, index, spec=spec):
+        with np.errstate(all="ignore"):
+            ratios = np.minimum(_distances(piece)[:, moving] / usual[moving], _CAP)
+        scores[at : at + len(ratios)] = ratios.sum(axis=1) / max(moving.sum(), 1)
+        at += len(ratios)
+    leaps = scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * np.maximum(scores[:-2], scores[2:]))
+    return rows[leaps & ~(index.terminated | index.truncated)[rows]]
+
+
+def _distances(piece: Step) -> np.ndarray:
+    """`[rows, elements]`: how far each float element of the observation moves in each step."""
+    before, after = (
+        np.concatenate([as_matrix(leaf) for leaf in leaves_of(obs) if leaf.dtype.kind == "f"], 1, dtype=float)
+        for obs in (piece.obs, piece.next_obs)
+    )
+    with np.errstate(all="ignore"):
+        moves, mirrored = np.abs(after - before), np.abs(after + before)
+        # An angle that wraps from pi to -pi, or a quaternion that changes its sign, has hardly moved.
+        moves = np.where(10 * mirrored < moves, mirrored, moves)
+    return np.nan_to_num(moves, copy=False, nan=0.0, posinf=0.0)
 
 
 def proven_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
@@ -75,14 +146,16 @@ def moves_smoothly(catalog: Catalog, index: StepIndex) -> bool:
 
 
 def _neighbours(
-    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None
+    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
 ) -> Iterator[tuple[np.ndarray, Step, Tree]]:
     """Yield the row numbers of steps, their observations, and the observation of the step after each."""
     numbers = start + np.flatnonzero(index.keep[start:stop])
     stop = min(stop or len(index.keep), len(index.keep))
     at = 0
     held: list[Step] = []
-    for piece in pieces(catalog, index, start, stop, catalog.spec._replace(action=None, extras=None)):
+    for piece in pieces(
+        catalog, index, start, stop, (spec or catalog.spec)._replace(action=None, extras=None)
+    ):
         steps = joined([*held, piece])
         if count := len(steps.reward) - 1:
             yield numbers[at : at + count], rows_of(steps, 0, count), rows_of(steps.obs, 1, count + 1)

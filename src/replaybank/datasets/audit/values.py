@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.audit.scan import Scan
+from replaybank.datasets.audit.scan import TASK, Scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.findings import Finding, on_rows
@@ -68,7 +68,8 @@ def _constant(catalog: Catalog, index: StepIndex, scan: Scan, omittable: set[str
     for path, constant in scan.constant.items():
         count, group = int(constant.sum()), path.split("/")[0]
         options: dict[str, Any] = {}
-        if path == "reward" and catalog.rewardless:
+        # A dataset of one task, or of one episode, has one index for it.
+        if path in (TASK, "extras/episode_index") or (path == "reward" and catalog.rewardless):
             continue
         if constant.all():
             message = f"{path!r} has the same value in every step."
@@ -94,7 +95,7 @@ def _constant(catalog: Catalog, index: StepIndex, scan: Scan, omittable: set[str
 
 
 def _omitting(catalog: Catalog, paths: set[str]) -> dict[str, Any]:
-    """The option that leaves out `paths`. It replaces the present `omit`, so it repeats those too."""
+    """The option that leaves out `paths`. It repeats the present `omit`, to work on the source too."""
     return {"omit": [*catalog.options.omit, *sorted(paths)]} if paths else {}
 
 

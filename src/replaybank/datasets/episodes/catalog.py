@@ -1,5 +1,6 @@
 """One pass over a source's headers and flags: its fields, and that all of its tables agree on them."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -79,8 +80,9 @@ class Catalog:
 
     def choose(self, rows: np.ndarray) -> None:
         """Make the flags of all but these rows say nothing, so that a report is of these alone."""
-        self.chosen = rows
-        self.flags.inner, self.flags.final_only = self.flags.inner & rows, self.flags.final_only | ~rows
+        self.chosen = rows if self.chosen is None else rows & self.chosen
+        flags = self.flags
+        self.flags = dataclasses.replace(flags, inner=flags.inner & rows, final_only=flags.final_only | ~rows)
 
     def locate(self, row: int) -> tuple[str, int]:
         """The name of the part that holds a row of the whole, and the row's number there."""
