@@ -255,3 +255,47 @@ def test_host_batch_goes_straight_into_jit_and_torch(kind, source, view):
     assert_same(optree.tree_map(torch.from_numpy, fields(record)), fields(record))
     with pytest.raises(TypeError):
         iter(record)
+
+
+@pytest.mark.parametrize("envs", [None, 2])
+def test_one_priority_stands_for_a_whole_write(runtime, envs):
+    buffer = runtime.ItemBuffer(12, envs, example=0.0, sampler=rb.Prioritized())
+    lead = (envs,) if envs else ()
+    buffer.extend(np.zeros((3, *lead)), priority=2.0)
+    buffer.add(np.zeros(lead), priority=np.float64(5))
+    buffer.extend(np.zeros((1, *lead)), priority=torch.tensor(7))
+    assert buffer.priorities(buffer.ids()).tolist() == [2, 2, 2, 5, 7] * (envs or 1)
+
+
+def test_priorities_may_come_as_a_column_but_not_as_one_number_for_a_batch(runtime):
+    buffer = runtime.ItemBuffer(8, example=0.0, sampler=rb.Prioritized())
+    buffer.extend(np.zeros(3), priority=np.float32([[1], [2], [3]]))
+    assert buffer.priorities(buffer.ids()).tolist() == [1, 2, 3]
+    buffer.update_priorities(buffer.ids(), np.float32([[6], [5], [4]]))
+    with pytest.raises(ValueError, match="one for each id"):
+        buffer.update_priorities(buffer.ids(), 2.0)
+    assert buffer.priorities(buffer.ids()).tolist() == [6, 5, 4]
+
+
+def steps_from_a_scan(length, envs):
+    def turn(obs, _):
+        return obs + 1, rb.Step(obs, obs, obs, obs + 1, obs < 0)
+
+    return jax.lax.scan(turn, jnp.zeros(envs), length=length)[1]
+
+
+def test_the_default_truncated_is_taken_as_a_scan_stacks_it(runtime):
+    steps = steps_from_a_scan(3, 2)
+    buffer = runtime.ReplayBuffer(8, 2, example=rb.Step(0.0, 0.0, 0.0, 0.0, False))
+    buffer.extend(steps)
+    with pytest.raises(ValueError, match=r"truncated: expected bool\[3, 2\], got bool\[3\]"):
+        buffer.extend(steps._replace(truncated=np.array([False, True, False])))
+    stored = buffer.contents()
+    assert stored.obs.tolist() == [0, 1, 2, 0, 1, 2] and stored.truncated.tolist() == [False] * 6
+
+
+def test_the_default_truncated_is_taken_from_a_scan_under_jit():
+    buffer = JAX.module.ReplayBuffer(8, 2)
+    state = buffer.init(rb.Step(0.0, 0.0, 0.0, 0.0, False))
+    stored = buffer.contents(jax.jit(lambda state: buffer.extend(state, steps_from_a_scan(3, 2)))(state))
+    assert stored.obs.tolist() == [0, 1, 2, 0, 1, 2] and stored.truncated.tolist() == [False] * 6

@@ -1,6 +1,5 @@
 """Mappings, masked arrays, lists that can be read in two ways, and values of varying size."""
 
-import warnings
 from collections import UserDict, deque
 from types import MappingProxyType
 
@@ -10,6 +9,7 @@ import torch
 from tensordict import TensorDict
 
 import replaybank as rb
+import replaybank.torch as rbt
 
 
 class Attributes(dict):
@@ -99,33 +99,33 @@ def test_masked_array_that_hides_nothing_is_stored(runtime):
 ROWS = list(np.arange(12).reshape(3, 4))
 
 
-@pytest.mark.parametrize("kind", [rb.ItemBuffer, rb.SequenceBuffer])
+@pytest.mark.parametrize("kind", [rb.ItemBuffer, rb.SequenceBuffer, rbt.ItemBuffer])
 @pytest.mark.parametrize("write", [ROWS, {"x": ROWS}, [{"x": row} for row in ROWS]])
-def test_list_of_arrays_in_a_first_extend_is_a_container_with_one_warning(kind, write):
+def test_list_of_arrays_in_a_first_extend_is_refused_with_both_readings(kind, write):
     buffer = kind(16)
-    with pytest.warns(UserWarning, match="stored as 4 entries.*meant 3 entries.*np.stack") as caught:
+    with pytest.raises(ValueError, match="two ways.*is 3 entries.*np.stack.*is 4 entries.*tuple"):
         buffer.extend(write)
-        buffer.extend(write)
-    assert len(buffer) == 8 and [warning.filename for warning in caught] == [__file__]
+    buffer.extend(np.stack(ROWS))  # The refused write fixed no layout.
+    assert len(buffer) == 3
 
 
-def test_list_of_observations_warns_only_if_it_is_as_long_as_the_time_axis():
+def test_list_of_observations_is_refused_only_if_it_is_as_long_as_the_time_axis():
     def steps(obs):
         return rb.Step(obs, np.zeros(4), np.zeros(4), obs, np.zeros(4, bool))
 
-    with pytest.warns(UserWarning, match=r"step\.obs: a list of 4 arrays of length 4"):
+    with pytest.raises(ValueError, match=r"step\.obs: a list of 4 elements whose arrays have length 4"):
         rb.ReplayBuffer(16).extend(steps([*ROWS, ROWS[0]]))
-    with warnings.catch_warnings(action="error"):
-        rb.ReplayBuffer(16).extend(steps(ROWS))
+    rb.ReplayBuffer(16).extend(steps(ROWS))
 
 
-@pytest.mark.filterwarnings("error")
-def test_lists_with_one_reading_give_no_warning():
+def test_lists_with_one_reading_are_taken():
     rb.ItemBuffer(8).add(ROWS)
     rb.ItemBuffer(8, example=[0, np.int64(0), 0]).extend(ROWS)
     rb.ItemBuffer(8, 2).extend([np.zeros((4, 2))] * 3)
-    for write in (tuple(ROWS), np.array(ROWS).tolist(), [np.zeros(4), np.zeros((4, 2))]):
-        rb.ItemBuffer(8).extend(write)
+    for write, size in (tuple(ROWS), 4), (np.array(ROWS).tolist(), 3), ([np.zeros(4), np.zeros((4, 2))], 4):
+        buffer = rb.ItemBuffer(8)
+        buffer.extend(write)
+        assert len(buffer) == size
 
 
 UNEVEN = [np.zeros((3, 2)), np.zeros((5, 2))]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import optree
 
-from replaybank.core.errors import warn
 from replaybank.core.leaves import ONE_SHAPE, Field, Shape, array_type, describe
 from replaybank.core.records import NAMESPACE, Tree
 
@@ -47,7 +46,7 @@ class Layout:
             hint: Explains those axes in an error.
             canonical: Gives the stored dtype for a leaf's.
             first_axis: The length of the first of those axes, if it is fixed: `num_envs`, in `add`. A list
-                of another length cannot have been meant as that axis, so it gets no warning.
+                of another length cannot have been meant as that axis, so it is read as a container.
         """
         layout = Layout.of_leaves(name, tree, axes, hint, canonical)
         check_lists(name, tree, axes, first_axis)
@@ -120,7 +119,7 @@ def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
 def check_lists(name: str, tree: Tree, axes: int, first_axis: int | None = None) -> None:
     """Check the lists of a first write. They are read as containers, but may have been meant as its first axis.
 
-    Warn if the write is valid under both readings. Refuse a list of entries that vary in size.
+    Refuse a write that is valid under both readings, and a list of entries that vary in size.
     """
     if not axes:
         return
@@ -147,13 +146,11 @@ def check_lists(name: str, tree: Tree, axes: int, first_axis: int | None = None)
     for path, entries in lists:
         count = len(entries)
         if count == lead[0] or (only_lists and first_axis is None):
-            warn(
-                f"{path}: a list of {count} arrays of length {lead[0]} can be read in two ways. It is stored "
-                f"as {lead[0]} entries, each a list of {count}. If you meant {count} entries, one for each "
-                "element of the list, stack them with np.stack. To keep this reading without a warning, "
-                "give a tuple, or give the buffer an example=."
+            raise ValueError(
+                f"{path}: a list of {count} elements whose arrays have length {lead[0]} can be read in two ways. "
+                f"If it is {count} entries, one for each element, stack the elements' arrays with np.stack. If it "
+                f"is {lead[0]} entries that each hold {count} parts, give a tuple, or give the buffer an example=."
             )
-            return
 
 
 def _lists_of_alike(

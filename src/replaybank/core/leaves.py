@@ -38,15 +38,17 @@ class Field(NamedTuple):
 
     - "data": nothing else.
     - "column": a scalar field, such as the reward, may come with a trailing axis of 1.
+    - "one for all": as "column", and a single number stands for all envs and steps.
     - "flag": as "column", and the numbers 0 and 1 stand for False and True.
-    - "optional flag": as "flag", and a single False stands for all envs and steps.
+    - "optional flag": as "flag", and False stands for all envs and steps. So does a False for each step, which is
+      what stacking steps makes of the default.
     - "mask": nothing else, and only booleans.
     """
 
     path: str
     shape: Shape
     dtype: np.dtype
-    role: Literal["data", "column", "flag", "optional flag", "mask"] = "data"
+    role: Literal["data", "column", "one for all", "flag", "optional flag", "mask"] = "data"
 
     @property
     def size(self) -> int:
@@ -59,8 +61,9 @@ class Field(NamedTuple):
 
 MASK = Field("mask", (), BOOL, "mask")
 DONE = Field("done", (), BOOL, "optional flag")
-PRIORITY = Field("priority", (), FLOAT32)
-PRIORITIES = Field("priorities", (), FLOAT32)
+PRIORITY = Field("priority", (), FLOAT32, "one for all")
+# One number for a whole batch is refused: it is far more often a loss that was averaged by mistake.
+PRIORITIES = Field("priorities", (), FLOAT32, "column")
 
 
 def array_type(dtype: Any, shape: Shape) -> str:
@@ -159,6 +162,13 @@ def describe(path: str, value: Any) -> tuple[Shape, np.dtype]:
     return tuple(value.shape), value.dtype.newbyteorder("=") if not value.dtype.isnative else value.dtype
 
 
+def may_spread(role: str, shape: Shape, is_bool: bool, lead: Shape) -> bool:
+    """Whether a field with this role repeats a value of this shape along the axes of `lead` that it lacks."""
+    if role == "optional flag":
+        return is_bool and len(shape) < len(lead) and shape == lead[: len(shape)]
+    return role == "one for all" and not shape
+
+
 def check_shape(field: Field, shape: Shape, dtype: Any, lead: Shape, hint: str) -> None:
     """Refuse a shape other than `lead + field.shape`, unless the field's role allows a trailing axis of 1."""
     wanted = lead + field.shape
@@ -208,7 +218,10 @@ def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> np.ndarray
     array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else to_numpy(field.path, value)
     wanted = lead + field.shape
     if array.shape != wanted:
-        if field.role == "optional flag" and array.shape == () and array.dtype == BOOL and not array:
+        spreads = may_spread(field.role, array.shape, array.dtype == BOOL, lead)
+        if spreads and field.dtype != BOOL:
+            array = np.full(wanted, array)
+        elif spreads and not array.any():
             return np.zeros(wanted, BOOL)
         check_shape(field, array.shape, array.dtype, lead, hint)
         array = array.reshape(wanted)

@@ -41,9 +41,11 @@ def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> Array:
 
 
 def _conform_on_device(field: Field, value: Array, lead: Shape, hint: str) -> Array:
-    if field.role == "optional flag" and value.shape == () and value.dtype == BOOL:
-        # Passing through jit or scan turns the default False into a traced scalar.
-        return jnp.broadcast_to(value, lead) if is_traced(value) else leaves.conform(field, value, lead, hint)
+    if leaves.may_spread(field.role, value.shape, value.dtype == BOOL, lead):
+        if not is_traced(value):
+            return leaves.conform(field, value, lead, hint)
+        # jit makes a traced scalar of the default False, and scan stacks that along the time axis.
+        value = jnp.broadcast_to(value.reshape(value.shape + (1,) * (len(lead) - value.ndim)), lead)
     check_shape(field, value.shape, value.dtype, lead, hint)
     rule = cast_rule(value.dtype, field.dtype, field.role)
     if rule == "never":

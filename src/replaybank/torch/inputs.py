@@ -64,6 +64,8 @@ def conform(xp: TorchBackend, expected: Expected, value: Any, lead: Shape, hint:
 def _conform_other(xp: TorchBackend, expected: Expected, value: Any, lead: Shape, hint: str) -> Tensor:
     if value is False and expected.role == "optional flag":
         return xp.constant(False, torch.bool).expand(lead)
+    if type(value) in _NUMBERS and expected.role == "one for all":
+        return xp.full(lead, value, expected.dtype)
     if isinstance(value, list | tuple) and value and all(isinstance(entry, Tensor) for entry in value):
         if all(entry.shape == value[0].shape for entry in value):
             return conform(xp, expected, torch.stack(list(value)), lead, hint)
@@ -95,8 +97,10 @@ def _cast_rule(path: str, source: torch.dtype, target: torch.dtype, role: str) -
 def _convert(expected: Expected, value: Tensor, lead: Shape, hint: str) -> Tensor:
     """Bring a tensor to the field's shape and dtype, or refuse it."""
     shape, rule = lead + expected.shape, _rule(value.dtype, expected)
-    lone_flag = expected.role == "optional flag" and value.dtype == torch.bool and not value.ndim
-    if (rule == "if it fits" or lone_flag) and value.is_cpu and not is_compiling():
+    spreads = leaves.may_spread(expected.role, tuple(value.shape), value.dtype == torch.bool, lead)
+    if spreads and expected.role == "one for all":
+        value, spreads = value.expand(shape), False
+    if (rule == "if it fits" or spreads) and value.is_cpu and not is_compiling():
         array = leaves.conform(expected.field(), to_numpy(expected.path, value), lead, hint)
         return from_numpy(expected.path, array)
     is_column = value.shape == (*lead, 1) and not expected.shape and expected.role not in ("data", "mask")
