@@ -16,6 +16,7 @@ from support.limits import run_limited
 from support.refusals import MakesFolder, fuzz, refusal
 
 from replaybank import datasets
+from replaybank.datasets.formats.detect import FORMATS
 
 SOUND = counting([0, 1, 2], terminals=[2])
 
@@ -25,8 +26,8 @@ SOUND = counting([0, 1, 2], terminals=[2])
     [
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
-        (pickle.dumps(SOUND), "pickle"),
-        (b"<!DOCTYPE html>", "HTML"),
+        (pickle.dumps(SOUND), r"unknown format.*begins b.\\x80"),
+        (b"<!DOCTYPE html>", "begins b.<!DOCTYPE html>"),
         (b"obs,action\n\x1b[2J", "unknown format"),
     ],
     ids=["empty", "lfs", "pickle", "html", "text"],
@@ -78,7 +79,7 @@ def test_malformed_members(members, cause, save, tmp_path):
 
 def test_a_format_that_does_not_fit(tmp_path):
     path = files.save_hdf5(tmp_path / "a", {"observations": np.zeros(3)})
-    for format in datasets.options.FORMATS:
+    for format in FORMATS:
         refusal(path, "'observations'", format=format)
     refusal(files.npz_folder(tmp_path / "b", play([2, 2])), "cannot be read as d4rl", format="d4rl")
 

@@ -67,7 +67,7 @@ def test_an_example_without_extras_leaves_out_the_files_other_arrays(runtime, tr
 
 def test_a_checkpoint_given_as_a_dataset_is_refused_with_the_way_out(tmp_path):
     rb.ReplayBuffer.from_dataset(WITH_INFOS).save(tmp_path)
-    with pytest.raises(ValueError, match=r"is a checkpoint, not a dataset.*load"):
+    with pytest.raises(ValueError, match=r"holds no dataset.*'replaybank.json'.*checkpoint.*load"):
         rb.ReplayBuffer.from_dataset(tmp_path)
     assert rb.ReplayBuffer.from_dataset(rb.load(tmp_path)).contents().obs.tolist() == [0, 1]
 

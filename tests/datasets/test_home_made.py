@@ -101,9 +101,8 @@ def test_files_of_several_episodes_each_are_not_joined(tmp_path):
     refusal(tmp_path, "whole flat dataset.*'test.npz'")
 
 
-def test_the_keys_that_the_refusal_of_rlds_shows_read_its_steps_unshifted(tmp_path):
-    (tmp_path / "a.tfrecord-00000").write_bytes(b"\1")
-    keys = proposed(refusal(tmp_path, "RLDS"))
+def test_rlds_steps_are_read_unshifted_with_the_manuals_keys():
+    keys = {"action": "action", "terminated": "is_terminal"}
     members = {"observation": STEPS.obs, "action": STEPS.action, "reward": STEPS.reward}
     members |= {"is_first": np.roll(DONE, 1), "is_terminal": STEPS.terminated}
     check(datasets.read(members, keys=keys), steps_of(EPISODES, final=False))
@@ -173,15 +172,15 @@ def test_a_data_frame_is_a_mapping(kind):
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
-        ({"1.0.0/dataset_info.json": "{}", "1.0.0/features.json": "{}"}, "RLDS.*tensorflow_datasets"),
-        ({"output-0.json": '{"type": "SampleBatch", "obs": "BCJN"}\n'}, "RLlib.*'new_obs'"),
+        ({"1.0.0/dataset_info.json": "{}", "1.0.0/features.json": "{}"}, "RLDS.*not read"),
+        ({"output-0.json": '{"type": "SampleBatch", "obs": "BCJN"}\n'}, "RLlib.*not read"),
         ({"a.parquet": {"obs": [0], "new_obs": [1], "eps_id": [0]}}, "RLlib"),
-        ({"meta_data/info.json": "{}", "train/state.json": "{}"}, "LeRobot v1.*Convert"),
-        ({"log.csv": "episode;x0;x1;action\n0;1,5;2;1\n"}, r"CSV.*read_csv.*'obs': \['x0', 'x1'\]"),
-        ({"log.parquet": {"state": [0], "action": [0]}}, "Parquet.*read_parquet.*'obs': 'state'"),
+        ({"meta_data/info.json": "{}", "train/state.json": "{}"}, "Convert LeRobot v1"),
+        ({"log.csv": "episode;x0;x1;action\n0;1,5;2;1\n"}, "CSV.*data frame"),
+        ({"log.parquet": {"state": [0], "action": [0]}}, "Parquet.*data frame"),
     ],
 )
-def test_a_format_that_is_not_read_is_named(contents, cause, tmp_path):
+def test_a_format_that_is_not_read_is_refused_with_the_way_in(contents, cause, tmp_path):
     for name, content in contents.items():
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.write_text(content) if isinstance(content, str) else pq.write_table(pa.table(content), path)

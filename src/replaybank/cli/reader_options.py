@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from replaybank.datasets.options import CHOICES, FORMATS, LAST_ROW, OPTION_NAMES, ROLES
+from replaybank.datasets.formats.detect import FORMATS
+from replaybank.datasets.options import CHOICES, LAST_ROW, OPTION_NAMES, ROLES
 
 _MOST_EPISODES = 10_000_000
 
@@ -48,7 +49,10 @@ def _image_size(ctx: click.Context, param: click.Parameter, value: str | None) -
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "format": {"type": click.Choice(FORMATS), "help": "The source's format, if its content does not decide."},
+    "format": {
+        "type": click.Choice(list(FORMATS)),
+        "help": "The source's format, if its content does not decide.",
+    },
     "time_limit": {
         "type": click.IntRange(1),
         "metavar": "N",
@@ -147,9 +151,6 @@ def with_flags(message: str) -> str:
 
     def as_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
-        # What goes with a data frame or a mapping can only be typed in Python.
-        if name == "keys" and re.search("data frame|as a mapping", message):
-            return match[0]
         try:
             return shlex.join(as_arguments({name: ast.literal_eval(value)})) if value else flag(name)
         except (ValueError, SyntaxError):

@@ -12,6 +12,7 @@ from replaybank.checkpoint import files, shards
 from replaybank.cli import terminal
 from replaybank.cli.reader_options import as_arguments
 from replaybank.core.folders import names_in
+from replaybank.datasets.formats.buffers import Loaded
 
 
 def checkpoint_folder(path: str) -> Path | None:
@@ -45,7 +46,7 @@ def load(folder: Path, capacity: int | None = None) -> Any:
 @contextmanager
 def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
     """Read a dataset, or the steps of a `ReplayBuffer`'s checkpoint. Errors in the block name `path`."""
-    source = path
+    source: str | Loaded = path
     if folder := checkpoint_folder(path):
         if (kind := checkpoint.summary(folder)["kind"]) != "ReplayBuffer":
             what = (
@@ -53,12 +54,7 @@ def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
             )
             came = f"an {kind}" if kind == "ItemBuffer" else f"a {kind}"
             raise ValueError(f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of {came}.")
-        source = load(folder)
-    try:
-        with terminal.progress("Indexing") as progress:
-            opened = datasets.read(source, progress=progress, **options)
-        yield opened
-    except ValueError as error:
-        if folder and str(error).startswith("buffer:"):
-            raise ValueError(path + str(error).removeprefix("buffer")) from None
-        raise
+        source = Loaded(path, load(folder))
+    with terminal.progress("Indexing") as progress:
+        opened = datasets.read(source, progress=progress, **options)
+    yield opened

@@ -9,11 +9,6 @@ import numpy as np
 from replaybank.core.arguments import one_of, whole_number
 from replaybank.core.options import set_frozen
 
-FORMATS = (
-    *("d4rl", "minari", "ogbench", "npz", "robomimic", "d3rlpy"),
-    *("lerobot", "zarr", "maniskill", "aloha", "imitation", "flat"),
-)
-
 ROLES = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "first", "episode")
 
 Keys = Mapping[str, Any]
@@ -51,8 +46,6 @@ class Options:
     image_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        if self.format is not None:
-            one_of("format", self.format, FORMATS)
         for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
         if self.time_limit is not None:

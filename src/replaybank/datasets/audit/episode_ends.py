@@ -19,24 +19,8 @@ from replaybank.datasets.trees import following, leaves_of, preceding
 
 
 def about_format(catalog: Catalog) -> Iterator[Finding]:
-    """The reader's own notes, and a doubt about a guess of OGBench, whose trajectories have one length."""
+    """What the format's reader has noted."""
     yield from catalog.table_set.notes
-    flags = catalog.flags
-    if catalog.options.format or not catalog.table_set.guessed:
-        return
-    ends = np.flatnonzero(flags.truncated)
-    lengths = np.diff(ends, prepend=-1)
-    # A slice of OGBench's arrays may stop in the middle of a trajectory, but not run on past its length.
-    if len(ends) and (lengths.min() < lengths.max() or len(flags.end) - 1 - ends[-1] > lengths.max()):
-        yield on_rows(
-            "ambiguous_format",
-            ends,
-            "Read as OGBench, in which 'terminals' are no terminations. But its episodes have one length, "
-            "and these differ, as D4RL's do. Flags read as truncations",
-            'Read with format="d4rl" if the episodes terminated there. If they were only stopped, '
-            'confirm this reading with format="ogbench".',
-            options={"format": "d4rl"},
-        )
 
 
 def warn_of_format(catalog: Catalog, stacklevel: int) -> None:

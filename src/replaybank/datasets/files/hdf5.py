@@ -90,6 +90,11 @@ class Group(Mapping[str, Any]):
         # h5py raises KeyError for a damaged member, which must not pass for an absent one.
         return self[key] if key in self._names else default
 
+    def names_in(self, key: str) -> list[str]:
+        """The names in a subgroup, or none if `key` is absent or an array."""
+        handle = self._follow(self._handle, self._names[key], 0) if key in self._names else None
+        return list(Group(handle, key)) if isinstance(handle, self._h5py.h5g.GroupID) else []
+
     def group(self, key: str) -> "Group":
         """A subgroup, with none of its members opened."""
         handle = self._follow(self._handle, self._names[key], 0)

@@ -22,15 +22,6 @@ Members = Mapping[str, Any]
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-_OTHER_FILE_TYPES = {
-    b"\x80": "a pickle, which is never loaded",
-    b"\x93NUMPY": "a single .npy array, not a dataset",
-    b"\x1f\x8b": "a gzip archive: unpack it first",
-    b"ARROW1": "one Arrow file: give the folder of its Minari dataset",
-    b"<": "HTML or XML, perhaps left by a failed download",
-}
-
-
 @dataclass(frozen=True)
 class DataFile:
     """A file that can be opened any number of times, or a mapping that stands in for one.
@@ -38,23 +29,26 @@ class DataFile:
     Attributes:
         open: Gives a context that holds the members.
         path: None for a mapping.
+        name: Its path within the folder that is read, or "" if it is read by itself.
     """
 
     open: Callable[[], AbstractContextManager[Any]]
     path: Path | None = None
+    name: str = ""
 
 
-def data_file(path: Path) -> DataFile:
-    """Recognise an npz or HDF5 file by its first bytes."""
-    head = check_file(path)
-    if head.startswith(b"PK"):
-        return DataFile(lambda: npz.opened(path), path)
-    if _is_hdf5(path):
-        return DataFile(lambda: hdf5.opened(path), path)
-    what = next((what for magic, what in _OTHER_FILE_TYPES.items() if head.startswith(magic)), None)
-    raise ValueError(
-        f"is {what}." if what else f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}."
-    )
+def data_file(path: Path, name: str = "") -> DataFile:
+    """An npz or HDF5 file. Its first bytes say which."""
+
+    def opened() -> AbstractContextManager[Any]:
+        head = check_file(path)
+        if head.startswith(b"PK"):
+            return npz.opened(path)
+        if _is_hdf5(path):
+            return hdf5.opened(path)
+        raise ValueError(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
+
+    return DataFile(opened, path, name)
 
 
 def _is_hdf5(path: Path) -> bool:
@@ -69,8 +63,10 @@ def _is_hdf5(path: Path) -> bool:
 
 def holds_arrays(path: Path) -> bool:
     """Whether a file begins as an npz or HDF5 file does."""
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return file.read(8).startswith((b"PK\x03\x04", _HDF5))
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06") or _is_hdf5(path)
 
 
 def members_of(source: Members) -> Members:

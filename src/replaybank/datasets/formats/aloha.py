@@ -7,31 +7,28 @@ import numpy as np
 from replaybank.datasets.files import images
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
-from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.files.opening import Members
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles
-from replaybank.datasets.formats.table import Table, TableSet, last_row, one_table, require
+from replaybank.datasets.formats.source import Source
+from replaybank.datasets.formats.table import Table, TableSet, last_row, require
 from replaybank.datasets.options import Options, under
 from replaybank.datasets.trees import flatten, nest
 
-
-def recognises(root: Group) -> bool:
-    """Whether the file has ALOHA's members."""
-    if "action" not in root or "observations" not in root:
-        return False
-    return isinstance(observed := root["observations"], dict) and "qpos" in observed
+OPTIONS = ("keys",)
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """The one table of an episode's file."""
-    with file.open() as members:
-        return completed(one_table("aloha", file, lambda members: table(members, options)), members, options)
+def recognises(source: Source, options: Options) -> bool:
+    """Whether the file, or a folder's first, has ALOHA's members."""
+    root = source.members
+    return isinstance(root, Group) and "action" in root and "qpos" in root.names_in("observations")
 
 
-def completed(table_set: TableSet, first: Members, options: Options) -> TableSet:
-    """Add what holds for all of ALOHA's files, given the members of the first."""
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each episode's file."""
+    table_set = source.tables("aloha", lambda members: table(members, options))
     table_set.keeps_last_row = table_set.ends_known = True
-    if "base_action" in first and "action" not in (options.keys or {}):
+    if "base_action" in source.members and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."
         remedy = f"Read with {roles.as_option(keys)} to make it part of the action."

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,14 @@ from replaybank.datasets.episodes.stream import chunk_rows
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet
 from replaybank.datasets.trees import leaves_of, tree_map
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A buffer that was loaded from a checkpoint, so that messages name the checkpoint's path."""
+
+    path: str
+    buffer: Any
 
 
 def split_source(source: Any) -> tuple[Any, tuple[Any, ...]] | None:

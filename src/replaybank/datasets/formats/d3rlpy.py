@@ -7,14 +7,14 @@ import numpy as np
 
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, read_flags
-from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.formats import d4rl
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
     count_rows,
     last_row,
-    one_table,
     other_arrays,
     require,
     tables_in_file,
@@ -23,16 +23,25 @@ from replaybank.datasets.formats.table import (
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import tree_map
 
+OPTIONS = ()
 _FLAT = ("observations", "actions", "rewards", "terminals")
 _SETTINGS = ("episode_terminals", "discrete_action", "version", "create_mask", "mask_size")
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
+def recognises(source: Source, options: Options) -> bool:
+    """Flat files have D4RL's names and some of their own. Layout 2.1 counts its episodes."""
+    names = set(source.members)
+    if d4rl.has_names(source.members):
+        return bool(names & {"episode_terminals", "discrete_action"})
+    return "num_episodes" in names and bool(names & {"columns", "version"})
+
+
+def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode of layout 2.1, or the one table of an older file."""
-    with file.open() as members:
-        if _version(members) != "2.1" and "num_episodes" not in members:
-            return one_table("d3rlpy", file, _flat_table)
-        parts = [f"episode {i}" for i in range(_count_episodes(members))]
+    file, members = source.only_file("d3rlpy"), source.members
+    if _version(members) != "2.1" and "num_episodes" not in members:
+        return source.tables("d3rlpy", _flat_table)
+    parts = [f"episode {i}" for i in range(_count_episodes(members))]
     return tables_in_file("d3rlpy", file, parts, _episode_table)
 
 

@@ -1,23 +1,37 @@
 """D4RL: one flat table whose `terminals` and `timeouts` close episodes."""
 
 from replaybank.datasets.files.arrays import read_flags
-from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats import flat
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
-    one_table,
     other_arrays,
     require,
 )
 from replaybank.datasets.options import Options
 
 USUAL_KEYS = ("observations", "actions", "rewards", "terminals")
+OPTIONS = ()
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """The one table of a D4RL file or mapping."""
-    return one_table("d4rl", file, table)
+def has_names(members: Members) -> bool:
+    """Whether the members include those that every D4RL file has."""
+    return all(key in members for key in ("observations", "actions", "terminals"))
+
+
+def recognises(source: Source, options: Options) -> bool:
+    """With `keys=`, the caller names the roles, and D4RL's names decide nothing."""
+    return has_names(source.members) and options.keys is None
+
+
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each file."""
+    table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
+    table_set.notes += [] if options.format else flat.unused_members(list(source.members))
+    return table_set
 
 
 def table(members: Members) -> Table:

@@ -6,9 +6,8 @@ row of the next chunk. A file is named `<time>-<its id>-<its successor's id>-<ro
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,8 @@ import numpy as np
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import errors_named
 from replaybank.datasets.files.arrays import LazyArray, concatenated, read_flags
-from replaybank.datasets.files.opening import Members, data_file
+from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, following, nest
@@ -28,7 +28,7 @@ _AGENT_OUTPUTS = ("id", "stepid", "consec", "dyn", "enc", "dec", "deter", "stoch
 
 
 class _Chunk(NamedTuple):
-    path: Path
+    file: DataFile
     id: str
     successor: str | None
     rows: int | None
@@ -39,9 +39,9 @@ def is_chunk(members: Members) -> bool:
     return "is_first" in members and ("stepid" in members or ("id" in members and "reset" in members))
 
 
-def folder_tables(paths: Sequence[Path], options: Options) -> TableSet:
+def tables(source: Source, options: Options) -> TableSet:
     """A table for each chunk, stream after stream."""
-    streams = _streams([_parsed(path) for path in paths])
+    streams = _streams([_parsed(file) for file in source.files])
     pairs = [pair for stream in streams for pair in zip(stream, [*stream[1:], None], strict=True)]
 
     @contextmanager
@@ -51,27 +51,22 @@ def folder_tables(paths: Sequence[Path], options: Options) -> TableSet:
             def table_of(part: int) -> Table:
                 files.close()
                 chunk, successor = pairs[part]
-                members, after = files.enter_context(data_file(chunk.path).open()), None
+                members, after = files.enter_context(chunk.file.open()), None
                 if successor:
-                    with errors_named(str(successor.path)):
-                        after = files.enter_context(data_file(successor.path).open())
+                    with errors_named(source.name, successor.file.name):
+                        after = files.enter_context(successor.file.open())
                         after = _written_rows(after, successor.rows)
                 return _table(_written_rows(members, chunk.rows), after, options.obs_key)
 
             yield table_of
 
-    return TableSet("npz", [chunk.path.name for chunk, _ in pairs], opened)
+    return TableSet("npz", [chunk.file.name for chunk, _ in pairs], opened)
 
 
-def table(members: Members, path: Path | None, obs_key: str | None) -> Table:
-    """The table of a chunk that is read by itself."""
-    return _table(_written_rows(members, _parsed(path).rows if path else None), None, obs_key)
-
-
-def _parsed(path: Path) -> _Chunk:
+def _parsed(file: DataFile) -> _Chunk:
     """What a file's name says. A renamed file is a stream of its own."""
-    match = _NAME.fullmatch(path.name)
-    return _Chunk(path, match[1], match[2], int(match[3])) if match else _Chunk(path, path.name, None, None)
+    match = _NAME.fullmatch(file.path.name if file.path else "")
+    return _Chunk(file, match[1], match[2], int(match[3])) if match else _Chunk(file, file.name, None, None)
 
 
 def _streams(chunks: list[_Chunk]) -> list[list[_Chunk]]:

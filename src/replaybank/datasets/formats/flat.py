@@ -13,31 +13,42 @@ import numpy as np
 
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
-from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.files.opening import Members
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles, spellings
-from replaybank.datasets.formats.table import Table, TableSet, last_row, one_table, tables_in_file
+from replaybank.datasets.formats.source import Source
+from replaybank.datasets.formats.table import Table, TableSet, last_row, tables_in_file
 from replaybank.datasets.options import Keys, Options
 from replaybank.datasets.trees import flatten, tree_map
+
+OPTIONS = ("keys",)
 
 _Episodes = dict[str, Callable[[Members], Members]]
 """For each episode's name, the function that picks its members from the file's."""
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """The one table of a file or mapping, or a table for each episode that it keeps apart."""
-    with file.open() as members:
-        keys, episodes, account = layout(members, options.keys)
+def recognises(source: Source, options: Options) -> bool:
+    """Any arrays that no other format has claimed."""
+    return bool(source.files)
+
+
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each file, or for each episode that one file keeps apart."""
+    if not source.files:
+        raise source.mismatch("flat", "a file of arrays")
+    keys, episodes, account = layout(source.members, options.keys)
     if episodes:
         picks = list(episodes.values())
 
         def make(members: Members, part: int) -> Table:
             return roles.table(picks[part](members), keys, last_row)
 
-        table_set = tables_in_file("flat", file, list(episodes), make)
+        table_set = tables_in_file("flat", source.only_file("flat"), list(episodes), make)
     else:
-        table_set = one_table("flat", file, lambda members: roles.table(members, keys))
-        if not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):
+        table_set = source.episode_tables("flat", lambda each: roles.table(each, keys), bool(options.format))
+        if len(source.files) > 1:
+            account = " Each file ends an episode."
+        elif not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):
             account = " Nothing marks the ends of episodes, so all rows are one."
     table_set.notes.append(note(keys, account))
     return table_set

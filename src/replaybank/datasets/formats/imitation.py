@@ -13,7 +13,8 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import read_flags, read_scalars
 from replaybank.datasets.files.columns import Columns, as_array
-from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.files.opening import Members, check_file, natural_order
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
@@ -25,28 +26,53 @@ from replaybank.datasets.formats.table import (
 )
 from replaybank.datasets.options import Options
 
-KEYS = {"obs", "acts", "terminal"}
+OPTIONS = ()
+_KEYS = {"obs", "acts", "terminal"}
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """A table for each trajectory of an npz file, which joins them and lists the cuts in `indices`."""
-    with file.open() as members:
-        require(members, "imitation", "obs", "acts", "terminal", "indices")
-        steps, episodes = count_rows(members["acts"], "actions"), count_rows(members["terminal"], "flags")
-        if not episodes:
-            raise ValueError("holds no steps.")
-        terminal = read_flags(members["terminal"], episodes)
-        cuts = np.concatenate([[0], read_scalars(members["indices"], episodes - 1), [steps]])
-        if not (np.diff(cuts) >= 0).all() or (cuts % 1).any():
-            raise ValueError(
-                f"'indices': expected rising row numbers up to {steps}, got {listing(cuts[1:-1])}."
-            )
-        if (rows := count_rows(members["obs"], "observations")) != steps + episodes:
-            raise ValueError(
-                f"'obs': expected {steps} rows and one more for each of {episodes} episodes, got {rows}."
-            )
-        if "rews" in members and (rows := count_rows(members["rews"], "rewards")) != steps:
-            raise ValueError(f"'rews': expected {steps} rows, as 'acts' has, got {rows}.")
+def recognises(source: Source, options: Options) -> bool:
+    """An npz file with the library's names, or Arrow or Parquet files with those columns."""
+    return _KEYS | {"indices"} <= set(source.members) or bool(_shards(source))
+
+
+def _shards(source: Source) -> list[Path]:
+    """The files that Hugging Face's `datasets` wrote, if they hold trajectories."""
+    if source.files or source.path is None:
+        return []
+    paths = [source.path]
+    if source.path.is_dir():
+        patterns = ("*.arrow", "train/*.arrow", "*.parquet", "data/*.parquet")
+        found = (
+            [p for p in source.path.glob(each) if not p.name.startswith((".", "cache-"))] for each in patterns
+        )
+        paths = sorted(next(filter(None, found), []), key=lambda path: natural_order(path.name))
+    is_table = paths and check_file(paths[0]).startswith((b"PAR1", b"\xff\xff\xff\xff"))
+    return paths if is_table and set(Columns(paths[0], paths[0].name).names) >= _KEYS else []
+
+
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each trajectory."""
+    shards = _shards(source)
+    return _arrow_tables(shards) if shards else _npz_tables(source)
+
+
+def _npz_tables(source: Source) -> TableSet:
+    """An npz file joins the trajectories, and lists the cuts in `indices`."""
+    file, members = source.only_file("imitation"), source.members
+    require(members, "imitation", "obs", "acts", "terminal", "indices")
+    steps, episodes = count_rows(members["acts"], "actions"), count_rows(members["terminal"], "flags")
+    if not episodes:
+        raise ValueError("holds no steps.")
+    terminal = read_flags(members["terminal"], episodes)
+    cuts = np.concatenate([[0], read_scalars(members["indices"], episodes - 1), [steps]])
+    if not (np.diff(cuts) >= 0).all() or (cuts % 1).any():
+        raise ValueError(f"'indices': expected rising row numbers up to {steps}, got {listing(cuts[1:-1])}.")
+    if (rows := count_rows(members["obs"], "observations")) != steps + episodes:
+        raise ValueError(
+            f"'obs': expected {steps} rows and one more for each of {episodes} episodes, got {rows}."
+        )
+    if "rews" in members and (rows := count_rows(members["rews"], "rewards")) != steps:
+        raise ValueError(f"'rews': expected {steps} rows, as 'acts' has, got {rows}.")
 
     def make(members: Members, k: int) -> Table:
         start, stop = int(cuts[k]), int(cuts[k + 1])
@@ -57,7 +83,7 @@ def tables(file: DataFile, options: Options) -> TableSet:
     return tables_in_file("imitation", file, [f"episode {k}" for k in range(episodes)], make)
 
 
-def arrow_tables(paths: Sequence[Path]) -> TableSet:
+def _arrow_tables(paths: Sequence[Path]) -> TableSet:
     """A table for each row of the Arrow or Parquet files that Hugging Face's `datasets` wrote."""
     places = [(path, row) for path in paths for row in range(Columns(path, path.name).rows)]
 
@@ -71,7 +97,7 @@ def arrow_tables(paths: Sequence[Path]) -> TableSet:
                 current.clear()
                 current[path] = Columns(path, path.name)
             columns = current[path]
-            require(dict.fromkeys(columns.names), "imitation", *sorted(KEYS))
+            require(dict.fromkeys(columns.names), "imitation", *sorted(_KEYS))
             obs, action, reward = (
                 as_array(name, columns.cells(name)[row].values) if name in columns.names else None
                 for name in ("obs", "acts", "rews")

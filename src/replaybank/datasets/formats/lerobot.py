@@ -17,16 +17,34 @@ from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import roles
 from replaybank.datasets.formats.lerobot_meta import Episode
 from replaybank.datasets.formats.lerobot_video import Camera
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import Options, check_episodes
 from replaybank.datasets.trees import ArraySpec
 
+OPTIONS = ("keys",)
 _INDICES = ("index", "episode_index", "frame_index", "task_index")
 _USUAL = {"reward": "next.reward", "terminated": "next.terminated", "truncated": "next.truncated"}
 
 
-def tables(folder: Path, options: Options) -> TableSet:
+def _folder(source: Source) -> Path | None:
+    """The dataset's folder, given it or its `info.json`."""
+    path = source.path
+    if path is not None and path.match(meta.INFO):
+        return path.parents[1]
+    return path if path is not None and (path / meta.INFO).exists() else None
+
+
+def recognises(source: Source, options: Options) -> bool:
+    """A folder with `meta/info.json`, unless its steps are in HDF5 or npz files."""
+    folder = _folder(source)
+    return folder is not None and (any(folder.glob("data/**/*.parquet")) or not source.files)
+
+
+def tables(given: Source, options: Options) -> TableSet:
     """A table for each episode."""
+    if (folder := _folder(given)) is None:
+        raise given.mismatch("lerobot", f"a folder with {meta.INFO!r}")
     source = _LeRobotFolder(folder, options)
     tasks = meta.read_tasks(folder)
     return TableSet(

@@ -8,7 +8,8 @@ from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.json_files import read_object
-from replaybank.datasets.files.opening import DataFile, Members
+from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
@@ -22,6 +23,8 @@ from replaybank.datasets.formats.table import (
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
 
+OPTIONS = ("obs_key",)
+
 
 def _episode_names(root: Members) -> list[str]:
     return sorted(
@@ -29,22 +32,19 @@ def _episode_names(root: Members) -> list[str]:
     )
 
 
-def recognises(root: Group) -> bool:
+def recognises(source: Source, options: Options) -> bool:
     """Whether the groups are ManiSkill's: home-made files call theirs `traj_<id>` too."""
-    if not (names := _episode_names(root)):
+    if not isinstance(root := source.members, Group) or not (names := _episode_names(root)):
         return False
-    keys = set(root.group(names[0]))
+    keys = set(root.names_in(names[0]))
     return "actions" in keys and ("env_states" in keys or {"obs", "terminated", "truncated"} <= keys)
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
+def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode. The JSON file of the same stem, if there is one, is the metadata."""
-    with file.open() as root:
-        names = _episode_names(root)
-        if not isinstance(root, Group) or not names:
-            raise ValueError(
-                f"the maniskill format needs HDF5 groups named 'traj_<id>'; found {listing(root)}."
-            )
+    file, names = source.only_file("maniskill"), _episode_names(source.members)
+    if not isinstance(source.members, Group) or not names:
+        raise source.mismatch("maniskill", "HDF5 groups named 'traj_<id>'")
     beside = file.path and file.path.with_suffix(".json")
     metadata = read_object(beside, beside.name) if beside and beside != file.path and beside.exists() else {}
     return tables_in_file(

@@ -16,7 +16,8 @@ from replaybank.datasets.errors import listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
 from replaybank.datasets.files.json_files import parse_object
-from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.files.opening import DataFile, data_file
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
@@ -30,6 +31,7 @@ from replaybank.datasets.formats.table import (
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import tree_map
 
+OPTIONS = ()
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
 _KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -39,7 +41,7 @@ Space = dict[str, Any]
 """A space as Minari serialises it. Empty if the dataset does not give it."""
 
 
-def episode_names(root: Mapping[str, Any]) -> list[str]:
+def _episode_names(root: Mapping[str, Any]) -> list[str]:
     """The episodes of an HDF5 file, in order."""
     return sorted(
         (name for name in root if re.fullmatch(r"episode_\d+", name)), key=lambda name: int(name[8:])
@@ -60,12 +62,38 @@ def describes_dataset(folder: Path) -> bool:
     return has_parts or (b'"data_format"' in text and b'"total_episodes"' in text)
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """A table for each episode of an HDF5 file. Up to Minari 0.4.3 its root attributes hold the metadata."""
+def _data_folder(path: Path | None) -> Path | None:
+    """The dataset's folder `data`, given it, its parent or its `metadata.json`."""
+    places = () if path is None else (path.parent,) if path.name == METADATA_FILE else (path, path / "data")
+    return next((data for data in places if (data / MAIN_FILE).exists() or describes_dataset(data)), None)
+
+
+def recognises(source: Source, options: Options) -> bool:
+    """A dataset's folder, or an HDF5 file of its groups. Home-made files call theirs `episode_<i>` too."""
+    if _data_folder(source.path):
+        return True
+    if not isinstance(root := source.members, hdf5.Group):
+        return False
+    names = _episode_names(root)
+    if source.path is not None and source.path.name == MAIN_FILE:
+        return bool(names) or not root
+    inner = root.names_in(names[0]) if names else []
+    return "terminations" in inner and "observations" in inner
+
+
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each episode."""
+    if (data := _data_folder(source.path)) is None:
+        return _hdf5_tables(source.only_file("minari"))
+    return _hdf5_tables(data_file(data / MAIN_FILE)) if (data / MAIN_FILE).exists() else _arrow_tables(data)
+
+
+def _hdf5_tables(file: DataFile) -> TableSet:
+    """Up to Minari 0.4.3 the file's root attributes hold the metadata."""
     with file.open() as root:
         if not isinstance(root, hdf5.Group) or file.path is None:
             raise ValueError(f"cannot be read as minari, which is an HDF5 layout; found {listing(root)}.")
-        names = episode_names(root)
+        names = _episode_names(root)
         if len(root) and not names:
             raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
         metadata = root.attributes() | _load_json(file.path.with_name(METADATA_FILE))
@@ -75,7 +103,7 @@ def tables(file: DataFile, options: Options) -> TableSet:
     )
 
 
-def arrow_tables(folder: Path) -> TableSet:
+def _arrow_tables(folder: Path) -> TableSet:
     """A table for each episode of a `data` folder in the arrow or parquet layout."""
     metadata = _load_json(folder / METADATA_FILE)
     names = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from replaybank.datasets.files.arrays import LazyArray, read_flags, read_scalars
-from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats import dreamer_v3
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
     count_rows,
-    one_table,
     other_arrays,
     require,
     unequal,
@@ -21,19 +20,23 @@ from replaybank.datasets.formats.table import (
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import following, tree_map
 
+OPTIONS = ("obs_key",)
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
 
 
-def tables(file: DataFile, options: Options) -> TableSet:
-    """The one table of a file or mapping. DreamerV3's chunks have the same keys, but another alignment."""
+def recognises(source: Source, options: Options) -> bool:
+    """RLDS has these names too, but no dummy first row. Naming the action in `keys=` says that rows are steps."""
+    names = set(source.members)
+    marks = names & {"discount", "is_first", "is_terminal", "step_type"}
+    return "action" in names and bool(marks) and "action" not in (options.keys or {})
 
-    def make(members: Members) -> Table:
-        if dreamer_v3.is_chunk(members):
-            return dreamer_v3.table(members, file.path, options.obs_key)
-        return table(members, options.obs_key)
 
-    return one_table("npz", file, make)
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each file. DreamerV3's chunks have the same keys, but another alignment."""
+    if dreamer_v3.is_chunk(source.members):
+        return dreamer_v3.tables(source, options)
+    return source.tables("npz", lambda members: table(members, options.obs_key))
 
 
 def table(members: Mapping[str, Any], obs_key: str | None) -> Table:

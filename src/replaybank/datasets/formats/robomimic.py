@@ -12,7 +12,7 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
-from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
@@ -25,14 +25,24 @@ from replaybank.datasets.formats.table import (
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, nest
 
+OPTIONS = ("obs_key", "split")
 
-def tables(file: DataFile, options: Options) -> TableSet:
+
+def recognises(source: Source, options: Options) -> bool:
+    """An HDF5 file whose group `data` holds demonstrations, or is all that a recording without any has."""
+    if not isinstance(root := source.members, Group) or "data" not in root:
+        return False
+    names = root.names_in("data")
+    return any(re.fullmatch(r"demo_\d+", name) for name in names) if names else set(root) <= {"data", "mask"}
+
+
+def tables(source: Source, options: Options) -> TableSet:
     """A table for each demonstration."""
-    with file.open() as root:
-        if not isinstance(root, Group):
-            raise ValueError(f"cannot be read as robomimic, which is an HDF5 layout; found {listing(root)}.")
-        names = _demos(root, options.split)
-        metadata = _metadata(root, names)
+    file, root = source.only_file("robomimic"), source.members
+    if not isinstance(root, Group):
+        raise source.mismatch("robomimic", "an HDF5 file")
+    names = _demos(root, options.split)
+    metadata = _metadata(root, names)
 
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:

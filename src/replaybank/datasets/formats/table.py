@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.opening import DataFile, Members, data_file
+from replaybank.datasets.files.opening import DataFile
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.trees import flatten
 
@@ -74,7 +73,6 @@ class TableSet:
         open: Gives a context in which a function makes the table of a part's number. A table can be
             read until the next one is made.
         metadata: What the source says about itself.
-        guessed: It was taken for OGBench only because it lacks D4RL's rewards and timeouts.
         keeps_last_row: The default of `last_row` is `"keep"`, since the last action is a training target.
         ends_known: The format marks every episode's end, so a jump within one is no reset.
         has_video: Reading it is mostly decoding, which other work can overlap.
@@ -87,7 +85,6 @@ class TableSet:
     parts: Sequence[str]
     open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
     metadata: dict[str, Any] = field(default_factory=dict)
-    guessed: bool = False
     keeps_last_row: bool = False
     ends_known: bool = False
     has_video: bool = False
@@ -111,27 +108,6 @@ def tables_in_file(
             yield functools.partial(make, members)
 
     return TableSet(format, parts, opened, metadata or {})
-
-
-def one_table(format: str, file: DataFile, make: Callable[[Members], Table]) -> TableSet:
-    """A file that is a single table."""
-    return tables_in_file(format, file, [""], lambda members, _: make(members))
-
-
-def one_table_per_file(format: str, paths: Sequence[Path], make: Callable[[Members], Table]) -> TableSet:
-    """Files that are a table each. Only one is open at a time."""
-
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        with ExitStack() as current:
-
-            def table_of(part: int) -> Table:
-                current.close()
-                return make(current.enter_context(data_file(paths[part]).open()))
-
-            yield table_of
-
-    return TableSet(format, [path.name for path in paths], opened)
 
 
 @functools.cache
@@ -172,7 +148,9 @@ def unequal(one: Tree, other: Tree) -> ValueError:
 def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
     """Refuse members that lack one of `keys`."""
     if missing := [key for key in keys if key not in members]:
-        raise ValueError(f"the {format} format needs {listing(missing)}; found {listing(members)}.")
+        raise ValueError(
+            f"cannot be read as {format}, which needs {listing(missing)}; found {listing(members)}."
+        )
 
 
 def other_arrays(members: Mapping[str, Any], *used: str) -> dict[str, LazyArray]:

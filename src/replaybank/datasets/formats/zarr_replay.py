@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -15,26 +16,36 @@ from replaybank.datasets.files import images, video, zarr_store
 from replaybank.datasets.files.arrays import LazyArray, read_scalars, unreadable
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
 
+OPTIONS = ("keys",)
 _ENDS = "meta/episode_ends"
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _RECORDING = "replay_buffer.zarr"
 """diffusion_policy's real-robot recordings keep this store beside `videos/<episode>/<camera>.mp4`."""
 
 
-def recognises(path: Path) -> bool:
-    """Whether a folder or a zip file is a zarr store, whole or not."""
+def _store_path(source: Source) -> Path | None:
+    """The folder or the zip file that is a zarr store, whole or not."""
     markers = (".zgroup", *zarr_store.DESCRIPTIONS)
-    if path.is_dir():
-        return any((path / name).exists() for name in (*markers, _ENDS, _RECORDING))
-    names = zarr_store.file_names(path)
-    return any(name.rpartition("/")[2] in markers or f"{_ENDS}/" in name for name in names)
+    if source.path and any((source.path / name).exists() for name in (*markers, _ENDS, _RECORDING)):
+        return source.path
+    path = source.files[0].path if len(source.files) == 1 else None
+    names = zarr_store.file_names(path) if path and zipfile.is_zipfile(path) else []
+    return path if any(name.rpartition("/")[2] in markers or f"{_ENDS}/" in name for name in names) else None
 
 
-def tables(path: Path, options: Options) -> TableSet:
+def recognises(source: Source, options: Options) -> bool:
+    """A folder or a zip file with one of zarr's descriptions, or with `meta/episode_ends`."""
+    return _store_path(source) is not None
+
+
+def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode if the store has videos beside it, and otherwise one for all."""
+    if (path := _store_path(source)) is None:
+        raise source.mismatch("zarr", "a zarr store")
     videos = path / "videos" if (path / _RECORDING).exists() else None
     store, root = _store(path / _RECORDING if videos else path)
     paths = {
@@ -112,7 +123,7 @@ def _store(path: Path) -> tuple[zarr_store.ZarrStore, str]:
     if len(roots) != 1:
         raise ValueError(
             f"expected a zarr store with one {_ENDS!r} and arrays in 'data', found {listing(store.arrays)}. "
-            "For another layout, give its arrays as a mapping, with keys= for their roles."
+            "For another layout, open it in Python and give datasets.read a mapping of its arrays."
         )
     return store, roots[0]
 

@@ -1,0 +1,146 @@
+"""A path or a mapping, as the formats see it while they decide whose it is."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+
+from replaybank.datasets.errors import UnreadableDataset, errors_named, listing
+from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, natural_order
+from replaybank.datasets.formats.table import Table, TableSet, count_rows
+
+_SUFFIXES = (".npz", ".hdf5", ".h5")
+
+
+class Source(ExitStack):
+    """A file, a folder or a mapping. Nothing is opened until it is asked for, and `close` closes it.
+
+    Attributes:
+        path: None for a mapping.
+        name: What the caller calls it, for messages.
+        format_of: Names a source's format. If it is set, all of a folder's files must have the same.
+    """
+
+    def __init__(self, place: Path | Members, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.format_of: Callable[[Source], str] | None = None
+        self.path = place if isinstance(place, Path) else None
+        if self.path is None:
+            self.files = [DataFile(lambda: nullcontext(place))]
+
+    @cached_property
+    def files(self) -> list[DataFile]:
+        """The HDF5 and npz files in order: the file itself, a folder's, or one in each numbered subfolder."""
+        assert self.path is not None
+        if not self.path.is_dir():
+            return [data_file(self.path)] if holds_arrays(self.path) else []
+        paths = _array_files(self.path) or _one_in_each_subfolder(self.path)
+        return [data_file(path, path.relative_to(self.path).as_posix()) for path in paths]
+
+    @cached_property
+    def members(self) -> Members:
+        """The members of the first file that opens, which decides the format. Empty if there are no files."""
+        errors = []
+        for file in self.files:
+            try:
+                with errors_named(self.name, file.name):
+                    return self.enter_context(file.open())
+            except UnreadableDataset as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return {}
+
+    def contents(self) -> str:
+        """What it holds, for a refusal."""
+        if self.files or self.path is None or not self.path.is_dir():
+            return listing(self.members)
+        return listing(child.name for child in _children(self.path))
+
+    def mismatch(self, format: str, expected: str) -> ValueError:
+        """The error for a `format=` that does not fit."""
+        return ValueError(f"cannot be read as {format}: expected {expected}, found {self.contents()}.")
+
+    def give_one(self) -> str:
+        """The way out for a folder whose files do not belong together."""
+        return f"Give one of {listing(file.name for file in self.files)}"
+
+    def only_file(self, format: str) -> DataFile:
+        """The file of a format that keeps a whole dataset in one."""
+        if not self.files:
+            raise self.mismatch(format, "a file of arrays")
+        if len(self.files) > 1:
+            raise ValueError(f"each file is a whole {format} dataset, not an episode. {self.give_one()}.")
+        return self.files[0]
+
+    def tables(self, format: str, make: Callable[[Members], Table]) -> TableSet:
+        """A table for each file. Only one is open at a time."""
+        files = self.files or [self.only_file(format)]
+
+        @contextmanager
+        def opened() -> Iterator[Callable[[int], Table]]:
+            with ExitStack() as current:
+
+                def table_of(part: int) -> Table:
+                    current.close()
+                    members = current.enter_context(files[part].open())
+                    found = self.format_of(Source(members, self.name)) if part and self.format_of else format
+                    if found != format:
+                        raise ValueError(
+                            f"is laid out as {found}, but others as {format}. {self.give_one()}."
+                        )
+                    return make(members)
+
+                yield table_of
+
+        return TableSet(format, [file.name for file in files] if len(files) > 1 else [""], opened)
+
+    def episode_tables(self, format: str, make: Callable[[Members], Table], joins: bool) -> TableSet:
+        """Like `tables`, but each of several files must be one episode, unless the caller `joins` them.
+
+        Unrelated datasets often share a folder, such as a training and a validation set.
+        """
+        if joins or len(self.files) < 2:
+            return self.tables(format, make)
+        refusal = (
+            f"is a whole {format} dataset, not an episode. {self.give_one()}, "
+            f"or read with format={format!r} to join them."
+        )
+
+        def one_episode(members: Members) -> Table:
+            table = make(members)
+            stored = table.read_stored_flags(count_rows(table.action, "actions"))
+            flagged = stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
+            if (flagged[:-1] & ~flagged[1:]).any():  # An episode may end in a run of flags.
+                raise ValueError(refusal)
+            return table
+
+        return self.tables(format, one_episode)
+
+
+def _children(folder: Path) -> list[Path]:
+    visible = (child for child in folder.iterdir() if child.name[0] != ".")
+    return sorted(visible, key=lambda child: natural_order(child.name))
+
+
+def _array_files(folder: Path) -> list[Path]:
+    # A file with such a suffix is taken even if it is damaged, or an episode would be lost unnoticed.
+    children = [child for child in _children(folder) if not child.is_dir()]
+    return [child for child in children if child.suffix in _SUFFIXES] or list(filter(holds_arrays, children))
+
+
+def _one_in_each_subfolder(folder: Path) -> list[Path]:
+    """The files of `episode_000/trajectory.npz`, `episode_001/trajectory.npz`, ..., also those that are absent."""
+    numbered = [child for child in _children(folder) if child.is_dir() and re.search("[0-9]", child.name)]
+    held = {child: _array_files(child) for child in numbered}
+    if crowded := next((child for child in held if len(held[child]) > 1), None):
+        raise ValueError(
+            f"expected one file of arrays in each episode's folder, found {listing(p.name for p in held[crowded])} "
+            f"in {crowded.name!r}. If that folder is a dataset by itself, give it."
+        )
+    # A folder without a file counts if it is named like those with one: `episode_007`, but not `plots_v2`.
+    names = {re.sub("[0-9]+", "0", child.name): paths[0].name for child, paths in held.items() if paths}
+    likes = {child: names.get(re.sub("[0-9]+", "0", child.name)) for child in held}
+    return [held[child][0] if held[child] else child / name for child, name in likes.items() if name]
