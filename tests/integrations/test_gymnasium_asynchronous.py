@@ -143,3 +143,11 @@ def test_result_that_does_not_say_whose_it_is_ends_the_run(ids):
 def test_disabled_mode_is_refused():
     with pytest.raises(ValueError, match="for an asynchronous env"):
         Stepper(Pool("Disabled"))
+
+
+@pytest.mark.parametrize("name", ["NormalizeReward", "RecordEpisodeStatistics"])
+def test_wrapper_that_keeps_a_sum_for_each_row_is_refused(name):
+    pool = Pool()
+    pool.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
+    with pytest.raises(ValueError, match=f"expected no {name} around an asynchronous env"):
+        Stepper(getattr(gymnasium.wrappers.vector, name)(pool))

@@ -290,27 +290,21 @@ def test_env_whose_observations_lack_the_axis_is_single_despite_its_num_envs(cou
 
 
 @pytest.mark.parametrize("space", [box(2), gymnasium.spaces.Box(-9, 9, (1, 2))])
-def test_one_env_that_names_no_mode_stays_single_with_one_warning(space):
+def test_one_env_that_names_no_mode_is_refused_with_both_readings(space):
     scripted = Scripted((1, 5, False, True), (2, 7, False, False))
-    scripted.observation_space, buffer = space, rb.ReplayBuffer(4)
-    with pytest.warns(UserWarning, match="single env.*batch of one env.*autoreset_mode=") as caught:
-        env = started(scripted)
-        for _ in range(2):
-            buffer.add(*env.step(0))
-        env.reset()
-    assert len(caught) == 1 and env.num_envs is None
-    assert buffer.contents().next_obs.tolist() == [[[1, 1]], [[2, 2]]]
+    scripted.observation_space = space
+    with pytest.raises(ValueError, match=r"autoreset_mode=.*single env, remove its num_envs"):
+        started(scripted)
     assert started(scripted, autoreset_mode="Disabled").num_envs == 1
 
 
-def test_bare_maniskill_with_one_env_stays_single_unless_a_device_is_given():
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_bare_maniskill_with_one_env_is_a_batch_of_one(device):
     scripted = Scripted((1, 5, False, True))
     scripted.reconfiguration_freq, scripted.observation_space = 0, gymnasium.spaces.Box(-9, 9, (1, 2))
-    with pytest.warns(UserWarning, match="single env"):
-        env, buffer = started(scripted), rb.ReplayBuffer(4)
-    buffer.add(*env.step(0))
-    assert buffer.contents().next_obs.tolist() == [[[1, 1]]]
-    assert started(scripted, device="cpu").num_envs == 1
+    env = started(scripted, device=device)
+    assert (env.num_envs, env.autoreset_mode) == (1, AutoresetMode.DISABLED)
+    assert env.step([0])[0].next_obs.tolist() == [[1, 1]]
 
 
 def test_example_follows_groups_and_images_that_the_spaces_do_not_describe():

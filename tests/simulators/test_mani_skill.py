@@ -61,8 +61,7 @@ class FallingBall(BaseEnv):
 )
 def test_time_limits_keep_the_final_observation(wrap, count, device):
     task = gymnasium.make("FallingBall-v1", obs_mode="state", sim_backend="physx_cpu", render_backend="none")
-    wrapped = wrap(task)
-    env = Stepper(wrapped, device=device, autoreset_mode="Disabled" if wrapped is task else None)
+    env = Stepper(wrap(task), device=device)
     buffer = rb.ReplayBuffer(16, env.num_envs, example=env.example())
     env.reset(seed=0)
     for _ in range(7):

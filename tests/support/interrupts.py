@@ -1,4 +1,4 @@
-"""Ctrl-C at a chosen line of the host's Python code."""
+"""Ctrl-C at a chosen line of the library's Python code."""
 
 import itertools
 import linecache
@@ -8,9 +8,9 @@ from pathlib import Path
 import replaybank as rb
 
 
-def interrupted(call, at):
-    """Raise KeyboardInterrupt before the library's `at`th line. Return whether it got that far."""
-    package, lines = str(Path(rb.__file__).parent / "host"), itertools.count()
+def interrupted(call, at, folder="host"):
+    """Raise KeyboardInterrupt before the `at`th line run in that folder. Return whether it got that far."""
+    package, lines = str(Path(rb.__file__).parent / folder), itertools.count()
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename

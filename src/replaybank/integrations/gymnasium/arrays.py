@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.leaves import Shape, kind_of, to_numpy
-from replaybank.core.records import Array, Tree
+from replaybank.core.records import Array
 
 
 def is_tensor(value: Any) -> bool:
@@ -56,19 +56,3 @@ class Arrays:
     def first_set(self, flags: Array | None) -> int | None:
         """Return the number of an env whose flag is set. On a GPU it may be a flag given to an earlier call."""
         return int(flags.argmax()) if flags is not None and flags.any() else None
-
-
-def arrays_on(device: Any) -> Arrays:
-    """Return the operations for tensors on `device`, or for NumPy if that is None. Only the first imports PyTorch."""
-    if device is None:
-        return Arrays()
-    from replaybank.integrations.gymnasium.tensors import Tensors
-
-    return Tensors(device)
-
-
-def as_tensors(tree: Tree, device: Any) -> Tree:
-    """`to_torch`, imported only once tensors are in use."""
-    from replaybank.integrations.torch import to_torch
-
-    return to_torch(tree, device)

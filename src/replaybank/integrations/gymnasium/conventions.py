@@ -4,16 +4,19 @@ Simulators are recognised by their attributes, so that none of them is imported.
 """
 
 import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import optree
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorObservationWrapper
+from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from replaybank.core.leaves import Shape, to_numpy
 from replaybank.core.records import Array, Tree
-from replaybank.integrations.gymnasium.arrays import as_tensors, is_tensor
+from replaybank.integrations.gymnasium.arrays import is_tensor
+from replaybank.integrations.gymnasium.devices import as_tensors
 from replaybank.integrations.gymnasium.spaces import Form, form_of, shapes_of
 
 
@@ -21,12 +24,17 @@ def innermost(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
+def _layers(env: Any) -> Iterator[Any]:
+    """Yield Gymnasium's wrappers from the outside in, and then the env that they wrap."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        yield from _layers(env.env)
+
+
 def _attribute(env: Any, name: str) -> Any:
     """Return the attribute of the outermost wrapper that has it, or None. Gymnasium's pass on only a few."""
-    layer = env
-    while not hasattr(layer, name) and isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        layer = layer.env
-    return getattr(layer if hasattr(layer, name) else innermost(env), name, None)
+    layer = next((layer for layer in _layers(env) if hasattr(layer, name)), innermost(env))
+    return getattr(layer, name, None)
 
 
 def _is_maniskill(env: Any) -> bool:
@@ -61,19 +69,6 @@ def count_envs(env: Any, says_batched: bool, seen: list[Shape] | None) -> int | 
     if has_count and (asynchronous_batch(env) or _has_env_axis(env, int(count), says_batched, seen)):
         return int(count)
     return None
-
-
-def may_be_single(env: Any, count: int | None, has_device: bool) -> bool:
-    """Whether a batch of one env reads as well as a single env, whose observations have an axis of length 1.
-
-    Nothing tells them apart in a `gymnasium.Env` that names no autoreset mode. Both readings are also right for
-    ManiSkill's bare env, which never resets by itself. Programs for release 0.1.0, which had no `device=`, rely on
-    the single one.
-    """
-    if count != 1 or not isinstance(env, gymnasium.Env):
-        return False
-    mode = _declared_mode(env)
-    return mode is None or (mode == AutoresetMode.DISABLED and _is_maniskill(env) and not has_device)
 
 
 def _has_env_axis(env: Any, count: int, says_batched: bool, seen: list[Shape] | None) -> bool:
@@ -116,6 +111,12 @@ def check_asynchronous(env: Any, mode: AutoresetMode) -> None:
             "autoreset_mode: expected 'NextStep' or 'SameStep' for an asynchronous env, which cannot reset some "
             "envs while others run, got 'Disabled'."
         )
+    for layer in _layers(env):
+        if isinstance(layer, NormalizeReward | RecordEpisodeStatistics):
+            raise ValueError(
+                f"env: expected no {type(layer).__name__} around an asynchronous env. It keeps a sum for each row, "
+                "and a row belongs to another env in each call. Remove it, or leave batch_size at its default."
+            )
     if _is_envpool(env):
         try:
             inspect.signature(env.step).bind("action", "env_id")
@@ -124,6 +125,45 @@ def check_asynchronous(env: Any, mode: AutoresetMode) -> None:
                 f"env: expected an asynchronous EnvPool whose step takes (action, env_id), got {type(env).__name__}, "
                 "which does not. Remove that wrapper, or leave batch_size at its default."
             ) from None
+
+
+def check_final_obs(env: Any, key: str | None) -> None:
+    """Refuse an env in same-step mode whose final observations are known to be wrong."""
+    base = innermost(env)
+    remedy = "or pass final_obs=False and give stepper.cuts to the buffer's cut, to drop each time limit's step."
+    if key in (None, "final_obs") and (group := _isaac_lab_group_with_history(base)) is not None:
+        raise ValueError(
+            f"env: expected true final observations, but Isaac Lab computes its final_obs without the newest frame "
+            f"of a history, and the group {group!r} has one. Remove its history_length, {remedy}"
+        )
+    if _declared_mode(base) != AutoresetMode.SAME_STEP:
+        return  # A wrapper does the resetting, and may lie outside those that change observations.
+    for layer in _layers(env):
+        if type(layer).step in (gymnasium.ObservationWrapper.step, VectorObservationWrapper.step):
+            raise ValueError(
+                f"env: expected final observations like the others, but {type(layer).__name__} changes only those "
+                f"that step returns, not those in info. Transform the sampled batch instead, {remedy}"
+            )
+
+
+def _isaac_lab_group_with_history(base: Any) -> str | None:
+    """Name an observation group that has a history, if the env is Isaac Lab's and computes final observations."""
+    cfg = getattr(base, "cfg", None)
+    if not getattr(cfg, "compute_final_obs", False):
+        return None
+    for name, group in _settings(getattr(cfg, "observations", None)).items():
+        lengths = [getattr(term, "history_length", 0) for term in _settings(group).values()]
+        of_group = _settings(group).get("history_length")  # If it is set, it overrides those of the terms.
+        if any(lengths) if of_group is None else of_group:
+            return name
+    return None
+
+
+def _settings(cfg: Any) -> Mapping[str, Any]:
+    """Return the members of an Isaac Lab config, which is an object or a dict."""
+    if isinstance(cfg, Mapping):
+        return cfg
+    return {name: getattr(cfg, name) for name in dir(cfg) if not name.startswith("_")}
 
 
 def step_some(env: Any, action: Tree, env_ids: np.ndarray) -> Any:
@@ -168,7 +208,7 @@ def mode_of(env: Any, batched: bool, given: AutoresetMode | str | None, final_ob
         choices = ", ".join(repr(choice.value) for choice in AutoresetMode)
         raise ValueError(
             f"autoreset_mode: expected one of {choices} from the env or the caller, got {found!r}. "
-            "Say how the env resets with Stepper(env, autoreset_mode=...)."
+            "Say how the env resets with Stepper(env, autoreset_mode=...). If it is a single env, remove its num_envs."
         ) from None
     if final_obs is not None and mode is not AutoresetMode.SAME_STEP:
         raise ValueError(

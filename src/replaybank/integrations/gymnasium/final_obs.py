@@ -1,14 +1,10 @@
 """Finding the final observations of an env that resets within the step that ends an episode."""
 
-import contextlib
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 import optree
-from gymnasium.vector import SyncVectorEnv
 
 from replaybank.core.leaves import BOOL
 from replaybank.core.records import Array, Tree
@@ -91,23 +87,3 @@ def hidden_error(key: str | None, env: int) -> ValueError:
         "name its key with final_obs=. If the env hides it, pass final_obs=False, and give stepper.cuts to the "
         "buffer's cut. If the mode is wrong, pass autoreset_mode=."
     )
-
-
-@contextlib.contextmanager
-def copying_final(env: SyncVectorEnv) -> Iterator[None]:
-    """SyncVectorEnv keeps "final_obs" by reference while it resets an env that may reuse that array. Copy it."""
-    envs, env.envs = env.envs, [_CopyFinal(each) for each in env.envs]
-    try:
-        yield
-    finally:
-        env.envs = envs
-
-
-class _CopyFinal(gymnasium.Wrapper):
-    """Copies the observation and info of an episode's last step."""
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            obs, info = copy.deepcopy(obs), infos.snapshot(info)
-        return obs, reward, terminated, truncated, info

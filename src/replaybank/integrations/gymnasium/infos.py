@@ -7,7 +7,8 @@ import numpy as np
 import optree
 
 from replaybank.core.records import Array
-from replaybank.integrations.gymnasium.arrays import arrays_on, is_tensor
+from replaybank.integrations.gymnasium.arrays import is_tensor
+from replaybank.integrations.gymnasium.devices import arrays_on
 
 
 def snapshot(info: Any) -> Any:

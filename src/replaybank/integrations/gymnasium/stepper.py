@@ -8,16 +8,16 @@ import optree
 from gymnasium.spaces import Graph, Text
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from replaybank.core.errors import warn
 from replaybank.core.hints import SupportsArray
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
-from replaybank.integrations.gymnasium import conventions, infos, spaces
-from replaybank.integrations.gymnasium.arrays import Arrays, arrays_on, as_tensors, is_tensor
+from replaybank.integrations.gymnasium import conventions, infos, reused_arrays, spaces
+from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
 from replaybank.integrations.gymnasium.asynchronous import UnderWay
 from replaybank.integrations.gymnasium.conventions import innermost
-from replaybank.integrations.gymnasium.final_obs import copying_final, hidden_error, with_final
+from replaybank.integrations.gymnasium.devices import arrays_on, as_tensors
+from replaybank.integrations.gymnasium.final_obs import hidden_error, with_final
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +73,6 @@ class Stepper:
         self._ended: Array = None  # In next-step mode: the envs that the next call only resets.
         self._game_start: Array = None
         self._under_way: UnderWay | None = None  # For an asynchronous env that has been reset.
-        self._warned_of_axis = False
         self._describe_env()
 
     @property
@@ -133,6 +132,11 @@ class Stepper:
                 "reset: an asynchronous env can be reset only once, and only as a whole, because steps are always "
                 "under way in it. Finished episodes are reset for you. To start afresh, make a new env."
             )
+        some, failed = (options or {}).get("reset_mask"), self._obs is None and self._shown is not None
+        if failed and some is not None:
+            raise ValueError("options: expected no reset_mask after a call that failed. Reset all envs.")
+        # Should the env raise from here on, nobody knows what state it is in.
+        current, self._obs = self._obs, None
         # Vector envs pop "reset_mask" from the dict that they are given.
         result = self.env.reset(seed=seed, options=None if options is None else dict(options))
         obs, self.info = _unpacked("reset", result, "obs, info")
@@ -144,14 +148,12 @@ class Stepper:
         self._describe_env()
         if self._batch_size is not None and self.num_envs is not None:
             self._under_way = UnderWay(self.num_envs, self._batch_size, self.info)
+        self._keep_final_obs()
 
-        base, some = innermost(self.env), (options or {}).get("reset_mask")
-        # Without shared memory a worker keeps its pending autoreset through a manual reset.
-        if self._ended is not None and (not isinstance(base, AsyncVectorEnv) or base.shared_memory):
-            self._ended = None if some is None else self._ended & ~self._flags(some, "options['reset_mask']")
+        self._ended = self._ended_after_reset(some, not failed)
         self._cuts = None
         self._game_restarted(self.info)
-        obs = conventions.with_all_envs(self.env, self._read(obs), self.info, self._obs)
+        obs = conventions.with_all_envs(self.env, self._read(obs), self.info, current)
         for leaf in optree.tree_leaves(obs):
             if tuple(leaf.shape[: len(self._envs)]) != self._envs:
                 raise ValueError(
@@ -202,12 +204,12 @@ class Stepper:
             skipped = self._cuts
         elif ended.any():
             obs, info = self._reset_ended(obs, info, ended)
-        self.info = info
-        self._show(obs)
         mask = arrays.flags(self._envs, True) if skipped is None else ~skipped
         mask = mask if is_first is None else mask & ~arrays.read("mask", is_first)
         values = before, taken, reward[()], next_obs, terminated[()], truncated[()], mask[()]
         *fields, mask = values if self._tensors is None else self._returned(values)
+        self.info = info
+        self._show(obs)
         return Step._make([*fields, extras]), mask
 
     def close(self) -> None:
@@ -225,14 +227,13 @@ class Stepper:
         """Work out the env axis, the mode and the forms. A reset repeats this, as it shows real observations."""
         env, given, seen = self.env, (self._given_mode, self._final_obs), self._seen_shapes
         self.num_envs: int | None = conventions.count_envs(env, given != (None, None), seen)
-        if given == (None, None) and conventions.may_be_single(env, self.num_envs, self._tensors is not None):
-            self.num_envs = None
-            self._warn_of_axis()
         batched = self.num_envs is not None
         self.autoreset_mode: AutoresetMode = conventions.mode_of(env, batched, *given)
         self._batch_size = conventions.asynchronous_batch(env)
         if self._batch_size is not None:
             conventions.check_asynchronous(env, self.autoreset_mode)
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and self._final_obs is not False:
+            conventions.check_final_obs(env, self._final_obs)
         rows = self._batch_size or self.num_envs
         self._envs: Shape = () if rows is None else (rows,)
         self._obs_form, self._action_form = conventions.forms_of(env, rows, seen)
@@ -243,21 +244,32 @@ class Stepper:
         self._is_simulator = batched and not isinstance(env, VectorEnv)
         self._is_ale = batched and conventions.is_ale(env)
 
-    def _warn_of_axis(self) -> None:
-        if not self._warned_of_axis:
-            self._warned_of_axis = True
-            warn(
-                "env: one with num_envs=1 and observations with an axis of length 1 can be read in two ways. It is "
-                "stepped as a single env that never resets by itself, and that axis stays in its observations. If it "
-                "is a batch of one env, say how it resets with Stepper(env, autoreset_mode=...). If it is a single "
-                "env, remove its num_envs to end this warning."
-            )
+    def _keep_final_obs(self) -> None:
+        """Keep a same-step vector env from overwriting final observations as it resets."""
+        base = innermost(self.env)
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+            return
+        if isinstance(base, AsyncVectorEnv):
+            reused_arrays.copy_last_steps_in_workers(base)
+        elif isinstance(base, SyncVectorEnv):
+            for env in base.envs:
+                reused_arrays.copy_last_steps(env)
+
+    def _ended_after_reset(self, some: Any, state_was_known: bool) -> Array:
+        """Return the envs whose next call only resets, after a reset of all envs or of the mask `some`."""
+        base = innermost(self.env)
+        if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
+            # Such a worker keeps its pending autoreset through a manual reset. A failed call may have left one.
+            return self._ended if state_was_known else self._arrays.flags(self._envs, True)
+        if some is None or self._ended is None:
+            return None
+        return self._ended & ~self._flags(some, "options['reset_mask']")
 
     def _check_started(self) -> None:
         if self._obs is None and self._under_way is not None:
             raise ValueError("The last step failed, and an asynchronous env cannot be reset. Make a new env.")
         if self._obs is None:
-            raise ValueError("The env has not been reset, or its last step failed. Call reset() first.")
+            raise ValueError("The env has not been reset, or its last call failed. Call reset() first.")
 
     def _returned(self, tree: Tree) -> Tree:
         """Convert what was worked out in NumPy, if the caller asked for tensors."""
@@ -292,9 +304,6 @@ class Stepper:
         return as_tensors(optree.tree_map(self._arrays.copy, taken), self._env_device)
 
     def _step_env(self, action: Tree) -> tuple[Any, ...]:
-        if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(innermost(self.env), SyncVectorEnv):
-            with copying_final(innermost(self.env)):
-                return self.env.step(action)
         if self._under_way is None:
             result = self.env.step(action)
         else:
