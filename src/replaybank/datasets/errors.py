@@ -9,6 +9,10 @@ class UnreadableDataset(ValueError):
     """A source could not be read. The message begins with its name."""
 
 
+class DamagedFile(ValueError):
+    """A file of a source is absent, cut off or at odds with the others. Episodes elsewhere may be whole."""
+
+
 class MissingDataset(FileNotFoundError, UnreadableDataset):
     """Nothing is at the path."""
 
