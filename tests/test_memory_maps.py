@@ -218,3 +218,22 @@ def test_dataset_loads_into_a_folder(tmp_path):
     arrays |= {"next_observations": steps.next_obs, "terminals": [False, True]}
     buffer = rb.ReplayBuffer.from_dataset(arrays, folder=tmp_path)
     assert buffer.contents().next_obs.tolist() == [1, 2] and os.listdir(tmp_path)
+
+
+def test_only_their_owner_can_read_the_files(tmp_path):
+    buffer = rb.ReplayBuffer(64, folder=tmp_path, compress=["obs"])
+    buffer.extend(stack(chain(*range(40))))
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600] * 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the files in /proc")
+def test_open_files_do_not_grow_with_compressed_data_and_the_maps_go_with_the_buffer(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(24, 200, 1024), dtype=np.uint8)
+    buffer = rb.ItemBuffer(200, example=tuple(noise[:, 0]), folder=tmp_path, compress=True)
+    before = len(os.listdir("/proc/self/fd"))
+    buffer.extend(tuple(noise))
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert_same(buffer.contents(), tuple(noise))
+    del buffer
+    with open("/proc/self/maps") as maps:
+        assert str(tmp_path) not in maps.read()

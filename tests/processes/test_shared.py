@@ -279,3 +279,13 @@ def test_short_episodes_take_only_the_shared_memory_that_nbytes_counts():
         buffer.add(rb.Step(frame, 0, 0.0, frame + 1, True))
     (file,) = open_files(buffer.name)
     assert 1400 * frame.nbytes < 512 * file.stat().st_blocks < 1.05 * buffer.nbytes
+
+
+def test_sharing_works_on_a_python_without_memfd_create_and_leaves_no_file_or_access_to_others(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    buffer = rb.ItemBuffer(4, example=0, shared=True)
+    rb.attach(buffer.name).add(7)
+    assert buffer.contents().tolist() == [7]
+    descriptor = engine_of(buffer).storage.descriptor
+    assert os.readlink(f"/proc/self/fd/{descriptor}") == f"/memfd:{buffer.name} (deleted)"
+    assert os.fstat(descriptor).st_mode & 0o777 == 0o600 and not os.get_inheritable(descriptor)

@@ -22,8 +22,8 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank.core.memory import machine_memory, require_memory, spare_memory
-from replaybank.host.sharing.mapping import Mapping
 from replaybank.host.store.folder import NoRoom, made_folder
+from replaybank.host.store.mapping import Mapping, memory_file
 from replaybank.host.store.storage import Memory, Sparse
 
 _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
@@ -55,7 +55,7 @@ class SharedMemory(Memory):
         _require_linux()
         name = f"replaybank-{os.urandom(12).hex()}"
         if folder is None:
-            descriptor = os.memfd_create(name)
+            descriptor = memory_file(name)
             os.fchmod(descriptor, 0o600)
         else:
             folder = made_folder(folder)

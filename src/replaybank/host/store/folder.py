@@ -13,6 +13,7 @@ import numpy as np
 
 from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.core.memory import machine_memory
+from replaybank.host.store.mapping import Mapping
 from replaybank.host.store.storage import Memory
 
 _LOCK = "storage.lock"
@@ -43,6 +44,8 @@ class Folder(Memory):
                 f"folder: expected an empty or new one, got {self.path}, which holds {others[0]!r}."
             )
         self._release = weakref.finalize(self, _release, self.path, _claim(self.path), os.getpid())
+        with suppress(OSError):  # Some file systems have no modes.
+            (self.path / _LOCK).chmod(0o600)
 
     def allocate(self, name: str, nbytes: int) -> np.ndarray:
         # A store begins with its rows. An earlier one, of a first write that was refused, may still map its files.
@@ -51,18 +54,18 @@ class Folder(Memory):
         return self.add_segment(name, nbytes)
 
     def add_segment(self, name: str, nbytes: int) -> np.ndarray:
-        descriptor = os.open(self.path / f"storage.{name}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        descriptor = os.open(self.path / f"storage.{name}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             start, size = os.fstat(descriptor).st_size, max(1, nbytes)
             start += -start % mmap.ALLOCATIONGRANULARITY
             self._reserve(descriptor, start + size)
-            memory = mmap.mmap(descriptor, size, offset=start)
+            memory = Mapping(descriptor, start, size)
         finally:
             os.close(descriptor)
         if 2 * (start + size) > (machine_memory() or size):
             # The file will not stay cached, so reading ahead of each miss would only push out other rows.
-            memory.madvise(mmap.MADV_RANDOM)
-        return np.ndarray(nbytes, np.uint8, memory)
+            memory.advise(mmap.MADV_RANDOM)
+        return np.asarray(memory)[:nbytes]
 
     def release(self) -> None:
         self._release()

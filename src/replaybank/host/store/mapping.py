@@ -1,4 +1,8 @@
-"""Mapping a part of a file, on Linux. Before Python 3.13, `mmap.mmap` keeps one more open file for each part."""
+"""Files as memory, through the C library.
+
+Python's own calls fall short. Before 3.13, `mmap.mmap` keeps one more open file for each part that it maps. And builds
+that are made to run on old systems, such as conda-forge's and uv's, have no `os.memfd_create`.
+"""
 
 import ctypes
 import functools
@@ -8,6 +12,7 @@ import weakref
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
 _FAILED = c_void_p(-1).value
+_MFD_CLOEXEC = 1
 
 
 @functools.cache
@@ -16,6 +21,14 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes, libc.mmap.restype = [c_void_p, c_size_t, c_int, c_int, c_int, c_long], c_void_p
     libc.munmap.argtypes, libc.madvise.argtypes = [c_void_p, c_size_t], [c_void_p, c_size_t, c_int]
     return libc
+
+
+def memory_file(name: str) -> int:
+    """Open a new file that lies in memory and has no path. This needs Linux."""
+    descriptor = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 class Mapping:
