@@ -12,6 +12,7 @@ from support.mixtures import mix
 
 import replaybank as rb
 import replaybank.jax as rbx
+from replaybank.jax import sharding
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
 UNIFORM = rb.Uniform()
@@ -47,16 +48,67 @@ def test_every_prefix_is_less_than_a_row_from_the_shares():
     random = np.random.default_rng(0)
     members = [hundred(HOST, 100 * number, UNIFORM) for number in range(6)]
     cases = [[1.0], [0.1, 0.9], [1 / 3] * 3, [0.25, 0, 0.75], np.float32([0.7, 0.2, 0.1])]
-    for shares in cases + [random.dirichlet([0.5] * random.integers(2, 7)) for _ in range(40)]:
-        batch = rb.Mixture(members[: len(shares)], shares).sample(300)
+    for shares in cases + [random.dirichlet([0.5] * random.integers(2, 7)) for _ in range(200)]:
+        size = random.choice([1, 2, 3, 5, 8, 13, 300])
+        batch = rb.Mixture(members[: len(shares)], shares).sample(size)
         counts = np.cumsum(batch.data[:, None] // 100 == np.arange(len(shares)), axis=0)
-        assert np.abs(counts - np.arange(1, 301)[:, None] * np.array(shares)).max() < 0.95
+        assert np.abs(counts - np.arange(1, size + 1)[:, None] * np.array(shares)).max() < 1
 
 
-@pytest.mark.parametrize(("size", "counts"), [(10, [3, 7]), (256, [77, 179]), (1, [0, 1])])
-def test_two_shares_round_to_the_nearest_row(size, counts):
-    batch = rb.Mixture([hundred(HOST, 0), hundred(HOST, 100)], [0.3, 0.7]).sample(size)
-    assert np.bincount(batch.data // 100, minlength=2).tolist() == counts
+@pytest.mark.parametrize(
+    ("shares", "size"), [([0.1] * 10, 8), ([0.99, 0.01], 32), ([0.3, 0, 0.7], 1), ([0.5, 0.15, 0.35], 10)]
+)
+def test_each_member_gives_its_share_rounded_down_or_up_and_exactly_on_average(runtime, shares, size):
+    mixture = mix([hundred(runtime, 100 * number, UNIFORM) for number in range(len(shares))], shares)
+    if runtime.is_jax:
+        draw = jax.jit(jax.vmap(lambda key: mixture.buffer.sample(mixture.state, key, size)))
+        batches = jax.device_get(draw(jax.random.split(jax.random.key(0), 600)))
+    else:
+        batches = jax.tree.map(lambda *rows: np.stack(rows), *(mixture.sample(size) for _ in range(600)))
+    assert_same(batches.data // 100, batches.source)
+    assert batches.mask.all() and (batches.weight == 1).all()
+    for member, part in enumerate(np.multiply(shares, size)):
+        rows, low = (batches.source == member).sum(axis=1), int(part)
+        assert_shares(rows, {low: low + 1 - part, low + 1: part - low} if part > low else {low: 1})
+
+
+def test_a_rounded_members_weights_are_scaled_among_the_rows_that_it_gives(runtime):
+    members = [hundred(runtime, 0), hundred(runtime, 100)]
+    for member in members:
+        member.update_priorities(member.ids(), np.arange(1, 101, dtype=np.float32))
+    mixture = mix(members)
+    for _ in range(20):
+        batch = mixture.sample(3)
+        priority = batch.data % 100 + 1
+        least = [priority[batch.source == source].min() for source in batch.source]
+        np.testing.assert_allclose(batch.weight, least / priority, rtol=1e-5)
+
+
+def test_an_empty_member_stops_every_draw_even_if_its_part_is_under_one_row(runtime):
+    members = [hundred(runtime, 0), runtime.ItemBuffer(100, example=np.int32(0))]
+    for _ in range(5):
+        with pytest.raises(rb.NotEnoughData):
+            mix(members, [0.99, 0.01]).sample(4)
+
+
+def test_the_members_seeds_fix_the_rounding_even_if_each_batch_has_a_new_mixture(runtime):
+    def sources():
+        members = [hundred(runtime, 0, UNIFORM), hundred(runtime, 100, UNIFORM)]
+        kept = mix(members)  # On JAX it holds the keys.
+        return [(kept if runtime.is_jax else mix(members)).sample(1).source.item() for _ in range(20)]
+
+    assert sources() == sources() and set(sources()) == {0, 1}
+
+
+def test_shards_of_a_mixture_keep_weight_1_when_a_part_is_rounded_to_no_row():
+    members = [hundred(JAX, 0, UNIFORM), hundred(JAX, 100, UNIFORM)]
+    mixture = mix(members)
+
+    def shard(_):
+        return sharding.sample(mixture.buffer, mixture.state, jax.random.key(0), 1, axis="shard")
+
+    batch = jax.vmap(shard, axis_name="shard")(jnp.arange(16))
+    assert set(batch.source.ravel().tolist()) == {0, 1} and (batch.weight == 1).all()
 
 
 def test_priorities_go_to_the_member_that_the_row_came_from(runtime):

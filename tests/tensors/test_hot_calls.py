@@ -115,6 +115,15 @@ def test_mixture_traces_as_one_graph_once(one_compilation):
     assert members[0].priorities(members[0].ids()).tolist() == [3]
 
 
+def test_a_compiled_mixture_rounds_its_shares_anew_in_each_batch():
+    members = [rbt.ItemBuffer(2, device=DEVICE, seed=number) for number in range(3)]
+    for number, member in enumerate(members):
+        member.add(tensors({"n": number}))
+    mixture = rbt.Mixture(members, [1 / 3] * 3)
+    draw = traced(lambda: mixture.sample(2).data["n"])
+    assert {tuple(sorted(draw().tolist())) for _ in range(40)} == {(0, 1), (0, 2), (1, 2)}
+
+
 def test_one_compiled_function_serves_buffers_and_batches_of_other_sizes():
     @traced
     def turn(buffer, items, count):

@@ -1,13 +1,12 @@
-"""What a mixture is on every runtime: its shares, the order of its rows, its ids and its records."""
+"""What a mixture is on every runtime: its shares, its ids and its records."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
-import numpy as np
 import optree
 
 from replaybank.core.arguments import fraction
@@ -72,32 +71,6 @@ class MixedChunks(Chunks[ArrayT]):
 
 
 _MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
-
-
-class Seating(NamedTuple):
-    """Which member fills each row of a batch, and for each member that has any, its rows."""
-
-    source: np.ndarray
-    rows: dict[int, np.ndarray]
-
-
-@functools.lru_cache(maxsize=256)
-def seating(shares: tuple[float, ...], count: int) -> Seating:
-    """Order `count` rows so that in every prefix each member is less than one row from its share.
-
-    This is Tijdeman's chairman assignment. A member is a candidate for a row if it has at least `slack`
-    rows fewer than its share so far. The row goes to the candidate that would soonest be `1 - slack` rows
-    short without it.
-    """
-    members = [member for member, share in enumerate(shares) if share > 0]
-    slack, total = 1 / max(2, 2 * len(members) - 2), math.fsum(shares)
-    taken = [0] * len(shares)
-    source = np.empty(count, np.int32)
-    for row in range(count):
-        owed = (m for m in members if (row + 1) * shares[m] / total - taken[m] >= slack - 1e-6)
-        source[row] = chosen = min(owed, key=lambda m: (taken[m] + 1 - slack) / shares[m])
-        taken[chosen] += 1
-    return Seating(source, {m: np.flatnonzero(source == m) for m in members if taken[m]})
 
 
 def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:

@@ -1,32 +1,58 @@
-"""Joining the records of a mixture's members. `core.mixture` has the shares and the order of the rows."""
+"""Joining the records of a mixture's members. `core.seating` has the number and the order of their rows."""
 
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.ids import NULL
-from replaybank.core.mixture import mixed_record, seating
+from replaybank.core.mixture import mixed_record
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Array, Windows
 from replaybank.core.returns import with_trailing_axes
+from replaybank.core.seating import roundings, seating
 from replaybank.device.backend import Backend
 
 
-def row_order(shares: tuple[float, ...], count: int) -> np.ndarray:
-    """Return where each row of a batch lies once the members' rows are put one after another."""
-    return np.argsort(np.concatenate(list(seating(shares, count).rows.values())))
+def seat_tables(shares: tuple[float, ...], batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `edges` of a batch's roundings, and `[roundings, 2, batch]` seats.
+
+    Shapes are fixed, so every member draws its part rounded up. The seats give each row of the batch its place among
+    those draws, put one after another, and its member.
+    """
+    counts, edges, most = roundings(shares, batch_size)
+    seats = np.empty((len(counts), 2, batch_size), np.int32)
+    for (order, source), rounding in zip(seats, counts, strict=True):
+        source[:], rows = seating(shares, rounding)
+        for member, first in zip(most, np.cumsum([0, *most.values()]), strict=False):
+            order[rows[member]] = first + np.arange(rounding[member])
+    return np.float32(edges), seats
 
 
-def interleave(xp: Backend, parts: list[Any], order: Array, source: Array) -> Any:
-    """Make a batch of what the members drew. If one drew nothing, the shares cannot hold, and all of it is empty."""
-    whole = xp.concatenate([part.mask.any()[None] for part in parts]).all()
+def interleave(xp: Backend, parts: dict[int, Any], edges: Array, seats: Array, shift: Array | None) -> Any:
+    """Make a batch of what the members drew. If one drew nothing, the shares cannot hold, and all of it is empty.
+
+    Args:
+        parts: The record of each member with a share above 0.
+        edges: From `seat_tables`.
+        seats: From `seat_tables`.
+        shift: `[1]`, uniform in 0..1, which picks the rounding. None if there is only one.
+    """
+    order, source = (seats if shift is None else xp.take(seats, (shift >= edges).sum()[None]))[0]
+    source = source + 0  # A copy, as the caller may change it.
+    if shift is not None:
+        for member, part in parts.items():
+            # The largest weight of a member's rows is 1, also when the row that had it is left out.
+            kept = xp.arange(len(part.weight)) < (source == member).sum()
+            largest = xp.where(kept, part.weight, 0).max()
+            part.weight = part.weight / xp.where(largest > 0, largest, 1)
+    whole = xp.concatenate([part.mask.any()[None] for part in parts.values()]).all()
     surely_whole = xp.surely(whole)
 
     def combine(*leaves: Array) -> Array:
         joint = xp.take(xp.concatenate(leaves), order)
         return joint if surely_whole else xp.where(whole, joint, xp.zeros((), joint.dtype))
 
-    record = map_leaves(combine, *parts)
+    record = map_leaves(combine, *parts.values())
     record.ids = xp.where(whole, record.ids, NULL)
     if isinstance(record, Windows):
         record.start = xp.where(whole, record.start, NULL)

@@ -1,5 +1,6 @@
 """Batches drawn from several buffers in fixed shares."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -19,11 +20,11 @@ from replaybank.core.mixture import (
     check_layouts,
     merge,
     own_ids,
-    seating,
     select,
 )
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
+from replaybank.core.seating import roundings, seating
 from replaybank.host.buffer import engine_of
 from replaybank.host.calls import AllHeld
 from replaybank.host.items import ItemBuffer
@@ -44,7 +45,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
     Args:
         buffers: Of one class and layout. Capacities, envs, frame stacks and samplers may differ.
         shares: Each buffer's part of a batch. They add up to 1. Where a part is no whole number of rows, it
-            is rounded up or down, the same way in every batch.
+            is rounded up or down at random, so that it is exact on average.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
         Raises:
-            NotEnoughData: A member that has rows to fill has nothing to draw.
+            NotEnoughData: A member with a share above 0 has nothing to draw.
         """
         return self._sample("sample", batch_size, args, options)
 
@@ -178,23 +179,28 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
         return source, routes
 
     def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        source, rows = seating(self._shares, whole_number("batch_size", batch_size))
-        parts = []
+        counts, edges, most = roundings(self._shares, whole_number("batch_size", batch_size))
+        parts = {}
         with self._held():
             self._opened()
-            for member, seats in rows.items():
+            # A member's generator rounds, so that its seed and its checkpoints also fix the mixture's draws.
+            shift = engine_of(self._buffers[min(most)]).generator.uniform(1)[0] if edges else 0
+            rounding = counts[bisect.bisect(edges, shift)]
+            for member in most:
                 try:
-                    parts.append(self._reader(member, method, options)(len(seats), *args))
+                    # One without rows in this batch draws too, or an empty member would be refused only by chance.
+                    parts[member] = self._reader(member, method, options)(rounding[member] or 1, *args)
                 except NotEnoughData as error:
                     raise NotEnoughData(f"buffers[{member}]: {error}") from None
+        source, rows = seating(self._shares, rounding)
 
         def interleave(*leaves: np.ndarray) -> np.ndarray:
             joint = np.empty(source.shape + leaves[0].shape[1:], leaves[0].dtype)
-            for seats, leaf in zip(rows.values(), leaves, strict=True):
-                joint[seats] = leaf
+            for member, leaf in zip(parts, leaves, strict=True):
+                joint[rows[member]] = leaf  # A draw that has no row is broadcast to none.
             return joint
 
-        return merge(np, parts, interleave, source.copy())
+        return merge(np, list(parts.values()), interleave, source.copy())
 
     def _get(self, method: str, ids: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         with self._held():

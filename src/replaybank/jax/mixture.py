@@ -20,11 +20,11 @@ from replaybank.core.mixture import (
     MixedWindows,
     check_layouts,
     own_ids,
-    seating,
 )
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
-from replaybank.device.mixture import interleave, row_order, select, select_future
+from replaybank.core.seating import roundings
+from replaybank.device.mixture import interleave, seat_tables, select, select_future
 from replaybank.jax import counts, inputs
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.compiler import compiled
@@ -43,11 +43,11 @@ def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
 
 
 @compiled(1, 2)
-def _interleave(parts: list[Any], shares: tuple[float, ...], count: int) -> Any:
+def _interleave(parts: dict[int, Any], shares: tuple[float, ...], count: int, key: Array | None) -> Any:
     xp: Any = JaxBackend()
-    return interleave(
-        xp, parts, jnp.asarray(row_order(shares, count)), jnp.asarray(seating(shares, count).source)
-    )
+    edges, seats = seat_tables(shares, count)
+    shift = None if key is None else jax.random.uniform(key, (1,), jnp.float32)
+    return interleave(xp, parts, jnp.asarray(edges), jnp.asarray(seats), shift)
 
 
 @compiled()
@@ -137,7 +137,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def sample(self, state: States, key: jax.Array, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
-        If a member that has rows to fill has nothing to draw, the whole batch is empty: `mask` is False.
+        If a member with a share above 0 has nothing to draw, the whole batch is empty: `mask` is False.
         """
         return self._sample("sample", state, key, batch_size, args, options)
 
@@ -269,12 +269,10 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         options: dict[str, Any],
     ) -> Any:
         state, count = self._check(state), whole_number("batch_size", batch_size)
-        keys = jax.random.split(inputs.check_key(key), len(state))
-        parts = [
-            self._reader(m, method, options)(state[m], keys[m], len(seats), *args)
-            for m, seats in seating(self._shares, count).rows.items()
-        ]
-        return _interleave(parts, self._shares, count)
+        keys = jax.random.split(inputs.check_key(key), len(state) + 1)
+        _, edges, most = roundings(self._shares, count)
+        parts = {m: self._reader(m, method, options)(state[m], keys[m], most[m], *args) for m in most}
+        return _interleave(parts, self._shares, count, keys[-1] if edges else None)
 
     def _get(
         self, method: str, state: States, ids: Array, args: tuple[Any, ...], options: dict[str, Any]

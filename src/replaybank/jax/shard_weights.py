@@ -91,12 +91,14 @@ def _draw(
     ids, starts = (batch.start, _window(*args, **options)) if is_window else (batch.ids, ANY_STEP)
 
     beta = None if options.get("beta") is None else inputs.fraction("beta", options["beta"])
+    # Not each member's own rows: a member whose part was rounded down to none still has its mass.
+    drew = batch.mask.any()
     if isinstance(buffer, Mixture):
         batch.weight = sum(
-            _weights(state[m], own_ids(jnp, ids, m), beta, starts, axis) for m in buffer._drawn()
+            _weights(state[m], own_ids(jnp, ids, m), drew, beta, starts, axis) for m in buffer._drawn()
         )
     else:
-        batch.weight = _weights(state, ids, beta, starts, axis)
+        batch.weight = _weights(state, ids, drew, beta, starts, axis)
     return batch
 
 
@@ -104,13 +106,13 @@ def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> Starts:
     return Starts.of_windows(int(length), boundaries)
 
 
-@compiled(3, 4)
-def _weights(store: Store, ids: Array, beta: Any, starts: Starts, axis: Axis) -> Array:
+@compiled(4, 5)
+def _weights(store: Store, ids: Array, drew: Array, beta: Any, starts: Starts, axis: Axis) -> Array:
     """Weigh the drawn `ids`, 0 for a null one. All is in logarithms, as masses span more than float32 holds."""
     place = ring.locate(store, ids)
-    log_total = jnp.where(place.ok.any(), _log_total(store, starts), -jnp.inf)
+    log_total = jnp.where(drew, _log_total(store, starts), -jnp.inf)
     # The largest total is exactly 1 here, so that equal shards get exactly 1.
-    total = jnp.where(place.ok.any(), jnp.exp(log_total - lax.pmax(log_total, axis)), 0)
+    total = jnp.where(drew, jnp.exp(log_total - lax.pmax(log_total, axis)), 0)
     share = total * lax.axis_size(axis) / jnp.maximum(lax.psum(total, axis), 1)
     weight = store.format.sampler.weights(store, place, beta, lambda least: lax.pmin(least, axis))
     return (share * weight).astype(jnp.float32)

@@ -19,11 +19,11 @@ from replaybank.core.mixture import (
     MutableMembers,
     check_layouts,
     own_ids,
-    seating,
 )
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Tree
-from replaybank.device.mixture import interleave, row_order, select, select_future
+from replaybank.core.seating import roundings
+from replaybank.device.mixture import interleave, seat_tables, select, select_future
 from replaybank.torch import inputs
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import first_count
@@ -33,21 +33,28 @@ from replaybank.torch.sequences import SequenceBuffer
 
 @torch.compiler.assume_constant_result
 def _row_count(shares: tuple[float, ...], count: int, member: int) -> int:
-    return len(seating(shares, count).rows.get(member, ()))
+    return roundings(shares, count).most[member]
 
 
 @torch.compiler.assume_constant_result
-def _rows(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
-    return _rows_on_device(shares, count, device)
+def _edges(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
+    return _tables_on_device(shares, count, device)[0]
+
+
+@torch.compiler.assume_constant_result
+def _seats(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
+    return _tables_on_device(shares, count, device)[1]
 
 
 # Kept for good, because a copy from the host would wait, and a CUDA graph may have been captured with the address.
 @functools.cache
-def _rows_on_device(shares: tuple[float, ...], count: int, device: torch.device) -> Tensor:
-    """Return `[2, count]`: the `row_order` of a batch, and each row's member."""
-    rows = [row_order(shares, count).tolist(), seating(shares, count).source.tolist()]
+def _tables_on_device(shares: tuple[float, ...], count: int, device: torch.device) -> list[Tensor]:
     with torch.inference_mode(False):
-        return torch.tensor(rows, device=device)
+        return [torch.tensor(table, device=device) for table in seat_tables(shares, count)]
+
+
+def _shift(store: Any, random: Any) -> Tensor:
+    return random.shares((1,))
 
 
 class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]):
@@ -95,7 +102,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw a batch, with rows interleaved so that a slice keeps the shares.
 
-        If a member that has rows to fill has nothing to draw, the whole batch is empty: `mask` is False.
+        If a member with a share above 0 has nothing to draw, the whole batch is empty: `mask` is False.
         """
         return self._sample("sample", batch_size, args, options)
 
@@ -170,14 +177,16 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
     def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         count, members = operator.index(whole_number("batch_size", batch_size)), self._opened()
         # Adding 0 gives `torch.compile` a plain constant. In PyTorch 2.13 it fails on `type()` of the result itself.
-        counts = [(member, _row_count(self._shares, count, member) + 0) for member in self._drawn()]
-        xp, counts = self._backend(members), [(member, rows) for member, rows in counts if rows]
-        for member, _ in counts:
+        counts = {member: _row_count(self._shares, count, member) + 0 for member in self._drawn()}
+        xp = self._backend(members)
+        for member in counts:
             if member not in members:
                 raise NotEnoughData(f"buffers[{member}]: Nothing has been added to it yet. Give it example=.")
-        parts = [self._reader(member, method, options)(rows, *args) for member, rows in counts]
-        rows = _rows(self._shares, count, xp.device)
-        return interleave(xp, parts, rows[0], rows[1].int())
+        parts = {m: self._reader(m, method, options)(rows, *args) for m, rows in counts.items()}
+        edges, seats = _edges(self._shares, count, xp.device), _seats(self._shares, count, xp.device)
+        # A member's counter rounds, so that its seed and its checkpoints also fix the mixture's draws.
+        shift = self._buffers[self._drawn()[0]]._draw(_shift, on_tensors=True) if len(edges) else None
+        return interleave(xp, parts, edges, seats, shift)
 
     def _get(self, method: str, ids: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         source, routes = self._route(ids)
