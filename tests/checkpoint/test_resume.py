@@ -44,7 +44,7 @@ def test_a_buffer_loaded_again_and_again_goes_on_as_the_model_does(runtime, kind
         if turn == 5:
             pair.clear()
         pair.buffer.save(tmp_path)
-        pair.buffer = load(runtime, tmp_path)
+        pair.buffer = load(runtime, tmp_path, cut=False)
         check(pair, kind)
     pair.check_sample(VIEWS[kind])
 
@@ -55,7 +55,7 @@ def test_each_runtime_loads_what_the_other_saved(runtime, kind, tmp_path):
     pair.update_priorities(pair.slot_ids(), PRIORITIES)
     source.play(pair, [".."])
     pair.buffer.save(tmp_path)
-    pair.buffer = load(HOST if runtime.is_jax else JAX, tmp_path)
+    pair.buffer = load(HOST if runtime.is_jax else JAX, tmp_path, cut=False)
     check(pair, kind)
     source.play(pair, [".."])
     check(pair, kind)
@@ -177,7 +177,7 @@ def check_resized(kind, capacity, folder):
     pair, source, letters = played(HOST, kind, 30)
     pair.update_priorities(pair.slot_ids(), PRIORITIES[::-1])
     pair.buffer.save(folder)
-    pair.buffer, model = rb.load(folder, capacity=capacity), pair.model
+    pair.buffer, model = rb.load(folder, capacity=capacity, cut=False), pair.model
     model.slots = -(-capacity // 2)
     for rows in model.envs:
         del rows[: -model.slots]

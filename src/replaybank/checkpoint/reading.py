@@ -16,9 +16,10 @@ from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
-from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.arguments import Progress, flag, whole_number
 from replaybank.core.records import Tree
 from replaybank.core.seeds import state_for_rank
+from replaybank.core.steps import PAUSED
 
 BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
 """Takes the numbers of some blocks in `Reader.table`, a table of them, and the bytes that its offsets refer to.
@@ -89,7 +90,7 @@ class Reader:
         table: The blocks to load, env after env and oldest first.
     """
 
-    def __init__(self, folder: Path, capacity: int | None, example: Tree) -> None:
+    def __init__(self, folder: Path, capacity: int | None, example: Tree, cut: bool) -> None:
         self.folder, self.saved = folder, manifest.read(folder)
         self.buffer = saved = self.saved.buffer
         for file in self.saved.files:
@@ -102,6 +103,8 @@ class Reader:
         self._rebuilt: list[RebuiltBlocks] = []
         if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
             self._resize(whole_number("capacity", capacity))
+        self._pauses = (saved.next_since > 0) & (cut and saved.kind == "SequenceBuffer")
+        self.buffer = replace(self.buffer, next_since=np.where(self._pauses, 0, saved.next_since))
 
     @property
     def version(self) -> int:
@@ -151,10 +154,13 @@ class Reader:
         nbytes = records.nbytes(table)
         meter = ProgressMeter(progress, int(nbytes.sum()))
         is_oldest = np.diff(table[:, ENV], prepend=-1) != 0
+        pauses = (np.diff(table[:, ENV], append=-1) != 0) & self._pauses[table[:, ENV]]
 
         def give(numbers: np.ndarray, data: np.ndarray, base: int, path: Path) -> None:
             part = table[numbers]
             part[:, OFFSET] -= base
+            newest = part[pauses[numbers]]
+            data[newest[:, OFFSET] + (newest[:, COUNT] - 1) * records.width + blocks.FLAGS] |= PAUSED
             firsts = part[is_oldest[numbers], OFFSET]
             begins_whole = not records.depth or (data[firsts + blocks.FLAGS] & blocks.WHOLE_OBS).all()
             if not begins_whole or not sink(numbers, part, data):
@@ -194,11 +200,13 @@ class Reader:
 
 
 @contextmanager
-def opened(path: Any, capacity: int | None = None, example: Tree = None) -> Iterator[Reader]:
-    """Open a checkpoint. No save changes it until the block ends."""
-    folder = files.as_folder(path)
+def opened(
+    path: Any, capacity: int | None = None, example: Tree = None, cut: bool = False
+) -> Iterator[Reader]:
+    """Open a checkpoint, with the arguments of `load`. No save changes it until the block ends."""
+    folder, cut = files.as_folder(path), flag("cut", cut)
     with files.naming_disk_errors(folder), files.locked(folder, writing=False):
-        yield Reader(folder, capacity, example)
+        yield Reader(folder, capacity, example, cut)
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:

@@ -90,6 +90,10 @@ class Shard:
             self._buffer, notes = saved
             self._streams = {writer: _Stream(*stream) for writer, *stream in notes["streams"]}
             self._runs = notes["lives"][-_RUNS_KEPT:]
+            if (
+                not self._restarted
+            ):  # Or all services that resume from one copy would draw alike, whatever their seeds.
+                self._buffer.reseed(self._seed)
         else:
             self._buffer = self._settings.build(self._settings.shard_config(self._number), self._seed)
         self._part, self._started = Part(self._buffer, self._settings.packer), True

@@ -145,7 +145,9 @@ class ShardFolder:
         self.inspect()
         if not (entry := self._current_entry(self._read(self._ledger))):
             return None
-        buffer = load(self._buffer, example=self._settings.example, compress=self._settings.config.compress)
+        # A writer that outlived the shard goes on with its episodes. The shard cuts those of all others.
+        settings = self._settings
+        buffer = load(self._buffer, example=settings.example, cut=False, compress=settings.config.compress)
         if entry["heads"] != engine_of(buffer).heads.tolist():
             raise files.damaged(self._ledger, "it belongs to another checkpoint")
         return buffer, entry["notes"]

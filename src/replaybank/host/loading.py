@@ -34,6 +34,7 @@ def load(
     *,
     capacity: int | None = None,
     example: Tree = None,
+    cut: bool = True,
     seed: Seed = None,
     folder: str | os.PathLike[str] | None = None,
     compress: bool | Sequence[str] | None = None,
@@ -42,13 +43,15 @@ def load(
 ) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
 
-    It goes on as the saved one would have: with the same ids, priorities, open episodes and generator.
+    It goes on as the saved one would have: with the same ids, priorities and generator.
 
     Args:
         path: The checkpoint's folder.
         capacity: A new capacity. Each env keeps its newest steps, and their ids.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
+        cut: Each env of a `SequenceBuffer` begins a new episode at its next write, as an env does that was reset when
+            the run resumed. Give False if the run restores its envs too. A `ReplayBuffer` tells by the next `obs`.
         seed: Start the generator afresh from this. Without it, the rank that saved draws on as it would have, and
             each other rank of a distributed job gets random numbers of its own.
         folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
@@ -65,7 +68,7 @@ def load(
     from replaybank.host import checkpoints
 
     loading = placing.while_loading(shared)
-    with reading.opened(path, capacity, example) as reader:
+    with reading.opened(path, capacity, example, cut) as reader:
         saved = reader.buffer
         compress = saved.config.compress if compress is None else compress
         with reader.allocating():

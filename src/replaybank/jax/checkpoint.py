@@ -69,6 +69,7 @@ def load(
     *,
     capacity: int | None = None,
     example: Tree = None,
+    cut: bool = True,
     progress: Progress | None = None,
 ) -> tuple["LoadedBuffer | Any", State]:
     """Return the buffer that any runtime saved to `path`, and its state. Arguments as `replaybank.load`.
@@ -76,7 +77,7 @@ def load(
     `episode_length` is lowered as far as the data needs, so that no step is dropped. Without x64, 64-bit floats
     are narrowed, and so are integers if they all fit.
     """
-    with reading.opened(path, capacity, example) as reader:
+    with reading.opened(path, capacity, example, cut) as reader:
         if reader.example is None:
             raise ValueError(
                 f"example: expected one, as {reader.folder / MANIFEST} was saved before anything fixed its "

@@ -192,7 +192,12 @@ def _placement(mesh: Mesh, axis: Axis | None, saved: shards.Arrangement, path: A
 
 
 def load(
-    path: str | os.PathLike[str], mesh: Mesh | None = None, axis: Axis | None = None, *, example: Tree = None
+    path: str | os.PathLike[str],
+    mesh: Mesh | None = None,
+    axis: Axis | None = None,
+    *,
+    example: Tree = None,
+    cut: bool = True,
 ) -> tuple["checkpoint.LoadedBuffer | Any", State]:
     """Return the buffer and the state that `save` wrote, with the leading axes that it had.
 
@@ -202,7 +207,7 @@ def load(
             save. If the mesh's axes instead match several leading axes, each splits its own. Each shard goes
             straight to its device. Without a mesh, all go onto the default device, as for `vmap`.
         axis: As for `init`.
-        example: As for `replaybank.jax.load`.
+        example, cut: As for `replaybank.jax.load`.
 
     Raises:
         ValueError: The checkpoint is damaged, or `axis` has a number of devices that does not fit it.
@@ -212,7 +217,7 @@ def load(
     with shards.opened(path) as saved, _no_mesh():
         arranged = shards.arrangement(path)
         grid = np.array(saved, object).reshape(arranged.shape)
-        loader = _Loader(example)
+        loader = _Loader(example, cut)
         if mesh is None:
             state = loader.block(grid, None)
             return loader.buffer, state
@@ -230,8 +235,8 @@ def load(
 class _Loader:
     """Loads shards, and checks that all are of the first one's buffer."""
 
-    def __init__(self, example: Tree) -> None:
-        self._example = example
+    def __init__(self, example: Tree, cut: bool) -> None:
+        self._example, self._cut = example, cut
         self.buffer: Any = None
         self._format: Format | None = None
 
@@ -245,7 +250,7 @@ class _Loader:
         return block
 
     def _shard(self, folder: Path, device: Any) -> State:
-        buffer, state = checkpoint.load(folder, example=self._example)
+        buffer, state = checkpoint.load(folder, example=self._example, cut=self._cut)
         if self.buffer is None:
             self.buffer, self._format = buffer, state.format
         if buffer != self.buffer or state.format != self._format:

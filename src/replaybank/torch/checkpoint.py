@@ -72,13 +72,14 @@ def load(
     *,
     capacity: int | None = None,
     example: Tree = None,
+    cut: bool = True,
     seed: "Seed | torch.Generator" = None,
     device: torch.device | str | int | None = None,
     progress: Progress | None = None,
 ) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
 
-    It goes on as the saved one would have: with the same ids, priorities and open episodes, and if PyTorch saved
+    It goes on as the saved one would have: with the same ids and priorities, and if PyTorch saved
     it, the same draws. `episode_length` is lowered as far as the data needs, so that no step is dropped.
 
     Args:
@@ -86,6 +87,8 @@ def load(
         capacity: A new capacity. Each env keeps its newest steps, and their ids.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
+        cut: Each env of a `SequenceBuffer` begins a new episode at its next write, as an env does that was reset when
+            the run resumed. Give False if the run restores its envs too. A `ReplayBuffer` tells by the next `obs`.
         seed: Draw as after `reseed(seed)`. Without it, the rank that saved draws on as it would have, and each
             other rank of a distributed job gets random numbers of its own.
         device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
@@ -96,7 +99,7 @@ def load(
         ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
     """
     example, example_device = described("example", example)
-    with reading.opened(path, capacity, example) as reader:
+    with reading.opened(path, capacity, example, cut) as reader:
         saved, make = reader.buffer, _CLASSES[reader.buffer.kind]
 
         def format_for(options: dict[str, Any]) -> Format:

@@ -4,8 +4,9 @@ from typing import Any, Final
 
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.records import Array
+from replaybank.core.steps import PAUSED
 from replaybank.device.store import ring
-from replaybank.device.store.format import SINCE, Store
+from replaybank.device.store.format import FLAGS, SINCE, Store
 from replaybank.device.store.reading import read_columns
 from replaybank.device.store.ring import Place
 
@@ -32,9 +33,17 @@ def with_margin(store: Store, place: Place, before: int, after: int) -> Place:
     return Place(place.env, place.age, in_episode(store, ring.later(place, after), before + after).ok)
 
 
+def running(store: Store) -> Array:
+    """Count, for each env, the steps of its episode that has not ended."""
+    if store.format.depth:
+        return store.next_since
+    flags, since = read_columns(store, ring.at_ages(store, store.xp.arange(1)), [FLAGS, SINCE])
+    return store.xp.where(flags == PAUSED, since + 1, store.next_since)
+
+
 def begins_finished_episode(store: Store, place: Place) -> Place:
     """Keep `ok` the first steps of episodes, but for that of the one which is still running."""
-    place = ring.only(place, place.age >= ring.of_env(store.xp, store.next_since, place.env))
+    place = ring.only(place, place.age >= ring.of_env(store.xp, running(store), place.env))
     return ring.only(place, read_columns(store, place, [SINCE])[0] == 0)
 
 

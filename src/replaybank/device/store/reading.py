@@ -77,8 +77,10 @@ def read_fields(store: Store, place: Place, numbers: Sequence[int], runs: bool =
             found[number] = column
         elif number == FIRST:
             found[number] = place.ok & (column == 0)
-        elif number == DONE:
+        elif number == DONE and format.depth:
             found[number] = xp.astype(column, xp.bool)
+        elif number == DONE:  # Any flag ends an episode, except `PAUSED`, which is 1, on the newest row.
+            found[number] = column > xp.astype(place.age == 0, column.dtype)
         elif number in format.at.obs:
             found.update(_read_obs(store, place, column, format.at.obs, numbers))
         elif number in format.at.next_obs:

@@ -12,7 +12,7 @@ from replaybank.host.store.storage import Memory
 from replaybank.host.native.arrays cimport data_of, int64s, new_like, new_vector
 from replaybank.host.samplers.generator cimport Generator, take, uniform
 from replaybank.host.samplers.sum_tree cimport FAN, FAN_BITS, add_up_range, choose_child, descend, id_at, leaf_of
-from replaybank.host.store.ring cimport Ring, env_of, header_of, oldest
+from replaybank.host.store.ring cimport Ring, env_of, header_of, oldest, steps_running
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -38,7 +38,7 @@ cdef inline bint reads_rows(const Rule* rule) noexcept nogil:
 
 cdef inline int64_t frontier(const Ring* ring, const Rule* rule, int64_t env) noexcept nogil:
     """Return the id from which on an env's steps are too new to be allowed. It never moves back."""
-    return ring.cursors[env].head - max(rule.reserve, <int64_t>ring.cursors[env].next_since if rule.episode else 0)
+    return ring.cursors[env].head - max(rule.reserve, steps_running(ring, env) if rule.episode else 0)
 
 
 cdef inline bint is_allowed(const Ring* ring, const Rule* rule, int64_t step) noexcept nogil:

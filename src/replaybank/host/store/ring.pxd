@@ -16,6 +16,7 @@ cdef enum:
     TERMINATED = 1
     CUT = 4
     ENDS = 7
+    PAUSED = 1
 
 
 cdef struct Header:  # The start of every row but an item's.
@@ -93,6 +94,21 @@ cdef inline Header* header_of(const Ring* ring, int64_t env, int64_t step) noexc
 
 cdef inline Anchors* anchors_of(const void* row) noexcept nogil:
     return <Anchors*>(<uint8_t*>row + sizeof(Header))
+
+
+cdef inline bint is_paused(const Ring* ring, int64_t env) noexcept nogil:
+    """Whether a load paused the env's episode, and nothing was written since. The ring's rows must have headers."""
+    cdef const Cursor* cursor = &ring.cursors[env]
+    if cursor.next_since or not cursor.size or ring.span > ring.slots:  # Only steps with frames have extra rows.
+        return False
+    return header_of(ring, env, cursor.head - 1).flags == PAUSED
+
+
+cdef inline int64_t steps_running(const Ring* ring, int64_t env) noexcept nogil:
+    """Count the steps of the env's episode that has not ended, if it has one."""
+    if is_paused(ring, env):
+        return steps_behind(ring, env, ring.cursors[env].head - 1) + 1
+    return ring.cursors[env].next_since
 
 
 cdef inline int64_t steps_behind(const Ring* ring, int64_t env, int64_t step) noexcept nogil:

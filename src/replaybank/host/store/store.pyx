@@ -19,7 +19,7 @@ from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Room
 from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append, note_overwrite
-from replaybank.host.store.ring cimport FOREIGN, Cursor, env_of, row_of
+from replaybank.host.store.ring cimport CUT, FOREIGN, Cursor, env_of, header_of, is_paused, row_of
 
 cnp.import_array()
 
@@ -254,13 +254,15 @@ cdef class Store:
     def cut(self, cnp.ndarray mask, Py_ssize_t first_env=0):
         """End the episodes of the envs in a boolean mask, which begins at `first_env`."""
         cdef uint8_t* chosen = <uint8_t*>data_of(mask, cnp.NPY_BOOL)
-        cdef Py_ssize_t entry
+        cdef Py_ssize_t env
         if not 0 <= first_env <= self.ring.envs - cnp.PyArray_SIZE(mask):
             raise SystemError("A cut was given for envs that the store does not have.")
         self.begin_change()
-        for entry in range(cnp.PyArray_SIZE(mask)):
-            if chosen[entry]:
-                end_episode(&self.ring, first_env + entry)
+        for env in range(first_env, first_env + cnp.PyArray_SIZE(mask)):
+            if chosen[env - first_env] and self.places.flag_count:
+                if is_paused(&self.ring, env):
+                    header_of(&self.ring, env, self.ring.cursors[env].head - 1).flags = CUT
+                end_episode(&self.ring, env)
 
     def overwrite(self, cnp.ndarray ids, dict values not None):
         """Replace fields, given by their numbers, of the steps that are still stored. Of repeated ids the last wins."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from replaybank.host.native.arrays cimport int64s, new_like
 from replaybank.host.native.bytes cimport prefetch
-from replaybank.host.store.ring cimport NULL_ID, Ring, env_of, header_of, oldest, steps_behind
+from replaybank.host.store.ring cimport NULL_ID, Ring, env_of, header_of, oldest, steps_behind, steps_running
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -56,7 +56,7 @@ cdef inline bint has_window(const Ring* ring, int64_t env, int64_t step, int64_t
 
 
 cdef inline bint begins_finished_episode(const Ring* ring, int64_t env, int64_t step) noexcept nogil:
-    return step < ring.cursors[env].head - ring.cursors[env].next_since and header_of(ring, env, step).since == 0
+    return step < ring.cursors[env].head - steps_running(ring, env) and header_of(ring, env, step).since == 0
 
 
 def extents(Store store, cnp.ndarray ids):

@@ -22,6 +22,7 @@ from replaybank.host.native.lock cimport Lock
 from replaybank.host.native.structure cimport Structure
 from replaybank.host.store.frames cimport Observation, Stack, Wholes, entry_at, frame_at, next_obs_at, obs_at
 from replaybank.host.store.ring cimport (
+    PAUSED,
     TERMINATED,
     Header,
     Ring,
@@ -220,6 +221,9 @@ cdef class Reader:
             elif kind == FLAG:
                 for i in range(count):
                     out[i] = found.flags[i] & <uint8_t>place != 0
+                for i in range(0 if self.store.frames.depth else count):
+                    if found.flags[i] == PAUSED:  # Such a row ends its episode once another row follows it.
+                        out[i] = ids[first + i] < self.store.ring.cursors[found.envs[i]].head - 1
             elif kind == FIRST:
                 for i in range(count):
                     out[i] = (<Header*>found.rows[i]).since == 0
