@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from types import FunctionType
 
 import h5py
 import numpy as np
@@ -16,6 +17,8 @@ from support.limits import run_limited
 from support.refusals import MakesFolder, fuzz, refusal
 
 from replaybank import datasets
+from replaybank.datasets.episodes import stream
+from replaybank.datasets.files import hdf5, npz
 from replaybank.datasets.formats.detect import FORMATS
 
 SOUND = counting([0, 1, 2], terminals=[2])
@@ -166,6 +169,25 @@ def test_damaged_files_are_read_or_refused_by_name(tmp_path):
     paths = [write(tmp_path / layout, play([3, 4])) for layout, (_, write, _) in files.WRITERS.items()]
     refused = run_limited(fuzz_all, paths, cpu_seconds=90)
     assert min(refused.values()) >= 10, refused
+
+
+@pytest.mark.parametrize("kind", [TypeError, KeyError, AttributeError, RuntimeError, ZeroDivisionError])
+@pytest.mark.parametrize(
+    ("save", "module", "name"),
+    [
+        (files.save_hdf5, hdf5, "LazyArray"),
+        (files.save_npz, npz, "read_ahead"),
+        (files.save_npz, stream, "_load"),
+    ],
+)
+def test_a_fault_in_our_own_code_is_not_called_damage(kind, save, module, name, tmp_path, monkeypatch):
+    def faulty(*arguments):
+        raise kind("ours")
+
+    # Made a function of that module, as a fault there would be.
+    monkeypatch.setattr(module, name, FunctionType(faulty.__code__, vars(module), closure=faulty.__closure__))
+    with pytest.raises(kind, match="ours"):
+        list(datasets.read(save(tmp_path / "a", SOUND)))
 
 
 def test_arrays_need_no_extra_and_a_file_names_the_extra(tmp_path):

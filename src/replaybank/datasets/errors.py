@@ -1,7 +1,9 @@
 """The errors of an unreadable source, and text from a file made safe for a message."""
 
+import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
+from types import TracebackType
 from typing import Any
 
 
@@ -17,20 +19,36 @@ class MissingDataset(FileNotFoundError, UnreadableDataset):
     """Nothing is at the path."""
 
 
+class damage(ContextDecorator):
+    """Around calls into a library that reads files: its errors of these kinds mean that the file is damaged.
+
+    h5py and zipfile meet damage with built-in errors such as KeyError, which a fault of ours could raise
+    too. So an error that our own code raised passes unchanged, whatever its kind.
+    """
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, self._kinds):
+            *_, (frame, _line) = traceback.walk_tb(trace)
+            if frame.f_globals.get("__name__", "").partition(".")[0] != "replaybank":
+                raise DamagedFile(f"damaged or cut off ({kind.__name__}: {error}).") from error
+
+
 @contextmanager
 def errors_named(name: str, part: str = "") -> Iterator[None]:
-    """Turn whatever goes wrong while reading into a ValueError that names the source."""
-    place = f"{name}, {part!r}" if part else name
+    """Put the source's name before a refusal, or before the system's reason for not opening a file."""
     try:
         yield
-    except (UnreadableDataset, ImportError):
+    except UnreadableDataset:
         raise
-    except ValueError as error:
+    except (ValueError, OSError) as error:
+        place = f"{name}, {part!r}" if part else name
         raise UnreadableDataset(f"{place}: {_printable(error)}") from error
-    # h5py, zipfile, zlib, pyarrow and Pillow meet damage with nearly every built-in kind of error.
-    except Exception as error:
-        cause = f"{type(error).__name__}: {_printable(error)}"
-        raise UnreadableDataset(f"{place}: damaged, cut off or unreadable ({cause}).") from error
 
 
 def _printable(error: Exception) -> str:

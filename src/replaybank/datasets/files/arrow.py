@@ -9,52 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files import columns
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.opening import check_file
 
 
 def episode_members(folder: Path) -> dict[str, Any]:
     """The columns of the files `part-<i>` in `folder`, joined. Structs become dicts."""
     pa = columns.library()
-    found = {child: re.fullmatch(r"part-([0-9]+)\.\w+", child.name) for child in folder.iterdir()}
+    found = {child: re.fullmatch(r"part-([0-9]+)\.\w+", child.name) for child in folder.glob("*")}
     paths = [path for _, path in sorted((int(match[1]), path) for path, match in found.items() if match)]
     if not paths:
-        raise ValueError(
+        raise DamagedFile(
             f"expected 'part-0.arrow' or 'part-0.parquet', found {listing(p.name for p in found)}."
         )
-    readers: list[Callable[[str], Any]] = []
-    rows = 0
-    for path in paths:
-        # Mapped, so that only the columns which are asked for are read.
-        is_parquet, source = check_file(path).startswith(b"PAR1"), pa.memory_map(str(path))
-        if is_parquet:
-            file = pa.parquet.ParquetFile(source)
-            schema, count = file.schema_arrow, file.metadata.num_rows
-            readers.append(functools.partial(_parquet_column, file))
-        else:
-            table = pa.ipc.open_file(source).read_all()
-            schema, count = table.schema, table.num_rows
-            readers.append(table.column)
-        rows += count
+    parts = [columns.Columns(path, path.name) for path in paths]
+    if any(part._schema != parts[0]._schema for part in parts):
+        raise ValueError(f"expected the same columns in {listing(path.name for path in paths)}.")
 
+    @functools.cache
     def whole(name: str) -> Any:
-        chunks = [chunk for reader in readers for chunk in reader(name).chunks]
-        for chunk in chunks:
-            # Arrow trusts the offsets in a file unless told to check them.
-            chunk.validate(full=True)
+        chunks = [chunk for part in parts for chunk in part.cells(name).chunks]
         return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
 
-    whole = functools.cache(whole)
+    rows = sum(part.rows for part in parts)
     return {
         field.name: _member(pa, field, field.name, rows, functools.partial(whole, field.name))
-        for field in schema
+        for field in parts[0]._schema
     }
-
-
-def _parquet_column(file: Any, name: str) -> Any:
-    return file.read([name], use_threads=False).column(name)
 
 
 def _member(pa: Any, field: Any, name: str, rows: int, load: Callable[[], Any]) -> Any:

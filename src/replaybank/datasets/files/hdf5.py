@@ -4,13 +4,14 @@ import functools
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
+from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.hdf5_damage import check_heaps, check_lengths
 
@@ -18,6 +19,7 @@ _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
 _MOST_UNWRITTEN = 64 << 20
 _MOST_BAND = 256 << 20
+_damage = damage(OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
 
 def library() -> Any:
@@ -59,8 +61,10 @@ def _references(handle: Any, path: str) -> Iterator[bytes]:
 def opened(path: Path) -> Iterator["Group"]:
     """Open a file for reading, and give its root."""
     # `read_ahead` reads whole bands of chunks, so HDF5's cache would only hold a second copy.
-    with library().File(path, "r", rdcc_nbytes=0) as file:
-        yield Group(file["/"].id, "")
+    with ExitStack() as stack:
+        with _damage:
+            root = Group(stack.enter_context(library().File(path, "r", rdcc_nbytes=0))["/"].id, "")
+        yield root
 
 
 class Group(Mapping[str, Any]):
@@ -83,6 +87,7 @@ class Group(Mapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         return key in self._names
 
+    @_damage
     def __getitem__(self, key: str) -> Any:
         return self._tree(key, 0, iter(range(_MOST_MEMBERS)))
 
@@ -90,11 +95,13 @@ class Group(Mapping[str, Any]):
         # h5py raises KeyError for a damaged member, which must not pass for an absent one.
         return self[key] if key in self._names else default
 
+    @_damage
     def names_in(self, key: str) -> list[str]:
         """The names in a subgroup, or none if `key` is absent or an array."""
         handle = self._follow(self._handle, self._names[key], 0) if key in self._names else None
         return list(Group(handle, key)) if isinstance(handle, self._h5py.h5g.GroupID) else []
 
+    @_damage
     def group(self, key: str) -> "Group":
         """A subgroup, with none of its members opened."""
         handle = self._follow(self._handle, self._names[key], 0)
@@ -102,6 +109,7 @@ class Group(Mapping[str, Any]):
             raise ValueError(f"expected {self._path + key!r} to be a group, got an array.")
         return Group(handle, f"{self._path}{key}/")
 
+    @_damage
     def attributes(self) -> dict[str, Any]:
         """The group's attributes, as plain Python values."""
         if self._h5py.h5a.get_num_attrs(self._handle):
@@ -111,6 +119,7 @@ class Group(Mapping[str, Any]):
         }
         return {key: v.decode(errors="replace") if isinstance(v, bytes) else v for key, v in plain.items()}
 
+    @_damage
     def flag_attribute(self, key: str) -> bool | None:
         """An attribute that is one boolean or number, or None. No other attribute is read."""
         attributes = self._h5py.Group(self._handle).attrs
@@ -168,13 +177,14 @@ class Group(Mapping[str, Any]):
         if size > _MOST_UNWRITTEN:
             written = handle.get_num_chunks() * math.prod(chunks) * dtype.itemsize if chunks else 0
             if size - (written or handle.get_storage_size()) > _MOST_UNWRITTEN:
-                raise ValueError(
+                raise DamagedFile(
                     f"{name!r} declares {dtype}{list(shape)}, {size:,} bytes of memory, but the file does "
                     "not hold them: it is damaged or was never finished."
                 )
 
         checked = False
 
+        @_damage
         def read(start: int, stop: int) -> np.ndarray:
             nonlocal checked
             if not shape or dtype.kind not in "biuf":

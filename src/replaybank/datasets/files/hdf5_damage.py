@@ -12,6 +12,8 @@ from typing import IO
 
 import numpy as np
 
+from replaybank.datasets.errors import DamagedFile
+
 _SIGNATURE = b"GCOL\x01\0\0\0"
 _HEADER = struct.Struct("<H6xQ")
 """Both a heap and each entry in it begin with 16 bytes that end in a size. An entry's begin with its number."""
@@ -33,7 +35,7 @@ def check_lengths(path: str, references: Iterable[bytes]) -> None:
     for block in references:
         longest = np.frombuffer(block, "<u4", len(block) // 16 * 4)[::4].max(initial=0)
         if longest > size:
-            raise ValueError(
+            raise DamagedFile(
                 f"damaged: a string or an image declares {longest:,} bytes, more than the file has."
             )
 
@@ -48,7 +50,9 @@ def _check(path: str, size: int, changed: int) -> None:
                 file.seek(at)
                 number, length = _HEADER.unpack(file.read(_HEADER.size))
                 if length > size or not (number or length):
-                    raise ValueError(f"damaged: the heap of strings at byte {start} has an impossible entry.")
+                    raise DamagedFile(
+                        f"damaged: the heap of strings at byte {start} has an impossible entry."
+                    )
                 # Entry 0 is the free space, whose size counts its header. The others are padded to 8 bytes.
                 at += _HEADER.size + length + -length % 8 if number else length
 

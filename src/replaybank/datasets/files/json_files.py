@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.opening import check_file
 
 
@@ -11,8 +12,8 @@ def parse_object(content: bytes | str, place: str) -> dict[str, Any]:
     """Parse one JSON object. `place` begins the message of an error."""
     try:
         loaded = json.loads(content)
-    except ValueError as error:
-        raise ValueError(f"{place} is not valid JSON ({error}).") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedFile(f"{place} is not valid JSON ({error}).") from None
     if not isinstance(loaded, dict):
         raise ValueError(f"{place}: expected a JSON object, got a {type(loaded).__name__}.")
     return loaded

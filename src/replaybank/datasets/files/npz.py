@@ -1,7 +1,9 @@
 """npz files as trees of unread arrays, unpacked a run of rows at a time and never unpickled."""
 
 import math
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,18 +12,26 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files.arrays import CHUNK_BYTES, LazyArray, NotNumbers, read_ahead
 from replaybank.datasets.trees import nest
 
 _MOST_INFLATION = 1040
 """Deflate shrinks data by at most this factor, so a member that declares more is damaged."""
 
+zip_damage = damage(
+    zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError
+)
+_header_damage = damage(SyntaxError, TypeError, tokenize.TokenError)  # A header is a Python literal.
+
 
 @contextmanager
 def opened(path: Path) -> Iterator[Mapping[str, Any]]:
     """Open a file for reading, and give its members."""
     with ExitStack() as stack:
-        yield _Members(stack.enter_context(zipfile.ZipFile(path)), stack, path.stat().st_size)
+        with zip_damage:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+        yield _Members(archive, stack, path.stat().st_size)
 
 
 class _Members(Mapping[str, Any]):
@@ -47,39 +57,45 @@ class _Members(Mapping[str, Any]):
             self._opened[key] = self._open(self._tree[key])
         return self._opened[key]
 
+    @zip_damage
     def _open(self, node: Any) -> Any:
         if isinstance(node, dict):
             return {key: self._open(child) for key, child in node.items()}
         name = node.filename.removesuffix(".npy")
         inflation = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_INFLATION}.get(node.compress_type)
         if inflation and node.file_size > self._size * inflation:
-            raise ValueError(f"{name!r} declares {node.file_size:,} bytes, more than the file can hold.")
+            raise DamagedFile(f"{name!r} declares {node.file_size:,} bytes, more than the file can hold.")
         return _array(name, self._stack.enter_context(self._archive.open(node)), node.file_size)
 
 
 def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, by_columns, dtype = read_header(stream)
+    with _header_damage:
+        shape, by_columns, dtype = read_header(stream)
     if dtype.hasobject:
         raise NotNumbers(f"{name!r} is pickled, and a pickle is never loaded. Save it as a plain array.")
     origin, declared = stream.tell(), math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or declared != size - origin:
-        raise ValueError(
+        raise DamagedFile(
             f"{name!r} declares {dtype}{list(shape)}, {declared:,} bytes of memory, "
             f"but holds {size - origin:,}."
         )
 
+    @zip_damage
     def take(offset: int, shape: tuple[int, ...]) -> np.ndarray:
         if stream.tell() > origin + offset:
             stream.seek(0)
         # zipfile stops testing a stored member's checksum after a seek forward, so skip by reading.
         while gap := origin + offset - stream.tell():
             if not stream.read(min(gap, CHUNK_BYTES)):
-                raise EOFError(f"{name!r} ends early")
+                raise DamagedFile(f"{name!r} is cut off.")
         array = np.empty(shape, dtype)
         into = array.reshape(-1).view(np.uint8).data
         for at in range(0, len(into), CHUNK_BYTES):
-            into[at : at + CHUNK_BYTES] = stream.read(min(CHUNK_BYTES, len(into) - at))
+            wanted = min(CHUNK_BYTES, len(into) - at)
+            if len(piece := stream.read(wanted)) < wanted:
+                raise DamagedFile(f"{name!r} is cut off.")
+            into[at : at + wanted] = piece
         return array
 
     if not shape:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.leaves import to_numpy
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files import hdf5, npz
 from replaybank.datasets.files.arrays import LazyArray, in_memory
 from replaybank.datasets.trees import nest
@@ -46,7 +46,7 @@ def data_file(path: Path, name: str = "") -> DataFile:
             return npz.opened(path)
         if _is_hdf5(path):
             return hdf5.opened(path)
-        raise ValueError(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
+        raise DamagedFile(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
 
     return DataFile(opened, path, name)
 
@@ -125,12 +125,14 @@ def natural_order(name: str) -> list[Any]:
 def check_file(path: Path, name: str = "") -> bytes:
     """Refuse what cannot be a data file, by `name` if given. Give the first bytes of one that can."""
     name = name or path.name
+    if not path.exists():
+        raise DamagedFile(f"{name!r} is missing.")
     if not path.is_file():
         raise ValueError(f"{name!r} is not a regular file.")
     with path.open("rb") as file:
         head = file.read(64)
     if not head:
-        raise ValueError(f"{name!r} is empty (0 bytes).")
+        raise DamagedFile(f"{name!r} is empty (0 bytes).")
     if head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{name!r} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
+        raise DamagedFile(f"{name!r} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
     return head

@@ -1,7 +1,6 @@
 """Minari: episodes of T steps and T+1 observations, in one HDF5 file or in a folder each."""
 
 import io
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import damage, listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
 from replaybank.datasets.files.json_files import parse_object
@@ -149,9 +148,24 @@ def declared_spaces(metadata: dict[str, Any]) -> tuple[Space, Space]:
         # Minari 0.3 could store flattened values, which its spaces no longer describe.
         if metadata.get(f"flatten_{name}"):
             return {}
-        return dict(json.loads(found) if isinstance(found, str) else found)
+        return _checked(parse_object(found, f"'{name}_space'") if isinstance(found, str) else found)
 
     return space("observation"), space("action")
+
+
+def _checked(space: Any) -> Space:
+    """Refuse a space that lacks what gives its values their structure and shape."""
+    if not isinstance(space, dict):
+        raise ValueError(f"expected a space as a JSON object, got {space!r:.80}.")
+    parts = space.get("subspaces") or []
+    for part in parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list) else [None]:
+        _checked(part)
+    key = {"Box": "shape", "MultiDiscrete": "nvec", "MultiBinary": "n"}.get(str(space.get("type")))
+    if key and space.get(key) != [] and np.asarray(space.get(key)).dtype.kind not in "iuf":
+        raise ValueError(
+            f"expected numbers as a {space['type']} space's {key!r}, got {space.get(key)!r:.80}."
+        )
+    return space
 
 
 def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) -> Table:
@@ -177,8 +191,9 @@ def _decoded(member: Any, space: Space) -> Tree:
         for prefix in ("_index_", "") if kind != "Dict" else ():
             names = [f"{prefix}{i}" for i in range(len(member))]
             if names and set(names) == set(member):
-                spaces = subspaces or [{}] * len(names)
+                spaces = subspaces if subspaces and isinstance(subspaces, list) else [{}] * len(names)
                 return tuple(_decoded(member[name], part) for name, part in zip(names, spaces, strict=True))
+        subspaces = subspaces if isinstance(subspaces, dict) else {}
         return {key: _decoded(child, subspaces.get(key, {})) for key, child in member.items()}
     array: LazyArray = member
     if array.rows <= 0:
@@ -205,7 +220,7 @@ def space_shape(space: Space) -> tuple[int, ...] | None:
     """The shape of a space's values, or None if they are no single array."""
     match space.get("type"):
         case "Box":
-            return tuple(map(int, space["shape"]))
+            return tuple(map(int, np.ravel(space["shape"])))
         case "Discrete":
             return ()
         case "MultiDiscrete":
@@ -220,6 +235,9 @@ def _frames(array: LazyArray, shape: tuple[int, ...] | None) -> LazyArray:
     with needs_extra("datasets", "Reading JPEG frames"):
         from PIL import Image
 
+    jpeg_damage = damage(OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+    @jpeg_damage
     def image(encoded: Any) -> tuple[Any, tuple[int, ...]]:
         found = Image.open(io.BytesIO(bytes(encoded)), formats=["JPEG"])
         bands = len(found.getbands())
@@ -229,6 +247,7 @@ def _frames(array: LazyArray, shape: tuple[int, ...] | None) -> LazyArray:
     if shape is not None and shape not in (size, (*size, 1)):
         raise ValueError(f"{array.name!r}: expected frames of shape {list(shape)}, got {list(size)}.")
 
+    @jpeg_damage
     def read(start: int, stop: int) -> np.ndarray:
         frames = np.empty((stop - start, *size), np.uint8)
         for frame, encoded in zip(frames, array.read(start, stop), strict=True):
