@@ -92,11 +92,12 @@ def test_help_lists_the_command_and_its_options(run, command):
 def test_inspect_gives_fields_episodes_and_returns(run):
     facts = run("inspect", saved(walk()), "--json").json
     assert (facts["format"], facts["steps"], facts["episodes"], facts["terminated"]) == ("d4rl", 20, 4, 4)
-    assert facts["fields"][0] == {"path": "obs", "dtype": "float32", "shape": [2], "bytes": 160}
+    obs = {"path": "obs", "dtype": "float32", "shape": [2], "bytes": 160}
+    assert obs.items() <= facts["fields"][0].items()
     # The returns are 3, 10, 12 and 32.
     assert [facts["returns"][name] for name in ("min", "median", "mean", "max")] == [3, 11, 14.25, 32]
     lines = [line.split() for line in run("inspect", "walk.hdf5").out.splitlines()]
-    assert ["obs", "float32", "[2]", "160", "bytes"] in lines
+    assert ["obs", "float32", "[2]", "160", "bytes"] in [line[:5] for line in lines]
     assert ["length", "5", "1.87", "3", "4.50", "8"] in lines
 
 

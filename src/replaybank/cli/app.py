@@ -79,20 +79,21 @@ def app() -> None:
     is_flag=False,
     flag_value="",
     metavar="[FILE]",
-    help="Draw returns, lengths and frames to a .png, .svg, .pdf or .jpg file, by default NAME.png here.",
+    help="Draw returns (or, with no rewards, states and actions), lengths and frames to a .png, .svg, .pdf or .jpg "
+    "file, by default NAME.png here.",
 )
 @_overwrite
 @_json
 @with_reader_options
 def _inspect(path: str, plot: str | None, overwrite: bool, as_json: bool, options: dict[str, Any]) -> Status:
-    """Show fields, dtypes, sizes, episodes and returns."""
+    """Show the fields with their ranges, the frame rate, episodes and returns."""
     if plot is not None:
         from replaybank.cli import plot as plotting
 
         source = Path(os.path.abspath(path))
         target = Path(plot or f"{source.name if source.is_dir() else source.stem}.png").expanduser()
         plotting.check_target(target, overwrite)
-    facts, episodes = inspect.describe(path, options, frames=plot is not None)
+    facts, episodes = inspect.describe(path, options, plot=plot is not None)
     if plot is not None:
         if episodes is None:
             raise ValueError(f"{path}: holds no episodes to plot. Leave out --plot.")
@@ -114,8 +115,9 @@ def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> St
     """Find what would silently hurt learning.
 
     Reports time limits stored as terminals, runs of flags, unflagged resets, shuffled rows, NaN or infinite
-    values and constant fields, each with a count, an example row and the remedy. Exits with 1 if any is
-    suspicious. Give a remedy's options here to see its effect, and to convert to apply it.
+    values, outliers, constant fields, blank episodes and gaps in time, each with a count, an example row and
+    the remedy. Exits with 1 if any is suspicious. Give a remedy's options here to see its effect, and to
+    convert to apply it.
     """
     facts = audit.examine(path, options, not quick)
     _print(facts, as_json, audit.show)

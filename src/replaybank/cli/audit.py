@@ -8,7 +8,7 @@ from replaybank import checkpoint
 from replaybank.cli import saved_steps, sources, terminal
 from replaybank.cli.reader_options import as_arguments, with_flags
 from replaybank.cli.terminal import counted, say
-from replaybank.datasets import Finding
+from replaybank.datasets.findings import Finding, example_of
 
 
 def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
@@ -60,9 +60,8 @@ def show(facts: dict[str, Any]) -> None:
         say()
         say(f"{label}: {finding['kind']}", style)
         say(finding["message"], indent=2, wrap=True)
-        if finding["row"] is not None:
-            part = f" of {finding['part']!r}" if finding["part"] else ""
-            say(f"Example: row {finding['row']}{part}.", indent=2, wrap=True)
+        if example := example_of(finding["row"], finding["part"], finding["episode"]):
+            say(example, indent=2, wrap=True)
         if finding["remedy"]:
             say(f"Remedy: {finding['remedy']}", indent=2, wrap=True)
     say()

@@ -9,7 +9,7 @@ from rich import filesize
 
 from replaybank import checkpoint
 from replaybank.checkpoint import manifest
-from replaybank.cli import saved_steps, sources, strips, terminal
+from replaybank.cli import ranges, saved_steps, sources, strips, terminal, traces
 from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
@@ -28,40 +28,52 @@ _MOST_TASKS = 10
 
 
 def describe(
-    path: str, options: dict[str, Any], frames: bool = False
+    path: str, options: dict[str, Any], plot: bool = False
 ) -> tuple[dict[str, Any], Episodes | None]:
-    """Return the facts that `--json` prints, and the episodes, with a dataset's `frames` if asked."""
+    """Return the facts that `--json` prints, and the episodes. For a `plot`, those have frames and traces."""
     folder = sources.checkpoint_folder(path)
     if folder and not options:
         facts, episodes = _checkpoint(folder), saved_steps.episodes(folder)
     else:
         with sources.dataset(path, options) as dataset:
-            with terminal.progress("Summing rewards"):
-                returns = dataset.returns
-            with terminal.progress("Decoding frames") as progress:
-                shown = strips.first_episode(dataset, progress) if frames else {}
-            partial = np.zeros(len(dataset), bool)
             facts = _dataset(dataset) | ({"format": "checkpoint"} if folder else {})
-            episodes = Episodes(dataset.lengths, returns, dataset.terminated, partial, shown)
+            with terminal.progress("Summing rewards"):
+                returns = dataset.returns if facts["has_rewards"] else np.zeros(len(dataset))
+            with terminal.progress("Decoding frames") as progress:
+                frames = strips.first_episode(dataset, progress) if plot else {}
+            # Returns that are all 0 say nothing, also where an export has stored the zeros.
+            lines = traces.some_episodes(dataset) if plot and not returns.any() else {}
+            numbers, partial = dataset.episode_numbers, np.zeros(len(dataset), bool)
+            episodes = Episodes(
+                numbers, dataset.lengths, returns, dataset.terminated, partial, frames, lines, facts["fps"]
+            )
     return {"path": path, **facts, **_episodes(episodes)}, episodes
 
 
-def _field(path: str, field: ArraySpec, steps: int) -> dict[str, Any]:
+def _field(path: str, field: ArraySpec, steps: int, extremes: dict[str, Any] | None) -> dict[str, Any]:
     return {
         "path": path,
         "dtype": field.dtype.name,
         "shape": list(field.shape),
         "bytes": steps * field.nbytes,
-    }
+        "min": None,
+        "max": None,
+        "sampled": False,
+    } | (extremes or {})
 
 
 def _dataset(dataset: Dataset) -> dict[str, Any]:
+    with terminal.progress("Reading") as progress:
+        found, steps = ranges.of_dataset(dataset, progress), dataset.num_steps
     return {
         "format": dataset.format,
-        "steps": dataset.num_steps,
+        "steps": steps,
         "dropped": dataset.dropped,
         "bytes": dataset.nbytes,
-        "fields": [_field(path, field, dataset.num_steps) for path, field in dataset.fields.items()],
+        "fps": getattr(dataset, "fps", dataset.metadata.get("fps")),
+        "has_rewards": len(dataset._catalog.rewardless)
+        < int(np.count_nonzero(np.diff(dataset._catalog.starts))),
+        "fields": [_field(path, field, steps, found.get(path)) for path, field in dataset.fields.items()],
         "metadata": dataset.metadata,
         "tasks": dataset.tasks,
     }
@@ -71,14 +83,19 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
     summary = checkpoint.summary(folder)
     steps, layout = summary.pop("size"), manifest.read(folder).buffer.layout
     del summary["fields"]
-    by_path = {field.path: ArraySpec(field.shape, field.dtype) for field in layout.fields} if layout else {}
+    stored = layout.fields if layout else ()
+    numbers = {field.path: number for number, field in enumerate(stored)}
     if isinstance(layout, StepLayout):
         # Named as in a dataset, which is how --omit takes them.
-        by_path = flatten(layout.join(by_path.values())._replace(next_obs=None))
-    fields = [_field(path, field, steps) for path, field in by_path.items()]
+        numbers = flatten(layout.join(numbers.values())._replace(next_obs=None))
+    found = saved_steps.ranges(folder)
+    fields = [
+        _field(path, ArraySpec(stored[n].shape, stored[n].dtype), steps, found.get(stored[n].path))
+        for path, n in numbers.items()
+    ]
     nbytes = sum(field["bytes"] for field in fields)
     facts = {"format": "checkpoint", "steps": steps, "dropped": 0, "bytes": nbytes, "fields": fields}
-    return facts | {"checkpoint": summary}
+    return facts | {"fps": summary["metadata"].get("fps"), "checkpoint": summary}
 
 
 def whole(episodes: Episodes) -> np.ndarray:
@@ -134,11 +151,14 @@ def show(facts: dict[str, Any]) -> None:
         notes = [] if facts["terminated"] is None else [f"{facts['terminated']:,} terminated"]
         notes += [f"{facts['partial']:,} partial"] * bool(facts["partial"])
         rows.append(("episodes", f"{facts['episodes']:,}" + f" ({', '.join(notes)})" * bool(notes)))
+    if isinstance(fps := facts["fps"], int | float) and fps > 0:
+        rows.append(("frame rate", f"{fps:g} fps ({_number(facts['steps'] / fps / 60)} minutes in all)"))
+    if not facts.get("has_rewards", True):
+        rows.append(("rewards", "none stored"))
     terminal.table([*rows, ("size", size)])
     if facts["fields"]:
         say()
-        fields = ((f["path"], f["dtype"], f["shape"], filesize.decimal(f["bytes"])) for f in facts["fields"])
-        terminal.table([("field", "dtype", "shape", "size"), *fields], right=[3], header=True)
+        _show_fields(facts["fields"])
     if facts["episodes"] is not None:
         say()
         _show_statistics(facts)
@@ -149,9 +169,18 @@ def show(facts: dict[str, Any]) -> None:
             say(f"The first {_MOST_TASKS} of {len(tasks):,} tasks. --json gives all.", indent=2)
 
 
+def _show_fields(fields: list[dict[str, Any]]) -> None:
+    rows = [("field", "dtype", "shape", "size", "min", "max", "")]
+    for field in fields:
+        low, high = ("" if field[name] is None else _number(field[name]) for name in ("min", "max"))
+        size, note = filesize.decimal(field["bytes"]), "in a sample" * field["sampled"]
+        rows.append((field["path"], field["dtype"], field["shape"], size, low, high, note))
+    terminal.table(rows, right=[3, 4, 5], header=True)
+
+
 def _show_statistics(facts: dict[str, Any]) -> None:
     lines = {"length": list(facts["lengths"].values())}
-    if facts["returns"]:
+    if facts["returns"] and facts.get("has_rewards", True):
         returns = np.array(list(facts["returns"].values())).reshape(len(_STATISTICS), -1).T
         for number, values in enumerate(returns[:_MOST_RETURN_ROWS]):
             lines["return" if len(returns) == 1 else f"return[{number}]"] = values.tolist()

@@ -1,4 +1,4 @@
-"""`inspect --plot`: returns, episode lengths and frames."""
+"""`inspect --plot`: returns or traces, episode lengths and frames."""
 
 import warnings
 from pathlib import Path
@@ -9,16 +9,20 @@ import numpy as np
 from replaybank.cli.inspect import whole
 from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted, plain
+from replaybank.cli.traces import MOST_ELEMENTS, Traces
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.export.output import refuse_existing, staged
 
 with needs_extra("cli", "--plot"):
+    from matplotlib import color_sequences
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _BINS = 40
 _MOST_SERIES = 10
+_COLOURS = color_sequences["tab20"][::2] + color_sequences["tab20"][1::2]
+_SMALL_LEGEND = {"fontsize": "x-small", "title_fontsize": "x-small", "handlelength": 1, "columnspacing": 0.8}
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -30,28 +34,69 @@ def check_target(target: Path, overwrite: bool) -> None:
 def figure(episodes: Episodes, name: str) -> Figure:
     """Draw a row for returns and one for lengths: each by episode, with its histogram beside it.
 
-    A strip of frames for each camera goes below.
+    Traces, if there are any, go above in place of the returns. A strip of frames for each camera goes below.
     """
     kept = whole(episodes)
-    rows = {"return": episodes.returns, "length (steps)": episodes.lengths}
+    rows = {"return": None if episodes.traces else episodes.returns, "length (steps)": episodes.lengths}
     shown = {label: values[kept] for label, values in rows.items() if values is not None}
-    heights = [0.6 + 2.7 * len(shown), *[1.6] * len(episodes.strips)]
-    drawing = Figure(figsize=(9, sum(heights)), dpi=120, layout="constrained")
-    charts: Any = drawing
-    if episodes.strips:
-        charts, *bands = charts.subfigures(len(heights), 1, height_ratios=heights)
-        for band, (path, frames) in zip(bands, episodes.strips.items(), strict=True):
-            _strip(band, path, frames)
+    heights = [0.8 + 1.7 * len(episodes.traces)] * bool(episodes.traces)
+    heights += [2.4 if episodes.traces else 0.6 + 2.7 * len(shown), *[1.6] * len(episodes.strips)]
+    drawing = Figure(figsize=(11 if episodes.traces else 9, sum(heights)), dpi=120, layout="constrained")
+    bands: list[Any] = [drawing]
+    if len(heights) > 1:
+        bands = list(drawing.subfigures(len(heights), 1, height_ratios=heights))
+    if episodes.traces:
+        _traces(bands.pop(0), episodes.traces, episodes.fps)
+    for band, (path, frames) in zip(bands[1:], episodes.strips.items(), strict=True):
+        _strip(band, f"{plain(path)}, episode {episodes.numbers[0]}", frames)
     left_out = "" if kept.all() else f" ({(~kept).sum():,} partial left out)"
     drawing.suptitle(f"{plain(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
-    grid = charts.subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
+    grid = bands[0].subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
     for (course, spread), (label, values) in zip(grid, shown.items(), strict=True):
-        _panel(course, spread, label, np.flatnonzero(kept), values.reshape(len(values), -1)[:, :_MOST_SERIES])
+        _panel(
+            course, spread, label, episodes.numbers[kept], values.reshape(len(values), -1)[:, :_MOST_SERIES]
+        )
     return drawing
 
 
-def _strip(band: Any, path: str, frames: dict[int, np.ndarray]) -> None:
-    band.suptitle(f"{plain(path)}, first episode", x=0.01, ha="left", fontsize="medium", parse_math=False)
+def _traces(band: Any, traces: Traces, fps: float | None) -> None:
+    """A row for each field, a column for each episode, and a line for each element."""
+    grid = band.subplots(
+        len(traces), len(next(iter(traces.values()))), sharex="col", sharey="row", squeeze=False
+    )
+    for row, (path, episodes) in zip(grid, traces.items(), strict=True):
+        for axes, (number, steps, values) in zip(row, episodes, strict=True):
+            axes.set_prop_cycle(color=_COLOURS)
+            style = "-" if len(steps) > 1 else "."
+            lines = axes.plot(
+                steps / (fps or 1), np.where(_drawable(values), values, np.nan), style, linewidth=1
+            )
+            axes.set(
+                title=f"episode {number}" if axes in grid[0] else "", xlabel="seconds" if fps else "step"
+            )
+            axes.label_outer()
+            _tidy(axes)
+        row[0].set_ylabel(plain(path), parse_math=False, fontsize="small")
+        if len(lines) > 1:
+            labels = [str(element) for element in range(len(lines))]
+            place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": -(-len(lines) // 7)}
+            title = "first elements" if len(lines) == MOST_ELEMENTS else None
+            row[-1].legend(lines, labels, title=title, frameon=False, **place, **_SMALL_LEGEND)
+
+
+def _drawable(values: np.ndarray) -> np.ndarray:
+    # Values beyond 1e300 count as infinite, because matplotlib's width of the axis would overflow.
+    return np.abs(values.astype(float)) < 1e300
+
+
+def _tidy(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
+    axes.grid(alpha=0.25)
+
+
+def _strip(band: Any, title: str, frames: dict[int, np.ndarray]) -> None:
+    band.suptitle(title, x=0.01, ha="left", fontsize="medium", parse_math=False)
     for axes, (step, frame) in zip(
         band.subplots(1, len(frames), squeeze=False)[0], frames.items(), strict=True
     ):
@@ -61,8 +106,7 @@ def _strip(band: Any, path: str, frames: dict[int, np.ndarray]) -> None:
 
 
 def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np.ndarray) -> None:
-    # Values beyond 1e300 count as infinite, because matplotlib's width of the axis would overflow.
-    finite = np.abs(values.astype(float)) < 1e300
+    finite = _drawable(values)
     low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 0)
     if (values[finite] % 1 == 0).all() and high - low < _BINS and abs(high) < 1e9:
         bins = np.arange(low - 0.5, high + 1)
@@ -85,9 +129,7 @@ def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np
     spread.set(xlabel="episodes")
     for axes in (course, spread):
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_axisbelow(True)
-        axes.grid(alpha=0.25)
+        _tidy(axes)
 
 
 def draw(episodes: Episodes, name: str, target: Path, overwrite: bool) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 
 from replaybank.checkpoint import blocks, reading
 from replaybank.cli import terminal
+from replaybank.cli.ranges import Ranges, widen
+from replaybank.cli.traces import Traces
 from replaybank.core.leaves import Field, kind_of
 from replaybank.core.steps import CUT, ENDS, TERMINATED, StepLayout
 from replaybank.datasets import Finding
@@ -22,21 +24,27 @@ class Episodes:
     """One value for each episode.
 
     Attributes:
+        numbers: The source's own number of each.
         returns: None if there are no rewards.
         terminated: None if the source does not tell terminations from truncations.
         partial: Its beginning has been overwritten, or it is still running.
         strips: For each camera's path, some frames of the first episode by the number of their step.
+        traces: The state and the action in some episodes, which a plot shows in place of the returns.
+        fps: The steps in a second, if the source says.
     """
 
+    numbers: np.ndarray
     lengths: np.ndarray
     returns: np.ndarray | None
     terminated: np.ndarray | None
     partial: np.ndarray
     strips: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
+    traces: Traces = dataclasses.field(default_factory=dict)
+    fps: float | None = None
 
 
-def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray], None]) -> None:
-    """Call `visit(rows, records)` on every piece. Rows count as in `contents()`."""
+def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
+    """Call `visit(rows, records, whole observations)` on every piece. Rows count as in `contents()`."""
     counts = reader.table[:, blocks.COUNT]
     firsts = blocks.offsets(counts)
 
@@ -44,7 +52,7 @@ def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray], None
         if (parts := reader.buffer.records.split(table, data)) is None:
             return False
         own = counts[numbers]
-        visit(np.repeat(firsts[numbers] - blocks.offsets(own), own) + np.arange(own.sum()), parts[0])
+        visit(np.repeat(firsts[numbers] - blocks.offsets(own), own) + np.arange(own.sum()), *parts)
         return True
 
     with terminal.progress("Reading") as progress, np.errstate(all="ignore"):
@@ -71,7 +79,7 @@ def episodes(folder: Path) -> Episodes | None:
         flags, first = np.zeros(saved.size, np.uint8), np.zeros(saved.size, bool)
         rewards = np.zeros((saved.size, *reward[0].shape)) if reward else None
 
-        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
             flags[rows] = records[:, blocks.FLAGS] & ENDS
             first[rows] = blocks.since(records) == 0
             if reward and rewards is not None:
@@ -83,7 +91,24 @@ def episodes(folder: Path) -> Episodes | None:
     with np.errstate(all="ignore"):
         returns = None if rewards is None else np.add.reduceat(rewards, starts)
     terminated = last & TERMINATED != 0 if steps else None
-    return Episodes(stops - starts, returns, terminated, ~first[starts] | (last == 0))
+    return Episodes(np.arange(len(stops)), stops - starts, returns, terminated, ~first[starts] | (last == 0))
+
+
+def ranges(folder: Path) -> Ranges:
+    """The range of each field, by its path in the buffer's layout."""
+    found: Ranges = {}
+    with reading.opened(folder) as reader:
+        if not reader.buffer.size:
+            return found
+        places = reader.buffer.records
+
+        def visit(_: np.ndarray, records: np.ndarray, wholes: np.ndarray) -> None:
+            for fields, rows in (([*_payload(reader), *places.frames], records), (places.wholes, wholes)):
+                for field, at in fields:
+                    widen(found, field.path, blocks.column(rows, field, at))
+
+        _scan(reader, visit)
+    return found
 
 
 def cut_findings(folder: Path) -> list[Finding]:
@@ -91,7 +116,7 @@ def cut_findings(folder: Path) -> list[Finding]:
     with reading.opened(folder) as reader:
         cuts = np.zeros(reader.buffer.size, bool)
 
-        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
             cuts[rows] = records[:, blocks.FLAGS] & ENDS == CUT
 
         _scan(reader, visit)
@@ -112,7 +137,7 @@ def value_findings(folder: Path) -> list[Finding]:
         constant = {field.path for field, _ in payload if field.nbytes and size > 1}
         firsts: dict[str, np.ndarray] = {}
 
-        def visit(rows: np.ndarray, records: np.ndarray) -> None:
+        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
             for field, at in payload:
                 path, values = field.path, blocks.column(records, field, at).reshape(len(rows), -1)
                 if kind_of(field.dtype) in "fc":

@@ -1,0 +1,66 @@
+"""The least and the greatest value of each field, for `inspect`."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import Progress
+from replaybank.datasets import Dataset
+from replaybank.datasets.episodes.stream import only, pieces, step_bytes
+from replaybank.datasets.files.images import height_axis
+from replaybank.datasets.trees import flatten
+
+Ranges = dict[str, dict[str, Any]]
+"""By a field's path: its `min` and `max`, and whether they are those of `sampled` steps only."""
+
+MOST_BYTES, MOST_FRAME_BYTES = 1 << 30, 32 << 20
+"""Past these, a sample of the steps is read. Frames have the lower limit, as decoding them is slow."""
+
+_SAMPLED_RUNS = 16
+
+
+def widen(ranges: Ranges, path: str, values: np.ndarray, sampled: bool = False) -> None:
+    """Make a field's range hold these values too. NaN is left out, and a complex field has no range."""
+    if not values.size or values.dtype.kind == "c":
+        return
+    known = ranges.get(path, {})
+    ranges[path] = {"sampled": sampled}
+    for name, extreme in (("min", np.fmin), ("max", np.fmax)):
+        value = extreme.reduce(values, axis=None).item()
+        ranges[path][name] = extreme(value, known.get(name, value)).item()
+
+
+def of_dataset(dataset: Dataset, progress: Progress) -> Ranges:
+    """The ranges of all fields, in one pass for the cameras and one for the rest."""
+    catalog, ranges = dataset._catalog, Ranges()
+    fields = dataset.fields
+    cameras = {path for path, field in fields.items() if height_axis(field.shape, field.dtype) is not None}
+    for paths, most in ((fields.keys() - cameras, MOST_BYTES), (cameras, MOST_FRAME_BYTES)):
+        if not paths:
+            continue
+        index, count = (
+            dataset._index,
+            max(most // step_bytes([fields[path] for path in paths]), _SAMPLED_RUNS),
+        )
+        if sampled := count < dataset.num_steps:
+            index = copy.copy(index)
+            index.keep = _runs_among(index.keep, count // _SAMPLED_RUNS)
+        done = 0
+        for piece in pieces(
+            catalog, index, spec=only(catalog.spec, lambda path, _, paths=paths: path in paths)
+        ):
+            for path, values in flatten(piece).items():
+                if path.removeprefix("next_") in paths:
+                    widen(ranges, path.removeprefix("next_"), values, sampled)
+            done += len(piece.reward)
+            progress(done, min(count, dataset.num_steps))
+    return ranges
+
+
+def _runs_among(keep: np.ndarray, length: int) -> np.ndarray:
+    """`keep` with only some evenly spaced runs of `length` steps left."""
+    rows, sample = np.flatnonzero(keep), np.zeros_like(keep)
+    for start in np.linspace(0, len(rows) - length, _SAMPLED_RUNS).astype(int):
+        sample[rows[start : start + length]] = True
+    return sample
