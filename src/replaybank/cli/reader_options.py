@@ -89,12 +89,15 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "Read only these episodes, counted from 0.",
     },
     "image_size": {"callback": _image_size, "metavar": "HxW", "help": "Resize frames as they are read."},
+    "missing": {"help": "Of an incomplete source: read the whole episodes, or fill zarr's absent chunks."},
+    "channels": {"help": "ALOHA: the order of the colours in its files."},
 }
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _KEYWORD = re.compile(
     rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress)"
-    rf"=({_STRING}|\[(?:{_STRING}|, )+\]|\{{(?:{_STRING}|None|[][:, ])+\}}|\(\d+, \d+\)|\d+\b|True|False|(?=[ .,]))"
+    rf"=({_STRING}|\[(?:{_STRING}|, )+\]|\{{(?:{_STRING}|None|[][:, ])+\}}|\(\d+, \d+\)|\[[\d, ]+\]"
+    r"|range\(\d+, \d+\)|\d+\b|True|False|(?=[ .,]))"
 )
 
 
@@ -151,6 +154,8 @@ def with_flags(message: str) -> str:
 
     def as_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
+        if span := re.fullmatch(r"range\((\d+), (\d+)\)", value):
+            return f"{flag(name)} {span[1]}-{int(span[2]) - 1}"
         try:
             return shlex.join(as_arguments({name: ast.literal_eval(value)})) if value else flag(name)
         except (ValueError, SyntaxError):

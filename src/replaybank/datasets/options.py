@@ -1,7 +1,8 @@
 """The options of `read`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import Any, TypedDict
 
 import numpy as np
@@ -22,6 +23,8 @@ CHOICES = {
     "inner_flags": ("ignore", "split"),
     "resets": ("keep", "truncate"),
     "nonfinite": ("keep", "drop"),
+    "missing": ("refuse", "skip", "fill"),
+    "channels": ("rgb", "bgr"),
 }
 
 
@@ -44,10 +47,14 @@ class Options:
     last_row: str | None = None
     episodes: Sequence[int] | None = None
     image_size: tuple[int, int] | None = None
+    missing: str = "refuse"
+    channels: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            one_of(name, getattr(self, name), choices)
+            # None is a choice where it is the default: the format decides.
+            if getattr(self, name) is not None or getattr(Options, name) is not None:
+                one_of(name, getattr(self, name), choices)
         if self.time_limit is not None:
             set_frozen(self, time_limit=whole_number("time_limit", self.time_limit))
         if not isinstance(self.extras, bool):
@@ -87,6 +94,8 @@ class ReadOptions(TypedDict, total=False):
     last_row: str | None
     episodes: Collection[int] | np.ndarray | None
     image_size: Sequence[int] | None
+    missing: str
+    channels: str | None
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -140,6 +149,13 @@ def check_episodes(wanted: Sequence[int], present: Sequence[int]) -> set[int]:
             f"{present[-1]}, got {absent}."
         )
     return set(wanted)
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """Rising numbers as `0-3, 7, 9-12`, cut short after 20 runs."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    spelled = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:20]]
+    return ", ".join(spelled) + (f" and {sum(map(len, runs[20:])):,} more" if len(runs) > 20 else "")
 
 
 def under(path: str, name: str) -> bool:

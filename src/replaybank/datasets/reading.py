@@ -52,6 +52,10 @@ def read(
               LeRobot, zarr and ALOHA keep it by default, and the other formats drop it.
             - `episodes`: The episodes to read: the source's own numbers, or positions in a `Dataset`.
             - `image_size`: `(height, width)`, to which the observations' frames are resized as they are read.
+            - `missing`: An incomplete source is refused. `"skip"` reads its whole episodes, and `"fill"`
+              reads a zarr array's absent chunks as its fill value.
+            - `channels`: ALOHA only: `"rgb"` or `"bgr"`, the order of the colours in its files. By default
+              JPEG frames are `"bgr"` and others `"rgb"`. Frames come out as RGB.
 
     Raises:
         ValueError: The source is missing, unknown, damaged or holds no steps. The message names it.
@@ -71,7 +75,7 @@ def read(
 def _opened(source: Any, options: Options, progress: Progress | None) -> Dataset:
     catalog = Catalog(*recognise(source, options), options, progress)
     dataset = _whole(source, catalog, progress)
-    if options.episodes is None or catalog.table_set.selected:
+    if options.episodes is None or catalog.table_set.numbers is not None:
         return dataset
     return _at_positions(dataset, options.episodes)
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.episodes.index import join_flags, table_flags
-from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.episodes import incomplete
+from replaybank.datasets.episodes.index import RowFlags, join_flags, table_flags
+from replaybank.datasets.errors import DamagedFile, errors_named, listing
 from replaybank.datasets.files import images
 from replaybank.datasets.files.arrays import MOST_ROW_BYTES, LazyArray
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, unequal
@@ -36,33 +37,60 @@ class Catalog:
     """
 
     def __init__(self, name: str, table_set: TableSet, options: Options, progress: Progress | None) -> None:
-        self.name, self.table_set, self.options = name, table_set, options
-        self.skipped: dict[str, str] = {}
-        self.rewardless: list[int] = []
-        self.has_next = False
+        self.name, self.options = name, options
         self.chosen: np.ndarray | None = None
-        self._fields: dict[str, Tree] = {}
-        self._extra_paths: Tree = None
-        self._seen: set[str] = set()
-        counts, flags = [], []
-        with self._opened() as table_of:
-            for part, label in enumerate(table_set.parts):
-                with errors_named(name, label):
-                    table = table_of(part)
-                    rows, has_final = self._measure(table)
-                    counts.append(rows)
-                    if rows:
-                        self._merge(part, table, rows)
-                        stored = table.read_stored_flags(rows)
-                        flags.append(table_flags(stored, table.next_obs is not None, has_final, options))
-                if progress:
-                    progress(part + 1, len(table_set.parts))
         with errors_named(name):
-            if not flags:
-                raise ValueError("holds no steps.")
+            self.table_set = incomplete.chosen(table_set, options)
+        counts, flags, damaged = self._survey(progress)
+        if damaged or table_set.damage:
+            with errors_named(name):
+                self._keep_whole(flags, damaged)
+            counts, flags, damaged = self._survey(None)
+        with errors_named(name):
+            if damaged or not flags:
+                raise next(iter(damaged.values()), ValueError("holds no steps."))
             self.spec = self._step_spec()
         self.starts = np.append(0, np.cumsum(counts))
         self.flags = join_flags(flags)
+
+    def _survey(self, progress: Progress | None) -> tuple[list[int], list[RowFlags], dict[int, DamagedFile]]:
+        """Learn the fields. Give the rows and flags of the whole tables, and the error of each other part."""
+        self.skipped: dict[str, str] = {}
+        self.rewardless: list[int] = []
+        self.has_next = False
+        self._fields: dict[str, Tree] = {}
+        self._extra_paths: Tree = None
+        self._seen: set[str] = set()
+        counts, flags, damaged = [], [], {}
+        with self._opened() as table_of:
+            for part, label in enumerate(self.table_set.parts):
+                with errors_named(self.name, label):
+                    try:
+                        table = table_of(part)
+                        rows, has_final = self._measure(table)
+                        counts.append(rows)
+                        if rows:
+                            self._merge(part, table, rows)
+                            stored, has_next = table.read_stored_flags(rows), table.next_obs is not None
+                            flags.append(table_flags(stored, has_next, has_final, self.options))
+                    except DamagedFile as error:
+                        damaged[part] = error.with_traceback(None)  # It would keep the table.
+                if progress:
+                    progress(part + 1, len(self.table_set.parts))
+        return counts, flags, damaged
+
+    def _keep_whole(self, flags: list[RowFlags], damaged: dict[int, DamagedFile]) -> None:
+        """Narrow an incomplete source to its whole tables, or refuse it."""
+        table_set = self.table_set
+        # If every whole table is one episode, so is a damaged one, and `episodes=` can count the tables.
+        has_inner_end = any((each.terminated | each.truncated | each.end)[:-1].any() for each in flags)
+        if table_set.numbers is None and len(table_set.parts) > 1 and not has_inner_end:
+            table_set = dataclasses.replace(table_set, numbers=range(len(table_set.parts)))
+            table_set = incomplete.chosen(table_set, self.options)
+            damaged = {
+                part: damaged[old] for part, old in enumerate(table_set.numbers or ()) if old in damaged
+            }
+        self.table_set = incomplete.whole(table_set, damaged, self.options)
 
     @contextmanager
     def tables(self) -> Iterator[Callable[[int], Table]]:
@@ -103,6 +131,10 @@ class Catalog:
         if self.options.omit:
             table.obs, table.action = self._pruned(table.obs, "obs"), self._pruned(table.action, "action")
             table.next_obs = self._pruned(table.next_obs, "obs")
+        if table.has_damage:
+            extras = {key: array for key, array in flatten(table.extras).items() if self._wanted(key)}
+            fields = {"obs": table.obs, "action": table.action, "reward": table.reward, "extras": extras}
+            incomplete.check_fields(flatten(fields))
         rows, obs_rows = count_rows(table.action, "actions"), count_rows(table.obs, "observations")
         if self.options.image_size is not None:
             self._resize(table, self.options.image_size)

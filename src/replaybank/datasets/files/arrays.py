@@ -1,5 +1,6 @@
 """Arrays that are read a run of rows at a time."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 
 from replaybank.core.leaves import array_type, kind_of
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.trees import flatten
 
 CHUNK_BYTES = 4 << 20
@@ -34,6 +35,7 @@ class LazyArray:
         read: `read(start, stop)` gives those rows, which the caller must not change.
         text: The rows are zero-padded UTF-8, so their width may differ from one episode to the next.
         objection: Why it cannot be read, if it cannot. That is an error only if a step needs it.
+        damage: A sentence on its files that are absent or cut off, if any are.
     """
 
     name: str
@@ -42,6 +44,7 @@ class LazyArray:
     read: Callable[[int, int], np.ndarray]
     text: bool = False
     objection: str = ""
+    damage: str = ""
 
     @property
     def rows(self) -> int:
@@ -80,6 +83,11 @@ def in_memory(name: str, array: np.ndarray) -> LazyArray:
 def unreadable(name: str, objection: str) -> LazyArray:
     """A member that can only be left out. `objection` says why, as a clause."""
     return LazyArray(name, (), np.dtype(object), lambda start, stop: np.array(None), objection=objection)
+
+
+def damaged(name: str, cause: str) -> LazyArray:
+    """A member whose files are absent or cut off. `cause` says which, as a sentence."""
+    return dataclasses.replace(unreadable(name, "it is damaged"), damage=cause)
 
 
 def concatenated(first: LazyArray, second: LazyArray) -> LazyArray:
@@ -138,6 +146,8 @@ def read_scalars(array: Tree, rows: int) -> np.ndarray:
     """Read an array of one number a row, as `[rows]`."""
     if not isinstance(array, LazyArray):
         raise ValueError(f"expected an array of flags, got a group of {listing(flatten(array))}.")
+    if array.damage:
+        raise DamagedFile(array.damage)
     if array.objection:
         raise ValueError(f"{array.name!r} cannot be read: {array.objection}.")
     if not array.numeric or array.shape not in ((rows,), (rows, 1)):

@@ -60,9 +60,7 @@ def frame_spec(name: str, encoded: Any) -> ArraySpec:
     return _open(name, encoded)[1]
 
 
-def decoded(
-    name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int], Any], reverse_channels: bool = False
-) -> LazyArray:
+def decoded(name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int], Any]) -> LazyArray:
     """Encoded images as pixels, channels last. `encoded(start, stop)` gives the bytes of those rows."""
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -73,8 +71,7 @@ def decoded(
                 raise ValueError(f"{name!r}: expected frames of {spec} throughout, got {found}.")
             if image.mode != "RGB" and image.mode not in _DEEP_MODES:
                 image = image.convert("RGB")
-            pixels = np.asarray(image).reshape(spec.shape)
-            frame[...] = pixels[..., ::-1] if reverse_channels else pixels
+            frame[...] = np.asarray(image).reshape(spec.shape)
         return frames
 
     return LazyArray(name, (rows, *spec.shape), spec.dtype, read_ahead(read, rows, 1))

@@ -1,5 +1,6 @@
 """ALOHA and ACT: an HDF5 file for each episode, with `action` and a group `observations`."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from replaybank.datasets.formats.table import Table, TableSet, last_row, require
 from replaybank.datasets.options import Options, under
 from replaybank.datasets.trees import flatten, nest
 
-OPTIONS = ("keys",)
+OPTIONS = ("keys", "channels")
+_IMAGES = "observations/images"
 
 
 def recognises(source: Source, options: Options) -> bool:
@@ -27,7 +29,7 @@ def recognises(source: Source, options: Options) -> bool:
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode's file."""
     table_set = source.tables("aloha", lambda members: table(members, options))
-    table_set.keeps_last_row = table_set.ends_known = True
+    table_set.keeps_last_row = True
     if "base_action" in source.members and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."
@@ -37,6 +39,19 @@ def tables(source: Source, options: Options) -> TableSet:
                 kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
             )
         )
+    cameras = flatten(source.members.get("observations"), "observations")
+    if not options.channels and any(under(path, _IMAGES) and _is_encoded(cameras[path]) for path in cameras):
+        message = "The JPEG frames are taken to have red and blue swapped, as ALOHA's recorder writes them."
+        remedy = "If an image viewer shows them in true colour, read with channels='rgb'."
+        note = Finding(
+            kind="channels",
+            suspicious=False,
+            count=1,
+            message=message,
+            remedy=remedy,
+            options={"channels": "rgb"},
+        )
+        table_set.notes.append(note)
     return table_set
 
 
@@ -47,19 +62,31 @@ def table(members: Members, options: Options) -> Table:
     observed = roles.names_of(keys["obs"])
     columns = {}
     for path, array in flatten({name: members[name] for name in members if name != "compress_len"}).items():
-        if not under(path, "observations/images"):
+        if not under(path, _IMAGES):
             columns[path] = array
         elif any(under(path, name) for name in observed):
             omitted = any(under(path.replace("observations", "obs", 1), name) for name in options.omit)
-            columns[path] = array if omitted else _pixels(array)
+            columns[path] = array if omitted else _pixels(array, options.channels)
     return roles.table(nest(columns), keys, last_row, lambda name: name.removeprefix("observations/"))
 
 
-def _pixels(array: LazyArray) -> LazyArray:
-    """Decode a camera whose rows are JPEG files, which may be padded with zeros."""
+def _is_encoded(array: LazyArray) -> bool:
+    """Whether a camera's rows are JPEG files, which may be padded with zeros."""
     is_matrix = array.dtype == np.uint8 and len(array.shape) == 2
-    if array.rows < 1 or not (is_matrix or (array.dtype.kind in "SO" and len(array.shape) == 1)):
+    return array.rows > 0 and (is_matrix or (array.dtype.kind in "SO" and len(array.shape) == 1))
+
+
+def _pixels(array: LazyArray, channels: str | None) -> LazyArray:
+    """A camera's frames as RGB, given the order of the colours in the file."""
+    if _is_encoded(array):
+        array = images.decoded(
+            array.name, array.rows, images.frame_spec(array.name, array.read(0, 1)[0]), array.read
+        )
+        # The recorder hands RGB frames to OpenCV, which takes them for BGR and so swaps red and blue.
+        channels = channels or "bgr"
+    if channels != "bgr" or array.shape[3:] != (3,):
         return array
-    spec = images.frame_spec(array.name, array.read(0, 1)[0])
-    # The recorder hands RGB frames to OpenCV, which takes them for BGR, so the files have red and blue swapped.
-    return images.decoded(array.name, array.rows, spec, array.read, reverse_channels=True)
+    # NumPy copies a plane at a time several times as fast as it reverses an axis of three.
+    return dataclasses.replace(
+        array, read=lambda start, stop: np.stack(np.moveaxis(array.read(start, stop), 3, 0)[::-1], axis=3)
+    )

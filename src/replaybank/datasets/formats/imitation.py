@@ -106,7 +106,7 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
 
         yield table_of
 
-    return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened, ends_known=True)
+    return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened)
 
 
 def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:

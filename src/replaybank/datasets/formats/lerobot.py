@@ -53,9 +53,9 @@ def tables(given: Source, options: Options) -> TableSet:
         source.opened,
         source.info | {"tasks": tasks},
         keeps_last_row=True,
-        ends_known=True,
         has_video=bool(source.cameras),
-        selected=True,
+        numbers=[episode.number for episode in source.episodes],
+        fps=meta.as_number(source.info.get("fps")) or None,
         tasks=tasks,
         notes=list(source.notes()),
     )

@@ -52,6 +52,7 @@ class Table:
         next_obs: Like `obs`, or None if the next row's observation has to serve.
         extras: Any other members by path. Those that are no per-step arrays are left out later.
         may_hold_final: `obs` may have one more row, the last step's next observation.
+        has_damage: An array may have `damage`, which spoils the table if that field is wanted.
     """
 
     obs: Tree
@@ -61,6 +62,7 @@ class Table:
     next_obs: Tree = None
     extras: Tree = field(default_factory=dict)
     may_hold_final: bool = False
+    has_damage: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -74,9 +76,11 @@ class TableSet:
             read until the next one is made.
         metadata: What the source says about itself.
         keeps_last_row: The default of `last_row` is `"keep"`, since the last action is a training target.
-        ends_known: The format marks every episode's end, so a jump within one is no reset.
         has_video: Reading it is mostly decoding, which other work can overlap.
-        selected: The parts are only those that `episodes=` asks for.
+        numbers: The source's own number of each part, rising, if each is an episode. `episodes=` then
+            chooses among the parts, and the others are never opened.
+        damage: Sentences on what is lost that belongs to no one part. A damaged part raises `DamagedFile`.
+        fps: Rows a second, if the source says.
         tasks: The text of each task, by its index.
         notes: What the report has to say of how the source was read.
     """
@@ -86,11 +90,17 @@ class TableSet:
     open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
     metadata: dict[str, Any] = field(default_factory=dict)
     keeps_last_row: bool = False
-    ends_known: bool = False
     has_video: bool = False
-    selected: bool = False
+    numbers: Sequence[int] | None = None
+    damage: Sequence[str] = ()
+    fps: float | None = None
     tasks: dict[int, str] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)
+
+    @property
+    def selected(self) -> bool:
+        """Whether `episodes=` chooses among the parts."""
+        return self.numbers is not None
 
 
 def tables_in_file(

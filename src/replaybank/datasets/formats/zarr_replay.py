@@ -105,9 +105,7 @@ def tables(source: Source, options: Options) -> TableSet:
 
     parts = [f"episode {i}" for i in range(episodes)] if cameras else [""]
     notes = list(_notes(store, paths, joined, options))
-    return TableSet(
-        "zarr", parts, opened, keeps_last_row=True, ends_known=True, has_video=bool(cameras), notes=notes
-    )
+    return TableSet("zarr", parts, opened, keeps_last_row=True, has_video=bool(cameras), notes=notes)
 
 
 def _store(path: Path) -> tuple[zarr_store.ZarrStore, str]:
