@@ -1,5 +1,6 @@
 """OGBench: D4RL's key names, but `terminals` only marks where a trajectory stops."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,9 @@ def tables(source: Source, options: Options) -> TableSet:
             f"cannot tell D4RL from OGBench by the keys {listing(members)}. Pass format='d4rl' if "
             "'terminals' are terminations, or format='ogbench' if they only mark where trajectories stop."
         )
-    table_set = source.episode_tables("ogbench", table, joins=bool(options.format))
+    # If `masks` are not read as terminations, a critic needs them among the extras.
+    make = functools.partial(table, keeps_masks=options.terminals in ("truncate", "ignore"))
+    table_set = source.episode_tables("ogbench", make, joins=bool(options.format))
     if is_guess and not options.format:
         table_set.notes += _doubts(source)
     return table_set
@@ -66,7 +69,7 @@ def _doubts(source: Source) -> list[Finding]:
     return [on_rows("ambiguous_format", ends, message, remedy, options={"format": "d4rl"})]
 
 
-def table(members: Mapping[str, Any]) -> Table:
+def table(members: Mapping[str, Any], keeps_masks: bool) -> Table:
     """The table of a raw file, or of the arrays that OGBench's regular or compact load gives."""
     require(members, "ogbench", "observations", "actions", "terminals")
 
@@ -78,4 +81,6 @@ def table(members: Mapping[str, Any]) -> Table:
 
     found = d4rl.table({key: member for key, member in members.items() if key not in _OWN_KEYS})
     found.read_stored_flags = read_stored_flags
+    if keeps_masks and "masks" in members:
+        found.extras["masks"] = members["masks"]
     return found
