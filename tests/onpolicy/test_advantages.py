@@ -1,5 +1,6 @@
 """`gae` and `vtrace` on every runtime, against worked cases and the sums that define them."""
 
+import itertools
 import math
 
 import jax
@@ -30,7 +31,9 @@ def by_definition(data, gamma, decay, log_ratio=0.0, clips=(1, 1, 1)):
     ends = data["terminated"] | data["truncated"]
     advantage, returns = np.zeros(shape), np.zeros(shape)
     for at in reversed(list(zip(*np.nonzero(data["mask"]), strict=True))):
-        ahead = [(t, *at[1:]) for t in range(at[0], shape[0]) if data["mask"][t, *at[1:]]]
+        ahead = [(t, *at[1:]) for t in range(at[0], shape[0])]
+        ahead = itertools.takewhile(lambda step: data["mask"][step] or not ends[step], ahead)
+        ahead = [step for step in ahead if data["mask"][step]]
         returns[at], weight = value[at], 1.0
         for step in ahead:
             returns[at] += weight * rho[step] * error[step]
@@ -54,6 +57,18 @@ def estimate(request, lib):
 def test_truncation_bootstraps_from_the_final_value_and_stops_the_trace(estimate):
     advantage, _ = estimate([1, 1000], [0, 0], [10, 7], [0, 1], [1, 0], gamma=0.9, gae_lambda=1)
     assert_allclose(advantage, [10, 1000])
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "first"),
+    [([0, 0, 0], [0, 1, 0], 1), ([0, 1, 0], None, 1), ([0] * 3, None, 101)],
+)
+def test_a_flag_on_a_masked_row_still_ends_the_trace(estimate, terminated, truncated, first):
+    zeros, mask = [0] * 3, [True, False, True]
+    advantage, returns = estimate(
+        [1, 1, 100], zeros, zeros, terminated, truncated, mask=mask, gamma=1, gae_lambda=1
+    )
+    assert advantage.tolist() == returns.tolist() == [first, 0, 100]
 
 
 def test_rewards_add_up_with_their_discounts(estimate):
@@ -87,7 +102,7 @@ def test_a_nan_stays_in_its_episode_and_never_leaves_what_is_unused(estimate, ba
         [1, bad, 2, 3, bad],
         [0, bad, 0, 0, bad],
         [0, bad, bad, 4, bad],
-        [0, 1, 1, 0, 0],
+        [0, 0, 1, 0, 0],
         [0, 0, 0, 1, 0],
         mask=[True, False, True, True, True],
         gamma=1,

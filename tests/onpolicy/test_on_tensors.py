@@ -164,13 +164,15 @@ def test_compiled_add_compiles_once_over_several_rollouts_and_writes_in_place(co
     assert counter.frame_count == 1
     assert addresses.items() <= {name: x.data_ptr() for name, x in buffer.state_dict().items()}.items()
 
-    for row in given[:7]:
+    for count in 5, 12:
+        for row in given[:count]:
+            add(*row)
+        with pytest.raises(ValueError, match=r"at most num_steps=4 rows.*clear"):
+            buffer.finish(critic, **DISCOUNTS)
+        buffer.clear()
+    for row in given[:4]:
         add(*row)
-    with pytest.warns(UserWarning, match="more than num_steps=4 times"):
-        rollout = buffer.finish(critic, **DISCOUNTS)
-    assert_close(
-        rollout.returns, fill(rb.RolloutBuffer(4, ENVS), given[3:7]).finish(critic, **DISCOUNTS).returns
-    )
+    assert_finishes_as_the_host(buffer, given[:4], rb.RolloutBuffer(4, ENVS))
 
 
 @needs_cuda

@@ -77,6 +77,15 @@ def test_explicit_cut_bootstraps_and_stops_the_trace(filled):
     assert not rollout.steps.truncated.any()
 
 
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_a_flag_on_a_masked_entry_ends_the_episode_even_if_the_next_begins_alike(filled, flag):
+    buffer = filled(step([0, 0], [0, 0]), num_envs=2)
+    buffer.add(step([0, 0], [0, 0], **{flag: [True, False]}), [False, False], value=[0, 0])
+    buffer.add(step([0, 0], [0, 0], 100), value=[0, 0])
+    rollout = buffer.finish(identity, **PLAIN)
+    assert (rollout.advantage[0].tolist(), rollout.first[2].tolist()) == ([1, 101], [True, False])
+
+
 def test_episodes_run_on_into_the_next_rollout_until_cleared(filled):
     buffer = filled(step([0, 0, 0], [1, 1, 1], terminated=[False, False, True]), num_envs=3)
     buffer.finish(identity, **PLAIN)
@@ -124,7 +133,15 @@ def test_rollout_of_only_masked_rows_finishes_as_zeros(make):
 
 def check_against_log(rollout, log, critic, previous):
     """Compare one env's rollout with the (step, mask, value) rows added. Return its last real step."""
-    real = [(t, one, value) for t, (one, mask, value) in enumerate(log) if mask]
+    # A flag on a masked row counts as a truncation of the real step before it.
+    real = [(None, previous, None)]
+    for t, (one, mask, value) in enumerate(log):
+        if mask:
+            assert_same(take(rollout.steps, t), one)
+            real.append((t, one, value))
+        elif (one.terminated or one.truncated) and real[-1][1] is not None:
+            real[-1] = real[-1][0], real[-1][1]._replace(truncated=True), real[-1][2]
+    previous = real.pop(0)[1]
     assert rollout.mask.tolist() == [mask for _, mask, _ in log]
     for t in np.flatnonzero(~rollout.mask):
         row = jax.tree.map(lambda leaf, t=t: leaf[t], rollout)
@@ -136,7 +153,6 @@ def check_against_log(rollout, log, critic, previous):
         return same and not one.terminated and not one.truncated
 
     for i, (t, one, value) in enumerate(real):
-        assert_same(take(rollout.steps, t), one)
         assert rollout.first[t] == (previous is None or not joined(previous, one))
         previous, advantage = one, 0
         for k, (_, here, before) in enumerate(real[i:]):

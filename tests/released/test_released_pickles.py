@@ -72,7 +72,8 @@ def test_a_mixture_still_draws_from_the_members_that_were_pickled_with_it(releas
 @pytest.mark.parametrize(
     ("name", "held", "rows", "first"),
     [
-        ("rollout-empty.5", 0, slice(0, 6), [[0, 0], [0, 1], [2, 1]]),
+        # Env 0's masked entry has a flag, which ends its episode.
+        ("rollout-empty.5", 0, slice(0, 6), [[0, 0], [0, 1], [2, 1], [5, 0]]),
         # Its episodes run on from the rollout before. Env 0 is truncated, and env 1 jumps with no flag.
         ("rollout.5", 3, slice(6, 12), [[2, 0], [2, 1], [5, 0]]),
     ],

@@ -98,8 +98,8 @@ def estimate(
         rho, c, pg_rho = (xp.minimum(ratio, clip) for clip in clips)
         gain, decay = rho * error, c * decay
     if mask is not None:
-        # A masked row, whose gain is zero, hands on the trace as it is.
-        decay, ends = xp.where(mask, decay, 1), [mask & any_of(ends)]
+        # A masked row, whose gain is zero, hands on the trace as it is, unless one of its flags ends it.
+        decay = xp.where(mask, decay, 1)
     advantage = trace = method(gain, decay, ends) if len(value) > 1 else gain
     if log_ratio:
         later = xp.concatenate([trace[1:], xp.zeros_like(trace[:1])])

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.leaves import Shape
-from replaybank.core.records import Record, Step, pytree
+from replaybank.core.records import Array, Record, Step, pytree
+from replaybank.core.returns import all_out
 
 ONE_VALUE_EACH = "Return one value for each observation."
 
@@ -37,6 +38,11 @@ class Rollout(Record, Generic[ArrayT]):
 
         def map(self, function: Callable[[Any], NewArrayT]) -> "Rollout[NewArrayT]":
             """Return a record of `function(array)` for every array in this one."""
+
+
+def masked_ends(mask: Array, terminated: Array, truncated: Array) -> Array:
+    """Return the envs whose entry is masked out but has a flag. Their episodes end at their last real step."""
+    return ~mask & (all_out(terminated, mask.ndim) | truncated)
 
 
 def is_last_values(shape: Shape, envs: Shape, reward: Shape) -> bool:

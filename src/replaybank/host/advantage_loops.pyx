@@ -138,7 +138,7 @@ cdef void run_tile(Series series, Settings settings, Py_ssize_t first, Py_ssize_
             mask = series.mask + at
             for i in range(count):
                 skipped = mask[i] == 0
-                trace[i] = unless(skipped, total[i]) + unless(mask[i], trace[i])
+                trace[i] = unless(skipped, total[i]) + unless(mask[i] | terminated[i] | truncated[i], trace[i])
                 advantages[i], returns[i] = unless(skipped, advantage[i]), unless(skipped, total[i] + value[i])
 
 

@@ -35,7 +35,7 @@ def gae(
         truncated: Stops only the trace.
         gamma: The discount, in 0..1.
         gae_lambda: The decay of the trace, in 0..1.
-        mask: False on rows to skip. They get 0, and the trace passes over them.
+        mask: False on rows to skip. They get 0, and the trace passes over them unless they have a flag.
 
     Returns:
         `advantage` and `returns = advantage + value`: float64 if any input is, else float32.

@@ -20,6 +20,7 @@ from replaybank.core.rollout import (
     full_error,
     is_last_values,
     last_values_error,
+    masked_ends,
     next_value_hint,
 )
 from replaybank.core.steps import StepLayout
@@ -90,7 +91,7 @@ class RolloutBuffer(EngineOwner):
     def add(self, step: Step, mask: ArrayLike | None = None, *, value: ArrayLike) -> None:
         """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
 
-        An entry whose `mask` is False keeps its row, and comes back as zeros.
+        An entry whose `mask` is False keeps its row, and comes back as zeros. A flag on it still ends the episode.
         """
         if self.is_full():
             raise full_error(self.num_steps)
@@ -100,12 +101,25 @@ class RolloutBuffer(EngineOwner):
         mask = np.ones(lead, bool) if mask is None else conform(MASK, mask, lead).copy()
         write = store.checker.check(step, None, mask)
         value = conform(store.layout.reward._replace(path="value"), value, lead, hint).copy()
+        if np.count_nonzero(mask) < mask.size:
+            fields, at = store.layout.fields, store.layout.at
+            terminated = conform(fields[at.terminated[0]], step.terminated, lead)
+            ended = masked_ends(mask, terminated, conform(fields[at.truncated[0]], step.truncated, lead))
+            if np.count_nonzero(ended):
+                engine.cut(ended)
         with engine.lock:
             if engine.store is None:
                 engine.open(store)
-            store.append(write)
-        self._masks.append(mask)
-        self._values.append(value)
+            rows, stored = len(self._masks), store.num_added
+            try:
+                self._values.append(value)
+                self._masks.append(mask)
+                store.append(write)
+            except BaseException:
+                # Ctrl-C or a lack of memory. A row without its steps would shift every earlier row by one.
+                if store.num_added == stored:
+                    del self._masks[rows:], self._values[rows:]
+                raise
 
     def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
@@ -113,8 +127,8 @@ class RolloutBuffer(EngineOwner):
 
     def clear(self) -> None:
         """Drop the rows added so far. The next step is an episode's first."""
+        self._masks, self._values = [], []  # First, so that Ctrl-C cannot leave rows without their steps.
         self._engine.clear()
-        self._masks, self._values = [], []
 
     def finish(
         self, next_value: Callable[[Tree], ArrayLike] | ArrayLike, *, gamma: float, gae_lambda: float
@@ -158,10 +172,11 @@ class RolloutBuffer(EngineOwner):
         advantage, returns = gae(
             steps.reward, value, after, terminated, ended, gamma=gamma, gae_lambda=gae_lambda, mask=real
         )
+        rollout = Rollout(steps, value, advantage, returns, first, mask)
         # The store is left as it is: the ring drops these steps by itself, and their last observations
         # tell whether the next rollout goes on with the same episodes.
         self._masks, self._values = [], []
-        return Rollout(steps, value, advantage, returns, first, mask)
+        return rollout
 
 
 def _rollout_rows(row_format: RowFormat) -> Tree:

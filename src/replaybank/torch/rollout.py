@@ -20,6 +20,7 @@ from replaybank.core.rollout import (
     full_error,
     is_last_values,
     last_values_error,
+    masked_ends,
     next_value_hint,
 )
 from replaybank.device.store import reading, ring
@@ -124,8 +125,8 @@ class RolloutBuffer(torch.nn.Module):
     def add(self, step: Step, mask: ArrayLike | None = None, *, value: ArrayLike) -> None:
         """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
 
-        An entry whose `mask` is False keeps its row, and comes back as zeros. A full buffer refuses a row. A compiled
-        or captured call cannot: its row takes the place of the oldest, and `finish` warns.
+        An entry whose `mask` is False keeps its row, and comes back as zeros. A flag on it still ends the episode.
+        A full buffer refuses a row. A compiled or captured call cannot, so `finish` then refuses the rollout.
         """
         if not is_compiling() and self._eager_adds >= self.num_steps:
             self._recount()
@@ -136,10 +137,38 @@ class RolloutBuffer(torch.nn.Module):
         xp, field = self._value_field(step, len(lead), hint)
         mask = None if mask is None else conform(xp, MASK, mask, lead)
         value = conform(xp, field, value, lead, hint)
-        self._steps.add(step, mask)
-        self._rows.add((xp.constant(True, torch.bool).expand(lead) if mask is None else mask, value))
-        if not is_compiling():
-            self._eager_adds += 1
+        row = xp.constant(True, torch.bool).expand(lead) if mask is None else mask, value
+        if is_compiling():
+            self._rows.add(row)
+            self._steps.add(step, mask)
+        else:
+            self._add_wholly(step, mask, row)
+        if mask is not None and (is_compiling() or not mask.is_cpu or not mask.all()):
+            at, fields = self._steps._opened().format.at, self._steps._expected
+            terminated = conform(xp, fields[at.terminated[0]], step.terminated, lead)
+            truncated = conform(xp, fields[at.truncated[0]], step.truncated, lead)
+            self._steps.cut(masked_ends(mask, terminated, truncated))
+
+    def _add_wholly(self, step: Step, mask: Tensor | None, row: tuple[Tensor, Tensor]) -> None:
+        """Write to both buffers or to neither. A row without its steps would shift every earlier row by one."""
+        store, rows = self._steps._store, self._rows.size()
+        next_ids = None if store is None else store.next_ids.clone()
+        self._eager_adds += 1  # First, because too high a count does no harm.
+        try:
+            self._rows.add(row)
+            self._steps.add(step, mask)
+        except BaseException:
+            if (
+                self._steps._store is None
+            ):  # The step was refused, so its value must not fix the layout either.
+                self._rows = ItemBuffer(self._rows.capacity, seed=0, device=self._steps.device)
+            elif len(self._rows) > rows and (
+                not len(self._steps) if next_ids is None else next_ids.equal(self._steps._store.next_ids)
+            ):
+                earlier = map_leaves(lambda leaf: leaf[:-1], self._rows.contents())
+                self._rows.clear()
+                self._rows.extend(earlier)
+            raise
 
     def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
@@ -147,8 +176,8 @@ class RolloutBuffer(torch.nn.Module):
 
     def clear(self) -> None:
         """Drop the rows added so far. The next step is an episode's first."""
+        self._drop_rows()  # First, so that Ctrl-C cannot leave rows without their steps.
         self._steps.clear()
-        self._drop_rows()
 
     @never_compiled
     def finish(
@@ -169,9 +198,16 @@ class RolloutBuffer(torch.nn.Module):
 
         Raises:
             NotEnoughData: No row has been added.
+            ValueError: A compiled or captured `add` was called more than `num_steps` times.
         """
         if not len(self._rows):
             raise empty_error()
+        if len(self._rows) > self.num_steps:
+            raise ValueError(
+                f"finish: expected at most num_steps={self.num_steps} rows in a rollout, got more from a compiled "
+                "or captured add, and the oldest are overwritten. Call finish sooner or raise num_steps. "
+                "clear() drops this rollout."
+            )
         xp, field = self._value_field(None)
         for name, number in (("gamma", gamma), ("gae_lambda", gae_lambda)):
             inputs.fraction(xp, name, number)
@@ -189,10 +225,11 @@ class RolloutBuffer(torch.nn.Module):
             advantage, returns = gae(
                 steps.reward, value, after, terminated, ended, gamma=gamma, gae_lambda=gae_lambda, mask=real
             )
+        rollout = Rollout(steps, value, advantage, returns, first, mask)
         # The steps stay: their rings drop them by themselves, and their last observations tell whether the next
         # rollout goes on with the same episodes.
         self._drop_rows()
-        return Rollout(steps, value, advantage, returns, first, mask)
+        return rollout
 
     def _drop_rows(self) -> None:
         self._rows.clear()
@@ -215,12 +252,6 @@ class RolloutBuffer(torch.nn.Module):
     def _read_rows(self) -> tuple[Step, Tensor, Tensor, Tensor, Tensor]:
         """Return the steps, their values, which are first and last of an episode, and which are real."""
         store, (added, value) = self._steps._opened(), self._rows.contents()
-        if len(added) > self.num_steps:
-            warn(
-                f"finish: a compiled or captured add was called more than num_steps={self.num_steps} times. "
-                f"The rollout has the latest {self.num_steps} rows."
-            )
-            added, value = added[1:], value[1:]
         shape, by_env = added.shape, added.reshape(len(added), -1)
         place = ring.at_ages(store, torch.where(by_env, _count_from_here(by_env) - 1, -1))
         if not store.format.always_fits and (lost := int((by_env & ~place.ok).sum())):
