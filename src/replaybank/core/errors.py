@@ -10,6 +10,15 @@ class NotEnoughData(ValueError):
     """A host buffer was asked for a sample and holds nothing that the call could draw."""
 
 
+def ends_in_doubt(doubt: str) -> ValueError:
+    """The refusal of a read with `gamma`, from a buffer whose dataset left its episodes' ends in doubt."""
+    return ValueError(
+        f"gamma: a discount needs to know how episodes ended, and this buffer's dataset left that in doubt. {doubt} "
+        "from_dataset takes these options, also with this buffer as its source. Imitation needs none: use "
+        "sample_chunks or sample_sequences."
+    )
+
+
 def warn(message: str) -> None:
     """Give a `UserWarning` that points at the user's line, however deep in the library it arose."""
     frame, level = inspect.currentframe(), 1

@@ -15,7 +15,7 @@ from replaybank.datasets.audit.report import findings
 from replaybank.datasets.audit.scan import Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, owned, pieces, regrouped, step_bytes
+from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, pieces, regrouped, step_bytes
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.trees import ArraySpec, flatten
 
@@ -30,7 +30,8 @@ class Dataset:
         name: The path, or what kind of object was read.
         format: The format's name, or `"buffer"`.
         metadata: What the source says about itself, such as Minari's `env_spec`.
-        tasks: LeRobot: the text of each task, by the `task_index` that a step has among its extras.
+        tasks: The text of each task, by the `task_index` that a step has among its extras.
+        fps: The steps in a second, or None if the source does not say.
         num_steps: The steps in all episodes.
         num_episodes: The episodes.
         episode_numbers: `int64[episodes]`: the source's own number of each, which `episodes=` takes on a path.
@@ -48,6 +49,7 @@ class Dataset:
         self.format: str = catalog.table_set.format
         self.metadata: dict[str, Any] = catalog.table_set.metadata
         self.tasks: dict[int, str] = dict(catalog.table_set.tasks)
+        self.fps: float | None = catalog.table_set.fps
         self._scan: Scan | None = None
         self.episode_numbers: np.ndarray = numbers
         self.lengths: np.ndarray = index.lengths.copy()
@@ -67,19 +69,19 @@ class Dataset:
         return self.num_episodes
 
     def __iter__(self) -> Iterator[Step]:
-        return map(owned, regrouped(self._pieces(), self._index.lengths))
+        return regrouped(self._pieces(), self._index.lengths)
 
     def __getitem__(self, index: int) -> Step:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"episode {index} is out of range: {self.name} has {len(self)} episodes.")
         stop, length = int(self._index.last_rows[index]) + 1, int(self._index.lengths[index])
         (episode,) = regrouped(pieces(self._catalog, self._index, stop - length, stop), [length])
-        return owned(episode)
+        return episode
 
     def chunks(self, size: int | None = None) -> Iterator[Step]:
         """Yield all steps in order, `size` at a time (default: a few MB), across the ends of episodes."""
         size = chunk_rows(self._catalog.spec) if size is None else whole_number("size", size)
-        return map(owned, regrouped(self._pieces(), repeat(size)))
+        return regrouped(self._pieces(), repeat(min(size, self.num_steps)))
 
     @cached_property
     def returns(self) -> np.ndarray:

@@ -1,26 +1,24 @@
 """A dataset as writes for `ReplayBuffer.extend`, on any runtime."""
 
-import heapq
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.errors import warn
 from replaybank.core.leaves import conform
 from replaybank.core.memory import TooLarge
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
-from replaybank.datasets.audit.episode_ends import warn_of_format
-from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.stream import chunk_rows, gathered, owned, regrouped, spans, taken
+from replaybank.datasets import dealing, labels
+from replaybank.datasets.episodes import ends
+from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read
-from replaybank.datasets.trees import flatten, tree_map
+from replaybank.datasets.trees import differs, flatten, rows_of, tree_map
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
@@ -33,11 +31,13 @@ class Feed:
 
     Attributes:
         dataset: The source, read.
-        capacity: The capacity asked for, or the dataset's steps.
+        capacity: The capacity asked for, or the least that holds the dataset.
+        has_room: More was asked for than the dataset's steps, so an env is to add its own.
         steps: How many steps will be written.
         episodes: How many episodes they form.
         example: One step with no leading axis, after the transform.
         buffer_options: The options that are not those of `read`.
+        metadata: For the buffer's `metadata`.
     """
 
     def __init__(
@@ -56,20 +56,16 @@ class Feed:
         self._progress = self.buffer_options.pop("progress", None)
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
         self.dataset = dataset = read(source, progress=self._progress, **ours)
-        warn_of_format(dataset._catalog, stacklevel=3)
-        _warn_of_last_rows(dataset)
         self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
-        self.capacity = self.steps if capacity is None else whole_number("capacity", capacity)
-        if self.capacity < self.steps:
-            raise ValueError(
-                f"capacity: expected at least the {self.steps} steps of {dataset.name}, got {self.capacity}. "
-                "Leave it out to fit the dataset."
-            )
+        self._size(None if capacity is None else whole_number("capacity", capacity))
+        own = dataset.metadata if dataset.format == "buffer" else {}
+        self.metadata = labels.as_metadata(dataset.tasks, dataset.fps) | own
+        self._transform_gives_rewards = self._transform_leaves_ends_open = False
         # A capacity beyond the dataset means that an env will add steps later, and those lack the file's other
         # arrays. So extras are then left out unless asked for. So they are if `example` has none.
         example = options.get("example")
         self._drops_extras = (
-            (self.capacity > self.steps or example is not None)
+            (self.has_room or example is not None)
             and "extras" not in ours
             and dataset._catalog.options.extras is True
             and dataset.format != "buffer"
@@ -80,10 +76,33 @@ class Feed:
             self._spec = self._spec._replace(extras=None) if self._drops_extras else self._spec
             self.example: Step = tree_map(lambda spec: np.zeros(spec.shape, spec.dtype), self._spec)
         else:
-            changed = self._transformed(dataset[0])
-            self._layout = StepLayout.of(changed, axes=1, hint=_HINT)
-            self._first = self._conformed(changed, int(dataset.lengths[0]))
-            self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first)
+            self._layout: StepLayout | None = None
+            self._first = [self._transformed(dataset[0])]
+            self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first[0])
+
+    def _size(self, capacity: int | None) -> None:
+        """Settle the capacity, and which env gets each episode."""
+        needed, envs, what = self.steps, 1, f"the {self.steps} steps"
+        if self._num_envs is not None:
+            envs = self._num_envs
+            self._owners, needed = dealing.deal(self.dataset._index.lengths, envs, capacity)
+            what = f"{needed}, for each of {envs} envs to hold whole episodes of {what}"
+        if capacity is not None and (capacity < self.steps or not dealing.fits(needed, envs, capacity)):
+            raise ValueError(
+                f"capacity: expected at least {what} of {self.dataset.name}, got {capacity}. "
+                "Leave it out to fit the dataset."
+            )
+        self.capacity, self.has_room = capacity or needed, (capacity or 0) > self.steps
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a critic's read of the steps written so far must be refused, or None."""
+        index, last_row = self.dataset._index, self.dataset._catalog.options.last_row
+        # Rewards that a transform computes raise the same doubt as stored ones.
+        is_open = self._transform_gives_rewards and self._transform_leaves_ends_open and last_row is None
+        return ends.doubt(index) or (
+            ends.about_last_rows().text if is_open and len(index.kept_last) else None
+        )
 
     @contextmanager
     def advising_on_size(self, host: bool) -> Iterator[None]:
@@ -102,7 +121,7 @@ class Feed:
                 ways = ["shrink frames with image_size=", *ways]
                 ways += [f"leave cameras out as in omit={omit!r}"] * (len(observed) > 1)
                 ways += ["store each frame of a stack once with frame_stack="]
-            if self.capacity > self.steps:
+            if self.has_room:
                 ways.append("lower the capacity")
             if host:
                 ways += ["store frames compressed with compress=True"] * (
@@ -129,9 +148,9 @@ class Feed:
         elif rows is None and self._transform is None and len(self.dataset._catalog.table_set.parts) == 1:
             yield from self._masked()
         elif rows is None:
-            yield from ((steps, None) for steps in gathered(self._steps(), max(size // 2, 1)))
+            yield from ((steps, None) for steps in gathered(self._steps(size), max(size // 2, 1)))
         else:
-            for steps in regrouped(self._steps(), repeat(rows)):
+            for steps in regrouped(self._steps(size), repeat(rows)):
                 mask = np.arange(rows) < len(steps.reward)
                 yield (steps if mask[-1] else taken(steps, np.arange(rows) * mask)), mask
 
@@ -144,37 +163,48 @@ class Feed:
             if self._progress:
                 self._progress(done, self.steps)
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self, size: int) -> Iterator[Step]:
         if self._transform is None:
             yield from self.dataset._pieces(self._progress, self._spec)
             return
         # The first episode was transformed to get the example. It is not transformed again, because a
         # transform may keep a count or draw random numbers.
-        yield self._first
-        pieces = self.dataset._pieces(self._progress, self._spec, skip=1)
-        for episode in regrouped(pieces, self.dataset._index.lengths[1:]):
-            yield self._conformed(self._transformed(owned(episode)), len(episode.reward))
+        skip = len(self._first)
+        if skip:
+            yield from _in_pieces(self._first.pop(), size)
+        episodes = regrouped(
+            self.dataset._pieces(self._progress, self._spec, skip), self.dataset._index.lengths[skip:]
+        )
+        # No variable here may hold an episode, since `_in_pieces` frees half of a large one.
+        yield from chain.from_iterable(map(_in_pieces, map(self._transformed, episodes), repeat(size)))
 
     def _transformed(self, episode: Step) -> Step:
-        """Call the transform. It sees the file's extras, also where they are not to be stored."""
+        """Call the transform, and check its result. It sees the file's extras, also where they are not stored."""
         assert self._transform is not None
-        paths = flatten(episode.extras).keys()
+        paths, length = flatten(episode.extras).keys(), len(episode.reward)
         changed = self._transform(episode)
         if getattr(changed, "_fields", None) != Step._fields:
             raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
-        passed_on = changed.extras is episode.extras and flatten(changed.extras).keys() == paths
-        return changed._replace(extras=None) if self._drops_extras and passed_on else changed
-
-    def _conformed(self, episode: Step, length: int) -> Step:
-        """Check what a transform returned, and copy it: the transform may use its arrays again."""
-        pairs = zip(self._layout.fields, self._layout.split(episode), strict=True)
-        return self._layout.join([np.array(conform(field, leaf, (length,), _HINT)) for field, leaf in pairs])
+        if (
+            self._drops_extras
+            and changed.extras is episode.extras
+            and flatten(changed.extras).keys() == paths
+        ):
+            changed = changed._replace(extras=None)
+        self._layout = layout = self._layout or StepLayout.of(changed, axes=1, hint=_HINT)
+        pairs = zip(layout.fields, layout.split(changed), strict=True)
+        checked: Step = layout.join([conform(field, leaf, (length,), _HINT) for field, leaf in pairs])
+        self._transform_gives_rewards = self._transform_gives_rewards or bool(checked.reward.any())
+        self._transform_leaves_ends_open = (
+            self._transform_leaves_ends_open or not checked.terminated[-1].all()
+        )
+        return checked
 
     def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:
         """Writes of `[time, env, ...]`, with the episodes spread over the envs."""
-        owners, stops = _deal(self.dataset._index.lengths, envs, -(-self.capacity // envs))
+        owners, stops = self._owners, np.cumsum(self.dataset._index.lengths)
         at = 0
-        for pool in gathered(self._steps(), max(size * _POOL_CHUNKS, envs * (rows or 1))):
+        for pool in gathered(self._steps(size), max(size * _POOL_CHUNKS, envs * (rows or 1))):
             count = len(pool.reward)
             env = owners[np.searchsorted(stops, np.arange(at, at + count), "right")]
             at += count
@@ -187,30 +217,26 @@ class Feed:
                 yield taken(pool, order[(firsts + time) * mask]), mask
 
 
-def _warn_of_last_rows(dataset: Dataset) -> None:
-    catalog, kept = dataset._catalog, len(dataset._index.kept_last)
-    if kept and catalog.options.last_row is None and not catalog.rewardless:
-        warn(
-            f"{dataset.name}: has rewards, and the last rows of {kept:,} episodes are kept with a next_obs that "
-            "repeats obs, from which a critic would bootstrap. Read with last_row='drop' for RL, or with "
-            "last_row='keep' for imitation."
-        )
+def _in_pieces(episode: Step, size: int) -> Iterator[Step]:
+    """Yield copies of an episode's steps, `size` at a time. Copies, as a transform may use its arrays again."""
+    if (length := len(episode.reward)) <= size:
+        yield tree_map(np.array, episode)
+        return
 
+    def shortened(obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        """Only the last row of `next_obs`, if the others are in `obs`."""
+        later, earlier = obs[1:], next_obs[:-1]
+        blocks = (slice(start, start + size) for start in range(0, length - 1, size))
+        return next_obs if any(differs(later[b], earlier[b]).any() for b in blocks) else next_obs[-1:].copy()
 
-def _deal(lengths: np.ndarray, envs: int, slots: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give each episode to the emptiest env, and what does not fit there to the next emptiest.
+    def successors(obs: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        if len(kept) == length:
+            return kept[start:stop].copy()
+        return np.concatenate([obs[start + 1 : stop + 1], kept[: int(stop == length)]])
 
-    Returns:
-        For each run of steps that goes to one env: that env, and the count of steps up to the run's end.
-    """
-    filled = [(0, env) for env in range(envs)]
-    owners, sizes = [], []
-    for left in lengths.tolist():
-        while left:
-            used, env = filled[0]
-            fits = min(left, slots - used)
-            heapq.heapreplace(filled, (used + fits, env))
-            owners.append(env)
-            sizes.append(fits)
-            left -= fits
-    return np.array(owners), np.cumsum(sizes)
+    # The next observations are freed before the buffer takes its own room for the episode.
+    episode, tails = episode._replace(next_obs=None), tree_map(shortened, episode.obs, episode.next_obs)
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        piece = tree_map(np.array, rows_of(episode, start, stop))
+        yield piece._replace(next_obs=tree_map(successors, episode.obs, tails))

@@ -1,13 +1,12 @@
 """Building a source's `StepIndex`, with the passes over its data that the options need."""
 
-import dataclasses
-
 import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.datasets.audit.resets import proven_resets, unflagged_breaks, unflagged_jumps
 from replaybank.datasets.audit.scan import scan
 from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.ends import step_index
 from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.options import Options
@@ -16,38 +15,37 @@ from replaybank.datasets.options import Options
 def indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
     """The index of all of the catalog's episodes, under its options."""
     flags, options = catalog.flags, catalog.options
-    if options.last_row is None and catalog.table_set.keeps_last_row:
-        options = dataclasses.replace(options, last_row="keep")
     found: dict[str, np.ndarray] = {}
 
-    def index() -> StepIndex:
-        made = StepIndex(flags, options, **found)
+    def index() -> tuple[StepIndex, str | None]:
+        made, refusal = step_index(catalog, **found)
         if not len(made.lengths):
             dropped = sum(map(len, made.dropped.values()))
             why = "are not finite or have" if len(made.dropped["nonfinite"]) else "have"
             raise UnreadableDataset(
                 f"{catalog.name}: holds no steps: its {dropped} rows {why} no next observation."
             )
-        return made
+        return made, refusal
 
     if options.flag_runs != "keep":
         runs, as_stored = run_rows(flags.terminated, flags.truncated, flags), StepIndex(flags, Options())
         # 'last' bootstraps from a run's next observations, so they must be real. 'first' uses none of them.
         found["true_ends"] = proven_resets(catalog, as_stored, runs, repeats=options.flag_runs == "last")
-    made = index()
+    made, refusal = index()
     if options.resets == "truncate":
         breaks = unflagged_breaks(catalog, made, catalog.spec, progress)
         found["resets"] = np.union1d(breaks, unflagged_jumps(catalog, made))
-        made = index()
+        made, refusal = index()
     if options.nonfinite == "drop":
         found["nonfinite"] = scan(catalog, made, progress, jumps=False).nonfinite_rows
-        made = index()
+        made, refusal = index()
+    if refusal:
+        raise UnreadableDataset(f"{catalog.name}: {refusal}")
     return made
 
 
 def episode_numbers(catalog: Catalog, index: StepIndex) -> np.ndarray:
     """The source's own number of each episode: that of its table if the format has one, else its position."""
-    if not catalog.table_set.selected:
+    if (numbers := catalog.table_set.numbers) is None:
         return np.arange(len(index.lengths))
-    numbers = np.array([int(part.split()[-1]) for part in catalog.table_set.parts])
-    return numbers[np.searchsorted(catalog.starts, index.last_rows, "right") - 1]
+    return np.array(numbers)[np.searchsorted(catalog.starts, index.last_rows, "right") - 1]

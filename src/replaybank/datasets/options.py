@@ -15,7 +15,7 @@ ROLES = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "firs
 Keys = Mapping[str, Any]
 """For each of some `ROLES`: a member's name, a tuple of names, or None for no member."""
 
-LAST_ROW = ("keep", "drop")
+LAST_ROW = ("keep", "drop", "terminate", "terminate_if_rewarded")
 
 CHOICES = {
     "terminals": ("terminate", "truncate", "ignore"),
@@ -36,7 +36,7 @@ class Options:
     extras: bool | Sequence[str] = True
     omit: Sequence[str] = ()
     time_limit: int | None = None
-    terminals: str = "terminate"
+    terminals: str | None = None
     flag_runs: str = "keep"
     inner_flags: str = "ignore"
     resets: str = "keep"
@@ -83,7 +83,7 @@ class ReadOptions(TypedDict, total=False):
     extras: bool | Collection[str] | None
     omit: Collection[str] | None
     time_limit: int | None
-    terminals: str
+    terminals: str | None
     flag_runs: str
     inner_flags: str
     resets: str

@@ -4,7 +4,6 @@ An option of `read` acts on the whole source. So a finding offers one only if it
 episodes as they are. Otherwise the finding has no `options`, and its remedy says what to check.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,21 +12,10 @@ import numpy as np
 from replaybank.datasets.audit.resets import likely_resets, moves_smoothly, proven_resets
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.ends import pile
 from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.findings import Finding, on_rows
 from replaybank.datasets.trees import following, leaves_of, preceding
-
-
-def about_format(catalog: Catalog) -> Iterator[Finding]:
-    """What the format's reader has noted."""
-    yield from catalog.table_set.notes
-
-
-def warn_of_format(catalog: Catalog, stacklevel: int) -> None:
-    """Warn of a doubtful format, in a call that reads a source without showing its report."""
-    for finding in about_format(catalog):
-        if finding.suspicious:
-            warnings.warn(f"{catalog.name}: {finding.message} {finding.remedy}", stacklevel=stacklevel + 1)
 
 
 def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) -> Iterator[Finding]:
@@ -101,16 +89,8 @@ def _time_limits(
     catalog: Catalog, index: StepIndex, runs: np.ndarray, reset_as_next: np.ndarray
 ) -> Iterator[Finding]:
     flags = catalog.flags
-    # An episode begins after the last row of the one before, or after that one's final observation.
-    borders = np.union1d(index.closed, np.flatnonzero(flags.final_only))
-    ends, lengths = index.closed, np.diff(borders, prepend=-1)[np.isin(borders, index.closed)]
-    limit = int(lengths.max())
-    longest = ends[(lengths == limit) & ~(np.isin(ends, index.unflagged) & (ends == ends[-1]))]
-    # Under a time limit, far more episodes have the greatest length than are one step shorter.
-    piled = len(longest) > 2 * np.count_nonzero(lengths == limit - 1)
-    enough = len(longest) >= 3 or len(longest) == np.count_nonzero(index.terminated) == 2
-    # If some episodes of that length are truncated, the file records its limits and the others did terminate.
-    if limit == 1 or not piled or not enough or not index.terminated[longest].all():
+    limit, longest = pile(flags, index)
+    if not len(longest) or catalog.options.terminals == "terminate":
         return
     # A time limit flags one row. A flag that is one of several in a row comes from the task.
     if (flags.terminated | flags.inner)[longest - 1].any() or _mostly(np.isin(longest, runs)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from replaybank.datasets.audit.anomalies import about_anomalies
-from replaybank.datasets.audit.episode_ends import about_episode_ends, about_format
+from replaybank.datasets.audit.episode_ends import about_episode_ends
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.audit.values import about_values
 from replaybank.datasets.episodes.catalog import Catalog
@@ -20,7 +20,7 @@ def findings(catalog: Catalog, index: StepIndex, scan: Scan | None, numbers: np.
     `numbers` has the source's own number of each episode.
     """
     drafts = [
-        *about_format(catalog),
+        *catalog.table_set.notes,
         *about_episode_ends(catalog, index, scan),
         *_about_reading(catalog, index),
         *(about_values(catalog, index, scan) if scan else ()),
@@ -45,19 +45,29 @@ def findings(catalog: Catalog, index: StepIndex, scan: Scan | None, numbers: np.
 
 def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
     reasons = {
-        "no_next_obs": "Last rows dropped for want of a next observation",
+        "no_next_obs": "Last rows dropped, with their rewards, for want of a next observation",
         "flag_runs": "Rows dropped by flag_runs='first'",
         "nonfinite": "Rows dropped by nonfinite='drop'",
     }
     remedies = {"no_next_obs": "For imitation, which needs none, read with last_row='keep'."}
     for reason, rows in index.dropped.items():
         yield on_rows(f"dropped_{reason}", rows, reasons[reason], remedies.get(reason, ""), suspicious=False)
+    remedy, can_drop = "", catalog.options.last_row is None
+    if can_drop:
+        remedy = (
+            "They suit imitation. A critic must not bootstrap from them, so for RL read with last_row='drop'."
+        )
+    for doubt in (doubt for doubt in index.doubts if doubt.about == "last_row"):
+        remedy, can_drop = (
+            f"They suit imitation, but a critic's read is refused. {doubt.text}",
+            "drop" in doubt.choices,
+        )
     yield on_rows(
         "kept_last_rows",
         index.kept_last,
         "Last rows kept with no next observation, as truncations whose next_obs repeats obs",
-        "They suit imitation. A critic must not bootstrap from them, so for RL read with last_row='drop'.",
-        options={"last_row": "drop"},
+        remedy,
+        options={"last_row": "drop"} if can_drop else {},
         suspicious=False,
     )
     yield on_rows(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,20 @@ from replaybank.datasets.options import Options
 from replaybank.datasets.trees import following
 
 _NO_ROWS = np.zeros(0, np.int64)
+
+
+class Doubt(NamedTuple):
+    """An open question about some episodes' ends.
+
+    Attributes:
+        about: `"last_row"` or `"time_limit"`, or `"source"` for one that a buffer brought along.
+        text: The cause, and the options that decide it.
+        choices: The values of `last_row` among those options.
+    """
+
+    about: str
+    text: str
+    choices: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +40,7 @@ class RowFlags:
         goes_on: The format defines that no reset follows the row, even if it is flagged.
         inner: A flag was set inside an episode whose ends the file marks in another way.
         inner_terminated: That flag is a termination.
+        may_be_limit: The row's termination is a flag that time limits set too.
     """
 
     terminated: np.ndarray
@@ -35,6 +51,7 @@ class RowFlags:
     goes_on: np.ndarray
     inner: np.ndarray
     inner_terminated: np.ndarray
+    may_be_limit: np.ndarray
 
 
 def table_flags(stored: StoredFlags, has_next: bool, has_final: bool, options: Options) -> RowFlags:
@@ -60,13 +77,18 @@ def table_flags(stored: StoredFlags, has_next: bool, has_final: bool, options: O
     if stored.goes_on is not None:
         has_next_obs[:-1] |= goes_on[:-1]
     has_next_obs[-1] |= has_final
+    if stored.lacks_next_obs is not None:
+        has_next_obs &= ~stored.lacks_next_obs
     inner = inner_terminated = nowhere
     if stored.end is not None and options.inner_flags == "ignore":
         inner, inner_terminated = (terminated | truncated) & ~end, terminated & ~end
         terminated, truncated = terminated & end, truncated & end
     if not stored.continues:
         end[-1] = not final_only[-1]
-    return RowFlags(terminated, truncated, end, final_only, has_next_obs, goes_on, inner, inner_terminated)
+    may_be_limit = terminated if stored.may_be_limits else nowhere
+    return RowFlags(
+        terminated, truncated, end, final_only, has_next_obs, goes_on, inner, inner_terminated, may_be_limit
+    )
 
 
 def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
@@ -93,6 +115,7 @@ class StepIndex:
         closed: The numbers of the rows that ended an episode before any was dropped.
         unflagged: The numbers of the rows on which an episode stops with no flag in the file.
         dropped: The numbers of the rows left out, by the reason.
+        doubts: The numbers of the last rows that are in doubt, by the question. `ends` fills it in.
         last_rows: The row of each episode's last step.
         lengths: The steps in each episode.
     """
@@ -104,8 +127,10 @@ class StepIndex:
         true_ends: np.ndarray = _NO_ROWS,
         resets: np.ndarray = _NO_ROWS,
         nonfinite: np.ndarray = _NO_ROWS,
+        terminations: np.ndarray = _NO_ROWS,
+        keeps_last_row: bool = False,
     ) -> None:
-        """The arrays hold row numbers, found by reading the observations.
+        """The arrays hold row numbers, found by reading the observations or rewards.
 
         Args:
             flags: The flags of all rows.
@@ -113,6 +138,8 @@ class StepIndex:
             true_ends: Terminations that a reset follows, so that a flag on the next row makes no run.
             resets: Rows with no flag that also end an episode.
             nonfinite: Rows to leave out.
+            terminations: Last rows that terminate, whatever their flags say.
+            keeps_last_row: Any other last row with no next observation is a step too.
         """
         terminated, truncated = flags.terminated.copy(), flags.truncated.copy()
         # Ends are few, so most of the work is on their row numbers. Temporary arrays as long as the
@@ -121,6 +148,7 @@ class StepIndex:
         self.unflagged = ends[~terminated[ends] & ~truncated[ends]]
         keep = ~flags.final_only
         self.dropped: dict[str, np.ndarray] = {}
+        self.doubts: dict[Doubt, np.ndarray] = {}
 
         if options.flag_runs != "keep":
             runs = np.setdiff1d(run_rows(terminated, truncated, flags), true_ends)
@@ -131,21 +159,23 @@ class StepIndex:
                 keep[self.dropped["flag_runs"]] = False
         if options.terminals == "truncate":
             truncated |= terminated
-        if options.terminals != "terminate":
+        terminals_count = options.terminals in (None, "terminate")
+        if not terminals_count:
             terminated[:] = False
         truncated[ends] |= ~terminated[ends]
         if options.time_limit is not None:
             limits = _limits(terminated | truncated | ~keep, options.time_limit)
             terminated[limits], truncated[limits] = False, True
-        if options.terminals == "terminate":
+        if terminals_count:
             # A termination that was ignored for lying inside an episode is real if a reset follows it.
             terminated[resets] |= flags.inner_terminated[resets]
         truncated[resets] |= ~terminated[resets]
+        terminated[terminations], truncated[terminations] = True, False
 
         closed = np.flatnonzero(terminated | truncated)
         self.closed = closed = closed[keep[closed]]
         lack_next_obs = closed[~flags.has_next_obs[closed]]
-        is_step = terminated[lack_next_obs] | (options.last_row == "keep")
+        is_step = terminated[lack_next_obs] | keeps_last_row
         self.repeats_obs = lack_next_obs[is_step]
         self.kept_last = np.setdiff1d(self.repeats_obs[~terminated[self.repeats_obs]], nonfinite)
         self.dropped["no_next_obs"] = lack_next_obs[~is_step]
@@ -174,6 +204,7 @@ class StepIndex:
             rows[chosen[rows]] for rows in (self.repeats_obs, self.kept_last, self.closed, self.unflagged)
         )
         self.dropped = {reason: rows[chosen[rows]] for reason, rows in self.dropped.items()}
+        self.doubts = {doubt: rows[chosen[rows]] for doubt, rows in self.doubts.items()}
         self.last_rows, self.lengths = self.last_rows[episodes], self.lengths[episodes]
         return chosen
 

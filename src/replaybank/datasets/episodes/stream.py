@@ -6,8 +6,9 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+import optree
 
-from replaybank.core.records import Step, Tree
+from replaybank.core.records import NAMESPACE, Step, Tree
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.errors import errors_named
@@ -142,24 +143,23 @@ def gathered(parts: Iterable[Step], least: int) -> Iterator[Step]:
 
 
 def regrouped(parts: Iterable[Step], sizes: Iterable[Any]) -> Iterator[Step]:
-    """Cut and join parts into runs of the given sizes. The last run may fall short."""
+    """Copy parts into runs of the given sizes, which a caller may change in place. The last may fall short."""
     wanted = iter(sizes)
-    held: list[Step] = []
-    missing = 0
+    run: list[np.ndarray] = []
+    size = filled = 0
     for part in parts:
+        leaves, structure = optree.tree_flatten(part, namespace=NAMESPACE)  # type: ignore[arg-type]
         at, count = 0, len(part.reward)
         while at < count:
-            missing = missing or int(next(wanted))
-            cut = min(missing, count - at)
-            held.append(rows_of(part, at, at + cut))
-            at, missing = at + cut, missing - cut
-            if not missing:
-                whole, held = joined(held), []
-                yield whole
-    if held:
-        yield joined(held)
-
-
-def owned(steps: Step) -> Step:
-    """A copy whose arrays share memory with nothing, so that a caller may change them in place."""
-    return tree_map(np.array, steps)
+            if not run:
+                size, filled = int(next(wanted)), 0
+                run = [np.empty((size, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+            cut = min(size - filled, count - at)
+            for number, leaf in enumerate(leaves):
+                run[number][filled : filled + cut] = leaf[at : at + cut]
+            at, filled = at + cut, filled + cut
+            if filled == size:
+                # Popped as it is handed over, so that the caller alone decides how long a large run lives.
+                yield structure.unflatten([run.pop(0) for _ in leaves])  # type: ignore[misc]
+    if run:
+        yield rows_of(structure.unflatten(run), 0, filled)

@@ -1,12 +1,14 @@
 """Export to D4RL's layout."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step
-from replaybank.datasets.audit.episode_ends import warn_of_format
+from replaybank.datasets import labels
+from replaybank.datasets.episodes.ends import refuse_doubt
 from replaybank.datasets.episodes.stream import chunk_rows, gathered
 from replaybank.datasets.export.output import (
     as_infos,
@@ -33,7 +35,8 @@ def write_d4rl(
 ) -> Path:
     """Write one HDF5 file in D4RL's layout, with `next_observations` and `timeouts` so that no step is lost.
 
-    Extras go under `infos`. Dicts and tuples become groups. The file appears whole or not at all.
+    Extras go under `infos`. Dicts and tuples become groups. Task texts and the frame rate are JSON in the root's
+    attribute `metadata`. The file appears whole or not at all.
 
     Args:
         source: Anything that `read` takes.
@@ -50,11 +53,13 @@ def write_d4rl(
         raise ValueError(f"{target}: expected the path of a file to write, got a folder or a device.")
     refuse_existing(target, overwrite)
     dataset = read(source, **options)
-    warn_of_format(dataset._catalog, stacklevel=2)
+    refuse_doubt(dataset._catalog, dataset._index, "D4RL")
     spec = dataset._catalog.spec
     check_keys(spec.obs, "obs")
     check_keys(spec.action, "action")
     with staged(target, overwrite) as stage, h5py.File(stage, "w") as file:
+        if metadata := labels.as_metadata(dataset.tasks, dataset.fps):
+            file.attrs["metadata"] = json.dumps(metadata)
         arrays = {
             name: file.create_dataset(name, (dataset.num_steps, *field.shape), storable(field.dtype))
             for name, field in _members(spec).items()

@@ -13,8 +13,9 @@ import numpy as np
 from replaybank.core.arguments import Progress
 from replaybank.core.folders import names_in
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.audit.episode_ends import warn_of_format
+from replaybank.datasets import labels
 from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.episodes.ends import refuse_doubt
 from replaybank.datasets.episodes.stream import pieces
 from replaybank.datasets.export import minari_ids, spaces
 from replaybank.datasets.export.output import (
@@ -58,7 +59,8 @@ def write_minari(
     """Write a Minari dataset, losslessly, as `path/data`. It appears whole or not at all.
 
     Extras become `infos`, after a first row of zeros that stands for the reset. Minari keeps one chain of
-    observations for each episode, so an unflagged reset ends the episode with a truncation.
+    observations for each episode, so an unflagged reset ends the episode with a truncation. Task texts and the frame
+    rate become `tasks` and `fps` in `metadata.json`.
     The dataset is marked with the oldest Minari that reads it: 0.5.0, or 0.5.2 with a `MultiDiscrete` or
     `MultiBinary` space, or 0.5.4 with images.
 
@@ -88,7 +90,7 @@ def write_minari(
     dataset_id = minari_ids.dataset_id(dataset_id, Path(path))
     entries = json.loads(json.dumps(metadata or {})) | {"dataset_id": dataset_id}
     dataset = read(source, **options)
-    warn_of_format(dataset._catalog, stacklevel=2)
+    refuse_doubt(dataset._catalog, dataset._index, "Minari")
     described = _described(dataset, env)
     # Minari refuses a dataset that is marked newer than itself.
     version = max(spaces.oldest_minari(described[f"{name}_space"]) for name in ("observation", "action"))
@@ -98,6 +100,7 @@ def write_minari(
             episodes = _write_episodes(file, dataset, progress)
         entries = {
             **described,
+            **labels.as_metadata(dataset.tasks, dataset.fps),
             **entries,
             **{key: json.dumps(described[key]) for key in ("observation_space", "action_space")},
             "total_episodes": episodes,

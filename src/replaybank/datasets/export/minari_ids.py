@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,10 +18,9 @@ def dataset_id(given: str | None, path: Path) -> str:
     candidates = (given, place, path.as_posix(), name, f"{name}-v0")
     chosen = next(text for text in candidates if text and _ID.fullmatch(text))
     if place not in (None, chosen):
-        warnings.warn(
-            f"{path}: Minari will not list this dataset, as its id {chosen!r} is not its place under "
-            f"{_root()}. Write it to {_root() / chosen}.",
-            stacklevel=3,
+        raise ValueError(
+            f"{path}: Minari would not list this dataset, as its id {chosen!r} is not its place under "
+            f"{_root()}. Write it to {_root() / chosen}."
         )
     return chosen
 

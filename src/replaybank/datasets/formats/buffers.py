@@ -10,11 +10,13 @@ import numpy as np
 
 from replaybank.core.ids import from_words
 from replaybank.core.leaves import to_numpy
+from replaybank.core.metadata import checked_metadata
 from replaybank.core.records import Step
+from replaybank.datasets import labels
 from replaybank.datasets.episodes.stream import chunk_rows
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet
-from replaybank.datasets.trees import leaves_of, tree_map
+from replaybank.datasets.trees import differs, leaves_of, tree_map
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
     ids = to_numpy("ids", buffer.ids(*state))
     newest = to_numpy("ids", buffer.ids(*state, newest=1))
     total = len(ids)
+    # Only a host buffer shows its metadata. The others carry it from a dataset or a load to the next save.
+    if hasattr(buffer, "metadata"):
+        metadata, doubt = checked_metadata(buffer.metadata), buffer._engine.doubt
+    else:
+        metadata, doubt = checked_metadata(buffer._metadata), buffer._doubt
 
     def fetch(start: int, size: int) -> Step:
         # JAX compiles for each number of ids, so a short last block is padded by repeating the last id.
@@ -83,16 +90,25 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
         steps = tree_map(array, first)
 
         def read_stored_flags(rows: int) -> StoredFlags:
-            terminated, truncated = np.zeros((2, rows), bool)
+            terminated, truncated, repeats = np.zeros((3, rows), bool)
             for start in range(0, rows, size):
                 stop = min(start + size, rows)
                 terminated[start:stop] = steps.terminated.read(start, stop)
                 truncated[start:stop] = steps.truncated.read(start, stop)
+                if doubt:
+                    pair = tree_map(lambda array: array.read(start, stop), (steps.obs, steps.next_obs))  # noqa: B023
+                    repeats[start:stop] = ~differs(*pair)
             truncated |= np.isin(from_words(ids), from_words(newest)) & ~terminated
-            return StoredFlags(terminated, truncated)
+            # A dataset's doubt is raised again from the steps, so that the same options decide it.
+            return StoredFlags(
+                terminated, truncated, lacks_next_obs=repeats & truncated, may_be_limits=bool(doubt)
+            )
 
         yield lambda _: Table(
             steps.obs, steps.action, steps.reward, read_stored_flags, steps.next_obs, steps.extras
         )
 
-    return TableSet("buffer", [""], opened)
+    tasks, fps = labels.from_metadata(metadata)
+    return TableSet(
+        "buffer", [""], opened, metadata, tasks=tasks, fps=fps, doubt=doubt, keeps_last_row=bool(doubt)
+    )

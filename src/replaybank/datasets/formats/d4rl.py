@@ -1,6 +1,11 @@
 """D4RL: one flat table whose `terminals` and `timeouts` close episodes."""
 
+import json
+from contextlib import suppress
+
+from replaybank.datasets import labels
 from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import flat
 from replaybank.datasets.formats.source import Source
@@ -31,6 +36,12 @@ def tables(source: Source, options: Options) -> TableSet:
     """A table for each file."""
     table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
     table_set.notes += [] if options.format else flat.unused_members(list(source.members))
+    if isinstance(source.members, Group):
+        # `write_d4rl` leaves this attribute. Other writers' attributes may hold anything.
+        with suppress(KeyError, TypeError, ValueError):
+            table_set.tasks, table_set.fps = labels.from_metadata(
+                json.loads(source.members.attributes()["metadata"])
+            )
     return table_set
 
 

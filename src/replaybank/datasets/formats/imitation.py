@@ -112,6 +112,6 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
 def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:
     def read_stored_flags(rows: int) -> StoredFlags:
         end = last_row(rows)
-        return StoredFlags(end & terminal, end & (not terminal), end)
+        return StoredFlags(end & terminal, end & (not terminal), end, may_be_limits=True)
 
     return Table(obs, action, reward, read_stored_flags, may_hold_final=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.core.records import Tree
+from replaybank.datasets import labels
 from replaybank.datasets.errors import damage, listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
@@ -83,8 +84,13 @@ def recognises(source: Source, options: Options) -> bool:
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode."""
     if (data := _data_folder(source.path)) is None:
-        return _hdf5_tables(source.only_file("minari"))
-    return _hdf5_tables(data_file(data / MAIN_FILE)) if (data / MAIN_FILE).exists() else _arrow_tables(data)
+        table_set = _hdf5_tables(source.only_file("minari"))
+    elif (data / MAIN_FILE).exists():
+        table_set = _hdf5_tables(data_file(data / MAIN_FILE))
+    else:
+        table_set = _arrow_tables(data)
+    table_set.tasks, table_set.fps = labels.from_metadata(table_set.metadata)
+    return table_set
 
 
 def _hdf5_tables(file: DataFile) -> TableSet:

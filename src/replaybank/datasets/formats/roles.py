@@ -56,6 +56,7 @@ def table(
     keys: Keys,
     ends: Callable[[int], np.ndarray] | None = None,
     label: Callable[[str], str] = str,
+    success: Tree = None,
 ) -> Table:
     """The table in which each role's column is the member that `keys` names. All others are extras.
 
@@ -64,6 +65,7 @@ def table(
         keys: The name, or names, of each role. It has `obs` and `action`.
         ends: Given the number of rows, says which of them the format marks as an episode's last.
         label: Gives the key, in the dict of observations, of a column's name.
+        success: A column of flags. One on an episode's last row is a termination.
     """
 
     def tree(role: str, like: str, label: Callable[[str], str] = str) -> Tree:
@@ -88,17 +90,20 @@ def table(
         )
         if is_negated(keys.get("terminated")):
             terminated = ~terminated
-        if is_done(keys.get("terminated")):
+        if done := is_done(keys.get("terminated")):
             terminated = terminated & ~truncated
+        may_be_limits = done and marks["truncated"] is None
         found = [] if ends is None else [ends(rows)]
         if marks["first"] is not None:
             found.append(following(read_flags(marks["first"], rows)))
         if marks["episode"] is not None:
             found.append(_last_rows_of(marks["episode"], rows, must_be_in_order=not keys.get("next_obs")))
         if not found:
-            return StoredFlags(terminated, truncated)
+            return StoredFlags(terminated, truncated, may_be_limits=may_be_limits)
         end = np.logical_or.reduce([*found, last_row(rows)])
-        return StoredFlags(terminated, truncated | (end & ~terminated), end)
+        if success is not None:
+            terminated = terminated | (read_flags(success, rows) & end)
+        return StoredFlags(terminated, truncated | (end & ~terminated), end, may_be_limits=may_be_limits)
 
     used = [name for names in keys.values() for name in names_of(names)]
     others = flatten({name: member(members, name) for name in members if name not in used})

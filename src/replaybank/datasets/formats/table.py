@@ -30,6 +30,8 @@ class StoredFlags:
         final_only: The row is no step: it holds only the final observation of the step before.
         goes_on: The next row holds this one's next observation, even if this one is flagged.
         continues: The next table goes on where this one stops, so the last row need not end an episode.
+        lacks_next_obs: The row's stored next observation only stands in for an unknown one.
+        may_be_limits: The terminations are flags that time limits set too, such as Gym's `done`.
     """
 
     terminated: np.ndarray
@@ -38,6 +40,8 @@ class StoredFlags:
     final_only: np.ndarray | None = None
     goes_on: np.ndarray | None = None
     continues: bool = False
+    lacks_next_obs: np.ndarray | None = None
+    may_be_limits: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +86,7 @@ class TableSet:
         damage: Sentences on what is lost that belongs to no one part. A damaged part raises `DamagedFile`.
         fps: Rows a second, if the source says.
         tasks: The text of each task, by its index.
+        doubt: For a buffer, what its dataset left in doubt about the episodes' ends.
         notes: What the report has to say of how the source was read.
     """
 
@@ -95,12 +100,8 @@ class TableSet:
     damage: Sequence[str] = ()
     fps: float | None = None
     tasks: dict[int, str] = field(default_factory=dict)
+    doubt: str | None = None
     notes: list[Finding] = field(default_factory=list)
-
-    @property
-    def selected(self) -> bool:
-        """Whether `episodes=` chooses among the parts."""
-        return self.numbers is not None
 
 
 def tables_in_file(
