@@ -429,6 +429,12 @@ def test_without_the_extra_the_command_names_the_install_command():
     assert result.returncode == 3 and 'pip install ".[cli]"' in line
 
 
+@pytest.mark.parametrize("absent", ["click", "rich"])
+def test_without_the_cli_extra_json_still_gives_its_error_object(absent):
+    result = in_a_process("inspect", "data.hdf5", "--json", prelude=f"sys.modules['{absent}'] = None")
+    assert result.returncode == 3 and 'pip install ".[cli]"' in json.loads(result.stdout)["error"]
+
+
 def test_converting_with_room_to_spare_keeps_the_extras(run):
     assert run("convert", saved(walk(infos=np.arange(20))), "out", "--capacity", 50).status == 0
     assert rb.load("out").contents().extras["infos"].tolist() == list(range(20))

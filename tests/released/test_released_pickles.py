@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from released import recipes
 from released.checks import check_rollout, check_whole, saved_ids, unpickle
-from released.recipes import MIXTURE, RECIPES
+from released.recipes import KEPT, MIXTURE, RECIPES
 from support import assert_same, take
 
 import replaybank as rb
@@ -30,6 +32,15 @@ def test_the_pickle_of_a_memory_mapped_or_a_loaded_buffer_opens(release, origin)
 
 def test_a_released_pickle_of_a_compressed_buffer_opens_whole_and_goes_on():
     check_whole(unpickle("0.2.0", "compressed.5"), RECIPES[STACKS], saved_ids("0.2.0", "host", STACKS))
+
+
+def test_what_reads_pickles_of_0_1_is_imported_only_when_one_is_opened():
+    program = """
+import pickle, sys, replaybank
+assert not {"replaybank.host." + name for name in ("packing", "storage", "pickles_0_1")} & set(sys.modules)
+assert len(pickle.load(open(sys.argv[1], "rb"))) == 24
+"""
+    subprocess.run([sys.executable, "-c", program, KEPT / f"0.1.0/pickles/{STACKS}.5.pkl"], check=True)
 
 
 def test_a_pickle_with_stand_ins_for_a_users_types_opens(release):

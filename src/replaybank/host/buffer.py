@@ -17,7 +17,6 @@ from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import to_words
 from replaybank.core.metadata import checked_metadata
 from replaybank.core.records import Tree
-from replaybank.host import pickles_0_1
 from replaybank.host.engine import Engine
 from replaybank.host.placing import make_storage
 
@@ -58,6 +57,8 @@ class EngineOwner:
         from replaybank.host import pickles
 
         if "_engine" not in state:
+            from replaybank.host import pickles_0_1
+
             state = pickles_0_1.upgraded(self._kind, state)
         engine = pickles.from_form(state["_engine"])
         vars(self).update(state, _engine=engine, _config=engine.config)

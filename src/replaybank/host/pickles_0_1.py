@@ -1,8 +1,8 @@
 """Reading the pickles of release 0.1.0, which hold that release's internal objects.
 
-Such a pickle names classes that no longer exist, so importing this module puts stand-ins under those names.
-Every `import replaybank` does that, so the functions import what else they need. They turn the old arrays into
-today's form. In that release:
+Such a pickle names classes that no longer exist. `pickle.load` finds stand-ins for them, which only hold attributes,
+in `packing`, `storage`, `samplers`, `store` and `views`. The functions here turn the old arrays into today's form.
+In that release:
 
 - `rows` was uint8 `[envs * span, width]`, and a step lay in its env's row `id % span`. After its header a row had the
   bytes of a checkpoint's record. A header was `since` (int32), flags (uint8) and padding, and for a step also `age`
@@ -11,47 +11,21 @@ today's form. In that release:
 - Priorities lay at `env * slots + id % slots`. Steps from `known[env]` on had yet to get the largest one.
 """
 
-import importlib.util
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from replaybank.checkpoint import blocks
+from replaybank.checkpoint.manifest import Description
 from replaybank.core.config import Config
 from replaybank.core.ids import first_ids
+from replaybank.host.pickles import checked_counts, damaged, make_form
 
-if TYPE_CHECKING:
-    from replaybank.checkpoint.manifest import Description
-
-_OLD_CLASSES = {
-    "packing": ["Packer"],
-    "samplers": ["ByAge", "ByPriority"],
-    "storage": ["Memory"],
-    "store": ["Store", "StepStore"],
-    "views": ["Column"],
-}
 _OLD_ATTRIBUTES = ("_config", "_generator", "_lock", "_sampler", "_storage", "_store")
-
-
-class _StandIn:
-    """Takes the attributes of an old object."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-
-for _name, _classes in _OLD_CLASSES.items():
-    _path = f"replaybank.host.{_name}"
-    _module = importlib.import_module(_path) if importlib.util.find_spec(_path) else ModuleType(_path)
-    vars(sys.modules.setdefault(_path, _module)).update(dict.fromkeys(_classes, _StandIn))
 
 
 def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     """Return the attributes of an old buffer with `_engine`, as a form, in place of the old insides."""
-    from replaybank.checkpoint.manifest import Description
-    from replaybank.host.pickles import damaged, make_form
-
     rest = {name: value for name, value in state.items() if name not in _OLD_ATTRIBUTES}
     config, store = state["_config"], state.get("_store")
     generator = int(state["_generator"][0]) if "_generator" in state else 0
@@ -67,10 +41,6 @@ def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _form(kind: str, config: Config, store: Any, sampler: Any, generator: int) -> dict[str, Any]:
-    from replaybank.checkpoint import blocks
-    from replaybank.checkpoint.manifest import Description
-    from replaybank.host.pickles import checked_counts, damaged, make_form
-
     if (
         len(store.cursors) != config.envs
         or len(store.rows) % config.envs
@@ -99,10 +69,8 @@ def _form(kind: str, config: Config, store: Any, sampler: Any, generator: int) -
     return make_form(saved, table, pieces, priorities)
 
 
-def _block(store: Any, saved: "Description", block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _block(store: Any, saved: Description, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a block's records and its whole observations."""
-    from replaybank.checkpoint import blocks
-
     env, start, count = block[[blocks.ENV, blocks.START, blocks.COUNT]].tolist()
     layout, span = saved.records, len(store.rows) // saved.config.envs
     ring, first = store.rows[env * span : (env + 1) * span], int(first_ids(saved.config.envs)[env]) + start
