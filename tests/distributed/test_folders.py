@@ -233,3 +233,26 @@ def test_restarted_shard_that_lost_its_manifest_does_not_start_empty(local_ray, 
     away.rename(manifest)
     service.close()
     assert start(tmp_path).contents().tolist() == ROWS
+
+
+def test_a_save_keeps_the_modes_of_a_private_folder(tmp_path):
+    service = write(start(tmp_path), 0)
+    service.save()
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    write(service, 3).close()
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {0o700, 0o600}
+
+
+def test_services_that_resume_from_one_copy_draw_apart_unless_they_have_one_seed(tmp_path):
+    def draws(**options):
+        shutil.copytree(tmp_path / "saved", tmp_path / "copy")
+        with ReplayService(rb.ItemBuffer, 100, example=0, folder=tmp_path / "copy", **options) as service:
+            drawn = service.sample(32).data.tolist()
+        shutil.rmtree(tmp_path / "copy")
+        return drawn
+
+    with ReplayService(rb.ItemBuffer, 100, example=0, folder=tmp_path / "saved") as service:
+        service.extend(np.arange(100))
+    assert draws() != draws()
+    assert draws(seed=1) == draws(seed=1) != draws(seed=2)

@@ -87,6 +87,7 @@ def test_bad_calls_raise_in_the_caller_and_change_nothing(serve):
     with pytest.warns(RuntimeWarning, match="1 steps unsent"):
         del dropped
         gc.collect()
+    assert len(service) == 4  # The dropped writer sent its last step.
 
 
 def test_folder_with_other_files_is_refused_and_left_alone(serve, tmp_path):

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from replaybank.core.folders import FolderLock
+from replaybank.core.errors import warn
+from replaybank.core.folders import FolderLock, create_like
 
 MANIFEST = "replaybank.json"
 LOCK = "replaybank.lock"
@@ -109,10 +110,10 @@ def _header(kind: str, length: int) -> bytes:
 
 
 @contextmanager
-def _temporary(folder: Path) -> Iterator[tuple[BinaryIO, Path]]:
-    """Open a new file, which is on the disk once the block has ended."""
+def _temporary(folder: Path, like: str = MANIFEST) -> Iterator[tuple[BinaryIO, Path]]:
+    """Open a new file, as private as the folder's file named `like`. It is on the disk once the block has ended."""
     path = folder / f"replaybank-{os.urandom(16).hex()}.tmp"
-    with open(path, "xb") as stream:
+    with create_like(path, folder / like) as stream:
         yield stream, path
         stream.flush()
         os.fsync(stream.fileno())
@@ -140,10 +141,20 @@ def file_named_for(kind: str, checksum: str, length: int) -> ArrayFile:
 
 def commit(folder: Path, content: bytes, name: str = MANIFEST) -> None:
     """Replace the file that says what `folder` holds. Until the last line that is the old save, and then the new."""
-    with _temporary(folder) as (stream, path):
+    with _temporary(folder, name) as (stream, path):
         stream.write(content)
     sync_folder(folder)
     os.replace(path, folder / name)
+
+
+def is_synced(folder: Path) -> bool:
+    """Put a `commit` on the disk. If that fails, a power cut could bring the old save back, so its files must stay."""
+    try:
+        sync_folder(folder)
+    except OSError as error:
+        warn(f"{folder} was saved, but may not be on the disk yet: {error}")
+        return False
+    return True
 
 
 def make_folder(folder: Path) -> None:

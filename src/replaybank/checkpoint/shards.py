@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from replaybank.checkpoint import files
 from replaybank.checkpoint.files import CheckpointError, damaged
+from replaybank.core.folders import copy_access
 
 POINTER = "replaybank-shards.json"
 FORMAT = "replaybank shards"
@@ -127,11 +128,16 @@ def _save(root: Path, count: int, save_shard: Callable[[int, Path], None], arran
         _delete_old_saves(root)
         new = root / f"save-{os.urandom(8).hex()}"
         try:
+            new.mkdir(0o700 if old else 0o777)  # It is as open as the last save only once its files are.
             for number in range(count):
-                (folder := new / f"shard-{number}").mkdir(parents=True)
+                (folder := new / f"shard-{number}").mkdir()
                 if number < len(old):
                     _link_old_files(old[number], folder)
                 save_shard(number, folder)
+                if old:
+                    _copy_shard_access(folder, old[min(number, len(old) - 1)], root / POINTER)
+            if old:
+                copy_access(new, old[0].parent)
             files.sync_folder(new)
             document = {"format": FORMAT, "version": VERSION, "save": new.name, "shards": count}
             document |= arranged._asdict()
@@ -139,9 +145,7 @@ def _save(root: Path, count: int, save_shard: Callable[[int, Path], None], arran
         except BaseException:
             _delete_old_saves(root)
             raise
-        # Until the new pointer is on the disk, a power cut could bring the old one back: its files then stay.
-        with suppress(OSError):
-            files.sync_folder(root)
+        if files.is_synced(root):
             _delete_old_saves(root)
 
 
@@ -152,6 +156,14 @@ def _link_old_files(old: Path, new: Path) -> None:
         if names := files.own_files(old):
             for name in [*names, files.MANIFEST]:
                 os.link(old / name, new / name)
+
+
+def _copy_shard_access(new: Path, old: Path, pointer: Path) -> None:
+    """Make a new shard, and the files in it that are no links to old ones, as private as an old shard."""
+    for path in new.iterdir():
+        if path.stat().st_nlink == 1:
+            copy_access(path, old / files.MANIFEST, pointer)
+    copy_access(new, old)
 
 
 def _delete_old_saves(root: Path) -> None:

@@ -18,7 +18,7 @@ from replaybank.core.leaves import Field, Shape, array_type, kind_of
 from replaybank.core.records import NAMESPACE, Step, Tree
 
 _NUMPY_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdgFDG"}
-_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
+NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def check_example(saved: Layout, given: Layout) -> dict[Any, Any]:
         raise ValueError(f"example: expected the stored fields, {expected}, got {came}.")
     for field, other in zip(saved.fields, given.fields, strict=True):
         # The same Python numbers give 64 bits on the host and 32 on JAX.
-        one, two = (_NARROWED.get(dtype.name, dtype.name) for dtype in (field.dtype, other.dtype))
+        one, two = (NARROWED.get(dtype.name, dtype.name) for dtype in (field.dtype, other.dtype))
         if field.shape != other.shape or one != two:
             raise ValueError(
                 f"example: expected {other.path} as it is stored, {array_type(field.dtype, field.shape)}, "

@@ -1,7 +1,6 @@
 """Saving: finding the blocks that a folder lacks, writing them, and then switching the manifest over."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from replaybank.checkpoint import blocks, compression, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, HASH, OFFSET, START
 from replaybank.checkpoint.files import ArrayFile, CheckpointError
 from replaybank.checkpoint.manifest import Description, Manifest
+from replaybank.checkpoint.narrowing import refuse_rounding
 from replaybank.checkpoint.reading import read_index
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress
@@ -59,6 +59,8 @@ def save(
 def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: Done) -> None:
     with files.locked(folder, writing=True):
         old = _previous_manifest(folder)
+        if old is not None:
+            refuse_rounding(folder, old.buffer, source.buffer)
         _delete_leftovers(folder)  # What a killed save left may be what fills the disk.
         try:
             new = _DataWriter(folder, source, old).write(progress, done)
@@ -66,12 +68,7 @@ def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: D
         except BaseException:
             _delete_leftovers(folder)
             raise
-        try:
-            files.sync_folder(folder)
-        except OSError as error:
-            # A power cut could still bring the old manifest back, so its files stay.
-            warnings.warn(f"{folder} was saved, but may not be on the disk yet: {error}", stacklevel=1)
-        else:
+        if files.is_synced(folder):
             files.delete_unlisted(folder, new.files)
 
 

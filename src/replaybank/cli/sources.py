@@ -40,7 +40,7 @@ def has_saves(folder: Path) -> bool:
 
 def load(folder: Path, capacity: int | None = None) -> Any:
     with terminal.progress("Loading") as progress:
-        return rb.load(folder, capacity=capacity, progress=progress)
+        return rb.load(folder, capacity=capacity, cut=False, progress=progress)
 
 
 @contextmanager

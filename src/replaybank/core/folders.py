@@ -1,13 +1,17 @@
-"""Folders that the library keeps files in: locking one, and telling a user's files from the system's."""
+"""Folders that the library keeps files in: locking one, keeping its files private, and telling them from clutter."""
 
 import errno
+import functools
 import math
+import operator
 import os
 import re
+import stat
 import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from replaybank.core.errors import warn
 
@@ -29,6 +33,32 @@ _RETRY_SECONDS = 0.05
 def names_in(folder: Path) -> list[str]:
     """List a folder in order, without what operating systems and file servers put there unasked."""
     return sorted(name for name in os.listdir(folder) if not _CLUTTER.fullmatch(name))
+
+
+def copy_access(path: Path, *models: Path) -> None:
+    """Give a new file or folder the group of the one that it succeeds, and no more rights than any of `models` gives.
+
+    Models that do not exist are skipped.
+    """
+    found = [model.stat() for model in models if model.exists()]
+    if not found:
+        return
+    mode = functools.reduce(operator.and_, (stat.S_IMODE(status.st_mode) for status in found))
+    if path.stat().st_gid != found[0].st_gid:
+        try:
+            os.chown(path, -1, found[0].st_gid)
+        except OSError:  # This user is not in that group, whose rights must not go to another.
+            mode &= ~stat.S_IRWXG | mode << 3
+    with suppress(OSError):  # FAT and some network file systems have no modes.
+        path.chmod(mode)
+
+
+def create_like(path: Path, model: Path) -> BinaryIO:
+    """Open a new file to write, with the access of `model` if that exists. It is never more open than that."""
+    path.touch(0o600 if model.exists() else 0o666, exist_ok=False)
+    stream = open(path, "wb")  # noqa: SIM115
+    copy_access(path, model)  # Only now, as the model may be read-only.
+    return stream
 
 
 class FolderInUse(Exception):

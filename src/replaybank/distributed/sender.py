@@ -110,8 +110,11 @@ class Sender:
     def __del__(self) -> None:
         # An interrupted constructor leaves no draft.
         if hasattr(self, "_draft") and (steps := self._draft.steps):
+            if ray.is_initialized():  # A call would otherwise start Ray again.
+                self._send_draft()
             warnings.warn(
-                f"Writer {self._writer} was dropped with {steps} steps unsent. Call flush(), or use `with`.",
+                f"Writer {self._writer} was dropped with {steps} steps unsent. They go out now if Ray is still "
+                "running, but nothing waits for them to arrive. Call flush(), or use `with`.",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -160,7 +160,13 @@ class ReplayService(Client):
         if self._sender is not None:
             self._sender.reopen()
         writers = [self.writer(number, metered=False) for number in range(self._settings.writers)]
-        write_feed(feed, writers, self.num_envs)
+        try:
+            write_feed(feed, writers, self.num_envs)
+        except BaseException:
+            # A writer sends what it has gathered when it is dropped, which could be after the caller's `clear`.
+            for sender in filter(None, (writer._sender for writer in writers)):
+                sender.reopen()
+            raise
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from."""

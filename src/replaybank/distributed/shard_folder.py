@@ -27,7 +27,7 @@ from typing import Any
 
 from replaybank.checkpoint import files, is_checkpoint
 from replaybank.checkpoint.manifest import encode_options
-from replaybank.core.folders import FolderInUse, FolderLock, names_in
+from replaybank.core.folders import FolderInUse, FolderLock, create_like, names_in
 from replaybank.distributed.settings import Settings
 from replaybank.host.buffer import engine_of
 from replaybank.host.loading import load
@@ -229,8 +229,9 @@ class ShardFolder:
 
     def _write(self, ledger: _Ledger) -> None:
         draft = self._folder / "ledger.tmp"
-        with open(draft, "w", encoding="utf-8") as stream:
-            json.dump({"service": self._arguments, **vars(ledger)}, stream)
+        draft.unlink(missing_ok=True)  # A killed shard may have left it.
+        with create_like(draft, self._ledger) as stream:
+            stream.write(json.dumps({"service": self._arguments, **vars(ledger)}).encode())
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, self._ledger)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.folders import copy_access
 from replaybank.core.records import Tree
 from replaybank.datasets.trees import flatten
 
@@ -33,7 +34,10 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Give a path at which to make a file or folder. If all goes well, it is then moved to `path`."""
+    """Give a path at which to make a file or folder. If all goes well, it is then moved to `path`.
+
+    It keeps the modes of the files and folders that it replaces.
+    """
     missing = [parent for parent in path.parents if not parent.exists()]
     # Staged beside the nearest folder that exists, so that a failure leaves no empty folders either.
     beside = (missing[-1] if missing else path).parent
@@ -46,6 +50,9 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
                 os.fsync(written.fileno())
         refuse_existing(path, overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
+        for made in (*new.rglob("*"), new):
+            if (replaced := path / made.relative_to(new)).is_dir() == made.is_dir():
+                copy_access(made, replaced)
         if new.is_dir() and path.exists():
             path.rename(old)
         new.replace(path)
