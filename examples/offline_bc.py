@@ -30,6 +30,7 @@ BATCH_SIZE = 256
 VALIDATE_EVERY = 100
 HELD_OUT_EVERY = 10  # One episode in this many is kept out of training.
 GOAL = -250
+FIELDS = {"obs": 0, "action": 0, "extras": 0}  # Chunks of one step. Imitation needs no rewards or discounts.
 
 
 def controller(obs: np.ndarray) -> np.ndarray:
@@ -126,7 +127,7 @@ def main() -> None:
         return episode._replace(obs=obs, next_obs=next_obs, extras={"held_out": held_out})
 
     buffer = rb.ReplayBuffer.from_dataset(dataset, transform=prepare, seed=args.seed)
-    validation = buffer.sample(4096 * HELD_OUT_EVERY if len(mean) < 1000 else 1024, gamma=1.0)
+    validation = buffer.sample_chunks(4096 * HELD_OUT_EVERY if len(mean) < 1000 else 1024, FIELDS).data
 
     action = dataset.fields["action"]
     discrete = action.dtype.kind in "iu" and action.shape in [(), (1,)]
@@ -139,10 +140,10 @@ def main() -> None:
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
 
-    def loss_on(batch: rb.Transitions, rows: np.ndarray) -> torch.Tensor:
+    def loss_on(batch: dict, rows: np.ndarray) -> torch.Tensor:
         predicted, taken = (
-            policy(torch.from_numpy(batch.obs[rows])),
-            torch.from_numpy(flat(batch.action)[rows]),
+            policy(torch.from_numpy(batch["obs"][rows])),
+            torch.from_numpy(flat(batch["action"])[rows]),
         )
         if discrete:
             return nn.functional.cross_entropy(predicted, taken[:, 0].long())
@@ -150,15 +151,17 @@ def main() -> None:
 
     curve = []
     for update in trange(1, updates + 1, desc="BC"):
-        batch = buffer.sample(BATCH_SIZE, gamma=1.0)
-        loss = loss_on(batch, ~batch.extras["held_out"])
+        batch = buffer.sample_chunks(BATCH_SIZE, FIELDS).data
+        loss = loss_on(batch, ~batch["extras"]["held_out"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         schedule.step()
         if update % VALIDATE_EVERY == 0 or update in (1, updates):
             with torch.no_grad():
-                curve.append((update, loss.item(), loss_on(validation, validation.extras["held_out"]).item()))
+                curve.append(
+                    (update, loss.item(), loss_on(validation, validation["extras"]["held_out"]).item())
+                )
 
     loss_name, plot_path = "cross-entropy" if discrete else "mean squared error", args.out / "offline_bc.png"
     plot(curve, loss_name, plot_path)

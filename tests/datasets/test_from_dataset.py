@@ -205,11 +205,11 @@ def test_writes_give_every_step_in_order_each_time(rows, transform, chunking):
 
 
 @pytest.mark.parametrize("rows", [None, 2])
-def test_episodes_go_to_the_emptiest_env_and_split_only_where_it_is_full(rows, chunking):
+def test_episodes_go_to_the_emptiest_env(rows, chunking):
     feed = Feed(counting(range(12), terminals=[3, 4, 6, 11]), None, None, 2, {})
     writes = list(feed.writes(rows))
     obs, mask = files.join([(steps.obs, mask) for steps, mask in writes])
-    assert [obs[mask[:, env], env].tolist() for env in range(2)] == [[0, 1, 2, 3, 10, 11], [4, 5, 6, 7, 8, 9]]
+    assert [obs[mask[:, env], env].tolist() for env in range(2)] == [[0, 1, 2, 3], list(range(4, 12))]
     assert rows is None or {mask.shape for _, mask in writes} == {(rows, 2)}
 
 

@@ -242,15 +242,6 @@ def test_rewards_are_read_and_next_done_is_no_termination_unless_asked(tmp_path)
     (note,) = [finding for finding in dataset.report() if finding.kind == "keys"]
     chosen = datasets.read(folder, **note.options)
     assert chosen.terminated.all() and chosen.lengths.tolist() == [4, 1, 6, 3]
-    with pytest.warns(UserWarning, match="last rows of 4 episodes.*last_row='drop'"):
-        rb.ReplayBuffer.from_dataset(folder)
-
-
-@pytest.mark.filterwarnings("error")
-def test_saying_what_to_do_with_last_rows_ends_the_warning(tmp_path):
-    folder = lerobot(tmp_path, DEMOS, camera=None, edit=lambda c: c | {"next.reward": c["timestamp"]})
-    assert len(rb.ReplayBuffer.from_dataset(folder, last_row="keep")) == 14
-    assert len(rb.ReplayBuffer.from_dataset(folder, last_row="drop")) == 10
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,19 @@ def test_tasks_write_streams_of_their_own_and_are_drawn_by_size(serve):
         np.testing.assert_array_equal(stored.reward, 10 - stored.obs % 10)
 
 
+def test_a_preload_whose_ends_are_in_doubt_refuses_a_critic_until_it_is_cleared(serve):
+    service = serve(rb.ReplayBuffer, 100, example=link(0), writers=2, shards=2)
+    arrays = {name: array for name, array in dataset(40).items() if name not in ("terminals", "timeouts")}
+    arrays["dones"] = np.arange(40) % 10 == 9
+    service.preload(arrays)
+    assert service.sample_sequences(4, 2).mask.all()
+    with pytest.raises(ValueError, match="in doubt.*time_limit=10"):
+        service.sample(4, gamma=1.0)
+    service.clear()
+    service.preload(arrays, time_limit=10)
+    assert service.sample(4, gamma=1.0).discount.all()
+
+
 def test_preload_keeps_the_extras_that_the_example_has(serve):
     service = serve(rb.ReplayBuffer, 100, example=link(0)._replace(extras={"cost": 0.0}))
     with pytest.raises(TypeError, match="frame_stack"):

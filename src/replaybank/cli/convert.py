@@ -9,8 +9,11 @@ import replaybank as rb
 from replaybank import checkpoint, datasets
 from replaybank.checkpoint import files, manifest
 from replaybank.cli import sources, terminal
+from replaybank.cli.reader_options import with_flags
 from replaybank.cli.terminal import counted, say
 from replaybank.core.folders import names_in
+from replaybank.datasets import dealing
+from replaybank.datasets.episodes import ends
 from replaybank.datasets.export.output import refuse_existing
 
 TARGETS = ("checkpoint", "minari", "d4rl")
@@ -43,6 +46,11 @@ def convert(
     with sources.dataset(path, options) as dataset:
         if to == "checkpoint":
             settings = (_inherited(folder) if folder else {}) | shape
+            if folder and "capacity" not in shape and (envs := settings.get("num_envs")):
+                # The saved capacity may be too small for whole episodes, once envs or episodes have changed.
+                needed = dealing.deal(dataset.lengths, envs, settings["capacity"])[1]
+                if not dealing.fits(needed, envs, settings["capacity"]):
+                    settings["capacity"] = needed
             # from_dataset would leave out the extras if the capacity is larger than the dataset.
             settings["extras"] = options.get("extras", True)
             with terminal.progress("Reading") as progress:
@@ -54,6 +62,10 @@ def convert(
         notes = []
         if folder and manifest.read(folder).buffer.prioritized:
             notes.append("Priorities were not carried over.")
+        if doubt := ends.doubt(dataset._index):
+            notes.append(
+                with_flags(f"Its episodes' ends are in doubt, so a critic's read is refused. {doubt}")
+            )
         if kinds := [finding.kind for finding in dataset.report(deep=False) if finding.suspicious]:
             notes.append(f"The flags look suspicious ({', '.join(kinds)}): see `replaybank audit`.")
     counts = {"steps": dataset.num_steps, "episodes": dataset.num_episodes, "dropped": dataset.dropped}

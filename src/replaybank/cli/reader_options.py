@@ -58,7 +58,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "An episode's Nth step is a truncation, whatever its flags say.",
     },
-    "terminals": {"help": "Read terminations as they are, as truncations, or as no flag."},
+    "terminals": {
+        "help": "Confirm that the flags are terminations, or read them as truncations or as no flag."
+    },
     "flag_runs": {"help": "Of consecutive terminations, end at the first and drop the rest, or at the last."},
     "inner_flags": {"help": "Whether a flag inside one of the file's episodes ends it."},
     "resets": {"help": "Whether each unflagged reset that audit finds ends an episode."},
@@ -80,7 +82,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "last_row": {
         "type": click.Choice(LAST_ROW),
-        "help": "What to do with an unterminated last row that has no next observation.",
+        "help": "What becomes of an unterminated last row that has no next observation.",
     },
     "episodes": {
         "multiple": True,

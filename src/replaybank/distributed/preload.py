@@ -8,6 +8,7 @@ import optree
 from replaybank.core.records import NAMESPACE, Step
 from replaybank.datasets.feed import Feed
 from replaybank.datasets.options import OPTION_NAMES
+from replaybank.distributed.remote import ask_all
 from replaybank.distributed.settings import Settings
 
 
@@ -25,6 +26,8 @@ def open_feed(
 
 def write_feed(feed: Feed, writers: list[Any], num_envs: int | None) -> None:
     """Give each writer its envs' part of every write, and then end its episodes."""
+    # Before the steps, which a learner may draw at once. A transform can raise doubt later, so again after them.
+    _note_dataset(feed, writers[0])
     write: Any
     for write in feed.writes():
         leaves, structure = optree.tree_flatten(write, namespace=NAMESPACE)
@@ -34,3 +37,9 @@ def write_feed(feed: Feed, writers: list[Any], num_envs: int | None) -> None:
     for writer in writers:
         writer.cut()
         writer.flush()
+    _note_dataset(feed, writers[0])
+
+
+def _note_dataset(feed: Feed, client: Any) -> None:
+    if feed.metadata or feed.doubt:
+        ask_all(client._shards, "note_dataset", feed.metadata, feed.doubt)

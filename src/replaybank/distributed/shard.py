@@ -22,6 +22,7 @@ from replaybank.distributed.part import Part
 from replaybank.distributed.queries import Query, Rows, tagged
 from replaybank.distributed.settings import Settings
 from replaybank.distributed.shard_folder import FolderReport, ShardFolder
+from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 
 _RUNS_KEPT = 16  # A run is the time between two restarts. Ids from earlier runs than these are stale.
@@ -327,6 +328,13 @@ class Shard:
     def reseed(self, seed: int) -> None:
         with self._serving(changes=True):
             self._buffer.reseed(seed)
+
+    def note_dataset(self, metadata: dict[str, Any], doubt: str | None) -> None:
+        """Keep what a preloaded dataset brings besides its steps."""
+        with self._serving(changes=True):
+            engine = engine_of(self._buffer)
+            engine.metadata.update(metadata)
+            engine.doubt = doubt or engine.doubt
 
     def clear(self) -> None:
         with self._serving(changes=True):
