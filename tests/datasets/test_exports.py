@@ -60,7 +60,7 @@ def test_a_relative_path_is_the_id_of_an_export_outside_minaris_root(tmp_path, m
 
 def test_an_id_that_minari_would_not_list_is_refused_with_a_place_that_it_lists(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    with pytest.raises(ValueError, match="would not list.*walk/random-v0") as caught:
+    with pytest.raises(ValueError, match=r"would not list.*walk/random-v0") as caught:
         datasets.write_minari(SOUND, tmp_path / "random-v0", dataset_id="walk/random-v0")
     place = str(caught.value).rpartition("Write it to ")[2].removesuffix(".")
     assert datasets.write_minari(SOUND, place, dataset_id="walk/random-v0") == tmp_path / "walk/random-v0"

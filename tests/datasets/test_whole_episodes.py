@@ -44,7 +44,7 @@ def test_a_capacity_that_holds_the_episodes_only_in_another_order_is_enough(leng
 def test_a_capacity_that_would_split_an_episode_is_refused_with_one_that_does_not():
     source = of_lengths([4, 4, 4])
     with pytest.raises(
-        ValueError, match="capacity: expected at least 16, .* whole episodes .* got 14"
+        ValueError, match=r"capacity: expected at least 16, .* whole episodes .* got 14"
     ) as caught:
         rb.ReplayBuffer.from_dataset(source, 14, num_envs=2)
     capacity = int(re.findall(r"\d+", str(caught.value))[0])

@@ -160,7 +160,7 @@ def test_a_preload_whose_ends_are_in_doubt_refuses_a_critic_until_it_is_cleared(
     arrays["dones"] = np.arange(40) % 10 == 9
     service.preload(arrays)
     assert service.sample_sequences(4, 2).mask.all()
-    with pytest.raises(ValueError, match="in doubt.*time_limit=10"):
+    with pytest.raises(ValueError, match=r"in doubt.*time_limit=10"):
         service.sample(4, gamma=1.0)
     service.clear()
     service.preload(arrays, time_limit=10)
