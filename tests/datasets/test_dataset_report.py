@@ -9,6 +9,7 @@ from support import assert_same
 from support import dataset_files as files
 from support.dataset_files import counting, everything, play
 
+import replaybank as rb
 from replaybank import datasets
 
 pytestmark = pytest.mark.usefixtures("chunking")
@@ -104,14 +105,30 @@ def test_runs_of_flags():
     assert datasets.read(arrays, terminals="ignore").lengths.tolist() == [7]
 
 
-def test_a_reset_that_next_observations_prove():
+def test_a_reset_that_next_observations_prove_ends_the_episode():
     arrays = counting([0, 1, 100, 101], terminals=[3], next_observations=[1, 2, 101, 102])
-    (finding,) = found(arrays, "unflagged_resets")
-    assert (finding.count, finding.row, len(datasets.read(arrays))) == (1, 1, 1)
-    assert [episode.next_obs.tolist() for episode in mended(arrays, "unflagged_resets")] == [
-        [1, 2],
-        [101, 102],
-    ]
+    assert [episode.next_obs.tolist() for episode in datasets.read(arrays)] == [[1, 2], [101, 102]]
+    (note,) = found(arrays, "ended_at_resets")
+    assert (note.count, note.row, note.suspicious) == (1, 1, False)
+    (finding,) = found(arrays, "unflagged_resets", resets="keep")
+    assert (finding.count, finding.row, len(datasets.read(arrays, resets="keep"))) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("flags", [None, "terminals", "timeouts"])
+@pytest.mark.parametrize("as_pixels", [False, True])
+def test_a_return_to_go_stops_at_a_reset_that_next_observations_prove(flags, as_pixels):
+    obs = np.arange(200) % 50
+    arrays = {"observations": obs, "next_observations": obs + 1}
+    if as_pixels:
+        arrays = {name: np.tile(np.uint8(x)[:, None, None], (1, 16, 16)) for name, x in arrays.items()}
+    arrays |= {"actions": obs, "rewards": np.ones(200)} | ({flags: np.arange(200) == 99} if flags else {})
+
+    def summed(episode):
+        return episode._replace(extras=episode.reward[::-1].cumsum()[::-1])
+
+    assert rb.ReplayBuffer.from_dataset(arrays, transform=summed).contents().extras.tolist() == list(50 - obs)
+    buffer = rb.ReplayBuffer.from_dataset(arrays)
+    assert buffer.get(buffer.ids(), gamma=1.0, n_step=60).reward.tolist() == list(50 - obs)
 
 
 def test_a_reset_that_only_a_jump_shows():

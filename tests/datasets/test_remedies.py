@@ -32,6 +32,10 @@ def flagged(arrays, *rows, key="terminals", value=True):
     return arrays
 
 
+def camera(obs):
+    return np.tile((obs[:, :1, None] % 251).astype(np.uint8), (1, 16, 16))
+
+
 def without(arrays, *keys):
     return {key: values for key, values in arrays.items() if key not in keys}
 
@@ -67,7 +71,19 @@ def terminations_whose_next_observation_is_already_the_reset():
 
 @case
 def d3rlpy_with_terminals_on_the_last_two_rows():
-    return flagged(files.d3rlpy_v1_arrays(EVEN), 3, 8, 13), [], steps_of(EVEN, final=False)
+    return flagged(files.d3rlpy_v1_arrays(UNEVEN), 4, 13, 20), [], steps_of(UNEVEN, final=False)
+
+
+@case
+def d3rlpy_with_time_limits_on_the_last_two_rows():
+    expected = steps_of([episode._replace(terminated=False) for episode in EVEN], final=False)
+    return flagged(files.d3rlpy_v1_arrays(EVEN), 3, 8, 13), ["time_limit_terminals"], expected
+
+
+@case
+def a_task_of_one_length_whose_success_flags_run_to_the_end():
+    arrays = flagged(files.d3rlpy_v1_arrays(EVEN), 2, 3, 8, 11, 12, 13)
+    return arrays, [], steps_of(EVEN, final=False)
 
 
 @case
@@ -119,10 +135,9 @@ def a_run_of_flags_beside_one_step_episodes():
 
 @case
 def ogbench_masks_that_are_zero_while_the_goal_is_held():
-    expected = steps_of(walks([6, 6], False))
-    expected.terminated[[1, 2, 3, 8]] = True
     arrays = without(files.d4rl_arrays(walks([6, 6])), "timeouts")
-    return arrays | {"masks": 1.0 - expected.terminated}, [], expected
+    masks = 1.0 - np.isin(np.arange(12), [1, 2, 3, 8])
+    return arrays | {"masks": masks}, ["flag_runs"], steps_of(walks([6, 6], False))
 
 
 @case
@@ -184,6 +199,16 @@ def short_episodes_of_few_states_whose_next_observation_is_already_the_reset():
 @case
 def resets_that_next_observations_prove():
     episodes = walks([6, 9, 7], [False, True, False])
+    return without(files.d4rl_arrays(episodes), "timeouts"), [], steps_of(episodes)
+
+
+@case
+def a_reset_that_only_the_camera_proves():
+    episodes = [
+        e._replace(obs={"wall": np.ones(len(e.obs)), "camera": camera(e.obs)}) for e in walks([6, 9], False)
+    ]
+    for episode in episodes:
+        episode.obs["wall"][2] = 2
     return without(files.d4rl_arrays(episodes), "timeouts"), ["unflagged_resets"], steps_of(episodes)
 
 
@@ -260,7 +285,7 @@ def test_the_printed_command_gives_the_known_steps(name, tmp_path, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert [finding["kind"] for finding in facts["findings"] if finding["suspicious"]] == kinds
     assert main(["convert", path, output, *facts["convert_arguments"]]) == 0
-    assert_same(everything(datasets.read(output)), expected)
+    assert_same(everything(datasets.read(output, extras="masks" not in arrays)), expected)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -277,6 +302,7 @@ def test_no_single_findings_options_do_more_than_the_mending(name, chunking):
     "name",
     [
         "d3rlpy_with_terminals_on_the_last_two_rows",
+        "d3rlpy_with_time_limits_on_the_last_two_rows",
         "d4rl_with_terminals_on_the_last_two_rows",
         "two_one_step_episodes_with_next_observations",
         "a_bandit_whose_every_episode_has_one_step",
@@ -288,6 +314,18 @@ def test_the_quick_audit_prints_no_harmful_remedy_either(name):
     arrays, _, expected = CASES[name]()
     options = {key: v for f in datasets.read(arrays).report(deep=False) for key, v in f.options.items()}
     assert_same(everything(datasets.read(arrays, **options)), expected)
+
+
+@pytest.mark.parametrize("has_next", [False, True])
+def test_whole_ogbench_trajectories_keep_their_masks_as_an_extra(has_next):
+    arrays = without(files.d4rl_arrays(walks([50] * 60), has_next), "timeouts")
+    arrays["masks"] = np.tile(1.0 - np.isin(np.arange(50), range(10, 40)), 60)
+    dataset = datasets.read(arrays)
+    (finding,) = (finding for finding in dataset.report() if finding.suspicious)
+    assert (finding.kind, finding.count) == ("flag_runs", 60 * 29)
+    mended = datasets.read(dataset, **finding.options)
+    assert mended.lengths.tolist() == [49 + has_next] * 60
+    assert mended[59].extras["masks"][:49].tolist() == arrays["masks"][:49].tolist()
 
 
 def test_keeping_a_runs_first_flag_drops_no_episode_of_one_step():

@@ -17,7 +17,7 @@ from replaybank.datasets.episodes import ends
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.options import OPTION_NAMES
-from replaybank.datasets.reading import read
+from replaybank.datasets.reading import read_with
 from replaybank.datasets.trees import differs, flatten, rows_of, tree_map
 
 _POOL_CHUNKS = 8
@@ -55,7 +55,8 @@ class Feed:
         self.buffer_options = dict(options)
         self._progress = self.buffer_options.pop("progress", None)
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
-        self.dataset = dataset = read(source, progress=self._progress, **ours)
+        needs_episodes = transform is not None or num_envs is not None or "episodes" in ours
+        self.dataset = dataset = read_with(source, ours, self._progress, trusts_timeouts=not needs_episodes)
         self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
         self._size(None if capacity is None else whole_number("capacity", capacity))
         own = dataset.metadata if dataset.format == "buffer" else {}

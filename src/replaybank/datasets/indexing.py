@@ -3,7 +3,13 @@
 import numpy as np
 
 from replaybank.core.arguments import Progress
-from replaybank.datasets.audit.resets import proven_resets, unflagged_breaks, unflagged_jumps
+from replaybank.datasets.audit.resets import (
+    is_unordered,
+    proven_resets,
+    state_spec,
+    unflagged_breaks,
+    unflagged_jumps,
+)
 from replaybank.datasets.audit.scan import scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.ends import step_index
@@ -12,8 +18,12 @@ from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.options import Options
 
 
-def indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
-    """The index of all of the catalog's episodes, under its options."""
+def indexed(catalog: Catalog, progress: Progress | None, trusts_timeouts: bool = False) -> StepIndex:
+    """The index of all of the catalog's episodes, under its options.
+
+    By default, stored next observations are read to find the resets that they prove. `trusts_timeouts` spares
+    that pass for a source that flags its truncations. It is for a buffer, which cuts at any such reset itself.
+    """
     flags, options = catalog.flags, catalog.options
     found: dict[str, np.ndarray] = {}
 
@@ -32,10 +42,17 @@ def indexed(catalog: Catalog, progress: Progress | None) -> StepIndex:
         # 'last' bootstraps from a run's next observations, so they must be real. 'first' uses none of them.
         found["true_ends"] = proven_resets(catalog, as_stored, runs, repeats=options.flag_runs == "last")
     made, refusal = index()
+    # A buffer, as a source, has flagged its own cuts.
+    is_trusted = catalog.table_set.format == "buffer" or (trusts_timeouts and flags.truncated.any())
     if options.resets == "truncate":
         breaks = unflagged_breaks(catalog, made, catalog.spec, progress)
         found["resets"] = np.union1d(breaks, unflagged_jumps(catalog, made))
         made, refusal = index()
+    elif options.resets is None and catalog.has_next and not is_trusted:
+        breaks = unflagged_breaks(catalog, made, state_spec(catalog), progress)
+        if len(breaks) and not is_unordered(made, breaks):
+            found["resets"] = breaks
+            made, refusal = index()
     if options.nonfinite == "drop":
         found["nonfinite"] = scan(catalog, made, progress, jumps=False).nonfinite_rows
         made, refusal = index()

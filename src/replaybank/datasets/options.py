@@ -39,7 +39,7 @@ class Options:
     terminals: str | None = None
     flag_runs: str = "keep"
     inner_flags: str = "ignore"
-    resets: str = "keep"
+    resets: str | None = None
     nonfinite: str = "keep"
     split: str | None = None
     obs_key: str | None = None
@@ -86,7 +86,7 @@ class ReadOptions(TypedDict, total=False):
     terminals: str | None
     flag_runs: str
     inner_flags: str
-    resets: str
+    resets: str | None
     nonfinite: str
     split: str | None
     obs_key: str | None

@@ -3,16 +3,21 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Unpack
 
 import numpy as np
 
 from replaybank.core.arguments import Progress, check_progress
+from replaybank.core.records import Step
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.errors import UnreadableDataset, errors_named
 from replaybank.datasets.formats.detect import recognise
+from replaybank.datasets.formats.steps import Episodes
 from replaybank.datasets.indexing import episode_numbers, indexed
+from replaybank.datasets.joining import Join, chosen_members, join_of, joined
 from replaybank.datasets.options import OPTION_NAMES, Options, ReadOptions, check_episodes
 from replaybank.datasets.trees import following
 
@@ -24,11 +29,14 @@ def read(
     progress: Progress | None = None,
     **options: Unpack[ReadOptions],
 ) -> Dataset:
-    """Recognise an offline dataset and index its episodes. Only headers and flags are read now.
+    """Recognise an offline dataset and index its episodes.
+
+    Only headers and flags are read now, and any stored next observations, which show where the env was reset.
 
     Args:
         source: A file or folder; a mapping of arrays or a data frame; a host or PyTorch `ReplayBuffer`; a JAX
             `(buffer, state)`; or a `Dataset`, whose episodes are read again with these options added to its own.
+            A list of such sources with the same fields, or of episodes, is joined, and the options apply to each.
         format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"`, `"d3rlpy"`, `"lerobot"`,
             `"zarr"`, `"maniskill"`, `"aloha"`, `"imitation"` or `"flat"`. By default the content decides.
         progress: Called as `progress(done, total)`.
@@ -41,7 +49,8 @@ def read(
             - `flag_runs`: Of consecutive terminations, `"last"` counts only the last, and `"first"`
               drops the rows after the first.
             - `inner_flags`: `"split"` ends an episode at a flag that lies inside the file's own episode.
-            - `resets`: `"truncate"` ends an episode at each unflagged reset that `report` finds.
+            - `resets`: An unflagged reset ends an episode if a stored next observation proves it. `"truncate"`
+              also ends one at each jump that `report` finds, and `"keep"` at neither.
             - `nonfinite`: `"drop"` leaves out steps with a NaN or an infinite value.
             - `split`: robomimic only: the name of a list under `mask`, such as `"train"`.
             - `obs_key`: robomimic, ManiSkill and npz only: the member that is the observation.
@@ -50,7 +59,7 @@ def read(
               `reward`, `terminated`, `truncated`, `first` and `episode`. A list of names gives a dict.
             - `last_row`: `"keep"` or `"drop"` an unterminated last row that has no next observation.
               LeRobot, zarr and ALOHA keep it by default, and the other formats drop it.
-            - `episodes`: The episodes to read: the source's own numbers, or positions in a `Dataset`.
+            - `episodes`: The episodes to read: the source's own numbers, or positions in a `Dataset` or a join.
             - `image_size`: `(height, width)`, to which the observations' frames are resized as they are read.
             - `missing`: An incomplete source is refused. `"skip"` reads its whole episodes, and `"fill"`
               reads a zarr array's absent chunks as its fill value.
@@ -62,26 +71,45 @@ def read(
     """
     if unknown := [name for name in options if name not in OPTION_NAMES]:
         raise TypeError(f"read: expected options among {', '.join(OPTION_NAMES)}, got {unknown[0]!r}.")
+    return read_with(source, dict(options) if format is None else {**options, "format": format}, progress)
+
+
+def read_with(
+    source: Any, given: dict[str, Any], progress: Progress | None, trusts_timeouts: bool = False
+) -> Dataset:
+    """`read`, with its options as a dict. `indexed` explains `trusts_timeouts`."""
     check_progress(progress)
-    given: dict[str, Any] = dict(options) if format is None else {**options, "format": format}
     settings = Options(**given)
-    if not isinstance(source, Dataset):
-        return _opened(source, settings, progress)
-    given.pop("episodes", None)
-    dataset = _again(source, {name: getattr(settings, name) for name in given}, progress)
+    more = {name: getattr(settings, name) for name in given if name != "episodes"}
+    if isinstance(source, Dataset):
+        dataset = _again(source, more, progress)
+    elif (sources := _listed(source)) is not None:
+        datasets = {place: read_with(each, more, progress) for place, each in sources.items()}
+        dataset = datasets[0] if len(datasets) == 1 else joined(join_of(datasets))
+    else:
+        catalog = Catalog(*recognise(source, settings), settings, progress)
+        dataset = _whole(source, catalog, indexed(catalog, progress, trusts_timeouts))
+        if catalog.table_set.numbers is not None:  # The catalog has only the chosen episodes.
+            return dataset
     return dataset if settings.episodes is None else _at_positions(dataset, settings.episodes)
 
 
-def _opened(source: Any, options: Options, progress: Progress | None) -> Dataset:
-    catalog = Catalog(*recognise(source, options), options, progress)
-    dataset = _whole(source, catalog, progress)
-    if options.episodes is None or catalog.table_set.numbers is not None:
-        return dataset
-    return _at_positions(dataset, options.episodes)
+def _listed(source: Any) -> dict[int, Any] | None:
+    """The sources in a list by their place, with each run of episodes as one. None if `source` is no list."""
+    source = [source] if isinstance(source, Step) else source
+    is_jax_pair = isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "init")
+    if not isinstance(source, list | tuple) or is_jax_pair:
+        return None
+    if not source:
+        raise ValueError("source: expected one or more sources or episodes, got an empty list.")
+    sources: dict[int, Any] = {}
+    for are_episodes, run in groupby(enumerate(source), lambda entry: isinstance(entry[1], Step)):
+        entries = dict(run)
+        sources |= {min(entries): Episodes(list(entries.values()))} if are_episodes else entries
+    return sources
 
 
-def _whole(source: Any, catalog: Catalog, progress: Progress | None) -> Dataset:
-    index = indexed(catalog, progress)
+def _whole(source: Any, catalog: Catalog, index: StepIndex) -> Dataset:
     return Dataset(source, catalog, index, episode_numbers(catalog, index))
 
 
@@ -89,22 +117,35 @@ def _at_positions(dataset: Dataset, wanted: Sequence[int]) -> Dataset:
     """Some of a dataset's episodes. Nothing is read."""
     with errors_named(dataset.name):
         positions = sorted(check_episodes(wanted, range(len(dataset))))
+    if isinstance(join := dataset._source, Join):
+        members = [
+            dataclasses.replace(member, dataset=_at_positions(member.dataset, own))
+            for member, own in chosen_members(join, positions)
+        ]
+        return joined(Join(members, join.tasks))
     catalog, index = copy.copy(dataset._catalog), copy.deepcopy(dataset._index)
     catalog.choose(index.select(positions))
     return Dataset(dataset._source, catalog, index, dataset.episode_numbers[positions])
 
 
 def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) -> Dataset:
-    """The same rows of a dataset's source, read with `more` options added to its own."""
+    """The same rows of a dataset's source, read with `more` options added to its own. A list of such
+    sources with the same fields, or of episodes, is joined. The options then apply to each."""
+    if more and isinstance(join := dataset._source, Join):
+        members = [
+            dataclasses.replace(each, dataset=_again(each.dataset, more, progress)) for each in join.members
+        ]
+        return joined(Join(members, join.tasks))
     before = dataset._catalog
     own = before.options
-    more["omit"] = tuple(dict.fromkeys([*own.omit, *more.get("omit", ())]))
-    more["keys"] = {**own.keys, **(more.get("keys") or {})} if own.keys is not None else more.get("keys")
-    if (options := dataclasses.replace(own, **more)) == own:
+    omit = tuple(dict.fromkeys([*own.omit, *more.get("omit", ())]))
+    keys = more.get("keys") if own.keys is None else {**own.keys, **(more.get("keys") or {})}
+    options = dataclasses.replace(own, **more | {"omit": omit, "keys": keys})
+    if options == own:
         return dataset
     catalog = Catalog(*recognise(dataset._source, options), options, progress)
     if (chosen := before.chosen) is None:
-        return _whole(dataset._source, catalog, progress)
+        return _whole(dataset._source, catalog, indexed(catalog, progress))
     if catalog.table_set.parts != before.table_set.parts or not np.array_equal(catalog.starts, before.starts):
         raise UnreadableDataset(
             f"{dataset.name}: has other rows under these options, so its chosen episodes cannot be found "
@@ -113,7 +154,7 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
     # The options may split or join episodes, which changes their numbers. So the choice goes by rows, and an
     # episode ends wherever the chosen rows begin or stop.
     catalog.flags.end |= (chosen != following(chosen)) & ~catalog.flags.final_only
-    whole = _whole(dataset._source, catalog, progress)
+    whole = _whole(dataset._source, catalog, indexed(catalog, progress))
     if not (kept := np.flatnonzero(chosen[whole._index.last_rows]).tolist()):
         raise UnreadableDataset(f"{dataset.name}: its chosen episodes hold no steps under these options.")
     return _at_positions(whole, kept)

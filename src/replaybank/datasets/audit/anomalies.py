@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from replaybank.core.leaves import kind_of
-from replaybank.datasets.audit.scan import TASK, Scan, is_clock
+from replaybank.datasets.audit.scan import TASK_PATHS, Scan, is_clock
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.errors import listing
@@ -25,8 +25,9 @@ def about_anomalies(catalog: Catalog, index: StepIndex, scan: Scan, numbers: np.
     for path in filter(is_clock, scan.columns):
         yield from _time_gaps(scan, path, episode)
     yield from _zero_episodes(index, scan, episode, numbers)
-    if TASK in scan.columns and (catalog.table_set.tasks or catalog.table_set.format == "lerobot"):
-        yield _unknown_tasks(scan, list(catalog.table_set.tasks))
+    if catalog.table_set.tasks or catalog.table_set.format == "lerobot":
+        for path in TASK_PATHS & scan.columns.keys():
+            yield _unknown_tasks(scan, path, list(catalog.table_set.tasks))
     fields = flatten(catalog.spec)
     for path in scan.sizes:
         if kind_of(fields[path].dtype) in "fc":
@@ -83,13 +84,13 @@ def _zero_episodes(
     )
 
 
-def _unknown_tasks(scan: Scan, known: list[int]) -> Finding:
-    indices = scan.columns[TASK]
+def _unknown_tasks(scan: Scan, path: str, known: list[int]) -> Finding:
+    indices = scan.columns[path]
     unknown = ~np.isin(indices, known)
     named = ", ".join(f"{index:g}" for index in np.unique(indices[unknown])[:20])
     message = f"Steps whose task_index ({named}) has no text among the dataset's tasks"
     remedy = "Add the missing tasks to the source's list, or leave those episodes out."
-    return on_rows("unknown_tasks", scan.rows[unknown], message, remedy, field=TASK)
+    return on_rows("unknown_tasks", scan.rows[unknown], message, remedy, field=path)
 
 
 def _outliers(scan: Scan, path: str, episode: np.ndarray) -> Iterator[Finding]:
@@ -98,14 +99,17 @@ def _outliers(scan: Scan, path: str, episode: np.ndarray) -> Iterator[Finding]:
     if np.count_nonzero(sizes) < 8:
         return
     # Outliers stand apart. Where values of every size lead up to them, the field only has a long tail.
-    for usual in np.quantile(sizes[sizes > 0], [0.75, 0.9, 0.99, 0.999], method="lower"):
+    for usual in np.quantile(sizes[sizes > 0], [0.5, 0.75, 0.9, 0.99, 0.999], method="lower"):
         wild = sizes > usual * (_WILD_ACTION if is_action else _WILD)
         if wild.any() and 10 * np.count_nonzero(~wild & (sizes > 10 * usual)) <= wild.sum():
             break
     else:
         return
-    # A force or a reward that peaks in many episodes belongs to the task.
-    if is_action or len(np.unique(episode[wild])) <= max(1, (episode[-1] + 1) // 100):
+    # Peaks that are part of the task, as a gripper's, a force's or a reward's are, come in many episodes.
+    hit, episodes = len(np.unique(episode[wild])), episode[-1] + 1
+    is_rare = wild.sum() <= max(3, len(wild) // 100)
+    is_local = hit <= (episodes // 2 if is_action else max(1, episodes // 100))
+    if (is_rare and is_action) or (is_local and (is_rare or episodes > 1)):
         message = f"Steps in which {path!r} is far larger than elsewhere, up to {sizes.max():.3g} against {usual:.3g}"
         remedy = "They would dominate a loss and the statistics. Clip them in a transform, or leave their episodes out."
         yield on_rows("outliers", scan.rows[wild], message, remedy, field=path)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.audit.resets import likely_resets, moves_smoothly, proven_resets
+from replaybank.datasets.audit.resets import is_unordered, likely_resets, moves_smoothly, proven_resets
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.ends import pile
@@ -20,8 +20,7 @@ from replaybank.datasets.trees import following, leaves_of, preceding
 
 def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) -> Iterator[Finding]:
     """Time limits, runs of flags, flags inside episodes, and resets that disagree with the flags."""
-    unflagged_steps = int(index.lengths.sum()) - len(index.lengths)
-    if scan and len(scan.breaks) >= 3 and 2 * len(scan.breaks) > unflagged_steps:
+    if scan and is_unordered(index, scan.breaks):
         # The other findings here compare a row with the next, which then means nothing.
         yield on_rows(
             "unordered_rows",
@@ -56,6 +55,7 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
         "rows after its first, or with terminals='ignore' if the flags only mark success.",
         options={"flag_runs": "last"},
     )
+    yield from _success_runs(catalog, index)
     yield from _inner_flags(catalog, inner, resets)
     if scan:
         yield from _unflagged_resets(scan)
@@ -75,14 +75,26 @@ def _is_discrete(catalog: Catalog) -> bool:
 def _runs(catalog: Catalog, index: StepIndex) -> tuple[np.ndarray, bool]:
     """The terminations that another follows with no proven reset between, and whether chance explains them."""
     rows = run_rows(index.terminated, index.truncated, catalog.flags)
-    # Where the format defines that no reset follows a flag, as for OGBench's masks, nothing is amiss.
-    rows = rows[~catalog.flags.goes_on[rows]]
+    rows = rows[~catalog.flags.goes_on[rows]]  # Those are `_success_runs`.
     proven = proven_resets(catalog, index, rows)
     # If many episodes are short, as in blackjack, or the rows are shuffled, terminations often meet by
     # chance. True runs make that more frequent, by over two standard deviations.
     expected = int(index.terminated.sum()) ** 2 / int(index.lengths.sum())
     by_chance = expected >= 3 and 0 < len(rows) <= expected + 2 * expected**0.5
     return np.setdiff1d(rows, proven), by_chance and (not len(proven) or _is_discrete(catalog))
+
+
+def _success_runs(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
+    """Runs where the format defines that no reset follows a flag, as for OGBench's masks."""
+    rows = run_rows(index.terminated, index.truncated, catalog.flags)
+    yield on_rows(
+        "flag_runs",
+        rows[catalog.flags.goes_on[rows]] + 1,
+        "Terminations that directly follow another while the trajectory goes on, each making an episode of one step",
+        "One-step targets are right, but episodes, chunks and goals stop at each. Read with terminals='ignore' to "
+        "keep the trajectories whole, with 'masks' among the extras.",
+        options={"terminals": "ignore"},
+    )
 
 
 def _time_limits(
@@ -92,8 +104,11 @@ def _time_limits(
     limit, longest = pile(flags, index)
     if not len(longest) or catalog.options.terminals == "terminate":
         return
-    # A time limit flags one row. A flag that is one of several in a row comes from the task.
-    if (flags.terminated | flags.inner)[longest - 1].any() or _mostly(np.isin(longest, runs)):
+    # A time limit flags one row, or in d3rlpy 1.x the last two of every episode. Any other run comes from the task.
+    last_two = flags.inner[longest - 1].all() and not flags.inner[longest - 2].any()
+    if ((flags.terminated | flags.inner)[longest - 1].any() and not last_two) or _mostly(
+        np.isin(longest, runs)
+    ):
         return
     remedy = f"Read with time_limit={limit} to bootstrap through them."
     options: dict[str, Any] = {"time_limit": limit}

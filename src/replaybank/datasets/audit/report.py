@@ -76,6 +76,12 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
         "Episodes that stop with no flag, read as truncated",
         suspicious=False,
     )
+    yield on_rows(
+        "ended_at_resets",
+        index.resets,
+        "Steps with no flag that the observations show a reset after, read as truncated",
+        suspicious=False,
+    )
     if catalog.rewardless:
         sizes = np.diff(catalog.starts)
         rows = np.repeat(np.isin(np.arange(len(sizes)), catalog.rewardless), sizes)

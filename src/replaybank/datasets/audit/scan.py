@@ -13,7 +13,8 @@ from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.episodes.stream import pieces
 from replaybank.datasets.trees import as_matrix, differs, flatten, rows_of
 
-TASK = "extras/task_index"
+TASK_PATHS = {"extras/task_index", "extras/infos/task_index"}
+"""Where a step has the index of its task. An export puts extras under `infos`."""
 
 
 def is_clock(path: str) -> bool:
@@ -75,7 +76,7 @@ def scan(catalog: Catalog, index: StepIndex, progress: Progress | None, jumps: b
                 constant[field] &= (values == first[field]).all(axis=0)
             if path != field:
                 continue
-            if (path == TASK or is_clock(path)) and values.shape[1] == 1:
+            if (path in TASK_PATHS or is_clock(path)) and values.shape[1] == 1:
                 columns[path][at:stop] = values[:, 0].real
             elif not path.startswith("extras"):
                 with np.errstate(all="ignore"):

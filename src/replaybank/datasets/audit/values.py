@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.audit.scan import TASK, Scan
+from replaybank.datasets.audit.scan import TASK_PATHS, Scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.findings import Finding, on_rows
@@ -69,7 +69,7 @@ def _constant(catalog: Catalog, index: StepIndex, scan: Scan, omittable: set[str
         count, group = int(constant.sum()), path.split("/")[0]
         options: dict[str, Any] = {}
         # A dataset of one task, or of one episode, has one index for it.
-        if path in (TASK, "extras/episode_index") or (path == "reward" and catalog.rewardless):
+        if path in (*TASK_PATHS, "extras/episode_index") or (path == "reward" and catalog.rewardless):
             continue
         if constant.all():
             message = f"{path!r} has the same value in every step."

@@ -22,6 +22,7 @@ from replaybank.datasets.formats import (
     npz_episodes,
     ogbench,
     robomimic,
+    steps,
     zarr_replay,
 )
 from replaybank.datasets.formats.source import Source
@@ -79,6 +80,10 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
             if not path.is_dir():
                 check_file(path)
             return name, _tables(Source(path, name), options)
+    if isinstance(source, steps.Episodes):
+        with errors_named("episodes"):
+            _check_options("list of episodes", options)
+            return "episodes", steps.tables(source)
     with errors_named("arrays"):
         columns = source if isinstance(source, Mapping) else columns_of(source)
         if columns is not None:
@@ -89,8 +94,8 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
             _check_options("buffer", options)
             return name, buffers.tables(*found)
     raise TypeError(
-        "source: expected a path, a Dataset, a mapping of arrays, a data frame, a ReplayBuffer or a JAX "
-        f"(buffer, state), got a {type(source).__name__}."
+        "source: expected a path, a Dataset, a mapping of arrays, a data frame, a ReplayBuffer, a JAX "
+        f"(buffer, state), or a list of those or of episodes, got a {type(source).__name__}."
     )
 
 
