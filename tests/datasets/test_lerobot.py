@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from support import robot_files as robots
 from support.dataset_files import join
+from support.refusals import refusal
 from support.robot_files import FPS, TASKS, TOP, demos, edit_info, edit_parquet, lerobot, same_frames
 
 import replaybank as rb
@@ -105,16 +106,6 @@ def test_the_files_of_an_omitted_camera_or_episode_need_not_exist(tmp_path):
     shutil.rmtree(folder / "videos")
     assert list(datasets.read(folder, omit=[CAMERA])[0].obs) == ["state"]
     np.testing.assert_array_equal(datasets.read(folder, keys={"obs": "state"})[0].obs, DEMOS[0].state)
-
-
-def test_a_partial_download_is_reported_and_keeps_its_numbers(tmp_path):
-    folder = lerobot(tmp_path, DEMOS, 2)
-    (folder / "data/chunk-000/episode_000001.parquet").unlink()
-    with pytest.warns(UserWarning, match="rows are missing.*'1'"):
-        assert len(rb.ReplayBuffer.from_dataset(folder)) == 13
-    check(chosen := datasets.read(folder, episodes=[3]), DEMOS[3:])
-    assert "missing_episodes" not in [finding.kind for finding in chosen.report()]
-    refused(folder, "episodes: expected.*got 1", episodes=[1])
 
 
 def third_party_columns(columns):
@@ -268,6 +259,75 @@ def test_rows_never_take_the_next_episodes_frames(tmp_path):
     check(datasets.read(folder))
     edit_parquet(folder / TABLE, lambda c: c | {f"videos/{TOP}/from_timestamp": [0, 0.3, 0.5, 0]})
     refused(folder, "fewer frames than rows: 3 for the episode's 4")
+
+
+@pytest.mark.parametrize(
+    ("starts", "stops", "rivals"),
+    [([0, 0, 0.5], [0.4, 0.1, 1.1], "0 and 1"), ([0, 0.4, 0.2], [0.4, 0.5, 0.8], "0 and 2")],
+)
+def test_episodes_that_claim_the_same_frames_are_both_refused(starts, stops, rivals, tmp_path):
+    folder = lerobot(tmp_path, DEMOS)
+    times = {f"videos/{TOP}/from_timestamp": [*starts, 0], f"videos/{TOP}/to_timestamp": [*stops, 0.3]}
+    edit_parquet(folder / TABLE, lambda columns: columns | times)
+    refused(folder, f"Episodes {rivals} both claim")
+    refused(folder, "both claim", episodes=[0])
+    check(datasets.read(folder, episodes=[3]), DEMOS[3:])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_episodes_struck_from_the_table_are_not_read_but_named(version, tmp_path):
+    folder = lerobot(tmp_path, DEMOS, version)
+    if version == 2:
+        lines = (folder / "meta/episodes.jsonl").read_text().splitlines()
+        (folder / "meta/episodes.jsonl").write_text("\n".join(lines[1:3]))
+    else:
+        edit_parquet(folder / TABLE, lambda columns: {name: cells[1:3] for name, cells in columns.items()})
+    check(dataset := datasets.read(folder), DEMOS[1:3])
+    (note,) = [finding for finding in dataset.report() if finding.kind == "unlisted_episodes"]
+    assert "not read: 0, 3." in note.message and not note.suspicious
+    refused(folder, "episodes: expected.*got 3", episodes=[3])
+
+
+@pytest.mark.parametrize(
+    "columns", [{"x": [1]}, {"episode_index": [9, 9]}, {"episode_index": [0, 1], "x": [1, 2]}]
+)
+def test_an_unlisted_file_with_other_columns_is_passed_over(columns, tmp_path):
+    folder = lerobot(tmp_path, DEMOS)
+    edit_parquet(folder / TABLE, lambda c: c | {"data/chunk_index": [0] * 4, "data/file_index": [0, 0, 1, 1]})
+    robots.save_parquet(folder / "data/chunk-000/a.parquet", columns)
+    check(dataset := datasets.read(folder))
+    assert any("'data/chunk-000/a.parquet'" in finding.message for finding in dataset.report(deep=False))
+
+
+def test_metadata_that_contradicts_itself_or_the_rows_is_refused(tmp_path):
+    folder = lerobot(tmp_path, DEMOS)
+    edit_parquet(folder / TABLE, lambda columns: columns | {"length": [4, 1, 6, 2]})
+    refused(folder, r"has 3 of its rows, and 'meta' lists 2.*episodes=\[0, 1, 2\]")
+    edit_parquet(folder / TABLE, lambda columns: columns | {"episode_index": [0, 1, 2, 2]})
+    refused(folder, r"'episode 2'.*different rows for it.*episodes=\[0, 1\]")
+    robots.save_parquet(folder / "meta/tasks.parquet", {"task_index": [0, 0], "task": TASKS})
+    refused(folder, "gives task 0 two texts")
+
+
+def test_an_envs_own_names_are_observations_or_need_a_choice(tmp_path):
+    def recorded(name, **more):
+        def edit(columns):
+            columns |= {"agent_pos": columns.pop("observation.state"), "pixels": columns.pop(TOP)}
+            return columns | dict.fromkeys(more, columns["timestamp"])
+
+        folder = lerobot(tmp_path / name, DEMOS, camera="image", edit=edit)
+        edit_info(folder, features={"pixels": {"dtype": "image"}})
+        return folder
+
+    dataset = datasets.read(recorded("known"))
+    assert set(dataset[0].obs) == {"agent_pos", "pixels"} and dataset.fps == FPS
+    np.testing.assert_array_equal(dataset[0].obs["agent_pos"], DEMOS[0].state)
+    message = str(refusal(folder := recorded("other", goal=True), "Choose"))
+    assert set(datasets.read(folder, **robots.pasted(message, "keys"))[0].obs) == {
+        "agent_pos",
+        "pixels",
+        "goal",
+    }
 
 
 @pytest.mark.parametrize("mark", ["is_depth_map", "video.is_depth_map"])

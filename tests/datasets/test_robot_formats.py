@@ -84,17 +84,23 @@ def test_umis_jpeg_xl_frames(tmp_path):
 
 
 def test_a_real_robot_recording_takes_its_frames_from_the_faster_videos(tmp_path):
-    episodes = DEMOS[:3]
-    clock = np.concatenate([1e9 + 50 * n + np.arange(len(e.action)) / 10 for n, e in enumerate(episodes)])
-    robots.zarr_store(
-        tmp_path / "replay_buffer.zarr", episodes, {"timestamp": clock, "action": WHOLE.action[:11]}
-    )
-    for number, demo in enumerate(episodes):
-        robots.save_video(tmp_path / f"videos/{number}/1.mp4", demo.frames.repeat(3, axis=0), rate=30)
+    robots.recording(tmp_path, DEMOS[:3])
     same_frames(everything(datasets.read(tmp_path)).obs["camera_1"], WHOLE.frames[:11])
     (tmp_path / "videos/2/1.mp4").unlink()
     refusal(tmp_path, r"'videos/2/1.mp4' is missing.*omit=\['obs/camera_1'\]")
     assert datasets.read(tmp_path, omit="obs/camera_1").num_steps == 11
+
+
+def test_a_recordings_last_frame_repeats_for_ten_rows_at_most(tmp_path):
+    (demo,) = demos([14])
+    robots.save_video(
+        robots.recording(tmp_path, [demo]) / "videos/0/1.mp4", demo.frames[:4].repeat(3, 0), rate=30
+    )
+    dataset = datasets.read(tmp_path)
+    same_frames(dataset[0].obs["camera_1"], demo.frames[np.minimum(np.arange(14), 3)])
+    assert [each.count for each in dataset.report(deep=False) if each.kind == "repeated_frames"] == [10]
+    robots.save_video(tmp_path / "videos/0/1.mp4", demo.frames[:3].repeat(3, 0), rate=30)
+    refusal(tmp_path, "ends 11 rows early")
 
 
 @pytest.mark.parametrize("lost", ["**/.z*", "data/state/.z*"])
@@ -119,13 +125,16 @@ def test_an_unknown_codec_or_a_pickle_is_never_run(codec, place, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_chunks_that_are_absent_or_cut_off_and_ends_that_do_not_fit(tmp_path):
+def test_a_stores_rewards_are_no_observation(tmp_path):
+    done = np.isin(np.arange(40), ENDS)
+    arrays = {"state": WHOLE.state, "action": WHOLE.action, "reward": WHOLE.state[:, 0], "done": done}
+    steps = everything(datasets.read(robots.zarr_store(tmp_path, DEMOS, arrays)))
+    assert list(steps.obs) == ["state"] and list(steps.extras) == ["done"] and not steps.terminated.any()
+    equal(steps.reward, WHOLE.state[:, 0])
+
+
+def test_ends_that_do_not_fit_the_arrays(tmp_path):
     store = robots.zarr_store(tmp_path, DEMOS)
-    (store / "data/state/1.0").unlink()
-    with pytest.warns(UserWarning, match="Chunks of 'state' that have no file.*: 1"):
-        rb.ReplayBuffer.from_dataset(store)
-    (store / "data/state/2.0").write_bytes((store / "data/state/2.0").read_bytes()[:-1])
-    refusal(store, "'data/state/2.0' is damaged or cut off")
     robots.save_zarr_array(store / "meta/episode_ends", ENDS, rows=50)
     refusal(store, "ends at row 39, but the arrays have 40")
     robots.save_zarr_array(store / "meta/episode_ends", ENDS[::-1] + 1, rows=50)
@@ -141,6 +150,18 @@ def test_aloha_has_a_file_for_each_episode(compress, chunking, tmp_path):
     same_frames(steps.obs["images"]["top"], WHOLE.frames)
     assert dataset.format == "aloha" and steps.extras is None
     assert datasets.read(tmp_path / "task/episode_10.hdf5", omit="obs/images/top").num_steps == 2
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_channels_says_in_which_order_aloha_stored_the_colours(compress, tmp_path):
+    swapped = [demo._replace(frames=demo.frames[..., ::-1]) for demo in DEMOS[:2]]
+    folder, order = robots.aloha(tmp_path / "task", swapped, compress), "rgb" if compress else "bgr"
+    same_frames(datasets.read(folder, channels=order)[0].obs["images"]["top"], DEMOS[0].frames)
+    assert main(["convert", str(folder), str(tmp_path / "out"), "--channels", order]) == 0
+    same_frames(rb.load(tmp_path / "out").contents().obs["images"]["top"], WHOLE.frames[:5])
+    notes = [finding.options for finding in datasets.read(folder).report() if finding.kind == "channels"]
+    assert notes == [{"channels": "rgb"}] * compress
+    refusal(robots.zarr_store(tmp_path / "store", DEMOS), "channels= applies to aloha", channels=order)
 
 
 def test_mobile_alohas_base_action_is_pointed_out(tmp_path):
@@ -229,6 +250,35 @@ def fuzz_all(paths):
     return {path.name: fuzz(path) for path in paths}
 
 
+def skip_damage(paths):
+    """Remove, empty or cut each file in turn. What is then read must be the episodes that it says it is."""
+    partly_read = 0
+    for path in paths:
+        sound = datasets.read(path)
+        expected = list(sound)
+        for victim, size in itertools.product([p for p in path.rglob("*") if p.is_file()], (None, 0, -9)):
+            content = victim.read_bytes()
+            victim.unlink() if size is None else victim.write_bytes(content[:size])
+            try:
+                dataset = datasets.read(path, missing="skip")
+                for number, episode in zip(dataset.episode_numbers, dataset, strict=True):
+                    np.testing.assert_equal(episode.obs, expected[number].obs)
+                    equal(episode.action, expected[number].action)
+                partly_read += len(dataset) < len(sound)
+            except ValueError as error:
+                assert str(error).startswith(str(path))
+            victim.write_bytes(content)
+    return partly_read
+
+
+def test_skipping_damage_never_gives_an_episode_anothers_rows_or_frames(tmp_path):
+    same_lengths = demos([3] * 7)
+    paths = [robots.lerobot(tmp_path / str(n), same_lengths, version) for n, version in enumerate((2, 3, 3))]
+    shutil.rmtree(paths[2] / "meta/episodes")
+    paths += [robots.zarr_store(tmp_path / "zarr", DEMOS[:3]), robots.recording(tmp_path / "real", DEMOS[:3])]
+    assert run_limited(skip_damage, paths, cpu_seconds=90) > 80
+
+
 def test_damaged_files_are_read_or_refused_by_name(tmp_path):
     refused = run_limited(fuzz_all, one_of_each(tmp_path), cpu_seconds=90)
     assert min(refused.values()) >= 10, refused
@@ -299,7 +349,7 @@ def test_the_command_takes_the_new_options_and_spells_refusals_as_flags(capsys, 
         assert main(["inspect", str(folder), *bad.split()]) == 2
     shutil.rmtree(folder / "videos")
     assert main(["inspect", str(folder)]) == 3
-    assert "--omit obs/images.top to do without, or with --episodes to" in capsys.readouterr().err
+    assert "read with --omit obs/images.top." in capsys.readouterr().err
 
 
 def test_the_plot_shows_frames_from_all_of_the_first_episode(capsys, tmp_path):

@@ -3,6 +3,8 @@
 import io
 import itertools
 import json
+import re
+from fractions import Fraction
 from typing import NamedTuple
 
 import av
@@ -45,16 +47,27 @@ def same_frames(got, expected):
     np.testing.assert_allclose(got.astype(int), expected, atol=8)
 
 
-def save_video(path, frames, codec="libx264", rate=FPS, pixels="yuv420p", **container):
-    """H.264 gets reordered frames and few key frames, as some published sets have."""
+def save_video(path, frames, codec="libx264", rate=FPS, pixels="yuv420p", times=None, **container):
+    """H.264 gets reordered frames and few key frames, as some published sets have. `times` are in ms."""
     path.parent.mkdir(parents=True, exist_ok=True)
     settings = {"crf": "5", "x264-params": "bframes=2:b-adapt=0:keyint=12:scenecut=0"}
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate, options=settings if codec == "libx264" else {"crf": "5"})
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
-        for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        if times is not None:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        for number, array in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(array, "rgb24")
+            if times is not None:
+                frame.pts, frame.time_base = int(times[number]), Fraction(1, 1000)
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
+
+
+def pasted(message, option):
+    """The keyword of this name that a message advises, as Python reads it."""
+    (text,) = re.findall(rf"\b{option}=(?:\{{.*?\}}|\[.*?\]|range\(.*?\)|'skip')", message)
+    return eval(f"dict({text})")
 
 
 def encoded(frame, format="PNG"):
@@ -150,6 +163,15 @@ def zarr_store(folder, episodes, arrays=None):
     save_zarr_array(folder / "meta/episode_ends", np.cumsum([len(demo.action) for demo in episodes]), rows=50)
     for group in (folder, folder / "data", folder / "meta"):
         (group / ".zgroup").write_text('{"zarr_format": 2}')
+    return folder
+
+
+def recording(folder, episodes):
+    """As diffusion_policy records a real robot: rows with a clock, and videos at three times their rate."""
+    clock = np.concatenate([1e9 + 50 * n + np.arange(len(e.action)) / FPS for n, e in enumerate(episodes)])
+    zarr_store(folder / "replay_buffer.zarr", episodes, {"timestamp": clock, "action": join(episodes).action})
+    for number, demo in enumerate(episodes):
+        save_video(folder / f"videos/{number}/1.mp4", demo.frames.repeat(3, axis=0), rate=3 * FPS)
     return folder
 
 

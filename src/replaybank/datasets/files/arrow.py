@@ -24,7 +24,7 @@ def episode_members(folder: Path) -> dict[str, Any]:
             f"expected 'part-0.arrow' or 'part-0.parquet', found {listing(p.name for p in found)}."
         )
     parts = [columns.Columns(path, path.name) for path in paths]
-    if any(part._schema != parts[0]._schema for part in parts):
+    if any(part.schema != parts[0].schema for part in parts):
         raise ValueError(f"expected the same columns in {listing(path.name for path in paths)}.")
 
     @functools.cache
@@ -35,7 +35,7 @@ def episode_members(folder: Path) -> dict[str, Any]:
     rows = sum(part.rows for part in parts)
     return {
         field.name: _member(pa, field, field.name, rows, functools.partial(whole, field.name))
-        for field in parts[0]._schema
+        for field in parts[0].schema
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.errors import needs_extra
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.arrays import LazyArray, in_memory, unreadable
 from replaybank.datasets.files.opening import check_file
 
@@ -25,6 +26,7 @@ class Columns:
 
     Attributes:
         names: The columns' names, in the file's order.
+        schema: Arrow's description of them.
         rows: The number of rows.
     """
 
@@ -38,19 +40,19 @@ class Columns:
             source = pa.memory_map(str(path))
             if head.startswith(b"PAR1"):
                 self._parquet = pa.parquet.ParquetFile(source)
-                self._schema, self.rows = self._parquet.schema_arrow, self._parquet.metadata.num_rows
+                self.schema, self.rows = self._parquet.schema_arrow, self._parquet.metadata.num_rows
             else:
                 reader = pa.ipc.open_file if head.startswith(b"ARROW1") else pa.ipc.open_stream
                 self._table = reader(source).read_all()
-                self._schema, self.rows = self._table.schema, self._table.num_rows
-            self.names: list[str] = self._schema.names
+                self.schema, self.rows = self._table.schema, self._table.num_rows
+            self.names: list[str] = self.schema.names
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (library().ArrowException, OSError) as error:
-            raise ValueError(f"{self._name!r} is damaged or cut off ({error}). Fetch it again.") from None
+        except (library().ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DamagedFile(f"{self._name!r} is damaged or cut off ({str(error)[:120]!r}).") from None
 
     def cells(self, name: str) -> Any:
         """A column as Arrow holds it."""
@@ -63,7 +65,7 @@ class Columns:
                 # Arrow trusts the offsets in a file unless told to check them.
                 column.validate(full=True)
             if len(column) != self.rows:
-                raise ValueError(
+                raise DamagedFile(
                     f"{self._name!r} is damaged: {name!r} has {len(column)} of {self.rows} rows."
                 )
             self._cells[name] = column
@@ -71,7 +73,7 @@ class Columns:
 
     def holds_numbers(self, name: str) -> bool:
         """Whether a column's type is a number, or nested lists of numbers."""
-        return _holds_numbers(self._schema.field(name).type)
+        return _holds_numbers(self.schema.field(name).type)
 
     def array(self, name: str) -> LazyArray:
         """A column as rows of numbers. Text and bytes are not read, so a pickle in a cell is never seen."""

@@ -2,12 +2,15 @@
 
 import io
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
+from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files import arrays
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.trees import ArraySpec
@@ -42,14 +45,20 @@ def height_axis(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int | None:
     return axis if is_frame else None
 
 
-def _open(name: str, encoded: Any) -> tuple[Any, ArraySpec]:
-    pillow = _pillow()
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
     try:
-        image = pillow.open(io.BytesIO(bytes(encoded)), formats=_CODECS)
-    except pillow.UnidentifiedImageError:
-        raise ValueError(
-            f"{name!r}: expected PNG or JPEG images, got {bytes(encoded)[:8]!r}. Leave it out with omit=."
-        ) from None
+        # Pillow meets a damaged image with errors of these kinds.
+        with damage(
+            OSError, SyntaxError, ValueError, EOFError, struct.error, _pillow().DecompressionBombError
+        ):
+            yield
+    except DamagedFile as error:
+        raise DamagedFile(f"{name!r}: expected PNG or JPEG images, got one that is {error}") from None
+
+
+def _open(encoded: Any) -> tuple[Any, ArraySpec]:
+    image = _pillow().open(io.BytesIO(bytes(encoded)), formats=_CODECS)
     channels = 1 if image.mode in _DEEP_MODES else 3
     dtype = np.dtype(_DEEP_MODES.get(image.mode, np.uint8))
     return image, ArraySpec((image.height, image.width, channels), dtype)
@@ -57,7 +66,8 @@ def _open(name: str, encoded: Any) -> tuple[Any, ArraySpec]:
 
 def frame_spec(name: str, encoded: Any) -> ArraySpec:
     """The shape and dtype of an encoded image's pixels, from its header."""
-    return _open(name, encoded)[1]
+    with _decoding(name):
+        return _open(encoded)[1]
 
 
 def decoded(name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int], Any]) -> LazyArray:
@@ -66,9 +76,11 @@ def decoded(name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int],
     def read(start: int, stop: int) -> np.ndarray:
         frames = np.empty((stop - start, *spec.shape), spec.dtype)
         for frame, cell in zip(frames, encoded(start, stop), strict=True):
-            image, found = _open(name, cell)
-            if found != spec:
-                raise ValueError(f"{name!r}: expected frames of {spec} throughout, got {found}.")
+            with _decoding(name):
+                image, found = _open(cell)
+                if found != spec:
+                    raise ValueError(f"{name!r}: expected frames of {spec} throughout, got {found}.")
+                image.load()
             if image.mode != "RGB" and image.mode not in _DEEP_MODES:
                 image = image.convert("RGB")
             frame[...] = np.asarray(image).reshape(spec.shape)

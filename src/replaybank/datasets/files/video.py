@@ -1,7 +1,5 @@
 """Video files as arrays of RGB frames, decoded in order through PyAV."""
 
-import functools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.errors import needs_extra
+from replaybank.datasets.errors import DamagedFile
+from replaybank.datasets.files import mp4
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import check_file
 
@@ -23,25 +23,30 @@ _SEEK_BEYOND = 2.0
 _SEEK_MARGIN = 0.5
 """Seeks go by decoding time, which lies before presentation time where frames are reordered."""
 
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+"""FFmpeg's numbers for levels from 16 to 235, and from 0 to 255."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Video:
-    """What a video's header says.
+    """What is known of a video without decoding it.
 
     Attributes:
         path: The file.
         name: What messages call it.
         size: The frames' height and width.
-        frames: How many there are.
-        rate: Frames a second.
+        times: `float64[frames]`, rising: the second at which each frame is shown. The first is 0.
+        origin: The first frame's time, in the ticks of the stream's own clock.
+        period: The usual seconds from one frame to the next.
         is_depth: It is grey with more than 8 bits a pixel.
     """
 
     path: Path
     name: str
     size: tuple[int, int]
-    frames: int
-    rate: float
+    times: np.ndarray
+    origin: int
+    period: float
     is_depth: bool
 
 
@@ -57,99 +62,104 @@ def _decoding(name: str) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise ValueError(
+        raise DamagedFile(
             f"{name!r} cannot be decoded: it is damaged or cut off ({error.strerror})."
         ) from None
 
 
 def _open(path: Path) -> Any:
-    return _library().open(
-        str(path.absolute()), container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-    )
+    av, file, options = _library(), str(path.absolute()), {"format_whitelist": _CONTAINERS}
+    try:
+        return av.open(file, container_options=options)
+    except UnicodeDecodeError:
+        # Up to version 18 PyAV fails on a tag that is not UTF-8. Version 19 does not, and lacks this option.
+        return av.open(file, container_options=options, metadata_errors="ignore")
 
 
 def probe(path: Path, name: str) -> Video:
-    """Read a video's header, and refuse a file that is missing, cut off or cannot be decoded."""
-    if not path.exists():
-        raise ValueError(f"{name!r} is missing.")
+    """Read a video's header and its frames' times. Refuse a file that is missing, cut off or no video."""
     if check_file(path, name)[4:8] == b"ftyp":
-        _check_length(path, name)
+        mp4.check_length(path, name)
     with _decoding(name), _open(path) as container:
         stream: Any = next(iter(container.streams.video), None)
         codec = stream and stream.codec_context
-        if not (codec and codec.format and codec.width and stream.average_rate):
-            raise ValueError(f"{name!r} cannot be decoded: it holds no video stream that PyAV knows.")
-        # Matroska and fragmented MP4 files do not state their count.
-        frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
+        if not (codec and codec.format and codec.width and len(ticks := _ticks(path, container, stream))):
+            raise DamagedFile(f"{name!r} cannot be decoded: it holds no video stream that PyAV knows.")
+        times = (ticks - ticks[0]) * float(stream.time_base)
+        period = np.median(np.diff(times)) if len(times) > 1 else 1 / (stream.average_rate or 1)
         is_depth = codec.format.name.startswith("gray") and codec.format.components[0].bits > 8
-        return Video(path, name, (codec.height, codec.width), frames, float(stream.average_rate), is_depth)
+        return Video(path, name, (codec.height, codec.width), times, int(ticks[0]), float(period), is_depth)
 
 
-def _check_length(path: Path, name: str) -> None:
-    """An MP4 file is a row of boxes that each begin with their length, so a cut shows without decoding."""
-    size, at = path.stat().st_size, 0
-    with path.open("rb") as file:
-        while at + 8 <= size:
-            file.seek(at)
-            head = file.read(16)
-            length = int.from_bytes(head[:4])
-            length = int.from_bytes(head[8:]) if length == 1 else length
-            if length < 8 or not head[4:8].isalpha():
-                return
-            at += length
-    if at > size:
-        raise ValueError(f"{name!r} is cut off: it has {size:,} bytes of at least {at:,}.")
+def _ticks(path: Path, container: Any, stream: Any) -> np.ndarray:
+    """When each frame is shown, in order. The packets tell, but going through them reads the whole file."""
+    step, frames = mp4.even_step(path, stream.index), stream.frames
+    # The duration disagrees if the file was trimmed or goes on in fragments. Each frame takes a byte or more.
+    if step and stream.duration == frames * step and frames < path.stat().st_size:
+        return (stream.start_time or 0) + step * np.arange(frames)
+    shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
+    return np.unique(np.fromiter((tick for tick in shown if tick is not None), np.int64))
 
 
 class _Playback:
-    """One open video, and the frame at which it stands."""
+    """One open video, and the number of the frame at which it stands."""
 
     def __init__(self, video: Video, size: tuple[int, int]) -> None:
-        self.video, self.time = video, -math.inf
+        self.video, self.number, self._size = video, -1, size
         self._container = _open(video.path)
         self._stream = stream = self._container.streams.video[0]
         stream.thread_type = "AUTO"
-        self._origin, self._tick = stream.start_time or 0, float(stream.time_base)
+        self._tick = float(stream.time_base)
+        self._halfway = (video.times[1:] + video.times[:-1]) / 2
         self._frames = self._container.decode(stream)
         self._pixels = np.empty(0)
         # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
-        self._to_rgb = functools.partial(
-            _library().video.reformatter.VideoReformatter().reformat,
-            height=size[0],
-            width=size[1],
-            format="rgb24",
-            interpolation="BILINEAR" if size == video.size else "AREA",
-        )
+        self._scaler = _library().video.reformatter.VideoReformatter()
 
     def close(self) -> None:
         self._frames.close()
         self._container.close()
 
-    def pixels_at(self, time: float) -> np.ndarray:
-        """The frame nearest to `time`, which is the current frame or a later one."""
-        name, half, frame = self.video.name, 0.5 / self.video.rate, None
-        if time > max(self.time, 0) + _SEEK_BEYOND:
-            self._container.seek(self._origin + int((time - _SEEK_MARGIN) / self._tick), stream=self._stream)
+    def pixels_of(self, number: int) -> np.ndarray:
+        """The frame of this number, which is the current frame or a later one."""
+        video, time, frame = self.video, self.video.times[number], None
+        if number > self.number + 1 and time > video.times[max(self.number, 0)] + _SEEK_BEYOND:
+            before = min(time - _SEEK_MARGIN, video.times[max(number - 4, 0)])
+            self._container.seek(video.origin + int(before / self._tick), stream=self._stream)
             self._frames = self._container.decode(self._stream)
-        while self.time < time - half:
-            if (frame := next(self._frames, None)) is None:
-                raise ValueError(f"{name!r} has fewer frames than rows: it ends before {time:.3f} s.")
-            if frame.is_corrupt or frame.pts is None or (frame.height, frame.width) != self.video.size:
-                raise ValueError(f"{name!r} cannot be decoded: it is damaged near {time:.3f} s.")
-            self.time = (frame.pts - self._origin) * self._tick
-        if self.time > time + half:
-            raise ValueError(f"{name!r} has no frame at {time:.3f} s: the next is at {self.time:.3f} s.")
+        while self.number < number and (frame := next(self._frames, None)) is not None:
+            if frame.is_corrupt or frame.pts is None or (frame.height, frame.width) != video.size:
+                break
+            self.number = int(self._halfway.searchsorted((frame.pts - video.origin) * self._tick))
+        if self.number != number:
+            raise DamagedFile(f"{video.name!r} cannot be decoded: it is damaged near {time:.3f} s.")
         if frame is not None:
-            self._pixels = self._to_rgb(frame).to_ndarray()
+            self._pixels = self._rgb(frame)
         return self._pixels
+
+    def _rgb(self, frame: Any) -> np.ndarray:
+        is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
+        # Up to version 16 PyAV takes every frame for BT.601, unless the two ranges that it is given differ.
+        # RGB always has the full range, so the second has no other effect.
+        source, other = (_FULL_RANGE, _LIMITED_RANGE) if is_full else (_LIMITED_RANGE, _FULL_RANGE)
+        return self._scaler.reformat(
+            frame,
+            height=self._size[0],
+            width=self._size[1],
+            format="rgb24",
+            interpolation="BILINEAR" if self._size == self.video.size else "AREA",
+            src_color_range=source,
+            dst_color_range=other,
+        ).to_ndarray()
 
 
 class Player:
     """Decodes one camera's videos. It keeps its place, so a pass in order decodes each frame once."""
 
-    def __init__(self, size: tuple[int, int] | None, advice: str) -> None:
-        """Frames are resized to `size`, if given. `advice` ends the message of each error."""
-        self._size, self._advice = size, advice
+    def __init__(self, size: tuple[int, int] | None, omit: list[str]) -> None:
+        """Frames are resized to `size`, if given. An error advises `omit`, which leaves the camera out."""
+        self._size = size
+        self._advice = f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
         self._playback: _Playback | None = None
 
     def close(self) -> None:
@@ -158,25 +168,25 @@ class Player:
             self._playback.close()
             self._playback = None
 
-    def array(self, video: Video, times: np.ndarray) -> LazyArray:
-        """The frames nearest to `times`, which are seconds from the video's first frame."""
+    def array(self, video: Video, numbers: np.ndarray) -> LazyArray:
+        """The frames of these numbers, counted in the order in which they are shown."""
         size = self._size or video.size
 
-        def pixels_at(time: float) -> np.ndarray:
+        def pixels_of(number: int) -> np.ndarray:
             playback = self._playback
-            if playback is None or playback.video is not video or time < playback.time - 0.5 / video.rate:
+            if playback is None or playback.video is not video or number < playback.number:
                 self.close()
                 playback = self._playback = _Playback(video, size)
-            return playback.pixels_at(time)
+            return playback.pixels_of(number)
 
         def read(start: int, stop: int) -> np.ndarray:
             pixels = np.empty((stop - start, *size, 3), np.uint8)
             try:
                 with _decoding(video.name):
-                    for row, time in enumerate(times[start:stop].tolist()):
-                        pixels[row] = pixels_at(time)
-            except ValueError as error:
-                raise ValueError(f"{error} {self._advice}") from None
+                    for row, number in enumerate(numbers[start:stop].tolist()):
+                        pixels[row] = pixels_of(number)
+            except DamagedFile as error:
+                raise DamagedFile(f"{error} {self._advice}") from None
             return pixels
 
-        return LazyArray(video.name, (len(times), *size, 3), np.dtype(np.uint8), read)
+        return LazyArray(video.name, (len(numbers), *size, 3), np.dtype(np.uint8), read)

@@ -5,19 +5,24 @@ each description is checked here before the zarr library sees it.
 """
 
 import math
+import operator
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
+from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files.arrays import MOST_ROW_BYTES, LazyArray, read_ahead, unreadable
 from replaybank.datasets.files.json_files import parse_object
+from replaybank.datasets.files.npz import zip_damage
 
 DESCRIPTIONS = (".zarray", "zarr.json")
 """The file that describes an array, in versions 2 and 3 of the format."""
@@ -30,8 +35,39 @@ _CODECS = {
 _IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpegxl", "jpeg2k", "jpeg", "png", "webp", "avif")}
 _MOST_UNWRITTEN = 64 << 20
 _MOST_DESCRIPTION = 1 << 20
+_zarr_damage = damage(Exception)
+"""zarr and its codecs meet a bad description or chunk with errors of nearly every kind."""
 
 
+@dataclass(frozen=True)
+class Chunks:
+    """Which rows of an array can be read.
+
+    Attributes:
+        rows: The rows in a chunk.
+        bands: The numbers, along the first axis, of the chunks that are all there. None if all are.
+        cut_off: By that number, a sentence on a chunk that is cut off.
+        absent: How many chunks have no file.
+        cause: A sentence on those.
+    """
+
+    rows: int
+    bands: set[int] | None
+    cut_off: dict[int, str]
+    absent: int
+    cause: str
+
+    def damage(self, start: int, stop: int) -> str:
+        """Why these rows cannot be read, or "" if they can."""
+        if self.cut_off or self.bands is not None:
+            bands = range(start // self.rows, -(-stop // self.rows) if stop > start else 0)
+            if self.bands is not None and not all(band in self.bands for band in bands):
+                return self.cause
+            return next((why for band, why in self.cut_off.items() if band in bands), "")
+        return ""
+
+
+@zip_damage
 def file_names(path: Path) -> list[str]:
     """The files in a zip file, or anywhere under a folder."""
     if not path.is_dir():
@@ -47,14 +83,15 @@ class ZarrStore:
     Attributes:
         arrays: The paths of its arrays.
         undescribed: The folders that hold chunks but no description.
-        absent: For each array that has been opened: how many of its chunks have no file.
+        chunks: For each array that has been opened: which of its chunks are there.
     """
 
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self._path = path
+    @zip_damage
+    def __init__(self, path: Path, names: list[str], fill: bool) -> None:
+        """With `fill`, a chunk that has no file is no damage: it holds only the array's fill value."""
+        self._path, self._fill = path, fill
         self._descriptions: dict[str, list[dict[str, Any]]] = {}
-        self._checked: set[str] = set()
-        self.absent: dict[str, int] = {}
+        self.chunks: dict[str, Chunks] = {}
         with ExitStack() as stack:
             archive = None if path.is_dir() else stack.enter_context(zipfile.ZipFile(path))
             for name in sorted(name for name in names if name.rpartition("/")[2] in DESCRIPTIONS):
@@ -63,14 +100,14 @@ class ZarrStore:
                 if described.get("node_type") != "group":
                     self._descriptions.setdefault(name.rpartition("/")[0], []).append(described)
         self.arrays = list(self._descriptions)
-        self._chunks: dict[str, list[str]] = {array: [] for array in self.arrays}
+        self._files: dict[str, list[str]] = {array: [] for array in self.arrays}
         self.undescribed: set[str] = set()
         for name in names:
             if match := re.fullmatch(r"(.+?)/(c[./])?[0-9]+([./][0-9]+)*", name):
                 # An array's own name may be a number, which the pattern takes for part of a chunk's.
                 owners = [match[1], *(name[: m.start()] for m in re.finditer("/", name))]
-                if owner := next((owner for owner in owners if owner in self._chunks), None):
-                    self._chunks[owner].append(name)
+                if owner := next((owner for owner in owners if owner in self._files), None):
+                    self._files[owner].append(name)
                 else:
                     self.undescribed.add(match[1])
 
@@ -78,7 +115,7 @@ class ZarrStore:
         if archive is not None:
             return archive.open(name), archive.getinfo(name).file_size
         if not (path := self._path / name).is_file():
-            raise ValueError(f"{name!r} is not a regular file.")
+            raise DamagedFile(f"{name!r} is not a regular file.")
         return path.open("rb"), path.stat().st_size
 
     @contextmanager
@@ -90,18 +127,25 @@ class ZarrStore:
             store: Any = str(self._path)
             archive = None
             if not self._path.is_dir():
-                archive = stack.enter_context(zipfile.ZipFile(self._path))
+                archive = stack.enter_context(zip_damage(zipfile.ZipFile)(self._path))
                 store = zarr.storage.ZipStore(store, mode="r")
                 # zarr 3 opens the file on first use, and cannot close a store that it has not opened.
                 stack.callback(lambda: getattr(store, "_is_open", True) and store.close())
             elif hasattr(zarr.storage, "LocalStore"):
                 store = self._path  # As text, a name with "::" in it would be taken for an address.
-            yield {
-                path: unreadable(path, why)
-                if (why := self._objection(path))
-                else self._array(path, zarr.open_array(store=store, path=path, mode="r"), archive)
-                for path in paths
-            }
+            arrays = {}
+            for path in paths:
+                if why := self._objection(path):
+                    arrays[path] = unreadable(path, why)
+                    continue
+                try:
+                    with _zarr_damage:
+                        array = zarr.open_array(store=store, path=path, mode="r")
+                except DamagedFile as error:
+                    arrays[path] = unreadable(path, f"its description is {str(error)[:200].rstrip('.')}")
+                else:
+                    arrays[path] = self._array(path, array, archive)
+            yield arrays
 
     def _objection(self, path: str) -> str | None:
         for described in self._descriptions[path]:
@@ -127,48 +171,67 @@ class ZarrStore:
             return LazyArray(path, shape, dtype, lambda start, stop: np.zeros((0, *shape[1:]), dtype))
         if not 0 < chunk_bytes <= 4 * MOST_ROW_BYTES:
             return unreadable(path, f"it declares chunks of {chunk_bytes:,} bytes of memory")
-        expected = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
-        absent = self.absent[path] = max(expected - len(self._chunks[path]), 0)
-        if min(absent * chunk_bytes, math.prod(shape) * dtype.itemsize) > _MOST_UNWRITTEN:
-            return unreadable(path, f"{absent:,} of its {expected:,} chunks have no file; copy it again")
+        counts = [-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True)]
+        if path not in self.chunks:
+            self.chunks[path] = self._survey(path, chunks[0], counts, archive)
+        absent = self.chunks[path].absent
+        if self._fill and min(absent * chunk_bytes, math.prod(shape) * dtype.itemsize) > _MOST_UNWRITTEN:
+            return unreadable(
+                path, f"{absent:,} of its {math.prod(counts):,} chunks have no file; copy it again"
+            )
 
         def read(start: int, stop: int) -> np.ndarray:
-            if path not in self._checked:
-                self._check_blosc(path, archive)
-                self._checked.add(path)
+            if why := self.chunks[path].damage(start, stop):
+                raise DamagedFile(why)
             try:
-                return np.asarray(array[start:stop])
-            except (RuntimeError, ValueError) as error:
-                raise ValueError(
-                    f"{path!r} has a damaged chunk in rows {start} to {stop} ({error})."
-                ) from None
+                with _zarr_damage, zip_damage:
+                    return np.asarray(array[start:stop])
+            except DamagedFile as error:
+                raise DamagedFile(f"{path!r}, rows {start} to {stop}: {error}") from None
 
         return LazyArray(path, shape, dtype, read_ahead(read, shape[0], chunks[0]))
 
-    def _check_blosc(self, path: str, archive: zipfile.ZipFile | None) -> None:
+    @zip_damage
+    def _check_chunk(self, archive: zipfile.ZipFile | None, name: str, is_blosc: bool) -> None:
         """Blosc reads as many bytes as a chunk's header states, also past the end of a cut-off chunk."""
-        if _codec_names(self._descriptions[path][-1])[-1:] != ["blosc"]:
-            return
-        for name in self._chunks[path]:
-            file, size = self._file(archive, name)
-            with file:
-                stated = int.from_bytes(file.read(16)[12:], "little")
-            if size < 16 or stated != size:
-                raise ValueError(f"{name!r} is damaged or cut off: it has {size:,} bytes. Copy it again.")
+        file, size = self._file(archive, name)
+        with file:
+            stated = int.from_bytes(file.read(16)[12:], "little") if is_blosc else size
+        if not size or stated != size:
+            raise DamagedFile(f"{name!r} is damaged or cut off: it has {size:,} bytes.")
+
+    def _survey(self, path: str, rows: int, counts: list[int], archive: zipfile.ZipFile | None) -> Chunks:
+        """Find the chunks that are absent or cut off. `counts` says how many there are along each axis."""
+        is_blosc = _codec_names(self._descriptions[path][-1])[-1:] == ["blosc"]
+        places, cut_off = set(), {}
+        for name in self._files[path]:
+            place = tuple(map(int, re.findall("[0-9]+", name[len(path) :])))
+            # An array that was shortened may have left chunks behind.
+            if len(place) == len(counts) and all(map(operator.lt, place, counts)):
+                places.add(place)
+                try:
+                    self._check_chunk(archive, name, is_blosc)
+                except DamagedFile as error:
+                    cut_off[place[0]] = str(error)
+        absent, in_band = math.prod(counts) - len(places), Counter(place[0] for place in places)
+        bands = {band for band, count in in_band.items() if count == math.prod(counts[1:])}
+        cause = (
+            f"{absent:,} of the {math.prod(counts):,} chunks of {path!r} have no file. Copy the store again. Or "
+            "if zarr 3 left them out because they hold only its fill value, read with missing='fill'."
+        )
+        return Chunks(rows, bands if absent and not self._fill else None, cut_off, absent, cause)
 
 
 def _codec_names(described: Any) -> list[str]:
     """Every codec of an array, in the order of encoding. A shard's own codecs come before the shard."""
-    names = []
-    compressor = described.get("compressor")
-    listed = [*(described.get("filters") or ()), *([compressor] if compressor else ())]
-    names += [str(codec.get("id")) for codec in listed]
-    for codec in [*described.get("codecs", ()), *described.get("index_codecs", ())]:
-        if isinstance(codec, dict):
-            names += [*_codec_names(codec.get("configuration") or {}), str(codec.get("name"))]
-        else:
-            names.append(str(codec))
-    return names
+    if isinstance(described, list):
+        return [name for codec in described for name in _codec_names(codec)]
+    if not isinstance(described, dict):
+        return [] if described is None else [str(described)]
+    inner = [
+        described.get(key) for key in ("filters", "compressor", "configuration", "codecs", "index_codecs")
+    ]
+    return [*_codec_names(inner), *(str(described[key]) for key in ("id", "name") if key in described)]
 
 
 def _register_image_codec(codec: str) -> bool:

@@ -7,15 +7,17 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from replaybank.datasets.errors import listing
+import numpy as np
+
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files import images, video
-from replaybank.datasets.files.arrays import LazyArray, in_memory, unreadable
+from replaybank.datasets.files.arrays import LazyArray, damaged, in_memory, read_scalars, unreadable
 from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.files.opening import check_file
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import roles
-from replaybank.datasets.formats.lerobot_meta import Episode
+from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
 from replaybank.datasets.formats.lerobot_video import Camera
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row
@@ -24,6 +26,12 @@ from replaybank.datasets.trees import ArraySpec
 
 OPTIONS = ("keys",)
 _INDICES = ("index", "episode_index", "frame_index", "task_index")
+_ENV_STATES = ("agent_pos", "environment_state")
+"""What LeRobot's own envs call the state."""
+
+_NOT_OBSERVED = re.compile(
+    rf"({'|'.join(_INDICES)}|timestamp|seed|reward|done|success)$|(next|actions?)($|[._])"
+)
 _USUAL = {"reward": "next.reward", "terminated": "next.terminated", "truncated": "next.truncated"}
 
 
@@ -46,18 +54,23 @@ def tables(given: Source, options: Options) -> TableSet:
     if (folder := _folder(given)) is None:
         raise given.mismatch("lerobot", f"a folder with {meta.INFO!r}")
     source = _LeRobotFolder(folder, options)
-    tasks = meta.read_tasks(folder)
+    numbers, damage, tasks = source.episodes.numbers, list(source.episodes.damage), {}
+    try:
+        tasks = meta.read_tasks(folder)
+    except DamagedFile as error:
+        damage.append(f"{error} The texts of the tasks are lost.")
     return TableSet(
         "lerobot",
-        [f"episode {episode.number}" for episode in source.episodes],
+        [f"episode {number}" for number in numbers],
         source.opened,
         source.info | {"tasks": tasks},
         keeps_last_row=True,
         has_video=bool(source.cameras),
-        numbers=[episode.number for episode in source.episodes],
+        numbers=numbers,
+        damage=damage,
         fps=meta.as_number(source.info.get("fps")) or None,
         tasks=tasks,
-        notes=list(source.notes()),
+        notes=[*source.notes, *source.episodes.notes()],
     )
 
 
@@ -77,12 +90,18 @@ class _LeRobotFolder:
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options = folder, options
         self.info = meta.read_info(folder)
-        self._all = self.episodes = meta.find_episodes(folder, self.info)
-        self._listed = meta.listed_episodes(folder)
-        if options.episodes is not None:
-            wanted = check_episodes(options.episodes, [episode.number for episode in self._all])
-            self.episodes = [episode for episode in self._all if episode.number in wanted]
-        first = Columns(folder / self.episodes[0].file, self.episodes[0].file)
+        self.episodes = episodes = Episodes(folder, self.info)
+        self.notes: list[Finding] = []
+        # The first episode that is read gives the columns.
+        wanted = (
+            episodes.numbers
+            if options.episodes is None
+            else sorted(check_episodes(options.episodes, episodes.numbers))
+        )
+        file = next(
+            episodes.whole([*wanted, *episodes.numbers]), next(iter(episodes.stored.values()))[0]
+        ).file
+        first = Columns(folder / file, file)
         self._kinds = {name: _kind(each, name in first.names) for name, each in self.info["features"].items()}
         videos = [name for name, kind in self._kinds.items() if kind == "video"]
         self._names = list(dict.fromkeys([*first.names, *videos]))
@@ -92,12 +111,27 @@ class _LeRobotFolder:
         self._unused = {name for name in self._names if self._is_camera(name) and name not in named}
         self._omitted = {name for name in named if f"obs/{_label(name)}" in options.omit}
         self.cameras = {
-            name: Camera(folder, self.info, name, self._all, self._listed)
+            name: Camera(folder, self.info, name, episodes)
             for name in videos
-            if name in named and name not in self._omitted
+            if name in named - self._omitted
         }
+        self._named = named
         self._image_specs: dict[str, ArraySpec] = {}
-        self._check_cameras()
+        self._linked: set[str] = set()
+        if "next.done" in self._names and not self._keys.get("terminated"):
+            message = (
+                "'next.done' is among the extras. It is also set at time limits, so it terminates no episode."
+            )
+            self._advise(message, "If it marks terminations here", terminated="next.done")
+
+    def _advise(self, message: str, condition: str, **more: Any) -> None:
+        keys = {**(self._options.keys or {}), **more}
+        remedy = f"{condition}, read with {roles.as_option(keys)}."
+        self.notes.append(
+            Finding(
+                kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
+            )
+        )
 
     def _is_camera(self, name: str) -> bool:
         return self._kinds.get(name) in ("video", "image")
@@ -128,49 +162,54 @@ class _LeRobotFolder:
             used = {
                 name for role, value in keys.items() if role != "action" for name in roles.names_of(value)
             }
-            keys["obs"] = tuple(
-                name
-                for name in names
-                if name not in used and name != keys["action"] and self._is_observed(name, first)
+            free = [name for name in names if name not in used and name != keys["action"]]
+            keys["obs"] = self._observed(
+                [n for n in free if self._is_camera(n) or first.holds_numbers(n)], keys["action"]
             )
-            if not keys["obs"]:
-                free = [name for name in names if name not in (*_INDICES, "timestamp", keys["action"])]
-                example = roles.as_option({**(self._options.keys or {}), "obs": free[:20] or ["NAME"]})
-                raise ValueError(
-                    f"has no 'observation.*' among {listing(names, 60)}. Choose, as in {example}."
-                )
         return keys
 
-    def _is_observed(self, name: str, first: Columns) -> bool:
-        if self._is_camera(name):
-            return True
-        return bool(re.match(r"(observations?|states?)($|\.)", name)) and first.holds_numbers(name)
-
-    def _advice(self, *cameras: str) -> str:
-        omit = [*self._options.omit, *(f"obs/{_label(name)}" for name in cameras)]
-        return f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
-
-    def _check_cameras(self) -> None:
-        """Refuse all cameras that cannot be read at once, so that one `omit` mends it."""
-        problems = {}
-        for name, camera in self.cameras.items():
-            try:
-                camera.frames(self.episodes[0], None)
-            except ValueError as error:
-                problems[name] = str(error)
-        if problems:
-            raise ValueError(f"{' '.join(list(problems.values())[:4])} {self._advice(*problems)}")
+    def _observed(self, names: list[str], action: Any) -> tuple[str, ...]:
+        """Which of these cameras and columns of numbers are observations."""
+        usual = [name for name in names if re.match(r"(observations?|states?)($|\.)", name)]
+        has_state = not all(map(self._is_camera, usual))
+        known = [
+            name
+            for name in names
+            if name in usual or self._is_camera(name) or (not has_state and name in _ENV_STATES)
+        ]
+        unknown = [
+            name
+            for name in names
+            if name not in {*known, *roles.names_of(action)} and not _NOT_OBSERVED.match(name)
+        ]
+        # `lerobot-eval` keeps the env's own names, so any of the other columns may be the state.
+        if not known or (unknown and not usual):
+            example = roles.as_option(
+                {**(self._options.keys or {}), "obs": [*known, *unknown][:30] or names[:1]}
+            )
+            raise ValueError(
+                f"has no 'observation.*' among {listing(self._names, 60)}. Choose, as in {example}."
+            )
+        if unknown and not has_state:
+            message = f"No column is named as a state, and {listing(unknown)} went to the extras."
+            self._advise(message, "If the policy is to see them", obs=[*known, *unknown])
+        return tuple(known)
 
     @contextmanager
     def opened(self) -> Iterator[Callable[[int], Table]]:
         """Give the function from a part's number to its table. It holds one data file at a time."""
         with ExitStack() as stack:
-            players = {
-                name: stack.enter_context(closing(video.Player(self._options.image_size, self._advice(name))))
-                for name in self.cameras
-            }
+            players = {}
+            for name in self.cameras:
+                player = video.Player(self._options.image_size, [*self._options.omit, f"obs/{_label(name)}"])
+                players[name] = stack.enter_context(closing(player))
             columns_of = functools.lru_cache(1)(lambda file: Columns(self._folder / file, file))
-            yield lambda part: self._table(self.episodes[part], columns_of(self.episodes[part].file), players)
+
+            def table_of(part: int) -> Table:
+                episode = self.episodes.find(self.episodes.numbers[part])
+                return self._table(episode, columns_of(episode.file), players)
+
+            yield table_of
 
     def _table(self, episode: Episode, columns: Columns, players: dict[str, video.Player]) -> Table:
         if columns.rows < episode.stop:
@@ -178,15 +217,23 @@ class _LeRobotFolder:
         members = {name: unreadable(name, "it is omitted") for name in self._omitted}
         for name in sorted(self._kinds.keys() - {*self._names, *columns.names}):
             members[name] = unreadable(name, "'info.json' lists it, but the data files have no such column")
-        for name in columns.names:
-            if name not in members and name not in self._unused and name not in players:
-                members[name] = self._column(episode, columns, name)
-        for name, player in players.items():
+        for name in sorted(self._named - {*members, *players, *columns.names}):
+            members[name] = damaged(name, f"{episode.file!r} has no column {name!r}.")
+        passed_over = {*members, *self._unused, *players}
+        for name in [*(name for name in columns.names if name not in passed_over), *players]:
             try:
-                members[name] = player.array(*self.cameras[name].frames(episode, members.get("timestamp")))
-            except ValueError as error:
-                raise ValueError(f"{error} {self._advice(name)}") from None
-        return roles.table(members, self._keys, last_row, _label)
+                if name in players:
+                    members[name] = players[name].array(
+                        *self.cameras[name].frames(episode, *_clock(members, episode))
+                    )
+                else:
+                    members[name] = self._column(episode, columns, name)
+            except DamagedFile as error:
+                members[name] = damaged(name, str(error))
+        success = None if "terminated" in (self._options.keys or {}) else members.get("next.success")
+        table = roles.table(members, self._keys, last_row, _label, success=success)
+        table.has_damage = any(array.damage for array in members.values())
+        return table
 
     def _column(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
         if self._kinds.get(name) == "image" and not columns.holds_numbers(name):
@@ -200,44 +247,41 @@ class _LeRobotFolder:
     def _images(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
         """A column of encoded images: plain bytes, or Hugging Face's pair of `bytes` and a `path`."""
 
-        def content(cell: Any) -> bytes:
-            if isinstance(cell, dict):
-                cell = cell.get("bytes") or cell.get("path")
-            if isinstance(cell, str):
-                path = self._folder / meta.inside(cell, f"an image of {name!r}")
-                check_file(path, cell)
-                return path.read_bytes()
-            if not isinstance(cell, bytes):
-                raise ValueError(f"{name!r} of {episode.file!r} lacks an image. {self._advice(name)}")
-            return cell
+        def cells(start: int, stop: int) -> list[Any]:
+            found = columns.cells(name).slice(episode.start + start, stop - start).to_pylist()
+            return [
+                cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in found
+            ]
 
-        def encoded(start: int, stop: int) -> Iterator[bytes]:
-            return map(content, columns.cells(name).slice(episode.start + start, stop - start).to_pylist())
+        def linked(cell: str) -> Path:
+            check_file(path := self._folder / meta.inside(cell, f"an image of {name!r}"), cell)
+            return path
+
+        def content(cell: Any) -> bytes:
+            if not isinstance(cell, str | bytes):
+                omit = [*self._options.omit, f"obs/{_label(name)}"]
+                raise DamagedFile(f"{name!r} of {episode.file!r} lacks an image. Read with omit={omit!r}.")
+            return cell if isinstance(cell, bytes) else linked(cell).read_bytes()
 
         if name not in self._image_specs:
-            self._image_specs[name] = images.frame_spec(name, next(encoded(0, 1)))
-        return images.decoded(name, episode.stop - episode.start, self._image_specs[name], encoded)
+            (cell,) = cells(0, 1)
+            self._image_specs[name] = images.frame_spec(name, content(cell))
+            self._linked |= {name} if isinstance(cell, str) else set()
+        if name in self._linked:  # Images in files of their own may not all have been downloaded.
+            for cell in cells(0, episode.rows):
+                if isinstance(cell, str):
+                    linked(cell)
+        return images.decoded(
+            name, episode.rows, self._image_specs[name], lambda a, b: map(content, cells(a, b))
+        )
 
-    def notes(self) -> Iterator[Finding]:
-        """What the report says of this reading."""
-        if "next.done" in self._names and not self._keys.get("terminated"):
-            keys = {**(self._options.keys or {}), "terminated": "next.done"}
-            message = (
-                "'next.done' is among the extras. It is also set at time limits, so no episode terminates."
-            )
-            remedy = f"If it marks terminations here, read with {roles.as_option(keys)}."
-            yield Finding(
-                kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
-            )
-        lengths = {episode.number: episode.stop - episode.start for episode in self.episodes}
-        numbers = self._listed if self._options.episodes is None else self._listed.keys() & lengths.keys()
-        short = [
-            number
-            for number in sorted(numbers)
-            if number not in lengths
-            or meta.as_number(self._listed[number].get("length")) not in (None, lengths[number])
-        ]
-        if short:
-            message = f"Episodes whose rows are missing, or not as many as 'meta' lists: {listing(short)}."
-            remedy = "Download the data again, or choose the episodes that you want with episodes= instead."
-            yield Finding(kind="missing_episodes", count=len(short), message=message, remedy=remedy)
+
+def _clock(members: dict[str, LazyArray], episode: Episode) -> tuple[np.ndarray | None, np.ndarray]:
+    """An episode's `timestamp`, if it has one number a row, and its `frame_index`."""
+
+    def column(name: str) -> np.ndarray | None:
+        is_there = name in members and members[name].shape in ((episode.rows,), (episode.rows, 1))
+        return read_scalars(members[name], episode.rows).astype(float) if is_there else None
+
+    counted = column("frame_index")
+    return column("timestamp"), np.arange(episode.rows) if counted is None else counted

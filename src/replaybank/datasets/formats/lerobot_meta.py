@@ -1,30 +1,21 @@
-"""The folder `meta` of a LeRobot dataset, and where it says that rows and frames are."""
+"""The folder `meta` of a LeRobot dataset: `info.json`, the paths that its templates give, and the tasks."""
 
+import functools
 import re
 import string
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files import json_files
 from replaybank.datasets.files.arrays import LazyArray, read_scalars
 from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.files.opening import natural_order
 
 INFO = "meta/info.json"
-
-
-@dataclass(frozen=True)
-class Episode:
-    """Where an episode's rows are: `start:stop` of a data file, named relative to the dataset's folder."""
-
-    number: int
-    file: str
-    start: int
-    stop: int
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -57,10 +48,15 @@ def positive(info: dict[str, Any], key: str, default: float | None = None) -> fl
     return value
 
 
-def template_fields(info: dict[str, Any], key: str) -> set[str]:
+def template_fields(info: dict[str, Any], key: str) -> frozenset[str]:
     """The fields of a path's template. `str.format` would also look up attributes, or pad without limit."""
     if not isinstance(template := info.get(key), str):
         raise ValueError(f"{INFO!r}: expected a path as {key!r}, got {str(template)[:40]!r}.")
+    return _checked_fields(template, key)
+
+
+@functools.lru_cache(16)
+def _checked_fields(template: str, key: str) -> frozenset[str]:
     try:
         parts = [part for part in string.Formatter().parse(template) if part[1] is not None]
     except ValueError:
@@ -71,7 +67,7 @@ def template_fields(info: dict[str, Any], key: str) -> set[str]:
                 f"{INFO!r}: expected only the fields {listing(_fields('', 0, 0, 0))} in {key!r}, "
                 f"got {template[:200]!r}. Correct it there."
             )
-    return {str(part[1]) for part in parts}
+    return frozenset(str(part[1]) for part in parts)
 
 
 def _fields(camera: str, episode: int, chunk: int, file: int) -> dict[str, Any]:
@@ -83,6 +79,30 @@ def filled(info: dict[str, Any], key: str, camera: str, episode: int, chunk: int
     """The path that a template of `info.json` gives, relative to the dataset's folder."""
     template_fields(info, key)
     return inside(info[key].format(**_fields(camera, episode, chunk, file)), f"{key!r} of {INFO!r}")
+
+
+def has_own_files(info: dict[str, Any], key: str) -> bool:
+    """Whether a template gives each episode a file of its own, as v2's do."""
+    return "episode_index" in template_fields(info, key)
+
+
+def listed_number(row: dict[str, Any], camera: str, what: str) -> float | None:
+    """A number in an episode's row of the table, such as the `file_index` of a camera or, for "", of the data."""
+    parts = ["videos", camera, what] if camera else ["data", what]
+    value = row.get("/".join(parts), row.get("_".join(parts)))
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < 1e12):
+        raise DamagedFile(f"'meta/episodes' gives {str(value)[:40]} as its {'/'.join(parts)!r}.")
+    return value
+
+
+def listed_path(info: dict[str, Any], key: str, camera: str, number: int, row: dict[str, Any]) -> str | None:
+    """The file that a template gives an episode, or None if its row of the table does not say which."""
+    chunk, file = (listed_number(row, camera, what) for what in ("chunk_index", "file_index"))
+    if has_own_files(info, key):
+        chunk = number // positive(info, "chunks_size", 1000) if chunk is None else chunk
+    elif file is None:
+        return None
+    return filled(info, key, camera, number, int(chunk or 0), int(file or 0))
 
 
 def inside(path: str, origin: str) -> str:
@@ -105,68 +125,12 @@ def files_under(folder: Path, pattern: str) -> list[str]:
 
 def whole_numbers(array: LazyArray, file: str) -> np.ndarray:
     """A column of indices as int64. Some writers store them as floats, or as lists of one."""
+    if array.objection or array.shape[1:] not in ((), (1,)):
+        raise DamagedFile(f"{file!r}: expected a whole number in each row, got {array.describe()}.")
     values = read_scalars(array, array.rows)
     if not (np.abs(values.astype(float)) < 2**53).all() or (values % 1).any():
-        raise ValueError(f"{file!r}: expected whole numbers in {array.name!r}, got {listing(values, 5)}.")
+        raise DamagedFile(f"{file!r}: expected whole numbers in {array.name!r}, got {listing(values, 5)}.")
     return values.astype(np.int64)
-
-
-def find_episodes(folder: Path, info: dict[str, Any]) -> list[Episode]:
-    """Every episode that the data files hold, by number. Some writers' templates and tables miss them."""
-    top = str(info.get("data_path")).partition("/")[0]
-    top = top if re.fullmatch(r"[-\w]+", top) and (folder / top).is_dir() else "data"
-    episodes: dict[int, Episode] = {}
-    for file in files_under(folder, f"{top}/**/*.parquet"):
-        for episode in _episodes_in(Columns(folder / file, file), file):
-            if (other := episodes.setdefault(episode.number, episode)) is not episode:
-                raise ValueError(
-                    f"the rows of episode {episode.number} are in two places, {other.file!r} and {file!r}. "
-                    "Remove the file that does not belong, or sort the rows by episode."
-                )
-    if not episodes:
-        raise ValueError(f"holds no steps: {top!r} has no Parquet file with rows. Download the data too.")
-    return [episodes[number] for number in sorted(episodes)]
-
-
-def _episodes_in(columns: Columns, file: str) -> list[Episode]:
-    if not columns.rows:
-        return []
-    named = re.search(r"episode_([0-9]+)\.parquet$", file)
-    if "episode_index" in columns.names:
-        numbers = whole_numbers(columns.array("episode_index"), file)
-    elif named:
-        numbers = np.zeros(columns.rows, np.int64)
-    else:
-        raise ValueError(f"{file!r} has no column 'episode_index', only {listing(columns.names)}.")
-    same = np.diff(numbers) == 0
-    if "frame_index" in columns.names:
-        backwards = same & (np.diff(whole_numbers(columns.array("frame_index"), file)) < 0)
-        if backwards.any():
-            raise ValueError(
-                f"{file!r}: 'frame_index' falls after row {backwards.argmax()}. Sort the rows by it."
-            )
-    starts = [0, *(np.flatnonzero(~same) + 1).tolist()]
-    # In v2 the file's name is what ties it to its videos, and merged sets do not always renumber the column.
-    if named and len(starts) == 1:
-        return [Episode(int(named[1]), file, 0, columns.rows)]
-    stops = [*starts[1:], columns.rows]
-    return [Episode(int(numbers[a]), file, a, b) for a, b in zip(starts, stops, strict=True)]
-
-
-def listed_episodes(folder: Path) -> dict[int, dict[str, Any]]:
-    """The row of each episode in v3's table, or its line in v2's `episodes.jsonl`."""
-    rows = []
-    for file in files_under(folder, "meta/episodes/**/*.parquet"):
-        columns = Columns(folder / file, file)
-        names = [
-            name for name in columns.names if name in ("episode_index", "length") or name.startswith("videos")
-        ]
-        values = [read_scalars(columns.array(name), columns.rows).tolist() for name in names]
-        rows += [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
-    if rows:
-        return _by_index(rows, "episode_index", "meta/episodes")
-    name = "meta/episodes.jsonl"
-    return _by_index(json_files.read_lines(folder / name, name), "episode_index", name)
 
 
 def read_tasks(folder: Path) -> dict[int, str]:
@@ -187,13 +151,18 @@ def read_tasks(folder: Path) -> dict[int, str]:
         rows = json_files.read_lines(folder / name, name)
     if any(row.get("task") is None for row in rows):
         raise ValueError(f"{name!r}: expected 'task' in every entry.")
-    return {number: str(row["task"]) for number, row in _by_index(rows, "task_index", name).items()}
+    texts_of: dict[int, str] = {}
+    for number, row in numbered(rows, "task_index", name):
+        if texts_of.setdefault(number, text := str(row["task"])) != text:
+            raise DamagedFile(f"{name!r} gives task {number} two texts: {listing([texts_of[number], text])}.")
+    return dict(sorted(texts_of.items()))
 
 
-def _by_index(rows: list[dict[str, Any]], key: str, name: str) -> dict[int, dict[str, Any]]:
+def numbered(rows: list[dict[str, Any]], key: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row of the file `name`, with the whole number that it has as `key`."""
     for row in rows:
         if not re.fullmatch(r"[0-9]{1,15}(\.0)?", str(row.get(key))):
             raise ValueError(
                 f"{name!r}: expected a whole number as {key!r} in every entry, got {str(row)[:80]}."
             )
-    return dict(sorted(((int(float(row[key])), row) for row in rows), key=lambda pair: pair[0]))
+        yield int(float(row[key])), row

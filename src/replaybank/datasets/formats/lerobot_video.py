@@ -1,135 +1,185 @@
-"""Which frame of which video belongs to each row of a LeRobot dataset."""
+"""Where in which video the frames of each LeRobot episode are."""
 
+import functools
+import itertools
 import math
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import video
-from replaybank.datasets.files.arrays import LazyArray, read_scalars
 from replaybank.datasets.formats import lerobot_meta as meta
-from replaybank.datasets.formats.lerobot_meta import Episode
+from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
+from replaybank.datasets.formats.row_frames import first_frame, frames_of_rows
 
 _DEPTH_MARKS = ("is_depth_map", "video.is_depth_map")
+
+
+class _Span(NamedTuple):
+    """The seconds of a video that an episode of so many rows claims."""
+
+    start: float
+    stop: float
+    rows: int
+    number: int
+    file: str
+
+
+class _Reel:
+    """A video, and the spans that the table lists in it.
+
+    Attributes:
+        times: The second of each frame, by the table's clock.
+        period: The usual seconds from one of them to the next.
+        fps: Rows a second.
+        rivals: By an episode's number, another span that claims some of its frames.
+        next_starts: By an episode's number, the second at which the following span starts.
+    """
+
+    def __init__(self, found: video.Video, spans: list[_Span], info: dict[str, Any]) -> None:
+        self.video, self.times, self.period = found, found.times, found.period
+        self.fps = fps = meta.as_number(info.get("fps")) or 1 / found.period
+        spans = sorted(spans)
+        self.next_starts = {span.number: after.start for span, after in itertools.pairwise(spans)}
+        self.rivals: dict[int, _Span] = {}
+        furthest: _Span | None = None
+        for span in spans:
+            if furthest and span.start < self._end(furthest):
+                self.rivals |= {span.number: furthest, furthest.number: span}
+            furthest = max(furthest or span, span, key=self._end)
+        # The table's times may be rows divided by `fps`, while a video with a frame for each row keeps the
+        # camera's own times. A stall then moves the two apart, and only counting frames is right.
+        as_long_as_rows = all(-1.5 < (span.stop - span.start) * fps - span.rows < 0.5 for span in spans)
+        if spans and as_long_as_rows and round(spans[-1].start * fps) + spans[-1].rows == len(found.times):
+            self.times, self.period = np.arange(len(found.times)) / fps, 1 / fps
+
+    def _end(self, span: _Span) -> float:
+        """The second before which no other span may start. A `to_timestamp` may be one frame late."""
+        needed = min(span.stop, span.start + span.rows / self.fps)
+        return (needed if span.stop == math.inf else max(needed, span.stop - 1 / self.fps)) - 0.5 / self.fps
 
 
 class Camera:
     """The videos of one feature. v2 has a file for each episode, and v3 joins episodes end to end."""
 
-    def __init__(
-        self,
-        folder: Path,
-        info: dict[str, Any],
-        name: str,
-        episodes: list[Episode],
-        listed: dict[int, dict[str, Any]],
-    ) -> None:
-        """`episodes` are all that the data files hold, and `listed` is what `meta` says of them."""
-        self._folder, self._info, self._name = folder, info, name
-        self._episodes, self._listed = episodes, listed
-        self._videos: dict[str, video.Video] = {}
-        self._inferred: dict[int, tuple[str, float, float]] = {}
+    def __init__(self, folder: Path, info: dict[str, Any], name: str, episodes: Episodes) -> None:
+        self._folder, self._info, self._name, self._episodes = folder, info, name, episodes
+        self._reels: dict[str, _Reel] = {}
 
-    def frames(self, episode: Episode, timestamps: LazyArray | None) -> tuple[video.Video, np.ndarray]:
-        """The episode's video, and the second of each row's frame in it."""
-        file, start, stop = self._place(episode.number)
-        found, rows = self._video(file), episode.stop - episode.start
-        duration = found.frames / found.rate
-        if not 0 <= start <= min(stop, duration):
-            raise ValueError(
-                f"{file!r} has fewer frames than rows: it lasts {duration:.3f} s, and episode "
-                f"{episode.number} is listed from {start:.3f} s."
+    def frames(
+        self, episode: Episode, seconds: np.ndarray | None, counted: np.ndarray
+    ) -> tuple[video.Video, np.ndarray]:
+        """The episode's video, and the number of each row's frame in it, given its `timestamp` and `frame_index`."""
+        span = self._listed(episode.number, episode.rows) or self._inferred(episode.number)
+        if span.file not in self._reels:
+            self._reels[span.file] = _Reel(self._video(span.file), self._spans.get(span.file, []), self._info)
+        reel = self._reels[span.file]
+        if rival := reel.rivals.get(span.number):
+            raise DamagedFile(
+                f"Episodes {min(span.number, rival.number)} and {max(span.number, rival.number)} both claim the "
+                f"frames of {span.file!r} from {max(span.start, rival.start):.3f} s. Correct 'meta/episodes'."
             )
-        count = round((min(stop, duration) - start) * found.rate)
+        times, period, fps = reel.times, reel.period, reel.fps
+        first, stop = first_frame(times, period, span.start), first_frame(times, period, span.stop)
         # Some writers give the time of the last frame as `to_timestamp`, not the time after it.
+        if stop - first == episode.rows - 1:
+            stop += stop < first_frame(times, period, reel.next_starts.get(span.number, math.inf))
+        counts = f"{max(stop - first, 0):,} for the episode's {episode.rows:,}"
+        if stop - first < episode.rows:
+            raise DamagedFile(f"{span.file!r} has fewer frames than rows: {counts}.")
+        seconds = counted / fps if seconds is None else seconds
         if (
-            count == rows - 1
-            and round((min(self._next_start(episode, file), duration) - start) * found.rate) >= rows
-        ):
-            count = rows
-        if count < rows:
-            raise ValueError(f"{file!r} has fewer frames than rows: {count:,} for the episode's {rows:,}.")
-        # `timestamp` is float32, and some writers put a clock there, so frames are counted where that works.
-        if count == rows:
-            return found, start + np.arange(rows) / found.rate
-        if timestamps is None:
-            seconds = np.arange(rows) / meta.positive(self._info, "fps")
-        else:
-            seconds = read_scalars(timestamps, rows).astype(np.float64)
-        numbers = np.round(seconds * found.rate)
-        if not ((numbers >= 0) & (numbers < count)).all():
-            raise ValueError(
-                f"{file!r} has {count / found.rate:.3f} s of the episode, whose 'timestamp' runs from "
-                f"{seconds.min():.3f} to {seconds.max():.3f}."
+            numbers := frames_of_rows(times[first:stop] - times[first], period, seconds, counted, fps)
+        ) is None:
+            raise DamagedFile(
+                f"{span.file!r} has more frames than rows, {counts}, and 'timestamp' does not tell which belong "
+                "to them. If the last frames are a discarded take's, cut them off."
             )
-        return found, start + numbers / found.rate
-
-    def _next_start(self, episode: Episode, file: str) -> float:
-        """The second at which the following episode starts, if it is in the same file."""
-        if episode.number + 1 not in self._listed:
-            return math.inf
-        next_file, start, _ = self._place(episode.number + 1)
-        return start if next_file == file else math.inf
+        return reel.video, first + numbers
 
     def _video(self, file: str) -> video.Video:
-        if file not in self._videos:
-            feature = self._info["features"][self._name]
-            settings = [feature, *(feature.get(key) for key in ("info", "video_info"))]
-            marks = [each.get(key) for each in settings if isinstance(each, dict) for key in _DEPTH_MARKS]
-            if True in marks or (found := video.probe(self._folder / file, file)).is_depth:
-                raise ValueError(f"{file!r} is a depth camera's, whose values decoding to RGB would spoil.")
-            self._videos[file] = found
-        return self._videos[file]
+        feature = self._info["features"][self._name]
+        settings = [feature, *(feature.get(key) for key in ("info", "video_info"))]
+        marks = [each.get(key) for each in settings if isinstance(each, dict) for key in _DEPTH_MARKS]
+        if True in marks or (found := video.probe(self._folder / file, file)).is_depth:
+            raise DamagedFile(f"{self._name!r} is a depth camera, whose values decoding to RGB would spoil.")
+        return found
 
-    def _place(self, number: int) -> tuple[str, float, float]:
-        """The file, and the seconds at which the episode starts and stops in it."""
-        row = self._listed.get(number, {})
-
-        def listed(what: str) -> Any:
-            value = row.get(f"videos/{self._name}/{what}", row.get(f"videos_{self._name}_{what}"))
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < 1e12):
-                raise ValueError(f"'meta/episodes' gives {str(value)[:40]} as the {what} of {self._name!r}.")
-            return value
-
-        chunk, file, start, stop = map(
-            listed, ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+    def _listed(self, number: int, rows: int) -> _Span | None:
+        """The episode's span, unless `meta` does not say where in a shared file it is."""
+        row = self._episodes.listed.get(number, {})
+        file = meta.listed_path(self._info, "video_path", self._name, number, row)
+        start, stop = (
+            meta.listed_number(row, self._name, what) for what in ("from_timestamp", "to_timestamp")
         )
-        is_own_file = "episode_index" in meta.template_fields(self._info, "video_path")
-        if not is_own_file and (file is None or start is None):
-            return self._infer().get(number, ("", 0.0, 0.0))
-        if chunk is None:
-            chunk = number // meta.positive(self._info, "chunks_size", 1000) if is_own_file else 0
-        path = meta.filled(self._info, "video_path", self._name, number, int(chunk), int(file or 0))
-        return path, start or 0.0, math.inf if stop is None else stop
+        if file is None or (start is None and not meta.has_own_files(self._info, "video_path")):
+            return None
+        return _Span(start or 0.0, math.inf if stop is None else stop, rows, number, file)
 
-    def _infer(self) -> dict[int, tuple[str, float, float]]:
-        """With no table to say where episodes are, lay them end to end over the camera's files, if they fit."""
-        if self._inferred:
-            return self._inferred
-        first = meta.filled(self._info, "video_path", self._name, 0, 0, 0)
+    @functools.cached_property
+    def _spans(self) -> dict[str, list[_Span]]:
+        """For each video that episodes share, the spans that `meta` lists."""
+        spans: dict[str, list[_Span]] = defaultdict(list)
+        if meta.has_own_files(self._info, "video_path"):
+            return spans
+        for number, row in self._episodes.listed.items():
+            with suppress(DamagedFile):  # That episode is refused when its own frames are asked for.
+                stored = self._episodes.stored.get(number)
+                rows = meta.as_number(row.get("length")) or (stored[0].rows if stored else 0)
+                if span := self._listed(number, int(rows)):
+                    spans[span.file].append(span)
+        return spans
+
+    def _inferred(self, number: int) -> _Span:
+        spans, why = self._end_to_end
+        if number not in spans:
+            raise DamagedFile(f"'meta/episodes' does not say where its frames are, and {why}")
+        return spans[number]
+
+    @functools.cached_property
+    def _end_to_end(self) -> tuple[dict[int, _Span], str]:
+        """Lay the episodes over the camera's files in order. Give the sure spans, and why no more are sure."""
+        size = int(meta.positive(self._info, "chunks_size", 1000)) or 1
+        usual = (
+            meta.filled(self._info, "video_path", self._name, 0, *divmod(i, size)) for i in itertools.count()
+        )
+        first = next(usual)
         # Every file of the camera differs from the first only in its numbers.
         files = [
             file
             for file in meta.files_under(self._folder, "/".join("*" for _ in first.split("/")))
             if _without_numbers(file, self._name) == _without_numbers(first, self._name)
         ]
-        places, episodes = {}, iter(self._episodes)
-        for file in files or [first]:
-            found, at = self._video(file), 0
-            while at < found.frames and (episode := next(episodes, None)):
-                rows = episode.stop - episode.start
-                places[episode.number], at = (file, at / found.rate, (at + rows) / found.rate), at + rows
-            if at != found.frames:
+        episodes = list(self._episodes.whole(sorted(self._episodes.stored)))
+        spans: list[_Span] = []
+        sure, in_order, why = 0, True, "the videos' frames do not add up to the episodes' rows."
+        for file, expected in zip(files or [first], itertools.chain([first], usual), strict=False):
+            try:
+                times, at = np.append(self._video(file).times, math.inf), 0
+            except DamagedFile as error:
+                why = str(error)
+                break
+            in_order &= file == expected
+            for episode in episodes[len(spans) :]:
+                if at + episode.rows >= len(times):
+                    break
+                spans.append(_Span(times[at], times[at + episode.rows], episode.rows, episode.number, file))
+                at += episode.rows
+            # Frames to spare may be a discarded take's, anywhere in the file, unless a crash lost their rows.
+            is_full = at == len(times) - 1
+            if in_order and (is_full or (self._episodes.bad_files and len(spans) == len(episodes))):
+                sure = len(spans)
+            if not is_full:
                 break
         else:
-            if len(places) == len(self._episodes):
-                self._inferred = places
-                return places
-        raise ValueError(
-            f"'meta/episodes' does not say where each episode is in {first!r} and the files after it, and "
-            "their frames do not add up to the episodes' rows."
-        )
+            if len(spans) == len(episodes):
+                return {span.number: span for span in spans}, why
+        # After an episode or a file that is absent, the frames could be any episode's.
+        return {span.number: span for n, span in enumerate(spans[:sure]) if span.number == n}, why
 
 
 def _without_numbers(file: str, camera: str) -> list[str]:

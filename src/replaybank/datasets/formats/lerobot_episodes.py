@@ -1,0 +1,200 @@
+"""Which episodes a LeRobot dataset has: what `meta` lists, checked against what the data files hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.files import json_files
+from replaybank.datasets.files.columns import Columns
+from replaybank.datasets.findings import Finding
+from replaybank.datasets.formats import lerobot_meta as meta
+from replaybank.datasets.options import as_ranges
+
+_MOST_UNLISTED = 1_000_000
+"""`total_episodes` is believed up to this number, where no table lists the episodes."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Where an episode's rows are: `start:stop` of a data file, named relative to the dataset's folder."""
+
+    number: int
+    file: str
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        """How many rows it has."""
+        return self.stop - self.start
+
+
+class Episodes:
+    """A dataset's episodes. Its table of episodes says which count. Without a sound table, all do.
+
+    Attributes:
+        numbers: Those of its episodes, rising, whether or not they are whole.
+        listed: By number, an episode's row in v3's table, or its line in v2's `episodes.jsonl`.
+        stored: By number, the places in the data files that hold an episode's rows, listed or not.
+        bad_files: By name, why a data file cannot be read.
+        damage: Sentences on files that cannot be read and may concern any episode.
+    """
+
+    def __init__(self, folder: Path, info: dict[str, Any]) -> None:
+        self._folder, self._info = folder, info
+        self.damage: list[str] = []
+        self.bad_files: dict[str, str] = {}
+        self.listed: dict[int, dict[str, Any]] = {}
+        self.stored: dict[int, list[Episode]] = defaultdict(list)
+        self._listed_twice: set[int] = set()
+        self._total = int(meta.as_number(info.get("total_episodes")) or 0)
+        self._read_table()
+        self._read_data()
+        numbers = set(self.listed)
+        if not self.listed or self.damage:
+            numbers |= self.stored.keys()
+            if len(numbers) < self._total:
+                numbers |= set(range(min(self._total, _MOST_UNLISTED)))
+            self.damage += self.bad_files.values()
+        self.numbers = sorted(numbers)
+
+    def _read_table(self) -> None:
+        for file in meta.files_under(self._folder, "meta/episodes/**/*.parquet") or ["meta/episodes.jsonl"]:
+            path, is_v2 = self._folder / file, file.endswith(".jsonl")
+            try:
+                rows = json_files.read_lines(path, file) if is_v2 else _table_rows(Columns(path, file))
+            except DamagedFile as error:
+                self.damage.append(str(error))
+                continue
+            for number, row in meta.numbered(rows, "episode_index", file):
+                # v2's recorder appends a line for an episode that is recorded again, and the last counts.
+                if self.listed.get(number, row) != row and not is_v2:
+                    self._listed_twice.add(number)
+                self.listed[number] = row
+
+    def _read_data(self) -> None:
+        """Search all data files, since some writers' templates and tables miss them."""
+        top = str(self._info.get("data_path")).partition("/")[0]
+        top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
+        for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
+            try:
+                for episode in _episodes_in(Columns(self._folder / file, file), file):
+                    self.stored[episode.number].append(episode)
+            except DamagedFile as error:
+                self.bad_files[file] = str(error)
+        if not self.stored:
+            why = next(iter(self.bad_files.values()), f"{top!r} has no Parquet file with rows.")
+            raise ValueError(f"holds no steps: {why} Download the data again.")
+
+    def find(self, number: int) -> Episode:
+        """Where an episode's rows are. Raises `DamagedFile` unless the files agree with `meta` on that."""
+        places, row = self.stored.get(number, []), self.listed.get(number, {})
+        if number in self._listed_twice:
+            raise DamagedFile("'meta/episodes' has different rows for it. Remove those that do not belong.")
+        if len(places) != 1 or self.bad_files:
+            file = self._info.get("data_path") and meta.listed_path(self._info, "data_path", "", number, row)
+            places = [place for place in places if place.file == file] or places
+            if file in self.bad_files:
+                raise DamagedFile(self.bad_files[file])
+            if not places and file and not (self._folder / file).exists():
+                raise DamagedFile(f"{file!r} is missing.")
+        if not places:
+            raise DamagedFile(next(iter(self.bad_files.values()), "No data file holds its rows."))
+        if len(places) > 1:
+            raise DamagedFile(
+                f"The rows of episode {number} are in two places, {places[0].file!r} and {places[1].file!r}. "
+                "Remove the file that does not belong, or sort the rows by episode."
+            )
+        if (length := meta.as_number(row.get("length"))) not in (None, places[0].rows):
+            raise DamagedFile(
+                f"{places[0].file!r} has {places[0].rows:,} of its rows, and 'meta' lists {length:,.0f}. "
+                "If they were edited on purpose, correct its 'length' there."
+            )
+        return places[0]
+
+    def whole(self, numbers: Iterable[int]) -> Iterator[Episode]:
+        """Those of these episodes whose rows can be found."""
+        for number in numbers:
+            with suppress(DamagedFile):
+                yield self.find(number)
+
+    def notes(self) -> Iterator[Finding]:
+        """What the data files hold beside the listed episodes."""
+        if self.damage:
+            return
+        unlisted = sorted(self.stored.keys() - set(self.numbers))
+        used = {place.file for number in self.numbers for place in self.stored.get(number, ())}
+        doubled = [number for number in self.numbers if len(self.stored.get(number, ())) > 1]
+        copies = {
+            place.file
+            for episode in self.whole(doubled)
+            for place in self.stored[episode.number]
+            if place != episode
+        }
+        others = (
+            copies | self.bad_files.keys() | ({self.stored[number][0].file for number in unlisted} - used)
+        )
+        said = (
+            [f"Episodes that 'meta' does not list, and are not read: {as_ranges(unlisted)}."]
+            if unlisted
+            else []
+        )
+        if others:
+            said.append(f"Data files that are not read: {listing(sorted(others), 5)}.")
+        if (lacking := self._total - len(self.numbers)) > 0:
+            said.append(
+                f"'info.json' counts {self._total:,} episodes, and 'meta' lists {len(self.numbers):,}."
+            )
+        if said:
+            yield Finding(
+                kind="unlisted_episodes",
+                suspicious=lacking > 0,
+                count=len(unlisted) or len(others) or lacking,
+                message=" ".join(said),
+                remedy="Unless they were struck out on purpose, download 'meta' again.",
+            )
+
+
+def _table_rows(columns: Columns) -> list[dict[str, Any]]:
+    """The rows of a file of v3's table, without the statistics. Some writers put a number in a list of one."""
+    names = [name for name in columns.names if re.match("episode_index$|length$|(videos|data)[/_]", name)]
+    cells = zip(*(columns.cells(name).to_pylist() for name in names), strict=True)
+    return [
+        {
+            name: cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+            for name, cell in zip(names, row, strict=True)
+        }
+        for row in cells
+    ]
+
+
+def _episodes_in(columns: Columns, file: str) -> list[Episode]:
+    if not columns.rows:
+        return []
+    named = re.search(r"episode_([0-9]+)\.parquet$", file)
+    if "episode_index" in columns.names:
+        numbers = meta.whole_numbers(columns.array("episode_index"), file)
+    elif named:
+        numbers = np.zeros(columns.rows, np.int64)
+    else:
+        raise DamagedFile(f"{file!r} has no column 'episode_index', only {listing(columns.names)}.")
+    same = np.diff(numbers) == 0
+    if "frame_index" in columns.names:
+        backwards = same & (np.diff(meta.whole_numbers(columns.array("frame_index"), file)) < 0)
+        if backwards.any():
+            raise DamagedFile(
+                f"{file!r}: 'frame_index' falls after row {backwards.argmax()}. Sort the rows by it."
+            )
+    starts = [0, *(np.flatnonzero(~same) + 1).tolist()]
+    # In v2 the file's name is what ties it to its videos, and merged sets do not always renumber the column.
+    if named and len(starts) == 1:
+        return [Episode(int(named[1]), file, 0, columns.rows)]
+    stops = [*starts[1:], columns.rows]
+    return [Episode(int(numbers[a]), file, a, b) for a, b in zip(starts, stops, strict=True)]
