@@ -30,7 +30,7 @@ Sample = Callable[[], tuple]
 
 
 def ours(first: rbt.Step, slots: int) -> tuple[Add, Sample]:
-    buffer = rbt.ReplayBuffer(ENVS * slots, ENVS, device=first.reward.device)
+    buffer = rbt.ReplayBuffer(ENVS * slots, ENVS, episode_length=16, device=first.reward.device)
 
     def sample() -> tuple:
         batch = buffer.sample(BATCH, gamma=GAMMA, n_step=N_STEP)

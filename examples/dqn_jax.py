@@ -34,7 +34,7 @@ OBS_SCALE = np.float32([2, 1, 10, 1])  # Small offsets in position and angle dec
 GOAL = 400
 
 # Both are constants. What changes is in `Agent`, so `vmap` gives each seed a buffer of its own.
-buffer = rbx.ReplayBuffer(128_000, NUM_ENVS)
+buffer = rbx.ReplayBuffer(128_000, NUM_ENVS, episode_length=16)  # With this, each observation is stored once.
 optimizer = optax.adam(optax.linear_schedule(2e-3, 0.0, EPOCHS * EPOCH_STEPS))
 
 

@@ -112,7 +112,10 @@ def train(steps: int, seed: int) -> tuple[nn.Module, list[tuple[int, float]]]:
     env = Stepper(Drones(NUM_ENVS), device=DEVICE)
     env.reset(seed=2 * seed)
     # With an example the buffer has its memory before the first call, which is what compiling needs.
-    buffer = rbt.ReplayBuffer(NUM_ENVS * SLOTS, NUM_ENVS, example=env.example(), device=DEVICE)
+    # Even a random policy flies for 10 steps on average. Saying so lets the buffer store each observation once.
+    buffer = rbt.ReplayBuffer(
+        NUM_ENVS * SLOTS, NUM_ENVS, episode_length=10, example=env.example(), device=DEVICE
+    )
 
     @torch.compile(fullgraph=True)
     def add_and_sample(step: rbt.Step, mask: torch.Tensor) -> rbt.Transitions:

@@ -18,9 +18,11 @@ def _check(got: rbt.Transitions, steps: rbt.Step, batch: int) -> None:
     torch_loop.expect(data.columns(as_step), data.columns(data.example(steps)), batch)
 
 
-def transitions(tape: rbt.Step, slots: int, batch: int, draws: int, n_step: int) -> torch_loop.Buffer:
+def transitions(
+    tape: rbt.Step, slots: int, batch: int, draws: int, n_step: int, episode_length: int | None = None
+) -> torch_loop.Buffer:
     envs = data.num_envs(tape)
-    buffer = rbt.ReplayBuffer(slots * (envs or 1), envs, seed=0)
+    buffer = rbt.ReplayBuffer(slots * (envs or 1), envs, episode_length=episode_length, seed=0)
     for lap in torch_loop.laps(tape, slots):
         buffer.extend(lap)
     data.expect_size(len(buffer), buffer.capacity)

@@ -55,7 +55,7 @@ def images(run: Run) -> list[Contender]:
     games = games._replace(action=games.action.astype(np.int32))
     tape = tree_map(lambda leaf: np.stack([np.roll(leaf, 23 * env, axis=0) for env in range(envs)], 1), games)
     buffers = [
-        ours_jax.transitions(tape, batch, capacity, frame_stack=4),
+        ours_jax.transitions(tape, batch, capacity, frame_stack=4, episode_length=64),
         flashbax.transitions(tape, batch, capacity),
     ]
     one = data.example(games)

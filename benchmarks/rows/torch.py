@@ -58,7 +58,7 @@ def _eagerly(run: Run, *buffers: "Buffer | Absent") -> list[Contender | Absent]:
     return [each if isinstance(each, Absent) else torch_loop.eager(each, run) for each in buffers]
 
 
-def memory(run: Run) -> list[Figure | Absent]:
+def memory(run: Run, episode_length: int | None) -> list[Figure | Absent]:
     from benchmarks.libraries import fasttd3_style, ours_torch
 
     work = simulator(run)
@@ -68,7 +68,7 @@ def memory(run: Run) -> list[Figure | Absent]:
         return buffer if isinstance(buffer, Absent) else Figure(buffer.name, [buffer.nbytes / steps], role)
 
     return [
-        figure(ours_torch.transitions(*work), "ours"),
+        figure(ours_torch.transitions(*work, episode_length), "ours"),
         figure(fasttd3_style.transitions(*work), "peer"),
         figure(_torchrl("transitions", *work), "shown"),
     ]
@@ -157,7 +157,14 @@ row = partial(Row, framework="torch")
 on_gpu = partial(row, gpu_only=True, speedup=2)
 
 ROWS = [
-    row("PyTorch: bytes a step, 4,096 envs", memory, unit="B", speedup=1 / 0.6),
+    row(
+        "PyTorch: bytes a step, with episode_length",
+        memory,
+        data.EPISODE_LENGTHS[0],
+        unit="B",
+        speedup=1 / 0.6,
+    ),
+    row("PyTorch: bytes a step, by default", memory, None, unit="B", speedup=0.95),
     row("PyTorch: add 4,096 envs + 2 draws of 32,768", partial(many_envs, n_step=1), speedup=1),
     row("PyTorch: add 4,096 envs + 2 draws of 32,768, 3-step", partial(many_envs, n_step=3), speedup=1),
     row("PyTorch: add one step + sample", single, speedup=1),

@@ -82,7 +82,7 @@ BAD_ITEM_CALLS = {
     "update that does not fit": (lambda b: b.update(b.ids(), item(2, z=[1, 300])), ["'z'"]),
     "scalar for priorities": (lambda b: b.update_priorities(b.ids(), 2.0), ["priorit"]),
     "too many priorities": (lambda b: b.update_priorities(b.ids(), [2.0] * 3), ["priorit"]),
-    "column of priorities": (lambda b: b.update_priorities(b.ids(), np.ones((2, 1))), ["priorit"]),
+    "row of priorities": (lambda b: b.update_priorities(b.ids(), np.ones((1, 2))), ["priorit"]),
     "priority of the wrong shape": (lambda b: b.extend(item(2), priority=[2.0]), ["priority"]),
     "good priority, bad item": (lambda b: b.add(item(z=300), priority=50.0), ["'z'"]),
 }

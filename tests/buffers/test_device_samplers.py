@@ -33,7 +33,7 @@ def test_a_half_life_of_thousands_of_steps_holds_at_every_age(runtime):
 
 def test_steps_that_lose_their_frames_lose_their_mass_and_clear_forgets_the_loss(runtime):
     steps = Steps(None, np.float32, depth=3)
-    options = {"example": steps.example, "sampler": rb.Prioritized(), "episode_length": None}
+    options = {"example": steps.example, "sampler": rb.Prioritized(), "episode_length": 48}
     buffer = runtime.ReplayBuffer(40, frame_stack=3, **options)
     steps.play(buffer, "." * 50)
     for letter in "TxTxTx":  # Such an `x` brings six frames, which can cost as many steps.

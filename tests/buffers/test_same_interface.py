@@ -24,6 +24,7 @@ MEMBERS_ONLY_ON = {
     "metadata": {"host"},
     "init": {"jax"},
     "device": {"torch"},
+    "share_memory": {"torch"},
     "__len__": {"host", "torch"},
     "reseed": {"host", "torch"},
     "size": {"jax", "torch"},

@@ -109,9 +109,8 @@ ON_HOST = {
     "steps": Setup("ReplayBuffer", 10, 3, [NStep(1), NStep(5), *WINDOWS]),
     "goals": Setup("ReplayBuffer", 12, 2, GOALS, {"sampler": rb.Prioritized()}, (with_goals,)),
 }
-DEFAULT_ROOM = {"episode_length": None}
 SMALL_ROOM = {
-    "steps in the default room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], DEFAULT_ROOM),
+    "steps in little room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], {"episode_length": 16}),
     "stacks in little room": Setup(
         "ReplayBuffer",
         8,

@@ -53,6 +53,10 @@ class OnJax:
     def noticed_cuts(self):
         return int(self.buffer.noticed_cuts(self.state))
 
+    @property
+    def evicted_early(self):
+        return int(self.buffer.evicted_early(self.state))
+
     def __getattr__(self, name):
         member = getattr(self.__dict__["buffer"], name)
         for names, call in (

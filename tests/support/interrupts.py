@@ -9,8 +9,9 @@ import replaybank as rb
 
 
 def interrupted(call, at, folder="host"):
-    """Raise KeyboardInterrupt before the `at`th line run in that folder. Return whether it got that far."""
-    package, lines = str(Path(rb.__file__).parent / folder), itertools.count()
+    """Raise KeyboardInterrupt before the `at`th line run in that folder, or folders. Return whether it got that far."""
+    folders, lines = [folder] if isinstance(folder, str) else folder, itertools.count()
+    package = tuple(str(Path(rb.__file__).parent / each) for each in folders)
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename

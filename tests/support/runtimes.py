@@ -69,9 +69,8 @@ class Runtime:
 
     def make(self, kind, capacity, *args, example, seed=0, **options):
         cls = getattr(self.module, kind)
-        if kind == "ReplayBuffer" and not self.is_host:
-            # With room for any stream, the buffer keeps just what the host one keeps.
-            options.setdefault("episode_length", 1)
+        if kind == "ReplayBuffer" and not self.is_host and ("frame_stack" in options or len(args) > 1):
+            options.setdefault("episode_length", 1)  # The default's room, without its warning.
         if self.compress:
             options.setdefault("compress", True)
         if not self.is_jax:

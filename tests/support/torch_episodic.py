@@ -27,7 +27,9 @@ def team_steps(time, device):
 
 def make(device=DEVICE):
     sampler = rbt.Prioritized(1.0, eps=0.0, period=2)
-    buffer = rbt.ReplayBuffer(8 * ENVS, ENVS, {"pixels": 2}, sampler=sampler, seed=0, device=device)
+    buffer = rbt.ReplayBuffer(
+        8 * ENVS, ENVS, {"pixels": 2}, sampler=sampler, episode_length=32, seed=0, device=device
+    )
     buffer.add(team_steps(1, device))
     return buffer
 

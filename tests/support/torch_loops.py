@@ -91,7 +91,10 @@ LOOPS = {
     ),
     "steps": Loop("ReplayBuffer", {}),
     "prioritized stacks": Loop(
-        "ReplayBuffer", {"sampler": EXACT, "frame_stack": 3}, {"n_step": 3}, (np.float32, 3)
+        "ReplayBuffer",
+        {"sampler": EXACT, "frame_stack": 3, "episode_length": 48},
+        {"n_step": 3},
+        (np.float32, 3),
     ),
     "goals": Loop("ReplayBuffer", {}, {"n_step": 2, "hindsight": GOALS}, (with_goals,)),
 }

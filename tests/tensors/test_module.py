@@ -92,8 +92,8 @@ def test_state_that_is_newer_or_lacks_a_tensor_is_refused_with_nothing_changed()
     saved, buffer = rbt.ItemBuffer(4, example=ITEM), rbt.ItemBuffer(4)
     buffer.add(ITEM)
     state = saved.state_dict()
-    about = {**json.loads(bytes(state["about"].tolist())), "version": 2}
-    with pytest.raises(RuntimeError, match="version 1, got 2"):
+    about = {**json.loads(bytes(state["about"].tolist())), "version": 3}
+    with pytest.raises(RuntimeError, match="version 1 to 2, got 3"):
         buffer.load_state_dict({**state, "about": torch.tensor(list(json.dumps(about).encode()))})
     with pytest.raises(RuntimeError, match="rows_1"):
         buffer.load_state_dict({name: tensor for name, tensor in state.items() if name != "rows_1"})
@@ -222,7 +222,7 @@ def test_buffer_copied_under_inference_mode_can_be_written_to_outside_it(resume)
 
 def test_pickle_of_a_newer_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("replaybank.torch.module.STATE_VERSION", 99)
+        patch.setattr("replaybank.torch.states.VERSION", 99)
         pickled = pickle.dumps(rbt.ItemBuffer(4, example=0))
     with pytest.raises(ValueError, match="got 99"):
         pickle.loads(pickled)

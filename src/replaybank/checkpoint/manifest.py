@@ -33,7 +33,7 @@ _SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Recent": Recent}
 # The keys that each version added, with the values that earlier ones are read as having.
 _ADDED_KEYS: dict[int, dict[str, Any]] = {
     2: {"noticed_cuts": 0},
-    3: {"rank": 0, "metadata": {}, "doubt": None},
+    3: {"evicted_early": 0, "rank": 0, "metadata": {}, "doubt": None},
 }
 _MOST_BYTES = 1 << 26
 _MOST_PRIORITY = float(np.finfo(np.float32).max)
@@ -55,6 +55,7 @@ class Description:
         lapped: `[env]`: on JAX or PyTorch, the env has dropped steps early, for lack of room for first observations.
         generator: The state of the host's or PyTorch's generator. None from JAX.
         noticed_cuts: How many steps did not follow from the one before, with no flag between.
+        evicted_early: How many steps have ever been dropped as `lapped` says.
         rank: That of the process that saves, in a distributed job.
         metadata: The user's own JSON values.
         doubt: Why a critic's read is refused, if the steps came from a dataset that left its episodes' ends in doubt.
@@ -71,6 +72,7 @@ class Description:
     ignored_priorities: int = 0
     generator: int | None = None
     noticed_cuts: int = 0
+    evicted_early: int = 0
     rank: int = dataclasses.field(default_factory=process_rank)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     doubt: str | None = None
@@ -184,6 +186,7 @@ def encode(manifest: Manifest) -> bytes:
         "largest_priority": buffer.largest_priority,
         "ignored_priorities": buffer.ignored_priorities,
         "noticed_cuts": buffer.noticed_cuts,
+        "evicted_early": buffer.evicted_early,
         "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
         "rank": buffer.rank,
         "metadata": buffer.metadata,
@@ -281,6 +284,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
         ),
         generator=None if generator is None else whole_number("generator", int(generator, 16), 0, 2**64 - 1),
         noticed_cuts=whole_number("noticed_cuts", document["noticed_cuts"], 0, 2**63 - 1),
+        evicted_early=whole_number("evicted_early", document["evicted_early"], 0, 2**63 - 1),
         rank=whole_number("rank", document["rank"], 0),
         metadata=checked_metadata(document["metadata"]),
         doubt=document["doubt"],

@@ -119,12 +119,6 @@ class Reader:
             saved = xxhash.xxh3_64_intdigest(self.saved.index.name.encode())
         return state_for_rank(saved, self.buffer.rank)
 
-    @property
-    def has_its_room(self) -> bool:
-        """Whether a JAX or PyTorch buffer saved this, and the capacity is the same, so that its spare room fits."""
-        on_device = self.buffer.generator is None or self.buffer.config.episode_length is not None
-        return on_device and self.table is self._index
-
     def _resize(self, capacity: int) -> None:
         old = self.buffer
         config = replace(old.config, capacity=capacity, min_size=min(old.config.min_size, capacity))

@@ -66,7 +66,8 @@ class Random(Protocol):
 class Backend(Protocol):
     """Array operations, by convention named `xp`. Those without a docstring are NumPy's.
 
-    An operation that writes returns the changed array, which may be the given one changed in place.
+    An operation that writes returns the changed array, which may be the given one changed in place. `put` and `erase`
+    may take effect only when the engine's call has returned, so no call may depend on reading what they wrote.
     """
 
     int: Any
@@ -81,6 +82,8 @@ class Backend(Protocol):
     """How many children a node of a sum tree has: a power of 2."""
     spare: Any
     """How many further elements a vector needs so that `set_at` can be given the index just past its data."""
+    memory: Any
+    """The bytes that the device has, or infinity if that is not known."""
 
     def arange(self, stop: Any, dtype: Any = None) -> Array: ...
     def zeros(self, shape: Shape, dtype: Any) -> Array: ...
@@ -156,10 +159,13 @@ class Backend(Protocol):
         """Return `table[index]`."""
 
     def put(self, table: Array, index: Array, rows: Array) -> Array:
-        """Write rows. The indices differ, but for `NOWHERE`."""
+        """Write rows, or a vector's elements. The indices differ, but for `NOWHERE` and a vector's spare one."""
+
+    def erase(self, tables: Tables) -> Tables:
+        """Fill tables with zeros."""
 
     def set_at(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
-        """Write elements. Repeated indices have equal values, but for the spare one: see `spare`."""
+        """Write elements at once. Repeated indices have equal values, but for the spare one: see `spare`."""
 
     def set_largest(self, vector: Array, index: Array, values: Array) -> Array:
         """Like `set_at`, for floats of 0 or more. Of repeated indices the largest value wins."""

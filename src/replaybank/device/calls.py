@@ -3,6 +3,7 @@
 Ids come as int32 `[..., 2]`, with any leading axes.
 """
 
+import math
 from typing import Any
 
 from replaybank.core.chunks import CheckedOffsets
@@ -16,6 +17,7 @@ from replaybank.device.samplers.starts import allowed, draw_starts, needs_reject
 from replaybank.device.store import reading, ring, writing
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.ring import Place
+from replaybank.device.store.room import require_room
 from replaybank.device.store.stream import ManyEntries, OneEntry, Stream
 from replaybank.device.views import chunks, goals, items, transitions, windows
 
@@ -37,8 +39,7 @@ def write(store: Store, arrays: list[Array], mask: Array, priority: Array, lengt
         return
     xp, format = store.xp, store.format
     stream: Stream = OneEntry(xp, mask) if length is None else ManyEntries(xp, (length, format.envs), mask)
-    writing.append(store, arrays, stream)
-    format.sampler.after_write(store, stream, priority)
+    format.sampler.after_write(store, stream, writing.append(store, arrays, stream), priority)
 
 
 def _locate(store: Store, ids: Array, mask: Array = None) -> Place:
@@ -78,6 +79,7 @@ def size(store: Store) -> Array:
 
 
 def newest_ids(store: Store, count: int, starts: Starts = ANY_STEP) -> Array:
+    require_room(store, "newest", count * store.format.envs)
     place = ring.at_ages(store, count - 1 - store.xp.arange(count)[:, None])
     ids = ring.ids_of(store, allowed(store, place, starts))
     return ids[:, 0] if store.format.config.num_envs is None else ids
@@ -102,6 +104,7 @@ def contents(store: Store, ids: Array) -> Tree:
 
 
 def sample_items(store: Store, random: Random, count: int, beta: Any) -> Batch:
+    require_room(store, "batch_size", count, store.format.entry_bytes)
     place = store.format.sampler.draw(store, random, count)
     return items.read_items(store, place, ring.ids_of(store, place), beta)
 
@@ -113,6 +116,7 @@ def get_items(store: Store, ids: Array, beta: Any) -> Batch:
 def sample_transitions(
     store: Store, random: Random, count: int, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:
+    require_room(store, "batch_size", count, store.format.entry_bytes, n_step)
     place = draw_starts(store, random, count, ANY_STEP)
     return _transitions(store, random, place, ring.ids_of(store, place), gamma, n_step, hindsight, beta)
 
@@ -142,12 +146,14 @@ def _transitions(
 def sample_windows(
     store: Store, random: Random, count: int, length: int, boundaries: str, beta: Any
 ) -> Windows:
+    require_room(store, "batch_size", count * length, store.format.entry_bytes)
     start = draw_starts(store, random, count, Starts.of_windows(length, boundaries))
     weight = store.format.sampler.weights(store, start, beta)
     return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, weight)
 
 
 def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
+    require_room(store, "ids", math.prod(ids.shape[:-1]) * length, store.format.entry_bytes)
     start = allowed(store, _locate(store, ids), Starts.of_windows(length, boundaries))
     weight = store.format.sampler.weights(store, start, beta)
     return _shaped_like(
@@ -158,11 +164,13 @@ def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: An
 def sample_chunks(
     store: Store, random: Random, count: int, starts: Starts, offsets: CheckedOffsets, pad: str, beta: Any
 ) -> Chunks:
+    require_room(store, "batch_size", count, store.format.paths.chunk_bytes(offsets))
     place = draw_starts(store, random, count, starts)
     return chunks.read_chunks(store, place, ring.ids_of(store, place), offsets, pad, beta)
 
 
 def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any) -> Chunks:
+    require_room(store, "ids", math.prod(ids.shape[:-1]), store.format.paths.chunk_bytes(offsets))
     place = _locate(store, ids)
     return _shaped_like(ids, chunks.read_chunks(store, place, ids.reshape(-1, 2), offsets, pad, beta))
 

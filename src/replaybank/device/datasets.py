@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from replaybank.device.store.format import Format
+from replaybank.device.store.room import checked_option, fitted_at_most
 
 if TYPE_CHECKING:
     from replaybank.datasets.feed import Feed
 
 
-def episode_lengths(format: Format, feed: "Feed") -> Iterator[int]:
-    """Yield the values of `episode_length` to try, until no step is dropped. The last, 1, always has room."""
-    length = min(format.episode_length, max(1, feed.steps // feed.episodes))
+def episode_lengths(format: Format, feed: "Feed", asked: Any) -> Iterator[int | None]:
+    """Yield the values of `episode_length` to try, until no step is dropped. The last always has room."""
+    asked = checked_option(asked)
+    if asked is None and feed.capacity > feed.steps:
+        yield None  # The dataset says nothing of the steps to come.
+        return
+    most = asked if isinstance(asked, int) else fitted_at_most(format)
+    length = min(most, max(1, feed.steps // feed.episodes))
     while length > 1:
         yield length
         # Cuts, and stacks that are no shift of the one before, take room that episode lengths do not show.

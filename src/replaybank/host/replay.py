@@ -95,6 +95,11 @@ class ReplayBuffer(EpisodicBuffer):
         placing.finish_loading(buffer._engine)
         return buffer
 
+    @property
+    def evicted_early(self) -> int:
+        """Always 0, since the room for observations grows here. On JAX and PyTorch, see `episode_length`."""
+        return 0
+
     @implemented_by(calls.add_step)
     def add(
         self, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None, env: Env = None

@@ -4,6 +4,8 @@ Without x64 JAX has no integers of 64 bits. So indices and counts are int32, and
 """
 
 import builtins
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +17,9 @@ from jax import lax
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.ids import NULL, env_shift
 from replaybank.core.leaves import to_numpy
+from replaybank.core.memory import machine_memory
 from replaybank.core.records import Array
-from replaybank.device.backend import Carry
+from replaybank.device.backend import Carry, Tables
 from replaybank.jax import tree, xla
 from replaybank.jax.counts import capped_sum
 from replaybank.jax.packing import put
@@ -24,6 +27,12 @@ from replaybank.jax.packing import put
 
 def _unsigned(value: Any) -> Array:
     return np.uint32(value) if isinstance(value, int) else value.astype(jnp.uint32)
+
+
+@functools.cache
+def device_memory() -> int | None:
+    """Return the bytes that an accelerator has, or None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 class JaxBackend:
@@ -44,10 +53,11 @@ class JaxBackend:
     zeros, full = staticmethod(jnp.zeros), staticmethod(jnp.full)
     broadcast_to, concatenate = staticmethod(jnp.broadcast_to), staticmethod(jnp.concatenate)
     repeat = staticmethod(jnp.repeat)
-    choose_child, put = staticmethod(tree.choose_child), staticmethod(put)
+    choose_child = staticmethod(tree.choose_child)
     shortcut = staticmethod(xla.shortcut)
 
     def __init__(self) -> None:
+        self.memory = device_memory() or machine_memory() or math.inf
         self.reads: list[Array] = []
 
     def arange(self, stop: Any, dtype: Any = None) -> Array:
@@ -128,6 +138,12 @@ class JaxBackend:
 
     def take(self, table: Array, index: Array) -> Array:
         return xla.gather(table, index)
+
+    def put(self, table: Array, index: Array, rows: Array) -> Array:
+        return self.set_at(table, (index,), rows) if table.ndim == 1 else put(table, index, rows)
+
+    def erase(self, tables: Tables) -> Tables:
+        return tuple(table * 0 for table in tables)  # A product keeps a table's sharding. None holds a NaN.
 
     def set_at(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
         return array.at[tuple(map(_unsigned, index))].set(values, mode="drop")

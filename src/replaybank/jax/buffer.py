@@ -1,6 +1,5 @@
 """What JAX's three replay buffers have in common. A method checks its arguments and calls a function of `jitted`."""
 
-import functools
 import os
 from dataclasses import FrozenInstanceError
 from typing import Any
@@ -14,11 +13,13 @@ from replaybank.core.config import Config, Configured
 from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words
 from replaybank.core.leaves import MASK, PRIORITIES
-from replaybank.core.memory import require_memory
+from replaybank.core.memory import machine_memory
 from replaybank.core.options import set_frozen
 from replaybank.core.records import Array, Tree, Windows
 from replaybank.device.samplers import make_sampler
+from replaybank.device.store.room import require_storage
 from replaybank.jax import inputs, jitted
+from replaybank.jax.backend import device_memory
 from replaybank.jax.compiler import after_reads
 from replaybank.jax.format import Format, State
 
@@ -64,7 +65,8 @@ class Buffer(Configured):
                 `ShapeDtypeStruct`s, fix the shapes and dtypes.
         """
         format = self._format(example)
-        require_memory(self.nbytes(jitted.allocate.eval_shape(format)), device_memory())
+        nbytes = self.nbytes(jitted.allocate.eval_shape(format))
+        require_storage(format, nbytes, device_memory() or machine_memory(), "memory")
         return jitted.allocate(format)
 
     def _check(self, state: State) -> Format:
@@ -110,7 +112,7 @@ class Buffer(Configured):
         return jitted.noticed_cuts(state)
 
     def is_full(self, state: State) -> jax.Array:
-        """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
+        """Whether every env has used all its slots, or all the room that `episode_length` left it."""
         self._check(state)
         return jitted.is_full(state)
 
@@ -145,7 +147,7 @@ class Buffer(Configured):
         return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)[: len(ids)]), *pieces)
 
     def clear(self, state: State) -> State:
-        """Empty the buffer. Every id given out so far becomes stale."""
+        """Erase every step. Every id given out so far becomes stale."""
         self._check(state)
         return jitted.clear(state)
 
@@ -194,8 +196,8 @@ class Buffer(Configured):
     ) -> State:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
-        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a
-        flag for each id, or one for the call. Where it is False nothing changes, and nothing is counted.
+        A NaN or infinite priority is skipped too, and a negative one loses its sign. `ignored_priorities` counts
+        both. `mask` has a flag for each id, or one for the call. Where it is False nothing changes or is counted.
         """
         self._check(state).config.prioritized("update_priorities")
         ids = inputs.check_ids(ids)
@@ -219,10 +221,10 @@ class Buffer(Configured):
     ) -> State:
         format = self._check(state)
         given = [*format.layout.split(given), *more]
-        return jitted.write(
-            after_reads(state),
-            *inputs.check_write(self._config, format.inputs, given, mask, priority, extending),
+        arrays, mask, priority = inputs.check_write(
+            self._config, format.inputs, given, mask, priority, extending
         )
+        return jitted.write(after_reads(state), arrays, mask, priority)
 
     def _cut(self, state: State, mask: Any) -> State:
         lead = self._check(state).config.env_axis
@@ -246,12 +248,6 @@ class Buffer(Configured):
     def _get_windows(self, state: State, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
         length = self._check(state).config.window(length, boundaries)
         return jitted.get_windows(state, inputs.check_ids(ids), length, boundaries, self._beta(beta))
-
-
-@functools.cache
-def device_memory() -> int | None:
-    """Return the bytes that an accelerator has, or None on a CPU."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def require_concrete(state: State) -> None:

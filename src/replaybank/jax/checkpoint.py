@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
@@ -70,12 +70,16 @@ def load(
     capacity: int | None = None,
     example: Tree = None,
     cut: bool = True,
+    episode_length: int | Literal["fit"] | None = None,
     progress: Progress | None = None,
 ) -> tuple["LoadedBuffer | Any", State]:
     """Return the buffer that any runtime saved to `path`, and its state. Arguments as `replaybank.load`.
 
-    `episode_length` is lowered as far as the data needs, so that no step is dropped. Without x64, 64-bit floats
-    are narrowed, and so are integers if they all fit.
+    `episode_length` is for a `ReplayBuffer`. The default is the saved one, or "fit" for a checkpoint from before
+    release 0.3.0. "fit" sizes the room for observations from the data. A number is lowered as far as the data needs,
+    so that no step is dropped.
+
+    Without x64, 64-bit floats are narrowed, and so are integers if they all fit.
     """
     with reading.opened(path, capacity, example, cut) as reader:
         if reader.example is None:
@@ -85,7 +89,8 @@ def load(
             )
         make = _CLASSES[reader.buffer.kind]
         with reader.allocating():
-            buffer = make(**options_for(reader, lambda options: make(**options)._format(reader.example)))
+            options = options_for(reader, episode_length, lambda given: make(**given)._format(reader.example))
+            buffer = make(**options)
             state = buffer.init(reader.example)
         set_frozen(buffer, _metadata=reader.buffer.metadata, _doubt=reader.buffer.doubt)
 

@@ -1,7 +1,7 @@
 """How the library's JAX functions are compiled."""
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,8 +11,9 @@ import jax
 from replaybank.core.records import Array
 from replaybank.device.store.format import Store
 from replaybank.jax import xla
-from replaybank.jax.format import State, to_state, to_store
+from replaybank.jax.format import Format, State, to_state, to_store
 from replaybank.jax.inputs import is_traced
+from replaybank.jax.tree import Priorities
 
 Function = Callable[..., Any]
 
@@ -57,7 +58,11 @@ def _lone_options() -> dict[str, Any]:
 
 
 def _compiled_alone(function: Function, *static: int, **options: Any) -> Function:
-    """Like `compiled`, for concrete arguments. Between such calls XLA's threads sleep, and waking one is slow."""
+    """Like `compiled`, for concrete arguments. Between such calls XLA's threads sleep, and waking one is slow.
+
+    The returned function takes a list and a tuple of arguments. It puts its result into the list before Python looks
+    for a Ctrl-C, which would otherwise lose the result.
+    """
 
     @functools.wraps(function)
     def alone(*args: Any) -> Any:
@@ -70,26 +75,53 @@ def _compiled_alone(function: Function, *static: int, **options: Any) -> Functio
 
     nested = compiled(*static, **options)(function)
 
-    def call(*args: Any) -> Any:
-        # JAX refuses compiler options inside the caller's jit, which may close over concrete arguments.
-        # Any other ValueError comes again.
-        with contextlib.suppress(ValueError):
-            return tuned()(*args)
-        return nested(*args)
+    def call(results: list[Any], args: tuple[Any, ...]) -> Any:
+        try:
+            results.extend(itertools.starmap(tuned(), [args]))
+        except ValueError:
+            # JAX refuses compiler options inside the caller's jit, which may close over concrete arguments.
+            # The retry raises every other ValueError.
+            results.extend(itertools.starmap(nested, [args]))
+        return results[0]
 
     return call
+
+
+def hand_back(used: State, new: State) -> None:
+    """Give a write's result to the state that it used up, which is all that a caller has after an exception."""
+    if not is_traced(used.counters) and isinstance(used.counters, jax.Array) and used.counters.is_deleted():
+        vars(used).update(vars(new))
+
+
+def _as_tuples(state: State) -> tuple[Any, ...]:
+    kept = state.priorities
+    return state.counters, state.rows, state.frames, state.last, kept and tuple(vars(kept).values())
+
+
+def _from_tuples(parts: tuple[Any, ...], format: Format) -> State:
+    counters, rows, frames, last, kept = parts
+    return State(counters, rows, frames, last, kept and Priorities(*kept), format)
 
 
 def in_place(function: Function) -> Function:
     """Jit a function that takes over the memory of its first argument, a state, and returns the new one."""
     donating, keeping = compiled(donate_argnums=0)(function), compiled()(function)
-    alone = _compiled_alone(function, donate_argnums=0)
+    # To return a State, JAX would run Python code after the write, where Ctrl-C would lose the old state and the new.
+    flat = functools.wraps(function)(lambda *args: _as_tuples(to_state(function(*args))))
+    alone = _compiled_alone(flat, donate_argnums=0)
 
     @functools.wraps(function)
     def call(state: State, *args: Any) -> Any:
         if not is_traced(state.counters):
-            # A concrete state beside traced values is shared, as under vmap, by several results.
-            return (keeping if _any_traced(args) else alone)(state, *args)
+            if _any_traced(args):  # The state is then shared, as under vmap, by several results.
+                return keeping(state, *args)
+            results: list[Any] = []
+            try:
+                return _from_tuples(alone(results, (state, *args)), state.format)
+            except BaseException:
+                if results:
+                    hand_back(state, _from_tuples(results[0], state.format))
+                raise
         result = donating(state, *args)
         # A write reads the sum tree too, and its top comes after all of those reads.
         for read in (*state.reads, list(result.priorities.levels[-1:] if result.priorities else ())):
@@ -108,7 +140,7 @@ def reading(*static: int) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def call(state: State, *args: Any) -> Any:
             if not is_traced(state.counters):
-                return (read if _any_traced(args) else alone)(state, *args)
+                return read(state, *args) if _any_traced(args) else alone([], (state, *args))
             result = read(state, *args)
             _note(state, jax.tree.leaves(result))
             return result

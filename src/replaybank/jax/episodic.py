@@ -1,6 +1,5 @@
 """The reads that `ReplayBuffer` and `SequenceBuffer` share, since both know where episodes begin and end."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,16 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.chunks import CheckedOffsets, Offsets, Pad, checked_offsets, checked_pad
+from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
 from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import INT32, Field
-from replaybank.core.memory import require_memory
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Chunks, Windows
 from replaybank.jax import inputs, jitted
-from replaybank.jax.buffer import Buffer, device_memory, require_concrete
+from replaybank.jax.buffer import Buffer, require_concrete
 from replaybank.jax.format import State
 
 
@@ -71,7 +69,7 @@ class EpisodicBuffer(Buffer):
         `offsets`, `pad` and `margin` are static under `jit`. With no such step, `mask` is False and the rest is zero.
         """
         count, starts = whole_number("batch_size", batch_size), self._config.margin(margin)
-        options = self._check_chunk_read(state, offsets, pad, beta, "batch_size", count)
+        options = self._check_chunk_read(state, offsets, pad, beta)
         return jitted.sample_chunks(state, inputs.check_key(key), count, starts, *options)
 
     def get_chunks(
@@ -79,7 +77,7 @@ class EpisodicBuffer(Buffer):
     ) -> Chunks[jax.Array]:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
         ids = inputs.check_ids(ids)
-        options = self._check_chunk_read(state, offsets, pad, beta, "ids", math.prod(ids.shape[:-1]))
+        options = self._check_chunk_read(state, offsets, pad, beta)
         return jitted.get_chunks(state, ids, *options)
 
     def future_ids(
@@ -113,10 +111,9 @@ class EpisodicBuffer(Buffer):
 
         Only `fill` needs a `key`. A cursor that is ahead of the buffer goes on from each env's next step.
         """
-        format = self._check(state)
+        self._check(state)
         count, length = whole_number("batch_size", batch_size), self._config.window(length, "cross")
         overlap, cursor = checked_overlap(overlap, length), self._checked_cursor(cursor)
-        require_memory(count * length * format.window_row_bytes, device_memory(), "batch_size")
         key = inputs.check_key(key) if fill else None
         return jitted.read_unread(state, key, cursor, count, length, overlap, bool(fill))
 
@@ -125,13 +122,10 @@ class EpisodicBuffer(Buffer):
         self._check(state)
         return jitted.backlog(state, self._checked_cursor(cursor))
 
-    def _check_chunk_read(
-        self, state: State, offsets: Any, pad: Any, beta: Any, what: str, count: int
-    ) -> tuple[CheckedOffsets, str, Any]:
-        """Check the arguments that say how `count` chunks are read."""
-        offsets = checked_offsets(offsets)
-        require_memory(count * self._check(state).paths.chunk_bytes(offsets), device_memory(), what)
-        return offsets, checked_pad(pad), self._beta(beta)
+    def _check_chunk_read(self, state: State, offsets: Any, pad: Any, beta: Any) -> tuple[Any, ...]:
+        """Check the arguments that say how chunks are read."""
+        self._check(state)
+        return checked_offsets(offsets), checked_pad(pad), self._beta(beta)
 
     def _checked_cursor(self, cursor: Cursor) -> Cursor:
         check_cursor(cursor, self._config.envs)

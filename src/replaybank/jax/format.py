@@ -1,9 +1,10 @@
 """A JAX buffer's state, and how it maps to the device engine's `Store`."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from replaybank.core.arguments import INDEX_LIMIT
@@ -12,6 +13,7 @@ from replaybank.core.layout import Layout
 from replaybank.core.records import Array
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store import format as engine
+from replaybank.device.store import room
 from replaybank.device.store.format import Store
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.packing import Packing
@@ -59,6 +61,14 @@ class State:
         """The results of each read of a traced state, for `compiler.after_reads`. No part of the pytree."""
         return []
 
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        vars(self).update(members)
+        format = self.format
+        # Before release 0.3.0, a buffer without `episode_length` had fewer frames.
+        is_default = format.depth and format.config.episode_length is None
+        if is_default and hasattr(self.frames[0], "shape") and self.frames[0].shape[-2] <= format.frame_count:
+            vars(self).update(vars(_widened(self)))
+
 
 def to_store(state: State) -> Store:
     """Return a store of the state's arrays, for the engine to work on."""
@@ -73,6 +83,9 @@ def to_store(state: State) -> Store:
     if format.depth:
         store.frame_head, shared, store.surplus = more[1:]
         store.lapped, store.noticed_cuts = shared & 1 != 0, shared >> 1 & INDEX_LIMIT
+        if not format.always_fits:
+            store.evicted = jnp.maximum(-store.surplus, 0)
+            store.surplus = jnp.where(store.surplus < 0, format.frame_slots, store.surplus)
         store.last = tuple(last[:, 0] if last.shape[1] == 1 else last for last in state.last)
     if (kept := state.priorities) is not None:
         store.levels, store.priorities = kept.levels, kept.values
@@ -89,7 +102,27 @@ def to_state(store: Store) -> State:
     if format.depth:
         # The cuts take the 31 bits above `lapped`, which are zero in the states that release 0.1.0 saved.
         counters += [store.frame_head, store.noticed_cuts << 1 | store.lapped, store.surplus]
+        if not format.always_fits:
+            # Saved states fix the number of counters. So an env that has evicted steps keeps their count, negated,
+            # in place of its surplus, which only serves to skip the search for steps to evict.
+            counters[-1] = jnp.where(store.evicted > 0, -store.evicted, store.surplus)
     joint = jnp.stack([counter.astype(jnp.int32) for counter in counters])
     last = tuple(last[:, None] if last.ndim == 2 else last for last in store.last)
     kept = Priorities(store.levels, store.priorities, store.largest_priority, store.ignored_priorities)
     return State(joint, store.rows, store.frames, last, kept if store.levels else None, format)
+
+
+def _widened(state: State) -> State:
+    """Return a state whose arrays have the old default's room, with the arrays that its format now has."""
+    format = state.format
+    config = replace(format.config, episode_length=room.fitted_at_most(format))
+
+    def widen(state: State) -> State:
+        store = to_store(state)
+        sources = room.frame_sources(store, format)
+        room.unroll(store)
+        return to_state(replace(store, format=format, frames=tuple(table[sources] for table in store.frames)))
+
+    for _ in state.counters.shape[2:]:  # The states of several buffers, as `vmap` or `sharding` stacks them.
+        widen = jax.vmap(widen)
+    return jax.jit(widen)(replace(state, format=format_of(config, format.layout, True)))

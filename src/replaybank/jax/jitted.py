@@ -88,6 +88,11 @@ def noticed_cuts(store: Store) -> Array:
     return counts.capped_sum(store.noticed_cuts) if store.format.depth else jnp.zeros((), jnp.int32)
 
 
+@compiled()
+def evicted_early(store: Store) -> Array:
+    return jnp.zeros((), jnp.int32) if store.evicted is None else counts.capped_sum(store.evicted)
+
+
 @reading(1)
 def can_sample(store: Store, starts: Starts) -> Array:
     return calls.can_sample(store, Random(jax.random.key(0)), starts)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any, overload
 
@@ -27,7 +27,7 @@ from replaybank.core.seating import roundings
 from replaybank.device.mixture import interleave, seat_tables, select, select_future
 from replaybank.jax import counts, inputs
 from replaybank.jax.backend import JaxBackend
-from replaybank.jax.compiler import compiled
+from replaybank.jax.compiler import compiled, hand_back
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.replay import ReplayBuffer
@@ -63,6 +63,18 @@ def _select_future(parts: dict[int, Any], ids: Array) -> tuple[Array, Array]:
 
 
 @jax.tree_util.register_static
+def _each_written(states: States, write: Callable[[int], State]) -> States:
+    """Return `write(m)` for each member. If that fails part-way, the given states stay usable."""
+    written: list[State] = []
+    try:
+        written.extend(map(write, range(len(states))))
+        return tuple(written)
+    except BaseException:
+        for used, new in zip(states, written, strict=False):
+            hand_back(used, new)
+        raise
+
+
 class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     """Draws exact shares of each batch from several buffers. Its state is the tuple of theirs.
 
@@ -217,9 +229,9 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Overwrite stored fields, each in the member that its id names."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         # The layouts are equal, so a refusal comes before the first state is used up.
-        return tuple(
-            buffer.update(state[m], _own_ids(ids, m), values, reward=reward, action=action, mask=mask)
-            for m, buffer in enumerate(self._buffers)
+        given = {"reward": reward, "action": action, "mask": mask}
+        return _each_written(
+            state, lambda m: self._buffers[m].update(state[m], _own_ids(ids, m), values, **given)
         )
 
     def update_priorities(
@@ -228,12 +240,13 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return tuple(
-            buffer.update_priorities(state[m], _own_ids(ids, m), priorities, mask=mask)
-            if m in members
-            else state[m]
-            for m, buffer in enumerate(self._buffers)
-        )
+
+        def write(m: int) -> State:
+            if m not in members:
+                return state[m]
+            return self._buffers[m].update_priorities(state[m], _own_ids(ids, m), priorities, mask=mask)
+
+        return _each_written(state, write)
 
     def priorities(self, state: States, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""

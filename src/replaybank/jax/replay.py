@@ -13,6 +13,7 @@ from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import datasets
+from replaybank.device.store import room
 from replaybank.jax import inputs, jitted
 from replaybank.jax.episodic import EpisodicBuffer
 from replaybank.jax.format import Format, State, format_of
@@ -31,9 +32,9 @@ class ReplayBuffer(EpisodicBuffer):
         stack_axis: An axis of one observation, or a dict of them by key.
         min_size: Below this size `can_sample` is False.
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
-        episode_length: The typical length of an episode, by default `16 * frame_stack`. It sizes the spare room
-            for first observations. With shorter episodes the oldest steps leave early, which `size` shows.
-            1 always has room.
+        episode_length: The typical length of an episode. With it each observation is stored once, which takes about
+            half the memory, and far less with `frame_stack`. If episodes turn out shorter on average, the oldest
+            steps leave early, which `evicted_early` counts. Without it the buffer has room for any steps.
     """
 
     def __init__(
@@ -47,9 +48,9 @@ class ReplayBuffer(EpisodicBuffer):
         sampler: Sampler = UNIFORM,
         episode_length: int | None = None,
     ) -> None:
-        super().__init__(
-            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
-        )
+        config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
+        room.warn_if_stacks_save_nothing(config)
+        super().__init__(config)
 
     @classmethod
     def from_dataset(
@@ -61,7 +62,8 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> tuple[Self, State]:
         """Make a buffer and a state that holds a dataset. Writing to it afterwards works as usual.
 
-        `episode_length` is lowered as far as the data needs, so that no step is dropped.
+        `episode_length="fit"` sizes the room for observations from the data, and is the default if the dataset fills
+        the capacity. A number is lowered as far as the data needs, so that no step is dropped.
 
         Args:
             source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
@@ -77,10 +79,11 @@ class ReplayBuffer(EpisodicBuffer):
         feed = Feed(source, capacity, transform, num_envs, options)
         options = dict(feed.buffer_options)
         example = options.pop("example", feed.example)
-        buffer = cls(feed.capacity, num_envs, **options)
+        asked = options.pop("episode_length", None)
+        buffer = cls(feed.capacity, num_envs, **options, episode_length=1)
         format = buffer._format(example)
         state = None
-        for length in datasets.episode_lengths(format, feed):
+        for length in datasets.episode_lengths(format, feed, asked):
             del state  # Before the next is made, so that both need not fit.
             buffer = cls(feed.capacity, num_envs, **{**options, "episode_length": length})
             with feed.advising_on_size(host=False):
@@ -97,8 +100,16 @@ class ReplayBuffer(EpisodicBuffer):
 
     @property
     def episode_length(self) -> int | None:
-        """The typical episode length as given, or None for the default."""
+        """The typical episode length as given or fitted, or None if the buffer has room for any steps."""
         return self._config.episode_length
+
+    def evicted_early(self, state: State) -> jax.Array:
+        """How many steps have left early because episodes were shorter than `episode_length`.
+
+        It is int32 and stops at 2**31 - 1. `clear` does not reset it.
+        """
+        self._check(state)
+        return jitted.evicted_early(state)
 
     def _format(self, example: Tree) -> Format:
         config = self._config

@@ -198,6 +198,7 @@ def load(
     *,
     example: Tree = None,
     cut: bool = True,
+    episode_length: int | None = None,
 ) -> tuple["checkpoint.LoadedBuffer | Any", State]:
     """Return the buffer and the state that `save` wrote, with the leading axes that it had.
 
@@ -207,7 +208,7 @@ def load(
             save. If the mesh's axes instead match several leading axes, each splits its own. Each shard goes
             straight to its device. Without a mesh, all go onto the default device, as for `vmap`.
         axis: As for `init`.
-        example, cut: As for `replaybank.jax.load`.
+        example, cut, episode_length: As for `replaybank.jax.load`.
 
     Raises:
         ValueError: The checkpoint is damaged, or `axis` has a number of devices that does not fit it.
@@ -217,7 +218,7 @@ def load(
     with shards.opened(path) as saved, _no_mesh():
         arranged = shards.arrangement(path)
         grid = np.array(saved, object).reshape(arranged.shape)
-        loader = _Loader(example, cut)
+        loader = _Loader(example=example, cut=cut, episode_length=episode_length)
         if mesh is None:
             state = loader.block(grid, None)
             return loader.buffer, state
@@ -235,8 +236,8 @@ def load(
 class _Loader:
     """Loads shards, and checks that all are of the first one's buffer."""
 
-    def __init__(self, example: Tree, cut: bool) -> None:
-        self._example, self._cut = example, cut
+    def __init__(self, **options: Any) -> None:
+        self._options = options
         self.buffer: Any = None
         self._format: Format | None = None
 
@@ -250,12 +251,13 @@ class _Loader:
         return block
 
     def _shard(self, folder: Path, device: Any) -> State:
-        buffer, state = checkpoint.load(folder, example=self._example, cut=self._cut)
+        buffer, state = checkpoint.load(folder, **self._options)
         if self.buffer is None:
             self.buffer, self._format = buffer, state.format
         if buffer != self.buffer or state.format != self._format:
             raise CheckpointError(
-                f"{folder}: expected a shard of {self.buffer!r} with its fields, got another."
+                f"{folder}: expected a shard of {self.buffer!r} with its fields, got another. If they differ in "
+                "episode_length, give one that all shards fit."
             )
         return jax.device_put(state, device, may_alias=True)
 

@@ -141,7 +141,8 @@ def register_with_flax(*dataless: type) -> None:
             raise ValueError(
                 f"{serialization.current_path()}: expected a saved state of {target.format}, with keys such as "
                 f"{min(parts)!r}, got {min(saved, default=None)!r}. Restore it with the buffer and the example "
-                "that it was saved from."
+                "that it was saved from. A ReplayBuffer that was saved before release 0.3.0 without "
+                "episode_length now needs episode_length=16 * frame_stack."
             )
         return _state_from(target.format, serialization.from_state_dict(parts, saved).values())
 

@@ -13,7 +13,8 @@ from torch.compiler import is_compiling
 from replaybank.core import leaves
 from replaybank.core.ids import NULL, env_shift
 from replaybank.core.leaves import Shape
-from replaybank.device.backend import Carry
+from replaybank.core.memory import machine_memory
+from replaybank.device.backend import Carry, Tables
 from replaybank.torch.dtypes import INTEGERS, from_numpy, numpy_dtype
 from replaybank.torch.inductor import keep_reads_after_writes
 
@@ -22,8 +23,23 @@ _MOST_CONSTANTS = 256
 _LONGEST_CONSTANT = 1 << 17
 
 
+@torch.compiler.assume_constant_result
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return (machine_memory() if device.type == "cpu" else None) or math.inf
+
+
 class TurnByTurn:
-    """Loops that Python runs."""
+    """What a backend that runs one operation at a time needs: loops that Python runs, and a list of writes.
+
+    Attributes:
+        deferred: The writes that `put` and `erase` have left to `changes.Changes`, each a function and its arguments.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.deferred: list[tuple[Any, ...]] = []
+        self.memory = _memory_of(device)
 
     def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
         for _ in range(count):
@@ -50,6 +66,7 @@ class TorchBackend(TurnByTurn):
     spare = 1
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self.device, self._type = device, device.type
         # Never dropped, because a CUDA graph may have been captured with their addresses.
         self._constants: dict[Any, Tensor] = {}
@@ -235,8 +252,27 @@ class TorchBackend(TurnByTurn):
     pick = take
 
     def put(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        table.index_put_((index,), rows)
+        if is_compiling():
+            return table.index_put_((index,), rows)
+        self.deferred.append((Tensor.index_put_, table, (index,), rows))
         return table
+
+    def erase(self, tables: Tables) -> Tables:
+        if is_compiling():
+            return tuple([table.zero_() for table in tables])
+        self.deferred += [(Tensor.zero_, table) for table in tables]
+        return tables
+
+    def copy_later(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Defer copies, each given as its target and its source. The envs' counters share one kernel."""
+        counters = []
+        for pair in pairs:
+            if pair[0].dtype == torch.int64 and pair[0].ndim == 1:
+                counters.append(pair)
+            else:
+                self.deferred.append((Tensor.copy_, *pair))
+        if counters:
+            self.deferred.append((torch._foreach_copy_, *zip(*counters, strict=True)))
 
     def set_at(self, array: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
         array.index_put_(index, values)

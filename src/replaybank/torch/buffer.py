@@ -1,5 +1,6 @@
 """What PyTorch's three replay buffers have in common. A method checks its arguments and calls the device engine."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +15,18 @@ from replaybank.core.errors import warn
 from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import time_length
+from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree, Windows
 from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
 from replaybank.torch import inputs
+from replaybank.torch.changes import Changes, change_in_graph
 from replaybank.torch.dtypes import described
 from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
 from replaybank.torch.module import BufferModule
 from replaybank.torch.random import Random
-from replaybank.torch.storage import change
 
 
 class Buffer(BufferModule):
@@ -57,7 +59,7 @@ class Buffer(BufferModule):
         return 0 if store is None or store.noticed_cuts is None else int(store.noticed_cuts.sum())
 
     def is_full(self) -> bool:
-        """Whether every env has used all its slots, or has had to drop steps for want of spare room."""
+        """Whether every env has used all its slots, or all the room that `episode_length` left it."""
         return self._store is not None and bool(reading.is_full(self._store))
 
     def ids(self, newest: int | None = None) -> Tensor:
@@ -70,6 +72,7 @@ class Buffer(BufferModule):
         count = None if newest is None else whole_number("newest", newest, 0)
         if store is None:
             shape = (0,) if count is None else (count, *self._env_axis)
+            require_memory(24 * math.prod(shape), what="newest")
             return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
         if count is not None:
             return calls.newest_ids(store, count)
@@ -81,7 +84,7 @@ class Buffer(BufferModule):
         return calls.contents(self._opened(), self.ids())
 
     def clear(self) -> None:
-        """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
+        """Erase every step. The buffer keeps its layout, and every id given out so far becomes stale."""
         if self._store is not None:
             self._change(calls.clear)
 
@@ -128,8 +131,8 @@ class Buffer(BufferModule):
     def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
-        A NaN, infinite or negative priority is skipped too, and counted in `ignored_priorities`. `mask` has a
-        flag for each id, or one for the call. Where it is False nothing changes, and nothing is counted.
+        A NaN or infinite priority is skipped too, and a negative one loses its sign. `ignored_priorities` counts
+        both. `mask` has a flag for each id, or one for the call. Where it is False nothing changes or is counted.
         """
         self._config.prioritized("update_priorities")
         store = self._opened()
@@ -199,16 +202,19 @@ class Buffer(BufferModule):
 
     def _change(self, function: Callable[..., None], *args: Any) -> None:
         """Call a function of the engine that writes to the store."""
-        if not is_compiling() and self._process != os.getpid():
+        if is_compiling():
+            return change_in_graph(self._opened(), function, *args)
+        if self._process != os.getpid():
             self._warn_of_fork()
         if (view := self._numpy_view()) is None:
-            change(self._opened(), function, *args)
+            self._changes.make(self._opened(), function, *args)
         else:
-            view.change(function, *args)
+            view.change(self._changes, function, *args)
 
     def _warn_of_fork(self) -> None:
+        self._changes = Changes()  # The thread that held its lock does not exist here.
         self._process, head = os.getpid(), self._opened().head
-        if head.is_cpu and not head.is_shared():
+        if head.is_cpu:
             warn(
                 "This process was forked with its buffer, so it writes to a copy: the parent will not see these "
                 "steps. Send them to the parent through a queue. For a separate buffer, use copy.deepcopy."

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import as_count
 from replaybank.torch.replay import ReplayBuffer
 from replaybank.torch.sequences import SequenceBuffer
-from replaybank.torch.storage import change
 
 _CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
 
@@ -73,14 +72,14 @@ def load(
     capacity: int | None = None,
     example: Tree = None,
     cut: bool = True,
+    episode_length: int | Literal["fit"] | None = None,
     seed: "Seed | torch.Generator" = None,
     device: torch.device | str | int | None = None,
     progress: Progress | None = None,
 ) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
 
-    It goes on as the saved one would have: with the same ids and priorities, and if PyTorch saved
-    it, the same draws. `episode_length` is lowered as far as the data needs, so that no step is dropped.
+    It goes on as the saved one would have: with the same ids and priorities, and if PyTorch saved it, the same draws.
 
     Args:
         path: The checkpoint's folder.
@@ -89,6 +88,9 @@ def load(
             NamedTuples and dataclasses come back as NamedTuples with the same fields.
         cut: Each env of a `SequenceBuffer` begins a new episode at its next write, as an env does that was reset when
             the run resumed. Give False if the run restores its envs too. A `ReplayBuffer` tells by the next `obs`.
+        episode_length: For a `ReplayBuffer`. The default is the saved one, or "fit" for a checkpoint from before
+            release 0.3.0. "fit" sizes the room for observations from the data. A number is lowered as far as the
+            data needs, so that no step is dropped.
         seed: Draw as after `reseed(seed)`. Without it, the rank that saved draws on as it would have, and each
             other rank of a distributed job gets random numbers of its own.
         device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
@@ -108,7 +110,7 @@ def load(
 
         with reader.allocating():
             buffer = make(
-                **options_for(reader, format_for),
+                **options_for(reader, episode_length, format_for),
                 seed=0 if seed is None else seed,  # None would draw from PyTorch's global generator.
                 device=example_device if device is None else device,
             )
@@ -121,7 +123,7 @@ def load(
             store = buffer._store
 
             def write(function: Callable[..., None], *arrays: Tree) -> None:
-                change(store, function, *_on_device(store, arrays))
+                buffer._changes.make(store, function, *_on_device(store, arrays))
 
             StoreFiller(reader, store.format, write, 2**63 - 1).fill(progress)
         return buffer

@@ -15,6 +15,7 @@ from replaybank.core.cursors import Cursor
 from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Record
 from replaybank.device.store.format import Format, Store
+from replaybank.torch.changes import Changes
 from replaybank.torch.numpy_backend import NumpyBackend, NumpyPacking
 from replaybank.torch.random import Random
 from replaybank.torch.storage import named_tensors
@@ -47,7 +48,7 @@ class NumpyView:
         old = store.format
         format = Format(old.config, old.layout, old.episodic, NumpyPacking, old.sampler)
         arrays = {name: _as_numpy(value) for name, value in vars(store).items()}
-        self._store = Store(**{**arrays, "xp": NumpyBackend(), "format": format})
+        self._store = Store(**{**arrays, "xp": NumpyBackend(counter.device), "format": format})
         self._counter = counter.numpy()
         self._tensors = [counter, *named_tensors(store).values()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -64,19 +65,9 @@ class NumpyView:
         """False once a tensor's data has moved, as `torch.multiprocessing` makes it do when it shares one."""
         return list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
-    def change(self, function: Callable[..., None], *args: Any) -> None:
-        """Like `storage.change`."""
-        own = vars(self._store)
-        changed = Store(**own)
+    def change(self, changes: Changes, function: Callable[..., None], *args: Any) -> None:
         with np.errstate(all="ignore"):  # As in PyTorch, an overflow or a NaN is no warning.
-            function(changed, *map(_as_numpy, args))
-        for name, new in vars(changed).items():
-            old = own[name]
-            if new is old:
-                continue
-            for target, source in zip(old, new, strict=True) if type(old) is tuple else ((old, new),):
-                if target is not source:
-                    target[...] = source
+            changes.make(self._store, function, *map(_as_numpy, args))
 
     def read(self, function: Callable[..., Any], *args: Any) -> Any:
         with np.errstate(all="ignore"):

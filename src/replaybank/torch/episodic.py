@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.chunks import CheckedOffsets, Offsets, Pad, checked_offsets, checked_pad
+from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
 from replaybank.core.ids import NULL, first_ids, to_words
-from replaybank.core.memory import require_memory
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Chunks, Windows
 from replaybank.device import calls
@@ -66,17 +64,15 @@ class EpisodicBuffer(Buffer):
         it, and so waits for the device. When compiled or captured it does not, but looks at every stored row instead.
         """
         count, starts = whole_number("batch_size", batch_size), self._config.margin(margin)
-        options = self._check_chunk_read(offsets, pad, beta, "batch_size", count)
+        options = checked_offsets(offsets), checked_pad(pad), self._beta(beta)
         return self._draw(calls.sample_chunks, count, starts, *options)
 
     def get_chunks(
         self, ids: Tensor, offsets: Offsets, *, pad: Pad = "edge", beta: float | Tensor | None = None
     ) -> Chunks[Tensor]:
         """Like `sample_chunks`, for the given ids. A stale id gives `mask` False."""
-        ids = self._ids(ids)
-        return self._read(
-            calls.get_chunks, ids, *self._check_chunk_read(offsets, pad, beta, "ids", ids.numel() // 2)
-        )
+        options = checked_offsets(offsets), checked_pad(pad), self._beta(beta)
+        return self._read(calls.get_chunks, self._ids(ids), *options)
 
     def future_ids(self, ids: Tensor, *, decay: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For each id, draw a step from itself to its episode's last stored one, as the host's `future_ids` does.
@@ -102,7 +98,6 @@ class EpisodicBuffer(Buffer):
         """
         count, length = whole_number("batch_size", batch_size), self._config.window(length, "cross")
         overlap, cursor = checked_overlap(overlap, length), self._checked_cursor(cursor)
-        self._require_room(count * length * self._opened().format.window_row_bytes, "batch_size")
         return self._draw(unread.read_unread, cursor, count, length, overlap, bool(fill))
 
     def backlog(self, cursor: Cursor) -> Tensor:
@@ -111,23 +106,6 @@ class EpisodicBuffer(Buffer):
             check_cursor(cursor, self._config.envs)
             return torch.zeros(self._env_axis, dtype=torch.int32, device=self._device)
         return self._read(unread.backlog, self._checked_cursor(cursor))
-
-    def _check_chunk_read(
-        self, offsets: Any, pad: Any, beta: Any, what: str, count: int
-    ) -> tuple[CheckedOffsets, str, Any]:
-        """Check the arguments that say how `count` chunks are read."""
-        offsets = checked_offsets(offsets)
-        self._require_room(count * self._opened().format.paths.chunk_bytes(offsets), what)
-        return offsets, checked_pad(pad), self._beta(beta)
-
-    def _require_room(self, nbytes: int, what: str) -> None:
-        device = self._opened().head.device
-        if is_compiling():
-            return
-        if device.type == "cpu":
-            require_memory(nbytes, what=what)
-        elif device.type == "cuda":
-            require_memory(nbytes, torch.cuda.get_device_properties(device).total_memory, what)
 
     def _checked_cursor(self, cursor: Cursor) -> Cursor:
         store = self._opened()

@@ -4,7 +4,8 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -15,18 +16,18 @@ from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import Seed
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import array_type
+from replaybank.core.memory import TooLarge
 from replaybank.core.records import Tree
 from replaybank.core.seeds import process_rank, state_for_rank
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
-from replaybank.torch import storage
+from replaybank.device.store.room import fitted_at_most
+from replaybank.torch import states, storage
+from replaybank.torch.changes import Changes
 from replaybank.torch.dtypes import described
 from replaybank.torch.eager_cpu import NumpyView
 from replaybank.torch.inputs import Expected
 from replaybank.torch.random import as_count, first_count
-
-STATE_VERSION = 1
-"""Of `state_dict` and pickles. Raise it when the names or contents of a store's tensors change, and convert the old."""
 
 _ABOUT = "about"  # The key of the version and the layout, as JSON text in a uint8 tensor.
 _COUNTER = "random_counter"
@@ -36,7 +37,8 @@ class BufferModule(Configured, torch.nn.Module):
     """Holds a store, which exists once an example or a first write has fixed the layout."""
 
     _kind: ClassVar[str]
-    _store: Store | None
+    _held: Store | None  # Read it as `_store`.
+    _changes: Changes
     _has_seed = False  # The user gave one, so a process that gets a copy of the buffer repeats its draws.
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
     _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
@@ -50,12 +52,23 @@ class BufferModule(Configured, torch.nn.Module):
     def __init__(self, config: Config, example: Tree, seed: "Seed | torch.Generator", device: Any) -> None:
         torch.nn.Module.__init__(self)
         make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
-        self._config, self._store, self._first_count = config, None, first_count(seed)
+        self._config, self._first_count = config, first_count(seed)
+        self._held, self._changes = None, Changes()
         self._has_seed = seed is not None
         self._device = None if device is None else torch.empty(0, device=device).device
         self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
         if example is not None:
             self._adopt(self._allocate(example, 0, ""))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _for_another_process)
+
+    @property
+    def _store(self) -> Store | None:
+        if self._changes.unfinished:
+            self._changes.finish()
+        return self._held
 
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         raise NotImplementedError
@@ -73,27 +86,31 @@ class BufferModule(Configured, torch.nn.Module):
 
     @torch.compiler.disable
     def _adopt(self, store: Store, count: int | None = None) -> None:
-        self._store, self._device, self._process = store, store.head.device, os.getpid()
-        self._expected = tuple(map(Expected.of, store.format.inputs))
         with torch.inference_mode(False):
             counter = store.xp.full((), self._first_count if count is None else count, torch.int64)
-        self._counter = storage.pin_address(counter)
-        self._view = NumpyView(store, counter) if NumpyView.suits(store) else None
+        vars(self).update(  # In one step, which Ctrl-C cannot split.
+            _held=store,
+            _device=store.head.device,
+            _process=os.getpid(),
+            _expected=tuple(map(Expected.of, store.format.inputs)),
+            _counter=storage.pin_address(counter),
+            _view=NumpyView(store, counter) if NumpyView.suits(store) else None,
+        )
 
     def _numpy_view(self) -> NumpyView | None:
         """Return the store as NumPy arrays, if this call is to use them."""
         if torch.compiler.is_compiling() or (view := self._view) is None:
             return None
-        if not view.is_current():
+        if self._changes.unfinished or not view.is_current():
             self._view = view = NumpyView(self._opened(), self._counter)
         return view
 
     def _opened(self) -> Store:
-        if self._store is None:
+        if (store := self._store) is None:
             raise NotEnoughData(
                 f"Nothing has been added to this {self._kind} yet. Give it example= to read it while it is empty."
             )
-        return self._store
+        return store
 
     def _random_count(self) -> int:
         return self._first_count if self._store is None or self._counter.is_meta else int(self._counter)
@@ -118,10 +135,21 @@ class BufferModule(Configured, torch.nn.Module):
         if self._store is not None:
             self._counter.fill_(self._first_count)
 
+    def share_memory(self) -> NoReturn:
+        """Refused: processes that shared the tensors would read steps that are half written."""
+        raise TypeError(
+            "share_memory: a PyTorch buffer has no lock for processes, so another process gets a copy of it. For one "
+            "buffer that processes share, use replaybank.ReplayBuffer(..., shared=True). To share the rest of a "
+            "module, call share_memory() on its networks."
+        )
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda`, `half` and the like end here. Only what they do to a tensor's device is followed."""
-        before = torch.empty(0, dtype=torch.uint8, device=self._device or "cpu")
-        device = fn(before).device
+        before = torch.empty(1, dtype=torch.uint8, device=self._device or "cpu")
+        after = fn(before)
+        if after.is_cpu and after.is_shared():
+            self.share_memory()
+        device = after.device
         if device != before.device and self._store is None:
             self._device = device
         elif device != before.device:
@@ -136,7 +164,7 @@ class BufferModule(Configured, torch.nn.Module):
             config = replace(config, episode_length=format.episode_length)
         options = manifest.encode_options(config)
         del options["min_size"]
-        about = {"version": STATE_VERSION, "kind": self._kind, **options, "fields": None, "layout": None}
+        about = {"version": states.VERSION, "kind": self._kind, **options, "fields": None, "layout": None}
         if format is not None:
             about["fields"] = [f"{f.path}: {array_type(f.dtype, f.shape)}" for f in format.layout.fields]
             about["layout"] = structure.encode_tree(structure.example_of(format.layout))
@@ -183,75 +211,96 @@ class BufferModule(Configured, torch.nn.Module):
 
     def _load_state(self, saved: dict[str, Any]) -> set[str]:
         """Take over a state, or refuse it with nothing changed. Return the keys that were used."""
-        store, format = self._store, self._format_for_state(saved[_ABOUT])
-        wanted = {} if format is None else storage.named_tensors(storage.outline(format))
-        for name, like in {**wanted, _COUNTER: torch.empty((), dtype=torch.int64)}.items():
-            tensor = saved.get(name)
-            if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
-                came = f"{tensor.dtype}{list(tensor.shape)}" if isinstance(tensor, Tensor) else "none"
-                raise ValueError(f"expected {name} as {like.dtype}{list(like.shape)}, got {came}.")
-        if store is None and format is not None:
-            self._adopt(store := storage.allocate(format, self._device or saved[_COUNTER].device))
-        if store is not None:
-            # The state of a buffer without a layout is that of an empty one.
-            source = (
-                saved
-                if wanted
-                else storage.named_tensors(storage.allocate(store.format, self._counter.device))
-            )
-            for name, tensor in storage.named_tensors(store).items():
-                tensor.copy_(source[name])
-        about = json.loads(bytes(saved[_ABOUT].tolist()))
-        self._metadata, self._doubt = about.get("metadata", {}), about.get("doubt")
-        if not saved[_COUNTER].is_meta:
-            self._set_count(state_for_rank(int(saved[_COUNTER]) % 2**64, about.get("rank", 0)))
-        return {_ABOUT, _COUNTER, *wanted}
+        about, format = self._read_about(saved[_ABOUT])
+        counter, store = saved.get(_COUNTER), self._store
+        states.check_tensor(_COUNTER, counter, torch.empty((), dtype=torch.int64))
+        assert counter is not None
+        used, writes = {_ABOUT, _COUNTER}, []
+        if format is not None:
+            source = states.as_store(self._room_of_state(format, about), about["version"], saved)
+            used |= storage.named_tensors(source).keys()
+            if store is None:
+                self._adopt(store := storage.allocate(format, self._device or counter.device))
+            writes = states.copies(store, source)
+        elif store is not None:  # The state of a buffer without a layout is that of an empty one.
+            writes = states.copies(store, storage.allocate(store.format, self._counter.device))
+        carried = {"_metadata": about.get("metadata", {}), "_doubt": about.get("doubt")}
+        self._changes.do([*writes, (vars(self).update, carried)])
+        if not counter.is_meta:
+            self._set_count(state_for_rank(int(counter) % 2**64, about.get("rank", 0)))
+        return used
 
-    def _format_for_state(self, encoded: Any) -> Format | None:
-        """Check what a state says about itself. Return the format of its tensors, or None if it has none."""
+    def _read_about(self, encoded: Any) -> tuple[dict[str, Any], Format | None]:
+        """Check what a state says about itself. Also return this buffer's format for its layout, if it has one."""
         try:
             about = json.loads(bytes(encoded.tolist()))
             version, example = about["version"], structure.decode_tree(about["layout"])
         except (AttributeError, KeyError, TypeError, ValueError):
             raise ValueError(f"expected {_ABOUT} as a replaybank buffer's state_dict has it.") from None
-        _check_version(version)
+        states.check_version(version)
         format = None
         if example is not None and about.get("kind") == self._kind:
             format = (
                 self._store.format if self._store else self._format_of(self._layout_of(example, 0, "", None))
             )
         # Fields are compared by name, so that a NamedTuple of the user's matches its stand-in in a loaded buffer.
-        skipped = ("layout",) if self._store else ("layout", "fields")
+        skipped = ["version", "episode_length", "layout"] + ["fields"] * (self._store is None)
         for name, own in self._about(format).items():
             if name not in skipped and about.get(name) != own:
                 raise ValueError(
                     f"expected the state of a buffer with {name} {own}, got {about.get(name)}. Make the buffer as "
                     "the saved one was made, or use save and load, which can change the capacity."
                 )
-        return format
+        return about, format
+
+    def _room_of_state(self, format: Format, about: dict[str, Any]) -> Format:
+        """Return the format of a state's tensors, which may have less room for frames than this buffer's."""
+        saved = states.with_room(format, about.get("episode_length"))
+        if format.depth and saved.frame_slots > format.frame_slots:
+            raise ValueError(
+                f"expected the state of a buffer with episode_length {format.episode_length} or more, got "
+                f"{saved.episode_length}. Make this buffer with that episode_length, or with none."
+            )
+        return saved
 
     def __getstate__(self) -> dict[str, Any]:
+        store = self._store
         state = {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_expected", "_view", "_process")
+            if name not in ("_held", "_changes", "_expected", "_view", "_process")
         }
-        if (store := self._store) is not None:
-            state["_store"] = STATE_VERSION, store.format.layout, storage.named_tensors(store)
+        state["_store"] = store and (states.VERSION, store.format.layout, storage.named_tensors(store))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_store": None})
+        rest = {name: value for name, value in state.items() if name != "_store"}
+        super().__setstate__({**rest, "_held": None, "_changes": Changes()})
         if state["_store"] is not None:
-            version, layout, tensors = state["_store"]
-            _check_version(version)
             with torch.inference_mode(False):
-                # A tensor that was copied or unpickled under `inference_mode` could not be written to outside it.
-                tensors = {name: own.clone() if own.is_inference() else own for name, own in tensors.items()}
-            store = storage.from_tensors(self._format_of(layout), tensors["head"].device, tensors.__getitem__)
+                store = self._unpickled(*state["_store"])
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
 
+    def _unpickled(self, version: int, layout: Layout, tensors: dict[str, Tensor]) -> Store:
+        states.check_version(version)
+        # A tensor that was copied or unpickled under `inference_mode` could not be written to outside it.
+        tensors = {name: own.clone() if own.is_inference() else own for name, own in tensors.items()}
+        format = self._format_of(layout)
+        if version > 1 or not format.depth or self._config.episode_length is not None:
+            return states.as_store(format, version, tensors)
+        saved = states.as_store(states.with_room(format, fitted_at_most(format)), version, tensors)
+        try:
+            store = storage.allocate(format, saved.head.device)
+        except TooLarge:  # It keeps the room that it had, and `episode_length` shows that.
+            self._config = saved.format.config
+            return saved
+        self._changes.do(states.copies(store, saved))
+        return store
 
-def _check_version(version: Any) -> None:
-    if version != STATE_VERSION:
-        raise ValueError(f"expected a state of version {STATE_VERSION}, got {version}. Upgrade replaybank.")
+
+def _for_another_process(buffer: BufferModule) -> tuple[Any, ...]:
+    # A queue pickles on a thread of its own, while the sender may go on writing.
+    with buffer._changes.lock:
+        state = buffer.__getstate__()
+        state |= {name: states.Copied(state[name]) for name in ("_store", "_counter") if name in state}
+    return object.__new__, (type(buffer),), state

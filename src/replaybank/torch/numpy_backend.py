@@ -2,6 +2,7 @@
 
 import builtins
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -107,15 +108,22 @@ class NumpyBackend(TurnByTurn):
     def put(self, table: np.ndarray, index: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if rows.nbytes >= _MANY_BYTES and 2 * np.count_nonzero(wanted := index != NOWHERE) < index.size:
             index, rows = index[wanted], rows[wanted]
-        table[index] = rows
+        self.deferred.append((operator.setitem, table, index, rows))
         return table
+
+    def erase(self, tables: Tables) -> Tables:
+        self.deferred += [(np.ndarray.fill, table, 0) for table in tables]
+        return tables
+
+    def copy_later(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        self.deferred += [(operator.setitem, target, ..., source) for target, source in pairs]
 
     def set_at(self, array: np.ndarray, index: tuple[np.ndarray, ...], values: np.ndarray) -> np.ndarray:
         array[index] = values
         return array
 
     def set_largest(self, vector: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
-        vector[index] = 0
+        vector[index] = values
         np.maximum.at(vector, index, values)
         return vector
 

@@ -15,6 +15,7 @@ from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import calls, datasets
+from replaybank.device.store import room
 from replaybank.torch.dtypes import described
 from replaybank.torch.episodic import EpisodicBuffer
 
@@ -32,9 +33,9 @@ class ReplayBuffer(EpisodicBuffer):
         stack_axis: An axis of one observation, or a dict of them by key.
         min_size: Below this size `can_sample` is False.
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
-        episode_length: The typical length of an episode, by default `16 * frame_stack`. It sizes the spare room
-            for first observations. With shorter episodes the oldest steps leave early, which `len` shows.
-            1 always has room.
+        episode_length: The typical length of an episode. With it each observation is stored once, which takes about
+            half the memory, and far less with `frame_stack`. If episodes turn out shorter on average, the oldest
+            steps leave early, which `evicted_early` counts. Without it the buffer has room for any steps.
         example: One `Step`, which fixes shapes and dtypes. The default is the first one added. A buffer needs one
             of them before it is compiled or captured.
         seed: For the buffer's own draws. The default is taken from PyTorch's global generator.
@@ -58,6 +59,7 @@ class ReplayBuffer(EpisodicBuffer):
         device: torch.device | str | int | None = None,
     ) -> None:
         config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
+        room.warn_if_stacks_save_nothing(config)
         super().__init__(config, example, seed, device)
 
     @classmethod
@@ -70,7 +72,8 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> Self:
         """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
 
-        `episode_length` is lowered as far as the data needs, so that no step is dropped.
+        `episode_length="fit"` sizes the room for observations from the data, and is the default if the dataset fills
+        the capacity. A number is lowered as far as the data needs, so that no step is dropped.
 
         Args:
             source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
@@ -86,9 +89,10 @@ class ReplayBuffer(EpisodicBuffer):
         feed = Feed(source, capacity, transform, num_envs, options)
         options = dict(feed.buffer_options)
         example = options.pop("example", feed.example)
-        buffer = cls(feed.capacity, num_envs, **options)
+        asked = options.pop("episode_length", None)
+        buffer = cls(feed.capacity, num_envs, **options, episode_length=1)
         format = buffer._format_of(buffer._layout_of(described("step", example)[0], 0, "", None))
-        for length in datasets.episode_lengths(format, feed):
+        for length in datasets.episode_lengths(format, feed, asked):
             del buffer  # Before the next is made, so that both need not fit.
             with feed.advising_on_size(host=False):
                 buffer = cls(
@@ -106,8 +110,17 @@ class ReplayBuffer(EpisodicBuffer):
 
     @property
     def episode_length(self) -> int | None:
-        """The typical episode length as given, or None for the default."""
+        """The typical episode length as given or fitted, or None if the buffer has room for any steps."""
         return self._config.episode_length
+
+    @property
+    def evicted_early(self) -> int:
+        """How many steps have left early because episodes were shorter than `episode_length`.
+
+        `clear` does not reset it. This waits for the device.
+        """
+        store = self._store
+        return 0 if store is None or store.evicted is None else int(store.evicted.sum())
 
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         config = self._config

@@ -1,23 +1,21 @@
-"""A buffer's tensors: making them, changing them at fixed addresses, and naming them."""
+"""A buffer's tensors: making them, moving them and naming them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from replaybank.core.config import Config
 from replaybank.core.layout import Layout
-from replaybank.core.memory import require_memory
+from replaybank.core.memory import machine_memory
 from replaybank.device import calls
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
+from replaybank.device.store.room import require_storage
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.packing import Packing
 
-_MEMBERS: tuple[str, ...] = Store.__match_args__
-_ARRAYS = tuple(name for name in _MEMBERS if name not in ("xp", "format"))
+ARRAYS = tuple(name for name in Store.__match_args__ if name not in ("xp", "format"))
 
 
 def make_format(config: Config, layout: Layout, episodic: bool) -> Format:
@@ -26,7 +24,7 @@ def make_format(config: Config, layout: Layout, episodic: bool) -> Format:
 
 def named_tensors(store: Store) -> dict[str, Tensor]:
     named = {}
-    for name in _ARRAYS:
+    for name in ARRAYS:
         value = getattr(store, name)
         if isinstance(value, tuple):
             named.update({f"{name}_{number}": table for number, table in enumerate(value)})
@@ -46,7 +44,7 @@ def outline(format: Format) -> Store:
 
 def allocate(format: Format, device: torch.device) -> Store:
     """Make an empty store, or refuse one that is too large. Call this outside `inference_mode`."""
-    _require_room(count_bytes(outline(format)), device)
+    _require_room(outline(format), device)
     store = calls.allocate(TorchBackend(device), format)
     for tensor in named_tensors(store).values():
         pin_address(tensor)
@@ -57,7 +55,7 @@ def from_tensors(format: Format, device: torch.device, tensor_for: Callable[[str
     """Make a store of the tensors that `tensor_for` gives for the names of `named_tensors`."""
     store = outline(format)
     store.xp = TorchBackend(device)
-    for name in _ARRAYS:
+    for name in ARRAYS:
         value = getattr(store, name)
         if isinstance(value, tuple):
             setattr(store, name, tuple(pin_address(tensor_for(f"{name}_{i}")) for i in range(len(value))))
@@ -69,7 +67,7 @@ def from_tensors(format: Format, device: torch.device, tensor_for: Callable[[str
 def moved(store: Store, device: torch.device) -> Store:
     if store.head.is_meta:
         return allocate(store.format, device)
-    _require_room(count_bytes(store), device)
+    _require_room(store, device)
     tensors = named_tensors(store)
     return from_tensors(store.format, device, lambda name: tensors[name].to(device))
 
@@ -84,37 +82,11 @@ def pin_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _require_room(nbytes: int, device: torch.device) -> None:
+def _require_room(store: Store, device: torch.device) -> None:
+    available = None
     if device.type == "cpu":
-        require_memory(nbytes)
+        available = machine_memory()
     elif device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + unused
-        if nbytes > free:
-            raise ValueError(
-                f"capacity: expected storage that fits in the {free:,} free bytes of {device}, got {nbytes:,} "
-                "bytes. Lower the capacity, store observations as bfloat16 or images as uint8, give frame_stack= "
-                "for stacked observations, or use a host buffer: replaybank.ReplayBuffer."
-            )
-
-
-def change(store: Store, function: Callable[..., None], *args: Any) -> None:
-    """Call a function of the engine that writes, and copy the tensors that it replaced into the store's own."""
-    changed = Store(*[getattr(store, name) for name in _MEMBERS])
-    function(changed, *args)
-    counters, values = [], []
-    for name in _ARRAYS:
-        old, new = getattr(store, name), getattr(changed, name)
-        if isinstance(old, tuple):
-            for own, table in zip(old, new, strict=True):
-                if own is not table:
-                    own.copy_(table)
-        elif old is None or old is new:
-            continue
-        elif old.dtype == torch.int64 and old.ndim and not is_compiling():
-            counters.append(old)
-            values.append(new)
-        else:
-            old.copy_(new)
-    if counters:
-        torch._foreach_copy_(counters, values)  # One kernel for all of them.
+        available = torch.cuda.mem_get_info(device)[0] + unused
+    require_storage(store.format, count_bytes(store), available, f"memory on {device}")

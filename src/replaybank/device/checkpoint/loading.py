@@ -20,6 +20,7 @@ from replaybank.device.backend import NOWHERE
 from replaybank.device.checkpoint.pieces import batch_bytes, envs_and_ages, pieces, place_of
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, Format, Store
+from replaybank.device.store.room import checked_option, fitted_at_most
 
 Write = Callable[..., None]
 
@@ -34,29 +35,45 @@ def _frames_by_env(buffer: Description, table: np.ndarray) -> np.ndarray:
     return np.bincount(table[:, ENV], counts, buffer.config.envs).astype(np.int64)
 
 
-def options_for(reader: Reader, format_for: Callable[[dict[str, Any]], Format]) -> dict[str, Any]:
+def options_for(
+    reader: Reader, episode_length: Any, format_for: Callable[[dict[str, Any]], Format]
+) -> dict[str, Any]:
     """Return the constructor's arguments for a checkpoint, with room for all its frames.
 
-    `format_for` gives the format that a buffer made with some arguments would have.
+    Args:
+        reader: The checkpoint.
+        episode_length: As `load` was given it.
+        format_for: Gives the format that a buffer made with some arguments would have.
     """
-    saved = reader.buffer
+    saved, asked = reader.buffer, checked_option(episode_length)
     if saved.kind != "ReplayBuffer":
+        if asked not in (None, "fit"):
+            raise TypeError(f"episode_length: expected it only for a ReplayBuffer, got a saved {saved.kind}.")
         return saved.arguments
-    options = {**saved.arguments, "episode_length": saved.config.episode_length}
+    length = asked if isinstance(asked, int) else saved.config.episode_length
+    if reader.example is None or (asked is None and length is None and reader.version > 2):
+        return {**saved.arguments, "episode_length": length}
+    length = length or fitted_at_most(format_for({**saved.arguments, "episode_length": 1}))
+    options = {**saved.arguments, "episode_length": length}
     if not saved.size:
         return options
-    depth, needed, format = saved.records.depth, _frames_by_env(saved, reader.table), format_for(options)
-    length = format.episode_length
-    if not reader.has_its_room:
-        # Room for the steps to come too, if they are like these. An env's first episode says nothing yet.
+    depth, needed = saved.records.depth, _frames_by_env(saved, reader.table)
+    if not isinstance(asked, int) and not _has_its_room(reader):
+        # Reserve frames for the unfilled slots too, assuming episodes as long as the loaded ones. An env's first
+        # episode says nothing of their length.
         spare = int((needed - saved.sizes - depth * (saved.sizes > 0)).sum())
-        length = min(length, max(1, depth * saved.size // max(spare, 1)))
-    while format.episode_length != length or format.frame_slots < needed.max():
-        options["episode_length"] = length
-        format = format_for(options)
-        if format.frame_slots < needed.max():
-            length = max(1, length * 7 // 8)
+        options["episode_length"] = min(length, max(1, depth * saved.size // max(spare, 1)))
+    while format_for(options).frame_slots < needed.max():
+        options["episode_length"] = max(1, options["episode_length"] * 7 // 8)
     return options
+
+
+def _has_its_room(reader: Reader) -> bool:
+    """Whether a buffer with fixed room saved the checkpoint, and that room is known and has not been resized."""
+    saved = reader.saved.buffer
+    # JAX, which alone saves no generator, used to leave its default episode_length out.
+    known = saved.config.episode_length is not None or (reader.version <= 2 and saved.generator is None)
+    return known and reader.buffer.config.capacity == saved.config.capacity
 
 
 def _write_counters(store: Store, next_ids: Array, counters: dict[str, Array]) -> None:
@@ -141,15 +158,20 @@ class StoreFiller:
         if format.episodic:
             counters["next_since"] = saved.next_since
         if format.depth:
-            # A checkpoint has only the total of the cuts, so the first env is given all of them.
-            cuts = np.zeros(format.envs, np.int64)
-            cuts[0] = min(saved.noticed_cuts, self._most_count)
             counters["frame_head"] = self._frames % format.frame_slots
-            counters.update(surplus=self._frames - saved.sizes, lapped=saved.lapped, noticed_cuts=cuts)
+            has_more_room = format.episode_length < (saved.config.episode_length or fitted_at_most(format))
+            counters.update(surplus=self._frames - saved.sizes, lapped=saved.lapped & (not has_more_room))
+            counters["noticed_cuts"] = self._for_first_env(saved.noticed_cuts)
+            if not format.always_fits:
+                counters["evicted"] = self._for_first_env(saved.evicted_early)
         if saved.prioritized:
             counters["largest_priority"] = np.array(saved.largest_priority, np.float32)
             counters["ignored_priorities"] = np.array(saved.ignored_priorities)
         return counters
+
+    def _for_first_env(self, total: int) -> np.ndarray:
+        """Return a count for each env, where the checkpoint has only their total."""
+        return np.pad([min(total, self._most_count)], (0, self._format.envs - 1))
 
     def _field(self, rows: np.ndarray, field: Field, offset: int, number: int) -> np.ndarray:
         """Return a column of the records in the dtype of the layout's field with that number."""

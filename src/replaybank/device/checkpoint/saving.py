@@ -1,7 +1,6 @@
 """Reading a store as the blocks of a checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,15 @@ from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, 
 
 Read = Callable[..., Any]
 
-_COUNTERS = ("size", "next_since", "lapped", "noticed_cuts", "largest_priority", "ignored_priorities")
+_COUNTERS = (
+    "size",
+    "next_since",
+    "lapped",
+    "evicted",
+    "noticed_cuts",
+    "largest_priority",
+    "ignored_priorities",
+)
 
 
 def _frames_first(format: Format, obs: list[Array]) -> list[Array]:
@@ -79,14 +86,10 @@ class StoreToSave:
         self, kind: str, format: Format, read: Read, generator: int | None = None, **carried: Any
     ) -> None:
         self._format, self._read = format, read
-        counters, config = read(_read_counters), format.config
-        none = np.zeros(format.envs, np.int64)
-        if generator is not None and format.depth:
-            # A host buffer has a generator too. That this one had a fixed room must then show in the options.
-            config = replace(config, episode_length=format.episode_length)
+        counters, none = read(_read_counters), np.zeros(format.envs, np.int64)
         self.buffer = Description(
             kind,
-            config,
+            format.config,
             format.layout,
             written=from_words(counters["next_ids"]) - first_ids(format.envs),
             sizes=counters["size"].astype(np.int64),
@@ -96,6 +99,7 @@ class StoreToSave:
             ignored_priorities=min(int(counters.get("ignored_priorities", 0)), INDEX_LIMIT),
             generator=generator,
             noticed_cuts=int(counters.get("noticed_cuts", none).sum(dtype=np.int64)),
+            evicted_early=int(counters.get("evicted", none).sum(dtype=np.int64)),
             **carried,
         )
         self.batch_bytes = batch_bytes(self.buffer)

@@ -58,8 +58,14 @@ class Sampler(ABC):
     def clear(self, store: Store) -> None:  # noqa: B027
         """Follow the store in forgetting every step."""
 
-    def after_write(self, store: Store, stream: Stream, priority: Array | None) -> None:  # noqa: B027
-        """Take in the steps just written, and let go of those that left for them."""
+    def after_write(self, store: Store, stream: Stream, since: Array, priority: Array) -> None:  # noqa: B027
+        """Take in the steps just written, and let go of those that left for them.
+
+        `since` is each entry's `SINCE`, None for items. `priority` is None unless the write gave priorities.
+        """
+
+    def rebuild(self, store: Store) -> None:  # noqa: B027
+        """Work out again what the sampler changes at once, since a call that fails may leave that half done."""
 
     def restore(self, store: Store, priorities: Array | None) -> None:  # noqa: B027
         """Take in the steps of a checkpoint. Their priorities are oldest first, env after env, then padding."""

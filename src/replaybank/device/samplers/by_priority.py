@@ -34,9 +34,12 @@ class ByPriority(Sampler):
         self.period, self.ignored_period = options.period, 1
 
     def _mass(self, store: Store, priority: Array, place: Place) -> Array:
+        return self._mass_where(store, priority, episodes.on_period(store, place, self.period).ok)
+
+    def _mass_where(self, store: Store, priority: Array, drawable: Array) -> Array:
         # The cap keeps the total finite.
         mass = store.xp.minimum((priority + self.eps) ** self.alpha, 1e38 / store.format.row_count)
-        return store.xp.where(episodes.on_period(store, place, self.period).ok, mass, 0)
+        return store.xp.where(drawable, mass, 0)
 
     def allocate(self, store: Store) -> None:
         xp = store.xp
@@ -46,7 +49,7 @@ class ByPriority(Sampler):
         store.ignored_priorities = xp.zeros((), xp.int)
 
     def clear(self, store: Store) -> None:
-        store.levels = tuple([level * 0 for level in store.levels])
+        store.levels, (store.priorities,) = map(store.xp.erase, (store.levels, (store.priorities,)))
 
     def restore(self, store: Store, priorities: Array | None) -> None:
         assert priorities is not None
@@ -54,9 +57,15 @@ class ByPriority(Sampler):
         place = ring.at_rows(store, xp.arange(rows))
         position = ring.of_env(xp, xp.cumsum(store.size), place.env) - 1 - place.age
         values = xp.where(place.ok, xp.pick(priorities, xp.where(place.ok, position, 0)), 0)
-        spare = xp.zeros((xp.spare,), xp.float32)
-        store.priorities = xp.concatenate([values, spare])
-        store.levels = sum_tree.build(xp, xp.concatenate([self._mass(store, values, place), spare]))
+        store.priorities = xp.concatenate([values, xp.zeros((xp.spare,), xp.float32)])
+        self.rebuild(store)
+
+    def rebuild(self, store: Store) -> None:
+        xp, rows = store.xp, store.format.row_count
+        values = store.priorities[:rows]
+        masses = self._mass(store, values, ring.at_rows(store, xp.arange(rows)))
+        store.levels = sum_tree.build(xp, xp.concatenate([masses, xp.zeros((xp.spare,), xp.float32)]))
+        store.largest_priority = xp.maximum(store.largest_priority, values.max())
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
         return draw_by_mass(store, store.levels, random, count)
@@ -86,25 +95,32 @@ class ByPriority(Sampler):
         smallest = logs.min() if least is None else least(logs.min())
         return xp.where(has_mass, xp.exp((self.beta if beta is None else beta) * (smallest - logs)), 0)
 
-    def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> Array:
-        """Return which values are good. Count the bad `given` ones, and note the largest of a `stored` step."""
-        xp = store.xp
-        good = (values >= 0) & (values < math.inf)
-        store.ignored_priorities = store.ignored_priorities + both(~good, given).sum(dtype=xp.int)
-        store.largest_priority = xp.maximum(store.largest_priority, xp.where(good & stored, values, 0).max())
-        return good
+    def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> tuple[Array, Array]:
+        """Return the priorities that `values` stand for, and which of them are finite.
 
-    def after_write(self, store: Store, stream: Stream, priority: Array | None) -> None:
+        A negative value is nearly always an error whose `abs` was forgotten, so its size is taken. Those and the
+        ones that are not finite are counted, if they were `given`. The largest of a `stored` step is noted.
+        """
+        xp, sizes = store.xp, abs(values)
+        finite = sizes < math.inf
+        bad = both(~finite | (values < 0), given)
+        store.ignored_priorities = store.ignored_priorities + bad.sum(dtype=xp.int)
+        store.largest_priority = xp.maximum(store.largest_priority, xp.where(finite & stored, sizes, 0).max())
+        return sizes, finite
+
+    def after_write(self, store: Store, stream: Stream, since: Array, priority: Array) -> None:
         xp, format = store.xp, store.format
         place = ring.at_ages(store, stream.age)
         if stream.mask is not None:
             place = ring.only(place, stream.mask)
         values = xp.broadcast_to(store.largest_priority, place.ok.shape)
         if priority is not None:
-            values = xp.where(self._screen(store, priority, stream.mask, place.ok), priority, values)
+            sizes, finite = self._screen(store, priority, stream.mask, place.ok)
+            values = xp.where(finite, sizes, values)
         rows = ring.row_or_spare(store, place).reshape(-1)
-        store.priorities = xp.set_at(store.priorities, (rows,), values.reshape(-1))
-        mass = self._mass(store, values, place).reshape(-1)
+        store.priorities = xp.put(store.priorities, rows, values.reshape(-1))
+        drawable = place.ok if self.period == 1 else place.ok & (since % self.period == 0)
+        mass = self._mass_where(store, values, drawable).reshape(-1)
         if dropped := most_dropped(format, stream.length):
             # The slots just behind the oldest step, and those of new steps that did not last, hold nothing.
             count = min(dropped + stream.length * (stream.length > 1), format.slots)
@@ -117,7 +133,8 @@ class ByPriority(Sampler):
 
     def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
         xp = store.xp
-        place = ring.only(place, self._screen(store, values, given, place.ok))
+        values, finite = self._screen(store, values, given, place.ok)
+        place = ring.only(place, finite)
         rows = ring.row_or_spare(store, place)
         store.priorities = xp.set_largest(store.priorities, rows, xp.where(place.ok, values, 0))
         winners = xp.pick(store.priorities, xp.where(place.ok, rows, 0))

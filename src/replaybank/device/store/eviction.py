@@ -36,9 +36,9 @@ def drop_overwritten(store: Store, stream: Stream, written: Written) -> None:
         kept = size - gone.sum(axis=0, dtype=xp.int)
         if intact is not None:
             kept = xp.where(intact < new, xp.minimum(size, intact), kept)
-        # If the oldest step stays, its pointer gives the exact surplus.
+        # If the oldest step stays, its pointer gives the exact surplus. That of a new step may not be stored yet.
         used = slots - xp.retreat(pointers[0], frame_head, slots)
-        return kept, xp.where(kept == size, xp.where(size > 0, used - size, 0), surplus)
+        return kept, xp.where((kept == size) & (size > new), used - size, surplus)
 
     # The oldest rows are out of the cache, and while there is spare room nothing need look at them.
     size, store.surplus = xp.shortcut(
@@ -49,4 +49,5 @@ def drop_overwritten(store: Store, stream: Stream, written: Written) -> None:
         (written.first_slot, written.count, written.intact),
     )
     if size is not store.size:
+        store.evicted = xp.count_on(store.evicted, store.size - size)
         store.lapped, store.size = store.lapped | (size < store.size), size

@@ -3,7 +3,8 @@
 Each env has a ring of rows. A `ReplayBuffer` has a second ring for each env, of frames, and its rows point into it.
 An observation is `depth` consecutive frames. A step that follows from the one before adds one frame; `obs` at the
 start of an episode, and a `next_obs` that is no shift of `obs`, add `depth` frames each. When either ring laps, the
-oldest steps leave, so the stored steps of an env are always one run.
+oldest steps leave, so the stored steps of an env are always one run. Without `episode_length`, the ring of frames
+is long enough for any steps.
 """
 
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Format:
         parts: For each field of `Step`, its structure.
         agents: How many agents have a termination each, in a column of their own. 0 if a step has one for its env.
         paths: The fields by the names that chunks give them, if the buffer is `episodic`.
-        window_row_bytes: What a step of a window takes, with its id and flags.
+        entry_bytes: What the fields of one item, row or step take.
     """
 
     def __init__(
@@ -54,12 +55,9 @@ class Format:
         self.config, self.layout, self.episodic, self.sampler = config, layout, episodic, sampler
         self.envs, self.slots, self.row_count = config.envs, config.slots, config.envs * config.slots
         self.inputs, self.nesting, self.depth = layout.fields, Nesting(layout), 0
-        self.field_count = len(layout.fields)
+        self.field_count, self.entry_bytes = len(layout.fields), sum(field.nbytes for field in layout.fields)
         if episodic:
-            self.paths, self.window_row_bytes = (
-                Paths(layout),
-                11 + sum(field.nbytes for field in layout.fields),
-            )
+            self.paths = Paths(layout)
         header = [packing.FLAGS, packing.INDEX] * episodic
         payload, extras = list(range(len(layout.fields))), range(0)
         if isinstance(layout, StepLayout):
@@ -89,7 +87,7 @@ class Format:
             for field, stack in zip(layout.parts.obs.fields, layout.stacks, strict=True)
         ]
         self.frames = packing(frames, groups=[stack.parts for stack in layout.stacks])
-        self.episode_length = episode_length = self.config.episode_length or 16 * depth
+        self.episode_length = episode_length = self.config.episode_length or 1
         # The stored steps can begin and end in the middle of an episode, hence two more.
         usual = slots + depth * (-(-slots // episode_length) + 2)
         worst = 2 * depth * slots
@@ -99,7 +97,7 @@ class Format:
         if self.frame_count > INDEX_LIMIT:
             raise ValueError(
                 f"capacity: expected at most {INDEX_LIMIT} frames in all, got {self.frame_count}. "
-                "Lower the capacity or raise episode_length."
+                "Lower the capacity, or give the typical episode_length=, so that each frame is stored once."
             )
 
     def __repr__(self) -> str:
@@ -124,7 +122,8 @@ class Store:
     next_ids: Any  # The id of its next step, in the backend's form.
     next_since: Array = None  # The SINCE of its next step: 0 once an episode has ended.
     frame_head: Array = None  # The slot of frames that it writes next.
-    lapped: Array = None  # It has lost steps for want of frames.
+    lapped: Array = None  # Since the last `clear`, it has lost steps for want of frames.
+    evicted: Array = None  # How many steps it has ever lost so. Only if the format does not always fit.
     surplus: Array = None  # Its stored steps use at most this many more frames than they are steps.
     noticed_cuts: Array = None  # Its steps that did not follow from the one before, with no flag between.
 

@@ -32,6 +32,8 @@ def allocate(store: Store) -> None:
     )
     store.frame_head, store.surplus = xp.zeros(envs, xp.int), xp.zeros(envs, xp.int)
     store.lapped, store.noticed_cuts = xp.zeros(envs, xp.bool), xp.zeros(envs, xp.int)
+    if not format.always_fits:
+        store.evicted = xp.zeros(envs, xp.int)
 
 
 def to_rows(format: Format, leaves: list[Array], axes: int) -> list[Array]:

@@ -26,19 +26,20 @@ def allocate(xp: Backend, format: Format) -> Store:
 
 
 def clear(store: Store) -> None:
-    """Forget every step. The ids count on, so that those given out stay stale."""
+    """Erase every step, so that no saved state holds it. The ids count on, so that those given out stay stale."""
     store.size = store.size * 0
+    store.rows, store.frames, store.last = map(store.xp.erase, (store.rows, store.frames, store.last))
     if store.format.episodic:
         store.next_since = store.next_since * 0
     if store.format.depth:
-        store.lapped = store.lapped & False
+        store.lapped, store.surplus = store.lapped & False, store.surplus * 0
 
 
-def append(store: Store, arrays: list[Array], stream: Stream) -> None:
-    """Store a write, which has an array for each of `Format.inputs`."""
+def append(store: Store, arrays: list[Array], stream: Stream) -> Array | None:
+    """Store a write, which has an array for each of `Format.inputs`. Return each entry's `SINCE`, if rows have one."""
     xp, format = store.xp, store.format
     row = {column: arrays[number] for number, column in format.columns.items()}
-    slot, cuts = stream.slots(store.head, format.slots), None
+    slot, since, cuts = stream.slots(store.head, format.slots), None, None
     if format.depth:
         written = frames.write(store, arrays, stream)
         terminated = all_out(arrays[format.at.terminated[0]], stream.axes)
@@ -47,7 +48,8 @@ def append(store: Store, arrays: list[Array], stream: Stream) -> None:
         row.update(enumerate([flags, since, *written.pointers]))
     elif format.episodic:
         flags = xp.astype(arrays[-1], xp.flags) * TRUNCATED
-        row.update(enumerate([flags, _count_episodes(store, stream, flags, None)[0]]))
+        since, _ = _count_episodes(store, stream, flags, None)
+        row.update(enumerate([flags, since]))
 
     # Of more entries than there are slots, the first would be overwritten by the last.
     keep = both(stream.mask, stream.age < format.slots if stream.length > format.slots else None)
@@ -62,6 +64,7 @@ def append(store: Store, arrays: list[Array], stream: Stream) -> None:
         _flag_cuts(store, slot, both(cuts, before_is_stored))
     if format.depth and not format.always_fits:
         drop_overwritten(store, stream, written)
+    return since
 
 
 def _rows(store: Store, slot: Array, keep: Array | None) -> Array:

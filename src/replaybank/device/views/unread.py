@@ -12,6 +12,7 @@ from replaybank.device.samplers.starts import draw_starts
 from replaybank.device.store import ring
 from replaybank.device.store.format import Store
 from replaybank.device.store.ring import Place
+from replaybank.device.store.room import require_room
 from replaybank.device.views.windows import read_windows
 
 _SIGN = -(2**31)
@@ -66,6 +67,7 @@ def read_unread(
     store: Store, random: Random, cursor: Cursor, count: int, length: int, overlap: int, fill: bool
 ) -> tuple[Windows, Cursor]:
     """Read the next windows, and return the cursor after them. Only `fill` draws from `random`."""
+    require_room(store, "batch_size", count * length, store.format.entry_bytes)
     xp, envs, stride = store.xp, store.format.envs, length - overlap
     lag = _lag_of(store, cursor.start)
     unread = xp.maximum(lag - xp.maximum(cursor.overlap, 0), 0)

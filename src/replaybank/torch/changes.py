@@ -1,0 +1,98 @@
+"""Changing a store's tensors where they lie, wholly or not at all.
+
+Ctrl-C or a failed allocation can stop an eager call between any two operations. So a change has two parts. First
+the engine works out what to write, and the backend only lists the writes. Then those are done. They allocate next
+to nothing and can be repeated, so if they are stopped they are finished.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from replaybank.device.store.format import Store
+from replaybank.torch.storage import ARRAYS
+
+
+class Changes:
+    """Makes the changes of one buffer.
+
+    Attributes:
+        unfinished: What must be done before the store is used again, each a function and its arguments.
+        lock: Held during a change, so that another thread can copy the buffer between two.
+    """
+
+    def __init__(self) -> None:
+        self.unfinished: list[tuple[Any, ...]] = []
+        self.lock = threading.RLock()
+
+    def make(self, store: Store, function: Callable[..., None], *args: Any) -> None:
+        """Call a function of the engine that writes to the store."""
+        with self.lock:
+            try:
+                if store.levels:  # A sum tree is read as it is written, so its writes cannot wait.
+                    self.unfinished = [(self._rebuild_sampler, store)]
+                self.unfinished = _writes_of(store, function, *args)
+                self._work_off()
+            except BaseException:
+                self.finish()
+                raise
+
+    def do(self, writes: list[tuple[Any, ...]]) -> None:
+        """Do all of these writes, or if stopped before the first, none."""
+        with self.lock:
+            self.finish()
+            try:
+                self.unfinished = writes
+                self._work_off()
+            except BaseException:
+                self.finish()
+                raise
+
+    @torch.compiler.disable
+    def finish(self) -> None:
+        """Do what is `unfinished`, even through another Ctrl-C, which is raised afterwards."""
+        with self.lock:
+            try:
+                self._work_off()
+            except KeyboardInterrupt:
+                self.finish()
+                raise
+
+    def _work_off(self) -> None:
+        while unfinished := self.unfinished:
+            function, *args = unfinished[0]
+            function(*args)
+            del unfinished[0]
+
+    def _rebuild_sampler(self, store: Store) -> None:
+        self.unfinished = _writes_of(store, store.format.sampler.rebuild)
+
+
+def change_in_graph(store: Store, function: Callable[..., None], *args: Any) -> None:
+    """Like `Changes.make`, under `torch.compile`, which orders the writes itself."""
+    for target, source in _replaced(store, function, *args):
+        target.copy_(source)
+
+
+def _writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, ...]]:
+    xp: Any = store.xp
+    xp.deferred = []  # A call that failed may have left some.
+    xp.copy_later(_replaced(store, function, *args))
+    writes, xp.deferred = xp.deferred, []
+    return writes
+
+
+def _replaced(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, Any]]:
+    """Call the function on a copy of the store. Return each array that it replaced, with the replacement."""
+    arrays = [getattr(store, name) for name in ARRAYS]
+    changed, pairs = Store(store.xp, store.format, *arrays), []
+    function(changed, *args)
+    for name, old in zip(ARRAYS, arrays, strict=True):
+        new = getattr(changed, name)
+        if isinstance(old, tuple):
+            pairs += [pair for pair in zip(old, new, strict=True) if pair[0] is not pair[1]]
+        elif old is not new:
+            pairs.append((old, new))
+    return pairs

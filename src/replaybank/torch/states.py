@@ -1,0 +1,76 @@
+"""The tensors of a `state_dict` or pickle, also of one that an earlier release or another `episode_length` made."""
+
+import pickle
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from replaybank.device.store import room
+from replaybank.device.store.format import NEXT_FRAME, OBS_FRAME, Format, Store
+from replaybank.torch import storage
+from replaybank.torch.changes import Changes
+
+VERSION = 2
+"""Raise it when the names or contents of a store's tensors change, and convert the old.
+
+In version 1 there was no `evicted`, and a buffer without `episode_length` had the room of `16 * frame_stack`.
+"""
+
+
+def check_version(version: Any) -> None:
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"expected a state of version 1 to {VERSION}, got {version}. Upgrade replaybank.")
+
+
+def with_room(format: Format, episode_length: int | None) -> Format:
+    config = replace(format.config, episode_length=episode_length)
+    return storage.make_format(config, format.layout, format.episodic)
+
+
+def as_store(format: Format, version: int, tensors: dict[str, Any]) -> Store:
+    """Check saved tensors, and return a store that is made of them."""
+    wanted = storage.named_tensors(storage.outline(format))
+    if version == 1 and "evicted" in wanted and isinstance(tensors.get("head"), Tensor):
+        tensors = {**tensors, "evicted": torch.zeros_like(tensors["head"])}
+    for name, like in wanted.items():
+        check_tensor(name, tensors.get(name), like)
+    return storage.from_tensors(format, tensors["head"].device, lambda name: tensors[name].detach())
+
+
+def check_tensor(name: str, tensor: Any, like: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+        came = f"{tensor.dtype}{list(tensor.shape)}" if isinstance(tensor, Tensor) else "none"
+        raise ValueError(f"expected {name} as {like.dtype}{list(like.shape)}, got {came}.")
+
+
+def copies(store: Store, saved: Store) -> list[tuple[Any, ...]]:
+    """List, as `Changes.unfinished` does, the writes that fill a store from one that has as much room or less."""
+    writes: list[tuple[Any, ...]] = []
+    if store.format.depth and store.format.frame_slots > saved.format.frame_slots:
+        device = store.head.device
+        sources = room.frame_sources(saved, store.format).to(device)
+        # The saved tensors are the user's, so `unroll` gets copies of those that it changes.
+        rows = tuple(own.clone() if i in (OBS_FRAME, NEXT_FRAME) else own for i, own in enumerate(saved.rows))
+        saved = replace(saved, rows=rows, lapped=saved.lapped.clone(), frame_head=saved.frame_head.clone())
+        Changes().make(saved, room.unroll)
+        pairs = zip(store.frames, saved.frames, strict=True)
+        writes, saved.frames = [(_gather, own, old.to(device), sources) for own, old in pairs], ()
+    targets = storage.named_tensors(store)
+    tensors = storage.named_tensors(saved).items()
+    return writes + [(Tensor.copy_, targets[name], tensor) for name, tensor in tensors if name in targets]
+
+
+def _gather(target: Tensor, table: Tensor, index: Tensor) -> None:
+    torch.index_select(table, 0, index, out=target)
+
+
+class Copied:
+    """Pickles as a copy of its value as that is now. For another process, PyTorch would share tensors' memory."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickle = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickle,)
