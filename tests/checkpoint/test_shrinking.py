@@ -40,7 +40,7 @@ def saved_pair(case, folder):
 def test_each_env_keeps_its_newest_steps_at_every_capacity(case, tmp_path):
     pair, source = saved_pair(case, tmp_path)
     for slots in 8, 5, 3, 1:
-        pair.buffer, pair.model.slots = rb.load(tmp_path, capacity=slots * source.num_envs), slots
+        pair.buffer, pair.model.slots = rb.load(tmp_path, capacity=slots * source.num_envs, cut=False), slots
         for entries in pair.model.envs:
             del entries[:-slots]
         pair.check_contents()

@@ -237,7 +237,7 @@ class Fuzzer:
             refused("capacity", rb.load, self.folder, capacity=self.pick([0, *NO_COUNTS[:-1]]))
             newest = np.cumsum([len(rows) for rows in self.pair.model.envs if rows], dtype=int) - 1
             assert_same(rb.load(self.folder, capacity=1).contents(), take(self.pair.model.contents(), newest))
-            self.pair.buffer = rb.load(self.folder)
+            self.pair.buffer = rb.load(self.folder, cut=False)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -25,7 +25,7 @@ STACKS = "steps-stacks-prioritized"
 def test_a_released_checkpoint_opens_whole_and_goes_on(release, runtime, writer, name):
     recipe, path = RECIPES[name], KEPT / release / writer / name
     checkpoint.verify(path)
-    buffer = load(runtime, path, example=recipe.source().example)
+    buffer = load(runtime, path, example=recipe.source().example, cut=False)
     if writer != "host" and runtime.is_host and recipe.episode_length is None:
         assert len(buffer) < buffer.capacity, "the recipe should have evicted steps"
     # On a device, a host's checkpoint gets only as much room for first observations as its data needs.

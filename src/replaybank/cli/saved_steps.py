@@ -13,7 +13,7 @@ from replaybank.cli import terminal
 from replaybank.cli.ranges import Ranges, widen
 from replaybank.cli.traces import Traces
 from replaybank.core.leaves import Field, kind_of
-from replaybank.core.steps import CUT, ENDS, TERMINATED, StepLayout
+from replaybank.core.steps import CUT, ENDS, PAUSED, TERMINATED, StepLayout
 from replaybank.datasets import Finding
 
 _REWARD = re.compile(r"row(\.rewards?|\['rewards?'\])")
@@ -86,7 +86,10 @@ def episodes(folder: Path) -> Episodes | None:
                 rewards[rows] = blocks.column(records, *reward)
 
         _scan(reader, visit)
-    stops = np.union1d(np.flatnonzero(flags) + 1, np.cumsum(saved.sizes[saved.sizes > 0]))
+    env_stops = np.cumsum(saved.sizes[saved.sizes > 0])
+    if not steps:  # An episode that a load paused is still running until a row follows.
+        flags[env_stops - 1] &= ENDS ^ PAUSED
+    stops = np.union1d(np.flatnonzero(flags) + 1, env_stops)
     starts, last = np.append(0, stops[:-1]), flags[stops - 1]
     with np.errstate(all="ignore"):
         returns = None if rewards is None else np.add.reduceat(rewards, starts)

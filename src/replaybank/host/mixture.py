@@ -59,7 +59,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
         """Start every member's generator afresh, each from a seed of its own that follows from this one."""
         state = generator_state(seed)
         for number, buffer in enumerate(self._buffers):
-            buffer.reseed([state, number])
+            buffer.reseed(None if seed is None else [state, number])
 
     @overload
     def sample(

@@ -79,7 +79,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
         """Reseed every member, each with a seed of its own that follows from this one."""
         count = first_count(seed) % 2**64
         for number, buffer in enumerate(self._buffers):
-            buffer.reseed([count, number])
+            buffer.reseed(None if seed is None else [count, number])
 
     @overload
     def sample(
