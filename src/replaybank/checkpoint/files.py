@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from replaybank.core.errors import warn
+from replaybank.core.errors import Escaped, printable, warn
 from replaybank.core.folders import FolderLock, create_like
 
 MANIFEST = "replaybank.json"
@@ -39,7 +39,7 @@ _NO_ROOM = {
 _held: set[tuple[int, int, str]] = set()  # The process, thread and folder of each `locked` block in progress.
 
 
-class CheckpointError(ValueError):
+class CheckpointError(Escaped, ValueError):
     """A checkpoint is damaged, too new, or not one at all. The message begins with the file."""
 
 
@@ -56,9 +56,9 @@ def naming_disk_errors(folder: Path, saving: bool = False) -> Iterator[None]:
         if saving and error.errno in _NO_ROOM:
             raise OSError(
                 error.errno,
-                f"{folder}: the save failed, as {_NO_ROOM[error.errno]} ({os.strerror(error.errno)}). The folder holds "
-                "what it held before. A save needs room for what changed beside the old files: make room, or "
-                "save elsewhere",
+                f"{printable(folder)}: the save failed, as {_NO_ROOM[error.errno]} ({os.strerror(error.errno)}). "
+                "The folder holds what it held before. A save needs room for what changed beside the old files: "
+                "make room, or save elsewhere",
             ) from None
         if error.errno in (errno.EIO, errno.ESTALE, errno.EROFS) and error.filename is None:
             error.filename = str(folder)
@@ -239,7 +239,7 @@ def require_folder(folder: Path) -> None:
     """Raise the real reason if there is no checkpoint to look into at `folder`."""
     refuse_broken_link(folder)
     if not folder.exists():
-        raise FileNotFoundError(f"{folder}: there is no such checkpoint.")
+        raise FileNotFoundError(f"{printable(folder)}: there is no such checkpoint.")
     # A folder that may not be entered would otherwise look like one without a manifest.
     with suppress(FileNotFoundError, NotADirectoryError):
         os.lstat(folder / MANIFEST)
@@ -327,7 +327,9 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
     """Wait for the folder: one writer, or any number of readers. The system frees a killed process's lock."""
     holder = os.getpid(), threading.get_ident(), os.path.realpath(folder)
     if holder in _held:
-        raise RuntimeError(f"{folder} is in use by a save or load that this call interrupted. Let it finish.")
+        raise RuntimeError(
+            f"{printable(folder)} is in use by a save or load that this call interrupted. Let it finish."
+        )
     lock = FolderLock(folder / LOCK, shared=not writing)
     try:
         _held.add(holder)

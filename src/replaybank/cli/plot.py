@@ -8,9 +8,9 @@ import numpy as np
 
 from replaybank.cli.inspect import whole
 from replaybank.cli.saved_steps import Episodes
-from replaybank.cli.terminal import counted, plain
+from replaybank.cli.terminal import counted
 from replaybank.cli.traces import MOST_ELEMENTS, Traces
-from replaybank.core.errors import needs_extra
+from replaybank.core.errors import needs_extra, printable
 from replaybank.datasets.export.output import refuse_existing, staged
 
 with needs_extra("cli", "--plot"):
@@ -48,9 +48,9 @@ def figure(episodes: Episodes, name: str) -> Figure:
     if episodes.traces:
         _traces(bands.pop(0), episodes.traces, episodes.fps)
     for band, (path, frames) in zip(bands[1:], episodes.strips.items(), strict=True):
-        _strip(band, f"{plain(path)}, episode {episodes.numbers[0]}", frames)
+        _strip(band, f"{printable(path)}, episode {episodes.numbers[0]}", frames)
     left_out = "" if kept.all() else f" ({(~kept).sum():,} partial left out)"
-    drawing.suptitle(f"{plain(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
+    drawing.suptitle(f"{printable(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
     grid = bands[0].subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
     for (course, spread), (label, values) in zip(grid, shown.items(), strict=True):
         _panel(
@@ -76,7 +76,7 @@ def _traces(band: Any, traces: Traces, fps: float | None) -> None:
             )
             axes.label_outer()
             _tidy(axes)
-        row[0].set_ylabel(plain(path), parse_math=False, fontsize="small")
+        row[0].set_ylabel(printable(path), parse_math=False, fontsize="small")
         if len(lines) > 1:
             labels = [str(element) for element in range(len(lines))]
             place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": -(-len(lines) // 7)}

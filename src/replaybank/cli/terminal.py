@@ -13,10 +13,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-
-def plain(text: object) -> str:
-    """Spell out what a terminal would obey or hide: escapes, line breaks, changes of direction."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+from replaybank.core.errors import printable
 
 
 class _Console(Console):
@@ -34,7 +31,7 @@ def say(
 ) -> None:
     """Print one line. With `wrap`, a terminal gets it broken between words; a pipe always gets it whole."""
     console = _console(stderr)
-    text = plain(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    text = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
     if wrap and console.is_terminal:
         console.print(Padding.indent(Text(text, style), indent))
     else:
@@ -43,7 +40,7 @@ def say(
 
 def table(rows: Iterable[Sequence[object]], *, right: Sequence[int] = (), header: bool = False) -> None:
     """Print aligned columns, those numbered in `right` to the right. No cell is ever cut short."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]

@@ -19,6 +19,18 @@ def ends_in_doubt(doubt: str) -> ValueError:
     )
 
 
+def printable(text: object) -> str:
+    """Spell out what a terminal would obey or hide in a path or a file's text: escapes, line breaks, direction."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+class Escaped:
+    """The first base of an exception whose message holds a path or a file's text."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
 def warn(message: str) -> None:
     """Give a `UserWarning` that points at the user's line, however deep in the library it arose."""
     frame, level = inspect.currentframe(), 1
@@ -26,7 +38,7 @@ def warn(message: str) -> None:
     inside = ("replaybank", "contextlib", "torch")
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in inside:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
 
 
 @contextmanager

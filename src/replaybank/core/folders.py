@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from replaybank.core.errors import warn
+from replaybank.core.errors import Escaped, warn
 
 _CLUTTER = re.compile(
     r"""
@@ -168,7 +168,7 @@ class FolderLock:
             os.close(descriptor)
 
 
-class LinkedLock(OSError, ValueError):
+class LinkedLock(Escaped, OSError, ValueError):
     """A lock file is a symbolic link, which could lead out of its folder."""
 
 

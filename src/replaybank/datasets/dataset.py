@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.errors import printable
 from replaybank.core.records import Step, Tree
 from replaybank.datasets.audit.moments import moments
 from replaybank.datasets.audit.report import findings
@@ -73,7 +74,9 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Step:
         if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"episode {index} is out of range: {self.name} has {len(self)} episodes.")
+            raise IndexError(
+                f"episode {index} is out of range: {printable(self.name)} has {len(self)} episodes."
+            )
         stop, length = int(self._index.last_rows[index]) + 1, int(self._index.lengths[index])
         (episode,) = regrouped(pieces(self._catalog, self._index, stop - length, stop), [length])
         return episode

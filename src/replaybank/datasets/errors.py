@@ -6,16 +6,18 @@ from contextlib import ContextDecorator, contextmanager
 from types import TracebackType
 from typing import Any
 
+from replaybank.core.errors import Escaped
 
-class UnreadableDataset(ValueError):
+
+class UnreadableDataset(Escaped, ValueError):
     """A source could not be read. The message begins with its name."""
 
 
-class DamagedFile(ValueError):
+class DamagedFile(Escaped, ValueError):
     """A file of a source is absent, cut off or at odds with the others. Episodes elsewhere may be whole."""
 
 
-class MissingDataset(FileNotFoundError, UnreadableDataset):
+class MissingDataset(UnreadableDataset, FileNotFoundError):
     """Nothing is at the path."""
 
 
@@ -48,11 +50,7 @@ def errors_named(name: str, part: str = "") -> Iterator[None]:
         raise
     except (ValueError, OSError) as error:
         place = f"{name}, {part!r}" if part else name
-        raise UnreadableDataset(f"{place}: {_printable(error)}") from error
-
-
-def _printable(error: Exception) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(error)[:2000])
+        raise UnreadableDataset(f"{place}: {str(error)[:2000]}") from error
 
 
 def listing(names: Iterable[Any], most: int = 20) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from replaybank.checkpoint.files import as_folder
 from replaybank.core.arguments import real_number, whole_number
 from replaybank.core.config import UNIFORM
+from replaybank.core.errors import printable
 from replaybank.core.hints import Seed
 from replaybank.core.options import Sampler
 from replaybank.core.records import Step, Tree
@@ -175,7 +176,7 @@ class ReplayService(Client):
         folder = None if path is None else as_folder(path).resolve()
         if folder is not None and self._folder in folder.parents:
             raise ValueError(
-                f"path: expected one outside the service's folder, got {folder}. It would stop a resume."
+                f"path: expected one outside the service's folder, got {printable(folder)}. It would stop a resume."
             )
         self.flush()
         times = poll_all(self._shards, "save", folder)

@@ -27,6 +27,7 @@ from typing import Any
 
 from replaybank.checkpoint import files, is_checkpoint
 from replaybank.checkpoint.manifest import encode_options
+from replaybank.core.errors import printable
 from replaybank.core.folders import FolderInUse, FolderLock, create_like, names_in
 from replaybank.distributed.settings import Settings
 from replaybank.host.buffer import engine_of
@@ -88,11 +89,11 @@ class ShardFolder:
         if not self.root.exists():
             return
         if not self.root.is_dir():
-            raise ValueError(f"folder: expected a folder or a new name, got the file {self.root}.")
+            raise ValueError(f"folder: expected a folder or a new name, got the file {printable(self.root)}.")
         names = names_in(self.root)
         if others := [name for name in names if not re.fullmatch(r"shard-\d+", name)]:
             raise ValueError(
-                f"folder: expected {self.root} to be empty or a service's own, got {others[0]!r} in it. "
+                f"folder: expected {printable(self.root)} to be empty or a service's own, got {others[0]!r} in it. "
                 "Name a new folder."
             )
         # Any shard's ledger has the arguments. This shard has none if the saved service had fewer shards.
@@ -132,7 +133,8 @@ class ShardFolder:
                 self._lock = FolderLock(self._folder / _LOCK, timeout=_LOCK_SECONDS)
             except FolderInUse:
                 raise ValueError(
-                    f"folder: {self.root} is in use by another service. Close that one, or name a new folder."
+                    f"folder: {printable(self.root)} is in use by another service. "
+                    "Close that one, or name a new folder."
                 ) from None
 
     def close(self) -> None:
@@ -223,7 +225,7 @@ class ShardFolder:
             if arguments.get(key) != value:
                 raise ValueError(
                     f"folder: expected a service with {key}={value}, got one with {key}={arguments.get(key)} in "
-                    f"{self.root}. Give the same arguments, or name a new folder."
+                    f"{printable(self.root)}. Give the same arguments, or name a new folder."
                 )
         return ledger
 

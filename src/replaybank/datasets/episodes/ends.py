@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from replaybank.core.errors import printable
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import Doubt, RowFlags, StepIndex
 from replaybank.datasets.errors import errors_named
@@ -69,7 +70,9 @@ def doubt(index: StepIndex) -> str | None:
 def refuse_doubt(catalog: Catalog, index: StepIndex, layout: str) -> None:
     """Refuse to export ends that are in doubt as flags, which every later reader would take for facts."""
     if text := doubt(index):
-        raise ValueError(f"{catalog.name}: {layout} cannot record that an episode's end is in doubt. {text}")
+        raise ValueError(
+            f"{printable(catalog.name)}: {layout} cannot record that an episode's end is in doubt. {text}"
+        )
 
 
 def about_last_rows(choices: tuple[str, ...] = ("terminate", "drop", "keep")) -> Doubt:

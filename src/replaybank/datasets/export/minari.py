@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import Progress
+from replaybank.core.errors import printable
 from replaybank.core.folders import names_in
 from replaybank.core.records import Step, Tree
 from replaybank.datasets import labels
@@ -85,7 +86,7 @@ def write_minari(
         refuse_existing(folder, overwrite)
         if not (describes_dataset(data) or (data / MAIN_FILE).is_file()):
             raise ValueError(
-                f"{folder}: is not a Minari dataset, so it is not replaced. Choose another path."
+                f"{printable(folder)}: is not a Minari dataset, so it is not replaced. Choose another path."
             )
     dataset_id = minari_ids.dataset_id(dataset_id, Path(path))
     entries = json.loads(json.dumps(metadata or {})) | {"dataset_id": dataset_id}

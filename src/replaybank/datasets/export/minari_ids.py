@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from replaybank.core.errors import printable
+
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 _NAMESPACE_FILE = "namespace_metadata.json"
 
@@ -19,8 +21,8 @@ def dataset_id(given: str | None, path: Path) -> str:
     chosen = next(text for text in candidates if text and _ID.fullmatch(text))
     if place not in (None, chosen):
         raise ValueError(
-            f"{path}: Minari would not list this dataset, as its id {chosen!r} is not its place under "
-            f"{_root()}. Write it to {_root() / chosen}."
+            f"{printable(path)}: Minari would not list this dataset, as its id {chosen!r} is not its place under "
+            f"{printable(_root())}. Write it to {printable(_root() / chosen)}."
         )
     return chosen
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.errors import Escaped
 from replaybank.core.folders import copy_access
 from replaybank.core.records import Tree
 from replaybank.datasets.trees import flatten
 
 
-class OutputExists(FileExistsError, ValueError):
+class OutputExists(Escaped, FileExistsError, ValueError):
     """Something is at an output's path already."""
 
 

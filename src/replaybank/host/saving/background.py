@@ -15,6 +15,7 @@ import portalocker  # noqa: F401
 
 from replaybank.checkpoint import files, writing
 from replaybank.core.arguments import Progress
+from replaybank.core.errors import printable
 from replaybank.host import checkpoints
 from replaybank.host.engine import Engine
 from replaybank.host.saving.guard import SaveGuard
@@ -62,7 +63,9 @@ class _Save:
             self._save_in_turn()
         except BaseException as error:
             # Also logged, since a caller that never asks for the result would not learn of it.
-            logging.getLogger("replaybank").error("The background save to %s failed: %s", self._folder, error)
+            logging.getLogger("replaybank").error(
+                printable(f"The background save to {self._folder} failed: {error}")
+            )
             self.future.set_exception(error)
         else:
             self.future.set_result(None)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.errors import Escaped, printable
 from replaybank.core.folders import FolderInUse, FolderLock, names_in
 from replaybank.core.memory import machine_memory
 from replaybank.host.store.mapping import Mapping
@@ -41,7 +42,7 @@ class Folder(Memory):
         others = [name for name in names_in(self.path) if name not in _FILES]
         if others:
             raise ValueError(
-                f"folder: expected an empty or new one, got {self.path}, which holds {others[0]!r}."
+                f"folder: expected an empty or new one, got {printable(self.path)}, which holds {others[0]!r}."
             )
         self._release = weakref.finalize(self, _release, self.path, _claim(self.path), os.getpid())
         with suppress(OSError):  # Some file systems have no modes.
@@ -88,7 +89,7 @@ class Folder(Memory):
             ) from None
 
 
-class NoRoom(OSError, ValueError):
+class NoRoom(Escaped, OSError, ValueError):
     """The disk, or shared memory, cannot hold a buffer's storage."""
 
 
@@ -100,7 +101,7 @@ def made_folder(folder: Any) -> Path:
         raise ValueError("folder: expected a POSIX system, whose memory maps it needs, got another.")
     path = Path(folder).absolute()
     if path.exists() and not path.is_dir():
-        raise ValueError(f"folder: expected a folder, got the file {path}.")
+        raise ValueError(f"folder: expected a folder, got the file {printable(path)}.")
     path.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -122,7 +123,7 @@ def _claim(folder: Path) -> FolderLock:
         return FolderLock(folder / _LOCK, timeout=0)
     except FolderInUse:
         raise ValueError(
-            f"folder: expected one that is free, got {folder}, which another buffer is using. "
+            f"folder: expected one that is free, got {printable(folder)}, which another buffer is using. "
             "Delete that buffer first, or name another folder."
         ) from None
 
