@@ -1,5 +1,7 @@
 """The memory limit of a job's control group, on made-up /proc and /sys folders."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -87,3 +89,100 @@ def test_shared_buffer_larger_than_the_memory_that_is_left_is_refused(system, tm
     with (tmp_path / "proc/meminfo").open("a") as file:
         file.write("SwapFree: 2000 kB\n")
     assert len(rb.ItemBuffer(41, example=example, shared=True)) == 0
+
+
+class Job:
+    """A made-up control group of 100 MB. It counts what its process allocates from now on, and `other` bytes."""
+
+    def __init__(self, root, monkeypatch):
+        self.folder, self.other, self.looks = root / "sys/fs/cgroup", 0, 0
+        self.folder.mkdir(parents=True)
+        (self.folder / V2).write_text(str(100 * MILLION))
+        self.used = lambda: tracemalloc.get_traced_memory()[0]
+        counts = memory._counts
+
+        def counts_now(path):
+            if path.name != "memory.stat":
+                return counts(path)
+            self.looks += 1
+            return {"anon": self.other + self.used()}
+
+        monkeypatch.setattr(memory, "Path", lambda path: root / path.lstrip("/"))
+        monkeypatch.setattr(memory, "_counts", counts_now)
+
+    def fill_until_refused(self, buffer, entry):
+        """Add `entry(0)`, `entry(1)`, ... Assert that the group never passes its limit, and is mostly used."""
+        with pytest.raises(ValueError, match="bytes of memory"):
+            for number in range(buffer.capacity):
+                buffer.add(entry(number))
+                assert self.other + self.used() < 100 * MILLION, "The system would have killed the process."
+        assert len(buffer) == number and self.other + self.used() > 70 * MILLION
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    memory.machine_memory.cache_clear()
+    tracemalloc.start()
+    yield Job(tmp_path / "system", monkeypatch)
+    tracemalloc.stop()
+    memory.machine_memory.cache_clear()
+
+
+def noise(number):
+    return np.random.default_rng(number).integers(2**63, size=12_500)  # 100,000 bytes
+
+
+def test_noise_that_outgrows_what_is_left_of_the_job_is_refused_and_the_rest_stays(job):
+    buffer, job.other = rb.ItemBuffer(2000, compress=True), 60 * MILLION
+    job.fill_until_refused(buffer, noise)
+    np.testing.assert_array_equal(buffer.get(buffer.ids()[-1]).data, noise(len(buffer) - 1))
+    job.other = 0
+    buffer.add(noise(0))
+
+
+@pytest.mark.parametrize("episode", [1, 1000])
+def test_rows_and_first_observations_are_refused_once_other_data_has_taken_their_room(job, episode):
+    buffer = rb.ReplayBuffer(450, example=rb.Step(noise(0), 0, 0.0, noise(0), False))
+    # The system counts rows, and the room for first observations, only once they are written.
+    job.other, job.used = 60 * MILLION, lambda: 100_000 * (len(buffer) + len(buffer) // episode)
+    job.fill_until_refused(
+        buffer, lambda n: rb.Step(noise(n + n // episode), 0, 0.0, noise(n + n // episode + 1), False)
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": True}, {"compress": True, "shared": True}], ids=str)
+def test_a_load_is_refused_before_it_outgrows_what_is_left_of_the_job(job, options, tmp_path):
+    buffer = rb.ItemBuffer(300)
+    buffer.extend(np.stack([noise(number) for number in range(300)]))
+    buffer.save(tmp_path / "saved")
+    del buffer
+    # Here the group's counts lag, as they may: they do not move during the load.
+    job.other, job.used = 75 * MILLION, lambda: 0
+    with pytest.raises(ValueError, match="bytes of memory"):
+        rb.load(tmp_path / "saved", **options)
+    job.other = 40 * MILLION
+    assert len(rb.load(tmp_path / "saved", **options)) == 300
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_buffer_that_has_stopped_growing_is_never_refused_and_reads_no_file(job, compress):
+    buffer, items = rb.ItemBuffer(100, compress=compress), np.stack([noise(number) for number in range(110)])
+    buffer.extend(items)
+    job.other, job.looks = 100 * MILLION, 0
+    buffer.extend(items)
+    assert buffer.num_added == 220 and job.looks == 0
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        CROWDED["version 2"] | {"sys/fs/cgroup/memory.swap.max": 5 * MILLION},
+        CROWDED["version 1"] | {"sys/fs/cgroup/memory/memory.memsw.limit_in_bytes": 105 * MILLION},
+    ],
+)
+def test_only_the_swap_that_a_job_may_use_counts_as_spare(files, tmp_path, monkeypatch):
+    for name, content in (files | {"proc/meminfo": "SwapFree: 9000000 kB\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(content))
+    monkeypatch.setattr(memory, "Path", lambda path: tmp_path / path.lstrip("/"))
+    assert memory.spare_memory() == 45 * MILLION

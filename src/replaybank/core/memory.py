@@ -8,6 +8,11 @@ from pathlib import Path, PurePosixPath
 _LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
 """The file that holds a control group's memory limit, by the type of its file system: version 2 or 1."""
 
+WORTH_A_LOOK = 1 << 22
+"""For fewer bytes than this, nothing asks how much memory is spare."""
+
+_LEAST_FREE, _MOST_FREE = 1 << 24, 1 << 28
+
 
 class TooLarge(ValueError):
     """A buffer's storage of `nbytes` is more than the `available` memory."""
@@ -30,14 +35,58 @@ def spare_memory() -> int | None:
     """Return the most bytes that could be taken now without a kill, or None. Caches and free swap count as spare."""
     root = Path("/")
     machine = _counts(root / "proc/meminfo")  # In KiB.
-    spare = []
+    swap, spare = 1024 * machine.get("SwapFree", 0), []
     if "MemTotal" in machine:
-        spare.append(1024 * (machine["MemTotal"] - machine.get("AnonPages", 0) - machine.get("Shmem", 0)))
+        held = sum(machine.get(name, 0) for name in ("AnonPages", "Shmem", "PageTables", "SUnreclaim"))
+        spare.append(1024 * (machine["MemTotal"] - held) + swap)
     for folder, limit in cgroup_limits(root).items():
         used = _counts(folder / "memory.stat")
-        names = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")
-        spare.append(limit - sum(used.get(name, 0) for name in names))
-    return min(spare) + 1024 * machine.get("SwapFree", 0) if spare else None
+        if "anon" in used:
+            names: tuple[str, ...] = ("anon", "shmem", "pagetables", "slab_unreclaimable")
+            own_swap = _number(folder / "memory.swap.max", swap) - _number(folder / "memory.swap.current", 0)
+        else:
+            names = ("total_rss", "total_shmem")
+            both = _number(folder / "memory.memsw.limit_in_bytes", limit + swap)
+            own_swap = both - limit - used.get("total_swap", 0)
+        spare.append(limit - sum(used.get(name, 0) for name in names) + max(0, min(swap, own_swap)))
+    return min(spare, default=None)
+
+
+class Growth:
+    """Counts the memory that a buffer takes bit by bit, and refuses the bit that would get the process killed.
+
+    Learning what is spare takes several files. So this looks again only when the buffer has grown by a small part of
+    what was spare at the last look, and never once it has stopped growing.
+    """
+
+    def __init__(self) -> None:
+        self.taken, self._next_look = 0, WORTH_A_LOOK
+        self._spare: int | None = None
+        self._taken_then = 0
+
+    def take(self, nbytes: int) -> None:
+        """Call this before writing to that many new bytes. Whoever frees them lowers `taken`."""
+        if self.taken + nbytes > self._next_look:
+            self._look(self.taken + nbytes)
+        self.taken += nbytes
+
+    def _look(self, wanted: int) -> None:
+        most, spare = machine_memory() or 1 << 62, spare_memory()
+        if (
+            spare != self._spare
+        ):  # The system's counts lag. If they have not moved, they lack what was taken since.
+            self._spare, self._taken_then = spare, self.taken
+        if spare is not None:
+            # The rest of the program needs some memory too, if only to handle the error and save the buffer.
+            kept_free = min(_LEAST_FREE + most // 64, _MOST_FREE)
+            most = max(1, min(most, self._taken_then + spare - kept_free))
+        require_memory(wanted, most)
+        self._next_look = wanted + (most - wanted) // 16
+
+
+def _number(path: Path, default: int) -> int:
+    words = _lines(path)
+    return int(words[0]) if words and words[0].isdecimal() else default
 
 
 def _counts(path: Path) -> dict[str, int]:

@@ -26,7 +26,7 @@ class Part:
 
     def write(self, envs: slice, packed: bytes) -> None:
         """Store in a writer's envs what `Packer.one` or `many` made."""
-        self._store.append(self._checker.unpack(packed), envs.start)
+        self._store.extend(self._checker.unpack, [packed], envs.start)
 
     def arrays(self, envs: slice, arrays: list[ndarray]) -> None:
         """Store in a writer's envs what `Packer.check_many` returned."""

@@ -18,7 +18,7 @@ from replaybank.host.store.chosen_envs import checked_envs
 from replaybank.host.views import outputs
 from replaybank.host.views.agents import stop_agents
 
-from replaybank.host.native.arrays cimport new_like
+from replaybank.host.native.arrays cimport data_of, int64s, new_like
 from replaybank.host.native.lock cimport Lock
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
@@ -111,6 +111,27 @@ cdef class CompiledCalls:
         finally:
             self.lock.release()
         return 0
+
+    # The next two are compiled so that no interrupt comes between the store's part and the sampler's.
+
+    def append_pieces(self, piece_at, places, Py_ssize_t first_env, cnp.ndarray ids, cnp.ndarray priorities):
+        """Do a `Store.extend`. Unless they are None, give `priorities` to those of its `ids` that it stores."""
+        cdef Store store = self.opened()
+        if priorities is None:
+            store.extend(piece_at, places, first_env)
+            return
+        cdef int64_t* steps = int64s(ids)
+        cdef float* values = <float*>data_of(priorities, cnp.NPY_FLOAT32, cnp.PyArray_SIZE(ids))
+        try:
+            store.extend(piece_at, places, first_env)
+        finally:
+            self.sampler.assign_written(steps, values, cnp.PyArray_SIZE(ids))
+
+    def forget_steps(self):
+        if self.store is not None:
+            self.store.begin_change()
+            self.sampler.clear()
+            self.store.clear()
 
     def sample_items(self, batch_size, beta):
         return self.read(choose_batch, None, batch_size, 1, 1.0, self.checked_beta(beta))

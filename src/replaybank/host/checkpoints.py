@@ -90,8 +90,6 @@ class Filling:
             if (converted := self._converter.compress(table, data)) is None:
                 return False
             table, data = converted
-            if not self._engine.storage.on_disk:
-                require_memory(self._engine.nbytes)
         return self._decoder.decode(np.ascontiguousarray(table), self._first_entries[numbers], data)
 
     def finish(self, priorities: Callable[[], np.ndarray]) -> None:

@@ -31,9 +31,10 @@ from replaybank.host.samplers import drawing
 from replaybank.host.samplers.generator import Generator
 from replaybank.host.samplers.making import generator_state, make_sampler
 from replaybank.host.samplers.starts import allows
-from replaybank.host.store.checker import Checker
+from replaybank.host.store.checker import Checker, Write
 from replaybank.host.store.chosen_envs import ChosenEnvs, checked_envs
 from replaybank.host.store.compression.blobs import Codec
+from replaybank.host.store.overwrite import overwrite
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
 from replaybank.host.store.store import Store
@@ -203,47 +204,39 @@ class Engine(CompiledCalls):
         """Store what `checker.arrays` returned, in `envs` or from `first_env` on. The caller holds the lock."""
         store, length = self.opened(), len(arrays[-1])
         rows = max(1, CHUNK_BYTES // (checker.envs * sum(checker.sizes)))
-        added = store.num_added
+        added, ids = store.num_added, None
         if priorities is not None:
-            heads = store.cursors["head"][
-                slice(first_env, first_env + checker.envs) if envs is None else envs
-            ]
-            ids = written_ids(heads, arrays[-1].reshape(length, checker.envs))
+            chosen = slice(first_env, first_env + checker.envs) if envs is None else envs
+            ids = written_ids(store.cursors["head"][chosen], arrays[-1].reshape(length, checker.envs))
+
+        def piece_at(start: int) -> Write:
+            piece = [array[start : start + rows] for array in arrays]
+            write = checker.check_leaves(piece, len(piece[-1]))
+            return write if envs is None else write.send_to(envs)
+
         try:
-            for start in range(0, length, rows):
-                piece = [array[start : start + rows] for array in arrays]
-                write = checker.check_leaves(piece, len(piece[-1]))
-                store.append(write if envs is None else write.send_to(envs), first_env)
-        except (MemoryError, OSError, ValueError) as error:
+            self.append_pieces(piece_at, range(0, length, rows), first_env, ids, priorities)
+        except BaseException as error:
             stored = store.num_added - added
-            error.add_note(f"The room for frames could not grow. The first {stored} steps were stored.")
+            error.add_note(f"The first {stored} steps were stored." if stored else "No step was stored.")
             raise
-        finally:
-            if priorities is not None:
-                stored = store.num_added - added
-                self.sampler.assign(ids[:stored], priorities[:stored])
 
     def cut(self, mask: Any, env: Any = None) -> None:
         envs = None if env is None else checked_envs(self.config, env)
         shape = self.config.env_axis if envs is None else envs.shape
         chosen = np.ones(shape, bool).ravel() if mask is None else conform(MASK, mask, shape).flatten()
+        if envs is not None:
+            named, chosen = envs.ravel()[chosen], np.zeros(self.config.envs, bool)
+            chosen[named] = True
         with self.lock:
-            if self.store is None:
-                return
-            if envs is None:
-                return self.store.cut(chosen)
-            for number in envs.ravel()[chosen].tolist():
-                self.store.cut(np.ones(1, bool), number)
+            if self.store is not None:
+                self.store.cut(chosen)
 
     def clear(self) -> None:
         self._wait_to_clear()
         with self.lock:
             self._wait_to_clear()  # For a save that began meanwhile.
-            if self.store is not None:
-                self.store.begin_change()
-                self.sampler.clear()
-                self.store.clear()
-            self.doubt = None
+            self.forget_steps()
 
     def _wait_to_clear(self) -> None:
         if self.store is not None and self.store.save_guard is not None:
@@ -257,7 +250,7 @@ class Engine(CompiledCalls):
         with self.lock:
             if store.save_guard is not None and store.saving[0]:
                 store.save_guard.keep(self, ids)
-            store.overwrite(ids, arrays)
+            overwrite(store, ids, arrays)
 
     def update(self, words: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
         with self.lock:

@@ -17,6 +17,7 @@ cdef class Sampler:
     cpdef cnp.ndarray draw(self, Generator generator, Py_ssize_t count, int64_t reserve=*)
     cpdef int weigh(self, cnp.ndarray ids, object beta, cnp.ndarray weights) except -1
     cdef void catch_up(self) noexcept
+    cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept
     cdef void mend(self) noexcept
     cdef object kept_start_tree(self, starts, masses)
     cdef object start_tree_bytes(self)

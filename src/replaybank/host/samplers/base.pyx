@@ -92,6 +92,9 @@ cdef class Sampler:
         """Set float32 priorities. Return False, with nothing changed, on a foreign id or a bad value."""
         self.store.config.prioritized("update_priorities")
 
+    cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept:
+        """Set the checked priorities of a write, for those of its ids that were stored. This spoils `ids`."""
+
     @property
     def largest_priority(self):
         """The priority that a new step gets."""
@@ -101,7 +104,7 @@ cdef class Sampler:
         """Take note of a priority that was set elsewhere: before a save, or in another shard."""
 
     def clear(self):
-        """Forget all steps. The store is cleared next."""
+        """Forget all steps. The store is cleared next, with nothing between that can fail."""
 
     @property
     def condition(self):

@@ -225,20 +225,36 @@ cdef class ByPriority(Sampler):
         cdef cnp.ndarray own = np.array(values, order="C")  # No other thread can change it after the check.
         cdef float* priorities = <float*>data_of(own, cnp.NPY_FLOAT32, count)
         cdef cnp.ndarray found = self.leaves_of(ids)
-        cdef int64_t* steps = int64s(ids)
         cdef int64_t* leaves = int64s(found)
-        cdef int64_t node, logged = self.shared.logged % self.log_length
-        cdef int level
         for i in range(count):
             if leaves[i] == FOREIGN or not 0 <= priorities[i] < INFINITY:
                 return False
+        self.set_leaves(leaves, priorities, count)
+        return True
+
+    cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept:
+        cdef int64_t env
+        cdef Py_ssize_t i
+        self.catch_up()
+        for i in range(count):
+            env = env_of(self.ring, ids[i])
+            ids[i] = leaf_of(self.ring, env, ids[i]) if env >= 0 else env
+        self.set_leaves(ids, priorities, count)
+
+    cdef void set_leaves(self, const int64_t* leaves, const float* priorities, Py_ssize_t count) noexcept:
+        """Give priorities to the leaves that are not negative."""
+        cdef int64_t node, logged = self.shared.logged % self.log_length
+        cdef Py_ssize_t i
+        cdef int level
+        cdef bint has_mass
         for i in range(count):
             if leaves[i] >= 0:
                 self.stored[leaves[i]] = -1
         for i in range(count):
             if leaves[i] >= 0 and priorities[i] > self.stored[leaves[i]]:
                 self.stored[leaves[i]] = priorities[i]
-                self.tree.levels[0][leaves[i]] = self.mass_of(priorities[i]) if self.is_on_period(steps[i]) else 0
+                has_mass = self.period == 1 or self.is_on_period(id_at(self.ring, leaves[i]))
+                self.tree.levels[0][leaves[i]] = self.mass_of(priorities[i]) if has_mass else 0
                 self.shared.largest = max(self.shared.largest, priorities[i])
                 self.log[logged] = leaves[i]
                 logged = logged + 1 if logged + 1 < self.log_length else 0
@@ -251,7 +267,6 @@ cdef class ByPriority(Sampler):
                 for i in range(count):
                     if leaves[i] >= 0:
                         add_up(&self.tree, level, leaves[i] >> FAN_BITS * level)
-        return True
 
     @property
     def largest_priority(self):
@@ -263,7 +278,7 @@ cdef class ByPriority(Sampler):
             self.shared.largest = priority
 
     def clear(self):
-        # If an interrupt keeps the store from being cleared, its steps get the default again.
+        # If a kill keeps the store from being cleared, its steps get the default again.
         cdef int64_t env
         self.start_trees.clear()
         for env in range(self.ring.envs):

@@ -21,7 +21,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from replaybank.core.memory import machine_memory, require_memory, spare_memory
+from replaybank.core.memory import WORTH_A_LOOK, machine_memory, require_memory, spare_memory
 from replaybank.host.store.folder import NoRoom, made_folder
 from replaybank.host.store.mapping import Mapping, memory_file
 from replaybank.host.store.storage import Memory, Sparse
@@ -30,7 +30,6 @@ _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
 _HEADER = struct.Struct(
     "4q"
 )  # The file's first bytes: the offset and length of its description, and of its metadata.
-_WORTH_CHECKING = 1 << 22  # It takes several files to learn how much memory is spare.
 
 
 class SharedMemory(Memory):
@@ -114,7 +113,7 @@ class SharedMemory(Memory):
             disk = os.fstatvfs(self.descriptor)  # The folder looks empty, and may have been deleted.
             code, room = errno.ENOSPC, disk.f_bavail * disk.f_frsize
         else:
-            code, room = errno.ENOMEM, spare_memory() if nbytes >= _WORTH_CHECKING else None
+            code, room = errno.ENOMEM, spare_memory() if nbytes >= WORTH_A_LOOK else None
         if room is not None and nbytes > room:
             raise OSError(code, os.strerror(code))
 

@@ -37,6 +37,7 @@ cdef inline void mend(Store store) noexcept:
         store.totals.size += cursor.size
         store.totals.num_added += cursor.head - (env << ring.env_shift)
     note(journal, NO_CHANGE)
+    store.cut_unfinished()
     if store.frames.depth:
         list_free_entries(ring, &store.frames.wholes)
 

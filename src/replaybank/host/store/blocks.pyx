@@ -215,6 +215,8 @@ cdef class Decoder:
         self.store, self.sizes, self.whole_count = store, sizes_of(store), whole_count
         self.owner_array = np.full((whole_count, 2), -1, np.int64)
         self.owners = <Owner*>int64s(self.owner_array)
+        store.expect_steps(saved.size, <object>whole_count * store.frames.wholes.entry_bytes)
+        store.checked_rows -= saved.size
         if whole_count > store.frames.wholes.room.made:
             store.frames.grow(whole_count - store.frames.wholes.room.made)
         store.frames.free_all()

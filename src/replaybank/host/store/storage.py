@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from replaybank.core.memory import require_memory
+from replaybank.core.memory import Growth, require_memory
 
 
 class Sparse:
@@ -36,6 +36,11 @@ class Memory:
     on_disk = False
     name: str | None = None
     is_new = True
+
+    @cached_property
+    def growth(self) -> Growth:
+        """The memory that the store takes as its steps come."""
+        return Growth()
 
     def allocate(self, name: str, nbytes: int) -> np.ndarray:
         """Return zeroed bytes. They replace those that had this name."""

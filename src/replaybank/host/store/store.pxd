@@ -23,6 +23,9 @@ cdef class Store:
     cdef Totals* totals
     cdef Journal* journal  # NULL unless the store is shared.
     cdef const int64_t* limits
+    cdef int64_t* extending  # For each env of a running `extend`, 1 more than its `head` before that. Otherwise 0.
+    cdef int64_t unchecked_rows  # How many rows have never been written to, nor has memory been found for them.
+    cdef int64_t checked_rows  # How many more steps may be stored before `expect_steps` is due.
     cdef readonly int64_t own_changes
     cdef readonly Frames frames
     cdef readonly Checker checker
@@ -35,6 +38,10 @@ cdef class Store:
 
     cpdef int append(self, Write write, Py_ssize_t first_env=*) except -1
     cpdef int begin_change(self) except -1
+    cpdef int extend(self, object piece_at, object places, Py_ssize_t first_env=*) except -1
+    cdef void cut_unfinished(self) noexcept
+    cdef int expect_steps(self, int64_t steps, object more_bytes) except -1
+    cpdef int clear(self) except -1
     cdef int append_along_time(self, Write write, Py_ssize_t env) except -1
     cdef void append_entries(
         self, Write write, Py_ssize_t time, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first_env, Py_ssize_t env_step

@@ -1,9 +1,9 @@
-"""The store, and the calls that change it: appending, cutting, overwriting and clearing."""
+"""The store, and the calls that change it: appending, cutting and clearing. See overwrite.pyx too."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from replaybank.core.ids import env_shift, first_ids
 from replaybank.core.memory import require_memory
 from replaybank.host.store.chosen_envs import ChosenEnvs
 
-from replaybank.host.native.arrays cimport data_of, int64s, new_vector
-from replaybank.host.native.bytes cimport copy
-from replaybank.host.native.ordering cimport fence
+from replaybank.host.native.arrays cimport data_of, int64s
+from replaybank.host.native.ordering cimport fence, keep_order
 from replaybank.host.store.append cimport BLOCK, Added, Place, append_block, end_episode
 from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Room
-from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append, note_overwrite
+from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append
 from replaybank.host.store.ring cimport CUT, FOREIGN, Cursor, env_of, header_of, is_paused, row_of
 
 cnp.import_array()
@@ -31,17 +30,12 @@ CURSOR = np.dtype(
 # those in files, lie env after env, so that a stack or a window is read from one block.
 cdef Py_ssize_t NARROW_ROW_BYTES = 512
 cdef Py_ssize_t MOST_CHECKERS = 256
+cdef Py_ssize_t CHECKED_BYTES = 1 << 20  # Memory for new rows is found for at least this many at a time.
 
 
 def memory_fence():
     """Let other processes see this one's writes to memory before any that follow, and likewise for its reads."""
     fence()
-
-
-cdef struct Replacement:  # The new values of one field.
-    Py_ssize_t offset
-    Py_ssize_t nbytes
-    const uint8_t* values
 
 
 @cython.final
@@ -66,9 +60,13 @@ cdef class Store:
         self.cursors = storage.bookkeeping(envs * CURSOR.itemsize).view(CURSOR)
         if storage.is_new:
             self.cursors["head"] = first_ids(envs)
-        counts = storage.bookkeeping(sizeof(Totals) + 8 * envs).view(np.int64)
-        self.saving, self.save_limits = counts[3:4], counts[4:]
+        counts = storage.bookkeeping(sizeof(Totals) + 16 * envs).view(np.int64)
+        self.saving, self.save_limits = counts[3:4], counts[4 : 4 + envs]
         self.totals, self.limits = <Totals*>int64s(counts), int64s(self.save_limits, envs)
+        self.extending = int64s(counts) + 4 + <Py_ssize_t>envs
+        # The system gives private rows their memory only when they are first written. Others have theirs already.
+        self.unchecked_rows = 0 if storage.on_disk or storage.name is not None else envs * config.slots
+        self.checked_rows = 0 if self.unchecked_rows else INT64_MAX
         if storage.name is not None:
             self.journal_array = storage.bookkeeping(sizeof(Journal) + width)
             self.journal = <Journal*>data_of(self.journal_array, cnp.NPY_UINT8)
@@ -169,8 +167,8 @@ cdef class Store:
     cpdef int append(self, Write write, Py_ssize_t first_env=0) except -1:
         """Store a checked write, in the envs that it names, or else in those from `first_env` on.
 
-        If the room for whole observations cannot grow, this raises between two rows of time. So an `add` is stored
-        for all envs or for none.
+        If memory or the disk runs out, this raises between two rows of time. So an `add` is stored for all envs or
+        for none.
         """
         self.check_envs(write, first_env)
         if write.checker.layout is not self.layout and write.checker.sizes != self.checker.sizes:
@@ -178,6 +176,8 @@ cdef class Store:
         if self.totals.saving:
             self.wait_for_save(write, first_env)
         self.begin_change()
+        if write.length * write.checker.envs > self.checked_rows:
+            self.expect_steps(write.length * write.checker.envs, 0)
         if write.length > 1 and write.checker.envs == 1 and self.frames.depth <= 1 and not self.log_writers:
             return self.append_along_time(write, env_for(write, first_env, 0))
         cdef Py_ssize_t time, start, stop, envs = write.checker.envs, needed = envs * min(self.frames.depth, 2)
@@ -190,6 +190,52 @@ cdef class Store:
                 stop = min(start + <Py_ssize_t>BLOCK, envs) if write.envs == NULL else start + 1
                 self.append_entries(row, time, start, stop, env_for(write, first_env, start) - start, 1)
                 start = stop
+        return 0
+
+    cpdef int extend(self, object piece_at, object places, Py_ssize_t first_env=0) except -1:
+        """Append the write `piece_at(place)` for each place. They are one write, and name the same envs.
+
+        If an error, Ctrl-C or a kill stops that, the part that was stored is cut. Otherwise the next steps of those
+        envs would pass for the rest of its episodes.
+        """
+        cdef Write piece, first = None
+        cdef Py_ssize_t entry, env
+        try:
+            for place in places:
+                piece = piece_at(place)
+                if first is None:
+                    self.check_envs(piece, first_env)
+                    first = piece
+                    for entry in range(first.checker.envs):
+                        env = env_for(first, first_env, entry)
+                        self.extending[env] = self.ring.cursors[env].head + 1
+                    keep_order()
+                self.append(piece, first_env)
+        except BaseException:
+            self.cut_unfinished()
+            raise
+        for entry in range(0 if first is None else first.checker.envs):
+            self.extending[env_for(first, first_env, entry)] = 0
+        return 0
+
+    cdef void cut_unfinished(self) noexcept:
+        """End the episodes that an `extend` has written to and will not finish."""
+        cdef Py_ssize_t env
+        for env in range(self.ring.envs):
+            if self.extending[env] and self.ring.cursors[env].head >= self.extending[env]:
+                end_episode(&self.ring, env)
+            keep_order()
+            self.extending[env] = 0
+
+    cdef int expect_steps(self, int64_t steps, object more_bytes) except -1:
+        """Refuse this many more steps, with `more_bytes` beside their rows, if memory is too short for them."""
+        if not self.unchecked_rows:
+            return 0
+        width = self.row_format.width + 1
+        cdef int64_t rows = min(max(steps - self.checked_rows, CHECKED_BYTES // width), self.unchecked_rows)
+        self.storage.growth.take(rows * width + more_bytes)
+        self.unchecked_rows -= rows
+        self.checked_rows = self.checked_rows + rows if self.unchecked_rows else INT64_MAX
         return 0
 
     cdef int append_along_time(self, Write write, Py_ssize_t env) except -1:
@@ -221,6 +267,7 @@ cdef class Store:
         note(self.journal, NO_CHANGE)
         self.totals.num_added += added.steps
         self.totals.size += added.growth
+        self.checked_rows -= added.growth
         self.totals.noticed_cuts += added.noticed_cuts
 
     cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env):
@@ -228,12 +275,9 @@ cdef class Store:
         cdef Write row = write.checker.new_write(1)
         cdef LogWriter writer
         cdef Py_ssize_t number
-        cdef bint grew = False
         row.envs, row.env_array = write.envs, write.env_array
         for writer in self.log_writers:
-            grew |= writer.prepare(&self.ring, self.frames, write, first_env)
-        if grew and not self.storage.on_disk:
-            require_memory(self.nbytes)
+            writer.prepare(&self.ring, self.frames, write, first_env)
         for number in range(write.count):
             row.inputs[number] = write.inputs[number]
             row.inputs[number].data, row.inputs[number].time_stride = entry_of(&write.inputs[number], time, 0), 0
@@ -246,8 +290,11 @@ cdef class Store:
         cdef Room room = self.frames.wholes.room[0]
         cdef int64_t most = self.frames.most_entries
         entries = max(needed - room.free_count, min(room.made // 4 + 2 * self.ring.envs + 2, most - room.made))
+        nbytes = <object>entries * self.frames.wholes.entry_bytes
         if not self.storage.on_disk:
-            require_memory(self.nbytes + <object>entries * self.frames.wholes.entry_bytes)
+            require_memory(self.nbytes + nbytes)
+            if self.storage.name is None:
+                self.storage.growth.take(nbytes)
         self.frames.grow(entries)
         return 0
 
@@ -264,45 +311,7 @@ cdef class Store:
                     header_of(&self.ring, env, self.ring.cursors[env].head - 1).flags = CUT
                 end_episode(&self.ring, env)
 
-    def overwrite(self, cnp.ndarray ids, dict values not None):
-        """Replace fields, given by their numbers, of the steps that are still stored. Of repeated ids the last wins."""
-        cdef int64_t* steps = int64s(ids)
-        cdef Py_ssize_t i, offset, count = cnp.PyArray_SIZE(ids)
-        cdef uint8_t* row
-        cdef int64_t env
-        offsets, sizes = self.row_format.offsets, self.checker.sizes
-        places = [(number, offsets[number], sizes[number], array.tobytes()) for number, array in values.items()]
-        if any([len(data) != count * size for _, _, size, data in places]):
-            raise SystemError("An update was given with values of the wrong size.")
-        self.begin_change()
-        for number, offset, _, data in places:  # The compressed fields go first, as only they can fail.
-            if number in self.logs:
-                handles = np.zeros(count, np.int64)
-                for i in range(count):
-                    env = env_of(&self.ring, steps[i])
-                    if env >= 0:
-                        copy(<uint8_t*>(int64s(handles) + i), row_of(&self.ring, env, steps[i]) + offset, 8)
-                self.logs[number].overwrite(handles, data)
-        places = [place for place in places if place[0] not in self.logs]
-        if not places:
-            return
-        # Row by row, so that a kill leaves each with all its new values or with none.
-        cdef Py_ssize_t j, field_count = len(places), first = self.row_format.width, stop = 0
-        table = new_vector(field_count * sizeof(Replacement), cnp.NPY_UINT8)
-        cdef Replacement* fields = <Replacement*>data_of(table, cnp.NPY_UINT8)
-        for j, (_, offset, size, data) in enumerate(places):
-            fields[j] = Replacement(offset, size, <bytes>data)
-            first, stop = min(first, offset), max(stop, offset + fields[j].nbytes)
-        for i in range(count):
-            env = env_of(&self.ring, steps[i])
-            if env >= 0:
-                row = row_of(&self.ring, env, steps[i])
-                note_overwrite(self.journal, &self.ring, row + first, stop - first)
-                for j in range(field_count):
-                    copy(row + fields[j].offset, fields[j].values + i * fields[j].nbytes, fields[j].nbytes)
-                note(self.journal, NO_CHANGE)
-
-    def clear(self):
+    cpdef int clear(self) except -1:
         """Forget every step. The ids count on, so that those given out stay stale."""
         cdef Py_ssize_t env
         self.begin_change()
@@ -312,3 +321,4 @@ cdef class Store:
         self.totals.size = 0
         self.frames.free_all()
         note(self.journal, NO_CHANGE)
+        return 0

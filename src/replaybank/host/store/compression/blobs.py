@@ -35,7 +35,11 @@ class MemoryBlobs:
 
     nbytes = 0
 
+    def __init__(self, storage: Memory) -> None:
+        self._growth = storage.growth
+
     def put(self, data: Any) -> bytes:
+        self._growth.take(len(data) + _BYTES_OBJECT)
         # A copy, since the codec shrinks its result in place, which leaves holes in the heap that are seldom reused.
         token = bytes(memoryview(data))
         self.nbytes += len(token) + _BYTES_OBJECT
@@ -46,6 +50,7 @@ class MemoryBlobs:
 
     def free(self, token: bytes) -> None:
         self.nbytes -= len(token) + _BYTES_OBJECT
+        self._growth.taken -= len(token) + _BYTES_OBJECT
 
 
 class FileBlobs(MemoryBlobs):
@@ -64,7 +69,7 @@ class FileBlobs(MemoryBlobs):
         data, size = memoryview(data), self._cell_bytes
         count = -(-len(data) // size)
         if len(self._free) < 8 * count:
-            # By an eighth, as each segment costs a file descriptor. But near `raw_bytes`, which data that does not
+            # By an eighth, as a process may have only so many maps. But near `raw_bytes`, which data that does not
             # compress needs, by less.
             self._grow(
                 max(count, min(self._total // 8, abs(self._raw_cells - self._total) + self._total // 400))
@@ -94,11 +99,14 @@ class SharedBlobs:
     """Keeps each run at the end of a `sharing.memory.SharedMemory`, for good. A token is its offset."""
 
     def __init__(self, storage: Any) -> None:
-        self.get, self._append, self.nbytes = storage.read, storage.append, 0
+        self.get, self._storage, self.nbytes = storage.read, storage, 0
 
     def put(self, data: Any) -> int:
-        self.nbytes += memoryview(data).nbytes
-        return self._append(data)
+        nbytes = memoryview(data).nbytes
+        if not self._storage.on_disk:
+            self._storage.growth.take(nbytes)
+        self.nbytes += nbytes
+        return self._storage.append(data)
 
     def free(self, token: int) -> None:
         pass

@@ -17,6 +17,8 @@ from libc.string cimport memcpy, memset
 
 import struct
 from collections import deque
+from math import isqrt
+from threading import get_ident
 
 import numpy as np
 
@@ -44,6 +46,13 @@ cdef class Group:
         return self.last_user
 
 
+cdef inline int64_t put_in(Group group, const uint8_t* frame, Py_ssize_t nbytes, int64_t last_user) noexcept:
+    """Add a frame to an open group that has room for it, and return its handle."""
+    memcpy(PyByteArray_AS_STRING(group.token) + group.count * nbytes, frame, nbytes)
+    group.count, group.last_user = group.count + 1, max(group.last_user, last_user)
+    return <int64_t>group.number << POSITION_BITS | (group.count - 1)
+
+
 @cython.final
 cdef class FrameLog:
     """Holds a field that has `parts` frames, each in `runs` separate runs of bytes of the user's array.
@@ -54,8 +63,11 @@ cdef class FrameLog:
 
     def __cinit__(self, field, Py_ssize_t parts, Py_ssize_t runs, config, storage):
         self.field, self.parts, self.runs, self.frame_bytes = field, parts, runs, field.nbytes // parts
-        self.group_frames = max(1, min(GROUP_BYTES // self.frame_bytes, config.slots // 16, 4096))
-        self.codec, self.lock = Codec(), Lock()
+        # An open group is not compressed, so it holds a small part of an env's slots. But with thousands of envs and
+        # few slots each, groups of one frame would cost a call of the codec for every frame.
+        most_frames = max(config.slots // 16, isqrt(config.slots))
+        self.group_frames = max(1, min(GROUP_BYTES // self.frame_bytes, most_frames, 4096))
+        self.codec, self.lock, self.storage, self.loading = Codec(), Lock(), storage, {}
         if storage.name is not None:
             self.blobs = SharedBlobs(storage)
         elif storage.on_disk:
@@ -65,7 +77,7 @@ cdef class FrameLog:
             raw_bytes = config.envs * config.slots * self.frame_bytes
             self.blobs = FileBlobs(storage, (group_bytes + cells - 1) // cells, raw_bytes)
         else:
-            self.blobs = MemoryBlobs()
+            self.blobs = MemoryBlobs(storage)
         self.groups, self.unused_numbers = [None], []  # No group has the number 0, so a step that is gone reads zeros.
         self.open_groups, self.queues = [None] * config.envs, [deque() for _ in range(config.envs)]
 
@@ -78,7 +90,7 @@ cdef class FrameLog:
         cdef Group group
         for group in self.open_groups:
             if group is not None and group.count:
-                self.seal(group, memoryview(group.token)[: group.count * self.frame_bytes])
+                self.close(group)
         table = np.zeros((len(self.groups), 3), np.int64)
         for group in self.groups:
             if group is not None and not group.is_open:
@@ -100,14 +112,21 @@ cdef class FrameLog:
         group.token, group.length, group.count = _PUBLISHED.unpack(entry)
         return group
 
-    cdef Group new_group(self):
+    cdef Group new_group(self, bytearray space, Py_ssize_t full_at):
+        """Open a group that fills `space`."""
         cdef Group group = Group.__new__(Group)
         if not self.unused_numbers:
-            self.unused_numbers.append(len(self.groups))
             self.groups.append(None)
-        group.number = self.unused_numbers.pop()
+            self.unused_numbers.append(len(self.groups) - 1)
+        group.number, group.token, group.full_at, group.is_open = self.unused_numbers.pop(), space, full_at, True
         self.groups[group.number] = group
         return group
+
+    cdef bytearray close(self, Group group):
+        """Seal an open group, and return the space that it filled."""
+        cdef bytearray space = group.token
+        self.seal(group, memoryview(space)[: group.count * self.frame_bytes])
+        return space
 
     cdef int seal(self, Group group, object frames) except -1:
         """Give a group these bytes, compressed unless that makes them no smaller. If this fails, it keeps its own."""
@@ -128,15 +147,15 @@ cdef class FrameLog:
             raise SystemError("A group of frames has the wrong size.")
         return frames
 
-    cdef bint prepare(self, Py_ssize_t env, int64_t oldest) except -1:
-        """Do all that can fail before an env's next step. Return whether more memory is now in use."""
+    cdef int prepare(self, Py_ssize_t env, int64_t oldest) except -1:
+        """Do all that can fail before an env's next step."""
         self.lock.acquire()
         try:
             return self.turn_over(env, oldest)
         finally:
             self.lock.release()
 
-    cdef bint turn_over(self, Py_ssize_t env, int64_t oldest) except -1:
+    cdef int turn_over(self, Py_ssize_t env, int64_t oldest) except -1:
         """Drop the env's groups that no step shows, and open a new one if need be."""
         cdef Group group
         queue = self.queues[env]
@@ -148,40 +167,58 @@ cdef class FrameLog:
         group = self.open_groups[env]
         if group is None:
             # A step adds at most all frames of both its observations.
-            space = bytearray((self.group_frames - 1 + 2 * self.parts) * self.frame_bytes)
-            self.open_bytes += len(space)
-        elif group.count >= self.group_frames:
-            space = group.token
-            self.seal(group, memoryview(space)[: group.count * self.frame_bytes])
+            nbytes = (self.group_frames - 1 + 2 * self.parts) * self.frame_bytes
+            self.storage.growth.take(nbytes)
+            # Envs begin with groups of different sizes. Otherwise one `add` would compress the groups of all.
+            self.open_groups[env] = self.new_group(bytearray(nbytes), self.group_frames - env % self.group_frames)
+            self.open_bytes += nbytes
+        elif group.count >= group.full_at:
+            space = self.close(group)
             self.open_groups[env] = None
             queue.append(group)
-        else:
-            return False
-        group = self.new_group()
-        group.token, group.is_open, self.open_groups[env] = space, True, group
-        return True
+            self.open_groups[env] = self.new_group(space, self.group_frames)
+        return 0
 
     cdef int64_t put(self, Py_ssize_t env, const uint8_t* frame, int64_t last_user) noexcept:
         """Add one of the frames that `prepare` has made room for, and return its handle."""
-        cdef Group group = self.open_groups[env]
-        memcpy(PyByteArray_AS_STRING(group.token) + group.count * self.frame_bytes, frame, self.frame_bytes)
-        group.count, group.last_user = group.count + 1, last_user
-        return <int64_t>group.number << POSITION_BITS | (group.count - 1)
+        return put_in(self.open_groups[env], frame, self.frame_bytes, last_user)
 
-    def load(self, Py_ssize_t env, frames, int64_t last_user):
-        """Store uint8 `[n, frame_bytes]` frames in groups of their own, and return their handles."""
+    def load(self, list runs not None, cnp.ndarray rows, slice given, cnp.ndarray out, slice stored):
+        """Log the frames in the columns `given` of uint8 `rows`, and write their handles to `stored` of `out`.
+
+        Each run is an env, the id of its last step, and its number of rows. A thread fills its group from one call
+        to the next, since a block of wide steps holds only a few. One thread at a time may call this.
+        """
+        cdef Py_ssize_t width = len(rows.T), out_width = len(out.T), at = given.start, out_at = stored.start
+        cdef const uint8_t* source = <uint8_t*>data_of(rows, cnp.NPY_UINT8, len(rows) * width)
+        cdef uint8_t* target = <uint8_t*>data_of(out, cnp.NPY_UINT8, len(out) * out_width)
+        cdef Py_ssize_t env, count, part, row, start = 0, parts = (given.stop - at) // self.frame_bytes
+        cdef int64_t last, handle
+        if not (0 <= at <= given.stop <= width and 0 <= out_at <= out_width - 8 * parts):
+            raise SystemError("Frames were given in columns that the rows do not have.")
         cdef Group group
-        handles = np.empty(len(frames), np.int64)
-        for start in range(0, len(frames), self.group_frames):
-            some = np.ascontiguousarray(frames[start : start + self.group_frames])
-            group = self.new_group()
-            group.count, group.last_user = len(some), last_user
-            self.seal(group, some.reshape(-1).data)
-            self.queues[env].append(group)
-            handles[start : start + len(some)] = (<int64_t>group.number << POSITION_BITS) + np.arange(len(some))
-        return handles
+        cdef Py_ssize_t group_env
+        group_env, group = self.loading.pop(get_ident(), (-1, None))
+        for env, last, count in runs:
+            if not 0 <= count <= min(len(rows), len(out)) - start:
+                raise SystemError("A run was given with more rows than there are.")
+            for row in range(start, start + count):
+                for part in range(parts):
+                    if group is None or env != group_env or group.count == group.full_at:
+                        space = bytearray(self.group_frames * self.frame_bytes) if group is None else self.close(group)
+                        group_env, group = env, self.new_group(space, self.group_frames)
+                        self.queues[env].append(group)
+                    handle = put_in(
+                        group, source + row * width + at + part * self.frame_bytes, self.frame_bytes, last + self.parts
+                    )
+                    memcpy(target + row * out_width + out_at + 8 * part, &handle, 8)
+            start += count
+        if group is not None:
+            self.loading[get_ident()] = group_env, group
 
     def finish_loading(self):
+        while self.loading:
+            self.close(self.loading.popitem()[1][1])
         self.queues = [deque(sorted(queue, key=Group.key)) for queue in self.queues]
 
     cdef int fetch(self, object handles, object targets) except -1:
@@ -244,22 +281,41 @@ cdef class FrameLog:
                 stack += self.parts * size
         return frames.reshape(-1)
 
-    def overwrite(self, handles, bytes data not None):
-        """Replace the frames of flat handles, in order, for a field that no steps share. Handle 0 is skipped."""
-        cdef Group group
-        size, changes, values = self.frame_bytes, {}, memoryview(data)
+    cdef int rewrite(self, object handles, object values, list rewritten) except -1:
+        """Append to `rewritten` a copy of each group with new frames for flat handles. Handle 0 is skipped.
+
+        This is for a field that no steps share. The caller holds the lock, and gives the list to `swap` if all
+        went well, and in any case to `discard`.
+        """
+        cdef Group group, twin
+        size, changes = self.frame_bytes, {}
+        given = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
         for entry, handle in enumerate(handles.tolist()):
-            if handle:
-                changes.setdefault(handle >> POSITION_BITS, []).append((handle & ((1 << POSITION_BITS) - 1), entry))
+            changes.setdefault(handle >> POSITION_BITS, []).append((handle & ((1 << POSITION_BITS) - 1), entry))
         for number, pairs in changes.items():
-            group = self.groups[number]
-            if group is None:
+            if (group := self.group_at(number)) is None:
                 continue
-            with self.lock:
-                frames = memoryview(group.token if group.is_open else bytearray(self.frames_of(group)))
-                for position, entry in pairs:
-                    frames[position * size : (position + 1) * size] = values[entry * size : (entry + 1) * size]
-                if not group.is_open:
-                    old = group.token
-                    self.seal(group, frames)
-                    self.blobs.free(old)
+            twin = Group.__new__(Group)
+            twin.number, twin.token, twin.is_open = number, bytearray(self.frames_of(group)), True
+            frames = memoryview(twin.token)
+            for position, entry in pairs:
+                frames[position * size : (position + 1) * size] = given[entry * size : (entry + 1) * size]
+            rewritten.append(twin)
+            if not group.is_open:
+                self.seal(twin, frames)
+        return 0
+
+    cdef void swap(self, list rewritten) noexcept:
+        """Exchange the bytes of some groups with those of their copies."""
+        cdef Group group, twin
+        for twin in rewritten:
+            group = self.groups[twin.number]
+            group.token, twin.token = twin.token, group.token
+            group.length, twin.length = twin.length, group.length
+
+    cdef int discard(self, list rewritten) except -1:
+        cdef Group twin
+        for twin in rewritten:
+            if not twin.is_open:
+                self.blobs.free(twin.token)
+        return 0

@@ -80,15 +80,12 @@ class RecordConverter:
         out = np.empty((len(rows), width), np.uint8)
         envs = table[:, blocks.ENV]
         last_steps = self._first_ids[envs] + table[:, blocks.START] + table[:, blocks.COUNT] - 1
+        runs, rows = np.stack([envs, last_steps, counts], axis=1).tolist(), np.ascontiguousarray(rows)
         for log, plain, stored in columns:
             if log is None:
                 out[:, stored] = rows[:, plain]
-                continue
-            for env, last, start, count in zip(envs, last_steps, blocks.offsets(counts), counts, strict=True):
-                if count:
-                    frames = rows[start : start + count, plain].reshape(-1, log.frame_bytes)
-                    handles = log.load(env, frames, last + log.parts)
-                    out[start : start + count, stored] = handles.view(np.uint8).reshape(count, -1)
+            else:
+                log.load(runs, rows, plain, out, stored)
         return out
 
     def finish_loading(self) -> None:

@@ -16,6 +16,6 @@ cdef class LogWriter:
     cdef uint8_t* last  # `[envs, bytes]`: each env's newest `next_obs`,
     cdef uint8_t* knows_last  # unless the env has not been written to since a load.
 
-    cdef bint prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1
+    cdef int prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1
     cdef void put(self, const Ring* ring, Frames frames, Write row, Py_ssize_t first_env) noexcept
     cdef void copy_newest_handles(self, const Ring* ring, Frames frames, int64_t env, int64_t* out) noexcept

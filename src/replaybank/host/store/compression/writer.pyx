@@ -51,20 +51,19 @@ cdef class LogWriter:
         for part in range(self.log.parts):
             memcpy(out + part, frame_at(ring, &frames.wholes, &frames.stacks[self.stack_number], newest, part), 8)
 
-    cdef bint prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1:
-        """Do all that can fail before `put`. Return whether more memory is now in use."""
+    cdef int prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1:
+        """Do all that can fail before `put`."""
         cdef Py_ssize_t entry, env, size = self.log.parts * self.log.frame_bytes
-        cdef bint grew = False
         for entry in range(write.checker.envs):
             env = env_for(write, first_env, entry)
-            grew |= self.log.prepare(env, oldest(ring, env))
+            self.log.prepare(env, oldest(ring, env))
             if self.next_number >= 0 and ring.cursors[env].size and not self.knows_last[env]:
                 handles = np.empty(self.log.parts, np.int64)
                 self.copy_newest_handles(ring, frames, env, int64s(handles))
                 (newest,) = self.log.frames([handles])
                 memcpy(self.last + env * size, data_of(newest, cnp.NPY_UINT8, size), size)
                 self.knows_last[env] = True
-        return grew
+        return 0
 
     cdef void put(self, const Ring* ring, Frames frames, Write row, Py_ssize_t first_env) noexcept:
         """Log the new frames of a write of one row of time, and point the write at their handles."""
