@@ -51,8 +51,8 @@ def test_a_missing_path_an_empty_folder_and_a_pipe(tmp_path):
 
 
 def test_a_folder_of_several_datasets_is_not_joined(tmp_path):
-    files.ogbench(tmp_path / "maze.npz", play())
-    files.ogbench(tmp_path / "maze-val.npz", play())
+    files.ogbench(tmp_path / "maze.npz", play([3, 3]))
+    files.ogbench(tmp_path / "maze-val.npz", play([3, 3]))
     refusal(tmp_path, "whole ogbench dataset")
 
 

@@ -5,6 +5,8 @@ import pytest
 from support import assert_same
 from support import dataset_files as files
 from support.dataset_files import everything, play, steps_of
+from support.limits import run_limited
+from support.refusals import fuzz
 
 import replaybank as rb
 from replaybank import datasets
@@ -90,8 +92,10 @@ def test_workers_whose_files_alternate_in_time_stay_apart(tmp_path, layout):
 def test_no_step_spans_a_missing_chunk(tmp_path):
     (episode,) = play([14])
     save_chunks(tmp_path, stream([episode]), 5)[1].unlink()
-    assert_same(steps(tmp_path), steps_of([cut(episode, 0, 4), cut(episode, 10, 14)]))
-    report = {finding.kind: finding for finding in datasets.read(tmp_path, extras=False).report()}
+    with pytest.raises(ValueError, match=r"chunk before '.*120002.*' is lost.*missing='skip'"):
+        datasets.read(tmp_path)
+    assert_same(steps(tmp_path, missing="skip"), steps_of([cut(episode, 0, 4), cut(episode, 10, 14)]))
+    report = {finding.kind: finding for finding in datasets.read(tmp_path, missing="skip").report()}
     assert (report["unflagged_end"].row, report["dropped_no_next_obs"].count) == (4, 1)
 
 
@@ -122,8 +126,16 @@ def test_the_models_state_goes_with_the_observation_and_logs_with_the_reward(tmp
     assert_same((extras["dyn/deter"], extras["log/score"]), (expected.obs * 2, expected.reward))
 
 
-def test_a_damaged_chunk_is_named(tmp_path):
-    path = save_chunks(tmp_path, stream(EPISODES), 16)[2]
+@pytest.mark.parametrize("lost", [0, 1, 2])
+def test_a_damaged_chunk_is_named_and_the_others_can_be_read(tmp_path, lost):
+    episodes = play([3, 3, 3])
+    path = save_chunks(tmp_path, stream(episodes), 4)[lost]
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(ValueError, match=f"{path.name}.*damaged"):
+    with pytest.raises(ValueError, match=f"{path.name}.*damaged.*missing='skip'"):
         datasets.read(tmp_path)
+    assert_same(steps(tmp_path, missing="skip"), steps_of(episodes[:lost] + episodes[lost + 1 :]))
+
+
+def test_damaged_chunks_are_read_or_refused_by_name(tmp_path):
+    save_chunks(tmp_path, stream(EPISODES[:3]), 5)
+    assert run_limited(fuzz, tmp_path, cpu_seconds=30) >= 10

@@ -7,7 +7,6 @@ from support import assert_same
 from support import dataset_files as files
 from support.dataset_files import counting, everything, play, steps_of
 
-import replaybank as rb
 from replaybank import datasets
 
 EPISODES = play()
@@ -148,10 +147,10 @@ class TestD4rl:
 
 
 class TestOgbench:
-    episodes = tuple(e._replace(reward=e.reward * 0, terminated=False) for e in EPISODES)
+    episodes = tuple(e._replace(reward=e.reward * 0, terminated=False) for e in play([4] * 5))
 
     def test_terminals_are_boundaries_and_rewards_are_zero(self, tmp_path, chunking):
-        dataset = datasets.read(files.ogbench(tmp_path / "maze.npz", EPISODES))
+        dataset = datasets.read(files.ogbench(tmp_path / "maze.npz", self.episodes))
         assert dataset.format == "ogbench"
         assert_same(everything(dataset), steps_of(self.episodes))
         assert "missing_rewards" in kinds(dataset)
@@ -180,19 +179,16 @@ class TestOgbench:
         steps = everything(datasets.read(arrays))
         assert (steps.next_obs.tolist(), steps.terminated.tolist()) == ([1, 2, 3, 11], [0, 1, 1, 0])
 
-    def test_episodes_of_unequal_length_cast_doubt_on_the_guess(self, tmp_path):
+    def test_episodes_of_unequal_length_are_not_taken_for_it(self, tmp_path):
         path = files.ogbench(tmp_path / "maze.npz", EPISODES)
-        finding = kinds(datasets.read(path))["ambiguous_format"]
-        assert finding.suspicious and 'format="d4rl"' in str(finding)
-        with pytest.warns(UserWarning, match='format="d4rl".*format="ogbench"') as caught:
-            rb.ReplayBuffer.from_dataset(path)
-        assert [warning.filename for warning in caught] == [__file__]
-        assert "ambiguous_format" not in kinds(datasets.read(path, "ogbench"))
+        with pytest.raises(ValueError, match=r"format='d4rl'.*format='ogbench'"):
+            datasets.read(path)
+        assert not datasets.read(path, "ogbench").terminated.any()
 
     def test_trajectories_of_one_length_raise_no_doubt_even_if_the_last_is_cut_short(self):
         obs, action, last = files.with_final_rows(play([4, 4, 4]))
         arrays = {"observations": obs, "actions": action, "terminals": last}
-        assert "ambiguous_format" not in kinds(datasets.read(files.rows(arrays, np.s_[:-2])))
+        assert datasets.read(files.rows(arrays, np.s_[:-2])).format == "ogbench"
 
     def test_format_overrides_the_guess(self, tmp_path):
         path = files.ogbench(tmp_path / "maze.npz", EPISODES)

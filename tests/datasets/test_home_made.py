@@ -120,7 +120,7 @@ def test_two_axes_that_may_be_steps_and_envs_are_not_guessed():
 )
 def test_a_refusal_shows_the_keys_that_read_the_file(names):
     members = dict(zip(names.split(), (*STEPS[:4], DONE), strict=True))
-    error = refusal(members, ".*".join(names.split()))
+    error = refusal(members, repr(names.split()[-1]))
     check(
         datasets.read(members, keys=proposed(error)), STEPS._replace(terminated=DONE, truncated=DONE & False)
     )
@@ -129,7 +129,7 @@ def test_a_refusal_shows_the_keys_that_read_the_file(names):
 def test_two_candidates_need_a_choice_and_a_next_observation_stays_with_its_own():
     members = {"obs": STEPS.obs, "states": -STEPS.obs, "next_obs": STEPS.next_obs, "actions": STEPS.action}
     refusal(members, "which of 'obs', 'states' is the obs")
-    equal(datasets.read(members, keys={"obs": "obs"})[0].next_obs, STEPS.next_obs)
+    equal(everything(datasets.read(members, keys={"obs": "obs"})).next_obs, STEPS.next_obs)
     equal(datasets.read(members, keys={"obs": "states"})[0].next_obs, -STEPS.obs[1:])
 
 
@@ -145,16 +145,6 @@ def test_keys_reach_into_groups_and_a_list_gives_a_dict(tmp_path):
     assert steps.extras is None
     refusal(members, "one name in 'next_obs' for each", keys=keys | {"next_obs": ["x2"]})
     refusal(members, "got 'log/w'", keys=keys | {"action": "log/w"})
-
-
-def test_a_file_with_d4rls_keys_keeps_its_reading_and_warns_of_an_unused_one():
-    members = files.d4rl_arrays(EPISODES)
-    members["truncations"] = members.pop("timeouts")
-    with pytest.warns(UserWarning, match="'truncations' as truncated.*keys=.*format="):
-        rb.ReplayBuffer.from_dataset(members)
-    dataset = datasets.read(members)
-    assert len(dataset) == 5
-    check(datasets.read(members, **note(dataset, "unused_keys").options), STEPS)
 
 
 @pytest.mark.parametrize("kind", [pd.DataFrame, pa.table])

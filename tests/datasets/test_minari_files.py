@@ -126,7 +126,7 @@ def test_old_datasets_keep_metadata_in_root_attributes(tmp_path):
 def test_a_dataset_that_lacks_an_episode_is_refused(tmp_path):
     path = files.minari(tmp_path / "a", EPISODES, "arrow")
     shutil.rmtree(path / "data" / "2")
-    with pytest.raises(ValueError, match="declares 3 episodes, but holds 2"):
+    with pytest.raises(ValueError, match=r"'2': is absent.*Whole: episodes 0-1"):
         datasets.read(path)
     path = files.minari(tmp_path / "b", EPISODES)
     (path / "data" / "main_data.hdf5").unlink()

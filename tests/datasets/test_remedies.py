@@ -229,13 +229,6 @@ def shuffled_transitions():
 
 
 @case
-def terminations_that_pass_for_ogbench():
-    episodes = [e._replace(reward=0 * e.reward) for e in UNEVEN]
-    arrays = without(files.d4rl_arrays(episodes, False), "rewards", "timeouts")
-    return arrays, ["ambiguous_format"], steps_of(episodes, final=False)
-
-
-@case
 def a_nan_in_an_action_and_in_every_row_of_an_extra():
     arrays = flagged(files.d4rl_arrays(UNEVEN), 2, key="actions", value=np.nan)
     expected = steps_of(UNEVEN)

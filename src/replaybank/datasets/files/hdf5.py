@@ -120,7 +120,7 @@ class Group(Mapping[str, Any]):
         return {key: v.decode(errors="replace") if isinstance(v, bytes) else v for key, v in plain.items()}
 
     @_damage
-    def flag_attribute(self, key: str) -> bool | None:
+    def number_attribute(self, key: str) -> float | None:
         """An attribute that is one boolean or number, or None. No other attribute is read."""
         attributes = self._h5py.Group(self._handle).attrs
         if key not in attributes:
@@ -128,7 +128,7 @@ class Group(Mapping[str, Any]):
         stored = attributes.get_id(key)
         if stored.dtype.kind not in "biuf" or stored.shape not in ((), (1,)):
             return None
-        return bool(np.asarray(attributes[key]).item())
+        return float(np.asarray(attributes[key]).item())
 
     def _tree(self, key: str, depth: int, budget: Iterator[int]) -> Any:
         # Hard links can make a group its own member, or a small file an enormous tree.

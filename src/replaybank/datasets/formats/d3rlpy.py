@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import LazyArray, read_flags
 from replaybank.datasets.formats import d4rl
 from replaybank.datasets.formats.source import Source
@@ -98,11 +98,15 @@ def _count_episodes(members: Mapping[str, Any]) -> int:
     episodes = _scalar(members, "num_episodes")
     if not isinstance(episodes, int) or not 0 <= episodes <= len(members):
         raise ValueError(f"declares {episodes!r} episodes, but holds only {listing(members)}.")
+    if f"actions_{episodes}" in members:
+        raise ValueError(f"holds more episodes than its 'num_episodes' of {episodes}. Correct that number.")
     return episodes
 
 
 def _episode_table(members: Mapping[str, Any], episode: int) -> Table:
     """The table of one episode in a file of version 2.1."""
+    if f"terminated_{episode}" not in members:  # It is written last.
+        raise DamagedFile("is absent or unfinished, although 'num_episodes' counts it.")
 
     def member(name: str) -> Any:
         key = f"{name}_{episode}"

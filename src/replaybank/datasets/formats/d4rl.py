@@ -7,7 +7,7 @@ from replaybank.datasets import labels
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.formats import flat
+from replaybank.datasets.formats import flat, overlooked, roles, spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
@@ -18,7 +18,6 @@ from replaybank.datasets.formats.table import (
 )
 from replaybank.datasets.options import Options
 
-USUAL_KEYS = ("observations", "actions", "rewards", "terminals")
 OPTIONS = ()
 
 
@@ -35,7 +34,10 @@ def recognises(source: Source, options: Options) -> bool:
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each file."""
     table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
-    table_set.notes += [] if options.format else flat.unused_members(list(source.members))
+    require(members := source.members, "d4rl", "observations", "actions", "terminals")
+    arrays = {name: roles.member(members, name) for name in members if name != "metadata"}
+    with flat.proposing_keys(source, options):
+        overlooked.check(arrays, _roles(members), {}, is_one_episode=len(source.files) > 1)
     if isinstance(source.members, Group):
         # `write_d4rl` leaves this attribute. Other writers' attributes may hold anything.
         with suppress(KeyError, TypeError, ValueError):
@@ -45,23 +47,32 @@ def tables(source: Source, options: Options) -> TableSet:
     return table_set
 
 
+def _roles(members: Members) -> dict[str, str]:
+    """The member of each role. Home-made files spell the optional ones in their own ways."""
+    # Beside `states`, a `next_states` is no next observation.
+    later = [*spellings.next_obs("observations", members), "next_observation"]
+    keys = {
+        "obs": "observations",
+        "next_obs": later[0],
+        "action": "actions",
+        "reward": spellings.usual("reward", "rewards", members),
+        "terminated": "terminals",
+        "truncated": spellings.usual("truncated", "timeouts", members),
+    }
+    return {role: name for role, name in keys.items() if name in members}
+
+
 def table(members: Members) -> Table:
     """Row t holds an observation, the action chosen on it, and that action's reward and flags."""
     require(members, "d4rl", "observations", "actions", "terminals")
-    # Home-made files often spell these three in the singular.
-    rewards, timeouts, next_obs = (
-        key if key in members else key[:-1] for key in ("rewards", "timeouts", "next_observations")
-    )
+    keys = _roles(members)
+    found = {role: members[name] for role, name in keys.items()}
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        truncated = read_flags(members[timeouts], rows) if timeouts in members else None
-        return StoredFlags(read_flags(members["terminals"], rows), truncated)
+        truncated = read_flags(found["truncated"], rows) if "truncated" in found else None
+        return StoredFlags(read_flags(found["terminated"], rows), truncated)
 
+    extras = other_arrays(members, *keys.values(), "metadata")
     return Table(
-        members["observations"],
-        members["actions"],
-        members.get(rewards),
-        read_stored_flags,
-        members.get(next_obs),
-        other_arrays(members, *USUAL_KEYS, rewards, timeouts, next_obs, "metadata"),
+        found["obs"], found["action"], found.get("reward"), read_stored_flags, found.get("next_obs"), extras
     )

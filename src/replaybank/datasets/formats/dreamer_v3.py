@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import errors_named
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.arrays import LazyArray, concatenated, read_flags
 from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats.source import Source
@@ -41,7 +41,7 @@ def is_chunk(members: Members) -> bool:
 
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each chunk, stream after stream."""
-    streams = _streams([_parsed(file) for file in source.files])
+    streams, damage = _whole_streams(source.files)
     pairs = [pair for stream in streams for pair in zip(stream, [*stream[1:], None], strict=True)]
 
     @contextmanager
@@ -53,14 +53,32 @@ def tables(source: Source, options: Options) -> TableSet:
                 chunk, successor = pairs[part]
                 members, after = files.enter_context(chunk.file.open()), None
                 if successor:
-                    with errors_named(source.name, successor.file.name):
-                        after = files.enter_context(successor.file.open())
-                        after = _written_rows(after, successor.rows)
+                    after = _written_rows(files.enter_context(successor.file.open()), successor.rows)
                 return _table(_written_rows(members, chunk.rows), after, options.obs_key)
 
             yield table_of
 
-    return TableSet("npz", [chunk.file.name for chunk, _ in pairs], opened)
+    return TableSet("npz", [chunk.file.name for chunk, _ in pairs], opened, damage=damage)
+
+
+def _whole_streams(files: list[DataFile]) -> tuple[list[list[_Chunk]], list[str]]:
+    """The streams of the chunks that can be read, and a sentence on each gap in them."""
+    if len(files) == 1:
+        return [[_parsed(files[0])]], []
+    chunks, begins_episode, damage = [], {}, []
+    for chunk in map(_parsed, files):
+        try:
+            with chunk.file.open() as members:
+                flags = _written_rows(members, chunk.rows)["is_first"]
+                begins_episode[chunk.id] = read_flags(flags, count_rows(flags, "flags"))[:1].all()
+            chunks.append(chunk)
+        except DamagedFile as error:
+            damage.append(f"{chunk.file.name!r}: {error}")
+    streams = _streams(chunks)
+    # A worker's last chunk names a successor that was never saved, so a gap shows only in the chunk after it.
+    for first in (stream[0] for stream in streams if not begins_episode[stream[0].id]):
+        damage.append(f"The chunk before {first.file.name!r} is lost, which cuts an episode in two.")
+    return streams, damage
 
 
 def _parsed(file: DataFile) -> _Chunk:
@@ -101,7 +119,7 @@ def _written_rows(members: Members, rows: int | None) -> dict[str, Tree]:
     if rows is None:
         rows = total if "stepid" in members else _count_written_rows(members, total)
     if rows > total:
-        raise ValueError(f"its name declares {rows} rows, but it holds {total}.")
+        raise DamagedFile(f"its name declares {rows} rows, but it holds {total}.")
     arrays = other_arrays(members)
     return nest({key: array.part(0, rows) if array.rows == total else array for key, array in arrays.items()})
 

@@ -4,24 +4,31 @@ Most are one table. Some keep episodes apart: along the first axis, as arrays `s
 or as numbered groups.
 """
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.formats import overlooked, roles, spellings
 from replaybank.datasets.formats.source import Source
+from replaybank.datasets.formats.spellings import Undecided
 from replaybank.datasets.formats.table import Table, TableSet, last_row, tables_in_file
-from replaybank.datasets.options import Keys, Options
+from replaybank.datasets.options import ROLES, Keys, Options
 from replaybank.datasets.trees import flatten, tree_map
 
 OPTIONS = ("keys",)
+
+_MOST_TRIALS = 60
+_RESHAPE = "Reshape the arrays to one row a step, env after env, and give those."
 
 _Episodes = dict[str, Callable[[Members], Members]]
 """For each episode's name, the function that picks its members from the file's."""
@@ -36,9 +43,52 @@ def tables(source: Source, options: Options) -> TableSet:
     """A table for each file, or for each episode that one file keeps apart."""
     if not source.files:
         raise source.mismatch("flat", "a file of arrays")
-    keys, episodes, account = layout(source.members, options.keys)
+    with proposing_keys(source, options):
+        return _tables(source, options)
+
+
+@contextmanager
+def proposing_keys(source: Source, options: Options) -> Iterator[None]:
+    """Turn `Undecided` into a refusal that shows the `keys=` of each reading. Each has been tried first."""
+    failures: list[ValueError] = []
+    budget = iter(range(_MOST_TRIALS))
+
+    def completed(keys: Keys) -> Keys | None:
+        """These keys, with the likeliest answer to each further question, or None if they cannot be read."""
+        if next(budget, None) is None:
+            return None
+        try:
+            trial = dataclasses.replace(options, format=options.format and "flat", keys=keys, obs_key=None)
+            found = _tables(source, trial)
+            Catalog(source.name, dataclasses.replace(found, parts=found.parts[:1]), trial, None)
+        except Undecided as more:
+            return next(filter(None, (completed({**keys, **choice}) for choice in more.choices)), None)
+        except ValueError as error:
+            failures.append(error)
+            return None
+        return keys
+
+    try:
+        yield
+    except Undecided as error:
+        readings = filter(None, (completed({**(options.keys or {}), **choice}) for choice in error.choices))
+        shown = list(dict.fromkeys(roles.as_option(keys) for keys in readings))
+        format = "format='flat' and " if options.format not in (None, "flat") else ""
+        if shown:
+            way_out = f"Read with {format}{' or '.join(shown)}. The roles are {', '.join(ROLES)}."
+        else:
+            cause = f" The likeliest fail: {failures[0].__cause__ or failures[0]}" if failures else ""
+            way_out = f"Say with keys= which array has each role, of {', '.join(ROLES)}.{cause}"
+        raise ValueError(f"{error} {way_out}") from None
+
+
+def _tables(source: Source, options: Options) -> TableSet:
+    given, is_folder = options.keys or {}, len(source.files) > 1
+    keys, episodes, account = _layout(source.members, options)
+    picks = list(episodes.values())
+    first = picks[0](source.members) if picks else source.members
+    overlooked.check(first, keys, given, is_one_episode=is_folder or bool(picks))
     if episodes:
-        picks = list(episodes.values())
 
         def make(members: Members, part: int) -> Table:
             return roles.table(picks[part](members), keys, last_row)
@@ -46,40 +96,37 @@ def tables(source: Source, options: Options) -> TableSet:
         table_set = tables_in_file("flat", source.only_file("flat"), list(episodes), make)
     else:
         table_set = source.episode_tables("flat", lambda each: roles.table(each, keys), bool(options.format))
-        if len(source.files) > 1:
+        if is_folder:
             account = " Each file ends an episode."
         elif not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):
             account = " Nothing marks the ends of episodes, so all rows are one."
-    table_set.notes.append(note(keys, account))
+    table_set.notes.append(_note(keys, account))
     return table_set
 
 
-def layout(members: Members, given: Keys | None) -> tuple[Keys, _Episodes, str]:
+def _layout(members: Members, options: Options) -> tuple[Keys, _Episodes, str]:
     """The roles, the episodes that the file keeps apart, if any, and a sentence on how it does."""
+    given = options.keys or {}
     episodes, account = _numbered(members, given)
     if episodes:
-        return spellings.roles_of(list(next(iter(episodes.values()))(members)), given), episodes, account
-    names = list(members)
+        return spellings.roles_of(next(iter(episodes.values()))(members), given), episodes, account
     name, unused = _extents(members, given)
     if name and unused is None:
-        return spellings.roles_of(names, given, {"episode": name}), {}, ""
-    keys = spellings.roles_of([each for each in names if each != name], given)
-    if count := _episodes_along_first_axis(members, keys, is_padded=bool(name)):
+        return spellings.roles_of(members, {"episode": name, **given}), {}, ""
+    keys = spellings.roles_of(members, given)
+    if count := _episodes_along_first_axis(members, keys, bool(name), bool(options.format)):
         unused = unused or [0] * count
         episodes = {f"episode {i}": functools.partial(_slice_of, count, i, unused[i]) for i in range(count)}
         account = " The first axis was taken to count episodes, and the second their steps."
         account += f" Steps past {name!r} were taken as padding." * bool(name)
-    elif name:
-        keys = spellings.roles_of(names, given)
     return keys, episodes, account
 
 
-def _extents(members: Members, given: Keys | None) -> tuple[str | None, list[int] | None]:
+def _extents(members: Members, given: Keys) -> tuple[str | None, list[int] | None]:
     """The member that has each episode's length or end, if one fits and nothing else marks the episodes.
 
     For `[episodes, steps, ...]` arrays, also how many steps at the end of each episode are padding.
     """
-    given = given or {}
     actions = roles.names_of(given.get("action")) or spellings.ordinary("action", members)
     if not actions or any(
         role in given or spellings.ordinary(role, members) for role in ("first", "episode")
@@ -97,7 +144,7 @@ def _extents(members: Members, given: Keys | None) -> tuple[str | None, list[int
     return None, None
 
 
-def note(keys: Keys, account: str) -> Finding:
+def _note(keys: Keys, account: str) -> Finding:
     """The report's account of how the members were taken."""
     message = f"Read {roles.described(keys)}.{account}"
     if roles.is_negated(keys.get("terminated")):
@@ -112,25 +159,7 @@ def note(keys: Keys, account: str) -> Finding:
     return Finding(kind="keys", suspicious=False, count=len(keys), message=message, remedy=remedy)
 
 
-def unused_members(names: list[str]) -> list[Finding]:
-    """Point out a role that a file with D4RL's keys fills under a name that D4RL's layout does not have."""
-    taken = ("next_observations", "next_observation", "rewards", "reward", "timeouts", "timeout")
-    found = {role: spellings.ordinary(role, names) for role in ("next_obs", "reward", "truncated")}
-    keys = {role: each[0] for role, each in found.items() if each and not set(each) & set(taken)}
-    if not keys:
-        return []
-    return [
-        Finding(
-            kind="unused_keys",
-            count=len(keys),
-            message=f"Kept among the extras, although the names suggest {roles.described(keys)}.",
-            remedy=f"Read with {roles.as_option(keys)} to take them so, or give format= to confirm this reading.",
-            options={"keys": keys},
-        )
-    ]
-
-
-def _numbered(members: Members, given: Keys | None) -> tuple[_Episodes, str]:
+def _numbered(members: Members, given: Keys) -> tuple[_Episodes, str]:
     """The episodes of a file that numbers its groups or its arrays, and a sentence that says so."""
     stems: dict[str, dict[int, str]] = {}
     for name in members:
@@ -143,11 +172,7 @@ def _numbered(members: Members, given: Keys | None) -> tuple[_Episodes, str]:
             picks: _Episodes = {name: functools.partial(_group, name) for name in names}
             return picks, " Each numbered group was taken as an episode."
     obs, action = (
-        [
-            name
-            for name in roles.names_of((given or {}).get(role)) or spellings.ordinary(role, stems)
-            if name in stems
-        ]
+        [name for name in roles.names_of(given.get(role)) or spellings.ordinary(role, stems) if name in stems]
         for role in ("obs", "action")
     )
     if not obs or not action:
@@ -171,7 +196,7 @@ def _group(name: str, members: Members) -> Members:
     return members.group(name) if isinstance(members, hdf5.Group) else members[name]
 
 
-def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool) -> int:
+def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool, is_confirmed: bool) -> int:
     """The number of episodes if the arrays are `[episodes, steps, ...]`, and otherwise 0."""
     if "episode" in keys or "first" in keys:
         return 0
@@ -198,9 +223,24 @@ def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool) ->
         if np.any(flags.read(0, count)[:, :-1] != roles.is_negated(flags.name)):
             raise ValueError(
                 f"cannot tell whether {flags.describe()} is [episodes, steps] or [steps, envs], as it is set "
-                "inside its rows. Reshape the arrays to one row a step, env after env, and give those."
+                f"inside its rows. {_RESHAPE}"
             )
+    if not is_confirmed and count > 1 and _moves_along_first_axis(obs := arrays["obs"][0]):
+        raise ValueError(
+            f"cannot tell whether {obs.describe()} is [episodes, steps] or [steps, envs], as it changes less "
+            f"along its first axis. If that counts episodes, read with format='flat'. Otherwise: {_RESHAPE}"
+        )
     return count
+
+
+def _moves_along_first_axis(obs: LazyArray) -> bool:
+    """Whether the last two rows differ, but far less than neighbours within a row do: so the rows are time."""
+    if not obs.numeric or not all(obs.shape):
+        return False
+    with np.errstate(all="ignore"):
+        last = obs.read(obs.rows - 2, obs.rows)[:, :64].real.astype(np.float32)
+        across, within = (np.abs(np.diff(last, axis=axis)).mean() for axis in (0, 1))
+    return bool(0 < across < within / 3)
 
 
 def _slice_of(count: int, episode: int, padding: int, members: Members) -> Members:

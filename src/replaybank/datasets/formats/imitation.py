@@ -3,6 +3,7 @@
 Its `infos` are pickles or jsonpickle text, and are never read.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import read_flags, read_scalars
 from replaybank.datasets.files.columns import Columns, as_array
 from replaybank.datasets.files.opening import Members, check_file, natural_order
@@ -85,7 +86,13 @@ def _npz_tables(source: Source) -> TableSet:
 
 def _arrow_tables(paths: Sequence[Path]) -> TableSet:
     """A table for each row of the Arrow or Parquet files that Hugging Face's `datasets` wrote."""
-    places = [(path, row) for path in paths for row in range(Columns(path, path.name).rows)]
+    places: list[tuple[Path, int]] = []
+    damage = []
+    for path in paths:
+        try:
+            places += [(path, row) for row in range(Columns(path, path.name).rows)]
+        except DamagedFile as error:
+            damage.append(str(error))
 
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:
@@ -106,7 +113,11 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
 
         yield table_of
 
-    return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened)
+    # A file's name says how many there are, as in `data-00000-of-00003.arrow`.
+    declared = re.search(r"-of-([0-9]+)", paths[0].name)
+    if declared and int(declared[1]) > len(paths):
+        damage.append(f"holds {len(paths)} of its {int(declared[1])} files.")
+    return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened, damage=damage)
 
 
 def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:

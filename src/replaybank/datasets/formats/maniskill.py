@@ -1,19 +1,21 @@
 """ManiSkill: a group `traj_<id>` for each episode, with T actions and T+1 observations and states."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.json_files import read_object
-from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats import spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
+    check_length,
     count_rows,
     last_row,
     other_arrays,
@@ -26,7 +28,7 @@ from replaybank.datasets.trees import flatten
 OPTIONS = ("obs_key",)
 
 
-def _episode_names(root: Members) -> list[str]:
+def _episode_names(root: Iterable[str]) -> list[str]:
     return sorted(
         (name for name in root if re.fullmatch(r"traj_[0-9]+", name)), key=lambda name: int(name[5:])
     )
@@ -47,12 +49,23 @@ def tables(source: Source, options: Options) -> TableSet:
         raise source.mismatch("maniskill", "HDF5 groups named 'traj_<id>'")
     beside = file.path and file.path.with_suffix(".json")
     metadata = read_object(beside, beside.name) if beside and beside != file.path and beside.exists() else {}
-    return tables_in_file(
-        "maniskill", file, names, lambda root, i: _table(root.group(names[i]), options.obs_key), metadata
-    )
+    entries = metadata.get("episodes")
+    listed = {
+        f"traj_{entry.get('episode_id')}": entry.get("elapsed_steps")
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+    }
+    parts = _episode_names({*names, *listed})
+
+    def make(root: Group, part: int) -> Table:
+        if parts[part] not in root:
+            raise DamagedFile("is absent, although the JSON file lists it.")
+        return _table(root.group(parts[part]), options.obs_key, listed.get(parts[part]))
+
+    return tables_in_file("maniskill", file, parts, make, metadata)
 
 
-def _table(episode: Group, obs_key: str | None) -> Table:
+def _table(episode: Group, obs_key: str | None, declared_steps: object) -> Table:
     key = obs_key or "obs"
     obs = episode.get(key)
     if not obs_key and not any(array.shape and all(array.shape[1:]) for array in flatten(obs).values()):
@@ -63,7 +76,8 @@ def _table(episode: Group, obs_key: str | None) -> Table:
         )
     require(episode, "maniskill", key, "actions")
     action = episode["actions"]
-    steps = count_rows(action, "actions")
+    steps, rewards = count_rows(action, "actions"), spellings.usual("reward", "rewards", episode)
+    check_length("'elapsed_steps'", declared_steps, steps)
 
     def read_stored_flags(rows: int) -> StoredFlags:
         terminated, truncated = (
@@ -73,6 +87,6 @@ def _table(episode: Group, obs_key: str | None) -> Table:
         return StoredFlags(terminated, truncated, last_row(rows))
 
     # Of T+1 simulator states, a step takes the one in which its action was chosen.
-    extras = other_arrays(episode, key, "obs", "actions", "rewards", "terminated", "truncated")
+    extras = other_arrays(episode, key, "obs", "actions", rewards, "terminated", "truncated")
     extras = {path: each.part(0, steps) if each.rows == steps + 1 else each for path, each in extras.items()}
-    return Table(obs, action, episode.get("rewards"), read_stored_flags, extras=extras, may_hold_final=True)
+    return Table(obs, action, episode.get(rewards), read_stored_flags, extras=extras, may_hold_final=True)

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from replaybank.core.errors import needs_extra
 from replaybank.core.records import Tree
 from replaybank.datasets import labels
-from replaybank.datasets.errors import damage, listing
+from replaybank.datasets.errors import DamagedFile, damage, listing
 from replaybank.datasets.files import arrow, hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
 from replaybank.datasets.files.json_files import parse_object
@@ -22,11 +22,13 @@ from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
+    check_length,
     count_rows,
     last_row,
     other_arrays,
     require,
     tables_in_file,
+    wrong_total,
 )
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import tree_map
@@ -35,6 +37,8 @@ OPTIONS = ()
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
 _KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
+_ABSENT = "is absent, although 'total_episodes' counts it."
+_MOST_ABSENT = 1 << 20
 _JPEG = b"\xff\xd8\xff"
 
 Space = dict[str, Any]
@@ -102,20 +106,32 @@ def _hdf5_tables(file: DataFile) -> TableSet:
         if len(root) and not names:
             raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
         metadata = root.attributes() | _load_json(file.path.with_name(METADATA_FILE))
-    spaces = _spaces(metadata, len(names))
-    return tables_in_file(
-        "minari", file, names, lambda root, i: _table(root.group(names[i]), *spaces), metadata
-    )
+        lengths = [root.group(name).number_attribute("total_steps") for name in names]
+    parts, spaces = _with_absent(names, "episode_", metadata), declared_spaces(metadata)
+
+    def make(root: hdf5.Group, part: int) -> Table:
+        if parts[part] not in root:
+            raise DamagedFile(_ABSENT)
+        episode = root.group(parts[part])
+        table = _table(episode, *spaces)
+        check_length(
+            "'total_steps'", episode.number_attribute("total_steps"), count_rows(table.action, "actions")
+        )
+        return table
+
+    return _with_totals_checked(tables_in_file("minari", file, parts, make, metadata), lengths)
 
 
 def _arrow_tables(folder: Path) -> TableSet:
     """A table for each episode of a `data` folder in the arrow or parquet layout."""
     metadata = _load_json(folder / METADATA_FILE)
-    names = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
-    spaces = _spaces(metadata, len(names))
+    held = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
+    names, spaces = _with_absent(held, "", metadata), declared_spaces(metadata)
 
     def table_of(part: int) -> Table:
         episode = folder / names[part]
+        if not episode.exists():
+            raise DamagedFile(_ABSENT)
         members = arrow.episode_members(episode)
         members.pop("episode_id", None)
         require(members, "minari", "observations", "actions", "terminations", "truncations")
@@ -127,7 +143,7 @@ def _arrow_tables(folder: Path) -> TableSet:
         # The last row normally holds only the final observation, with padding in the other arrays. If that
         # observation was not recorded, every row is a step.
         if steps not in (rows - 1, rows):
-            raise ValueError(f"declares {steps!r} steps, but holds {rows} rows.")
+            raise DamagedFile(f"declares {steps!r} steps, but holds {rows} rows.")
         for key in _KEYS[1:]:
             members[key] = tree_map(lambda array: array.part(0, int(steps)), members.get(key))
         return _table(members, *spaces)
@@ -136,14 +152,30 @@ def _arrow_tables(folder: Path) -> TableSet:
     def opened() -> Iterator[Callable[[int], Table]]:
         yield table_of
 
-    return TableSet("minari", names, opened, metadata)
+    lengths = []
+    for name in held:
+        with suppress(DamagedFile):  # The episode's table reports it.
+            lengths.append(_load_json(folder / name / METADATA_FILE).get("total_steps"))
+    return _with_totals_checked(TableSet("minari", names, opened, metadata), lengths)
 
 
-def _spaces(metadata: dict[str, Any], episodes: int) -> tuple[Space, Space]:
+def _with_absent(names: list[str], prefix: str, metadata: dict[str, Any]) -> list[str]:
+    """The episodes' names, and those of any that the metadata declares and the files lack."""
     declared = metadata.get("total_episodes")
-    if isinstance(declared, int) and declared > episodes:
-        raise ValueError(f"declares {declared} episodes, but holds {episodes}: it is incomplete.")
-    return declared_spaces(metadata)
+    if not isinstance(declared, int) or declared <= len(names):
+        return names
+    if not names or declared > _MOST_ABSENT:
+        raise ValueError(f"declares {declared} episodes, but holds {len(names)}: it is incomplete.")
+    every = {*names, *(f"{prefix}{number}" for number in range(declared))}
+    return sorted(every, key=lambda name: int(name.removeprefix(prefix)))
+
+
+def _with_totals_checked(table_set: TableSet, lengths: list[Any]) -> TableSet:
+    """Note totals that the episodes do not come to, unless absent episodes explain that."""
+    if len(lengths) == len(table_set.parts):
+        for key, counts in (("total_episodes", [1] * len(lengths)), ("total_steps", lengths)):
+            table_set.notes += wrong_total(repr(key), table_set.metadata.get(key), counts)
+    return table_set
 
 
 def declared_spaces(metadata: dict[str, Any]) -> tuple[Space, Space]:
@@ -167,9 +199,9 @@ def _checked(space: Any) -> Space:
     for part in parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list) else [None]:
         _checked(part)
     key = {"Box": "shape", "MultiDiscrete": "nvec", "MultiBinary": "n"}.get(str(space.get("type")))
-    if key and space.get(key) != [] and np.asarray(space.get(key)).dtype.kind not in "iuf":
+    if key and space.get(key) != [] and np.asarray(space.get(key)).dtype.kind not in "iu":
         raise ValueError(
-            f"expected numbers as a {space['type']} space's {key!r}, got {space.get(key)!r:.80}."
+            f"expected whole numbers as a {space['type']} space's {key!r}, got {space.get(key)!r:.80}."
         )
     return space
 

@@ -1,12 +1,17 @@
 """DreamerV2, DrQ-v2, ExORL and V-D4RL: each row holds the action and reward that led to its observation."""
 
+import itertools
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.arrays import LazyArray, read_flags, read_scalars
-from replaybank.datasets.formats import dreamer_v3
+from replaybank.datasets.files.opening import DataFile, data_file
+from replaybank.datasets.formats import dreamer_v3, flat, spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
@@ -18,10 +23,11 @@ from replaybank.datasets.formats.table import (
     unequal,
 )
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import following, tree_map
+from replaybank.datasets.trees import flatten, following, tree_map
 
 OPTIONS = ("obs_key",)
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
+_SAMPLES = 8
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
 
 
@@ -36,7 +42,40 @@ def tables(source: Source, options: Options) -> TableSet:
     """A table for each file. DreamerV3's chunks have the same keys, but another alignment."""
     if dreamer_v3.is_chunk(source.members):
         return dreamer_v3.tables(source, options)
+    with flat.proposing_keys(source, options):
+        for file in () if options.format else source.files[:_SAMPLES]:
+            with suppress(DamagedFile), file.open() as members:  # The catalog reports the damage.
+                _check_dummy_rows(members)
+    source.files = _with_absent(source.files)
     return source.tables("npz", lambda members: table(members, options.obs_key))
+
+
+def _with_absent(files: list[DataFile]) -> list[DataFile]:
+    """DrQ-v2 and ExORL count their episodes in `<prefix>_<index>_<length>.npz`. Fill the gaps in that count."""
+    matches = [re.fullmatch(r".*_([0-9]{1,9})_[0-9]+\.npz", file.name) for file in files]
+    numbers = [int(match[1]) for match in matches if match]
+    # Numbers that start over are of several runs, and numbers with more gaps than files are a sample.
+    rising = len(numbers) == len(files) > 1 and all(a < b for a, b in itertools.pairwise(numbers))
+    if not rising or numbers[-1] - numbers[0] >= 2 * len(files) or files[0].path is None:
+        return files
+    held, folder = dict(zip(numbers, files, strict=True)), files[0].path.parent
+    absent = {number: f"*_{number}_*.npz" for number in range(numbers[0], numbers[-1] + 1)}
+    return [held.get(number) or data_file(folder / name, name) for number, name in absent.items()]
+
+
+def _check_dummy_rows(members: Mapping[str, Any]) -> None:
+    """Refuse episodes that begin with a real action, as RLDS's do: each action would be read a row off."""
+    for action in flatten(members.get("action")).values():
+        rows = count_rows(action, "actions")
+        first = read_flags(members["is_first"], rows) if "is_first" in members else np.arange(rows) == 0
+        for row in np.flatnonzero(first)[:_SAMPLES].tolist():
+            if np.nan_to_num(action.read(row, row + 1)).any():
+                raise spellings.Undecided(
+                    f"has Dreamer's names, but its episode at row {row:,} begins with no dummy action. If each "
+                    "row has the action that led to its observation, read with format='npz'. Otherwise it has "
+                    "the action chosen on it:",
+                    [{"action": "action"}],
+                )
 
 
 def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
@@ -45,13 +84,14 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
     if dreamer_v3.is_chunk(members):
         raise ValueError("is a chunk of DreamerV3, among files of episodes. Keep them in separate folders.")
     total = count_rows(members["action"], "actions")
-    if "reward" in members and count_rows(members["reward"], "rewards") != total:
-        raise unequal(members["reward"], members["action"])
+    rewards = spellings.usual("reward", "reward", members)
+    if rewards in members and count_rows(members[rewards], "rewards") != total:
+        raise unequal(members[rewards], members["action"])
     if obs_key or ("observation" in members and "is_first" not in members):
         observed = [obs_key or "observation"]
         obs = members[observed[0]]
     else:
-        observed = [key for key in members if _is_observed(key, members[key])]
+        observed = [key for key in members if key != rewards and _is_observed(key, members[key])]
         obs = {key: members[key] for key in observed}
 
     def shifted(tree: Any) -> Any:
@@ -78,8 +118,8 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
             terminated = np.zeros(total, bool)
         return StoredFlags(terminated[1:], (end & ~terminated)[1:], end[1:], final_only=end[:-1])
 
-    extras = shifted(other_arrays(members, *_BOOKKEEPING, *observed))
-    action, reward = shifted(members["action"]), shifted(members.get("reward"))
+    extras = shifted(other_arrays(members, *_BOOKKEEPING, rewards, *observed))
+    action, reward = shifted(members["action"]), shifted(members.get(rewards))
     return Table(obs, action, reward, read_stored_flags, extras=extras, may_hold_final=True)
 
 

@@ -12,15 +12,18 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.formats import spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import (
     StoredFlags,
     Table,
     TableSet,
+    check_length,
     count_rows,
     last_row,
     other_arrays,
     require,
+    wrong_total,
 )
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, nest
@@ -38,19 +41,28 @@ def recognises(source: Source, options: Options) -> bool:
 
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each demonstration."""
-    file, root = source.only_file("robomimic"), source.members
+    return demonstrations(source, options, "robomimic", lambda demo: table(demo, options.obs_key))
+
+
+def demonstrations(source: Source, options: Options, format: str, make: Callable[[Group], Table]) -> TableSet:
+    """The tables that `make` gives for the groups of a file in robomimic's layout."""
+    file, root = source.only_file(format), source.members
     if not isinstance(root, Group):
-        raise source.mismatch("robomimic", "an HDF5 file")
+        raise source.mismatch(format, "an HDF5 file")
     names = _demos(root, options.split)
-    metadata = _metadata(root, names)
 
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:
         with file.open() as root:
             data = root.group("data")
-            yield lambda part: _table(data.group(names[part]), options.obs_key)
+            yield lambda part: make(data.group(names[part]))
 
-    return TableSet("robomimic", names, opened, metadata)
+    table_set = TableSet(format, names, opened, _metadata(root, names))
+    if options.split is None:
+        data = root.group("data")
+        samples = [data.group(name).number_attribute("num_samples") for name in names]
+        table_set.notes += wrong_total("'total'", data.number_attribute("total"), samples)
+    return table_set
 
 
 def _demos(root: Group, split: str | None) -> list[str]:
@@ -75,7 +87,7 @@ def _with_steps(data: Group, names: list[str]) -> list[str]:
     """Isaac Lab writes a demonstration that ended before its first action with no `actions` at all."""
 
     def is_empty(demo: Group) -> bool:
-        return "actions" not in demo and demo.attributes().get("num_samples") == 0
+        return "actions" not in demo and demo.number_attribute("num_samples") == 0
 
     return [name for name in names if not is_empty(data.group(name))]
 
@@ -84,8 +96,8 @@ def _metadata(root: Group, names: list[str]) -> dict[str, Any]:
     """The env's arguments, the names of the splits, and which of Isaac Lab's demonstrations succeeded."""
     found: dict[str, Any] = {"splits": list(root.group("mask")) if "mask" in root else []}
     data = root.group("data")
-    outcomes = {name: data.group(name).flag_attribute("success") for name in names}
-    if success := {name: outcome for name, outcome in outcomes.items() if outcome is not None}:
+    outcomes = {name: data.group(name).number_attribute("success") for name in names}
+    if success := {name: bool(outcome) for name, outcome in outcomes.items() if outcome is not None}:
         found["success"] = success
     if isinstance(text := data.attributes().get("env_args"), str):
         try:
@@ -95,7 +107,7 @@ def _metadata(root: Group, names: list[str]) -> dict[str, Any]:
     return found
 
 
-def _table(demo: Group, obs_key: str | None) -> Table:
+def table(demo: Group, obs_key: str | None) -> Table:
     """The table of one demonstration."""
     key = obs_key or "obs"
     obs = demo.get(key)
@@ -111,15 +123,15 @@ def _table(demo: Group, obs_key: str | None) -> Table:
         dones = read_flags(demo["dones"], rows) if "dones" in demo else np.zeros(rows, bool)
         return StoredFlags(dones, end & ~dones, end)
 
-    extras = other_arrays(
-        demo, key, f"next_{key}", "next_obs", "actions", "rewards", "dones", "initial_state"
-    )
     action, next_obs = demo["actions"], demo.get(f"next_{key}") or None
-    if (success := demo.flag_attribute("success")) is not None and "success" not in extras:
-        extras["success"] = in_memory("success", np.broadcast_to(success, count_rows(action, "actions")))
+    rows, rewards = count_rows(action, "actions"), spellings.usual("reward", "rewards", demo)
+    check_length("'num_samples'", demo.number_attribute("num_samples"), rows)
+    extras = other_arrays(demo, key, f"next_{key}", "next_obs", "actions", rewards, "dones", "initial_state")
+    if (success := demo.number_attribute("success")) is not None and "success" not in extras:
+        extras["success"] = in_memory("success", np.broadcast_to(bool(success), rows))
     if key == "states" and next_obs is None and _is_isaac_lab(demo, obs):
         obs = _states_from_reset(demo, obs)
-    return Table(obs, action, demo.get("rewards"), read_stored_flags, next_obs, extras, may_hold_final=True)
+    return Table(obs, action, demo.get(rewards), read_stored_flags, next_obs, extras, may_hold_final=True)
 
 
 def _is_isaac_lab(demo: Group, states: Tree) -> bool:

@@ -17,12 +17,16 @@ from replaybank.datasets.trees import flatten, following, nest
 
 def is_done(name: str | None) -> bool:
     """Whether this is Gym's flag for any end. Where truncations are stored too, only the other ends terminate."""
-    return bool(re.fullmatch(r"(expert_|is_|not_?)?dones?", name or "", re.IGNORECASE))
+    return bool(re.fullmatch(r"(expert_|is_|not_?)?dones?(_float)?", name or "", re.IGNORECASE))
 
 
 def is_negated(name: str | None) -> bool:
-    """Whether a flag is 0 where the episode ends, as `not_done` is in TD3's and BCQ's buffers."""
-    return bool(re.fullmatch(r"(expert_)?no[tn]_?(done|terminal|terminated)s?", name or "", re.IGNORECASE))
+    """Whether a flag is 0 where the episode ends, as are TD3's `not_done` and jaxrl's `masks`."""
+    return bool(
+        re.fullmatch(
+            r"(expert_)?(no[tn]_?(done|terminal|terminated)|mask|discount)s?", name or "", re.IGNORECASE
+        )
+    )
 
 
 def names_of(value: Any) -> tuple[str, ...]:
@@ -85,17 +89,19 @@ def table(
 
     def read_stored_flags(rows: int) -> StoredFlags:
         terminated, truncated = (
-            np.zeros(rows, bool) if marks[role] is None else read_flags(marks[role], rows)
+            np.zeros(rows, bool)
+            if marks[role] is None
+            else read_flags(marks[role], rows) != is_negated(keys[role])
             for role in ("terminated", "truncated")
         )
-        if is_negated(keys.get("terminated")):
-            terminated = ~terminated
+        if is_done(keys.get("truncated")):
+            truncated = truncated & ~terminated
         if done := is_done(keys.get("terminated")):
             terminated = terminated & ~truncated
         may_be_limits = done and marks["truncated"] is None
         found = [] if ends is None else [ends(rows)]
         if marks["first"] is not None:
-            found.append(following(read_flags(marks["first"], rows)))
+            found.append(following(_first_rows_of(marks["first"], rows)))
         if marks["episode"] is not None:
             found.append(_last_rows_of(marks["episode"], rows, must_be_in_order=not keys.get("next_obs")))
         if not found:
@@ -130,6 +136,18 @@ def episode_stops(array: Tree, rows: int) -> np.ndarray | None:
         return None
     stops = np.cumsum(counts) if counts.sum() == rows else counts
     return stops if stops[-1] == rows and (np.diff(stops) >= 0).all() else None
+
+
+def _first_rows_of(array: Tree, rows: int) -> np.ndarray:
+    """Where episodes begin, by a flag for each row or by the number of each episode's first row."""
+    if (starts := counts_in(array, rows - 1)) is None:
+        return read_flags(array, rows)
+    if starts[0] or starts[-1] > rows or (np.diff(starts) <= 0).any():
+        raise ValueError(
+            f"{array.name!r}: expected a flag in each of {rows} rows, or episodes' first rows rising from 0, "
+            f"got {listing(starts, 8)}."
+        )
+    return np.isin(np.arange(rows), starts)
 
 
 def _last_rows_of(array: Tree, rows: int, must_be_in_order: bool) -> np.ndarray:

@@ -1,42 +1,55 @@
 """Which member of a home-made file has which role, going by the names that people ordinarily give them."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from replaybank.datasets.errors import listing
-from replaybank.datasets.formats.roles import as_option, is_done, names_of
-from replaybank.datasets.options import ROLES, Keys
+from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats.roles import is_done, member, names_of
+from replaybank.datasets.options import ROLES, Keys, under
+from replaybank.datasets.trees import flatten
 
 _OBS = r"(observations?|obs|states?)"
+_EPISODE = r"(episode|ep|traj|trajectory|path)"
 _ORDINARY = {
     "obs": rf"{_OBS}|obs_old",
     "next_obs": rf"(next|new)_?{_OBS}|{_OBS}_(next|new)",
     "action": r"actions?|acts?",
     "reward": r"rewards?|rews?",
     "terminated": r"terminals?|terminateds?|terminations?|(not_?)?dones?",
-    "truncated": r"timeouts?|truncateds?|truncations?",
-    "first": r"episode_starts?|is_first",
+    "truncated": r"time_?outs?|(is_|timelimit\.)?truncateds?|truncations?",
+    "first": rf"{_EPISODE}_(starts?|offsets)|is_first",
     "episode": r"(episode|traj|trajectory)_(ids?|index|idx)|episode",
 }
 """Spellings that mean one role, in any case, and also after `expert_`."""
 
-_EXTENTS = r"((episode|ep|traj|trajectory|path)_?)(lengths?|lens?|ends?)|lengths"
+_EXTENTS = rf"{_EPISODE}_?(lengths?|lens?|ends?)|lengths"
 """Spellings of a length or an end for each episode. They count only where the values fit the rows."""
 
-_LIKELY = {
+_HINTS = {
     "next_obs": r"(next|new).*(ob|state)|(ob|state).*(next|new|prime|tp1)|^[sox](2|_|p|_?next)$|^n[so]$",
-    "first": r"first|start|reset",
-    "truncated": r"trunc|time_?(out|limit)",
-    "terminated": r"done|termin|finish|(^|_)(ends?|last)$|^d$",
-    "episode": r"^(ep|eps|run|trial|game|rollout)(_?(id|no|num\w*))?$|episode(?!.*(ret|rew))|traj",
-    "reward": r"rew|^r$",
-    "action": r"^act|action|control|ctrl|torque|^[au]_?[0-9]*$",
-    "obs": r"^ob|obs|state|image|img|pixel|frame|pos|vel|^[sox]_?[0-9]*$",
+    "first": r"first|start|begin|offsets|new_ep",
+    "truncated": r"trunc|time_?(out|limit)|timed_?out",
+    "terminated": r"done|termin|finish|reset|absorb|(^|_)(ends?|ended|last|over)(_|$)|^(d|masks?|discounts?)$",
+    "episode": rf"^({_EPISODE}|eps|run|trial|game|rollout|demo)s?_?(ids?|idxs?|ind\w*|no|num\w*|sizes?)?$",
+    "reward": r"reward|(^|_)rew|^r(_?t)?$",
+    "action": r"^act|action|control|ctrl|torque|^[au](_?[0-9]*|_t)$",
+    "obs": r"^ob|obs|state|image|img|pixel|frame|pos|vel|^[sox](_?[0-9]*|_t)$",
 }
-"""Parts of names that hint at a role. They only go into the `keys=` that a refusal proposes."""
+"""Parts of names that hint at a role. A hint never gives an array its role: it only leads to a question."""
 
-_ENDS = ("terminated", "truncated", "first", "episode")
+_MOST_NAMES = 12
+
+
+class Undecided(ValueError):
+    """The names allow several readings. `choices` are the roles that each would add, the likeliest first."""
+
+    def __init__(self, problem: str, choices: Sequence[Keys]) -> None:
+        super().__init__(problem)
+        self.choices = choices
 
 
 def ordinary(role: str, names: Iterable[str]) -> list[str]:
@@ -44,58 +57,79 @@ def ordinary(role: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if re.fullmatch(rf"(expert_)?({_ORDINARY[role]})", name, re.IGNORECASE)]
 
 
+def usual(role: str, own: str, names: Iterable[str]) -> str:
+    """A format's `own` name for a role, or the ordinary spelling that a home-made file has in its place."""
+    found = ordinary(role, names)
+    return own if own in found or not found else found[0]
+
+
 def extents(names: Iterable[str]) -> list[str]:
     """Those of `names` that suggest a length or an end for each episode."""
     return [name for name in names if re.fullmatch(rf"(expert_)?({_EXTENTS})", name, re.IGNORECASE)]
 
 
-def roles_of(names: list[str], given: Keys | None, found_by_values: Keys | None = None) -> dict[str, Any]:
-    """Complete the given roles by the ordinary spellings, and refuse names that leave a doubt."""
-    keys: dict[str, Any] = {**(found_by_values or {}), **(given or {})}
-    used = {name for value in keys.values() for name in names_of(value)}
-    free = [name for name in names if name not in used]
+def hinted(role: str, paths: Iterable[str]) -> list[str]:
+    """Those of `paths` whose last name is an ordinary spelling of the role, or hints at it."""
+    pattern = rf"{_HINTS[role]}|^(expert_)?({_ORDINARY[role]})$"
+    return [path for path in paths if re.search(pattern, path.rpartition("/")[2], re.IGNORECASE)]
+
+
+def unused(members: Members, keys: Keys) -> dict[str, LazyArray]:
+    """The arrays that have no role, by path."""
+    used = [name for names in keys.values() for name in names_of(names)]
+    arrays = flatten({name: member(members, name) for name in members if name not in used})
+    return {path: array for path, array in arrays.items() if not any(under(path, name) for name in used)}
+
+
+def roles_of(members: Members, known: Keys) -> dict[str, Any]:
+    """Complete the known roles by the ordinary spellings."""
+    keys: dict[str, Any] = dict(known)
+    paths = [path for path, array in unused(members, known).items() if array.shape or array.objection]
+    free = list(dict.fromkeys(path.partition("/")[0] for path in paths))
     for role in (role for role in ROLES if role not in keys):
-        found = ordinary(role, free) if role != "next_obs" else _next_obs(keys.get("obs"), names, free)
+        found = ordinary(role, free) if role != "next_obs" else next_obs(keys.get("obs"), members)
         if len(found) > 1:
-            raise ValueError(
-                f"cannot tell which of {listing(found)} is the {role}, among the keys {listing(names, 60)}. "
-                f"Choose, as in {as_option({**(given or {}), role: min(found, key=is_done)})}."
+            raise Undecided(
+                f"cannot tell which of {listing(found)} is the {role}.",
+                [{role: name} for name in sorted(found, key=is_done)],
             )
         if found:
             keys[role] = found[0]
-    # A member that looks like a flag or a reward is not passed over: episodes would be joined unnoticed.
-    proposed = proposal(names, keys)
-    overlooked = "reward" in proposed and "reward" not in keys
-    overlooked |= not any(role in keys for role in _ENDS) and any(role in proposed for role in _ENDS)
-    if not (keys.get("obs") and keys.get("action")) or (overlooked and given is None):
-        what = "unknown format, with" if given is None else "keys: expected 'obs' and 'action' among"
-        raise ValueError(f"{what} the keys {listing(names, 60)}. {advice(names, keys)}")
+    if not (keys.get("obs") and keys.get("action")):
+        what = "keys: expected 'obs' and 'action' among" if known else "unknown format, with"
+        raise Undecided(f"{what} the keys {listing(members, 30)}.", _guesses(members, keys))
     return {role: keys[role] for role in ROLES if role in keys}
 
 
-def _next_obs(obs: Any, names: list[str], free: list[str]) -> list[Any]:
+def next_obs(obs: Any, members: Members) -> list[Any]:
     """The candidates for the next observation that go with this observation, and no other."""
     paired = tuple(f"next_{name}" for name in names_of(obs))
-    if paired and set(paired) <= set(free):
+    if paired and set(paired) <= set(members):
         return [paired[0] if isinstance(obs, str) else paired]
-    return ordinary("next_obs", free) if ordinary("obs", names) == [obs] else []
+    return ordinary("next_obs", members) if ordinary("obs", members) == [obs] else []
 
 
-def proposal(names: list[str], known: Keys) -> dict[str, Any]:
-    """The known roles, and a guess for each other one that some name hints at."""
-    keys: dict[str, Any] = dict(known)
-    free = [name for name in names if not any(name in names_of(value) for value in keys.values())]
-    for role, pattern in _LIKELY.items():
-        found = [name for name in free if re.search(pattern, name, re.IGNORECASE)]
-        free = [name for name in free if name not in found]
-        if found and role not in keys:
-            keys[role] = found if len(found) > 1 and role in ("obs", "next_obs", "action") else found[0]
-    for role in ("obs", "action"):
-        keys[role] = keys.get(role) or (free.pop(0) if free else "NAME")
-    return {role: keys[role] for role in ROLES if role in keys}
-
-
-def advice(names: list[str], known: Keys | None = None) -> str:
-    """A sentence with the `keys=` that would read these members."""
-    keys = proposal([name for name in names[:60] if len(name) <= 80], known or {})
-    return f"Name the role of each, as in {as_option(keys)}. The roles are {', '.join(ROLES)}."
+def _guesses(members: Members, keys: Keys) -> list[Keys]:
+    """One guess at the observation and the action, among the arrays of numbers that have the usual length."""
+    arrays = {path: each for path, each in unused(members, keys).items() if each.numeric and each.rows > 0}
+    lengths = [array.rows for array in flatten([member(members, name) for name in members]).values()]
+    rows = max(sorted({*lengths, 0}, reverse=True), key=lambda rows: lengths.count(rows) * (rows > 0))
+    per_step = [path for path in arrays if abs(arrays[path].rows - rows) <= 1]
+    free = sorted(per_step, key=lambda path: -math.prod(arrays[path].shape[1:]))
+    hints: dict[str, list[str]] = {}
+    for role in _HINTS:
+        found = hinted(role, (path for path in per_step if path in free))
+        if role not in ("obs", "next_obs", "action"):  # `start_position` is no flag.
+            found = [path for path in found if arrays[path].shape[1:] in ((), (1,))]
+        hints[role] = found[:_MOST_NAMES]
+        free = [path for path in free if path not in found]
+    guess: dict[str, Any] = {}
+    for role in (role for role in ("obs", "action") if not keys.get(role)):
+        if not (found := hints[role] or free[:1]):
+            return []
+        free = [path for path in free if path not in found]
+        guess[role] = found[0] if len(found) == 1 else found
+    later = hints["next_obs"]
+    first_only = {role: names_of(names)[0] for role, names in guess.items()}
+    with_next = [guess | {"next_obs": later[0] if len(later) == 1 else later}] if later else []
+    return [*with_next, guess, first_only]

@@ -11,7 +11,7 @@ import numpy as np
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import DataFile
 from replaybank.datasets.findings import Finding
@@ -154,6 +154,26 @@ def unequal(one: Tree, other: Tree) -> ValueError:
     """The error for two trees of unread arrays whose lengths disagree."""
     first, second = (next(iter(flatten(tree).values())) for tree in (one, other))
     return ValueError(f"columns of unequal length: {first.describe()} and {second.describe()}.")
+
+
+def check_length(what: str, declared: Any, steps: int) -> None:
+    """Refuse an episode whose length is not the one that the metadata declares, if it declares one.
+
+    Some writers count the final observation, so one more is allowed.
+    """
+    if isinstance(declared, int | float) and declared - steps not in (0, 1):
+        raise DamagedFile(f"holds {steps:,} steps, but its {what} is {declared:,.0f}.")
+
+
+def wrong_total(what: str, declared: Any, lengths: Sequence[Any]) -> list[Finding]:
+    """A finding if the episodes' declared lengths do not come to the declared total."""
+    if not all(isinstance(number, int | float) for number in (declared, *lengths)) or declared == sum(
+        lengths
+    ):
+        return []
+    message = f"The episodes come to {sum(lengths):,.0f}, but the metadata's {what} is {declared:,.0f}."
+    remedy = "If none were removed or added on purpose, fetch the dataset again."
+    return [Finding(kind="wrong_total", count=1, message=message, remedy=remedy)]
 
 
 def require(members: Mapping[str, Any], format: str, *keys: str) -> None:

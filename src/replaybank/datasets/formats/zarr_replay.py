@@ -185,7 +185,7 @@ def _roles(names: list[str], options: Options) -> tuple[dict[str, Any], list[str
         ]
         found = ["action"] if "action" in names else spellings.ordinary("action", names)
         if len(found) != 1 and not parts:
-            likely = spellings.proposal(names, {})["action"]
+            likely = [*spellings.hinted("action", names), *names, "NAME"][0]
             raise ValueError(
                 f"has no array 'action' among {listing(names, 60)}. "
                 f"Name the action, as in {roles.as_option({**keys, 'action': likely})}."

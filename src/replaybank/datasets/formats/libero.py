@@ -1,0 +1,89 @@
+"""LIBERO: robomimic's layout, but a row's observation is the one that its action led to."""
+
+import dataclasses
+import json
+from contextlib import suppress
+
+import numpy as np
+
+from replaybank.datasets.files.arrays import in_memory
+from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.findings import Finding
+from replaybank.datasets.formats import robomimic
+from replaybank.datasets.formats.source import Source
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, unequal
+from replaybank.datasets.options import Options
+from replaybank.datasets.trees import flatten, tree_map
+
+OPTIONS = robomimic.OPTIONS
+
+
+def recognises(source: Source, options: Options) -> bool:
+    """The group `data` has attributes that only LIBERO writes."""
+    root = source.members
+    if not isinstance(root, Group) or not robomimic.recognises(source, options):
+        return False
+    return {"bddl_file_name", "problem_info"} <= root.group("data").attributes().keys()
+
+
+def tables(source: Source, options: Options) -> TableSet:
+    """A table for each demonstration. The file's instruction is the text of its one task."""
+    root, tasks = source.members, {}
+    if not isinstance(root, Group) or not root.names_in("data"):
+        raise source.mismatch("libero", "an HDF5 file with demonstrations in 'data'")
+    with suppress(KeyError, TypeError, ValueError):  # Files that others wrote may hold anything here.
+        tasks[0] = "".join(
+            json.loads(root.group("data").attributes()["problem_info"])["language_instruction"]
+        )
+
+    def make(demo: Group) -> Table:
+        table = robomimic.table(demo, options.obs_key)
+        rows = count_rows(table.action, "actions")
+        if tasks:
+            table.extras["task_index"] = in_memory("task_index", np.zeros(rows, np.int64))
+        # `states` is from before each action. So are observations that robomimic has extracted with `next_obs`.
+        return table if options.obs_key == "states" or table.next_obs or not rows else _shifted(table, rows)
+
+    table_set = robomimic.demonstrations(source, options, "libero", make)
+    table_set.tasks = tasks
+    if options.obs_key != "states":
+        message = (
+            "Each demonstration's first action is no step, since the observation before it was not recorded."
+        )
+        remedy = "For the rows as they lie, which is how LIBERO's own loader pairs them, read with format='robomimic'."
+        table_set.notes.append(
+            Finding(
+                kind="dropped_no_obs",
+                suspicious=False,
+                count=len(table_set.parts),
+                message=message,
+                remedy=remedy,
+            )
+        )
+    return table_set
+
+
+def _shifted(table: Table, rows: int) -> Table:
+    """Step t is observation t, the action and the reward of row t+1, and observation t+1."""
+    for array in flatten((table.obs, table.reward)).values():
+        if array.rows != rows:
+            raise unequal(array, table.action)
+
+    def read_stored_flags(steps: int) -> StoredFlags:
+        stored = table.read_stored_flags(rows)
+        return StoredFlags(
+            *tree_map(lambda flags: flags[1:], (stored.terminated, stored.truncated, stored.end))
+        )
+
+    action, reward = tree_map(lambda array: array.part(1, rows), (table.action, table.reward))
+    # `robot_states` is made from the row's observation. `states` and any other extras go with the action.
+    extras = {
+        path: array.part(0, rows - 1)
+        if path == "robot_states" or path.startswith("obs/")
+        else array.part(1, rows)
+        for path, array in table.extras.items()
+        if array.rows == rows
+    }
+    return dataclasses.replace(
+        table, action=action, reward=reward, read_stored_flags=read_stored_flags, extras=table.extras | extras
+    )

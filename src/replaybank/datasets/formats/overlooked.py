@@ -1,0 +1,72 @@
+"""Refusing a reading that would pass over an array of rewards or of episodes' ends."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from replaybank.datasets.errors import listing
+from replaybank.datasets.files.opening import Members
+from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.formats.spellings import Undecided
+from replaybank.datasets.formats.table import count_rows, last_row
+from replaybank.datasets.options import Keys
+from replaybank.datasets.trees import flatten, following
+
+_ENDS = ("first", "truncated", "terminated", "episode")
+
+
+def check(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> None:
+    """Raise `Undecided` if an array without a role looks as if it should have one.
+
+    Args:
+        members: The arrays of one table.
+        keys: Their roles in this reading.
+        given: The caller's `keys=`. A role that it names, even as None, is settled.
+        is_one_episode: The table is known to be one episode, such as one of a folder's files.
+    """
+    arrays = {path: array for path, array in spellings.unused(members, keys).items() if not array.objection}
+    rewards = [path for path in spellings.hinted("reward", arrays) if arrays[path].shape]
+    if rewards and "reward" not in keys:
+        raise Undecided(
+            f"has no array with a usual name for rewards, but has {listing(rewards)}.",
+            [{"reward": path} for path in [*rewards[:4], None]],
+        )
+    # Beside flags for time limits, `infos` holds only what the env logged. `is_terminal` outranks `is_last`.
+    paths = [path for path in arrays if not (path.startswith("infos/") and keys.get("truncated"))]
+    paths.sort(key=lambda path: "termin" not in path.lower())
+    extents = spellings.extents(paths)
+    for role in _ENDS:
+        for path in spellings.hinted(role, paths) + extents * (role == "episode"):
+            _check_ends(members, keys, given, role, path, path in extents and not is_one_episode)
+
+
+def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str, is_extents: bool) -> None:
+    # Beside terminations, a second such flag can only add time limits.
+    role = "truncated" if role == "terminated" and keys.get("terminated") else role
+    if role in given:
+        return
+    rows = count_rows([roles.member(members, name) for name in roles.names_of(keys["action"])], "actions")
+    known, marked = _ends(members, keys, rows), None
+    with suppress(ValueError):  # Values that do not fit the role show that the name was no hint.
+        marked = _ends(members, {"obs": keys["obs"], "action": keys["action"], role: path}, rows)
+    choices = [{role: path}, {role: keys.get(role)}]
+    if marked is None:
+        has_flags = any(keys.get(each) for each in ("terminated", "truncated"))
+        if role == "episode" and is_extents and not has_flags:
+            (array,) = flatten(roles.member(members, path)).values()
+            problem = f"{array.describe()} does not fit the {rows:,} rows as episodes' lengths or ends."
+            raise Undecided(f"{problem} Correct it, or do without it.", choices)
+    elif role == "terminated" and (marked.any() or not roles.is_negated(path)):
+        choices[1:1] = [] if keys.get("truncated") else [{"terminated": None, "truncated": path}]
+        raise Undecided(f"cannot tell whether {path!r} flags terminations.", choices)
+    elif (more := marked & ~following(marked) & ~known & ~last_row(rows)).any():  # Flags may come in runs.
+        raise Undecided(
+            f"by {path!r} an episode ends at row {more.argmax():,}, but by the other arrays it goes on.",
+            choices,
+        )
+
+
+def _ends(members: Members, keys: Keys, rows: int) -> np.ndarray:
+    """`bool[rows]`: an episode ends here, if the arrays have these roles."""
+    stored = roles.table(members, keys).read_stored_flags(rows)
+    return stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
