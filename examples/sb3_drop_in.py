@@ -72,11 +72,8 @@ TASKS = [
 def buffer_arguments(task: Task, buffer: str) -> dict[str, Any]:
     if buffer == "SB3":
         return {"n_steps": task.n_steps}
-    if task.n_steps == 1:
-        return {"replay_buffer_class": ReplayBuffer}
-    # SB3 passes neither `n_steps` nor `gamma` to a buffer that is not its own.
-    returns = {"n_steps": task.n_steps, "gamma": task.gamma}
-    return {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": returns}
+    # On the model, `n_steps` works too, but SB3 then warns that a custom buffer ignores it.
+    return {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": task.n_steps}}
 
 
 def evaluate(model: BaseAlgorithm, task: Task, seed: int, episodes: int) -> float:

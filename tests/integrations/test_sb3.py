@@ -90,13 +90,14 @@ def test_vec_normalize_is_applied_when_sampling(space, keys):
     assert agent.replay_buffer.sample(100, env).rewards.max() == 0.5 < agent.replay_buffer.rewards.max()
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize("normalize", [False, True])
 def test_n_step_returns_are_those_of_sb3s_n_step_buffer(normalize):
     env, options = (
         VecNormalize(envs(2), clip_reward=0.5) if normalize else envs(2),
         {"n_steps": 3, "gamma": 0.9},
     )
-    agent = model(DQN, env, ReplayBuffer, options)
+    agent = model(DQN, env, ReplayBuffer, **options)
     theirs = trained_beside(agent, buffers.NStepReplayBuffer, **options)
     got, expected = (
         at_every_position(each, env if normalize else None) for each in (agent.replay_buffer, theirs)
@@ -226,7 +227,6 @@ def test_refused_step_changes_nothing():
     ("buffer_options", "options", "error", "message"),
     [
         ({}, {"optimize_memory_usage": True}, ValueError, "optimize_memory_usage.*frame_stack"),
-        ({"n_steps": 3}, {}, ValueError, "gamma.*replay_buffer_kwargs"),
         ({"n_steps": 0}, {}, ValueError, "n_steps"),
         ({"n_steps": 2, "gamma": 1.5}, {}, ValueError, "gamma"),
         ({"frame_stack": 2}, {}, ValueError, "frame_stack=2"),

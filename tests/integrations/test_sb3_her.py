@@ -81,8 +81,9 @@ def test_step_stored_just_before_ctrl_c_keeps_its_info_and_its_place():
 def test_n_step_rewards_are_recomputed_and_normalized_one_by_one():
     env = VecNormalize(envs(kind=Counting), training=False, norm_obs=False, clip_reward=0.75, epsilon=0)
     env.ret_rms.var = np.float64(4)
-    buffer = trained(3, env=env, goal_selection_strategy="final", n_steps=2, gamma=0.5).replay_buffer
-    batch = arrays(buffer.sample(200, env))
+    agent = trained(3, env=env, goal_selection_strategy="final", n_steps=2)
+    agent.gamma = 0.5
+    batch = arrays(agent.replay_buffer.sample(200, env))
     columns = (
         batch.observations["achieved_goal"],
         batch.observations["desired_goal"],
@@ -129,7 +130,6 @@ def test_bad_envs_and_options_are_refused_when_the_model_is_made():
         (envs(observation_space=spaces.Dict(observation=VECTOR)), {}, ValueError, "achieved_goal"),
         (envs(observation_space=Counting.observation_space), {}, TypeError, "compute_reward"),
         (envs(kind=Counting), {"goal_selection_strategy": "random"}, ValueError, "goal_selection_strategy"),
-        (envs(kind=Counting), {"goal_selection_strategy": "geometric"}, ValueError, "gamma"),
         (envs(kind=Counting), {"n_sampled_goal": -1}, ValueError, "n_sampled_goal"),
     ]:
         with pytest.raises(error, match=message):

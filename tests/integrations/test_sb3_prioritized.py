@@ -40,9 +40,9 @@ def test_worked_update_weighs_the_loss_and_sets_priorities_to_the_td_errors():
 def test_with_equal_priorities_it_learns_just_as_dqn_does():
     flat, options = rb.Prioritized(alpha=0.0), {"gamma": 0.9, "learning_rate": 0.01, "train_freq": 4}
     ours = model(PrioritizedDQN, envs(2), sampler=flat, n_steps=3, **options).learn(60)
-    plain = model(DQN, envs(2), ReplayBuffer, {"sampler": flat, "n_steps": 3, "gamma": 0.9}, **options)
-    with pytest.warns(UserWarning, match="PrioritizedDQN"):
-        plain.learn(60)
+    plain = model(DQN, envs(2), ReplayBuffer, {"sampler": flat, "n_steps": 3}, **options)
+    plain.replay_buffer.sample = lambda size, env: plain.replay_buffer.sample_with_weights(size, env)[0]
+    plain.learn(60)
     assert ours._n_updates == 7
     torch.testing.assert_close(ours.policy.state_dict(), plain.policy.state_dict())
 

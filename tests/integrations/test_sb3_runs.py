@@ -165,19 +165,3 @@ def test_prioritized_dqn_uses_the_gamma_of_the_model(tmp_path):
     assert discounts(agent) == {0.25, 0.0625}
     agent.gamma = 0.75
     assert discounts(agent.learn(20)) == {0.75, 0.5625}
-
-
-def test_other_models_are_warned_of_a_buffer_with_other_options(tmp_path):
-    options = {"n_steps": 2, "gamma": 0.9}
-    with pytest.warns(UserWarning, match=r"buffer has 0\.9 and the model has 0\.99.*replay_buffer_kwargs"):
-        model(DQN, envs(), ReplayBuffer, options).save_replay_buffer(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match=r"buffer has 0\.9 and the model has 0\.99"):
-        model(DQN, envs(1, Counting), HerReplayBuffer, {"goal_selection_strategy": "geometric", "gamma": 0.9})
-    with pytest.warns(UserWarning, match=r"buffer has 0\.9 and the model has 0\.5.*replay_buffer\.gamma"):
-        agent = model(DQN, envs(), ReplayBuffer, {**options, "gamma": 0.5}, gamma=0.5)
-        agent.load_replay_buffer(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match="n_steps: the loaded buffer keeps its 2"):
-        model(DQN, envs(), ReplayBuffer, gamma=0.9).load_replay_buffer(tmp_path / "buffer")
-    with warnings.catch_warnings(action="error"):
-        model(DQN, envs(), ReplayBuffer, options, gamma=0.9).load_replay_buffer(tmp_path / "buffer")
-        model(DQN, envs(), ReplayBuffer, {"gamma": 0.9})

@@ -130,7 +130,9 @@ def check_asynchronous(env: Any, mode: AutoresetMode) -> None:
 def check_final_obs(env: Any, key: str | None) -> None:
     """Refuse an env in same-step mode whose final observations are known to be wrong."""
     base = innermost(env)
-    remedy = "or pass final_obs=False and give stepper.cuts to the buffer's cut, to drop each time limit's step."
+    remedy = (
+        "or pass final_obs=False and give stepper.cuts to the buffer's cut, to drop each time limit's step."
+    )
     if key in (None, "final_obs") and (group := _isaac_lab_group_with_history(base)) is not None:
         raise ValueError(
             f"env: expected true final observations, but Isaac Lab computes its final_obs without the newest frame "

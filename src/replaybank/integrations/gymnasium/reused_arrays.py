@@ -17,23 +17,25 @@ from replaybank.integrations.gymnasium import infos
 _COPIES = "replaybank_copies_last_steps"
 
 
-class _CopyingStep:
-    """Stands in for an env's `step`."""
+class CopyingStep:
+    """Stands in for an env's `step`. It also counts the `calls`, which shows if anyone else has stepped the env."""
 
     def __init__(self, step: Callable[[Any], Any]) -> None:
-        self.step = step
+        self.step, self.calls = step, 0
 
     def __call__(self, action: Any) -> tuple[Any, ...]:
+        self.calls += 1
         obs, reward, terminated, truncated, info = self.step(action)
         if terminated or truncated:
             return *copy.deepcopy((obs, reward, terminated, truncated)), infos.snapshot(info)
         return obs, reward, terminated, truncated, info
 
 
-def copy_last_steps(env: Any) -> None:
+def copy_last_steps(env: Any) -> CopyingStep:
     """Make a single env return copies from the last step of each episode. A second call changes nothing."""
-    if not isinstance(env.step, _CopyingStep):
-        env.step = _CopyingStep(env.step)
+    if not isinstance(env.step, CopyingStep):
+        env.step = CopyingStep(env.step)
+    return env.step
 
 
 def copy_last_steps_in_workers(envs: Any) -> None:

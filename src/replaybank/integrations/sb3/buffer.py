@@ -1,6 +1,5 @@
 """A replaybank buffer behind SB3's interface."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from gymnasium import spaces
 from numpy import asarray
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -20,7 +20,7 @@ from replaybank.core.options import Prioritized, Sampler
 from replaybank.core.records import Array, Step, Transitions, Tree
 from replaybank.host import replay
 from replaybank.host.buffer import engine_of
-from replaybank.integrations.sb3.calling_model import check_discount, check_loaded
+from replaybank.integrations.sb3.calling_model import ModelLink, running_call
 from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
 from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
 from replaybank.integrations.torch import to_torch
@@ -76,8 +76,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     The arguments before `n_steps` are SB3's. The others go in `replay_buffer_kwargs`.
 
     Args:
-        n_steps: The most steps in a return.
-        gamma: The model's discount, needed if `n_steps` is above 1.
+        n_steps: The most steps in a return, if the model's own `n_steps` is 1.
+        gamma: The discount of those steps, for a buffer that no model makes. A model's buffer has the model's.
         frame_stack: The `n_stack` of `VecFrameStack`, or a dict of it by key. One frame a step is then stored.
         stack_axis: The stacked axis of one observation, if not the shorter of its first and last.
         sampler: `Uniform()` or `Recent(...)`. `PrioritizedDQN` passes `Prioritized(...)`.
@@ -90,6 +90,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     _added_before_reset: int = 0
     # So many of the last envs have been given one step more than the others, by an uneven `extend_from`.
     _envs_ahead: int = 0
+    _link: ModelLink | None = None
+    _n_steps_of_model: int = 1  # As last seen.
 
     observations = _as_in_sb3(lambda steps: steps.obs)
     next_observations = _as_in_sb3(lambda steps: steps.next_obs)
@@ -123,10 +125,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "anyway. For stacked images, add replay_buffer_kwargs={'frame_stack': n_stack}."
             )
         self.n_steps = whole_number("n_steps", n_steps)
-        if gamma is None and self.n_steps > 1:
+        model = running_call("_setup_model").get("self")
+        if gamma is None and model is None and self._uses_gamma():
             raise ValueError(
-                f"gamma: expected the model's discount with n_steps={n_steps}, got none. SB3 does not pass it "
-                "on: put both in replay_buffer_kwargs."
+                "gamma: expected a discount for n-step returns or geometric goals, got none, and no model is "
+                "making this buffer. Pass gamma=."
             )
         self.gamma = 1.0 if gamma is None else fraction("gamma", gamma)
         self._example = example_step(observation_space, action_space)._replace(extras=self._example_extras())
@@ -159,11 +162,29 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # A plain array needs only a cast, and `add` then has the step's leaves at hand.
         is_plain = extras is None and not isinstance(obs, dict) and obs.shape != (1,)
         self._obs_type = obs.dtype.type if is_plain else None
-        check_discount(self)
+        if model is not None:
+            self._follow(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: Any = super().__getstate__()
+        return {name: value for name, value in state.items() if name != "_link"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         getattr(super(), "__setstate__", vars(self).update)(state)  # Only SB3's HerReplayBuffer has one.
-        check_loaded(self)
+        if call := running_call("load_replay_buffer"):
+            model = call["self"]
+            if call["truncate_last_traj"]:
+                self.buffer.cut()
+            self.n_steps, self._n_steps_of_model = getattr(model.replay_buffer, "n_steps", 1), 1
+            self._follow(model)
+
+    def _follow(self, model: OffPolicyAlgorithm) -> None:
+        """Take the model's `gamma` and `n_steps`. An `n_steps` that was never above 1 leaves the buffer's own."""
+        if self._link is None or self._link.model() is not model:
+            self._link = ModelLink(model)
+        self.gamma = model.gamma
+        if model.n_steps != self._n_steps_of_model:
+            self.n_steps = self._n_steps_of_model = whole_number("n_steps", model.n_steps)
 
     def _uses_gamma(self) -> bool:
         """With one step, samples carry no `discounts`, and the model applies its own gamma."""
@@ -187,6 +208,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env. With one env, the env axis may be left out."""
+        if self._link is not None and self._link.step_is_false():
+            return self.buffer.cut()
         terminated, truncated = _per_env(done, bool), self._no_timeouts
         if self.handle_timeout_termination:
             if isinstance(infos, dict):
@@ -262,10 +285,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw SB3's `ReplayBufferSamples` or `DictReplayBufferSamples`, normalized by `env` if given."""
-        if self._prioritized:
-            warnings.warn(
-                "sample() gives no weights and sets no priorities: use PrioritizedDQN or sample_with_weights().",
-                stacklevel=2,
+        if self._prioritized and running_call("train"):
+            raise ValueError(
+                "sampler: expected Uniform() or Recent() for a model that trains on sample(), which gives no weights "
+                "and sets no priorities, got Prioritized(). Use PrioritizedDQN, or train on sample_with_weights()."
             )
         if self._overrides_get_samples():
             return buffers.BaseBuffer.sample(self, batch_size, env)
@@ -279,14 +302,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._samples(batch, env), to_torch(batch.weight[:, None], self.device), batch.ids
 
     def _draw(self, batch_size: int, beta: float | None = None) -> Transitions:
-        self._reseed()
+        self._prepare_draw()
         return self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
 
-    def _reseed(self) -> None:
-        """Seed the next draw from NumPy's global generator, which the model's `seed` sets.
-
-        The buffer's own generator is saved with it, so after a load every model would draw the same batches.
-        """
+    def _prepare_draw(self) -> None:
+        """Take the options of the model that is training, and a seed from NumPy, which the model's `seed` sets."""
+        # A callback may have changed the model's options, or given it this buffer.
+        model = running_call("train").get("self") or (self._link and self._link.model())
+        if model is not None and model.replay_buffer is self:
+            self._follow(model)
+        elif model is not None:
+            self.gamma = model.gamma
+        # The buffer's own generator is saved with it, so after a load every model would draw the same batches.
         engine_of(self.buffer).generator.state = int(np.random.random() * 2**53)  # noqa: NPY002
 
     def _overrides_get_samples(self) -> bool:
@@ -299,7 +326,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         ids = to_words(
             np.where(ages < self.size(), from_words(self.buffer.ids(newest=1))[0, envs] - ages, NULL)
         )
-        self._reseed()
+        self._prepare_draw()
         return self._samples(self.buffer.get(ids, gamma=self.gamma, n_step=self.n_steps), env)
 
     def _example_extras(self) -> Tree:

@@ -1,57 +1,84 @@
-"""Comparing a buffer's options with those of the model that is making or loading it.
+"""The model that is making, loading or training on a buffer.
 
-SB3 passes a buffer neither the model nor its `gamma`, and has no hook after `load_replay_buffer`. A buffer
-that sums rewards with another discount than the model's trains on wrong targets with no error. The call stack
-is the only place where the two meet, so the model is looked up there.
+SB3 passes a buffer neither the model nor its `gamma` and `n_steps`, and has no hook after `load_replay_buffer`.
+The call stack is the only place where the two meet, so the model is looked up there.
 """
 
-import inspect
-import math
-import warnings
-from typing import TYPE_CHECKING, Any
+import sys
+import weakref
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any, NamedTuple
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-if TYPE_CHECKING:
-    from replaybank.integrations.sb3.buffer import ReplayBuffer
+from replaybank.integrations.gymnasium import reused_arrays
 
 
-def _arguments_of(method: Any) -> dict[str, Any] | None:
-    """Return the local variables of the innermost running call of `method`, or None if there is none."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not method.__code__:
+def running_call(method: str) -> Mapping[str, Any]:
+    """Return the variables of the innermost running call of a model's method, or {}. The model is `"self"`."""
+    frame: FrameType | None = sys._getframe(2)  # The caller is a buffer's method.
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
+            return frame.f_locals
         frame = frame.f_back
-    return None if frame is None else frame.f_locals
+    return {}
 
 
-def check_discount(buffer: "ReplayBuffer") -> None:
-    """Warn if a model is making this buffer, and has another discount."""
-    if (call := _arguments_of(OffPolicyAlgorithm._setup_model)) is not None:
-        _compare_gamma(buffer, call["self"], "Give the model's in replay_buffer_kwargs.")
+class _Position(NamedTuple):
+    """Where a model stood at an `add`: its count of steps, its first env's, and the observation that it acted on."""
+
+    model_steps: int
+    env_steps: int | None
+    obs: Any
 
 
-def check_loaded(buffer: "ReplayBuffer") -> None:
-    """If a model is loading this buffer, end the saved run's episodes, and warn of options that differ."""
-    if (call := _arguments_of(OffPolicyAlgorithm.load_replay_buffer)) is None:
-        return
-    model = call["self"]
-    if call["truncate_last_traj"]:
-        buffer.buffer.cut()
-    if not getattr(model, "_sets_buffer_gamma", False):
-        _compare_gamma(buffer, model, "Set model.replay_buffer.gamma = model.gamma.")
-    n_steps = getattr(model.replay_buffer, "n_steps", 1)
-    if n_steps != buffer.n_steps:
-        warnings.warn(
-            f"n_steps: the loaded buffer keeps its {buffer.n_steps}, where the model's had {n_steps}. "
-            "To change that, set model.replay_buffer.n_steps and model.replay_buffer.gamma.",
-            stacklevel=2,
-        )
+class ModelLink:
+    """Watches how a model collects steps, for the two ways in which SB3 gives `add` a step that never happened.
+
+    Attributes:
+        model: A weak reference, so that a dropped model frees its buffer at once.
+    """
+
+    def __init__(self, model: OffPolicyAlgorithm) -> None:
+        self.model = weakref.ref(model)
+        self._first_env = _keep_final_obs(model.env)
+        self._latest = _Position(model.num_timesteps, None, None)
+
+    def step_is_false(self) -> bool:
+        """Note that the model is adding a step, and say whether that step's `obs` is out of date.
+
+        If Ctrl-C or a callback ends `learn` between an env's step and the end of `add`, the model keeps the
+        observation from before that step. `learn(reset_num_timesteps=False)` then pairs it with a later `next_obs`.
+        The same happens if the model is evaluated on its own env between two calls of `learn`.
+        """
+        model, before, env = self.model(), self._latest, self._first_env
+        if model is None or model.num_timesteps == before.model_steps:
+            return False
+        now = self._latest = _Position(model.num_timesteps, env and env.calls, model._last_obs)
+        start = model._num_timesteps_at_start
+        if now.model_steps != start + model.n_envs or not running_call("_store_transition"):
+            return False
+        # This is the first step of a `learn`, and `set_env` may have changed the env since the last one.
+        self._first_env = _keep_final_obs(model.env)
+        if self._first_env is not env:
+            self._latest = now._replace(env_steps=None)
+            return False
+        env_moved = before.env_steps is not None and now.env_steps != before.env_steps + 1
+        return start > 0 and (before.model_steps != start or env_moved or before.obs is now.obs)
 
 
-def _compare_gamma(buffer: "ReplayBuffer", model: OffPolicyAlgorithm, remedy: str) -> None:
-    if buffer._uses_gamma() and not math.isclose(buffer.gamma, model.gamma, rel_tol=1e-6):
-        warnings.warn(
-            f"gamma: the buffer has {buffer.gamma} and the model has {model.gamma}. Training will use the "
-            f"buffer's. {remedy}",
-            stacklevel=3,
-        )
+def _keep_final_obs(env: Any) -> reused_arrays.CopyingStep | None:
+    """Keep a VecEnv from overwriting `terminal_observation` as it resets an env that reuses its array.
+
+    Returns:
+        The `step` of the first env, if that is in this process.
+    """
+    base = getattr(env, "unwrapped", None)
+    if isinstance(base, SubprocVecEnv) and not base.closed:
+        reused_arrays.copy_last_steps_in_workers(base)
+    steps = (
+        [reused_arrays.copy_last_steps(each) for each in base.envs] if isinstance(base, DummyVecEnv) else []
+    )
+    return steps[0] if steps else None

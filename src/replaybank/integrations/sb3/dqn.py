@@ -20,15 +20,12 @@ _CHOSEN_BY_SB3 = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepR
 class PrioritizedDQN(DQN):
     """DQN that draws steps by their TD error, and weighs its loss to make up for it (Schaul et al. 2016).
 
-    It takes DQN's arguments. `n_steps` and `gamma` reach the buffer without `replay_buffer_kwargs`, and
-    the model's `gamma` holds even if those, or a loaded buffer, have another.
+    It takes DQN's arguments.
 
     Args:
         sampler: Gives `alpha`, `eps` and the first `beta`.
         final_beta: `beta` moves linearly to this in the course of `learn`.
     """
-
-    _sets_buffer_gamma = True
 
     def __init__(
         self, *args: Any, sampler: Prioritized = _DEFAULT, final_beta: float = 1.0, **options: Any
@@ -45,7 +42,7 @@ class PrioritizedDQN(DQN):
                 f"replay_buffer_class: expected one from {__package__}, got {kind.__module__}.{kind.__name__}."
             )
         given, n_steps = self.replay_buffer_kwargs, self.n_steps
-        options = {"sampler": self.sampler, "n_steps": n_steps, **given, "gamma": self.gamma}
+        options = {"sampler": self.sampler, **given}
         if not isinstance(options["sampler"], Prioritized):
             raise TypeError(f"sampler: expected Prioritized(), got {options['sampler']!r}.")
         # Only for this call: SB3 would warn that it ignores `n_steps`, and would save the options.
@@ -54,6 +51,7 @@ class PrioritizedDQN(DQN):
             super()._setup_model()
         finally:
             self.replay_buffer_kwargs, self.n_steps = given, n_steps
+        cast(ReplayBuffer, self.replay_buffer)._follow(self)
 
     def load_replay_buffer(
         self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True
@@ -68,12 +66,10 @@ class PrioritizedDQN(DQN):
                 f"{path}: expected a buffer saved by PrioritizedDQN, got one without priorities. "
                 "Unpickle it, and pass it to replay_buffer.extend_from()."
             )
-        loaded.gamma = self.gamma
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take gradient steps on the weighted Huber loss, and set each drawn step's priority."""
         replay = cast(ReplayBuffer, self.replay_buffer)
-        replay.gamma = self.gamma  # A callback may have changed it, or put another buffer in place.
         optimizer = self.policy.optimizer
         self.policy.set_training_mode(True)
         self._update_learning_rate(optimizer)

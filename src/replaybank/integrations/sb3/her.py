@@ -29,7 +29,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     Args:
         n_sampled_goal: How many relabelled rows a batch has for each real one.
         goal_selection_strategy: `"future"`, `"final"`, `"episode"`, SB3's enum of them, or `"geometric"`,
-            which decays by `gamma`.
+            which decays by the model's `gamma`.
         copy_info_dict: Keep each step's info for `compute_reward`, which otherwise gets empty dicts.
     """
 
@@ -51,8 +51,6 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         name: Any = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
         one_of("goal_selection_strategy", name, STRATEGIES)
         self._strategy = name
-        if name == "geometric" and options.get("gamma") is None:
-            raise ValueError("gamma: expected in replay_buffer_kwargs for 'geometric' goals, got none.")
         self.goal_selection_strategy = KEY_TO_GOAL_STRATEGY.get(name, name)
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal) + 1)
@@ -89,10 +87,15 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         places, before = self._extras(), self._added()
         try:
             super().add(obs, next_obs, action, reward, done, infos)
-        finally:
-            # Ctrl-C may come when the step is already stored.
-            if self._added() > before:
-                self.infos.reshape(-1)[places] = infos
+            self._keep_infos(places, infos, before)
+        except BaseException:
+            # Ctrl-C may come when the step is already stored. In a `finally`, it could also cut this call short.
+            self._keep_infos(places, infos, before)
+            raise
+
+    def _keep_infos(self, places: np.ndarray, infos: list[dict[str, Any]], added_before: int) -> None:
+        if self._added() > added_before:
+            self.infos.reshape(-1)[places] = infos
 
     def _add_masked(self, mask: Array, *step: Any) -> None:
         places = self._extras()
