@@ -109,8 +109,9 @@ ON_HOST = {
     "steps": Setup("ReplayBuffer", 10, 3, [NStep(1), NStep(5), *WINDOWS]),
     "goals": Setup("ReplayBuffer", 12, 2, GOALS, {"sampler": rb.Prioritized()}, (with_goals,)),
 }
+LITTLE_ROOM = {"episode_length": 16}
 SMALL_ROOM = {
-    "steps in little room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], {"episode_length": 16}),
+    "steps in little room": Setup("ReplayBuffer", 12, 2, [NStep(3), WINDOWS[1]], LITTLE_ROOM),
     "stacks in little room": Setup(
         "ReplayBuffer",
         8,
@@ -344,8 +345,7 @@ TRAVELLERS = {
         16,
         2,
         [STEP_CHUNKS, NStep(3), EPISODES, WINDOWS[0]],
-        DEFAULT_ROOM
-        | {"frame_stack": {"observation": 2}, "sampler": rb.Prioritized(1.0, 1.0, 0.0, period=2)},
+        LITTLE_ROOM | {"frame_stack": {"observation": 2}, "sampler": rb.Prioritized(1.0, 1.0, 0.0, period=2)},
         steps=Agents,
     ),
     "stacks per key": Setup(
@@ -353,7 +353,7 @@ TRAVELLERS = {
         14,
         2,
         [EPISODES, STEP_CHUNKS, NStep(2), WINDOWS[1]],
-        DEFAULT_ROOM | PER_KEY | {"sampler": rb.Recent(newest=10, half_life=4, period=3)},
+        LITTLE_ROOM | PER_KEY | {"sampler": rb.Recent(newest=10, half_life=4, period=3)},
         (per_key, 3),
     ),
     "steps": Setup(
@@ -361,7 +361,7 @@ TRAVELLERS = {
         36,
         2,
         [NStep(3), STEP_CHUNKS, EPISODES],
-        DEFAULT_ROOM | {"sampler": rb.Uniform(period=2)},
+        LITTLE_ROOM | {"sampler": rb.Uniform(period=2)},
     ),
 }
 ALL_STOPS, QUICK_STOPS = [JAX, HOST, TORCH, COMPRESSED], [TORCH, COMPRESSED, HOST]
