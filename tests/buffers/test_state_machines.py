@@ -285,7 +285,7 @@ def travelling_machine(stops, setup):
             before = self.pair.buffer
             before.save(self.folder.name)
             options = {"compress": runtime.compress and compressed} if runtime.is_host else {}
-            self.runtime, self.pair.buffer = runtime, load(runtime, self.folder.name, **options)
+            self.runtime, self.pair.buffer = runtime, load(runtime, self.folder.name, cut=False, **options)
             assert self.pair.buffer.num_added == sum(self.pair.model.written)
             assert self.pair.buffer.noticed_cuts == before.noticed_cuts
 

@@ -230,6 +230,7 @@ def read(folder: Path) -> Manifest:
     refuse_lfs_pointer(path, text)
     try:
         document = json.loads(text)
+        intact = isinstance(document, dict) and document.get("checksum") == checksum(document)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})" if text else "it is empty") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -240,16 +241,15 @@ def read(folder: Path) -> Manifest:
             f"{path} has format version {version}, newer than the {VERSION} that this release knows. "
             "Upgrade replaybank."
         )
-    try:
-        manifest = _decode(document)
-        intact = document["checksum"] == checksum(document)
-    except KeyError as error:
-        raise damaged(path, f"{error} is missing or unknown") from None
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise damaged(path, str(error)[:500]) from None
     if not intact:
         raise damaged(path, "its checksum does not match")
-    return manifest
+    try:
+        return _decode(document)
+    except (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} is intact, by its checksum, but cannot be read ({type(error).__name__}: {str(error)[:500]}). "
+            "Unless another program wrote it, the fault is replaybank's: keep the checkpoint, and report this."
+        ) from error
 
 
 def _decode(document: dict[str, Any]) -> Manifest:

@@ -17,6 +17,7 @@ from replaybank.checkpoint.manifest import Description, Manifest
 from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, flag, whole_number
+from replaybank.core.memory import TooLarge
 from replaybank.core.records import Tree
 from replaybank.core.seeds import state_for_rank
 from replaybank.core.steps import PAUSED
@@ -131,11 +132,14 @@ class Reader:
         """Name the checkpoint if the buffer is refused, as when it is too large."""
         try:
             yield
+        except TooLarge as error:
+            hint = "load(path, capacity=...) keeps the newest steps."
+            raise ValueError(f"{self.folder / files.MANIFEST}: {error} {hint}") from None
         except ValueError as error:
-            if isinstance(error, OSError) or str(error).startswith("folder:"):
-                raise  # The fault lies with the folder of memory-mapped files, which the message names.
-            hint = " load(path, capacity=...) keeps the newest steps." if "capacity" in str(error) else ""
-            raise ValueError(f"{self.folder / files.MANIFEST}: {error}{hint}") from None
+            if isinstance(error, OSError):
+                raise
+            # The cause may be another argument of `load`, so the message does not begin with the checkpoint.
+            raise ValueError(f"{error} This stopped the load of {self.folder}.") from error
 
     def pour(
         self, sink: BlockSink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES

@@ -30,6 +30,13 @@ def is_spawning() -> bool:
     return context is not None and context.get_spawning_popen() is not None
 
 
+def is_parent(process: int | None) -> bool:
+    """Whether `multiprocessing` started this process from that one. False while its arguments are unpickled."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing and multiprocessing.parent_process()
+    return parent is not None and parent.pid == process
+
+
 def state_for_rank(state: int, saver_rank: int) -> int:
     """Return a saved state of a generator as it is on the rank that saved it, and one of its own on any other."""
     rank = process_rank()

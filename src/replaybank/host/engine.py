@@ -4,7 +4,6 @@ The public buffers are thin classes over it. Checkpoints, mixtures, the Ray serv
 through `buffer.engine_of` and this interface. Each method holds the lock unless it says otherwise.
 """
 
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -22,6 +21,7 @@ from replaybank.core.leaves import MASK, PRIORITIES, conform
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Transitions, Tree
+from replaybank.core.seeds import is_parent
 from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.core.steps import StepLayout
 from replaybank.host import forks
@@ -393,11 +393,9 @@ class Engine(CompiledCalls):
 
     def warn_of_copy(self) -> None:
         self.is_copy = False
-        if self.pickled_by is not None:
-            # Only now, as a spawned process does not yet know its parent while it unpickles its arguments.
-            parent = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()
-            if not parent or parent.pid != self.pickled_by:
-                return
+        # Only now, as a spawned process does not yet know its parent while it unpickles its arguments.
+        if self.pickled_by is not None and not is_parent(self.pickled_by):
+            return
         warn(
             f"This process got its {self.kind} from its parent process, so it writes to a copy: the parent will not "
             "see these steps. Make the buffer with shared=True, or use replaybank.distributed. pickle and cloudpickle "

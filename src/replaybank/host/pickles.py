@@ -22,7 +22,7 @@ from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout, flatten
 from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
-from replaybank.core.seeds import is_spawning, state_for_rank
+from replaybank.core.seeds import is_parent, is_spawning, state_for_rank
 from replaybank.host import forks
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
@@ -124,8 +124,10 @@ def from_form(form: dict[str, Any]) -> Engine:
     if form["version"] < 2:
         form = form | {"rank": 0, "metadata": {}, "doubt": None}
     engine = Engine(form["kind"], *from_blueprint(form))
-    engine.generator.state = state_for_rank(form["generator"], form["rank"])
     engine.has_seed, engine.doubt = form.get("has_seed", False), form["doubt"]
+    # Without a seed, the workers of a pool that are sent one buffer each keep the new engine's random generator.
+    if engine.has_seed or not is_parent(form.get("process")):
+        engine.generator.state = state_for_rank(form["generator"], form["rank"])
     engine.metadata.update(form["metadata"])
     engine.pickled_by = form.get("process", os.getpid())
     engine.is_copy = engine.pickled_by != os.getpid()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
@@ -18,7 +20,7 @@ from replaybank.core.layout import Layout
 from replaybank.core.leaves import array_type
 from replaybank.core.memory import TooLarge
 from replaybank.core.records import Tree
-from replaybank.core.seeds import process_rank, state_for_rank
+from replaybank.core.seeds import process_rank, state_for_child, state_for_rank
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.room import fitted_at_most
@@ -31,6 +33,7 @@ from replaybank.torch.random import as_count, first_count
 
 _ABOUT = "about"  # The key of the version and the layout, as JSON text in a uint8 tensor.
 _COUNTER = "random_counter"
+_BUFFERS: "weakref.WeakSet[BufferModule]" = weakref.WeakSet()
 
 
 class BufferModule(Configured, torch.nn.Module):
@@ -40,6 +43,7 @@ class BufferModule(Configured, torch.nn.Module):
     _held: Store | None  # Read it as `_store`.
     _changes: Changes
     _has_seed = False  # The user gave one, so a process that gets a copy of the buffer repeats its draws.
+    _children = 0  # How many processes this one has handed the buffer to.
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
     _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
     _doubt: str | None = None
@@ -55,6 +59,7 @@ class BufferModule(Configured, torch.nn.Module):
         self._config, self._first_count = config, first_count(seed)
         self._held, self._changes = None, Changes()
         self._has_seed = seed is not None
+        _BUFFERS.add(self)
         self._device = None if device is None else torch.empty(0, device=device).device
         self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
         if example is not None:
@@ -271,15 +276,25 @@ class BufferModule(Configured, torch.nn.Module):
             if name not in ("_held", "_changes", "_expected", "_view", "_process")
         }
         state["_store"] = store and (states.VERSION, store.format.layout, storage.named_tensors(store))
-        return state
+        return state | {"_rank": process_rank()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        rest = {name: value for name, value in state.items() if name != "_store"}
+        rest = {name: value for name, value in state.items() if name not in ("_store", "_rank", "_child")}
         super().__setstate__({**rest, "_held": None, "_changes": Changes()})
         if state["_store"] is not None:
             with torch.inference_mode(False):
                 store = self._unpickled(*state["_store"])
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
+        if "_child" in state:
+            self._draw_apart(state["_child"])
+        else:
+            self._set_count(state_for_rank(self._random_count() % 2**64, state.get("_rank", 0)))
+        _BUFFERS.add(self)
+
+    def _draw_apart(self, child: int) -> None:
+        """In the `child`th process to get this buffer, take random numbers of its own, unless it has a seed."""
+        if not self._has_seed:
+            self._set_count(state_for_child(self._random_count() % 2**64, child))
 
     def _unpickled(self, version: int, layout: Layout, tensors: dict[str, Tensor]) -> Store:
         states.check_version(version)
@@ -301,6 +316,23 @@ class BufferModule(Configured, torch.nn.Module):
 def _for_another_process(buffer: BufferModule) -> tuple[Any, ...]:
     # A queue pickles on a thread of its own, while the sender may go on writing.
     with buffer._changes.lock:
-        state = buffer.__getstate__()
+        buffer._children += 1
+        state = buffer.__getstate__() | {"_child": buffer._children}
         state |= {name: states.Copied(state[name]) for name in ("_store", "_counter") if name in state}
     return object.__new__, (type(buffer),), state
+
+
+def _before_fork() -> None:
+    for buffer in list(_BUFFERS):
+        buffer._children += 1
+
+
+def _after_fork() -> None:
+    for buffer in list(_BUFFERS):
+        buffer._changes.lock = threading.RLock()  # Another thread of the parent may have held it.
+        if buffer._held is None or buffer._counter.is_cpu:  # A forked process cannot use its parent's GPU.
+            buffer._draw_apart(buffer._children)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -6,7 +6,7 @@ from replaybank.core.records import Array
 from replaybank.core.returns import all_out
 from replaybank.core.steps import CUT, TRUNCATED
 from replaybank.device.backend import NOWHERE, Backend
-from replaybank.device.store import frames, ring
+from replaybank.device.store import episodes, frames, ring
 from replaybank.device.store.eviction import drop_overwritten
 from replaybank.device.store.format import FLAGS, Format, Store
 from replaybank.device.store.ring import Place
@@ -94,7 +94,7 @@ def _flag_cuts(store: Store, slot: Array, wanted: Array) -> None:
 
 def cut(store: Store, mask: Array | None) -> None:
     """End the episodes of all envs, or of those in `mask`, at their newest step."""
-    _flag_cuts(store, store.head, both(store.next_since > 0, mask))
+    _flag_cuts(store, store.head, both(episodes.running(store) > 0, mask))
     store.next_since = store.next_since * 0 if mask is None else store.xp.where(mask, 0, store.next_since)
 
 
