@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest examples bench
+.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest newest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -81,6 +81,9 @@ package: setup
 
 lowest: setup
 	$(BIN)/python scripts/check_lowest.py $(ARGS)
+
+newest: $(VENV)/.dev
+	$(BIN)/python scripts/check_newest.py $(ARGS)
 
 bench: setup $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
