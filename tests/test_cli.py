@@ -162,7 +162,9 @@ def spoiled(kind):
     if kind == "flag_runs":
         arrays["terminals"][6] = True
     elif kind == "unflagged_resets":
-        arrays["terminals"][2] = False
+        arrays = walk((40, 50), timeouts=np.arange(90) == 89, terminals=np.zeros(90, bool))
+        arrays["observations"][40:] += 1000
+        del arrays["next_observations"]
     elif kind == "nonfinite":
         arrays["actions"][[9, 10]] = np.nan
     elif kind == "constant_field":
@@ -177,7 +179,7 @@ def spoiled(kind):
         ("time_limit_terminals", 4, 4, "--time-limit 5", False),
         ("time_limit_terminals", 4, 4, "--time-limit 5", True),
         ("flag_runs", 1, 7, "--flag-runs last", False),
-        ("unflagged_resets", 1, 2, "--resets truncate", False),
+        ("unflagged_resets", 1, 39, "--resets truncate", False),
         ("nonfinite", 2, 9, "--nonfinite drop", False),
         ("nonfinite", 2, 9, "--nonfinite drop", True),
         ("constant_field", 3, 0, "--omit 'obs/dead camera'", False),
@@ -189,7 +191,7 @@ def test_command_that_audit_prints_mends_what_it_found(run, kind, count, row, re
     if as_checkpoint:
         assert run("convert", path, "my checkpoint").status == 0
         path = "my checkpoint"
-    (finding,) = run("audit", path, "--json").json["findings"]
+    (finding,) = (each for each in run("audit", path, "--json").json["findings"] if each["suspicious"])
     assert (finding["kind"], finding["count"], finding["row"]) == (kind, count, row)
     assert remedy in finding["remedy"] and finding["arguments"] == shlex.split(remedy)
 
@@ -199,13 +201,33 @@ def test_command_that_audit_prints_mends_what_it_found(run, kind, count, row, re
     assert run("audit", "OUTPUT").status == 0
 
 
+def test_printed_command_keeps_the_chosen_rows_when_its_remedy_changes_their_numbers(run):
+    arrays = walk((5, 4, 6, 3))
+    arrays["terminals"][[3, 13]] = True  # Each is the first of a run, which adds an episode of one step.
+    arguments = run("audit", saved(arrays), "--episodes", "3-4", "--json").json["convert_arguments"]
+    assert arguments == ["--episodes", "2", "--flag-runs", "last"]
+    run("convert", "walk.hdf5", "out", *arguments)
+    assert rb.load("out").contents().reward.tolist() == [3] * 6
+
+
+@pytest.mark.parametrize(
+    "flags", ["--compress", "--num-envs 3", "--episodes 1,3", "--time-limit 2 --num-envs 1"]
+)
+def test_each_step_keeps_its_priority_when_a_checkpoint_is_filled_anew(run, flags):
+    assert run("convert", checkpoint("ReplayBuffer"), "out", *flags.split()).status == 0
+    buffer = rb.load("out")
+    assert buffer.priorities(buffer.ids()).tolist() == (buffer.contents().reward + 1).tolist()
+
+
 def test_quick_audit_reads_no_values_and_says_so(run):
     result = run("audit", saved(spoiled("nonfinite")), "--quick")
     assert result.status == 0 and "not read" in result.out
 
 
 def test_audit_of_a_checkpoint_tells_of_its_cuts(run):
-    run("convert", saved(spoiled("unflagged_resets")), "saved")
+    arrays = walk()
+    arrays["terminals"][2] = False
+    run("convert", saved(arrays), "saved", "--resets", "keep")
     result = run("audit", "saved", "--json")
     assert result.status == 0
     assert [(f["kind"], f["count"], f["row"]) for f in result.json["findings"]] == [("cuts", 1, 2)]
@@ -255,7 +277,7 @@ def test_checkpoint_is_resized_with_its_priorities(run, kind):
     assert small.priorities(small.ids()).tolist() == [7, 8, 17, 18]
     result = run("convert", "saved", "mended", "--time-limit", 2)
     if kind == "ReplayBuffer":
-        assert "Priorities were not carried over" in result.out
+        assert "Priorities were not carried over" in run("convert", "saved", "out.h5").out
         assert repr(rb.load("mended")) == repr(rb.load("saved"))
     else:
         assert result.status == 3 and kind in result.err

@@ -41,6 +41,8 @@ def fuzz(path):
             dataset = datasets.read(path)
             assert len(everything(dataset).reward) == dataset.num_steps
             dataset.report()
+            twice = datasets.read([dataset, datasets.read(dataset, episodes=[0])])
+            assert len(everything(twice).reward) == dataset.num_steps + dataset.lengths[0]
         except ValueError as error:
             assert str(error).startswith(str(path))
             assert "MemoryError" not in str(error), "only the cap on memory stopped it"

@@ -8,6 +8,7 @@ from replaybank import checkpoint
 from replaybank.cli import saved_steps, sources, terminal
 from replaybank.cli.reader_options import as_arguments, with_flags
 from replaybank.cli.terminal import counted, say
+from replaybank.datasets import Dataset, read
 from replaybank.datasets.findings import Finding, example_of
 
 
@@ -18,9 +19,11 @@ def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
     if folder and not options and (summary["kind"] != "ReplayBuffer" or not summary["size"]):
         format, steps = "checkpoint", summary["size"]
         findings = saved_steps.value_findings(folder) if deep else []
+        mending = options
     else:
         with sources.dataset(path, options) as dataset, terminal.progress("Auditing") as progress:
             findings = dataset.report(deep=deep, progress=progress)
+            mending = _with_remedies(dataset, options, findings)
         format, steps = "checkpoint" if folder else dataset.format, dataset.num_steps
         if folder:
             findings += saved_steps.cut_findings(folder)
@@ -31,7 +34,7 @@ def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
         "deep": deep,
         "suspicious": sum(finding.suspicious for finding in findings),
         "findings": [_entry(finding) for finding in findings],
-        "convert_arguments": _remedies(options, findings),
+        "convert_arguments": as_arguments(mending),
     }
 
 
@@ -40,8 +43,8 @@ def _entry(finding: Finding) -> dict[str, Any]:
     return dataclasses.asdict(finding) | texts | {"arguments": as_arguments(finding.options)}
 
 
-def _remedies(given: dict[str, Any], findings: list[Finding]) -> list[str]:
-    """Return the arguments that were given, with those of every suspicious finding's remedy."""
+def _with_remedies(dataset: Dataset, given: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    """Return the options that were given, with those of every suspicious finding's remedy."""
     options = dict(given)
     for finding in findings:
         for name, value in finding.options.items() if finding.suspicious else ():
@@ -50,7 +53,11 @@ def _remedies(given: dict[str, Any], findings: list[Finding]) -> list[str]:
             elif name == "keys":
                 value = options.get(name, {}) | value
             options[name] = value
-    return as_arguments(options)
+    remedies = {name: value for name, value in options.items() if value != given.get(name)}
+    if "episodes" in given and remedies and "episodes" not in remedies:
+        # A remedy may split or join episodes, and the chosen rows then have other numbers.
+        options["episodes"] = sorted(set(read(dataset, **remedies).episode_numbers.tolist()))
+    return options
 
 
 def show(facts: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import replaybank as rb
 from replaybank import checkpoint, datasets
 from replaybank.checkpoint import files, manifest
@@ -55,13 +57,15 @@ def convert(
             settings["extras"] = options.get("extras", True)
             with terminal.progress("Reading") as progress:
                 buffer = rb.ReplayBuffer.from_dataset(dataset, progress=progress, **settings)
+            if folder and manifest.read(folder).buffer.prioritized:
+                _carry_priorities(dataset, buffer, settings.get("num_envs") or 1, settings["capacity"])
             _save(buffer, target)
         else:
             with terminal.progress("Writing") as progress:
                 _WRITERS[to](dataset, target, overwrite=overwrite, progress=progress)
         notes = []
-        if folder and manifest.read(folder).buffer.prioritized:
-            notes.append("Priorities were not carried over.")
+        if folder and to != "checkpoint" and manifest.read(folder).buffer.prioritized:
+            notes.append(f"Priorities were not carried over, as {to} has no place for them.")
         if doubt := ends.doubt(dataset._index):
             notes.append(
                 with_flags(f"Its episodes' ends are in doubt, so a critic's read is refused. {doubt}")
@@ -70,6 +74,15 @@ def convert(
             notes.append(f"The flags look suspicious ({', '.join(kinds)}): see `replaybank audit`.")
     counts = {"steps": dataset.num_steps, "episodes": dataset.num_episodes, "dropped": dataset.dropped}
     return facts | counts | {"notes": notes}
+
+
+def _carry_priorities(dataset: datasets.Dataset, buffer: Any, envs: int, capacity: int) -> None:
+    """Give each step of a buffer that was filled from a checkpoint's `dataset` the priority that it had there."""
+    saved = dataset._source.buffer
+    priorities = saved.priorities(saved.ids())[dataset._index.keep]
+    # Ids are listed env after env, and each env got its episodes in order.
+    owners = np.repeat(dealing.deal(dataset.lengths, envs, capacity)[0], dataset.lengths)
+    buffer.update_priorities(buffer.ids(), priorities[np.argsort(owners, kind="stable")])
 
 
 def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:

@@ -70,7 +70,7 @@ def _dataset(dataset: Dataset) -> dict[str, Any]:
         "steps": steps,
         "dropped": dataset.dropped,
         "bytes": dataset.nbytes,
-        "fps": getattr(dataset, "fps", dataset.metadata.get("fps")),
+        "fps": dataset.fps,
         "has_rewards": len(dataset._catalog.rewardless)
         < int(np.count_nonzero(np.diff(dataset._catalog.starts))),
         "fields": [_field(path, field, steps, found.get(path)) for path, field in dataset.fields.items()],

@@ -1,6 +1,7 @@
 """The least and the greatest value of each field, for `inspect`."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,10 @@ def widen(ranges: Ranges, path: str, values: np.ndarray, sampled: bool = False) 
     """Make a field's range hold these values too. NaN is left out, and a complex field has no range."""
     if not values.size or values.dtype.kind == "c":
         return
-    known = ranges.get(path, {})
-    ranges[path] = {"sampled": sampled}
-    for name, extreme in (("min", np.fmin), ("max", np.fmax)):
-        value = extreme.reduce(values, axis=None).item()
-        ranges[path][name] = extreme(value, known.get(name, value)).item()
+    low, high = (extreme.reduce(values, axis=None).item() for extreme in (np.fmin, np.fmax))
+    if not math.isnan(low):
+        known = ranges.setdefault(path, {"min": low, "max": high, "sampled": sampled})
+        known |= {"min": min(low, known["min"]), "max": max(high, known["max"])}
 
 
 def of_dataset(dataset: Dataset, progress: Progress) -> Ranges:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from replaybank.datasets.formats.detect import FORMATS
-from replaybank.datasets.options import CHOICES, LAST_ROW, OPTION_NAMES, ROLES
+from replaybank.datasets.options import CHOICES, LAST_ROW, OPTION_NAMES, ROLES, as_ranges
 
 _MOST_EPISODES = 10_000_000
 
@@ -63,7 +63,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "flag_runs": {"help": "Of consecutive terminations, end at the first and drop the rest, or at the last."},
     "inner_flags": {"help": "Whether a flag inside one of the file's episodes ends it."},
-    "resets": {"help": "Whether each unflagged reset that audit finds ends an episode."},
+    "resets": {"help": "End an episode at each jump that audit finds too, or not even at a proven reset."},
     "nonfinite": {"help": "Whether to leave out steps with a NaN or an infinite value."},
     "omit": {
         "multiple": True,
@@ -88,7 +88,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "multiple": True,
         "callback": _episodes,
         "metavar": "N,M-K",
-        "help": "Read only these episodes, counted from 0.",
+        "help": "Read only these episodes, by the source's own numbers.",
     },
     "image_size": {"callback": _image_size, "metavar": "HxW", "help": "Resize frames as they are read."},
     "missing": {"help": "Of an incomplete source: read the whole episodes, or fill zarr's absent chunks."},
@@ -143,8 +143,10 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
                     ",".join(names) + "," * (len(names) == 1) if isinstance(names, list | tuple) else names
                 )
                 words += [flag(name), f"{role}={listed or ''}"]
-        elif name in ("episodes", "image_size"):
-            words += [flag(name), ("," if name == "episodes" else "x").join(map(str, value))]
+        elif name == "episodes":
+            words += [flag(name), as_ranges(sorted(set(value)), most=len(value)).replace(" ", "")]
+        elif name == "image_size":
+            words += [flag(name), "x".join(map(str, value))]
         else:
             for one in value if isinstance(value, list | tuple) else [value]:
                 words += [flag(name), str(one)]

@@ -244,9 +244,8 @@ def _joined_spec(members: Sequence[Member]) -> Step:
             fields[path] = ArraySpec(field.shape, np.result_type(field.dtype, fields[path].dtype))
     most = max((index for member in members for index in member.renumbered.values()), default=0)
     for path in TASK_PATHS & fields.keys():
-        fields[path] = ArraySpec(
-            fields[path].shape, np.result_type(fields[path].dtype, np.min_scalar_type(most))
-        )
+        if most and np.array(most).astype(fields[path].dtype) != most:
+            fields[path] = ArraySpec(fields[path].shape, np.dtype(np.int64))
     paths = paths_of(first.dataset._catalog.spec)
     return tree_map(fields.__getitem__, paths._replace(next_obs=paths.obs))
 

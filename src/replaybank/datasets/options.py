@@ -151,11 +151,11 @@ def check_episodes(wanted: Sequence[int], present: Sequence[int]) -> set[int]:
     return set(wanted)
 
 
-def as_ranges(numbers: Iterable[int]) -> str:
-    """Rising numbers as `0-3, 7, 9-12`, cut short after 20 runs."""
+def as_ranges(numbers: Iterable[int], most: int = 20) -> str:
+    """Rising numbers as `0-3, 7, 9-12`, cut short after `most` runs."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    spelled = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:20]]
-    return ", ".join(spelled) + (f" and {sum(map(len, runs[20:])):,} more" if len(runs) > 20 else "")
+    spelled = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most]]
+    return ", ".join(spelled) + (f" and {sum(map(len, runs[most:])):,} more" if len(runs) > most else "")
 
 
 def under(path: str, name: str) -> bool:

@@ -89,7 +89,7 @@ def _distances(piece: Step) -> np.ndarray:
         moves, mirrored = np.abs(after - before), np.abs(after + before)
         # An angle that wraps from pi to -pi, or a quaternion that changes its sign, has hardly moved.
         moves = np.where(10 * mirrored < moves, mirrored, moves)
-    return np.nan_to_num(moves, copy=False, nan=0.0, posinf=0.0)
+    return _summable(moves)
 
 
 def proven_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
@@ -163,8 +163,13 @@ def _neighbours(
 
 
 def _changes(before: Tree, after: Tree) -> np.ndarray:
-    """`[rows, elements]`: how far each element moves. A change that is not finite counts as none."""
+    """`[rows, elements]`: how far each element moves."""
     pairs = zip(leaves_of(before), leaves_of(after), strict=True)
     with np.errstate(all="ignore"):
         moves = [as_matrix(b).real.astype(float) - as_matrix(a).real.astype(float) for a, b in pairs]
-    return np.nan_to_num(np.abs(np.concatenate(moves, axis=1)), copy=False, nan=0.0, posinf=0.0)
+    return _summable(np.abs(np.concatenate(moves, axis=1)))
+
+
+def _summable(moves: np.ndarray) -> np.ndarray:
+    """A move that is NaN, or so large that a sum of moves could overflow, counts as none."""
+    return np.where(moves < 1e290, moves, 0.0)
