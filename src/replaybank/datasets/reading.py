@@ -37,8 +37,7 @@ def read(
         source: A file or folder; a mapping of arrays or a data frame; a host or PyTorch `ReplayBuffer`; a JAX
             `(buffer, state)`; or a `Dataset`, whose episodes are read again with these options added to its own.
             A list of such sources with the same fields, or of episodes, is joined, and the options apply to each.
-        format: `"d4rl"`, `"minari"`, `"ogbench"`, `"npz"`, `"robomimic"`, `"d3rlpy"`, `"lerobot"`,
-            `"zarr"`, `"maniskill"`, `"aloha"`, `"imitation"` or `"flat"`. By default the content decides.
+        format: The name of one of [the formats](datasets.md#formats). By default the content decides.
         progress: Called as `progress(done, total)`.
         **options: By default flags mean what the format says, and nothing is mended.
 
@@ -52,8 +51,8 @@ def read(
             - `resets`: An unflagged reset ends an episode if a stored next observation proves it. `"truncate"`
               also ends one at each jump that `report` finds, and `"keep"` at neither.
             - `nonfinite`: `"drop"` leaves out steps with a NaN or an infinite value.
-            - `split`: robomimic only: the name of a list under `mask`, such as `"train"`.
-            - `obs_key`: robomimic, ManiSkill and npz only: the member that is the observation.
+            - `split`: robomimic and LIBERO only: the name of a list under `mask`, such as `"train"`.
+            - `obs_key`: robomimic, LIBERO, ManiSkill and npz only: the member that is the observation.
             - `keys`: For a home-made file, LeRobot, zarr and ALOHA: the member that has each role, as in
               `{"obs": "states", "terminated": "dones"}`. The roles are `obs`, `next_obs`, `action`,
               `reward`, `terminated`, `truncated`, `first` and `episode`. A list of names gives a dict.
