@@ -90,7 +90,7 @@ def test_a_format_that_does_not_fit(tmp_path):
 def test_bad_options():
     for options in ({"format": "csv"}, {"terminals": "drop"}, {"time_limit": 0}, {"split": "train"}):
         refusal(SOUND, next(iter(options)), **options)
-    for source, options in ((SOUND, {"timelimit": 3}), (SOUND, {"omit": 3}), (3, {}), ([SOUND], {})):
+    for source, options in ((SOUND, {"timelimit": 3}), (SOUND, {"omit": 3}), (3, {}), ([3], {})):
         with pytest.raises(TypeError, match="expected"):
             datasets.read(source, **options)
 

@@ -102,7 +102,7 @@ REFUSED = {
         CUT,
     ),
     "no hints": ({"dt": 0.1, "name": "walk", "cmd": ACTIONS, "xy": OBS[:, :2], "trial_no": IDS}, CUT),
-    "odd names": ({"pos in m": OBS, "it's a=ctrl": ACTIONS, "game": IDS}, CUT),
+    "odd names": ({"pos, in m": OBS, "it's a=ctrl": ACTIONS, "game": IDS}, CUT),
     "a group": (
         {"data/s": OBS, "data/a": ACTIONS, "data/r": REWARDS, "data/d": FELL, "data/trunc": STOPPED},
         RIGHT,
@@ -154,6 +154,23 @@ def test_a_refusal_shows_the_keys_for_each_reading():
 def test_options_that_leave_a_role_open_do_not_settle_it(options):
     arrays, expected = REFUSED["D4RL with r"]
     assert reading(arrays, **remedies(refusal(arrays, "'r'", **options))[0]) == expected
+
+
+@pytest.mark.parametrize("unfit", [{"terminated": True}, {"finished": np.ones(13, bool)}, {"reward": 1.0}])
+def test_a_flag_or_a_reward_that_does_not_fit_the_rows_is_not_passed_over(unfit):
+    (options,) = remedies(refusal(PLAIN | unfit, repr(*unfit)))
+    assert reading(PLAIN | unfit, **options) == ([12], [False], [0])
+
+
+def test_rewards_that_only_later_files_have_are_not_passed_over(tmp_path):
+    save_npz(tmp_path / "0.npz", PLAIN | {"episode_id": 0})
+    save_npz(tmp_path / "1.npz", PLAIN | {"episode_id": 1, "rewards": REWARDS})
+    refusal(tmp_path, "'1.npz': has 'rewards', which the first episode lacks")
+
+
+def test_the_keys_that_the_command_shows_may_follow_those_already_given(tmp_path):
+    path = save_npz(tmp_path / "a", REFUSED["two rewards"][0])
+    assert main(["verify", str(path), "--keys=obs=actions", "--keys=obs=states", "--keys=reward="]) == 0
 
 
 def test_arrays_that_agree_with_the_flags_or_are_no_flags_stay_extras():

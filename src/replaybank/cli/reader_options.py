@@ -10,21 +10,25 @@ from typing import Any
 import click
 
 from replaybank.datasets.formats.detect import FORMATS
+from replaybank.datasets.formats.roles import names_of
 from replaybank.datasets.options import CHOICES, LAST_ROW, OPTION_NAMES, ROLES, as_ranges
 
 _MOST_EPISODES = 10_000_000
 
 
 def _keys(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
-    """Parse `obs=a,b,action=u`. Several names, or one with a comma after it, are a list."""
+    r"""Parse `obs=a,b,action=u`. Several names, or one with a comma after it, are a list. `\,` is part of a name."""
     keys: dict[str, Any] = {}
-    for entry in (part for value in values for part in re.split(rf",(?=(?:{'|'.join(ROLES)})=)", value)):
+    for entry in (
+        part for value in values for part in re.split(rf"(?<!\\),(?=(?:{'|'.join(ROLES)})=)", value)
+    ):
         role, equals, names = entry.partition("=")
-        if not equals or role not in ROLES or role in keys:
+        if not equals or role not in ROLES:
             raise click.BadParameter(
-                f"expected ROLE=NAME, once for each of {', '.join(ROLES)}; got {entry!r}."
+                f"expected ROLE=NAME, with a role among {', '.join(ROLES)}; got {entry!r}."
             )
-        keys[role] = names.removesuffix(",").split(",") if "," in names else names or None
+        listed = [name.replace(r"\,", ",") for name in re.split(r"(?<!\\),", names)]
+        keys[role] = [name for name in listed if name] if len(listed) > 1 else listed[0] or None
     return keys or None
 
 
@@ -72,8 +76,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "extras": {"multiple": True, "metavar": "NAME", "help": "Keep only this extra array. Repeatable."},
     "no_extras": {"is_flag": True, "help": "Keep none of the extra arrays."},
-    "split": {"metavar": "NAME", "help": "robomimic: only the demonstrations that mask/NAME lists."},
-    "obs_key": {"metavar": "NAME", "help": "robomimic, ManiSkill and npz: the observation's member."},
+    "split": {
+        "metavar": "NAME",
+        "help": "robomimic and LIBERO: only the demonstrations that mask/NAME lists.",
+    },
+    "obs_key": {"metavar": "NAME", "help": "robomimic, LIBERO, ManiSkill and npz: the observation's member."},
     "keys": {
         "multiple": True,
         "callback": _keys,
@@ -139,10 +146,9 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
             words.append(flag(name if value else f"no_{name}"))
         elif name == "keys":
             for role, names in value.items():
-                listed = (
-                    ",".join(names) + "," * (len(names) == 1) if isinstance(names, list | tuple) else names
-                )
-                words += [flag(name), f"{role}={listed or ''}"]
+                escaped = [name.replace(",", r"\,") for name in names_of(names)]
+                listed = ",".join(escaped) + "," * (len(escaped) == 1 and not isinstance(names, str))
+                words += [flag(name), f"{role}={listed}"]
         elif name == "episodes":
             words += [flag(name), as_ranges(sorted(set(value)), most=len(value)).replace(" ", "")]
         elif name == "image_size":

@@ -47,8 +47,8 @@ class Format(Protocol):
 
 FORMATS: dict[str, Format] = {
     "lerobot": lerobot,
-    "zarr": zarr_replay,
     "minari": minari,
+    "zarr": zarr_replay,
     "d3rlpy": d3rlpy,
     "ogbench": ogbench,
     "d4rl": d4rl,

@@ -28,6 +28,7 @@ from replaybank.datasets.trees import flatten, tree_map
 OPTIONS = ("keys",)
 
 _MOST_TRIALS = 60
+_SAMPLES = 16
 _RESHAPE = "Reshape the arrays to one row a step, env after env, and give those."
 
 _Episodes = dict[str, Callable[[Members], Members]]
@@ -86,16 +87,18 @@ def _tables(source: Source, options: Options) -> TableSet:
     given, is_folder = options.keys or {}, len(source.files) > 1
     keys, episodes, account = _layout(source.members, options)
     picks = list(episodes.values())
-    first = picks[0](source.members) if picks else source.members
-    overlooked.check(first, keys, given, is_one_episode=is_folder or bool(picks))
+    for members in [pick(source.members) for pick in picks[:_SAMPLES]] or [source.members]:
+        overlooked.check(members, keys, given, is_one_episode=is_folder or bool(picks))
+
+    def table(members: Members) -> Table:
+        overlooked.check_later(members, keys)
+        return roles.table(members, keys, last_row if picks else None)
+
     if episodes:
-
-        def make(members: Members, part: int) -> Table:
-            return roles.table(picks[part](members), keys, last_row)
-
-        table_set = tables_in_file("flat", source.only_file("flat"), list(episodes), make)
+        file = source.only_file("flat")
+        table_set = tables_in_file("flat", file, list(episodes), lambda root, i: table(picks[i](root)))
     else:
-        table_set = source.episode_tables("flat", lambda each: roles.table(each, keys), bool(options.format))
+        table_set = source.episode_tables("flat", table, joins=bool(options.format))
         if is_folder:
             account = " Each file ends an episode."
         elif not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):

@@ -106,20 +106,17 @@ def _hdf5_tables(file: DataFile) -> TableSet:
         if len(root) and not names:
             raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
         metadata = root.attributes() | _load_json(file.path.with_name(METADATA_FILE))
-        lengths = [root.group(name).number_attribute("total_steps") for name in names]
+        lengths = {name: root.group(name).number_attribute("total_steps") for name in names}
     parts, spaces = _with_absent(names, "episode_", metadata), declared_spaces(metadata)
 
     def make(root: hdf5.Group, part: int) -> Table:
         if parts[part] not in root:
             raise DamagedFile(_ABSENT)
-        episode = root.group(parts[part])
-        table = _table(episode, *spaces)
-        check_length(
-            "'total_steps'", episode.number_attribute("total_steps"), count_rows(table.action, "actions")
-        )
+        table = _table(root.group(parts[part]), *spaces)
+        check_length("'total_steps'", lengths[parts[part]], count_rows(table.action, "actions"))
         return table
 
-    return _with_totals_checked(tables_in_file("minari", file, parts, make, metadata), lengths)
+    return _with_totals_checked(tables_in_file("minari", file, parts, make, metadata), [*lengths.values()])
 
 
 def _arrow_tables(folder: Path) -> TableSet:

@@ -26,9 +26,10 @@ def check(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> No
     """
     arrays = {path: array for path, array in spellings.unused(members, keys).items() if not array.objection}
     rewards = [path for path in spellings.hinted("reward", arrays) if arrays[path].shape]
+    rewards = rewards or spellings.ordinary("reward", arrays)
     if rewards and "reward" not in keys:
         raise Undecided(
-            f"has no array with a usual name for rewards, but has {listing(rewards)}.",
+            f"cannot tell whether its rewards are in {listing(rewards)}.",
             [{"reward": path} for path in [*rewards[:4], None]],
         )
     # Beside flags for time limits, `infos` holds only what the env logged. `is_terminal` outranks `is_last`.
@@ -38,6 +39,14 @@ def check(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> No
     for role in _ENDS:
         for path in spellings.hinted(role, paths) + extents * (role == "episode"):
             _check_ends(members, keys, given, role, path, path in extents and not is_one_episode)
+
+
+def check_later(members: Members, keys: Keys) -> None:
+    """Refuse an episode with rewards or flags that the first, which decided the roles, does not have."""
+    free = [name for name in members if name not in keys.values()]
+    for role in ("reward", "terminated", "truncated"):
+        if role not in keys and (found := spellings.ordinary(role, free)):
+            raise ValueError(f"has {found[0]!r}, which the first episode lacks. Save it for every episode.")
 
 
 def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str, is_extents: bool) -> None:
@@ -51,10 +60,14 @@ def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str,
         marked = _ends(members, {"obs": keys["obs"], "action": keys["action"], role: path}, rows)
     choices = [{role: path}, {role: keys.get(role)}]
     if marked is None:
-        has_flags = any(keys.get(each) for each in ("terminated", "truncated"))
-        if role == "episode" and is_extents and not has_flags:
-            (array,) = flatten(roles.member(members, path)).values()
-            problem = f"{array.describe()} does not fit the {rows:,} rows as episodes' lengths or ends."
+        (array,) = flatten(roles.member(members, path)).values()
+        is_flag = bool(spellings.ordinary(role, [path])) or (array.dtype == bool and array.rows > 1)
+        if role == "episode":
+            is_needed = is_extents and not (keys.get("terminated") or keys.get("truncated"))
+        else:
+            is_needed = not keys.get(role) and is_flag
+        if is_needed:
+            problem = f"{array.describe()} does not mark the ends of episodes in {rows:,} rows."
             raise Undecided(f"{problem} Correct it, or do without it.", choices)
     elif role == "terminated" and (marked.any() or not roles.is_negated(path)):
         choices[1:1] = [] if keys.get("truncated") else [{"terminated": None, "truncated": path}]
