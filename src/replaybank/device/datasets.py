@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def episode_lengths(format: Format, feed: "Feed", asked: Any) -> Iterator[int | None]:
     """Yield the values of `episode_length` to try, until no step is dropped. The last always has room."""
     asked = checked_option(asked)
-    if asked is None and feed.capacity > feed.steps:
+    if asked is None and feed.has_room:
         yield None  # The dataset says nothing of the steps to come.
         return
     most = asked if isinstance(asked, int) else fitted_at_most(format)

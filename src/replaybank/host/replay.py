@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.errors import ends_in_doubt
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Boundaries, Hindsight, Sampler
 from replaybank.core.records import Step, Transitions, Windows
@@ -73,11 +74,14 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> Self:
         """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
 
+        If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
+        that decide it. Chunks and windows are served.
+
         Args:
             source: A path, a `Dataset`, or a mapping of arrays or a data frame.
-            capacity: At least the dataset's steps, which is the default. A larger one is room for an env's
-                steps, so the file's other arrays then become `extras` only if `extras=` asks for them.
-                An `example` without `extras` also leaves them out.
+            capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
+                More than the steps is room for an env's own, so the file's other arrays then become `extras`
+                only if `extras=` asks for them. An `example` without `extras` also leaves them out.
             transform: Maps each episode's `Step` before it is stored.
             **options: For the constructor, or for `datasets.read`.
         """
@@ -92,6 +96,8 @@ class ReplayBuffer(EpisodicBuffer):
             for steps, mask in feed.writes():
                 buffer.extend(steps, mask)
         buffer.cut()
+        buffer.metadata.update(feed.metadata)
+        buffer._engine.doubt = feed.doubt
         placing.finish_loading(buffer._engine)
         return buffer
 
@@ -146,6 +152,8 @@ class ReplayBuffer(EpisodicBuffer):
         Raises:
             NotEnoughData: There is nothing to draw.
         """
+        if self._engine.doubt:
+            raise ends_in_doubt(self._engine.doubt)
         if hindsight is None:
             return self._engine.sample_transitions(batch_size, gamma, n_step, beta)
         return self._engine.relabelled(lambda: self._engine.draw(batch_size), gamma, n_step, beta, hindsight)
@@ -160,6 +168,8 @@ class ReplayBuffer(EpisodicBuffer):
         beta: float | None = None,
     ) -> Transitions[np.ndarray]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
+        if self._engine.doubt:
+            raise ends_in_doubt(self._engine.doubt)
         if hindsight is None:
             return self._engine.get_transitions(ids, gamma, n_step, beta)
         return self._engine.relabelled(lambda: self._engine.checked_ids(ids), gamma, n_step, beta, hindsight)

@@ -7,9 +7,10 @@ import jax
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.errors import ends_in_doubt
 from replaybank.core.hindsight import check_goals
 from replaybank.core.hints import ArrayLike, Scalar
-from replaybank.core.options import Boundaries, Hindsight, Sampler
+from replaybank.core.options import Boundaries, Hindsight, Sampler, set_frozen
 from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
 from replaybank.device import datasets
@@ -62,14 +63,17 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> tuple[Self, State]:
         """Make a buffer and a state that holds a dataset. Writing to it afterwards works as usual.
 
+        If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
+        that decide it. Chunks and windows are served.
+
         `episode_length="fit"` sizes the room for observations from the data, and is the default if the dataset fills
         the capacity. A number is lowered as far as the data needs, so that no step is dropped.
 
         Args:
             source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
-            capacity: At least the dataset's steps, which is the default. A larger one is room for an env's
-                steps, so the file's other arrays then become `extras` only if `extras=` asks for them.
-                An `example` without `extras` also leaves them out.
+            capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
+                More than the steps is room for an env's own, so the file's other arrays then become `extras`
+                only if `extras=` asks for them. An `example` without `extras` also leaves them out.
             transform: Maps each episode's `Step` before it is stored.
             **options: For the constructor, or for `datasets.read`.
         """
@@ -96,6 +100,7 @@ class ReplayBuffer(EpisodicBuffer):
             else:
                 break
         assert state is not None
+        set_frozen(buffer, _metadata=feed.metadata, _doubt=feed.doubt)
         return buffer, buffer.cut(state)
 
     @property
@@ -209,6 +214,8 @@ class ReplayBuffer(EpisodicBuffer):
         self, state: State, gamma: Any, n_step: int, hindsight: Any, beta: Any
     ) -> tuple[Any, ...]:
         """Check the arguments that say how a transition is read."""
+        if self._doubt:
+            raise ends_in_doubt(self._doubt)
         layout = self._check(state).layout
         if hindsight is not None:
             check_goals(hindsight, cast(StepLayout, layout))
