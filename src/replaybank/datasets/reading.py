@@ -44,7 +44,8 @@ def read(
             - `extras`: True for all other per-step arrays, False for none, or a list of names.
             - `omit`: Paths of fields to leave out, such as `"obs/image"`.
             - `time_limit`: An episode's step of this number is a truncation, whatever its flags say.
-            - `terminals`: `"truncate"` reads terminations as truncations, `"ignore"` as no flag.
+            - `terminals`: `"truncate"` reads terminations as truncations, `"ignore"` as no flag. `"terminate"`
+              confirms flags that might be time limits.
             - `flag_runs`: Of consecutive terminations, `"last"` counts only the last, and `"first"`
               drops the rows after the first.
             - `inner_flags`: `"split"` ends an episode at a flag that lies inside the file's own episode.
@@ -56,8 +57,10 @@ def read(
             - `keys`: For a home-made file, LeRobot, zarr and ALOHA: the member that has each role, as in
               `{"obs": "states", "terminated": "dones"}`. The roles are `obs`, `next_obs`, `action`,
               `reward`, `terminated`, `truncated`, `first` and `episode`. A list of names gives a dict.
-            - `last_row`: `"keep"` or `"drop"` an unterminated last row that has no next observation.
-              LeRobot, zarr and ALOHA keep it by default, and the other formats drop it.
+            - `last_row`: `"keep"`, `"drop"` or `"terminate"` an unterminated last row that has no next
+              observation. `"terminate_if_rewarded"` terminates those with more than the one reward of all
+              earlier rows, and drops the others. By default LeRobot, zarr and ALOHA keep it, and the other
+              formats drop it unless that would erase a sparse reward.
             - `episodes`: The episodes to read: the source's own numbers, or positions in a `Dataset` or a join.
             - `image_size`: `(height, width)`, to which the observations' frames are resized as they are read.
             - `missing`: An incomplete source is refused. `"skip"` reads its whole episodes, and `"fill"`
