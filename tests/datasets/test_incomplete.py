@@ -78,7 +78,7 @@ def test_one_refusal_names_the_whole_episodes_and_its_remedies_read_them(case, c
 
     assert main(["verify", str(folder), "--json"]) == 1
     for flags in re.findall(
-        r"--episodes [\d,]+|--missing skip", error := json.loads(capsys.readouterr().out)["error"]
+        r"--episodes [-\d,]+|--missing skip", error := json.loads(capsys.readouterr().out)["error"]
     ):
         assert main(["verify", str(folder), "--json", *shlex.split(flags)]) == 0
         assert json.loads(capsys.readouterr().out)["steps"] == dataset.num_steps
@@ -128,3 +128,16 @@ def test_without_a_table_the_total_in_info_shows_what_is_absent(tmp_path):
     (folder / "meta/episodes.jsonl").unlink()
     robots.edit_info(folder, total_episodes=3)
     refusal(folder, r"episode_000002.parquet' is missing.*episodes=\[0, 1\]")
+
+
+def test_a_crash_is_noticed_before_the_table_lists_its_episodes(tmp_path):
+    folder = lerobot(tmp_path, DEMOS)
+    robots.edit_parquet(folder / TABLE, lambda columns: {name: cells[:4] for name, cells in columns.items()})
+    robots.edit_info(folder, total_episodes=6)
+    (folder / DATA.format(2)).write_bytes(b"PAR1")
+    check(datasets.read(folder, **pasted(str(refusal(folder, "file-002")), "episodes")), [0, 1, 2, 3])
+
+
+def test_an_episodes_file_whose_arrays_differ_in_length_can_be_skipped(tmp_path):
+    folder = robots.aloha(tmp_path / "task", [DEMOS[0]._replace(frames=DEMOS[0].frames[:2]), DEMOS[1]])
+    check(datasets.read(folder, **pasted(str(refusal(folder, "unequal length")), "missing")), [1])

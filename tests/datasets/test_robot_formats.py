@@ -235,9 +235,11 @@ def one_of_each(folder):
     return [
         robots.lerobot(folder / "v2", few, 2),
         robots.lerobot(folder / "v3", few),
+        robots.lerobot(folder / "uneven", few, times=np.arange(11) * 100 + 200 * (np.arange(11) > 2)),
         robots.lerobot(folder / "images", few, camera="image"),
         robots.zarr_store(folder / "zarr", few),
         zipped(folder / "zarr"),
+        robots.recording(folder / "recording", few),
         robots.aloha(folder / "aloha", few, compress=True),
         robots.maniskill(folder / "maniskill", play([3, 4])),
         robots.imitation_npz(folder / "imitation", play([3, 4])),

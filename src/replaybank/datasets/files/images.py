@@ -54,7 +54,9 @@ def _decoding(name: str) -> Iterator[None]:
         ):
             yield
     except DamagedFile as error:
-        raise DamagedFile(f"{name!r}: expected PNG or JPEG images, got one that is {error}") from None
+        raise DamagedFile(
+            f"{name!r}: expected PNG or JPEG images, got one that is {error} Leave it out with omit=."
+        ) from None
 
 
 def _open(encoded: Any) -> tuple[Any, ArraySpec]:

@@ -108,7 +108,7 @@ class _Playback:
         self.video, self.number, self._size = video, -1, size
         self._container = _open(video.path)
         self._stream = stream = self._container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         self._tick = float(stream.time_base)
         self._halfway = (video.times[1:] + video.times[:-1]) / 2
         self._frames = self._container.decode(stream)

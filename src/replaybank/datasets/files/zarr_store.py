@@ -114,9 +114,9 @@ class ZarrStore:
     def _file(self, archive: zipfile.ZipFile | None, name: str) -> tuple[IO[bytes], int]:
         if archive is not None:
             return archive.open(name), archive.getinfo(name).file_size
-        if not (path := self._path / name).is_file():
+        if not os.path.isfile(path := os.path.join(self._path, name)):
             raise DamagedFile(f"{name!r} is not a regular file.")
-        return path.open("rb"), path.stat().st_size
+        return open(path, "rb", buffering=0), os.path.getsize(path)
 
     @contextmanager
     def opened(self, paths: list[str]) -> Iterator[dict[str, LazyArray]]:

@@ -63,6 +63,10 @@ class Episodes:
             if len(numbers) < self._total:
                 numbers |= set(range(min(self._total, _MOST_UNLISTED)))
             self.damage += self.bad_files.values()
+        elif self._total > len(numbers) and self._last_file in self.bad_files:
+            self.damage.append(
+                self.bad_files[self._last_file]
+            )  # The recorder crashed before it listed these.
         self.numbers = sorted(numbers)
 
     def _read_table(self) -> None:
@@ -84,6 +88,7 @@ class Episodes:
         top = str(self._info.get("data_path")).partition("/")[0]
         top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
         for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
+            self._last_file = file
             try:
                 for episode in _episodes_in(Columns(self._folder / file, file), file):
                     self.stored[episode.number].append(episode)
@@ -127,8 +132,6 @@ class Episodes:
 
     def notes(self) -> Iterator[Finding]:
         """What the data files hold beside the listed episodes."""
-        if self.damage:
-            return
         unlisted = sorted(self.stored.keys() - set(self.numbers))
         used = {place.file for number in self.numbers for place in self.stored.get(number, ())}
         doubled = [number for number in self.numbers if len(self.stored.get(number, ())) > 1]

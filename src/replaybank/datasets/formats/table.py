@@ -150,10 +150,10 @@ def last_row(rows: int) -> np.ndarray:
     return np.arange(rows) == rows - 1
 
 
-def unequal(one: Tree, other: Tree) -> ValueError:
+def unequal(one: Tree, other: Tree) -> DamagedFile:
     """The error for two trees of unread arrays whose lengths disagree."""
     first, second = (next(iter(flatten(tree).values())) for tree in (one, other))
-    return ValueError(f"columns of unequal length: {first.describe()} and {second.describe()}.")
+    return DamagedFile(f"columns of unequal length: {first.describe()} and {second.describe()}.")
 
 
 def check_length(what: str, declared: Any, steps: int) -> None:
