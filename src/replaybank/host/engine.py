@@ -261,7 +261,7 @@ class Engine(CompiledCalls):
     def update_priorities(self, words: Any, priorities: Any, mask: Any) -> None:
         self.config.prioritized("update_priorities")
         with self.lock:
-            self.opened()
+            self.opened().outdate_copies()
             ids = from_words(words)
             values = conform(PRIORITIES, priorities, ids.shape, "Give one for each id.")
             if mask is not None:

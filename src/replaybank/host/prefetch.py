@@ -27,15 +27,20 @@ def _current_devices() -> list[tuple[Any, int]]:
     return [(backend, device) for backend in started if (device := backend.current_device())]
 
 
-class _Worker(threading.Thread, Generic[T]):
-    """Fills `batches`. It has no reference to its `Prefetcher`, so dropping that can stop it."""
+class PrefetchThread(threading.Thread, Generic[T]):
+    """Fills `batches`. It has no reference to its `Prefetcher`, so dropping that can stop it.
+
+    Attributes:
+        on_delivery: Functions for the batch that is being made. The thread that takes that batch calls them first.
+    """
 
     def __init__(self, sample: Callable[[], T], depth: int, ready: Callable[[], object] | None) -> None:
         super().__init__(name="replaybank-prefetch", daemon=True)
         self.sample, self.depth, self.ready = sample, depth, ready
         self.devices = _current_devices()
         self.changed = threading.Condition()
-        self.batches: deque[T] = deque()
+        self.batches: deque[tuple[T, list[Callable[[], None]]]] = deque()
+        self.on_delivery: list[Callable[[], None]] = []
         self.error: BaseException | None = None
         self.stopped = False
 
@@ -49,7 +54,8 @@ class _Worker(threading.Thread, Generic[T]):
                 batch = self.sample()
                 with self.changed:
                     if not self.stopped:
-                        self.batches.append(batch)
+                        self.batches.append((batch, self.on_delivery))
+                    self.on_delivery = []
                     self.changed.notify_all()
         except BaseException as error:
             with self.changed:
@@ -82,7 +88,7 @@ class _Worker(threading.Thread, Generic[T]):
 class Prefetcher(Generic[T]):
     """What `prefetch` returns: an iterator over batches, and a context manager that closes it."""
 
-    def __init__(self, worker: _Worker[T]) -> None:
+    def __init__(self, worker: PrefetchThread[T]) -> None:
         self._worker = worker
         weakref.finalize(self, worker.stop)
         worker.start()
@@ -96,7 +102,10 @@ class Prefetcher(Generic[T]):
             worker.changed.wait_for(lambda: worker.batches or worker.stopped)
             if worker.batches:
                 worker.changed.notify_all()
-                return worker.batches.popleft()
+                batch, on_delivery = worker.batches.popleft()
+                for call in on_delivery:
+                    call()
+                return batch
             error, worker.error = worker.error, None
         raise StopIteration if error is None else error
 
@@ -133,4 +142,4 @@ def prefetch(
         )
     if ready is not None and not callable(ready):
         raise TypeError(f"ready: expected a function such as buffer.can_sample, not called, got {ready!r}.")
-    return Prefetcher(_Worker(sample, whole_number("depth", depth), ready))
+    return Prefetcher(PrefetchThread(sample, whole_number("depth", depth), ready))

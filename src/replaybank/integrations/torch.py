@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias, overload
 
@@ -18,11 +19,15 @@ from replaybank.core.records import Batch, Chunks, Transitions, Tree, Windows, r
 from replaybank.core.rollout import Rollout
 from replaybank.host.buffer import Buffer, engine_of
 from replaybank.host.mixture import Mixture
+from replaybank.host.prefetch import PrefetchThread
 from replaybank.host.replay import ReplayBuffer
 
 with needs_extra("torch", "replaybank.integrations.torch"):
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
+
+from replaybank.integrations.cuda_copies import copy_beside_learner
+from replaybank.integrations.worker_copies import WorkerCopies
 
 register_with_frameworks()
 
@@ -60,7 +65,8 @@ def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tre
     Args:
         batch: A record or a tree, of NumPy arrays, JAX arrays, tensors or numbers.
         device: Where to put it. On the CPU, the default, a tensor shares memory with its array, unless that
-            is read-only. A GPU gets it through pinned memory, and the call does not wait for the copy.
+            is read-only. A GPU gets it through pinned memory, and the call does not wait for the copy. Within
+            `prefetch`, a copy to CUDA runs on a stream of its own, beside the learner's kernels.
     """
     device = None if device is None else torch.device(device)
     leaves, structure = flatten(batch)
@@ -71,6 +77,9 @@ def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tre
         for accessor, leaf in zip(structure.accessors(), leaves, strict=True):
             _tensor(accessor.codify("batch"), leaf)
         raise
+    thread = threading.current_thread()
+    if isinstance(thread, PrefetchThread) and device is not None and device.type == "cuda":
+        return structure.unflatten(copy_beside_learner(tensors, device, thread))
     return structure.unflatten(tensors if device is None else [_moved(each, device) for each in tensors])
 
 
@@ -100,8 +109,8 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 class ReplayDataset(IterableDataset):
     """Yields whole batches of tensors from a host buffer. Give the `DataLoader` `batch_size=None`.
 
-    Each `DataLoader` worker draws numbers of its own, from a copy of the buffer as it was when the worker
-    started. Without workers, or if the buffer is shared, the buffer itself is read.
+    Each `DataLoader` worker draws numbers of its own. Unless the buffer is shared, a worker reads a copy, and
+    raises an error once the main process has changed the buffer.
 
     Args:
         buffer: A host buffer or `Mixture`.
@@ -134,6 +143,7 @@ class ReplayDataset(IterableDataset):
         self.buffer, self.options = buffer, options
         self.batch_size = whole_number("batch_size", batch_size)
         self.num_batches = None if num_batches is None else whole_number("num_batches", num_batches, 0)
+        self._copies = WorkerCopies(self._members())
         first = self._members()[0]
         windows = isinstance(first, ReplayBuffer) and "length" in options
         self._method = (
@@ -155,6 +165,11 @@ class ReplayDataset(IterableDataset):
                 "buffer its own seed."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_copies" not in state:  # Pickled before release 0.3.0
+            self._copies = WorkerCopies(self._members())
+
     def set_epoch(self, epoch: int) -> None:
         """Divide the steps among the ranks anew. Give every rank the same number. The order changes without it."""
         if self._epochs is not None:
@@ -168,6 +183,13 @@ class ReplayDataset(IterableDataset):
         return self.num_batches
 
     def __iter__(self) -> Iterator[Any]:
+        check = self._copies.check if get_worker_info() is not None else lambda: None
+        check()  # An outdated copy may have no batch to give.
+        for batch in self._batches():
+            yield to_torch(batch)
+            check()
+
+    def _batches(self) -> Iterator[Any]:
         worker, first, stride, loader_seed = get_worker_info(), 0, 1, 0
         if worker is not None:
             first, stride, loader_seed = worker.id, worker.num_workers, worker.seed - worker.id
@@ -180,11 +202,11 @@ class ReplayDataset(IterableDataset):
             if isinstance(self._members()[0].sampler, Prioritized) and options.get("beta") is None:
                 options["beta"] = 0.0  # No priority chose these steps, so there is no bias to correct.
             for ids in self._epochs.batches(loader_seed, first, stride):
-                yield to_torch(get(to_words(ids), **options))
+                yield get(to_words(ids), **options)
             return
         sample = getattr(self.buffer, self._method)
         for _ in itertools.count() if self.num_batches is None else range(first, self.num_batches, stride):
-            yield to_torch(sample(self.batch_size, **self.options))
+            yield sample(self.batch_size, **self.options)
 
     def _members(self) -> tuple[Buffer, ...]:
         return self.buffer.buffers if isinstance(self.buffer, Mixture) else (self.buffer,)

@@ -29,6 +29,6 @@ cdef class ForkGuard(Lock):
         if self.changes is None or self.changes[0] != self.at_fork:
             raise RuntimeError(
                 "This memory-mapped buffer belongs to the parent process, which has changed it since the "
-                "fork or had not filled it. Sample in that process, or fork after the last write or update."
+                "fork or had not filled it. Make it with shared=True, or fork after the last write or update."
             )
         return 0

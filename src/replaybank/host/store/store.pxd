@@ -30,7 +30,7 @@ cdef class Store:
     cdef readonly Frames frames
     cdef readonly Checker checker
     cdef readonly object config, layout, row_format, storage, rows, cursors, changes, saving, save_limits
-    cdef public object read_only, save_guard
+    cdef public object read_only, save_guard, copies_outdated
     cdef object journal_array
     cdef dict checkers
     cdef readonly dict logs
@@ -38,6 +38,7 @@ cdef class Store:
 
     cpdef int append(self, Write write, Py_ssize_t first_env=*) except -1
     cpdef int begin_change(self) except -1
+    cpdef int outdate_copies(self) except -1
     cpdef int extend(self, object piece_at, object places, Py_ssize_t first_env=*) except -1
     cdef void cut_unfinished(self) noexcept
     cdef int expect_steps(self, int64_t steps, object more_bytes) except -1

@@ -48,6 +48,7 @@ cdef class Store:
         changes: One int64 in `storage`, which goes up before any change of the rows.
         own_changes: The same count in this process's memory, where a fork keeps it as it was.
         read_only: Why a change is refused, or None.
+        copies_outdated: None, or one flag in shared memory for processes that have a copy. The next change sets it.
         save_guard: None, or the `saving.guard.SaveGuard` that sets `saving`, one flag, and `save_limits`.
     """
 
@@ -132,6 +133,12 @@ cdef class Store:
             raise RuntimeError(self.read_only)
         self.own_changes += 1
         self.change_count[0] = self.own_changes
+        return 0 if self.copies_outdated is None else self.outdate_copies()
+
+    cpdef int outdate_copies(self) except -1:
+        """Set `copies_outdated` and let go of it. `begin_change` does so too, but a change of priorities skips that."""
+        if self.copies_outdated is not None:
+            self.copies_outdated[0], self.copies_outdated = True, None
         return 0
 
     cpdef Checker checker_for(self, tuple env_axis):
