@@ -88,6 +88,14 @@ def test_no_sum_runs_from_one_joined_buffer_into_the_next(listed):
     assert buffer.get(buffer.ids(), gamma=1.0, n_step=3).reward.tolist() == [1, 50]
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_devices_buffers_are_joined_too(framework):
+    made = pytest.importorskip(f"replaybank.{framework}").ReplayBuffer.from_dataset(
+        [run([7, 0], [1]), run([0, 3], [50])]
+    )
+    assert datasets.read([made, made]).returns.tolist() == [1, 50, 1, 50]
+
+
 def test_sources_of_different_formats_join_each_with_its_own_reading(tmp_path):
     one, two, three = play([3, 4]), play([2, 5, 3], seed=1), play([4, 4], seed=2)
     sources = [

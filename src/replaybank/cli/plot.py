@@ -44,7 +44,7 @@ def figure(episodes: Episodes, name: str) -> Figure:
     drawing = Figure(figsize=(11 if episodes.traces else 9, sum(heights)), dpi=120, layout="constrained")
     bands: list[Any] = [drawing]
     if len(heights) > 1:
-        bands = list(drawing.subfigures(len(heights), 1, height_ratios=heights))
+        bands = list(drawing.subfigures(len(heights), 1, squeeze=False, height_ratios=heights).flat)
     if episodes.traces:
         _traces(bands.pop(0), episodes.traces, episodes.fps)
     for band, (path, frames) in zip(bands[1:], episodes.strips.items(), strict=True):

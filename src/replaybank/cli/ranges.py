@@ -33,28 +33,24 @@ def widen(ranges: Ranges, path: str, values: np.ndarray, sampled: bool = False) 
 
 def of_dataset(dataset: Dataset, progress: Progress) -> Ranges:
     """The ranges of all fields, in one pass for the cameras and one for the rest."""
-    catalog, ranges = dataset._catalog, Ranges()
     fields = dataset.fields
     cameras = {path for path, field in fields.items() if height_axis(field.shape, field.dtype) is not None}
-    for paths, most in ((fields.keys() - cameras, MOST_BYTES), (cameras, MOST_FRAME_BYTES)):
-        if not paths:
-            continue
-        index, count = (
-            dataset._index,
-            max(most // step_bytes([fields[path] for path in paths]), _SAMPLED_RUNS),
-        )
-        if sampled := count < dataset.num_steps:
-            index = copy.copy(index)
-            index.keep = _runs_among(index.keep, count // _SAMPLED_RUNS)
-        done = 0
-        for piece in pieces(
-            catalog, index, spec=only(catalog.spec, lambda path, _, paths=paths: path in paths)
-        ):
-            for path, values in flatten(piece).items():
-                if path.removeprefix("next_") in paths:
-                    widen(ranges, path.removeprefix("next_"), values, sampled)
-            done += len(piece.reward)
-            progress(done, min(count, dataset.num_steps))
+    ranges = _of_fields(dataset, fields.keys() - cameras, MOST_BYTES, progress)
+    return ranges | _of_fields(dataset, cameras, MOST_FRAME_BYTES, progress) if cameras else ranges
+
+
+def _of_fields(dataset: Dataset, paths: set[str], most_bytes: int, progress: Progress) -> Ranges:
+    catalog, index = dataset._catalog, copy.copy(dataset._index)
+    count = max(most_bytes // step_bytes([dataset.fields[path] for path in paths]), _SAMPLED_RUNS)
+    if sampled := count < dataset.num_steps:
+        index.keep = _runs_among(index.keep, count // _SAMPLED_RUNS)
+    ranges, done = Ranges(), 0
+    for piece in pieces(catalog, index, spec=only(catalog.spec, lambda path, _: path in paths)):
+        for path, values in flatten(piece).items():
+            if (field := path.removeprefix("next_")) in paths:
+                widen(ranges, field, values, sampled)
+        done += len(piece.reward)
+        progress(done, min(count, dataset.num_steps))
     return ranges
 
 

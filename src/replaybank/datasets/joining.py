@@ -55,11 +55,12 @@ def join_of(datasets: dict[int, Dataset]) -> Join:
     tasks: dict[int, str] = {}
     has_texts, free = any(dataset.tasks for dataset in datasets.values()), 0
     for place, dataset in datasets.items():
-        renumbered, by_text = {}, {text: index for index, text in tasks.items()}
+        renumbered: dict[int, int] = {}
+        by_text: dict[str | None, int] = {text: index for index, text in tasks.items()}
         for index in _task_indices(dataset) if has_texts else ():
             text = dataset.tasks.get(index)
             # The first source keeps its indices. A task with no text is taken for no other.
-            new = renumbered[index] = by_text.get(text, free) if members else index  # type: ignore[arg-type]
+            new = renumbered[index] = by_text.get(text, free) if members else index
             free = max(free, new + 1)
             if text is not None:
                 tasks[new] = text

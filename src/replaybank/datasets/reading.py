@@ -142,7 +142,7 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
     own = before.options
     omit = tuple(dict.fromkeys([*own.omit, *more.get("omit", ())]))
     keys = more.get("keys") if own.keys is None else {**own.keys, **(more.get("keys") or {})}
-    options = dataclasses.replace(own, **more | {"omit": omit, "keys": keys})
+    options = dataclasses.replace(dataclasses.replace(own, **more), omit=omit, keys=keys)
     if options == own:
         return dataset
     catalog = Catalog(*recognise(dataset._source, options), options, progress)

@@ -14,7 +14,7 @@ from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, only, pieces, taken
 from replaybank.datasets.files.images import height_axis
-from replaybank.datasets.trees import as_matrix, differs, joined, leaves_of, rows_of
+from replaybank.datasets.trees import as_matrix, differs, leaves_of, rows_of
 
 _RESET_SIZE = 3.0
 """A change of the observation this many times as large as an ordinary step's is taken for a reset."""
@@ -152,14 +152,14 @@ def _neighbours(
     numbers = start + np.flatnonzero(index.keep[start:stop])
     stop = min(stop or len(index.keep), len(index.keep))
     at = 0
-    held: list[Step] = []
-    for piece in pieces(
-        catalog, index, start, stop, (spec or catalog.spec)._replace(action=None, extras=None)
-    ):
-        steps = joined([*held, piece])
-        if count := len(steps.reward) - 1:
-            yield numbers[at : at + count], rows_of(steps, 0, count), rows_of(steps.obs, 1, count + 1)
-        at, held = at + count, [rows_of(steps, count, count + 1)]
+    spec = (spec or catalog.spec)._replace(action=None, extras=None)
+    last = None
+    for piece in pieces(catalog, index, start, stop, spec):
+        if last is not None:
+            yield numbers[at - 1 : at], last, rows_of(piece.obs, 0, 1)
+        if (count := len(piece.reward)) > 1:
+            yield numbers[at : at + count - 1], rows_of(piece, 0, count - 1), rows_of(piece.obs, 1, count)
+        at, last = at + count, rows_of(piece, count - 1, count)
 
 
 def _changes(before: Tree, after: Tree) -> np.ndarray:

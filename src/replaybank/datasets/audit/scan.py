@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -79,8 +80,10 @@ def scan(catalog: Catalog, index: StepIndex, progress: Progress | None, jumps: b
             if (path in TASK_PATHS or is_clock(path)) and values.shape[1] == 1:
                 columns[path][at:stop] = values[:, 0].real
             elif not path.startswith("extras"):
+                # NumPy is slow along a short last axis, so a state's elements are laid along the first.
+                order: Literal["C", "F"] = "F" if values.shape[1] < count else "C"
                 with np.errstate(all="ignore"):
-                    sizes[path][at:stop] = np.abs(values).max(axis=1, initial=0)
+                    sizes[path][at:stop] = np.abs(values, order=order).max(axis=1, initial=0)
         at = stop
         if progress:
             progress(at, len(rows))
