@@ -234,6 +234,15 @@ def test_the_doubt_survives_copies_and_sharing(mixed):
     refusal(rb.attach(shared.name))
 
 
+def test_a_buffer_that_is_cleared_is_in_no_doubt(runtime):
+    if runtime.is_jax:
+        pytest.skip("The doubt is in the frozen buffer, and clear changes only the state.")
+    buffer = load(runtime, home_made())
+    buffer.clear()
+    buffer.add(rb.Step(0.0, 0.0, 1.0, 1.0, False))
+    assert buffer.sample(1, gamma=0.5).discount.tolist() == [0.5]
+
+
 def test_the_doubt_survives_a_transform_that_hides_it(mixed):
     def noisy(episode):
         return episode._replace(next_obs={"state": episode.next_obs["state"] + episode.truncated[:, None]})

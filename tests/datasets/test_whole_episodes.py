@@ -25,14 +25,18 @@ def episodes_in(source):
     return sorted(episode.obs.tolist() for episode in datasets.read(source))
 
 
-@pytest.mark.parametrize("envs", [16, 64])
-def test_envs_get_whole_episodes(runtime, envs):
+def test_envs_get_whole_episodes(runtime):
     source = of_lengths([3 + number % 7 for number in range(50)])
-    buffer = runtime.adapted(runtime.module.ReplayBuffer.from_dataset, source, num_envs=envs)
+    buffer = runtime.adapted(runtime.module.ReplayBuffer.from_dataset, source, num_envs=16)
     steps = buffer.contents()
     assert (steps.terminated.sum(), steps.truncated.sum()) == (50, 0)
     stored = np.split(steps.obs, np.flatnonzero(steps.terminated)[:-1] + 1)
     assert sorted(episode.tolist() for episode in stored) == episodes_in(source)
+
+
+def test_more_envs_than_episodes_get_one_each_or_none():
+    source = of_lengths([30, 5, 12])
+    assert episodes_in(rb.ReplayBuffer.from_dataset(source, num_envs=64)) == episodes_in(source)
 
 
 @pytest.mark.parametrize("lengths", [[3, 3, 2, 2, 2], [1, 1, 2], [4, 1, 2, 5], [5, 2, 2, 4, 3, 2]])

@@ -13,7 +13,7 @@ import numpy as np
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import Config
-from replaybank.core.errors import NotEnoughData, ends_in_doubt, warn
+from replaybank.core.errors import NotEnoughData, warn
 from replaybank.core.hindsight import check_goals
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words, written_ids
 from replaybank.core.layout import Layout
@@ -237,6 +237,7 @@ class Engine(CompiledCalls):
         with self.lock:
             self._wait_to_clear()  # For a save that began meanwhile.
             self.forget_steps()
+            self.doubt = None
 
     def _wait_to_clear(self) -> None:
         if self.store is not None and self.store.save_guard is not None:
@@ -346,8 +347,6 @@ class Engine(CompiledCalls):
         self, choose: Callable[[], np.ndarray], gamma: Any, n_step: Any, beta: Any, hindsight: Hindsight
     ) -> Transitions:
         """Read transitions with new goals, for the ids that `choose` draws or checks."""
-        if self.doubt is not None:
-            raise ends_in_doubt(self.doubt)
         gamma, n_step, beta = (
             fraction("gamma", gamma),
             whole_number("n_step", n_step),

@@ -33,6 +33,7 @@ class Catalog:
         skipped: Members that could not be extras, and why.
         rewardless: The parts that store no rewards.
         has_next: Next observations are stored in arrays of their own.
+        first_rewards: Those of the first rows, if their last row may lack a next observation, or None.
         chosen: `bool[rows]`: the rows of the episodes that `episodes=` selects, or None for all.
     """
 
@@ -58,6 +59,7 @@ class Catalog:
         self.skipped: dict[str, str] = {}
         self.rewardless: list[int] = []
         self.has_next = False
+        self.first_rewards: np.ndarray | None = None
         self._fields: dict[str, Tree] = {}
         self._extra_paths: Tree = None
         self._seen: set[str] = set()
@@ -72,6 +74,8 @@ class Catalog:
                         if rows:
                             self._merge(part, table, rows)
                             stored, has_next = table.read_stored_flags(rows), table.next_obs is not None
+                            if not (flags or has_next or has_final or table.reward is None):
+                                self.first_rewards = table.reward.read(0, min(rows, 1024))
                             flags.append(table_flags(stored, has_next, has_final, self.options))
                     except DamagedFile as error:
                         damaged[part] = error.with_traceback(None)  # It would keep the table.

@@ -20,7 +20,7 @@ from replaybank.datasets.errors import errors_named
 from replaybank.datasets.trees import as_matrix
 
 _REWARD_ROWS = 1 << 16
-"""How many rewards are read at a time. Dense ones are known for that after the first read."""
+"""How many rewards are read at a time."""
 
 _WHEN = {
     "terminate_if_rewarded": "if the rewarded ones terminated",
@@ -164,6 +164,12 @@ class _LastRows:
         """If all rows but the episodes' last have one reward: the last rows with more, and those with less."""
         if not len(self.with_rewards):
             return None
+        # Most rewards vary from the start, which spares opening the source again.
+        if (first := self._catalog.first_rewards) is not None:
+            closed = self._index.closed[: len(first)]
+            earlier = first[np.setdiff1d(np.flatnonzero(self._index.keep[: len(first)]), closed)]
+            if (earlier != earlier[:1]).any():
+                return None
         is_last = np.zeros(len(self._index.keep), bool)
         is_last[self._index.closed] = True
         usual, last_rewards = None, []
