@@ -217,6 +217,12 @@ def test_a_heap_on_which_hdf5_would_loop_for_ever(tmp_path):
     assert f"{path}: damaged" in result.stderr
 
 
+def test_a_type_on_which_hdf5_would_crash(tmp_path):
+    path = files.d3rlpy_v1(tmp_path / "a", play([3]))
+    path.write_bytes(path.read_bytes().replace(b"\x19\x01\x01\x00\x10", b"\x19\x07\x01\x00\x10"))
+    run_limited(refusal, path, "impossible type", cpu_seconds=20)
+
+
 def test_damaged_rewards_are_not_read_as_missing(tmp_path):
     path = files.save_hdf5(tmp_path / "a", SOUND)
     with h5py.File(path) as file:

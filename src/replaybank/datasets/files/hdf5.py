@@ -13,7 +13,7 @@ import numpy as np
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
-from replaybank.datasets.files.hdf5_damage import check_heaps, check_lengths
+from replaybank.datasets.files.hdf5_damage import check_heaps, check_lengths, check_type
 
 _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
@@ -112,11 +112,12 @@ class Group(Mapping[str, Any]):
     @_damage
     def attributes(self) -> dict[str, Any]:
         """The group's attributes, as plain Python values."""
-        if self._h5py.h5a.get_num_attrs(self._handle):
+        attributes = self._h5py.Group(self._handle).attrs
+        for key in attributes:
+            check_type(attributes.get_id(key).get_type().encode())
+        if attributes:
             _check_strings(self._handle)
-        plain = {
-            key: np.asarray(value).tolist() for key, value in self._h5py.Group(self._handle).attrs.items()
-        }
+        plain = {key: np.asarray(value).tolist() for key, value in attributes.items()}
         return {key: v.decode(errors="replace") if isinstance(v, bytes) else v for key, v in plain.items()}
 
     @_damage
@@ -189,6 +190,7 @@ class Group(Mapping[str, Any]):
             nonlocal checked
             if not shape or dtype.kind not in "biuf":
                 if dtype.hasobject and not checked:
+                    check_type(handle.get_type().encode())
                     _check_strings(handle)
                     checked = True
                 return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])

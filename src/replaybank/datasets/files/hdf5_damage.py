@@ -40,6 +40,12 @@ def check_lengths(path: str, references: Iterable[bytes]) -> None:
             )
 
 
+def check_type(encoded: bytes) -> None:
+    """Refuse a type of variable length that is neither a sequence nor a string, on which HDF5 crashes."""
+    if encoded[2] & 15 == 9 and encoded[3] & 15 > 1:
+        raise DamagedFile("damaged: a string or an image has an impossible type.")
+
+
 @functools.lru_cache(maxsize=8)
 def _check(path: str, size: int, changed: int) -> None:
     with open(path, "rb") as file:
