@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import shutil
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from support.limits import run_limited
 from support.refusals import fuzz, refusal
 
 from replaybank import datasets
+from replaybank.datasets.errors import UnreadableDataset
 
 EPISODES = play([3, 4, 2, 5])
 
@@ -138,6 +140,27 @@ def test_episodes_past_d3rlpys_count_are_not_dropped_unnoticed(tmp_path):
         lambda f: f["num_episodes"].write_direct(np.array(2)),
     )
     refusal(path, "more episodes than its 'num_episodes' of 2")
+
+
+CHUNK = files.dreamer_arrays(EPISODES[0]) | {"id": np.ones((4, 16), np.uint8), "reset": np.arange(4) == 3}
+IMITATION = {
+    "obs": np.zeros((9, 2)),
+    "acts": np.zeros(7),
+    "rews": np.zeros(7),
+    "terminal": [1, 1],
+    "indices": [3],
+}
+
+
+@pytest.mark.parametrize(
+    "arrays", [CHUNK, IMITATION, files.drq_arrays(EPISODES[0]), files.d3rlpy_v1_arrays(EPISODES)]
+)
+def test_any_member_of_an_odd_kind_is_read_or_refused(arrays):
+    for name in arrays:
+        for odd in ({"x": arrays[name]}, 1.0, "text", np.zeros(0), np.zeros((4, 2, 2)), np.zeros(4, "i4,f4")):
+            with suppress(UnreadableDataset):
+                dataset = datasets.read(arrays | {name: odd})
+                assert len(everything(dataset).reward) == dataset.num_steps
 
 
 def fuzz_metadata(paths):

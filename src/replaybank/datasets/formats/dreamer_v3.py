@@ -116,6 +116,16 @@ def _written_rows(members: Members, rows: int | None) -> dict[str, Tree]:
             "expected a DreamerV3 chunk, as the other files are, but it has no 'stepid' or 'id'."
         )
     total = count_rows(members["action"], "actions")
+    marks = [
+        "is_first",
+        "is_last",
+        "is_terminal",
+        "reward",
+        *(() if "stepid" in members else ("id", "reset")),
+    ]
+    for key in (key for key in marks if key in members):
+        if not isinstance(members[key], LazyArray) or count_rows(members[key], repr(key)) != total:
+            raise ValueError(f"expected {key!r} to be an array of {total} rows, as 'action' is.")
     if rows is None:
         rows = total if "stepid" in members else _count_written_rows(members, total)
     if rows > total:

@@ -26,6 +26,7 @@ from replaybank.datasets.formats.table import (
     tables_in_file,
 )
 from replaybank.datasets.options import Options
+from replaybank.datasets.trees import tree_map
 
 OPTIONS = ()
 _KEYS = {"obs", "acts", "terminal"}
@@ -75,11 +76,14 @@ def _npz_tables(source: Source) -> TableSet:
     if "rews" in members and (rows := count_rows(members["rews"], "rewards")) != steps:
         raise ValueError(f"'rews': expected {steps} rows, as 'acts' has, got {rows}.")
 
+    def part(tree: Tree, start: int, stop: int) -> Tree:
+        return tree_map(lambda array: array.part(start, stop), tree)
+
     def make(members: Members, k: int) -> Table:
         start, stop = int(cuts[k]), int(cuts[k + 1])
-        reward = members["rews"].part(start, stop) if "rews" in members else None
-        obs = members["obs"].part(start + k, stop + k + 1)
-        return _table(obs, members["acts"].part(start, stop), reward, terminal[k])
+        reward = part(members.get("rews"), start, stop)
+        obs = part(members["obs"], start + k, stop + k + 1)
+        return _table(obs, part(members["acts"], start, stop), reward, terminal[k])
 
     return tables_in_file("imitation", file, [f"episode {k}" for k in range(episodes)], make)
 

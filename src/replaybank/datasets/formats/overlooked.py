@@ -58,7 +58,7 @@ def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str,
     known, marked = _ends(members, keys, rows), None
     with suppress(ValueError):  # Values that do not fit the role show that the name was no hint.
         marked = _ends(members, {"obs": keys["obs"], "action": keys["action"], role: path}, rows)
-    choices = [{role: path}, {role: keys.get(role)}]
+    choices: list[Keys] = [{role: path}, {role: keys.get(role)}]
     if marked is None:
         (array,) = flatten(roles.member(members, path)).values()
         is_flag = bool(spellings.ordinary(role, [path])) or (array.dtype == bool and array.rows > 1)
