@@ -145,7 +145,7 @@ def test_plot_may_come_before_the_path(run):
 
 def test_verify_does_not_call_a_misplaced_option_damage(run):
     result = run("verify", saved(walk()), "--split", "train")
-    assert (result.status, "--split applies to robomimic" in result.err) == (3, True)
+    assert (result.status, "--split applies to libero, robomimic" in result.err) == (3, True)
 
 
 def test_vector_rewards_that_are_not_finite_give_strict_json_and_a_plot(run):
@@ -250,7 +250,9 @@ def test_audit_counts_rows_as_contents_does(run, kind):
 @pytest.mark.parametrize("write", ["ogbench", "npz_folder", "robomimic", "d3rlpy_v2", "d4rl"])
 def test_any_format_converts_to_the_same_steps_in_each_target(run, write):
     path = Path("source.npz" if write == "ogbench" else "source")
-    getattr(dataset_files, write)(path, dataset_files.play())
+    # OGBench is known by trajectories of one length.
+    episodes = dataset_files.play([4] * 6) if write == "ogbench" else dataset_files.play()
+    getattr(dataset_files, write)(path, episodes)
     source = next(datasets.read(path).chunks())
     for output, *to in (["saved"], ["out.h5"], ["minari", "--to", "minari"]):
         assert run("convert", path, output, *to, "--json").json["steps"] == len(source.reward)
