@@ -230,6 +230,9 @@ cdef class AllHeld:
     def __exit__(self, kind, error, traceback):
         self.let_go(isinstance(error, Exception))
 
+    def __del__(self):
+        self.let_go(False)  # Python 3.14 can skip `__exit__`: see `Exit` in lock.pyx.
+
     cdef int let_go(self, bint refused) except -1:
         cdef CompiledCalls engine
         while self.states:

@@ -11,3 +11,4 @@ cdef class Lock:
     cdef int acquire_to_add(self) except -1
     cdef void allow_adds(self, int64_t count) noexcept
     cdef int release(self) except -1
+    cdef Py_ssize_t own_depth(self) noexcept

@@ -59,5 +59,37 @@ cdef class Lock:
     def __enter__(self):
         self.acquire()
 
-    def __exit__(self, kind, error, traceback):
-        self.release()
+    @property
+    def __exit__(self):
+        return Exit.__new__(Exit, self)
+
+    cdef Py_ssize_t own_depth(self) noexcept:
+        """How many times this thread holds the lock."""
+        with cython.critical_section(self):
+            return self.depth if self.owner == PyThread_get_thread_ident() else 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Exit:
+    """The `__exit__` of one `with` block, which Python looks up before it calls `__enter__`.
+
+    On Python 3.14, Ctrl-C just after `__enter__` drops this without calling it (CPython's issue 148874), and other
+    threads and processes would wait for ever. So it also releases the lock when it is dropped.
+    """
+
+    cdef Lock lock  # None once it has been called.
+    cdef Py_ssize_t depth_before
+
+    def __cinit__(self, Lock lock not None):
+        self.lock, self.depth_before = lock, lock.own_depth()
+
+    def __call__(self, kind, error, traceback):
+        cdef Lock lock = self.lock
+        self.lock = None
+        if lock is not None:
+            lock.release()
+
+    def __dealloc__(self):
+        if self.lock is not None and self.lock.own_depth() > self.depth_before:
+            self.lock.release()

@@ -210,8 +210,9 @@ cdef class Reading:
     def __enter__(self):
         self.lock.enter(READING)
 
-    def __exit__(self, kind, error, traceback):
-        self.lock.release()
+    @property
+    def __exit__(self):
+        return self.lock.__exit__
 
 
 @cython.final
