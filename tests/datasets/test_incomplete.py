@@ -141,3 +141,10 @@ def test_a_crash_is_noticed_before_the_table_lists_its_episodes(tmp_path):
 def test_an_episodes_file_whose_arrays_differ_in_length_can_be_skipped(tmp_path):
     folder = robots.aloha(tmp_path / "task", [DEMOS[0]._replace(frames=DEMOS[0].frames[:2]), DEMOS[1]])
     check(datasets.read(folder, **pasted(str(refusal(folder, "unequal length")), "missing")), [1])
+
+
+def test_an_array_with_rows_to_spare_is_not_cut_to_fit_unasked(tmp_path):
+    store = robots.zarr_store(tmp_path, DEMOS)
+    robots.save_zarr_array(store / "data/state", np.zeros((30, 2)))
+    refusal(store, "ends at row 25, but the arrays have 30")
+    assert datasets.read(store, omit="obs/state").num_steps == 25

@@ -402,3 +402,11 @@ def test_rows_out_of_order_or_stored_twice_are_refused(tmp_path):
     copy.unlink()
     edit_parquet(first, lambda columns: columns | {"frame_index": [0, 2, 1, 3, 0]})
     refused(folder, "'frame_index' falls after row 1")
+
+
+def test_a_plain_reward_column_is_the_reward(tmp_path):
+    folder = lerobot(
+        tmp_path, DEMOS, camera=None, edit=lambda c: c | {"reward": np.float32(c["frame_index"])}
+    )
+    assert datasets.read(folder).returns.tolist() == [6, 0, 15, 3]
+    assert "reward" in datasets.read(folder, keys={"reward": None})[0].extras

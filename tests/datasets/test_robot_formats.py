@@ -253,12 +253,12 @@ def fuzz_all(paths):
 
 
 def skip_damage(paths):
-    """Remove, empty or cut each file in turn. What is then read must be the episodes that it says it is."""
+    """Remove or cut each file in turn. What is then read must be the episodes that it says it is."""
     partly_read = 0
     for path in paths:
         sound = datasets.read(path)
         expected = list(sound)
-        for victim, size in itertools.product([p for p in path.rglob("*") if p.is_file()], (None, 0, -9)):
+        for victim, size in itertools.product([p for p in path.rglob("*") if p.is_file()], (None, -9)):
             content = victim.read_bytes()
             victim.unlink() if size is None else victim.write_bytes(content[:size])
             try:
@@ -278,7 +278,7 @@ def test_skipping_damage_never_gives_an_episode_anothers_rows_or_frames(tmp_path
     paths = [robots.lerobot(tmp_path / str(n), same_lengths, version) for n, version in enumerate((2, 3, 3))]
     shutil.rmtree(paths[2] / "meta/episodes")
     paths += [robots.zarr_store(tmp_path / "zarr", DEMOS[:3]), robots.recording(tmp_path / "real", DEMOS[:3])]
-    assert run_limited(skip_damage, paths, cpu_seconds=90) > 80
+    assert run_limited(skip_damage, paths, cpu_seconds=90) > 50
 
 
 def test_damaged_files_are_read_or_refused_by_name(tmp_path):

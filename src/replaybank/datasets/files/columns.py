@@ -87,13 +87,16 @@ class Columns:
 
 
 def _is_list(kind: Any) -> bool:
-    types = library().types
+    from pyarrow import types
+
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def _holds_numbers(kind: Any) -> bool:
+    from pyarrow import types
+
     # Hugging Face's Array2D to Array5D are extension types around nested lists.
-    kind, types = getattr(kind, "storage_type", kind), library().types
+    kind = getattr(kind, "storage_type", kind)
     if _is_list(kind):
         return _holds_numbers(kind.value_type)
     return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import images, video
 from replaybank.datasets.files.arrays import LazyArray, damaged, in_memory, read_scalars, unreadable
 from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.files.opening import check_file
-from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import lerobot_meta as meta
-from replaybank.datasets.formats import roles
+from replaybank.datasets.formats import lerobot_roles, roles
 from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
 from replaybank.datasets.formats.lerobot_video import Camera
 from replaybank.datasets.formats.source import Source
@@ -25,14 +24,6 @@ from replaybank.datasets.options import Options, check_episodes
 from replaybank.datasets.trees import ArraySpec
 
 OPTIONS = ("keys",)
-_INDICES = ("index", "episode_index", "frame_index", "task_index")
-_ENV_STATES = ("agent_pos", "environment_state")
-"""What LeRobot's own envs call the state."""
-
-_NOT_OBSERVED = re.compile(
-    rf"({'|'.join(_INDICES)}|timestamp|seed|reward|done|success)$|(next|actions?)($|[._])"
-)
-_USUAL = {"reward": "next.reward", "terminated": "next.terminated", "truncated": "next.truncated"}
 
 
 def _folder(source: Source) -> Path | None:
@@ -91,109 +82,25 @@ class _LeRobotFolder:
         self._folder, self._options = folder, options
         self.info = meta.read_info(folder)
         self.episodes = episodes = Episodes(folder, self.info)
-        self.notes: list[Finding] = []
+        wanted = check_episodes(options.episodes or (), episodes.numbers)
         # The first episode that is read gives the columns.
-        wanted = (
-            episodes.numbers
-            if options.episodes is None
-            else sorted(check_episodes(options.episodes, episodes.numbers))
-        )
-        file = next(
-            episodes.whole([*wanted, *episodes.numbers]), next(iter(episodes.stored.values()))[0]
-        ).file
+        any_stored = next(iter(episodes.stored.values()))[0]
+        file = next(episodes.whole([*sorted(wanted), *episodes.numbers]), any_stored).file
         first = Columns(folder / file, file)
         self._kinds = {name: _kind(each, name in first.names) for name, each in self.info["features"].items()}
         videos = [name for name, kind in self._kinds.items() if kind == "video"]
         self._names = list(dict.fromkeys([*first.names, *videos]))
-        self._keys = self._roles(first)
-        named = {name for names in self._keys.values() for name in roles.names_of(names)}
+        cameras = {name for name in self._names if self._kinds.get(name) in ("video", "image")}
+        numeric = [name for name in first.names if first.holds_numbers(name)]
+        self._keys, self.notes = lerobot_roles.assigned(self._names, cameras, numeric, options.keys or {})
+        self._named = {name for names in self._keys.values() for name in roles.names_of(names)}
         # A camera that keys= passes over is not wanted as an extra either.
-        self._unused = {name for name in self._names if self._is_camera(name) and name not in named}
-        self._omitted = {name for name in named if f"obs/{_label(name)}" in options.omit}
-        self.cameras = {
-            name: Camera(folder, self.info, name, episodes)
-            for name in videos
-            if name in named - self._omitted
-        }
-        self._named = named
+        self._unused = cameras - self._named
+        self._omitted = {name for name in self._named if f"obs/{_label(name)}" in options.omit}
+        filmed = [name for name in videos if name in self._named - self._omitted]
+        self.cameras = {name: Camera(folder, self.info, name, episodes) for name in filmed}
         self._image_specs: dict[str, ArraySpec] = {}
         self._linked: set[str] = set()
-        if "next.done" in self._names and not self._keys.get("terminated"):
-            message = (
-                "'next.done' is among the extras. It is also set at time limits, so it terminates no episode."
-            )
-            self._advise(message, "If it marks terminations here", terminated="next.done")
-
-    def _advise(self, message: str, condition: str, **more: Any) -> None:
-        keys = {**(self._options.keys or {}), **more}
-        remedy = f"{condition}, read with {roles.as_option(keys)}."
-        self.notes.append(
-            Finding(
-                kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
-            )
-        )
-
-    def _is_camera(self, name: str) -> bool:
-        return self._kinds.get(name) in ("video", "image")
-
-    def _roles(self, first: Columns) -> dict[str, Any]:
-        names = self._names
-
-        def in_full(name: str) -> str:
-            if name not in names and f"observation.{name}" not in names:
-                raise ValueError(f"keys: expected names among {listing(names, 60)}, got {name!r}.")
-            return name if name in names else f"observation.{name}"
-
-        keys: dict[str, Any] = {role: name for role, name in _USUAL.items() if name in names}
-        for role, value in (self._options.keys or {}).items():
-            keys[role] = in_full(value) if isinstance(value, str) else value and tuple(map(in_full, value))
-        if not keys.get("action"):
-            found = (
-                ["action"] if "action" in names else [n for n in names if re.match(r"actions?($|[._])", n)]
-            )
-            if len(found) != 1:
-                problem = f"has {len(found)} candidates for the action" if found else "has no 'action' among"
-                example = roles.as_option({**(self._options.keys or {}), "action": (found or names)[0]})
-                raise ValueError(
-                    f"{problem}: {listing(found or names, 60)}. Choose, as in {example}. A list gives a dict."
-                )
-            keys["action"] = found[0]
-        if not keys.get("obs"):
-            used = {
-                name for role, value in keys.items() if role != "action" for name in roles.names_of(value)
-            }
-            free = [name for name in names if name not in used and name != keys["action"]]
-            keys["obs"] = self._observed(
-                [n for n in free if self._is_camera(n) or first.holds_numbers(n)], keys["action"]
-            )
-        return keys
-
-    def _observed(self, names: list[str], action: Any) -> tuple[str, ...]:
-        """Which of these cameras and columns of numbers are observations."""
-        usual = [name for name in names if re.match(r"(observations?|states?)($|\.)", name)]
-        has_state = not all(map(self._is_camera, usual))
-        known = [
-            name
-            for name in names
-            if name in usual or self._is_camera(name) or (not has_state and name in _ENV_STATES)
-        ]
-        unknown = [
-            name
-            for name in names
-            if name not in {*known, *roles.names_of(action)} and not _NOT_OBSERVED.match(name)
-        ]
-        # `lerobot-eval` keeps the env's own names, so any of the other columns may be the state.
-        if not known or (unknown and not usual):
-            example = roles.as_option(
-                {**(self._options.keys or {}), "obs": [*known, *unknown][:30] or names[:1]}
-            )
-            raise ValueError(
-                f"has no 'observation.*' among {listing(self._names, 60)}. Choose, as in {example}."
-            )
-        if unknown and not has_state:
-            message = f"No column is named as a state, and {listing(unknown)} went to the extras."
-            self._advise(message, "If the policy is to see them", obs=[*known, *unknown])
-        return tuple(known)
 
     @contextmanager
     def opened(self) -> Iterator[Callable[[int], Table]]:
@@ -223,9 +130,8 @@ class _LeRobotFolder:
         for name in [*(name for name in columns.names if name not in passed_over), *players]:
             try:
                 if name in players:
-                    members[name] = players[name].array(
-                        *self.cameras[name].frames(episode, *_clock(members, episode))
-                    )
+                    found, numbers = self.cameras[name].frames(episode, *_clock(members, episode))
+                    members[name] = players[name].array(found, numbers)
                 else:
                     members[name] = self._column(episode, columns, name)
             except DamagedFile as error:
@@ -242,7 +148,8 @@ class _LeRobotFolder:
         if array.objection:
             return array
         array = array.part(episode.start, episode.stop)
-        return in_memory(name, meta.whole_numbers(array, episode.file)) if name in _INDICES else array
+        is_index = name in lerobot_roles.INDICES
+        return in_memory(name, meta.whole_numbers(array, episode.file)) if is_index else array
 
     def _images(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
         """A column of encoded images: plain bytes, or Hugging Face's pair of `bytes` and a `path`."""

@@ -56,17 +56,16 @@ class Episodes:
         self._listed_twice: set[int] = set()
         self._total = int(meta.as_number(info.get("total_episodes")) or 0)
         self._read_table()
-        self._read_data()
+        files = self._read_data()
         numbers = set(self.listed)
         if not self.listed or self.damage:
             numbers |= self.stored.keys()
             if len(numbers) < self._total:
                 numbers |= set(range(min(self._total, _MOST_UNLISTED)))
             self.damage += self.bad_files.values()
-        elif self._total > len(numbers) and self._last_file in self.bad_files:
-            self.damage.append(
-                self.bad_files[self._last_file]
-            )  # The recorder crashed before it listed these.
+        elif self._total > len(numbers) and files[-1] in self.bad_files:
+            # The recorder crashed before it listed that file's episodes.
+            self.damage.append(self.bad_files[files[-1]])
         self.numbers = sorted(numbers)
 
     def _read_table(self) -> None:
@@ -83,12 +82,11 @@ class Episodes:
                     self._listed_twice.add(number)
                 self.listed[number] = row
 
-    def _read_data(self) -> None:
-        """Search all data files, since some writers' templates and tables miss them."""
+    def _read_data(self) -> list[str]:
+        """Give the names of the data files. All are searched, since some writers' templates and tables miss them."""
         top = str(self._info.get("data_path")).partition("/")[0]
         top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
-        for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
-            self._last_file = file
+        for file in (files := meta.files_under(self._folder, f"{top}/**/*.parquet")):
             try:
                 for episode in _episodes_in(Columns(self._folder / file, file), file):
                     self.stored[episode.number].append(episode)
@@ -97,6 +95,7 @@ class Episodes:
         if not self.stored:
             why = next(iter(self.bad_files.values()), f"{top!r} has no Parquet file with rows.")
             raise ValueError(f"holds no steps: {why} Download the data again.")
+        return files
 
     def find(self, number: int) -> Episode:
         """Where an episode's rows are. Raises `DamagedFile` unless the files agree with `meta` on that."""

@@ -3,7 +3,6 @@
 import itertools
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,24 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.errors import listing
 from replaybank.datasets.files import images, video, zarr_store
-from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars, unreadable
+from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats import roles, spellings
-from replaybank.datasets.formats.row_frames import nearest
+from replaybank.datasets.formats import roles, spellings, zarr_video
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, last_row
-from replaybank.datasets.options import Options, as_ranges
+from replaybank.datasets.options import Options
 
 OPTIONS = ("keys",)
 _ENDS = "meta/episode_ends"
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _RECORDING = "replay_buffer.zarr"
 """diffusion_policy's real-robot recordings keep this store beside `videos/<episode>/<camera>.mp4`."""
-
-_MOST_REPEATS = 10
-"""diffusion_policy's own reader repeats a video's last frame for so many rows."""
 
 
 def _store_path(source: Source) -> Path | None:
@@ -50,104 +45,127 @@ def tables(source: Source, options: Options) -> TableSet:
     """One table for all episodes, or one for each if the store has videos beside it or is incomplete."""
     if (path := _store_path(source)) is None:
         raise source.mismatch("zarr", "a zarr store")
-    videos = path / "videos" if (path / _RECORDING).exists() else None
-    store, root = _store(path / _RECORDING if videos else path, options)
-    paths = {
-        name.removeprefix(f"{root}data/"): name for name in store.arrays if name.startswith(f"{root}data/")
-    }
-    cameras = sorted({f"camera_{file.stem}" for file in videos.glob("*/*.mp4")}) if videos else []
-    keys, joined = _roles([*paths, *cameras], options)
-    named = {name for names in keys.values() for name in roles.names_of(names)}
-    with store.opened([root + _ENDS, *paths.values()]) as arrays:
-        bounds, damage = _bounds(arrays[root + _ENDS], store.chunks.get(root + _ENDS))
-        # A camera that keys= passes over is not wanted as an extra either.
-        paths = {
-            name: full for name, full in paths.items() if name in named or not _holds_frames(arrays[full])
-        }
-        cameras = [name for name in cameras if name in named]
-        columns = {name: arrays[full] for name, full in paths.items()}
-        rows = count_rows(
-            [roles.member(columns, name) for name in joined or roles.names_of(keys["action"])], "actions"
-        )
-        if rows > bounds[-1] and not damage:
-            damage.append(f"{_ENDS!r} ends at row {bounds[-1]:,}, but the arrays have {rows:,} rows.")
-        films = (
-            _Films(videos, cameras, options, columns.get("timestamp"), bounds) if videos and cameras else None
-        )
-        # A crash may leave some arrays longer than others.
-        uneven = any(0 <= columns[name].rows != rows for name in named & columns.keys())
-    chunks = {name: store.chunks[full] for name, full in paths.items() if full in store.chunks}
-    by_episode = bool(
-        films or damage or uneven or rows != bounds[-1] or any(c.damage(0, rows) for c in chunks.values())
+    replay = _Replay(path, options)
+    numbers = range(len(replay.bounds) - 1) if replay.by_episode else None
+    return TableSet(
+        "zarr",
+        [""] if numbers is None else [f"episode {number}" for number in numbers],
+        replay.opened,
+        keeps_last_row=True,
+        has_video=bool(replay.cameras),
+        numbers=numbers,
+        damage=replay.damage,
+        notes=list(replay.notes()),
     )
 
-    def episode_of(name: str, array: LazyArray, start: int, stop: int) -> LazyArray:
-        if array.rows < 0 or (array.rows != rows and name not in named):
-            return array
-        if array.rows < stop:
-            return damaged(
-                name, f"{_ENDS!r} ends at row {bounds[-1]:,}, but {name!r} has {array.rows:,} rows."
+
+class _Replay:
+    """What is learnt about a store once, and makes its tables on every pass.
+
+    Attributes:
+        bounds: The row on which each episode starts, and the row after the last.
+        cameras: The names of the cameras whose frames are in videos.
+        damage: Sentences on `meta/episode_ends`, if it is cut off or stops short of the arrays.
+        by_episode: Each episode is a table, since it has videos of its own or may be damaged.
+    """
+
+    def __init__(self, path: Path, options: Options) -> None:
+        is_recording, self._options = (path / _RECORDING).exists(), options
+        self._store, root = _store(path / _RECORDING if is_recording else path, options)
+        data = f"{root}data/"
+        paths = {full.removeprefix(data): full for full in self._store.arrays if full.startswith(data)}
+        cameras = zarr_video.cameras_in(path) if is_recording else []
+        self._keys, self._joined = _roles([*paths, *cameras], options)
+        self._named = named = {name for names in self._keys.values() for name in roles.names_of(names)}
+        self.cameras = [name for name in cameras if name in named]
+        with self._store.opened([root + _ENDS, *paths.values()]) as arrays:
+            self.bounds, self.damage = _bounds(arrays[root + _ENDS], self._store.chunks.get(root + _ENDS))
+            # A camera that keys= passes over is not wanted as an extra either.
+            self._paths = {
+                n: full for n, full in paths.items() if n in named or not _holds_frames(arrays[full])
+            }
+            columns = {name: arrays[full] for name, full in self._paths.items()}
+            action = self._joined or roles.names_of(self._keys["action"])
+            self._rows = count_rows([roles.member(columns, name) for name in action], "actions")
+            self._videos = zarr_video.Videos(
+                path, self.cameras, columns.get("timestamp"), self.bounds, options
             )
-        why = chunks[name].damage(start, stop) if name in chunks else ""
-        return damaged(name, why) if why else array.part(start, stop)
+        self._chunks = {
+            n: self._store.chunks[full] for n, full in self._paths.items() if full in self._store.chunks
+        }
+        lengths = {name: array.rows for name, array in columns.items() if name in named and array.rows >= 0}
+        lengths = {name: rows for name, rows in lengths.items() if f"obs/{name}" not in options.omit}
+        end, observed = self.bounds[-1], roles.names_of(self._keys["obs"])
+        # A crash leaves some arrays longer than others. But `obs` as a whole may end in a final observation.
+        has_final = all(lengths.get(name, end + 1) == end + 1 for name in observed)
+        odd = {name: rows for name, rows in lengths.items() if rows != end + (has_final and name in observed)}
+        if (longest := max([self._rows, *odd.values()])) > end and not self.damage:
+            self.damage.append(f"{_ENDS!r} ends at row {end:,}, but the arrays have {longest:,} rows.")
+        lacks_chunks = any(chunks.damage(0, self._rows) for chunks in self._chunks.values())
+        self.by_episode = bool(self.cameras or self.damage or odd or self._rows != end or lacks_chunks)
 
     @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        with store.opened(list(paths.values())) as arrays, ExitStack() as stack:
-            players = {
-                name: stack.enter_context(
-                    closing(video.Player(options.image_size, [*options.omit, f"obs/{name}"]))
-                )
-                for name in cameras
-            }
+    def opened(self) -> Iterator[Callable[[int], Table]]:
+        """Give the function from a part's number to its table."""
+        with self._store.opened(list(self._paths.values())) as arrays, ExitStack() as stack:
+            players = {}
+            for name in self.cameras:
+                player = video.Player(self._options.image_size, [*self._options.omit, f"obs/{name}"])
+                players[name] = stack.enter_context(closing(player))
 
             def table_of(part: int) -> Table:
-                members = {name: arrays[full] for name, full in paths.items()}
-                if by_episode:
-                    members = {
-                        name: episode_of(name, array, *bounds[part : part + 2])
-                        for name, array in members.items()
-                    }
-                if films:
-                    members |= {name: films.array(name, part, players[name]) for name in cameras}
-                if joined:
-                    members["action"] = _side_by_side([members[name] for name in joined])
-                table = roles.table(
-                    members,
-                    keys,
-                    last_row if by_episode else lambda rows: np.isin(np.arange(1, rows + 1), bounds),
-                )
-                table.has_damage = by_episode
+                members = {
+                    name: self._rows_of(name, arrays[full], part) for name, full in self._paths.items()
+                }
+                members |= {name: self._videos.array(name, part, player) for name, player in players.items()}
+                if self._joined:
+                    members["action"] = _side_by_side([members[name] for name in self._joined])
+                table = roles.table(members, self._keys, last_row if self.by_episode else self._last_rows)
+                table.has_damage = self.by_episode
                 return table
 
             yield table_of
 
-    numbers = range(len(bounds) - 1) if by_episode else None
-    return TableSet(
-        "zarr",
-        [""] if numbers is None else [f"episode {number}" for number in numbers],
-        opened,
-        keeps_last_row=True,
-        has_video=bool(cameras),
-        numbers=numbers,
-        damage=damage,
-        notes=[*_notes(chunks, joined, options), *(films.notes() if films else ())],
-    )
+    def _last_rows(self, rows: int) -> np.ndarray:
+        return np.isin(np.arange(1, rows + 1), self.bounds)
+
+    def _rows_of(self, name: str, array: LazyArray, part: int) -> LazyArray:
+        """A part's rows of an array. An extra that has no row for each step stays whole, and is skipped later."""
+        if not self.by_episode or array.rows < 0 or (array.rows != self._rows and name not in self._named):
+            return array
+        start, stop = self.bounds[part : part + 2]
+        if array.rows < stop:
+            return damaged(
+                name, f"{_ENDS!r} ends at row {self.bounds[-1]:,}, but {name!r} has {array.rows:,}."
+            )
+        why = self._chunks[name].damage(start, stop) if name in self._chunks else ""
+        return damaged(name, why) if why else array.part(start, stop)
+
+    def notes(self) -> Iterator[Finding]:
+        """What the report says of this reading."""
+        yield from self._videos.notes()
+        if joined := self._joined:
+            message = f"The store has no 'action', so {listing(joined)} were joined into one, as UMI does."
+            remedy = "These are the poses of the same row. Take later ones as targets, or choose with keys= instead."
+            yield Finding(kind="keys", suspicious=False, count=len(joined), message=message, remedy=remedy)
+        for name, each in self._chunks.items():
+            if each.absent and self._options.missing == "fill" and f"obs/{name}" not in self._options.omit:
+                message = (
+                    f"Chunks of {name!r} that have no file, and read as its fill value: {each.absent:,}."
+                )
+                yield Finding(kind="missing_chunks", suspicious=False, count=each.absent, message=message)
 
 
 def _bounds(ends: LazyArray, chunks: zarr_store.Chunks | None) -> tuple[list[int], list[str]]:
-    """The row on which each episode starts, and the row after the last. And why later ends are lost, if they are."""
+    """The episodes' bounds as far as they can be read, and why the later ones cannot."""
     count, damage = count_rows(ends, "the ends of episodes"), []
     if chunks and (why := chunks.damage(0, count)):
         count, damage = next(at for at in range(0, count, chunks.rows) if chunks.damage(at, at + 1)), [why]
     if not count:
         raise ValueError(damage[0] if damage else "holds no steps.")
     stops = read_scalars(ends.part(0, count), count)
-    if (
-        not (np.diff(stops.astype(float), prepend=0) >= 0).all()
-        or not (stops < 2**53).all()
-        or (stops % 1).any()
-    ):
+    are_rising = (np.diff(stops.astype(float), prepend=0) >= 0).all()
+    if not are_rising or stops[-1] > 2**53 or (stops % 1).any():
         raise ValueError(f"{_ENDS!r}: expected rising row numbers, got {listing(stops)}.")
     return [0, *map(int, stops)], damage
 
@@ -212,68 +230,3 @@ def _side_by_side(parts: list[LazyArray]) -> LazyArray:
         np.result_type(*(part.dtype for part in parts)),
     )
     return LazyArray("action", shape, dtype, lambda a, b: np.hstack([part.read(a, b) for part in parts]))
-
-
-class _Films:
-    """The videos of a real-robot recording. Each starts with its episode's first row, and runs faster."""
-
-    def __init__(
-        self, folder: Path, cameras: list[str], options: Options, clock: LazyArray | None, bounds: list[int]
-    ) -> None:
-        self._frames: dict[tuple[str, int], tuple[video.Video, np.ndarray] | str] = {}
-        self._repeats: Counter[int] = Counter()
-        wanted = [name for name in cameras if f"obs/{name}" not in options.omit]
-        parts = [
-            part for part in range(len(bounds) - 1) if options.episodes is None or part in options.episodes
-        ]
-        for part, name in itertools.product(parts, wanted):
-            file = f"videos/{part}/{name.removeprefix('camera_')}.mp4"
-            try:
-                if clock is None or clock.rows < bounds[part + 1]:
-                    raise DamagedFile(f"{file!r} cannot be matched to rows that have no 'timestamp'.")
-                found = video.probe(folder.parent / file, file)
-                self._frames[name, part] = (
-                    found,
-                    self._numbers(found, clock.part(*bounds[part : part + 2]), part),
-                )
-            except DamagedFile as error:
-                self._frames[name, part] = str(error)
-
-    def _numbers(self, found: video.Video, clock: LazyArray, part: int) -> np.ndarray:
-        seconds = read_scalars(clock, clock.rows).astype(float)
-        if not np.isfinite(seconds).all() or (seconds < seconds[:1]).any():
-            raise DamagedFile("'timestamp' has values that are not finite, or before the episode's first.")
-        seconds = seconds - seconds[:1]
-        if (late := int((seconds > found.times[-1] + found.period / 2).sum())) > _MOST_REPEATS:
-            raise DamagedFile(f"{found.name!r} has fewer frames than rows: it ends {late:,} rows early.")
-        self._repeats += Counter({part: late})
-        return nearest(found.times, seconds)
-
-    def array(self, name: str, part: int, player: video.Player) -> LazyArray:
-        """A camera's frames for the rows of an episode."""
-        if (frames := self._frames.get((name, part))) is None:
-            return unreadable(name, "it is omitted")
-        return damaged(name, frames) if isinstance(frames, str) else player.array(*frames)
-
-    def notes(self) -> Iterator[Finding]:
-        """The finding on videos that end early."""
-        if count := self._repeats.total():
-            message = (
-                f"Frames that repeat a video's last, as in diffusion_policy's reader, because it ends before "
-                f"its episode: {count:,}, in episodes {as_ranges(sorted(self._repeats))}."
-            )
-            remedy = "A few do little harm. Otherwise leave those episodes out."
-            yield Finding(kind="repeated_frames", count=count, message=message, remedy=remedy)
-
-
-def _notes(chunks: dict[str, zarr_store.Chunks], joined: list[str], options: Options) -> Iterator[Finding]:
-    if joined:
-        message = f"The store has no 'action', so {listing(joined)} were joined into one, as UMI does."
-        remedy = (
-            "These are the poses of the same row. Take later ones as targets, or choose with keys= instead."
-        )
-        yield Finding(kind="keys", suspicious=False, count=len(joined), message=message, remedy=remedy)
-    for name, each in chunks.items():
-        if each.absent and options.missing == "fill" and f"obs/{name}" not in options.omit:
-            message = f"Chunks of {name!r} that have no file, and read as its fill value: {each.absent:,}."
-            yield Finding(kind="missing_chunks", suspicious=False, count=each.absent, message=message)
