@@ -42,6 +42,8 @@ class EngineToSave:
         self._converter = RecordConverter(store) if store is not None and store.logs else None
         if store is not None:
             self._moment = Moment(store)
+            # A read unpacks whole groups of frames, so a batch holds about a group of each compressed field.
+            self.batch_bytes = max(self.batch_bytes, len(store.logs) << 15)
             self.buffer = replace(
                 self.buffer,
                 layout=store.layout,

@@ -85,10 +85,14 @@ cdef class Structure:
 
     cdef tuple values_of(self, dict tree):
         """Return a dict's values in the order of `keys`, or None if it has other keys."""
-        values = tuple([tree.get(key, MISSING) for key in self.keys])
-        for value in values:
+        cdef Py_ssize_t i
+        values = PyTuple_New(len(self.keys))
+        for i in range(len(self.keys)):
+            value = tree.get(self.keys[i], MISSING)
             if value is MISSING:
                 return None
+            Py_INCREF(value)
+            PyTuple_SET_ITEM(values, i, value)
         return values if len(tree) == len(values) else None
 
     cdef object join(self, list leaves):

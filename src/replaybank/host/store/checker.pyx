@@ -119,7 +119,10 @@ cdef class Checker:
     def split(self, tree, done, mask):
         """Return the arguments of a write, unchecked, in the order of `fields`. Refuse another structure."""
         cdef Write write = self.take_apart(tree, done, mask)
-        return [<object>write.leaves[number] for number in range(self.count)]
+        leaves = []
+        for number in range(self.count):
+            leaves.append(<object>write.leaves[number])
+        return leaves
 
     cdef Write take_apart(self, object tree, object done, object mask):
         cdef Write write = self.new_write(1)
@@ -141,7 +144,9 @@ cdef class Checker:
     def arrays(self, list leaves, Py_ssize_t length=NO_TIME_AXIS):
         """Check what `split` returned, and return it as arrays of the stored dtypes. A mask of None is all True."""
         lead = self.env_axis if length == NO_TIME_AXIS else (length, *self.env_axis)
-        arrays = [self.conform(number, leaves[number], length) for number in range(self.count - 1)]
+        arrays = []
+        for number in range(self.count - 1):
+            arrays.append(self.conform(number, leaves[number], length))
         mask = leaves[self.count - 1]
         return [*arrays, np.ones(lead, bool) if mask is None else self.conform(self.count - 1, mask, length)]
 

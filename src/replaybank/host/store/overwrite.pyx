@@ -35,14 +35,17 @@ def overwrite(Store store not None, cnp.ndarray ids not None, dict values not No
     """
     cdef int64_t* steps = int64s(ids)
     cdef Py_ssize_t i, plain_count = 0, locked = 0
-    cdef list arrays = [], compressed = [number for number in values if number in store.logs]
-    cdef list logs = [store.logs[number] for number in compressed], rewritten = [[] for _ in compressed]
+    cdef list arrays = [], compressed = [], logs = [], rewritten = []
     table = new_vector(len(values) * sizeof(Replacement), cnp.NPY_UINT8)
     cdef Replacement* plain = <Replacement*>data_of(table, cnp.NPY_UINT8)
     cdef cnp.ndarray array
     offsets, sizes = store.row_format.offsets, store.checker.sizes
     for number in values:
-        if number not in compressed:
+        if number in store.logs:
+            compressed.append(number)
+            logs.append(store.logs[number])
+            rewritten.append([])
+        else:
             array = with_whole_entries(values[number], ids, sizes[number])
             arrays.append(array)
             plain[plain_count] = Replacement(

@@ -42,7 +42,7 @@ cdef class LogWriter:
 
     @property
     def nbytes(self):
-        return self.log.nbytes + sum([array.nbytes for array in self.arrays])
+        return self.log.nbytes + sum(array.nbytes for array in self.arrays)
 
     cdef void copy_newest_handles(self, const Ring* ring, Frames frames, int64_t env, int64_t* out) noexcept:
         cdef Cursor* cursor = &ring.cursors[env]
