@@ -100,6 +100,24 @@ def prioritized(run: Run) -> list[Contender]:
     ]
 
 
+def update_states(run: Run) -> list[Contender]:
+    """Write back the recurrent states of a batch of windows, as DreamerV3 does."""
+    states = np.ones((run.size(4096, 2 * WINDOWS * LENGTH), run.size(10_240, 256)), np.float32)
+    buffer = rb.SequenceBuffer(len(states))
+    buffer.extend(states)
+    rng = np.random.default_rng(0)
+    rows = LENGTH * rng.permutation(len(states) // LENGTH)[:WINDOWS, None] + np.arange(LENGTH)
+    ids, values = buffer.ids()[rows], rng.random((*rows.shape, states.shape[1]), np.float32)
+
+    def check(_: None) -> None:
+        np.testing.assert_array_equal(buffer.get(ids[:, 0], LENGTH).data, values)
+
+    return [
+        Contender("replaybank", partial(buffer.update, ids, values), "ours", check=check),
+        Contender("array[rows] = values", partial(states.__setitem__, rows, values)),
+    ]
+
+
 def hindsight(run: Run) -> list[Contender]:
     from benchmarks.libraries import ours, plain_numpy, sb3
 
@@ -155,4 +173,5 @@ ROWS = [
     extra("Host: add one 16-leaf step, 1/10 size", partial(add, size=TENTH, obs=MANY_LEAVES)),
     extra("Host: sample from 1,024 envs", partial(sample, envs=1024)),
     extra("Host: add 1,024 envs", partial(add, envs=1024)),
+    extra("Host: update 16 x 64 rows of 10,240 floats", update_states, speedup=0.67),
 ]

@@ -1,12 +1,14 @@
 """Real Atari frames in a host buffer with `compress=True`. Each game is played at random."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 
+import replaybank as rb
 from benchmarks import data
-from benchmarks.harness import Contender, Figure, Row, Run
+from benchmarks.harness import Contender, Figure, Role, Row, Run
 from benchmarks.rows.host_atari import BATCH, CAPACITY, RECORDED
 from replaybank import Step
 
@@ -73,8 +75,39 @@ def add(run: Run) -> list[Contender]:
     return [*contenders("breakout"), *(each.shown(f"{each.name}, space_invaders") for each in hardest)]
 
 
+def _grids(*lead: int) -> np.ndarray:
+    """Frames of 32 x 32 that are black but for one dot."""
+    dots = np.random.default_rng(0).integers(1024, size=(*lead, 1))
+    return (np.arange(1024) == dots).astype(np.uint8).reshape(*lead, 32, 32)
+
+
+def add_many_envs(run: Run) -> list[Contender]:
+    def contender(envs: int, role: Role) -> Contender:
+        buffer = rb.ItemBuffer(run.size(100_000), num_envs=envs, compress=True)
+        frames = data.looped(_grids(7, envs))
+        while not buffer.is_full():
+            buffer.add(frames())
+        return Contender(f"{envs:,} envs", lambda: buffer.add(frames()), role)
+
+    return [contender(4000, "ours"), contender(400, "peer")]
+
+
+def load_many_fields(run: Run) -> list[Contender]:
+    def contender(count: int, role: Role) -> Contender:
+        frames, folder = _grids(run.size(2000, 50)), run.folder()
+        buffer = rb.ItemBuffer(len(frames), compress=True)
+        buffer.extend({str(n): frames for n in range(count)})
+        buffer.save(folder)
+        return Contender(f"{count} fields", partial(rb.load, folder), role)
+
+    return [contender(300, "ours"), contender(30, "peer")]
+
+
 ROWS = [
     Row("Compressed: bytes per Atari step, mean of five games", memory, at_most=500, unit="B"),
     Row("Compressed: sample 32 Atari transitions, beside SB3 uncompressed", sample, speedup=0.5),
     Row("Compressed: add one Atari step, beside the time to make it", add, speedup=20),
+    # Ten times the job. With a tenth of the slots each, envs compress smaller groups of frames.
+    Row("Compressed: add 4,000 envs, beside 400", add_many_envs, group="extra", speedup=1 / 25),
+    Row("Compressed: load 300 fields, beside 30", load_many_fields, group="extra", speedup=1 / 15),
 ]
