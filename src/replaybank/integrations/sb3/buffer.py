@@ -308,7 +308,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _prepare_draw(self) -> None:
         """Take the options of the model that is training, and a seed from NumPy, which the model's `seed` sets."""
         # A callback may have changed the model's options, or given it this buffer.
-        model = running_call("train").get("self") or (self._link and self._link.model())
+        model = running_call("train").get("self") or (self._link.model() if self._link else None)
         if model is not None and model.replay_buffer is self:
             self._follow(model)
         elif model is not None:

@@ -56,7 +56,7 @@ class ModelLink:
         model, before, env = self.model(), self._latest, self._first_env
         if model is None or model.num_timesteps == before.model_steps:
             return False
-        now = self._latest = _Position(model.num_timesteps, env and env.calls, model._last_obs)
+        now = self._latest = _Position(model.num_timesteps, env.calls if env else None, model._last_obs)
         start = model._num_timesteps_at_start
         if now.model_steps != start + model.n_envs or not running_call("_store_transition"):
             return False
