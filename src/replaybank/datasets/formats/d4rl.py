@@ -35,9 +35,11 @@ def tables(source: Source, options: Options) -> TableSet:
     """A table for each file."""
     table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
     require(members := source.members, "d4rl", "observations", "actions", "terminals")
-    arrays = {name: roles.member(members, name) for name in members if name != "metadata"}
-    with flat.proposing_keys(source, options):
-        overlooked.check(arrays, _roles(members), {}, is_one_episode=len(source.files) > 1)
+    keys, names = _roles(members), [name for name in members if name != "metadata"]
+    if len(names) > len(keys):
+        with flat.proposing_keys(source, options):
+            arrays = {name: roles.member(members, name) for name in names}
+            overlooked.check(arrays, keys, {}, is_one_episode=len(source.files) > 1)
     if isinstance(source.members, Group):
         # `write_d4rl` leaves this attribute. Other writers' attributes may hold anything.
         with suppress(KeyError, TypeError, ValueError):
