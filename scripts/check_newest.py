@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/newest"
 LEFT_OUT = {"ray", "replaybank", "stable-baselines3", "torch"}
 TEST_TOOLS = ["hypothesis", "minari", "pandas", "pytest", "pytest-xdist", "scipy"]
+WITHOUT_TORCH = "not torch and not tensors"
 SUBSET = [
     "tests/test_cli.py",
     "tests/test_folders.py",
@@ -30,6 +31,7 @@ SUBSET = [
     "tests/checkpoint/test_layouts.py",
     "tests/datasets",
     "tests/hardening/test_input_fuzz.py",
+    "tests/hardening/test_signals.py",
     "tests/integrations/test_gymnasium.py",
     "tests/onpolicy/test_advantages.py",
     "tests/processes/test_shared.py",
@@ -72,7 +74,7 @@ def main() -> int:
     # The core's speed is not tested here, and it compiles much sooner this way.
     subprocess.run(build, cwd=ROOT, env=os.environ | {"CFLAGS": "-O1"}, check=True)
 
-    tests = [python, "-m", "pytest", "--numprocesses", "2", "--dist", "worksteal", "-k", "not torch"]
+    tests = [python, "-m", "pytest", "--numprocesses", "2", "--dist", "worksteal", "-k", WITHOUT_TORCH]
     variables = os.environ | {"PYTHONPATH": str(library)}
     return subprocess.run([*tests, *(sys.argv[1:] or SUBSET)], cwd=ROOT, env=variables).returncode
 

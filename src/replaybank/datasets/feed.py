@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.errors import printable
 from replaybank.core.leaves import conform
 from replaybank.core.memory import TooLarge
 from replaybank.core.records import Step
@@ -90,7 +91,7 @@ class Feed:
             what = f"{needed}, for each of {envs} envs to hold whole episodes of {what}"
         if capacity is not None and (capacity < self.steps or not dealing.fits(needed, envs, capacity)):
             raise ValueError(
-                f"capacity: expected at least {what} of {self.dataset.name}, got {capacity}. "
+                f"capacity: expected at least {what} of {printable(self.dataset.name)}, got {capacity}. "
                 "Leave it out to fit the dataset."
             )
         self.capacity, self.has_room = capacity or needed, (capacity or 0) > self.steps
@@ -130,7 +131,7 @@ class Feed:
                 )
                 ways.append("keep the buffer on disk with folder=")
             raise ValueError(
-                f"{self.dataset.name}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
+                f"{printable(self.dataset.name)}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
                 f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
             ) from None
 

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from replaybank.core.arguments import Progress, check_progress
+from replaybank.core.errors import printable
 from replaybank.core.records import Step
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import Catalog
@@ -150,7 +151,7 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
         return _whole(dataset._source, catalog, indexed(catalog, progress))
     if catalog.table_set.parts != before.table_set.parts or not np.array_equal(catalog.starts, before.starts):
         raise UnreadableDataset(
-            f"{dataset.name}: has other rows under these options, so its chosen episodes cannot be found "
+            f"{printable(dataset.name)}: has other rows under these options, so its chosen episodes cannot be found "
             "again. Give the options and episodes= to a read of the source itself."
         )
     # The options may split or join episodes, which changes their numbers. So the choice goes by rows, and an

@@ -24,6 +24,7 @@ from replaybank.core.rollout import (
     next_value_hint,
 )
 from replaybank.device.store import reading, ring
+from replaybank.device.store.format import Store
 from replaybank.torch import inputs
 from replaybank.torch.advantages import gae
 from replaybank.torch.backend import TorchBackend
@@ -53,6 +54,9 @@ class RolloutBuffer(torch.nn.Module):
             of them before it is compiled or captured.
         device: Where the data lies. The default is the device of the example or first write.
     """
+
+    # While an eager `add` is under way, or after it failed: the number of rows, and the steps' next ids, before it.
+    _before_add: tuple[Tensor, Tensor | None] | None = None
 
     def __init__(
         self,
@@ -113,14 +117,14 @@ class RolloutBuffer(torch.nn.Module):
 
     def __len__(self) -> int:
         """The number of real steps in this rollout so far, over all envs. This waits for the device."""
-        return int(self._rows.contents()[0][-self.num_steps :].sum()) if len(self._rows) else 0
+        return int(self._rows.contents()[0][-self.num_steps :].sum()) if self._row_count() else 0
 
     def __repr__(self) -> str:
         return f"RolloutBuffer(num_steps={self.num_steps}, num_envs={self.num_envs})"
 
     def is_full(self) -> bool:
         """Whether `add` has been called `num_steps` times, masked or not. This waits for the device."""
-        return len(self._rows) >= self.num_steps
+        return self._row_count() >= self.num_steps
 
     def add(self, step: Step, mask: ArrayLike | None = None, *, value: ArrayLike) -> None:
         """Store one row: a step for each env, and the `value` of its `obs` in the shape of the reward.
@@ -128,7 +132,7 @@ class RolloutBuffer(torch.nn.Module):
         An entry whose `mask` is False keeps its row, and comes back as zeros. A flag on it still ends the episode.
         A full buffer refuses a row. A compiled or captured call cannot, so `finish` then refuses the rollout.
         """
-        if not is_compiling() and self._eager_adds >= self.num_steps:
+        if not is_compiling() and (self._before_add is not None or self._eager_adds >= self.num_steps):
             self._recount()
             if self._eager_adds >= self.num_steps:
                 raise full_error(self.num_steps)
@@ -151,24 +155,29 @@ class RolloutBuffer(torch.nn.Module):
 
     def _add_wholly(self, step: Step, mask: Tensor | None, row: tuple[Tensor, Tensor]) -> None:
         """Write to both buffers or to neither. A row without its steps would shift every earlier row by one."""
-        store, rows = self._steps._store, self._rows.size()
-        next_ids = None if store is None else store.next_ids.clone()
         self._eager_adds += 1  # First, because too high a count does no harm.
+        store = self._steps._store
+        self._before_add = self._rows.size(), None if store is None else store.next_ids.clone()
         try:
             self._rows.add(row)
             self._steps.add(step, mask)
         except BaseException:
-            if (
-                self._steps._store is None
-            ):  # The step was refused, so its value must not fix the layout either.
-                self._rows = ItemBuffer(self._rows.capacity, seed=0, device=self._steps.device)
-            elif len(self._rows) > rows and (
-                not len(self._steps) if next_ids is None else next_ids.equal(self._steps._store.next_ids)
-            ):
-                earlier = map_leaves(lambda leaf: leaf[:-1], self._rows.contents())
-                self._rows.clear()
-                self._rows.extend(earlier)
+            self._settle()
             raise
+        self._before_add = None
+
+    def _settle(self) -> None:
+        """Take back the row of an `add` that did not store its steps. If this fails too, the next call does it."""
+        if self._before_add is None:
+            return
+        (rows, next_ids), store = self._before_add, self._steps._store
+        if store is None:  # The first step was refused, so its value must not fix the layout either.
+            self._rows = ItemBuffer(self._rows.capacity, seed=0, device=self._steps.device)
+        elif len(self._rows) > rows:
+            stored = len(self._steps) > 0 if next_ids is None else not next_ids.equal(store.next_ids)
+            if not stored:
+                self._rows._change(_drop_newest)
+        self._before_add = None
 
     def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
@@ -200,9 +209,9 @@ class RolloutBuffer(torch.nn.Module):
             NotEnoughData: No row has been added.
             ValueError: A compiled or captured `add` was called more than `num_steps` times.
         """
-        if not len(self._rows):
+        if not (rows := self._row_count()):
             raise empty_error()
-        if len(self._rows) > self.num_steps:
+        if rows > self.num_steps:
             raise ValueError(
                 f"finish: expected at most num_steps={self.num_steps} rows in a rollout, got more from a compiled "
                 "or captured add, and the oldest are overwritten. Call finish sooner or raise num_steps. "
@@ -232,11 +241,24 @@ class RolloutBuffer(torch.nn.Module):
         return rollout
 
     def _drop_rows(self) -> None:
+        self._settle()
         self._rows.clear()
         self._eager_adds = 0
 
+    def _row_count(self) -> int:
+        self._settle()
+        return len(self._rows)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._settle()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._settle()
+        super()._load_from_state_dict(*args)
+
     def _recount(self, *_: Any) -> None:
-        self._eager_adds = len(self._rows)
+        self._eager_adds = self._row_count()
 
     def _value_field(self, step: Any, axes: int = 0, hint: str = "") -> tuple[TorchBackend, Expected]:
         """Return the backend, and the field of a value. Before the first write they follow from `step`."""
@@ -270,6 +292,10 @@ class RolloutBuffer(torch.nn.Module):
             done,
             mask,
         )
+
+
+def _drop_newest(store: Store) -> None:
+    store.head, store.size = store.xp.retreat(store.head, 1, store.format.slots), store.size - 1
 
 
 def _count_from_here(mask: Tensor) -> Tensor:
