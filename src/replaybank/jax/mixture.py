@@ -62,7 +62,6 @@ def _select_future(parts: dict[int, Any], ids: Array) -> tuple[Array, Array]:
     return select_future(xp, parts, ids[..., 2])
 
 
-@jax.tree_util.register_static
 def _each_written(states: States, write: Callable[[int], State]) -> States:
     """Return `write(m)` for each member. If that fails part-way, the given states stay usable."""
     written: list[State] = []
@@ -75,6 +74,7 @@ def _each_written(states: States, write: Callable[[int], State]) -> States:
         raise
 
 
+@jax.tree_util.register_static
 class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     """Draws exact shares of each batch from several buffers. Its state is the tuple of theirs.
 
