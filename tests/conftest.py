@@ -33,13 +33,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def plain_if_asked():
-    """With `REPLAYBANK_TEST_PLAIN=1`, JAX runs without its XLA tricks, and PyTorch on a CPU as it does on a GPU."""
+    """With `REPLAYBANK_TEST_PLAIN=1`, JAX runs without its XLA tricks."""
     if os.environ.get("REPLAYBANK_TEST_PLAIN"):
         from replaybank.jax import xla
-        from replaybank.torch.eager_cpu import NumpyView
 
         xla.SWITCHED_OFF.update(xla.TRICKS)
-        NumpyView.suits = staticmethod(lambda store: False)
 
 
 @pytest.fixture(params=["host", "jax", "torch"])

@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaybank as rb
 import replaybank.torch as rbt
-from replaybank.torch.eager_cpu import NumpyView
 
 OPTIONS = {"frame_stack": 2, "sampler": rb.Prioritized(period=2)}
 
@@ -90,11 +89,6 @@ def check_all_or_nothing(name, fail, episode_length):
 NAMES = ["add", "extend", "cut", "clear", "update", "update_priorities", "load_state_dict"]
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(NumpyView, "suits", staticmethod(lambda store: False))
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_ctrl_c_at_any_line_of_a_pytorch_write_leaves_all_of_it_or_none(name):
     # Between two lines of other files, a call has made no change that the next line of these would not show.
@@ -125,7 +119,7 @@ def out_of_memory(call, at):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_pytorch_write_whose_operations_fail_from_any_on_leaves_all_of_it_or_none(name, as_on_a_gpu):
+def test_pytorch_write_whose_operations_fail_from_any_on_leaves_all_of_it_or_none(name):
     check_all_or_nothing(name, out_of_memory, 4 if name == "add" else 1)
 
 

@@ -35,6 +35,7 @@ ARGUMENTS_ONLY_ON = {
     **{name: {"host"} for name in ("folder", "compress", "shared", "env", "background")},
     **{name: {"jax"} for name in ("state", "key", "stop_gradient")},
     "device": {"torch"},
+    "compiled": {"torch"},
     "seed": {"host", "torch"},
     "example": {"host", "torch"},  # On JAX it goes to `init`.
     "episode_length": {"jax", "torch"},

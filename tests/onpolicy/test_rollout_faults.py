@@ -73,10 +73,8 @@ def out_of_memory(call, at):
     ids=["first add", "add", "cut", "clear", "finish"],
 )
 @pytest.mark.parametrize("fault", ["Ctrl-C on the host", "Ctrl-C on PyTorch", "no memory on PyTorch"])
-def test_a_stopped_call_is_done_wholly_or_not_at_all(fault, before, call, outcomes, monkeypatch):
+def test_a_stopped_call_is_done_wholly_or_not_at_all(fault, before, call, outcomes):
     module = rb if fault.endswith("host") else rbt
-    if fault.startswith("no memory"):  # As on a GPU, where no call goes through NumPy.
-        monkeypatch.setattr("replaybank.torch.eager_cpu.NumpyView.suits", staticmethod(lambda store: False))
     start = module.RolloutBuffer(3, 2)
     for time in before:
         add(start, time)

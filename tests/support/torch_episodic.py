@@ -25,10 +25,17 @@ def team_steps(time, device):
     return tensors(tree_map(lambda leaf: np.stack([leaf] * ENVS), one), device)
 
 
-def make(device=DEVICE):
+def make(device=DEVICE, compiled=False):
     sampler = rbt.Prioritized(1.0, eps=0.0, period=2)
     buffer = rbt.ReplayBuffer(
-        8 * ENVS, ENVS, {"pixels": 2}, sampler=sampler, episode_length=32, seed=0, device=device
+        8 * ENVS,
+        ENVS,
+        {"pixels": 2},
+        sampler=sampler,
+        episode_length=32,
+        seed=0,
+        device=device,
+        compiled=compiled,
     )
     buffer.add(team_steps(1, device))
     return buffer
@@ -44,11 +51,12 @@ def turn(buffer, steps, cursor):
     return (chunks, distance, windows, reads, buffer.backlog(cursor), buffer.ids(2, margin=(1, 0))), cursor
 
 
-def assert_runs_as_eagerly(prepare):
-    plain, buffer = make(), make()
+def assert_runs_as_eagerly(prepare, compiled=False):
+    plain, buffer = make(), make(compiled=compiled)
     run, cursors = prepare(lambda *inputs: turn(buffer, *inputs)), (buffer.cursor(), plain.cursor())
     for time in range(2, 16):
         steps = team_steps(time, DEVICE)
         got, expected = run(steps, cursors[0]), turn(plain, steps, cursors[1])
         torch.testing.assert_close(tree_leaves(got), tree_leaves(expected), rtol=1e-5, atol=0)
         cursors = got[1], expected[1]
+    return buffer

@@ -48,9 +48,11 @@ class Loop:
             return Steps(ENVS, *self.observe)
         return Rows(ENVS, episodes=self.kind == "SequenceBuffer")
 
-    def make(self, device=DEVICE, slots=6):
+    def make(self, device=DEVICE, slots=6, compiled=False):
         example = tensors(self.source().example, device)
-        return getattr(rbt, self.kind)(ENVS * slots, ENVS, example=example, seed=0, **self.options)
+        return getattr(rbt, self.kind)(
+            ENVS * slots, ENVS, example=example, seed=0, compiled=compiled, **self.options
+        )
 
     def inputs(self, turns, device=DEVICE):
         """Yield the arguments of `turn`: writes with every kind of ending, and a `gamma` and `beta` that change."""
@@ -100,9 +102,9 @@ LOOPS = {
 }
 
 
-def assert_runs_as_eagerly(loop, prepare, turns=12, device=DEVICE):
+def assert_runs_as_eagerly(loop, prepare, turns=12, device=DEVICE, compiled=False):
     """`prepare(function)` compiles or captures a turn. It must then do what it does eagerly, and in place."""
-    plain, buffer = loop.make(device), loop.make(device)
+    plain, buffer = loop.make(device), loop.make(device, compiled=compiled)
     before, run = addresses(buffer), prepare(lambda *inputs: loop.turn(buffer, *inputs))
     for inputs in loop.inputs(turns, device):
         for got, expected in zip(run(*inputs), loop.turn(plain, *inputs), strict=True):
@@ -110,3 +112,4 @@ def assert_runs_as_eagerly(loop, prepare, turns=12, device=DEVICE):
     torch.testing.assert_close(buffer.contents(), plain.contents(), rtol=0, atol=0)
     assert (buffer.num_added, buffer.noticed_cuts) == (plain.num_added, plain.noticed_cuts)
     assert addresses(buffer) == before
+    return buffer

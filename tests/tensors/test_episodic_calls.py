@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import replaybank.torch as rbt
-from replaybank.torch.module import BufferModule
 
 traced = functools.partial(torch.compile, fullgraph=True, backend="eager")
 
@@ -23,18 +22,6 @@ def test_the_calls_run_on_the_meta_device_which_has_no_values():
     expected = turn(real, team_steps(2, DEVICE), real.cursor())
     got = tree_map(lambda leaf: (leaf.device.type, leaf.shape, leaf.dtype), records)
     assert tree_leaves(got) == tree_leaves(tree_map(lambda leaf: ("meta", leaf.shape, leaf.dtype), expected))
-
-
-def test_the_calls_do_the_same_on_tensors_as_through_numpy(monkeypatch):
-    def as_on_a_gpu(function):
-        def run(*inputs):
-            with monkeypatch.context() as patch:
-                patch.setattr(BufferModule, "_numpy_view", lambda self: None)
-                return function(*inputs)
-
-        return run
-
-    assert_runs_as_eagerly(as_on_a_gpu)
 
 
 def test_the_calls_trace_as_one_graph_once(one_compilation):
@@ -78,8 +65,7 @@ class Operands(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("path", "touched"), [("obs/state", False), ("action", False), ("obs", True)])
-def test_chunks_touch_only_the_named_fields(path, touched, monkeypatch):
-    monkeypatch.setattr(BufferModule, "_numpy_view", lambda self: None)
+def test_chunks_touch_only_the_named_fields(path, touched):
     obs = {"pixels": np.zeros(9, np.float64), "state": np.float32(0)}
     example = step(0, 0)._replace(obs=obs, next_obs=obs)
     buffer = rbt.ReplayBuffer(4, example=example, device=DEVICE)

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import replaybank.torch as rbt
-from replaybank.torch.module import BufferModule
 
 traced = functools.partial(torch.compile, fullgraph=True, backend="eager")
 
@@ -28,19 +27,6 @@ def test_hot_calls_run_on_the_meta_device_which_has_no_values(name):
     for got, like in zip(tree_leaves(records), tree_leaves(expected), strict=True):
         assert (got.device.type, got.shape, got.dtype) == ("meta", like.shape, like.dtype)
     assert buffer.size().is_meta and buffer.ids(newest=2).is_meta
-
-
-@pytest.mark.parametrize("name", LOOPS)
-def test_hot_calls_do_the_same_on_tensors_as_through_numpy_with_its_shortcuts(name, monkeypatch):
-    def as_on_a_gpu(turn):
-        def run(*inputs):
-            with monkeypatch.context() as patch:
-                patch.setattr(BufferModule, "_numpy_view", lambda self: None)
-                return turn(*inputs)
-
-        return run
-
-    assert_runs_as_eagerly(LOOPS[name], as_on_a_gpu, turns=30)
 
 
 @pytest.mark.parametrize("name", ["items", "windows", "prioritized stacks"])
@@ -62,8 +48,7 @@ class LargestNewTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_hot_calls_copy_no_table(name, monkeypatch):
-    monkeypatch.setattr(BufferModule, "_numpy_view", lambda self: None)
+def test_hot_calls_copy_no_table(name):
     loop, slots = LOOPS[name], 2**16
     buffer, (inputs,) = loop.make(slots=slots), loop.inputs(1)
     with LargestNewTensor(buffer) as largest:

@@ -96,6 +96,7 @@ class Backend(Protocol):
     def expm1(self, array: Array) -> Array: ...
     def log(self, array: Array) -> Array: ...
     def log1p(self, array: Array) -> Array: ...
+    def power(self, array: Array, exponent: float) -> Array: ...
     def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
     def concatenate(self, arrays: Sequence[Array], axis: Any = 0) -> Array: ...
     def repeat(self, array: Array, count: Any, axis: Any) -> Array: ...
@@ -106,6 +107,9 @@ class Backend(Protocol):
 
     def integers(self, values: tuple[Any, ...]) -> Array:
         """Return Python integers as a vector of `int`, which must not be changed."""
+
+    def sum_rows(self, level: Array) -> Array:
+        """Sum each row of a sum tree's level."""
 
     def cummax(self, array: Array) -> Array:
         """Return the running maximum along the first axis."""
@@ -183,9 +187,6 @@ class Backend(Protocol):
         """
 
     # Control flow.
-
-    def surely(self, flags: Array) -> Any:
-        """Return True if all flags are, and that can be seen without waiting for a device or a compiler."""
 
     def shortcut(
         self,

@@ -46,11 +46,10 @@ def interleave(xp: Backend, parts: dict[int, Any], edges: Array, seats: Array, s
             largest = xp.where(kept, part.weight, 0).max()
             part.weight = part.weight / xp.where(largest > 0, largest, 1)
     whole = xp.concatenate([part.mask.any()[None] for part in parts.values()]).all()
-    surely_whole = xp.surely(whole)
 
     def combine(*leaves: Array) -> Array:
         joint = xp.take(xp.concatenate(leaves), order)
-        return joint if surely_whole else xp.where(whole, joint, xp.zeros((), joint.dtype))
+        return xp.where(whole, joint, xp.zeros((), joint.dtype))
 
     record = map_leaves(combine, *parts.values())
     record.ids = xp.where(whole, record.ids, NULL)

@@ -52,7 +52,7 @@ class JaxBackend:
     log, log1p = staticmethod(jnp.log), staticmethod(jnp.log1p)
     zeros, full = staticmethod(jnp.zeros), staticmethod(jnp.full)
     broadcast_to, concatenate = staticmethod(jnp.broadcast_to), staticmethod(jnp.concatenate)
-    repeat = staticmethod(jnp.repeat)
+    repeat, power = staticmethod(jnp.repeat), staticmethod(jnp.power)
     choose_child = staticmethod(tree.choose_child)
     shortcut = staticmethod(xla.shortcut)
 
@@ -145,6 +145,9 @@ class JaxBackend:
     def erase(self, tables: Tables) -> Tables:
         return tuple(table * 0 for table in tables)  # A product keeps a table's sharding. None holds a NaN.
 
+    def sum_rows(self, level: Array) -> Array:
+        return level.sum(axis=1)
+
     def set_at(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
         return array.at[tuple(map(_unsigned, index))].set(values, mode="drop")
 
@@ -166,9 +169,6 @@ class JaxBackend:
                 length - half,
             )
         return xla.once(low)
-
-    def surely(self, flags: Array) -> builtins.bool:
-        return False
 
     def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
         # The first turn is outside the loop so that, under shard_map, the carry varies as its result does.

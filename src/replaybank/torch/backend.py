@@ -16,7 +16,6 @@ from replaybank.core.leaves import Shape
 from replaybank.core.memory import machine_memory
 from replaybank.device.backend import Carry, Tables
 from replaybank.torch.dtypes import INTEGERS, from_numpy, numpy_dtype
-from replaybank.torch.inductor import keep_reads_after_writes
 
 _HUGE_BYTES = 4 << 20
 _MOST_CONSTANTS = 256
@@ -30,44 +29,24 @@ def _memory_of(device: torch.device) -> float:
     return (machine_memory() if device.type == "cpu" else None) or math.inf
 
 
-class TurnByTurn:
-    """What a backend that runs one operation at a time needs: loops that Python runs, and a list of writes.
+class TorchBackend:
+    """The operations of one buffer, on its device. Some have a second form, which suits a compiler better.
 
     Attributes:
         deferred: The writes that `put` and `erase` have left to `changes.Changes`, each a function and its arguments.
+        traced: The operations are being recorded for a compiled form.
     """
-
-    def __init__(self, device: torch.device) -> None:
-        self.deferred: list[tuple[Any, ...]] = []
-        self.memory = _memory_of(device)
-
-    def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        for _ in range(count):
-            carry = step(carry)
-        return carry
-
-    def repeat_while(
-        self, wanted: Callable[[Carry], Any], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
-    ) -> Carry:
-        for turn in range(most):
-            if not wanted(carry):
-                break
-            carry = step(turn, carry)
-        return carry
-
-
-class TorchBackend(TurnByTurn):
-    """The operations of one buffer, on its device."""
 
     int, flags = torch.int64, torch.uint8
     uint8, int32, float32, bool = torch.uint8, torch.int32, torch.float32, torch.bool
     # Each level of a tree costs several operations, and a wide level costs little more than a narrow one.
     fan = 32
     spare = 1
+    traced = False
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.device, self._type = device, device.type
+        self.device, self._type, self.memory = device, device.type, _memory_of(device)
+        self.deferred: list[tuple[Any, ...]] = []
         # Never dropped, because a CUDA graph may have been captured with their addresses.
         self._constants: dict[Any, Tensor] = {}
 
@@ -89,7 +68,7 @@ class TorchBackend(TurnByTurn):
 
         Given a Python number, an operation first makes a tensor of it, which for `where` on a GPU is one more kernel.
         """
-        if is_compiling():
+        if self.traced or is_compiling():
             return self.full((), value, dtype)
         found = self._constants.get((value, dtype))
         return self._keep((value, dtype), self.full((), value, dtype)) if found is None else found
@@ -98,15 +77,13 @@ class TorchBackend(TurnByTurn):
         return value if isinstance(value, Tensor) else self.constant(value, dtype)
 
     def arange(self, stop: Any, dtype: Any = None) -> Tensor:
-        if is_compiling():
-            keep_reads_after_writes()  # Every write and every draw comes through here.
-        if is_compiling() or dtype is not None:
+        if self.traced or is_compiling() or dtype is not None:
             return torch.arange(stop, dtype=dtype, device=self.device)
         found = self._constants.get(stop)
         return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
 
     def integers(self, values: tuple[Any, ...]) -> Tensor:
-        if is_compiling():
+        if self.traced or is_compiling():
             return torch.tensor(values, device=self.device)
         key = ("integers", values)
         if (found := self._constants.get(key)) is not None:
@@ -153,14 +130,23 @@ class TorchBackend(TurnByTurn):
     def exp(self, array: Tensor) -> Tensor:
         return array.exp()
 
-    def expm1(self, array: Tensor) -> Tensor:
-        return array.expm1()
+    # These five decide what is drawn. In float32, compiled code would round them otherwise, and now and then draw
+    # another step.
 
     def log(self, array: Tensor) -> Tensor:
-        return array.log()
+        return array.double().log().float()
+
+    def expm1(self, array: Tensor) -> Tensor:
+        return array.double().expm1()
 
     def log1p(self, array: Tensor) -> Tensor:
-        return array.log1p()
+        return array.double().log1p()
+
+    def power(self, array: Tensor, exponent: float) -> Tensor:
+        return (array.double() ** exponent).float()
+
+    def sum_rows(self, level: Tensor) -> Tensor:
+        return level.sum(1, dtype=torch.float64).float()
 
     def broadcast_to(self, array: Tensor, shape: Shape) -> Tensor:
         return array if array.shape == shape else array.expand(shape)
@@ -190,14 +176,13 @@ class TorchBackend(TurnByTurn):
         return values, order
 
     def advance(self, position: Tensor, distance: Any, period: Any) -> Tensor:
-        if is_compiling() and isinstance(distance, int) and distance <= period:
+        if (self.traced or is_compiling()) and isinstance(distance, int) and distance <= period:
             return self.retreat(position, period - distance, period)
         return (position + self._operand(distance)).remainder_(self.constant(period))
 
     def retreat(self, position: Tensor, distance: Any, period: Any) -> Tensor:
-        if (
-            is_compiling()
-        ):  # Operations then cost little, but a division is repeated for each element gathered.
+        if self.traced or is_compiling():
+            # Operations then cost little, but a division is repeated for each element gathered.
             return torch.where(position < distance, position - distance + period, position - distance)
         return (position - self._operand(distance)).remainder_(self.constant(period))
 
@@ -219,7 +204,7 @@ class TorchBackend(TurnByTurn):
     # An id is one int64. Outside a compiled graph, a view of its bits costs less than arithmetic on its words.
 
     def next_ids(self, words: Tensor) -> Tensor:
-        if is_compiling():
+        if self.traced or is_compiling():
             return words[:, 1].long() * 2**32 + (words[:, 0].long() & 0xFFFFFFFF)
         return words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int64)
 
@@ -231,7 +216,7 @@ class TorchBackend(TurnByTurn):
         ids = (newest if newest.shape[0] == 1 else self.pick(newest, env)) - age
         if ok is not None:
             ids = self.where(ok, ids, NULL)
-        if is_compiling():
+        if self.traced or is_compiling():
             return torch.stack([ids, ids >> 32], -1).int()
         return ids.unsqueeze(-1).view(torch.int32)
 
@@ -279,7 +264,7 @@ class TorchBackend(TurnByTurn):
         return array
 
     def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        if not is_compiling():
+        if not (self.traced or is_compiling()):
             return vector.scatter_reduce_(0, index, values, "amax", include_self=False)
         # Inductor would copy the whole vector for that. So find the winners in an array of the batch's size.
         group = torch.searchsorted(index.sort()[0], index)
@@ -309,8 +294,19 @@ class TorchBackend(TurnByTurn):
         # Only without any mass is the search past the last child.
         return child & self.constant(self.fan - 1)
 
-    def surely(self, flags: Tensor) -> builtins.bool:
-        return False
+    def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        for _ in range(count):
+            carry = step(carry)
+        return carry
+
+    def repeat_while(
+        self, wanted: Callable[[Carry], Any], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
+    ) -> Carry:
+        for turn in range(most):
+            if not wanted(carry):
+                break
+            carry = step(turn, carry)
+        return carry
 
     def shortcut(
         self,

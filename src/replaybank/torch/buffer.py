@@ -22,8 +22,9 @@ from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
 from replaybank.torch import inputs
-from replaybank.torch.changes import Changes, change_in_graph
+from replaybank.torch.changes import change_in_graph
 from replaybank.torch.dtypes import described
+from replaybank.torch.inductor import keep_reads_after_writes
 from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
 from replaybank.torch.module import BufferModule
 from replaybank.torch.random import Random
@@ -86,7 +87,7 @@ class Buffer(BufferModule):
     def clear(self) -> None:
         """Erase every step. The buffer keeps its layout, and every id given out so far becomes stale."""
         if self._store is not None:
-            self._change(calls.clear)
+            self._change(calls.clear, plainly=True)
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint that `load` of any runtime resumes from.
@@ -200,19 +201,16 @@ class Buffer(BufferModule):
         self._config.prioritized("beta")
         return self._fraction("beta", beta)
 
-    def _change(self, function: Callable[..., None], *args: Any) -> None:
+    def _change(self, function: Callable[..., None], *args: Any, plainly: bool = False) -> None:
         """Call a function of the engine that writes to the store."""
         if is_compiling():
             return change_in_graph(self._opened(), function, *args)
         if self._process != os.getpid():
             self._warn_of_fork()
-        if (view := self._numpy_view()) is None:
-            self._changes.make(self._opened(), function, *args)
-        else:
-            view.change(self._changes, function, *args)
+        self._opened()
+        (self._caller.call_plainly if plainly else self._caller.call)("write", function, args)
 
     def _warn_of_fork(self) -> None:
-        self._changes = Changes()  # The thread that held its lock does not exist here.
         self._process, head = os.getpid(), self._opened().head
         if head.is_cpu:
             warn(
@@ -221,18 +219,17 @@ class Buffer(BufferModule):
             )
 
     def _read(self, function: Callable[..., Any], *args: Any) -> Any:
-        view = self._numpy_view()
-        return function(self._opened(), *args) if view is None else view.read(function, *args)
-
-    def _draw(self, function: Callable[..., Any], *args: Any, on_tensors: bool = False) -> Any:
-        """Call a function of the engine that takes the store and random numbers."""
-        if not on_tensors and (view := self._numpy_view()) is not None:
-            return view.draw(function, *args)
         store = self._opened()
-        random = Random(store.xp, self._counter)
-        record = function(store, random, *args)
-        random.finish()
-        return record
+        return function(store, *args) if is_compiling() else self._caller.call("read", function, args)
+
+    def _draw(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
+        """Call a function of the engine that takes the store and random numbers."""
+        self._opened()
+        if is_compiling():
+            keep_reads_after_writes()  # It writes the counter.
+        elif not plainly:
+            return self._caller.call("draw", function, args)
+        return self._caller.call_plainly("draw", function, args)
 
     def _can_sample(self, starts: Starts) -> bool:
         if (store := self._store) is None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from replaybank.device.store.format import Store
+from replaybank.torch.inductor import keep_reads_after_writes
 from replaybank.torch.storage import ARRAYS
 
 
@@ -27,28 +28,22 @@ class Changes:
         self.unfinished: list[tuple[Any, ...]] = []
         self.lock = threading.RLock()
 
-    def make(self, store: Store, function: Callable[..., None], *args: Any) -> None:
-        """Call a function of the engine that writes to the store."""
+    def make(self, store: Store | None, plan: Callable[..., list[tuple[Any, ...]]], *args: Any) -> None:
+        """Do the writes that `plan(*args)` returns. `store` is given if that calls the engine."""
         with self.lock:
             try:
-                if store.levels:  # A sum tree is read as it is written, so its writes cannot wait.
-                    self.unfinished = [(self._rebuild_sampler, store)]
-                self.unfinished = _writes_of(store, function, *args)
+                if store is not None:
+                    self.mark_sampler(store)
+                self.unfinished = plan(*args)
                 self._work_off()
             except BaseException:
                 self.finish()
                 raise
 
-    def do(self, writes: list[tuple[Any, ...]]) -> None:
-        """Do all of these writes, or if stopped before the first, none."""
-        with self.lock:
-            self.finish()
-            try:
-                self.unfinished = writes
-                self._work_off()
-            except BaseException:
-                self.finish()
-                raise
+    def mark_sampler(self, store: Store) -> None:
+        """Until `unfinished` is replaced, a failure rebuilds the sum tree, which the engine writes at once."""
+        if store.levels:
+            self.unfinished = [(self._rebuild_sampler, store)]
 
     @torch.compiler.disable
     def finish(self) -> None:
@@ -67,16 +62,18 @@ class Changes:
             del unfinished[0]
 
     def _rebuild_sampler(self, store: Store) -> None:
-        self.unfinished = _writes_of(store, store.format.sampler.rebuild)
+        self.unfinished = writes_of(store, store.format.sampler.rebuild)
 
 
 def change_in_graph(store: Store, function: Callable[..., None], *args: Any) -> None:
     """Like `Changes.make`, under `torch.compile`, which orders the writes itself."""
+    keep_reads_after_writes()
     for target, source in _replaced(store, function, *args):
         target.copy_(source)
 
 
-def _writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, ...]]:
+def writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, ...]]:
+    """Call a function of the engine that writes, and return the writes that the backend has deferred."""
     xp: Any = store.xp
     xp.deferred = []  # A call that failed may have left some.
     xp.copy_later(_replaced(store, function, *args))

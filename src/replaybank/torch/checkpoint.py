@@ -123,7 +123,7 @@ def load(
             store = buffer._store
 
             def write(function: Callable[..., None], *arrays: Tree) -> None:
-                buffer._changes.make(store, function, *_on_device(store, arrays))
+                buffer._caller.call_plainly("write", function, _on_device(store, arrays))
 
             StoreFiller(reader, store.format, write, 2**63 - 1).fill(progress)
         return buffer

@@ -53,6 +53,11 @@ def _tables_on_device(shares: tuple[float, ...], count: int, device: torch.devic
         return [torch.tensor(table, device=device) for table in seat_tables(shares, count)]
 
 
+def _interleave(store: Any, *args: Any) -> Any:
+    """As a read of a member, the joining of the members' records is compiled like their draws."""
+    return interleave(store.xp, *args)
+
+
 def _shift(store: Any, random: Any) -> Tensor:
     return random.shares((1,))
 
@@ -185,8 +190,8 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
         parts = {m: self._reader(m, method, options)(rows, *args) for m, rows in counts.items()}
         edges, seats = _edges(self._shares, count, xp.device), _seats(self._shares, count, xp.device)
         # A member's counter rounds, so that its seed and its checkpoints also fix the mixture's draws.
-        shift = self._buffers[self._drawn()[0]]._draw(_shift, on_tensors=True) if len(edges) else None
-        return interleave(xp, parts, edges, seats, shift)
+        shift = self._buffers[self._drawn()[0]]._draw(_shift) if len(edges) else None
+        return self._buffers[members[0]]._read(_interleave, parts, edges, seats, shift)
 
     def _get(self, method: str, ids: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         source, routes = self._route(ids)

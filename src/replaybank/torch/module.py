@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from replaybank.checkpoint import manifest, structure
+from replaybank.core.arguments import flag
 from replaybank.core.config import Config, Configured
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import Seed
@@ -25,9 +26,9 @@ from replaybank.device.samplers import make_sampler
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.room import fitted_at_most
 from replaybank.torch import states, storage
+from replaybank.torch.calling import Caller
 from replaybank.torch.changes import Changes
 from replaybank.torch.dtypes import described
-from replaybank.torch.eager_cpu import NumpyView
 from replaybank.torch.inputs import Expected
 from replaybank.torch.random import as_count, first_count
 
@@ -43,6 +44,7 @@ class BufferModule(Configured, torch.nn.Module):
     _held: Store | None  # Read it as `_store`.
     _changes: Changes
     _has_seed = False  # The user gave one, so a process that gets a copy of the buffer repeats its draws.
+    _compiled: bool | None = None
     _children = 0  # How many processes this one has handed the buffer to.
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
     _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
@@ -50,15 +52,25 @@ class BufferModule(Configured, torch.nn.Module):
     # With the store come these:
     _expected: tuple[Expected, ...]
     _counter: Tensor
-    _view: NumpyView | None = None
+    _caller: Caller
     _process: int  # The id of the process that made the store, or was told of its fork.
 
-    def __init__(self, config: Config, example: Tree, seed: "Seed | torch.Generator", device: Any) -> None:
+    def __init__(
+        self,
+        config: Config,
+        example: Tree,
+        seed: "Seed | torch.Generator",
+        device: Any,
+        compiled: bool | None,
+    ) -> None:
         torch.nn.Module.__init__(self)
         make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
         self._config, self._first_count = config, first_count(seed)
         self._held, self._changes = None, Changes()
-        self._has_seed = seed is not None
+        self._has_seed, self._compiled = (
+            seed is not None,
+            None if compiled is None else flag("compiled", compiled),
+        )
         _BUFFERS.add(self)
         self._device = None if device is None else torch.empty(0, device=device).device
         self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
@@ -99,16 +111,8 @@ class BufferModule(Configured, torch.nn.Module):
             _process=os.getpid(),
             _expected=tuple(map(Expected.of, store.format.inputs)),
             _counter=storage.pin_address(counter),
-            _view=NumpyView(store, counter) if NumpyView.suits(store) else None,
+            _caller=Caller(store, counter, self._changes, self._compiled),
         )
-
-    def _numpy_view(self) -> NumpyView | None:
-        """Return the store as NumPy arrays, if this call is to use them."""
-        if torch.compiler.is_compiling() or (view := self._view) is None:
-            return None
-        if self._changes.unfinished or not view.is_current():
-            self._view = view = NumpyView(self._opened(), self._counter)
-        return view
 
     def _opened(self) -> Store:
         if (store := self._store) is None:
@@ -230,7 +234,7 @@ class BufferModule(Configured, torch.nn.Module):
         elif store is not None:  # The state of a buffer without a layout is that of an empty one.
             writes = states.copies(store, storage.allocate(store.format, self._counter.device))
         carried = {"_metadata": about.get("metadata", {}), "_doubt": about.get("doubt")}
-        self._changes.do([*writes, (vars(self).update, carried)])
+        self._changes.make(None, list, [*writes, (vars(self).update, carried)])
         if not counter.is_meta:
             self._set_count(state_for_rank(int(counter) % 2**64, about.get("rank", 0)))
         return used
@@ -273,7 +277,7 @@ class BufferModule(Configured, torch.nn.Module):
         state = {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_held", "_changes", "_expected", "_view", "_process")
+            if name not in ("_held", "_changes", "_expected", "_caller", "_process")
         }
         state["_store"] = store and (states.VERSION, store.format.layout, storage.named_tensors(store))
         return state | {"_rank": process_rank()}
@@ -309,7 +313,7 @@ class BufferModule(Configured, torch.nn.Module):
         except TooLarge:  # It keeps the room that it had, and `episode_length` shows that.
             self._config = saved.format.config
             return saved
-        self._changes.do(states.copies(store, saved))
+        self._changes.make(None, states.copies, store, saved)
         return store
 
 

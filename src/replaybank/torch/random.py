@@ -45,10 +45,9 @@ class Random:
     def __init__(self, xp: Any, counter: Array) -> None:
         self._xp, self._counter, self._used = xp, counter, 0
 
-    def finish(self) -> None:
+    def finish(self, only_if: Array = None) -> None:
         if self._used:
-            counter = self._counter
-            counter += self._xp.constant(self._used)
+            self._counter.add_(self._xp.constant(self._used) if only_if is None else only_if * self._used)
 
     def _bits(self, shape: Shape) -> Array:
         """Draw integers of 63 bits."""

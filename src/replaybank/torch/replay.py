@@ -40,6 +40,8 @@ class ReplayBuffer(EpisodicBuffer):
             of them before it is compiled or captured.
         seed: For the buffer's own draws. The default is taken from PyTorch's global generator.
         device: Where the data lies. The default is the device of the example or first write.
+        compiled: By default a call compiles itself once it has come a thousand times with the same shapes, and on CUDA
+            is replayed as a graph. True does that at once, and False never. Only the time differs.
     """
 
     _kind = "ReplayBuffer"
@@ -57,10 +59,11 @@ class ReplayBuffer(EpisodicBuffer):
         example: Step | None = None,
         seed: "Seed | torch.Generator" = None,
         device: torch.device | str | int | None = None,
+        compiled: bool | None = None,
     ) -> None:
         config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, episode_length)
         room.warn_if_stacks_save_nothing(config)
-        super().__init__(config, example, seed, device)
+        super().__init__(config, example, seed, device, compiled)
 
     @classmethod
     def from_dataset(
@@ -160,7 +163,8 @@ class ReplayBuffer(EpisodicBuffer):
         """
         count = whole_number("batch_size", batch_size)
         options = self._check_read(gamma, n_step, hindsight, beta)
-        return self._draw(calls.sample_transitions, count, *options, on_tensors=hindsight is not None)
+        # A compiled form would not see a change in what the user's functions look at.
+        return self._draw(calls.sample_transitions, count, *options, plainly=hindsight is not None)
 
     def get(
         self,
@@ -173,7 +177,7 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> Transitions[Tensor]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         options = self._check_read(gamma, n_step, hindsight, beta)
-        return self._draw(calls.get_transitions, self._ids(ids), *options, on_tensors=hindsight is not None)
+        return self._draw(calls.get_transitions, self._ids(ids), *options, plainly=hindsight is not None)
 
     def sample_sequences(
         self,

@@ -23,6 +23,8 @@ class SequenceBuffer(EpisodicBuffer):
             of them before it is compiled or captured.
         seed: For the buffer's own draws. The default is taken from PyTorch's global generator.
         device: Where the data lies. The default is the device of the example or first write.
+        compiled: By default a call compiles itself once it has come a thousand times with the same shapes, and on CUDA
+            is replayed as a graph. True does that at once, and False never. Only the time differs.
     """
 
     _kind = "SequenceBuffer"
@@ -37,8 +39,9 @@ class SequenceBuffer(EpisodicBuffer):
         example: Tree = None,
         seed: "Seed | torch.Generator" = None,
         device: torch.device | str | int | None = None,
+        compiled: bool | None = None,
     ) -> None:
-        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, device)
+        super().__init__(Config(capacity, num_envs, min_size, sampler), example, seed, device, compiled)
 
     def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
         return Layout.infer("row", tree, axes, hint, first_axis=first_axis)

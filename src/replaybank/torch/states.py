@@ -10,7 +10,7 @@ from torch import Tensor
 from replaybank.device.store import room
 from replaybank.device.store.format import NEXT_FRAME, OBS_FRAME, Format, Store
 from replaybank.torch import storage
-from replaybank.torch.changes import Changes
+from replaybank.torch.changes import Changes, writes_of
 
 VERSION = 2
 """Raise it when the names or contents of a store's tensors change, and convert the old.
@@ -54,7 +54,7 @@ def copies(store: Store, saved: Store) -> list[tuple[Any, ...]]:
         # The saved tensors are the user's, so `unroll` gets copies of those that it changes.
         rows = tuple(own.clone() if i in (OBS_FRAME, NEXT_FRAME) else own for i, own in enumerate(saved.rows))
         saved = replace(saved, rows=rows, lapped=saved.lapped.clone(), frame_head=saved.frame_head.clone())
-        Changes().make(saved, room.unroll)
+        Changes().make(None, writes_of, saved, room.unroll)
         pairs = zip(store.frames, saved.frames, strict=True)
         writes, saved.frames = [(_gather, own, old.to(device), sources) for own, old in pairs], ()
     targets = storage.named_tensors(store)

@@ -1,6 +1,8 @@
 """A buffer's tensors: making them, moving them and naming them."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,15 +55,19 @@ def allocate(format: Format, device: torch.device) -> Store:
 
 def from_tensors(format: Format, device: torch.device, tensor_for: Callable[[str], Tensor]) -> Store:
     """Make a store of the tensors that `tensor_for` gives for the names of `named_tensors`."""
-    store = outline(format)
-    store.xp = TorchBackend(device)
+    return with_tensors(outline(format), TorchBackend(device), lambda name: pin_address(tensor_for(name)))
+
+
+def with_tensors(store: Store, xp: TorchBackend, tensor_for: Callable[[str], Tensor]) -> Store:
+    """Return a store like this one, with another backend and the tensors that `tensor_for` gives."""
+    arrays: dict[str, Any] = {"xp": xp}
     for name in ARRAYS:
         value = getattr(store, name)
         if isinstance(value, tuple):
-            setattr(store, name, tuple(pin_address(tensor_for(f"{name}_{i}")) for i in range(len(value))))
+            arrays[name] = tuple(tensor_for(f"{name}_{number}") for number in range(len(value)))
         elif value is not None:
-            setattr(store, name, pin_address(tensor_for(name)))
-    return store
+            arrays[name] = tensor_for(name)
+    return replace(store, **arrays)
 
 
 def moved(store: Store, device: torch.device) -> Store:

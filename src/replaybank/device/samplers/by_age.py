@@ -68,7 +68,7 @@ class Decaying(Even):
 
     def _env_masses(self, xp: Backend, counts: Array) -> Array:
         """Sum each env's geometric series, but for a factor that all share."""
-        return -xp.expm1(-self.rate * xp.astype(counts, xp.float32))
+        return xp.astype(-xp.expm1(-self.rate * xp.astype(counts, xp.float32)), xp.float32)
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
         xp, counts = store.xp, self._counts(store, reserve)

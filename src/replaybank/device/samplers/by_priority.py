@@ -38,7 +38,9 @@ class ByPriority(Sampler):
 
     def _mass_where(self, store: Store, priority: Array, drawable: Array) -> Array:
         # The cap keeps the total finite.
-        mass = store.xp.minimum((priority + self.eps) ** self.alpha, 1e38 / store.format.row_count)
+        mass = store.xp.minimum(
+            store.xp.power(priority + self.eps, self.alpha), 1e38 / store.format.row_count
+        )
         return store.xp.where(drawable, mass, 0)
 
     def allocate(self, store: Store) -> None:

@@ -87,8 +87,6 @@ def draw_starts(store: Store, random: Random, count: int, starts: Starts) -> Pla
         return _fill(xp, found, from_all(random.for_turn(turn + rounds), turn))
 
     found = _ranked(xp, candidates(random, 3 * count + 16), xp.arange(count))
-    if xp.surely(found.ok):
-        return found
     # A loop's carry must keep its type. A lone env's number has neither the ages' shape nor their shard_map axes.
     found = Place(found.env + found.age * 0, found.age, found.ok)
     return xp.repeat_while(wanting, finish, xp.repeat_while(wanting, reject, found, rounds), 1)

@@ -18,7 +18,7 @@ def _as_level(xp: Backend, masses: Array) -> Array:
 def build(xp: Backend, masses: Array) -> Tables:
     levels = [_as_level(xp, masses)]
     while levels[-1].shape[0] > 1:
-        levels.append(_as_level(xp, levels[-1].sum(axis=1)))
+        levels.append(_as_level(xp, xp.sum_rows(levels[-1])))
     return tuple(levels)
 
 
@@ -40,9 +40,9 @@ def assign(xp: Backend, levels: Tables, leaves: Array, masses: Array) -> Tables:
         # Parents are summed afresh: adding differences drifts until empty slots have mass.
         below = changed[-1]
         if below.shape[0] <= 2 * nodes.shape[0]:
-            changed.append(_as_level(xp, below.sum(axis=1)))
+            changed.append(_as_level(xp, xp.sum_rows(below)))
         else:
-            sums, column = xp.take(below, nodes).sum(axis=1), nodes & (xp.fan - 1)
+            sums, column = xp.sum_rows(xp.take(below, nodes)), nodes & (xp.fan - 1)
             nodes = xp.divide(nodes, xp.fan)
             changed.append(xp.set_at(level, (nodes, column), sums))
     return tuple(changed)

@@ -15,7 +15,7 @@ from replaybank.device.store.stream import Stream, both
 class Written(NamedTuple):
     """What a write did to the rings of frames."""
 
-    follows: Array | None  # For each entry: `obs` is the env's previous `next_obs`. None if all are.
+    follows: Array  # For each entry: `obs` is the env's previous `next_obs`.
     pointers: list[Array]  # For each entry: its row's `OBS_FRAME`, and `NEXT_FRAME` if it has one.
     first_slot: Array  # For each env: where the write began.
     count: Any  # For each env: how many frames were written.
@@ -92,8 +92,7 @@ def _new_in_next_obs(store: Store, obs: list[Array], next_obs: list[Array], axes
         for old, new, parts in zip(obs, next_obs, format.frames.groups, strict=True)
         if parts > 1
     ]
-    shifts = _all_same(store, overlaps, axes)
-    return 1 if store.xp.surely(shifts) else store.xp.where(shifts, 1, format.depth)
+    return store.xp.where(_all_same(store, overlaps, axes), 1, format.depth)
 
 
 def write(store: Store, arrays: list[Array], stream: Stream) -> Written:
@@ -105,12 +104,11 @@ def write(store: Store, arrays: list[Array], stream: Stream) -> Written:
 
     before = [stream.previous(new, last) for new, last in zip(next_obs, store.last, strict=True)]
     follows = _all_same(store, list(zip(obs, before, strict=True)), axes) & stream.has_previous(store.size)
-    all_follow = xp.surely(follows)
-    for_obs = 0 if all_follow else stream.unless_masked(xp.where(follows, 0, depth))
+    for_obs = stream.unless_masked(xp.where(follows, 0, depth))
     for_next = stream.unless_masked(_new_in_next_obs(store, obs, next_obs, axes))
 
     # `written` counts the env's frames from its old head to the end of each `next_obs`.
-    written, count = stream.running_sum(for_next if all_follow else for_obs + for_next)
+    written, count = stream.running_sum(for_obs + for_next)
     first_slot, end = store.frame_head, xp.advance(store.frame_head, written, slots)
     next_newest = xp.retreat(end, 1, slots)
     obs_newest = xp.retreat(next_newest, for_next, slots)
@@ -125,15 +123,14 @@ def write(store: Store, arrays: list[Array], stream: Stream) -> Written:
         obs_kept = next_kept - for_next
         intact = both(obs_kept >= depth, stream.mask).sum(axis=0, dtype=xp.int)
         for_obs, for_next = xp.minimum(obs_kept, for_obs), xp.minimum(next_kept, for_next)
-    if not all_follow:
-        put(store, env, obs_newest, for_obs, obs)
+    put(store, env, obs_newest, for_obs, obs)
     put(store, env, next_newest, for_next, next_obs)
 
     store.last = tuple([stream.last(new, old) for new, old in zip(next_obs, store.last, strict=True)])
     store.frame_head = end if axes == 1 else end[-1]
-    if depth > 1 or not all_follow:
+    if not format.always_fits:
         store.surplus = xp.add_up_to(store.surplus, count - stream.count, slots)
-    return Written(None if all_follow else follows, pointers, first_slot, count, intact)
+    return Written(follows, pointers, first_slot, count, intact)
 
 
 def read(store: Store, place: Place, pointer: Array) -> list[Array]:

@@ -1,0 +1,171 @@
+"""Running the engine's functions on a buffer's store: plainly at first, and compiled once a call is much repeated."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import optree
+import torch
+from torch import Tensor
+
+from replaybank.core.errors import warn
+from replaybank.core.records import NAMESPACE, Record
+from replaybank.device.store.format import Store
+from replaybank.torch import checking, forms, storage, tracing
+from replaybank.torch.changes import Changes, writes_of
+from replaybank.torch.random import Random
+
+REPEATS = 1000
+"""A call that has come this often is likely to come often enough to repay the seconds that compiling takes."""
+MOST_FORMS = 16
+_MOST_COUNTED = 256
+
+Kind = Literal["write", "read", "draw"]
+"""A function that draws takes random numbers after the store."""
+
+
+class Caller:
+    """Runs the calls of one store.
+
+    Args:
+        store: The buffer's.
+        counter: Its random counter.
+        changes: Its changes.
+        compiled: The buffer's option.
+    """
+
+    def __init__(self, store: Store, counter: Tensor, changes: Changes, compiled: bool | None) -> None:
+        self._store, self._counter, self._changes = store, counter, changes
+        self._compiles = compiled is not False and counter.device.type in ("cpu", "cuda")
+        self._repeats = 1 if compiled else REPEATS
+        self._counts: dict[Any, int] = {}
+        self._forms: dict[Any, Any] = {}  # None for a call that stays plain.
+        self._has_warned = False
+
+    def call(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._compiles and self._store.xp.can_loop():  # It cannot loop inside the user's own capture.
+            key, given = _signature(function, args)
+            form = self._forms.get(key)
+            if form is not None and form.is_checked:
+                if kind == "write":
+                    return self._changes.make(self._store, form, given)
+                if (result := form(given)) is not None:
+                    return result
+            elif form is not None or (key is not None and self._is_due(key)):
+                return self._try_form(kind, function, args, key, given)
+        return self.call_plainly(kind, function, args)
+
+    def call_plainly(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        store = self._store
+        if kind == "write":
+            return self._changes.make(store, writes_of, store, function, *args)
+        if kind == "read":
+            return function(store, *args)
+        random = Random(store.xp, self._counter)
+        result = function(store, random, *args)
+        random.finish()
+        return result
+
+    def _is_due(self, key: Any) -> bool:
+        if key in self._forms or len(self._forms) >= MOST_FORMS:
+            return False
+        # The call that came longest ago is forgotten first.
+        self._counts[key] = count = self._counts.pop(key, 0) + 1
+        if len(self._counts) > _MOST_COUNTED:
+            del self._counts[next(iter(self._counts))]
+        return count >= self._repeats
+
+    def _try_form(
+        self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], key: Any, given: list[Any]
+    ) -> Any:
+        """Do the call plainly, and see that its form does the same. Make the form first if there is none."""
+        form = self._forms.get(key)
+        check: checking.Read | checking.Write | None = None
+        with self._changes.lock:
+            try:
+                if kind == "write":
+                    check = checking.Write(self._store, self._changes, function, args)
+                else:
+                    check = checking.Read(self._counter, lambda: self.call_plainly(kind, function, args))
+                self._forms[key] = None
+                form = form or self._compile(kind, function, args, given)
+                form.is_checked = check.passes(form, given)
+                if form.is_checked and isinstance(form, forms.Form) and forms.gains_by_graph(form, given):
+                    with _as_by_default(self._counter.device):
+                        form = forms.Replay(form, given)  # The next call checks that in its turn.
+                self._forms[key] = form
+            except Exception as error:  # A compiler can fail in any way, and the call is right without it.
+                if check is None:
+                    raise  # The plain call has failed.
+                self._warn(function, error)
+            finally:
+                self._changes.finish()
+        return check.result
+
+    def _compile(
+        self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], given: list[Any]
+    ) -> forms.Form:
+        def run(store: Store, random: Random, tensors: Sequence[Tensor]) -> Any:
+            return function(store, *[random] * (kind == "draw"), *_with_tensors(args, iter(tensors)))
+
+        device, state = self._counter.device, [*storage.named_tensors(self._store).values(), self._counter]
+        with _as_by_default(device):
+            # New tensors, because one that is given twice now need not be so next time.
+            tensors = [forms.as_tensor(value, device) for value in given]
+            tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in tensors]
+            program = tracing.trace(self._store, self._counter, run, tensors, kind == "write")
+            return forms.Form(program, state, kind == "write")
+
+    def _warn(self, function: Callable[..., Any], error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned, reason = True, " ".join(str(error).split())[:300]
+            warn(
+                f"A repeated call ({function.__name__.strip('_')}) could not be compiled, so it stays slower. "
+                f"{type(error).__name__}: {reason} With compiled=False the buffer does not try."
+            )
+
+
+@contextmanager
+def _as_by_default(device: torch.device) -> Iterator[None]:
+    """Leave the modes that this one call may run under, since its form also serves calls outside them."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def _holds_tensors(arg: Any) -> bool:
+    return type(arg) in (list, dict) or isinstance(arg, Record)
+
+
+def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+    """Return what a form depends on, and the call's tensors and floats, on which it does not.
+
+    The first is None for a call that must stay plain.
+    """
+    key, given = [function], []
+    for arg in args:
+        if arg is None or type(arg) is int:
+            key.append(arg)
+        elif type(arg) is float:
+            key.append(float)
+            given.append(arg)
+        elif isinstance(arg, Tensor) or _holds_tensors(arg):
+            leaves, structure = optree.tree_flatten(arg, namespace=NAMESPACE)
+            key.append(structure)
+            for leaf in leaves:
+                if type(leaf) is not Tensor or leaf.is_neg():  # Compiled code reads a tensor's raw memory.
+                    return None, []
+                key += leaf.shape, leaf.dtype
+            given += leaves
+        else:
+            key.append(arg)
+    return tuple(key), given
+
+
+def _with_tensors(args: tuple[Any, ...], tensors: Iterator[Tensor]) -> list[Any]:
+    """Put other tensors in the places of those that `_signature` found."""
+    return [
+        optree.tree_map(lambda _: next(tensors), arg, namespace=NAMESPACE)
+        if type(arg) is float or isinstance(arg, Tensor) or _holds_tensors(arg)
+        else arg
+        for arg in args
+    ]

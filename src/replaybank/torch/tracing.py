@@ -1,0 +1,175 @@
+"""Recording a call of the engine as two graphs of PyTorch's operations, a head and a tail.
+
+The head is the arithmetic. A write's tail is its deferred writes, which can be repeated if Ctrl-C stops them. A
+read's tail is its large gathers, which then write straight into the caller's own tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from replaybank.core.records import NAMESPACE
+from replaybank.device.backend import Carry
+from replaybank.device.store.format import Store
+from replaybank.torch import storage
+from replaybank.torch.backend import TorchBackend
+from replaybank.torch.changes import writes_of
+from replaybank.torch.random import Random
+
+LARGE_BYTES = 1 << 18
+"""A gather of this much costs more than the call that starts it."""
+
+Run = Callable[[Store, Random, Sequence[Tensor]], Any]
+"""A call with its constants: takes the store, its random numbers and the call's tensors."""
+
+
+class Part(NamedTuple):
+    """A graph, with the numbers of the values that it takes."""
+
+    graph: GraphModule
+    takes: list[int]
+
+
+class Program(NamedTuple):
+    """A recorded call. Its values are numbered: first its inputs, then what the head gives, then what the tail does.
+
+    Attributes:
+        results: The numbers of the leaves of what the call returns.
+        structure: Of what the call returns.
+        unsure: The number of a flag which says that the draw has found too few starts, and so has drawn nothing.
+        nbytes: At most what the head takes of memory.
+    """
+
+    head: Part
+    tail: Part
+    results: list[int]
+    structure: optree.PyTreeSpec
+    unsure: int | None
+    nbytes: int
+
+
+class _Recorder(TorchBackend):
+    """Records no turn of a loop that rejects starts, only whether one is wanted. Nearly always none is."""
+
+    traced = True
+    unsure: Tensor | None = None
+
+    def can_loop(self) -> bool:
+        return True
+
+    def repeat_while(
+        self, wanted: Callable[[Carry], Any], step: Callable[[Any, Carry], Carry], carry: Carry, most: Any
+    ) -> Carry:
+        self.unsure = wanted(carry) if self.unsure is None else self.unsure | wanted(carry)
+        return carry
+
+    def copy_later(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        self.deferred += [(Tensor.copy_, *pair) for pair in pairs]
+
+
+def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], writes: bool) -> Program:
+    """Record a call. Its inputs are the store's tensors, the random counter and the call's own tensors."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    named, xp = storage.named_tensors(store), _Recorder(counter.device)
+    noted: dict[str, Any] = {"writes": 0}
+
+    def call(*inputs: Tensor) -> list[Tensor]:
+        own = storage.with_tensors(store, xp, dict(zip(named, inputs, strict=False)).__getitem__)
+        random, given = Random(xp, inputs[len(named)]), inputs[len(named) + 1 :]
+        if writes:
+            deferred = [
+                _detached(write, inputs[: len(named)]) for write in writes_of(own, run, random, given)
+            ]
+            for function, *args in deferred:
+                function(*args)
+            noted["writes"] = len(deferred)
+        leaves, noted["structure"] = optree.tree_flatten(
+            None if writes else run(own, random, given), namespace=NAMESPACE
+        )
+        random.finish(None if xp.unsure is None else ~xp.unsure)
+        return leaves + ([] if xp.unsure is None else [xp.unsure])
+
+    module = make_fx(call, tracing_mode="fake")(*named.values(), counter, *tensors)
+    module.graph.eliminate_dead_code()
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    *nodes, output = [node for node in module.graph.nodes if node.op != "placeholder"]
+    results = list(output.args[0])
+    late = _with_their_views(nodes[len(nodes) - noted["writes"] :] if writes else _large_gathers(nodes))
+    early, tail = [node for node in nodes if node not in late], [node for node in nodes if node in late]
+    passed = [node for node in early if node in results or late & node.users.keys()]
+    given = [node for node in tail if node in results]
+    before_tail = _with_their_views(list(early))  # A view that both parts take is in both.
+    numbers = {node: number for number, node in enumerate(inputs + passed + given)}
+    return Program(
+        _part(module, [node for node in nodes if node in before_tail], passed, numbers),
+        _part(module, tail, given, numbers),
+        [numbers[node] for node in results[: noted["structure"].num_leaves]],
+        noted["structure"],
+        None if xp.unsure is None else numbers[results[-1]],
+        sum(_nbytes(node) for node in early if not _is_view(node) and not node.is_impure()),
+    )
+
+
+def _detached(write: tuple[Any, ...], stored: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Give a write copies of the counters that it reads, since a later write changes those."""
+    function, target, *sources = write
+
+    def own(source: Tensor) -> Tensor:
+        base = source if source._base is None else source._base
+        return source.clone() if any(base is tensor for tensor in stored) else source
+
+    return function, target, *optree.tree_map(own, sources)
+
+
+def _nbytes(node: Node) -> int:
+    value = node.meta.get("val")
+    return value.nbytes if isinstance(value, Tensor) else 0
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def _large_gathers(nodes: list[Node]) -> list[Node]:
+    """Return the gathers of much data from a table, if nothing is done with it but to give it another shape."""
+    found: list[Node] = []
+    for node in nodes:
+        if node.target is torch.ops.aten.index_select.default and _nbytes(node) >= LARGE_BYTES:
+            following = [node]
+            for each in following:
+                following += [user for user in each.users if user.op != "output"]
+            if len(node.meta["val"].shape) > 1 and all(map(_only_reshapes, following[1:])):
+                found += following
+    return found
+
+
+def _only_reshapes(node: Node) -> bool:
+    return _is_view(node) or node.target in (
+        torch.ops.aten.clone.default,
+        torch.ops.aten._unsafe_view.default,
+    )
+
+
+def _with_their_views(nodes: list[Node]) -> set[Node]:
+    """Add the views that these nodes take, which cost nothing in a graph and much between two."""
+    for node in nodes:
+        nodes += [source for source in node.all_input_nodes if _is_view(source) and source not in nodes]
+    return set(nodes)
+
+
+def _part(module: GraphModule, nodes: list[Node], outputs: list[Node], numbers: dict[Node, int]) -> Part:
+    graph, copies = Graph(), {}
+    inside = set(nodes)
+    sources = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
+    for node in sources:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return Part(GraphModule(module, graph), [numbers[node] for node in sources])

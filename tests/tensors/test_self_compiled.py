@@ -1,0 +1,277 @@
+"""Calls that compile themselves, here without a compiler: `tests/compiled` has Inductor, and `test_cuda.py` a GPU."""
+
+import copy
+import itertools
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import assert_drawn_evenly, torch_episodic
+from support.graphs import Recording, checked_forms, without_a_compiler
+from support.interrupts import interrupted
+from support.torch_loops import LOOPS, assert_close, assert_runs_as_eagerly
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import replaybank.torch as rbt
+from replaybank.torch import calling
+
+pytestmark = pytest.mark.filterwarnings("error:A repeated call")
+
+
+@pytest.fixture(params=[False, True], ids=["direct", "replayed"])
+def forms(request, monkeypatch):
+    without_a_compiler(monkeypatch, graphs=request.param)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    without_a_compiler(monkeypatch, graphs=True)
+
+
+def step(time, envs=2, width=3):
+    obs = torch.full((envs, width), float(time))
+    flags = torch.tensor([time % 5 == 4] * envs)
+    return rbt.Step(obs, obs[:, :2] * 2, obs[:, 0] + 1, obs + 1, flags, flags & False)
+
+
+def twins(turns=3, width=3, **options):
+    """A plain buffer and a compiled one, with the same steps."""
+    buffers = [rbt.ReplayBuffer(16, 2, seed=0, compiled=compiled, **options) for compiled in (False, True)]
+    for time, buffer in itertools.product(range(turns), buffers):
+        buffer.add(step(time, width=width))
+    return buffers
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_compiled_calls_store_and_draw_what_plain_ones_do(name, replayed):
+    before = Recording.replays
+    buffer = assert_runs_as_eagerly(LOOPS[name], lambda turn: turn, compiled=True)
+    assert {"write", "update"} <= set(checked_forms(buffer)) and Recording.replays > before + 30
+
+
+def test_compiled_chunks_cursors_and_future_steps_are_those_of_plain_calls(replayed):
+    buffer = torch_episodic.assert_runs_as_eagerly(lambda turn: turn, compiled=True)
+    assert {"sample_chunks", "get_chunks", "future_ids", "read_unread"} <= set(checked_forms(buffer))
+
+
+def test_a_call_compiles_itself_once_it_has_come_a_thousand_times(forms):
+    buffer = rbt.ItemBuffer(4, example=torch.tensor(0.0))
+    for _ in range(999):
+        buffer.sample(2)
+    assert checked_forms(buffer) == []
+    for _ in range(2):
+        buffer.sample(2)
+    assert checked_forms(buffer) == ["sample_items"]
+
+
+@pytest.mark.parametrize("width", [3, 40_000], ids=["narrow", "wide"])
+def test_a_batch_is_the_callers_own(forms, width):
+    plain, buffer = twins(width=width)
+    batches = [buffer.sample(4, gamma=0.5) for _ in range(6)]
+    batches += [buffer.get(batches[0].ids, gamma=0.5) for _ in range(6)]
+    expected = [plain.sample(4, gamma=0.5) for _ in range(6)]
+    for got, like in zip(batches, expected + expected[:1] * 6, strict=True):
+        assert_close(got, like)
+    addresses = [leaf.untyped_storage().data_ptr() for leaf in tree_leaves(batches)]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_annealing_gamma_and_beta_compiles_nothing_anew(forms):
+    plain, buffer = twins(sampler=rbt.Prioritized())
+    for each in plain, buffer:
+        each.update_priorities(each.ids(), torch.arange(6.0))
+    for turn in range(8):
+        options = {"gamma": 1 - 1 / (turn + 2), "beta": turn / 8, "n_step": 2}
+        assert_close(buffer.sample(8, **options), plain.sample(8, **options))
+    assert checked_forms(buffer).count("sample_transitions") == 1
+
+
+def test_ever_changing_batch_sizes_stay_plain_and_take_bounded_memory(forms, monkeypatch):
+    monkeypatch.setattr(calling, "REPEATS", 3)
+    buffer = rbt.ItemBuffer(4, example=torch.tensor(0.0))
+    for size in [*range(1, 300)] * 3:
+        buffer.sample(size)
+    assert checked_forms(buffer) == [] and len(buffer._caller._counts) <= 256
+    monkeypatch.setattr(calling, "MOST_FORMS", 2)
+    for size in [1, 2, 3] * 5:
+        buffer.sample(size)
+    assert len(checked_forms(buffer)) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda buffer: (buffer.clear(), buffer)[1],
+        lambda buffer: (buffer.reseed(7), buffer)[1],
+        lambda buffer: (buffer.load_state_dict(twins(7)[0].state_dict()), buffer)[1],
+        lambda buffer: pickle.loads(pickle.dumps(buffer)),
+        copy.deepcopy,
+        lambda buffer: buffer.to("meta").to_empty(device="cpu"),
+    ],
+    ids=["clear", "reseed", "load_state_dict", "pickle", "deepcopy", "to"],
+)
+def test_compiled_calls_survive(change, replayed):
+    def turns(plain, buffer):
+        for time in range(3, 7):
+            plain.add(step(time)), buffer.add(step(time))
+            assert_close(buffer.sample(8, gamma=0.5), plain.sample(8, gamma=0.5))
+        assert checked_forms(buffer) == ["sample_transitions", "write"]
+
+    buffers = twins()
+    turns(*buffers)
+    turns(*map(change, buffers))
+
+
+def test_one_tensor_given_twice_and_strided_inputs_are_stored_as_they_are(forms):
+    buffer, same = rbt.ItemBuffer(8, compiled=True), torch.zeros(2)
+    for item in [(same, same)] * 3 + [(torch.ones(2), torch.arange(4.0)[::2])]:
+        buffer.add(item)
+    assert [leaf[-1].tolist() for leaf in buffer.contents()] == [[1, 1], [0, 2]]
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count, self.largest, self._replays = 0, 0, Recording.replays
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.count += not operation.is_view and "empty" not in operation.__name__
+        if not operation.is_view and not operation._schema.is_mutable:
+            self.largest = max(
+                [self.largest] + [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+            )
+        return result
+
+    def __exit__(self, *args):
+        self.count += Recording.replays - self._replays
+        return super().__exit__(*args)
+
+
+@pytest.mark.parametrize("width", [3, 40_000], ids=["narrow", "wide"])
+def test_a_replayed_call_launches_no_more_than_a_hand_written_buffer(replayed, width):
+    buffer, given = twins(width=width)[1], step(3, width=width)
+    for _ in range(3):
+        buffer.sample(4, gamma=0.5, n_step=3)
+    with Launches() as add:
+        buffer.add(given)
+    with Launches() as draw:
+        buffer.sample(4, gamma=0.5, n_step=3)
+    assert add.count == 3 and draw.count == (4 if width == 3 else 6)
+
+
+def test_a_compiled_draw_that_rejects_starts_makes_no_pass_over_the_buffer(monkeypatch):
+    without_a_compiler(monkeypatch, graphs=False)
+    buffer = rbt.SequenceBuffer(2**16, compiled=True)
+    buffer.extend(torch.arange(2**16), done=torch.arange(2**16) % 50 == 49)
+    buffer.sample(4, 8, "within")
+    with Launches() as draw:
+        buffer.sample(4, 8, "within")
+    assert checked_forms(buffer).count("sample_windows") == 1 and draw.largest < 1000
+
+
+def test_a_compiled_draw_leaves_rare_starts_to_the_plain_call(forms):
+    buffers = [rbt.SequenceBuffer(400, seed=0, compiled=compiled) for compiled in (False, True)]
+    for done in (
+        torch.arange(400) == 399,
+        torch.arange(400) > 5,
+    ):  # Then only 0..4 begin three rows of an episode.
+        for buffer in buffers:
+            buffer.extend(torch.arange(400), done=done)
+        for _ in range(3):
+            expected, got = (buffer.sample(512, 3, "within") for buffer in buffers)
+            assert_close(got, expected)
+    assert_drawn_evenly(got.data[:, 0].numpy(), range(5))
+
+
+def test_a_mixture_compiles_its_draws_and_their_joining(replayed):
+    def mixture(compiled):
+        members = [rbt.ItemBuffer(4, seed=n, compiled=compiled, sampler=rbt.Prioritized()) for n in range(2)]
+        for number, member in enumerate(members):
+            member.extend(torch.arange(4) + 10 * number, priority=torch.arange(4.0) + 1)
+        return rbt.Mixture(members, [0.7, 0.3])
+
+    plain, compiled = mixture(False), mixture(True)
+    for _ in range(8):
+        assert_close(compiled.sample(8), plain.sample(8))
+    assert "_interleave" in checked_forms(compiled.buffers[0])
+
+
+def test_hindsight_sees_changes_in_what_the_users_function_looks_at(forms):
+    bonus, loop = [0.0], LOOPS["goals"]
+    goals = rbt.Hindsight(lambda achieved, desired: achieved[..., 0] * 0 + bonus[0], ratio=1.0)
+    buffer = loop.make(compiled=True)
+    buffer.extend(*next(loop.inputs(1))[1][:2])
+    for bonus[0] in 1.0, 2.0, 3.0, 4.0:
+        assert buffer.sample(4, gamma=0.5, hindsight=goals).reward.tolist() == bonus * 4
+
+
+def test_inside_the_users_own_compilation_a_call_is_the_plain_one(forms, one_compilation):
+    buffer = twins(0, example=rbt.Step(*(leaf[0] for leaf in step(0)[:6])))[1]
+    add = torch.compile(buffer.add, fullgraph=True, backend="eager")
+    for time in range(3):
+        add(step(time))
+    assert len(buffer) == 6 and checked_forms(buffer) == []
+
+
+def no_compiler(graph):
+    raise OSError("g++ was not found")
+
+
+def off_by_one(graph):
+    def run(values):
+        return [value if value.dtype != torch.int64 else value * 0 + 1 for value in graph.forward(*values)]
+
+    return run
+
+
+def wrong_floats(graph):
+    return lambda values: graph.forward(
+        *[v + 1 if v.is_floating_point() and len(v.shape) > 1 else v for v in values]
+    )
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [(no_compiler, r"g\+\+ was not found"), (off_by_one, "writes"), (wrong_floats, "differed")],
+)
+def test_a_form_that_fails_or_differs_leaves_the_call_plain_with_one_warning(compiler, reason, monkeypatch):
+    monkeypatch.setattr("replaybank.torch.inductor.compiled", compiler)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        plain, buffer = twins(5, sampler=rbt.Prioritized())
+        for _ in range(3):
+            assert_close(buffer.sample(8, gamma=0.5, n_step=2), plain.sample(8, gamma=0.5, n_step=2))
+    (warning,) = caught
+    assert "compiled=False" in str(warning.message) and warning.filename == __file__
+    with pytest.raises(UserWarning, match=reason):
+        raise warning.message
+    assert "write" not in checked_forms(buffer)
+    torch.testing.assert_close(buffer.contents()[:6], plain.contents()[:6], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("earlier", [1, 3], ids=["while it is checked", "once it is checked"])
+def test_ctrl_c_in_a_compiled_add_stores_all_of_it_or_none(forms, earlier):
+    plain, buffer = twins(12, sampler=rbt.Prioritized())
+    before = copy.deepcopy(plain.state_dict())
+    outcomes, files = (
+        [plain.sample(32, gamma=0.5)],
+        ("torch/changes", "torch/forms", "torch/checking", "torch/calling"),
+    )
+    plain.load_state_dict(before)
+    plain.add(step(12))
+    outcomes.append(plain.sample(32, gamma=0.5))
+    ((key, form),) = buffer._caller._forms.items()
+    for at in itertools.count():
+        buffer.load_state_dict(before)
+        buffer._caller._forms[key], form.is_checked = form, earlier > 1
+        if not interrupted(lambda: buffer.add(step(12)), at, files):
+            break
+        got = buffer._draw(rbt.replay.calls.sample_transitions, 32, 0.5, 1, None, None, plainly=True)
+        assert_close(got, outcomes[buffer.num_added > 24])
+
+
+def test_compiled_takes_only_true_false_or_none():
+    with pytest.raises(TypeError, match="compiled: expected True or False, got 'yes'"):
+        rbt.ItemBuffer(4, compiled="yes")
