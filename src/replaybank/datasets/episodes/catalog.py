@@ -63,7 +63,8 @@ class Catalog:
         self._fields: dict[str, Tree] = {}
         self._extra_paths: Tree = None
         self._seen: set[str] = set()
-        counts, flags, damaged = [], [], {}
+        flags: list[RowFlags] = []
+        counts, damaged = [], {}
         with self._opened() as table_of:
             for part, label in enumerate(self.table_set.parts):
                 with errors_named(self.name, label):

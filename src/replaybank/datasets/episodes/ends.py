@@ -46,7 +46,7 @@ def step_index(catalog: Catalog, **found: np.ndarray) -> tuple[StepIndex, str | 
             # Without the '=', so that this is not taken for advice.
             refusal = f"last_row: {choice!r} {objection}. {_advice(last_rows.choices())}"
     elif len(terminations := last_rows.terminations(choice)):
-        index = StepIndex(flags, options, terminations=terminations, **found)
+        index = StepIndex(flags, options, terminations=terminations, keeps_last_row=False, **found)
 
     if options.last_row is None and len(rows := np.intersect1d(index.kept_last, last_rows.with_rewards)):
         index.doubts[about_last_rows(last_rows.choices())] = rows

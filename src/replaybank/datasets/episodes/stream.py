@@ -145,7 +145,8 @@ def gathered(parts: Iterable[Step], least: int) -> Iterator[Step]:
 def regrouped(parts: Iterable[Step], sizes: Iterable[Any]) -> Iterator[Step]:
     """Copy parts into runs of the given sizes, which a caller may change in place. The last may fall short."""
     wanted = iter(sizes)
-    run: list[np.ndarray] = []
+    run: list[Any] = []
+    leaves: list[Any]
     size = filled = 0
     for part in parts:
         leaves, structure = optree.tree_flatten(part, namespace=NAMESPACE)  # type: ignore[arg-type]
