@@ -88,6 +88,8 @@ class Buffer(BufferModule):
         """Erase every step. The buffer keeps its layout, and every id given out so far becomes stale."""
         if self._store is not None:
             self._change(calls.clear, plainly=True)
+        if self._doubt:
+            self._doubt = None
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint that `load` of any runtime resumes from.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
+from replaybank.core.errors import ends_in_doubt
 from replaybank.core.hindsight import check_goals
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.layout import Layout
@@ -75,14 +76,17 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> Self:
         """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
 
+        If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
+        that decide it. Chunks and windows are served.
+
         `episode_length="fit"` sizes the room for observations from the data, and is the default if the dataset fills
         the capacity. A number is lowered as far as the data needs, so that no step is dropped.
 
         Args:
             source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
-            capacity: At least the dataset's steps, which is the default. A larger one is room for an env's
-                steps, so the file's other arrays then become `extras` only if `extras=` asks for them.
-                An `example` without `extras` also leaves them out.
+            capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
+                More than the steps is room for an env's own, so the file's other arrays then become `extras`
+                only if `extras=` asks for them. An `example` without `extras` also leaves them out.
             transform: Maps each episode's `Step` of NumPy arrays before it is stored.
             **options: For the constructor, such as `device`, or for `datasets.read`.
         """
@@ -109,6 +113,7 @@ class ReplayBuffer(EpisodicBuffer):
             else:
                 break
         buffer.cut()
+        buffer._metadata, buffer._doubt = feed.metadata, feed.doubt
         return buffer
 
     @property
@@ -203,6 +208,8 @@ class ReplayBuffer(EpisodicBuffer):
 
     def _check_read(self, gamma: Any, n_step: int, hindsight: Any, beta: Any) -> tuple[Any, ...]:
         """Check the arguments that say how a transition is read."""
+        if self._doubt:
+            raise ends_in_doubt(self._doubt)
         n_step, format = whole_number("n_step", n_step), self._opened().format
         if hindsight is not None and (format.goal_fault or not isinstance(hindsight, Hindsight)):
             check_goals(hindsight, format.layout)  # type: ignore[arg-type]
