@@ -88,5 +88,5 @@ def _pixels(array: LazyArray, channels: str | None) -> LazyArray:
         return array
     # NumPy copies a plane at a time several times as fast as it reverses an axis of three.
     return dataclasses.replace(
-        array, read=lambda start, stop: np.stack(np.moveaxis(array.read(start, stop), 3, 0)[::-1], axis=3)
+        array, read=lambda start, stop: np.stack([*np.moveaxis(array.read(start, stop), 3, 0)][::-1], axis=3)
     )
