@@ -234,6 +234,25 @@ def test_the_doubt_survives_copies_and_sharing(mixed):
     refusal(rb.attach(shared.name))
 
 
+def test_the_doubt_survives_pytorchs_state_dict_pickle_and_mixture():
+    rbt = pytest.importorskip("replaybank.torch")
+    doubted, settled = (rbt.ReplayBuffer.from_dataset(home_made(), time_limit=each) for each in (None, 50))
+    refusal(pickle.loads(pickle.dumps(doubted)))
+    refusal(rbt.Mixture([settled, doubted], [0.5, 0.5]))
+    settled.load_state_dict(doubted.state_dict())
+    refusal(settled)
+
+
+def test_jax_refuses_a_call_that_it_compiled_for_a_settled_buffer_of_the_same_shape():
+    jax, rbx = pytest.importorskip("jax"), pytest.importorskip("replaybank.jax")
+    draw = jax.jit(lambda buffer, state: buffer.sample(state, jax.random.key(0), 4, gamma=GAMMA))
+    draw.trace(*rbx.ReplayBuffer.from_dataset(home_made(), time_limit=50))
+    doubted, state = rbx.ReplayBuffer.from_dataset(home_made())
+    for pair in ((pickle.loads(pickle.dumps(doubted)), state), (rbx.Mixture([doubted], [1]), (state,))):
+        with pytest.raises(ValueError, match=IN_DOUBT):
+            draw(*pair)
+
+
 def test_a_buffer_that_is_cleared_is_in_no_doubt(runtime):
     if runtime.is_jax:
         pytest.skip("The doubt is in the frozen buffer, and clear changes only the state.")
