@@ -1,6 +1,8 @@
 """What must differ when a run starts again from a checkpoint: its episodes, and the draws of its other processes."""
 
 import copy
+import functools
+import itertools
 import multiprocessing
 import pickle
 import sys
@@ -214,3 +216,40 @@ def test_the_workers_of_a_pool_draw_apart_from_a_buffer_that_each_is_sent(module
     with multiprocessing.get_context("fork").Pool(1) as pool:
         for options, count in ({}, 3), ({"seed": 1}, 1):
             assert len(set(pool.map(draw, [items(module, **options)] * 3, chunksize=1))) == count
+
+
+def with_handler(call, at, handler):
+    """Run `handler` where Python could run a signal's: as the `at`th function is entered, or a built-in one returns."""
+    points, ran = itertools.count(), []
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(points) == at:
+            ran.append(handler())
+
+    sys.setprofile(profile)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return bool(ran)
+
+
+def test_a_save_by_a_signal_handler_during_a_write_holds_whole_steps_and_spoils_none(module, tmp_path):
+    def add(time):
+        buffer.add(rb.Step(time, time, 0.0, time + 1, False), priority=10.0 - time)
+
+    def times(buffer):
+        steps, priorities = buffer.contents(), buffer.priorities(buffer.ids())
+        assert steps.obs.tolist() == steps.action.tolist() == (10 - priorities).tolist()
+        return tuple(steps.obs.tolist())
+
+    saved = set()
+    for at in itertools.count(0, 9):
+        buffer = module.ReplayBuffer(3, sampler=rb.Prioritized())
+        for time in range(3):
+            add(time)
+        if not with_handler(lambda: add(3), at, functools.partial(buffer.save, tmp_path)):
+            break
+        assert times(buffer) == (1, 2, 3)
+        saved.add(times(rb.load(tmp_path)))
+    assert (0, 1, 2) in saved <= {(0, 1, 2), (1, 2, 3)}

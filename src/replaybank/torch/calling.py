@@ -79,27 +79,24 @@ class Caller:
         self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], key: Any, given: list[Any]
     ) -> Any:
         """Do the call plainly, and see that its form does the same. Make the form first if there is none."""
-        form = self._forms.get(key)
-        check: checking.Read | checking.Write | None = None
-        with self._changes.lock:
-            try:
-                if kind == "write":
-                    check = checking.Write(self._store, self._changes, function, args)
-                else:
-                    check = checking.Read(self._counter, lambda: self.call_plainly(kind, function, args))
-                self._forms[key] = None
-                form = form or self._compile(kind, function, args, given)
-                form.is_checked = check.passes(form, given)
-                if form.is_checked and isinstance(form, forms.Form) and forms.gains_by_graph(form, given):
-                    with _as_by_default(self._counter.device):
-                        form = forms.Replay(form, given)  # The next call checks that in its turn.
-                self._forms[key] = form
-            except Exception as error:  # A compiler can fail in any way, and the call is right without it.
-                if check is None:
-                    raise  # The plain call has failed.
-                self._warn(function, error)
-            finally:
-                self._changes.finish()
+        form, check = self._forms.get(key), checking.Check(self._store, self._counter, self._changes)
+        try:
+            form = form or self._compile(kind, function, args, given)
+            if kind == "write":
+                check.write(function, args, form, given)
+            else:
+                check.read(lambda: self.call_plainly(kind, function, args), form, given)
+            if form.is_checked and isinstance(form, forms.Form) and forms.gains_by_graph(form, given):
+                with _as_by_default(self._counter.device):
+                    form = forms.Replay(form, given)  # The next call checks that in its turn.
+            self._forms[key] = form
+        except Exception as error:  # A compiler can fail in any way, and the call is right without it.
+            if not check.has_run:
+                check.result = self.call_plainly(
+                    kind, function, args
+                )  # It raises if the fault is the call's.
+            self._forms[key] = None
+            self._warn(function, error)
         return check.result
 
     def _compile(

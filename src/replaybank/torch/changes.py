@@ -26,31 +26,39 @@ class Changes:
 
     def __init__(self) -> None:
         self.unfinished: list[tuple[Any, ...]] = []
-        self.lock = threading.RLock()
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        """A forked process needs this, since another thread of its parent may have been making a change."""
+        self.lock, self._is_planning = threading.RLock(), False
 
     def make(self, store: Store | None, plan: Callable[..., list[tuple[Any, ...]]], *args: Any) -> None:
         """Do the writes that `plan(*args)` returns. `store` is given if that calls the engine."""
         with self.lock:
+            if self._is_planning:
+                raise RuntimeError("This write interrupted another of the same buffer. Let that one finish.")
             try:
-                if store is not None:
-                    self.mark_sampler(store)
-                self.unfinished = plan(*args)
+                self._is_planning = True
+                if (
+                    store is not None and store.levels
+                ):  # The engine writes a sum tree at once, as it reads it.
+                    self.unfinished = [(self._rebuild_sampler, store)]
+                self.unfinished, self._is_planning = plan(*args), False
                 self._work_off()
             except BaseException:
+                self._is_planning = False
                 self.finish()
                 raise
-
-    def mark_sampler(self, store: Store) -> None:
-        """Until `unfinished` is replaced, a failure rebuilds the sum tree, which the engine writes at once."""
-        if store.levels:
-            self.unfinished = [(self._rebuild_sampler, store)]
 
     @torch.compiler.disable
     def finish(self) -> None:
         """Do what is `unfinished`, even through another Ctrl-C, which is raised afterwards."""
         with self.lock:
             try:
-                self._work_off()
+                if (
+                    not self._is_planning
+                ):  # If it is, a signal handler is reading steps that have not changed yet.
+                    self._work_off()
             except KeyboardInterrupt:
                 self.finish()
                 raise
@@ -59,7 +67,7 @@ class Changes:
         while unfinished := self.unfinished:
             function, *args = unfinished[0]
             function(*args)
-            del unfinished[0]
+            del unfinished[:1]  # It is empty if a signal handler has read the buffer meanwhile.
 
     def _rebuild_sampler(self, store: Store) -> None:
         self.unfinished = writes_of(store, store.format.sampler.rebuild)

@@ -10,6 +10,7 @@ from torch import Tensor
 from replaybank.core.records import NAMESPACE
 from replaybank.device.store.format import Store
 from replaybank.torch.changes import Changes, writes_of
+from replaybank.torch.forms import Form, Replay
 
 _COMPUTED = ("reward", "discount", "weight")  # The fields of a record that compiled code may round otherwise.
 
@@ -21,61 +22,61 @@ class Mismatch(Exception):
         super().__init__(f"its {what} differed from those of the plain call.")
 
 
-class Read:
-    """Does a read plainly, and can then repeat it with a form."""
+class Check:
+    """Does one call both plainly and by a form, and marks the form as checked or raises `Mismatch`.
 
-    def __init__(self, counter: Tensor, plain: Callable[[], Any]) -> None:
-        self._counter, self._before = counter, counter.clone()
-        self.result = plain()
+    Attributes:
+        has_run: The plain call has taken effect.
+        result: What it returned.
+    """
 
-    def passes(self, form: Callable[[list[Any]], Any], given: list[Any]) -> bool:
-        """Return False if the form left this call to the plain one, so that nothing was seen."""
-        after = self._counter.clone()
+    def __init__(self, store: Store, counter: Tensor, changes: Changes) -> None:
+        self._store, self._counter, self._changes = store, counter, changes
+        self.has_run = False
+        self.result: Any = None
+
+    def read(self, plain: Callable[[], Any], form: Form | Replay, given: list[Any]) -> None:
+        counter, before = self._counter, self._counter.clone()
+        self.result, self.has_run, after = plain(), True, counter.clone()
         try:
-            self._counter.copy_(self._before)
+            counter.copy_(before)
             if (got := form(given)) is None:
-                return False
-            if not torch.equal(self._counter, after):
+                return  # It has left this call to the plain one.
+            if not torch.equal(counter, after):
                 raise Mismatch("random numbers")
         finally:
-            self._counter.copy_(after)
+            counter.copy_(after)
         paths, expected, _ = optree.tree_flatten_with_path(self.result, namespace=NAMESPACE)
         for path, one, other in zip(
             paths, optree.tree_leaves(got, namespace=NAMESPACE), expected, strict=True
         ):
             if not _same(one, other) and not (path and path[0] in _COMPUTED and _close(one, other)):
                 raise Mismatch("results")
-        return True
+        form.is_checked = True
 
+    def write(self, function: Callable[..., None], args: Any, form: Form | Replay, given: list[Any]) -> None:
+        """The form writes first, and the plain call's writes must then change nothing."""
+        store, plain, got = self._store, [], []
 
-class Write:
-    """Works out what a plain call writes. That is left `unfinished`, so that a form can write first."""
+        def plan() -> list[tuple[Any, ...]]:
+            at_once = [*store.levels, store.priorities] if store.levels else []
+            before = [tensor.clone() for tensor in at_once]
+            # The form changes the counters that these writes read, so they get copies.
+            for write, target, *sources in writes_of(store, function, *args):
+                plain.append((write, target, *optree.tree_map(torch.clone, sources)))
+            plain[:0] = [(Tensor.copy_, tensor, tensor.clone()) for tensor in at_once]
+            self._changes.unfinished, self.has_run = list(plain), True
+            for tensor, old in zip(at_once, before, strict=True):
+                tensor.copy_(old)
+            for write, *operands in form(given):
+                write(*operands)
+            got.extend(_written(plain, store.priorities))
+            return list(plain)
 
-    result = None
-
-    def __init__(self, store: Store, changes: Changes, function: Callable[..., None], args: Any) -> None:
-        self._changes, self._priorities = changes, store.priorities
-        self._at_once = [*store.levels, store.priorities] if store.levels else []
-        self._before = [tensor.clone() for tensor in self._at_once]
-        changes.mark_sampler(store)
-        # The form changes the counters that these writes read, so they get copies.
-        writes = [
-            (write, target, *optree.tree_map(torch.clone, sources))
-            for write, target, *sources in writes_of(store, function, *args)
-        ]
-        changes.unfinished = [(Tensor.copy_, tensor, tensor.clone()) for tensor in self._at_once] + writes
-
-    def passes(self, form: Callable[[list[Any]], Any], given: list[Any]) -> bool:
-        plain = list(self._changes.unfinished)
-        for tensor, before in zip(self._at_once, self._before, strict=True):
-            tensor.copy_(before)
-        for write, *args in form(given):
-            write(*args)
-        got = _written(plain, self._priorities)
-        self._changes.finish()
-        if not all(map(_same, got, _written(plain, self._priorities))):
+        self._changes.make(store, plan)
+        if not all(map(_same, got, _written(plain, store.priorities))):
             raise Mismatch("writes")
-        return True
+        form.is_checked = True
 
 
 def _written(writes: list[tuple[Any, ...]], priorities: Tensor | None) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -333,7 +332,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     for buffer in list(_BUFFERS):
-        buffer._changes.lock = threading.RLock()  # Another thread of the parent may have held it.
+        buffer._changes.reset_lock()
         if buffer._held is None or buffer._counter.is_cpu:  # A forked process cannot use its parent's GPU.
             buffer._draw_apart(buffer._children)
 
