@@ -98,10 +98,7 @@ def appending(trial, before, count):
     n = times(before, before + count)
     n, write = (n, trial.buffer.extend) if count > 1 else (n[0], trial.buffer.add)
     entries, priority = written(trial.kind, n), n + 2
-    mask = (
-        n >= 0
-    )  # Without it the write calls `np.ones`, which corrupts the heap if one of its allocations fails.
-    stopped = yield lambda: write(entries, mask, priority=priority)
+    stopped = yield lambda: write(entries, priority=priority)
     stored = trial.count() - before
     assert 0 <= stored <= count and (stopped or stored == count)
     if trial.kind != "ItemBuffer" and len(trial.buffer):
@@ -174,7 +171,7 @@ def out_of_memory(call, at):
         patch.setattr(engine, "overwrite", failing(engine.overwrite))
         try:
             call()
-        except (MemoryError, SystemError):  # NumPy sometimes fails without saying why.
+        except Exception:  # NumPy, ctypes and Python give failed allocations many names.
             return True
     return False
 
@@ -191,6 +188,7 @@ def outcomes(stop, make_call, kind, place, folder):
         with pytest.raises(StopIteration):
             checks.send(stopped)
         trial.goes_on()
+        assert at < 10_000, "The call fails by itself."
         yield stopped
 
 

@@ -148,7 +148,8 @@ cdef class Checker:
         for number in range(self.count - 1):
             arrays.append(self.conform(number, leaves[number], length))
         mask = leaves[self.count - 1]
-        return [*arrays, np.ones(lead, bool) if mask is None else self.conform(self.count - 1, mask, length)]
+        arrays.append(np.ones(lead, bool) if mask is None else self.conform(self.count - 1, mask, length))
+        return arrays
 
     cdef int find_bytes(self, Write write, Py_ssize_t length) except -1:
         """Check a write's leaves, and point its inputs at them or at converted copies."""

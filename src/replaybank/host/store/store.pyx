@@ -116,7 +116,8 @@ cdef class Store:
 
     @property
     def nbytes(self):
-        return sum([part.nbytes for part in (self.rows, self.cursors, self.frames, *self.log_writers)])
+        compressed = sum(writer.nbytes for writer in self.log_writers)
+        return self.rows.nbytes + self.cursors.nbytes + self.frames.nbytes + compressed
 
     def first_foreign(self, cnp.ndarray ids):
         """Return the flat position of the first id that was never given out, or -1."""
