@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose
 
 import replaybank.jax as rbx
+from replaybank.jax import advantages
 
 SHAPE = (12, 5)
 
@@ -175,12 +176,14 @@ def test_jax_gamma_may_be_swept_and_shapes_are_refused_while_tracing():
         jax.eval_shape(sweep, {**data, "reward": data["reward"][1:]}, jnp.ones(2))
 
 
-@pytest.fixture(params=[("cpu", True), ("cpu", False), ("gpu", False)], ids=str)
+@pytest.fixture(params=[("cpu", True), ("cpu", False), ("default", False)], ids=str)
 def method(request, monkeypatch):
     """The options for each way in which JAX sums the traces. All of them run on any device."""
-    backend, stop_gradient = request.param
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    return {"stop_gradient": stop_gradient}
+    platform, stop_gradient = request.param
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, **ways: ways[platform](*args))
+    advantages._estimate.clear_cache()
+    yield {"stop_gradient": stop_gradient}
+    advantages._estimate.clear_cache()
 
 
 @pytest.mark.parametrize("length", [2, 17, 32])

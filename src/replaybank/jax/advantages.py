@@ -1,6 +1,7 @@
 """Advantages and value targets of JAX trajectories."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ def gae(
     """
     constants = _scalar("gamma", gamma), _scalar("gae_lambda", gae_lambda)
     arrays = _checked((reward, value, next_value), terminated, truncated, mask)
-    return _estimate(_method(stop_gradient), bool(stop_gradient), constants, arrays)
+    return _estimate(bool(stop_gradient), constants, arrays)
 
 
 def vtrace(
@@ -62,7 +63,7 @@ def vtrace(
         _scalar("clip_pg_rho", clip_pg_rho, ceiling),
     )
     arrays = _checked((reward, value, next_value, log_ratio), terminated, truncated, mask)
-    return _estimate(_method(stop_gradient), bool(stop_gradient), constants, arrays)
+    return _estimate(bool(stop_gradient), constants, arrays)
 
 
 def _scalar(name: str, value: Any, check: Callable[[str, Any], float] = fraction) -> Any:
@@ -75,17 +76,12 @@ def _checked(numbers: tuple[Any, ...], terminated: Any, truncated: Any, mask: An
     return checked_series(conform, canonical(np.dtype(np.float64)), numbers, terminated, truncated, mask)
 
 
-def _method(stop_gradient: bool) -> Callable[..., Array]:
-    if jax.default_backend() != "cpu":
-        return _by_doubling
+@compiled(0, inline=True)
+def _estimate(stop_gradient: bool, constants: Any, arrays: list[Array]) -> tuple[Array, Array]:
     # The gradient of a loop that works in place would pass over the whole array in every turn.
-    return _in_place if stop_gradient else _by_scan
-
-
-@compiled(0, 1, inline=True)
-def _estimate(
-    method: Callable[..., Array], stop_gradient: bool, constants: Any, arrays: list[Array]
-) -> tuple[Array, Array]:
+    method = partial(
+        lax.platform_dependent, cpu=_in_place if stop_gradient else _by_scan, default=_by_doubling
+    )
     if stop_gradient:
         constants, arrays = lax.stop_gradient((constants, arrays))
     return estimate(jnp, method, [jnp.asarray(constant, arrays[0].dtype) for constant in constants], arrays)

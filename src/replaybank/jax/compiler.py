@@ -42,13 +42,13 @@ def _any_traced(values: Any) -> bool:
 
 @functools.cache
 def _lone_options() -> dict[str, Any]:
-    """Return the compiler options for a call outside `jit`, if XLA knows them and runs on a CPU.
+    """Return the compiler options for a call outside `jit`, if XLA knows them. Only its compiler for CPUs reads them.
 
     This is the trick "scheduler" of `xla`. By default XLA hands independent small operations to other threads, which
     must first wake. With JAX 0.10.2 that added about a third to the median CPU time of an add and a draw.
     """
     options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if not xla.on_cpu("scheduler"):
+    if not xla.using("scheduler"):
         return {}
     try:
         jax.jit(lambda: None).lower().compile(options)
@@ -151,7 +151,7 @@ def reading(*static: int) -> Callable[[Function], Function]:
 
 
 def _note(state: State, arrays: list[Array]) -> None:
-    if xla.on_cpu("order") and (read := _of_trace(state, arrays)):
+    if xla.using("order") and (read := _of_trace(state, arrays)):
         state.reads.append(read)
 
 
@@ -167,7 +167,7 @@ _after_all = compiled()(xla.after_all)
 def after_reads(state: State, ids: Array = None) -> State:
     """Return an equal state, a write to which comes after the reads of this one that have been traced so far.
 
-    On a CPU, XLA would otherwise copy the tables to add a step that is not computed from the sampled batch.
+    XLA would otherwise copy the tables to add a step that is not computed from the sampled batch.
     Every write takes its indices from the counters, so it is enough that those wait.
 
     Args:

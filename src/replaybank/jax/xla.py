@@ -29,8 +29,17 @@ def using(trick: str) -> bool:
     return trick not in SWITCHED_OFF
 
 
-def on_cpu(trick: str) -> bool:
-    return using(trick) and jax.default_backend() == "cpu"
+def on_cpu(
+    trick: str, special: Callable[..., Values], general: Callable[..., Values], *operands: Any
+) -> Values:
+    """Call `special` in a program that is compiled for a CPU, whatever JAX's default device is. Else call `general`."""
+    if not using(trick):
+        return general(*operands)
+    return lax.platform_dependent(*operands, cpu=special, default=general)
+
+
+def _unchanged(array: Array, *_: Any) -> Array:
+    return array
 
 
 # "order": XLA copies a whole table before a write, in every turn of a loop, unless the write depends on every
@@ -42,24 +51,27 @@ def with_token(array: Array) -> tuple[Array, Array | None]:
     """Return `array` unchanged, and a scalar that is ready only once all of `array` is."""
     if not using("order") or not array.size:
         return array, None
-    if jax.default_backend() == "cpu":
-        array = _through_scatter(array)
-        return array, array[(0,) * array.ndim]
-    # The barrier hides from XLA that the token is zero. It is itself gone by the time that copies are placed.
-    array, zero = lax.optimization_barrier((array, jnp.zeros((), jnp.int32)))
-    return array, zero * (array[(0,) * array.ndim] != 0)
+    array = on_cpu("order", _through_scatter, lax.optimization_barrier, array)
+    return array, _corner(array)
+
+
+def _corner(array: Array) -> Array:
+    return (array[(0,) * array.ndim] != 0).astype(jnp.int32)
 
 
 def after(array: Array, token: Array | None) -> Array:
     """Return int32 `array` unchanged, but computed only after the token."""
-    if token is None:
-        return array
-    return _through_scatter(array, token) if jax.default_backend() == "cpu" else array + token
+    return array if token is None else on_cpu("order", _through_scatter, _plus_nothing, array, token)
+
+
+def _plus_nothing(array: Array, token: Array) -> Array:
+    # The barrier hides from XLA that this adds zero. It is itself gone by the time that copies are placed.
+    return array + token * lax.optimization_barrier(jnp.zeros((), jnp.int32))
 
 
 def after_all(array: Array, earlier: list[Array]) -> Array:
-    """On a CPU, like `after` for any arrays. It does nothing where `array` would come to vary along a mapped axis."""
-    corners = ((leaf[(0,) * leaf.ndim] != 0).astype(jnp.int32) for leaf in earlier if leaf.size)
+    """Like `after`, for any arrays. It does nothing where `array` would come to vary along a mapped axis."""
+    corners = (_corner(leaf) for leaf in earlier if leaf.size)
     result = _unless_shared(after)(array, sum(corners, jnp.int32(0)))
     # Under shard_map the type says what an array varies along.
     return result if jax.typeof(result) == jax.typeof(array) else array
@@ -88,7 +100,7 @@ def once(array: Array) -> Array:
     On a CPU, XLA fuses the arithmetic behind an index into each gather, and repeats it for every word gathered. An add
     and a draw then take four times as long. `optimization_barrier` does not help, as XLA drops it before it fuses.
     """
-    return _through_scatter(array) if on_cpu("once") else array
+    return on_cpu("once", _through_scatter, _unchanged, array)
 
 
 def _through_scatter(array: Array, value: Array = None) -> Array:
@@ -128,32 +140,35 @@ def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
     "maximum": over a whole image, XLA on a CPU takes a maximum much sooner than it reduces booleans. With booleans,
     adding 8 Atari steps and drawing 32 takes a third longer on the clock.
     """
-    if on_cpu("maximum") and one.shape[-1] >= 1024:
-        return (one ^ other).max(axes) == 0
-    return (one == other).all(axes)
+
+    def plain(one: Array, other: Array) -> Array:
+        return (one == other).all(axes)
+
+    if one.shape[-1] < 1024:
+        return plain(one, other)
+    return on_cpu("maximum", lambda one, other: (one ^ other).max(axes) == 0, plain, one, other)
 
 
 def shortcut(
     applies: Callable[[], Array], quick: Callable[..., Values], general: Callable[..., Values], *operands: Any
 ) -> Values:
     """See `Backend.shortcut`. Always taking the general way adds a fifth to an add and a draw of 64 envs."""
-    if not on_cpu("shortcut"):
-        return general(*operands)
 
     def varying(*operands: Any) -> Values:
         # Under shard_map both branches must vary along the same axes, so this one uses every operand too.
-        corners = (
-            leaf[(0,) * leaf.ndim].astype(jnp.int32) for leaf in jax.tree.leaves(operands) if leaf.size
-        )
-        zero = 0 * sum(corners)
+        zero = 0 * sum(_corner(leaf) for leaf in jax.tree.leaves(operands) if leaf.size)
         return jax.tree.map(lambda result: result + zero, quick(*operands))
 
-    return _branch(applies().all(), varying, general, *jax.tree.map(jnp.asarray, operands))
+    return _branch("shortcut", applies().all(), varying, general, *jax.tree.map(jnp.asarray, operands))
 
 
-def _branch(applies: Array, quick: Callable[..., Any], general: Callable[..., Any], *operands: Any) -> Any:
+def _branch(
+    trick: str, applies: Array, quick: Callable[..., Any], general: Callable[..., Any], *operands: Any
+) -> Any:
     """Branch on a CPU only. An accelerator would wait for the condition to reach the host."""
+    general = jax.jit(general)  # So that it is traced once, and not for each platform.
     return _unless_mapped(
+        trick,
         lambda applies, *operands: lax.cond(applies, quick, general, *operands),
         lambda applies, *operands: general(*operands),
         applies,
@@ -161,9 +176,11 @@ def _branch(applies: Array, quick: Callable[..., Any], general: Callable[..., An
     )
 
 
-def _unless_mapped(special: Callable[..., Any], general: Callable[..., Any], *operands: Any) -> Any:
-    """Call `special`, but under `vmap` call `general`. Neither may close over a tracer."""
-    function = custom_vmap(special)
+def _unless_mapped(
+    trick: str, special: Callable[..., Any], general: Callable[..., Any], *operands: Any
+) -> Any:
+    """Like `on_cpu`, but under `vmap` call `general`. Neither function may close over a tracer."""
+    function = custom_vmap(lambda *operands: on_cpu(trick, special, general, *operands))
 
     @function.def_vmap
     def _(size: int, mapped: Any, *operands: Any) -> tuple[Any, Any]:
@@ -177,12 +194,12 @@ def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool 
     """Return `table[index, columns]`. `runs` says that each line of a `[batch, length]` index mostly counts up."""
     index = once(index.astype(jnp.uint32))
     # In a small table too many runs wrap around a ring. In a huge one the positions of words overflow.
-    if runs and on_cpu("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
+    if runs and using("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
         return _gather_runs(table, index)[..., columns]
     rows = table.at[(index, columns)[: table.ndim]].get(mode="promise_in_bounds")
     # XLA shares out an operation among its threads if the operands have 512 KiB.
-    if on_cpu("one_thread") and 0 < rows.nbytes <= _one_thread_bytes.get() and table.nbytes >= 512 << 10:
-        return _unless_mapped(_on_one_thread, lambda rows, index: rows, rows, index)
+    if 0 < rows.nbytes <= _one_thread_bytes.get() and table.nbytes >= 512 << 10:
+        return _unless_mapped("one_thread", _on_one_thread, _unchanged, rows, index)
     return rows
 
 
@@ -200,7 +217,7 @@ def _gather_runs(table: Array, index: Array) -> Array:
         return table.at[index].get(mode="promise_in_bounds")
 
     unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
-    return _branch(unbroken.all(), whole, by_rows, table, index)
+    return _branch("runs", unbroken.all(), whole, by_rows, table, index)
 
 
 _one_thread_bytes = ContextVar("one_thread_bytes", default=12 << 10)
