@@ -23,6 +23,17 @@ def _floor(steps: Step, batch: int, windows: bool = False) -> Contender:
     return jax_loop.floor(item_bytes, batch, data.nbytes(data.row(steps)))
 
 
+def _of_transitions(steps: Step, batch: int, capacity: int | None = None, **options: Any) -> list[Any]:
+    """Fill our buffer, which takes the options, and each peer's."""
+    from benchmarks.libraries import flashbax, jax_rings, ours_jax
+
+    return [
+        ours_jax.transitions(steps, batch, capacity, **options),
+        flashbax.transitions(steps, batch, capacity),
+        *jax_rings.transitions(steps, batch, capacity),
+    ]
+
+
 def transitions(
     run: Run,
     size: int = FULL,
@@ -31,33 +42,30 @@ def transitions(
     obs: int | Mapping[str, int] = OBS,
     **loop: Any,
 ) -> list[Contender]:
-    from benchmarks.libraries import flashbax, jax_loop, ours_jax
+    from benchmarks.libraries import jax_loop
 
     steps, tape = data.episodes(run.size(size), envs, obs), data.tape(envs, obs)
-    buffers = [library.transitions(steps, batch) for library in (ours_jax, flashbax)]
+    buffers = _of_transitions(steps, batch)
     return [*(jax_loop.in_scan(buffer, tape, **loop) for buffer in buffers), _floor(steps, batch)]
 
 
 def outside_jit(run: Run) -> list[Contender]:
-    """Ours is called bare. Flashbax's two functions are jitted, since bare they copy the whole buffer."""
-    from benchmarks.libraries import flashbax, jax_loop, ours_jax
+    """Ours is called bare. A peer's two functions are jitted, since bare they copy the whole buffer."""
+    from benchmarks.libraries import jax_loop
 
     steps, tape = data.episodes(run.size(FULL), ENVS), data.tape(ENVS)
-    return [jax_loop.from_python(library.transitions(steps, BATCH), tape) for library in (ours_jax, flashbax)]
+    return [jax_loop.from_python(buffer, tape) for buffer in _of_transitions(steps, BATCH)]
 
 
 def images(run: Run) -> list[Contender]:
-    """Each env plays the same recording, from another place in it. Flashbax stores whole stacks."""
-    from benchmarks.libraries import flashbax, jax_loop, ours_jax
+    """Each env plays the same recording, from another place in it. The peers store whole stacks."""
+    from benchmarks.libraries import jax_loop
 
     envs, batch = 8, 32
     games, capacity = data.breakout(run.size(500, 100)), run.size(32_768, 1024)
     games = games._replace(action=games.action.astype(np.int32))
     tape = tree_map(lambda leaf: np.stack([np.roll(leaf, 23 * env, axis=0) for env in range(envs)], 1), games)
-    buffers = [
-        ours_jax.transitions(tape, batch, capacity, frame_stack=4, episode_length=64),
-        flashbax.transitions(tape, batch, capacity),
-    ]
+    buffers = _of_transitions(tape, batch, capacity, frame_stack=4, episode_length=64)
     one = data.example(games)
     return [
         *(jax_loop.in_scan(buffer, tape, iterations=32) for buffer in buffers),
@@ -66,11 +74,12 @@ def images(run: Run) -> list[Contender]:
 
 
 def windows(run: Run) -> list[Contender]:
-    from benchmarks.libraries import flashbax, jax_loop, ours_jax
+    from benchmarks.libraries import flashbax, jax_loop, jax_rings, ours_jax
 
     steps, tape = data.episodes(run.size(FULL), ENVS), data.tape(ENVS)
+    buffers = [ours_jax.windows(steps), flashbax.windows(steps), *jax_rings.windows(steps)]
     return [
-        *(jax_loop.in_scan(library.windows(steps), tape) for library in (ours_jax, flashbax)),
+        *(jax_loop.in_scan(buffer, tape) for buffer in buffers),
         _floor(steps, WINDOWS * LENGTH, windows=True),
     ]
 
@@ -111,7 +120,7 @@ def gae(run: Run, envs: int) -> list[Contender]:
 extra = partial(Row, group="extra", speedup=1)
 
 ROWS = [
-    Row("JAX: add 64 envs + sample", transitions, speedup=1.7),
+    Row("JAX: add 64 envs + sample", transitions, speedup=2),
     Row("JAX: add 64 envs + sample, 1/10 size", partial(transitions, size=TENTH), seconds=2),
     Row("JAX: add 64 envs + 16 windows of 64", windows, speedup=1.3),
     *(
