@@ -25,7 +25,7 @@ def seat_tables(shares: tuple[float, ...], batch_size: int) -> tuple[np.ndarray,
         source[:], rows = seating(shares, rounding)
         for member, first in zip(most, np.cumsum([0, *most.values()]), strict=False):
             order[rows[member]] = first + np.arange(rounding[member])
-    return np.float32(edges), seats
+    return np.array(edges, np.float32), seats
 
 
 def interleave(xp: Backend, parts: dict[int, Any], edges: Array, seats: Array, shift: Array | None) -> Any:

@@ -35,7 +35,9 @@ def share(engine: Engine) -> None:
     engine.lock = lock = _LOCKS.setdefault(_memory(engine).name, SharedLock(store, engine.sampler))
     engine.save_turn = lock.save_turn
     store.save_guard = SaveGuard(store, lock.save_turn)
-    engine.metadata.share(_memory(engine), lock)
+    # The metadata lies at the file's end, where a buffer that is being loaded still appends its compressed frames.
+    if not (store.storage.is_new and engine.config.compress):
+        engine.metadata.share(_memory(engine), lock)
     if store.storage.is_new:
         _describe(engine, {})
 
@@ -44,7 +46,8 @@ def publish_loaded(engine: Engine) -> None:
     """Let other processes join a shared engine that has been filled. If it is compressed, it takes no more writes."""
     store = engine.opened()
     _describe(engine, {str(number): log.publish() for number, log in store.logs.items()})
-    engine.metadata.update()  # The frames and the description were written over it.
+    engine.metadata.share(_memory(engine), engine.lock)
+    engine.metadata.update()  # Writes it after the new description.
     if engine.config.compress:
         store.read_only = _READ_ONLY
 
