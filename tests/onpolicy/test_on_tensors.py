@@ -4,6 +4,7 @@ The host, which the other files check against the definitions, gives the expecte
 """
 
 import contextlib
+import copy
 import io
 import math
 
@@ -173,6 +174,28 @@ def test_compiled_add_compiles_once_over_several_rollouts_and_writes_in_place(co
     for row in given[:4]:
         add(*row)
     assert_finishes_as_the_host(buffer, given[:4], rb.RolloutBuffer(4, ENVS))
+
+
+def test_an_uncopied_rollout_is_refused_after_a_compiled_add_a_write_unseen_by_python_or_a_load(counter):
+    buffer, given = with_example(4), rows(4)
+    add = torch.compile(lambda *row: buffer.add(*row[:2], value=row[2]), fullgraph=True, backend=counter)
+    state = copy.deepcopy(fill(with_example(4), given).state_dict())
+
+    def replay():
+        """A replayed graph changes the tensors, and nothing else."""
+        for name, tensor in buffer.state_dict().items():
+            if not name.endswith("about"):
+                tensor.copy_(state[name])
+
+    for write in replay, lambda: add(*given[0]), lambda: buffer.load_state_dict(state):
+        buffer.clear()
+        for row in given:
+            add(*row)
+        rollout = buffer.finish(critic, **DISCOUNTS, copy=False)
+        write()
+        with pytest.raises(ValueError, match="no add or clear since"):
+            buffer.minibatches(rollout, 4)
+    assert counter.frame_count == 1
 
 
 @needs_cuda

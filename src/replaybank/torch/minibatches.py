@@ -57,7 +57,7 @@ def minibatches(
         kept[..., len(taken) :].fill_(False)
         # A masked step is dealt only as part of a whole axis that has real steps too.
         has_gaps = len(taken) < batch_size or (real is not None and axis > 0)
-        leaves = [take(array, axis, ids, kept if has_gaps else None) for array in arrays]
+        leaves = [_take(array, axis, ids, kept if has_gaps else None) for array in arrays]
         batches.append(Batch(source.structure.unflatten(leaves), ids.int(), kept.float(), kept))
     return batches
 
@@ -72,7 +72,7 @@ def _permutation(size: int, seed: Any, device: torch.device) -> Tensor:
     return torch.randperm(size, generator=seed, device=device)
 
 
-def take(array: Tensor, axis: int, ids: Tensor, kept: Tensor | None = None) -> Tensor:
+def _take(array: Tensor, axis: int, ids: Tensor, kept: Tensor | None) -> Tensor:
     """Gather along an axis, with zeros where `kept` is False."""
     # As integers, because PyTorch can neither gather nor fill some dtypes, such as uint32 and the float8s.
     taken = (array if array.is_complex() else array.view(INTEGERS[array.itemsize])).index_select(axis, ids)

@@ -1,6 +1,8 @@
 """The arrays that a `Reader` can make for a batch of steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import optree
@@ -62,6 +64,12 @@ def stored(row_format: RowFormat) -> Tree:
     """Choose everything that was added, in its structure."""
     outputs = _by_number(row_format)
     return row_format.layout.join(outputs[number] for number in range(len(row_format.layout.fields)))
+
+
+@cache  # The engine keeps a reader for each function.
+def numbered(numbers: tuple[int, ...]) -> Callable[[RowFormat], Tree]:
+    """Choose fields by their numbers in the layout. -2 is `FIRST`, and -1 `DONE`."""
+    return lambda row_format: [(_by_number(row_format) | {-2: FIRST, -1: DONE})[number] for number in numbers]
 
 
 def at_path(row_format: RowFormat, path: str) -> Tree:
