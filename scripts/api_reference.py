@@ -81,17 +81,20 @@ def _class(cls: Any, options: dict[str, Any]) -> Iterator[str]:
         elif name not in fields:
             default = typed[name].value if "class-attribute" in typed[name].labels else None
             yield f"    {name}: {typed[name].annotation}" + ("" if default is None else f" = {default}")
+    # A runtime's class names its arrays in a base, such as `front.ItemBuffer[Tensor]`.
+    array = re.search(r"(np\.ndarray|Tensor)\]", " ".join(map(str, cls.bases)))
     for member in sorted((each for each in shown if each.is_function), key=lambda each: each.name):
-        yield from _function(member, "    ")
+        yield from _function(member, "    ", array[1] if array else "ArrayT")
 
 
-def _function(function: Any, indent: str) -> Iterator[str]:
+def _function(function: Any, indent: str, array: str = "ArrayT") -> Iterator[str]:
     # Where the function's own signature does not say what it returns, its overloads stand in its place.
     overloads = [each for each in function.overloads or () if str(each.returns) != "Any"]
     for each in overloads if overloads and str(function.returns) == "Any" else [function]:
         if "classmethod" in function.labels:
             yield f"{indent}@classmethod"
-        yield from _wrapped(f"def {each.name}", _parameters(each), f" -> {each.returns}", indent)
+        returns = re.sub(r"\bArrayT\b", array, str(each.returns))
+        yield from _wrapped(f"def {each.name}", _parameters(each), f" -> {returns}", indent)
 
 
 def _parameters(function: Any) -> list[str]:

@@ -268,7 +268,7 @@ def test_ctrl_c_in_a_compiled_add_stores_all_of_it_or_none(forms, earlier):
         buffer._caller._forms[key], form.is_checked = form, earlier > 1
         if not interrupted(lambda: buffer.add(step(12)), at, files):
             break
-        got = buffer._draw(rbt.replay.calls.sample_transitions, 32, 0.5, 1, None, None, plainly=True)
+        got = buffer._draw(buffer._calls.sample_transitions, 32, 0.5, 1, None, None, plainly=True)
         assert_close(got, outcomes[buffer.num_added > 24])
 
 

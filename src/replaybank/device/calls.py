@@ -20,6 +20,7 @@ from replaybank.device.store.ring import Place
 from replaybank.device.store.room import require_room
 from replaybank.device.store.stream import ManyEntries, OneEntry, Stream
 from replaybank.device.views import chunks, goals, items, transitions, windows
+from replaybank.device.views.unread import read_unread  # noqa: F401
 
 
 def allocate(xp: Backend, format: Format) -> Store:

@@ -1,4 +1,4 @@
-"""What the host's buffers have in common. Their methods document the API, and `engine.Engine` does the work.
+"""What the host's buffers have in common. `front` has their reads, and `engine.Engine` does the work.
 
 The code for checkpoints, pickles and sharing is imported where it is used, to keep `import replaybank` quick.
 """
@@ -12,13 +12,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast, o
 import numpy as np
 
 from replaybank.core.arguments import Progress, flag
-from replaybank.core.config import Config, Configured
-from replaybank.core.hints import ArrayLike, Seed
+from replaybank.core.config import Config
+from replaybank.core.cursors import Cursor
+from replaybank.core.hints import Seed
 from replaybank.core.ids import to_words
 from replaybank.core.metadata import checked_metadata
 from replaybank.core.records import Tree
+from replaybank.core.starts import Starts
+from replaybank.front import buffers as front
+from replaybank.host import reads
 from replaybank.host.engine import Engine
-from replaybank.host.placing import make_storage
+from replaybank.host.placing import make_engine
+from replaybank.host.views import unread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -39,10 +44,9 @@ class EngineOwner:
     def __init__(
         self, config: Config, example: Tree, seed: Seed = None, folder: Any = None, shared: Any = False
     ) -> None:
-        storage = make_storage(config, example, folder, shared)
-        self._config, self._engine = config, Engine(self._kind, config, example, seed, storage)
+        self._config, self._engine = config, make_engine(self._kind, config, example, seed, folder, shared)
         if shared:
-            from replaybank.host.sharing import joining
+            from replaybank.host import joining
 
             joining.pass_by_reference(type(self))
 
@@ -82,8 +86,10 @@ def engine_of(buffer: EngineOwner) -> Engine:
     return buffer._engine
 
 
-class Buffer(EngineOwner, Configured):
-    """The methods of all three replay buffers."""
+class Buffer(EngineOwner, front.Buffer[np.ndarray]):
+    """A replay buffer on the host engine."""
+
+    _calls = reads
 
     def __len__(self) -> int:
         """The number of stored steps, over all envs."""
@@ -138,15 +144,7 @@ class Buffer(EngineOwner, Configured):
 
     def contents(self) -> Tree:
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
-        return self._engine.contents()
-
-    def ids(self, newest: int | None = None) -> np.ndarray:
-        """Return the ids of `contents()`, or with `newest=k` each env's latest k.
-
-        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
-        with null ids, which every method ignores.
-        """
-        return to_words(self._engine.all_ids() if newest is None else self._engine.newest_ids(newest))
+        return reads.contents(self._engine)
 
     def clear(self) -> None:
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
@@ -197,39 +195,30 @@ class Buffer(EngineOwner, Configured):
 
         return save(self._engine, path, progress)
 
-    def update(
-        self,
-        ids: ArrayLike,
-        values: Tree = None,
-        *,
-        reward: ArrayLike | None = None,
-        action: Tree = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
+    def _read(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
+        return function(self._engine, *args)
 
-        Args:
-            ids: From a batch, a window or `ids()`.
-            values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
-                leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
-            reward: For a `ReplayBuffer`: the steps' own rewards, not n-step sums.
-            action: For a `ReplayBuffer`: their actions.
-            mask: Where it is False nothing changes, whatever the id. One boolean covers the whole call.
-        """
+    _draw = _read  # The engine has its own generator.
+
+    def _can_sample(self, starts: Starts) -> bool:
+        return self._engine.can_sample(starts)
+
+    def _stored_ids(self, newest: int | None, starts: Starts | None) -> np.ndarray:
+        if starts is not None:
+            return to_words(self._engine.allowed_ids(starts, newest=newest))
+        return to_words(self._engine.all_ids() if newest is None else self._engine.newest_ids(newest))
+
+    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
         self._engine.update(ids, values, reward, action, mask)
 
-    def update_priorities(
-        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> None:
-        """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
-
-        Args:
-            ids: From a batch, or `Windows.start`.
-            priorities: Finite numbers of 0 or more, with the leading axes of `ids`.
-            mask: Where it is False nothing changes, whatever the id or priority. One boolean covers the whole call.
-        """
+    def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
         self._engine.update_priorities(ids, priorities, mask)
 
-    def priorities(self, ids: ArrayLike) -> np.ndarray:
-        """Return the priorities of `ids` as float32, 0 for a stale one."""
-        return self._engine.priorities(ids)
+    def _new_cursor(self) -> Cursor:
+        return unread.new_cursor(self._engine)
+
+    def _checked_cursor(self, cursor: Cursor) -> Cursor:
+        return cursor  # The read checks it against the write positions, with the lock held.
+
+    def _backlog(self, cursor: Cursor) -> np.ndarray:
+        return unread.backlog(self._engine, cursor)

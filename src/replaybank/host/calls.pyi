@@ -52,3 +52,5 @@ class AllHeld:
 add_item: Callable[..., None]
 add_row: Callable[..., None]
 add_step: Callable[..., None]
+sample_item_batch: Callable[..., Batch]
+sample_step_batch: Callable[..., Transitions]

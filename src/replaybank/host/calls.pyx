@@ -13,6 +13,7 @@ from numpy import int32, int64, multiply
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
+from replaybank.front import buffers as front
 from replaybank.host.samplers.making import generator_state
 from replaybank.host.store.chosen_envs import checked_envs
 from replaybank.host.views import outputs
@@ -244,7 +245,7 @@ cdef class AllHeld:
         return 0
 
 
-# The buffers' `add` methods. A Python method that only passed the call on would take a seventh of its time.
+# The buffers' `add` and `sample` methods. A Python method that only passed an `add` on would take a seventh of its time.
 
 def add_item(self, item, mask=None, *, priority=None, env=None):
     (<CompiledCalls?>self._engine).add(item, mask, priority, None, env)
@@ -256,6 +257,17 @@ def add_row(self, row, mask=None, *, done=False, priority=None, env=None):
 
 def add_step(self, step, mask=None, *, priority=None, env=None):
     (<CompiledCalls?>self._engine).add(step, mask, priority, None, env)
+
+
+def sample_item_batch(self, batch_size, *, beta=None):
+    return self._engine.sample_items(batch_size, beta)
+
+
+def sample_step_batch(self, batch_size, *, gamma, n_step=1, hindsight=None, beta=None):
+    engine = self._engine
+    if hindsight is None and not engine.doubt:
+        return engine.sample_transitions(batch_size, gamma, n_step, beta)
+    return front.ReplayBuffer.sample(self, batch_size, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 
 
 cdef inline int64_t checked_count(str name, object value) except -1:

@@ -5,26 +5,22 @@ through `buffer.engine_of` and this interface. Each method holds the lock unless
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import Config
 from replaybank.core.errors import NotEnoughData, warn
-from replaybank.core.hindsight import check_goals
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words, written_ids
-from replaybank.core.layout import Layout
 from replaybank.core.leaves import MASK, PRIORITIES, conform
 from replaybank.core.memory import require_memory
-from replaybank.core.options import Hindsight
-from replaybank.core.records import Transitions, Tree
+from replaybank.core.records import Tree
 from replaybank.core.seeds import is_parent
 from replaybank.core.starts import ANY_STEP, Starts
-from replaybank.core.steps import StepLayout
-from replaybank.host import forks
+from replaybank.front.layouts import infer_layout
 from replaybank.host.calls import CompiledCalls
 from replaybank.host.metadata import Metadata
 from replaybank.host.samplers import drawing
@@ -39,11 +35,12 @@ from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
 from replaybank.host.store.store import Store
 from replaybank.host.updates import check_priorities, checked_priorities, update_mask
-from replaybank.host.views import outputs
-from replaybank.host.views.goals import read_relabelled
 
 CHUNK_BYTES = 1 << 22
 """A long write is stored in pieces of about this size. Between them, Ctrl-C and other threads get their turn."""
+
+ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+"""The engines of this process, which `forks` goes through."""
 
 
 class Engine(CompiledCalls):
@@ -91,30 +88,19 @@ class Engine(CompiledCalls):
                 Codec()  # Names a missing extra now, and not at the first write.
             if example is not None:
                 self.open(self.new_store(example, 0, ""))
-            if self.storage.name is not None:
-                from replaybank.host.sharing.joining import share
-
-                share(self)
         except BaseException:
             # The traceback keeps this object alive, which would keep the folder from a second try.
             self.storage.release()
             raise
-        forks.ENGINES.add(self)
+        ENGINES.add(self)
 
     def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
         """Make an empty store for an example, or for a first write with `axes` leading axes."""
         return Store(self.config, self._row_format(tree, axes, hint, first_axis), self.storage)
 
     def _row_format(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> RowFormat:
-        config = self.config
-        if self.kind == "ReplayBuffer":
-            layout: Layout = StepLayout.of(
-                tree, config.frame_stack, config.stack_axis, axes, hint, first_axis=first_axis
-            )
-        else:
-            name = "item" if self.kind == "ItemBuffer" else "row"
-            layout = Layout.infer(name, tree, axes, hint, first_axis=first_axis)
-        return RowFormat(layout, self.kind != "ItemBuffer", config.compress)
+        layout = infer_layout(self.kind, self.config, tree, axes, hint, first_axis)
+        return RowFormat(layout, self.kind != "ItemBuffer", self.config.compress)
 
     def open(self, store: Store) -> None:
         """Fix the layout as that of a `new_store`."""
@@ -260,7 +246,6 @@ class Engine(CompiledCalls):
             )
 
     def update_priorities(self, words: Any, priorities: Any, mask: Any) -> None:
-        self.config.prioritized("update_priorities")
         with self.lock:
             self.opened().outdate_copies()
             ids = from_words(words)
@@ -294,9 +279,9 @@ class Engine(CompiledCalls):
                 return np.empty(0, np.int64)
             return stored_ids(self.heads, self.store.cursors["size"].astype(np.int64))
 
-    def newest_ids(self, newest: Any) -> np.ndarray:
+    def newest_ids(self, newest: int) -> np.ndarray:
         """Return each env's latest ids, oldest first and time first, null where an env has fewer."""
-        shape = (whole_number("newest", newest, 0), *self.config.env_axis)
+        shape = (newest, *self.config.env_axis)
         require_memory(3 * 8 * shape[0] * self.config.envs, what="newest")
         with self.lock.to_read():
             if self.store is None:
@@ -304,7 +289,7 @@ class Engine(CompiledCalls):
             back = np.arange(shape[0], 0, -1, dtype=np.int64)[:, None]
             return np.where(back <= self.store.cursors["size"], self.heads - back, NULL).reshape(shape)
 
-    def allowed_ids(self, starts: Starts, period: int = 1, newest: Any = None) -> np.ndarray:
+    def allowed_ids(self, starts: Starts, period: int = 1, newest: int | None = None) -> np.ndarray:
         """Return `all_ids` less those that are not allowed, or `newest_ids` with null in their place."""
         with self.lock.to_read():
             if newest is None:
@@ -315,17 +300,6 @@ class Engine(CompiledCalls):
             return ids if self.store is None else np.where(allows(self.store, starts, period, ids), ids, NULL)
 
     # Reading
-
-    def contents(self) -> Tree:
-        with self.lock.to_read():
-            self.require_room("contents()", self.opened().size)
-            return self.reader(outputs.stored).read(self.all_ids())
-
-    def priorities(self, words: Any) -> np.ndarray:
-        self.config.prioritized("priorities")
-        with self.lock.to_read():
-            ids = self.checked_ids(words)
-            return self.sampler.priorities(ids)
 
     def can_sample(self, starts: Starts = ANY_STEP) -> bool:
         with self.lock.to_read():
@@ -342,28 +316,6 @@ class Engine(CompiledCalls):
         if (ids := self.draw_starts(generator, count, ANY_STEP)) is not None:
             self.generator.state = generator.state
         return ids
-
-    def relabelled(
-        self, choose: Callable[[], np.ndarray], gamma: Any, n_step: Any, beta: Any, hindsight: Hindsight
-    ) -> Transitions:
-        """Read transitions with new goals, for the ids that `choose` draws or checks."""
-        gamma, n_step, beta = (
-            fraction("gamma", gamma),
-            whole_number("n_step", n_step),
-            self.checked_beta(beta),
-        )
-        with self.lock.to_read():
-            check_goals(hindsight, self.opened().layout)
-            self.check_cuts()
-            state = self.generator.state
-            try:
-                ids = choose()
-                batch = read_relabelled(self, ids, gamma, min(n_step, self.config.slots), hindsight)
-            except Exception:
-                self.generator.state = state  # A refused call changes nothing, not even the draws to come.
-                raise
-            self.sampler.weigh(ids, beta, batch.weight)
-            return batch
 
     # Refusals and warnings
 

@@ -2,19 +2,13 @@
 
 import os
 import threading
-import weakref
-from typing import TYPE_CHECKING
 
 from replaybank.core.seeds import state_for_child
+from replaybank.host.engine import ENGINES, Engine
 from replaybank.host.store.fork_guard import ForkGuard
 
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
-ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def generator_for_child(engine: "Engine") -> int:
+def generator_for_child(engine: Engine) -> int:
     """Return a state for the generator of the `children`th process to get a buffer, so that runs repeat."""
     return state_for_child(engine.generator.state, engine.children)
 

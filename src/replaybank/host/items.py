@@ -8,13 +8,14 @@ import numpy as np
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Sampler
-from replaybank.core.records import Batch, Tree
+from replaybank.core.records import Tree
+from replaybank.front import buffers as front
 from replaybank.host import calls
 from replaybank.host.buffer import Buffer, implemented_by
 from replaybank.host.store.chosen_envs import Env
 
 
-class ItemBuffer(Buffer):
+class ItemBuffer(Buffer, front.ItemBuffer[np.ndarray]):
     """Stores independent items of any structure, and drops the oldest first.
 
     Args:
@@ -29,8 +30,6 @@ class ItemBuffer(Buffer):
             every field of 1 kB or more.
         shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
-
-    _kind = "ItemBuffer"
 
     def __init__(
         self,
@@ -74,18 +73,5 @@ class ItemBuffer(Buffer):
         """Like `add`, with one more leading axis on every argument."""
         self._engine.write(items, mask, priority, None, env, extending=True)
 
-    def can_sample(self) -> bool:
-        """Whether the buffer holds `min_size` items, and one that can be drawn."""
-        return self._engine.can_sample()
 
-    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch[np.ndarray]:
-        """Draw items independently. `beta` overrides that of `Prioritized`.
-
-        Raises:
-            NotEnoughData: There is nothing to draw.
-        """
-        return self._engine.sample_items(batch_size, beta)
-
-    def get(self, ids: ArrayLike, *, beta: float | None = None) -> Batch[np.ndarray]:
-        """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        return self._engine.get_items(ids, beta)
+ItemBuffer.sample = implemented_by(calls.sample_item_batch)(ItemBuffer.sample)  # type: ignore[method-assign]

@@ -106,7 +106,7 @@ def attach(name: str, *, example: Tree = None, seed: Seed = None) -> "LoadedBuff
     Raises:
         FileNotFoundError: The buffer is gone, as its last user has ended or dropped it.
     """
-    from replaybank.host.sharing import joining
+    from replaybank.host import joining
 
     engine = joining.attach(name, example, seed)
     return joining.around(_CLASSES[engine.kind], engine)

@@ -1,19 +1,27 @@
-"""From `folder=` and `shared=` to the storage of a new buffer."""
+"""From `folder=` and `shared=` to the engine of a new buffer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from replaybank.core.arguments import flag
 from replaybank.core.config import Config
 from replaybank.core.records import Tree
+from replaybank.host import forks  # noqa: F401  (It registers the handlers of a fork.)
+from replaybank.host.engine import Engine
 from replaybank.host.store.storage import Memory
-
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
 _LOADING = object()
 
 
-def make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Memory:
+def make_engine(kind: str, config: Config, example: Tree, seed: Any, folder: Any, shared: Any) -> Engine:
+    storage = _make_storage(config, example, folder, shared)
+    if storage.name is None:
+        return Engine(kind, config, example, seed, storage)
+    from replaybank.host.joining import shared_engine
+
+    return shared_engine(kind, config, example, seed, storage)
+
+
+def _make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Memory:
     # The other kinds are imported where they are used, to keep `import replaybank` quick.
     if shared is _LOADING or flag("shared", shared):
         from replaybank.host.sharing.memory import SharedMemory
@@ -41,8 +49,8 @@ def while_loading(shared: Any) -> Any:
     return _LOADING if flag("shared", shared) else False
 
 
-def finish_loading(engine: "Engine") -> None:
+def finish_loading(engine: Engine) -> None:
     if engine.storage.name is not None:
-        from replaybank.host.sharing.joining import publish_loaded
+        from replaybank.host.joining import publish_loaded
 
         publish_loaded(engine)

@@ -1,24 +1,23 @@
 """Environment steps."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from replaybank.core.config import UNIFORM, Config
-from replaybank.core.errors import ends_in_doubt
+from replaybank.core.hindsight import check_goals
 from replaybank.core.hints import ArrayLike, Seed
-from replaybank.core.options import Boundaries, Hindsight, Sampler
-from replaybank.core.records import Step, Transitions, Windows
+from replaybank.core.options import Hindsight, Sampler
+from replaybank.core.records import Step
+from replaybank.front import buffers as front
 from replaybank.host import calls, placing
-from replaybank.host.buffer import implemented_by
-from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.buffer import Buffer, implemented_by
 from replaybank.host.store.chosen_envs import Env
-from replaybank.host.views.windows import get_windows, sample_windows
 
 
-class ReplayBuffer(EpisodicBuffer):
+class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
     A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
@@ -38,8 +37,6 @@ class ReplayBuffer(EpisodicBuffer):
             the leaves of the observations whose frames have 1 kB or more.
         shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
-
-    _kind = "ReplayBuffer"
 
     def __init__(
         self,
@@ -63,43 +60,6 @@ class ReplayBuffer(EpisodicBuffer):
             folder,
             shared,
         )
-
-    @classmethod
-    def from_dataset(
-        cls,
-        source: Any,
-        capacity: int | None = None,
-        transform: Callable[[Step], Step] | None = None,
-        **options: Any,
-    ) -> Self:
-        """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
-
-        If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
-        that decide it. Chunks and windows are served.
-
-        Args:
-            source: A path, a `Dataset`, or a mapping of arrays or a data frame.
-            capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
-                More than the steps is room for an env's own, so the file's other arrays then become `extras`
-                only if `extras=` asks for them. An `example` without `extras` also leaves them out.
-            transform: Maps each episode's `Step` before it is stored.
-            **options: For the constructor, or for `datasets.read`.
-        """
-        from replaybank.datasets.feed import Feed
-
-        num_envs = options.pop("num_envs", None)
-        if options.get("compress") and "shared" in options:
-            options["shared"] = placing.while_loading(options["shared"])
-        feed = Feed(source, capacity, transform, num_envs, options)
-        with feed.advising_on_size(host=True):
-            buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
-            for steps, mask in feed.writes():
-                buffer.extend(steps, mask)
-        buffer.cut()
-        buffer.metadata.update(feed.metadata)
-        buffer._engine.doubt = feed.doubt
-        placing.finish_loading(buffer._engine)
-        return buffer
 
     @property
     def evicted_early(self) -> int:
@@ -131,57 +91,32 @@ class ReplayBuffer(EpisodicBuffer):
         """End the episodes of all envs, or those in `mask` or `env`, at their newest stored step, as a truncation."""
         self._engine.cut(mask, env)
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        gamma: float,
-        n_step: int = 1,
-        hindsight: Hindsight | None = None,
-        beta: float | None = None,
-    ) -> Transitions[np.ndarray]:
-        """Draw transitions independently.
+    @classmethod
+    def _from_dataset(
+        cls, source: Any, capacity: int | None, transform: Any, options: dict[str, Any]
+    ) -> Self:
+        from replaybank.datasets.feed import Feed
 
-        Args:
-            batch_size: How many.
-            gamma: The discount of one step.
-            n_step: The most steps in a sum. It stops early at an episode's end or the env's newest step.
-            hindsight: Relabels goals.
-            beta: Overrides that of `Prioritized`.
+        num_envs = options.pop("num_envs", None)
+        if options.get("compress") and "shared" in options:
+            options["shared"] = placing.while_loading(options["shared"])
+        feed = Feed(source, capacity, transform, num_envs, options)
+        with feed.advising_on_size(host=True):
+            buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
+            for steps, mask in feed.writes():
+                buffer.extend(steps, mask)
+        buffer.cut()
+        buffer.metadata.update(feed.metadata)
+        buffer._engine.doubt = feed.doubt
+        placing.finish_loading(buffer._engine)
+        return buffer
 
-        Raises:
-            NotEnoughData: There is nothing to draw.
-        """
-        if self._engine.doubt:
-            raise ends_in_doubt(self._engine.doubt)
-        if hindsight is None:
-            return self._engine.sample_transitions(batch_size, gamma, n_step, beta)
-        return self._engine.relabelled(lambda: self._engine.draw(batch_size), gamma, n_step, beta, hindsight)
+    @property
+    def _doubt(self) -> str | None:  # type: ignore[override]
+        return self._engine.doubt
 
-    def get(
-        self,
-        ids: ArrayLike,
-        *,
-        gamma: float,
-        n_step: int = 1,
-        hindsight: Hindsight | None = None,
-        beta: float | None = None,
-    ) -> Transitions[np.ndarray]:
-        """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        if self._engine.doubt:
-            raise ends_in_doubt(self._engine.doubt)
-        if hindsight is None:
-            return self._engine.get_transitions(ids, gamma, n_step, beta)
-        return self._engine.relabelled(lambda: self._engine.checked_ids(ids), gamma, n_step, beta, hindsight)
+    def _check_goals(self, hindsight: Hindsight) -> None:
+        check_goals(hindsight, self._engine.opened().layout)
 
-    def sample_sequences(
-        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows[np.ndarray]:
-        """Draw windows whose `data` is a `Step`, as `SequenceBuffer.sample` does."""
-        return sample_windows(self._engine, batch_size, length, boundaries, beta)
 
-    def get_sequences(
-        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows[np.ndarray]:
-        """Like `sample_sequences`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return get_windows(self._engine, ids, length, boundaries, beta)
+ReplayBuffer.sample = implemented_by(calls.sample_step_batch)(ReplayBuffer.sample)  # type: ignore[method-assign]

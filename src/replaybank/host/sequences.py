@@ -7,16 +7,15 @@ import numpy as np
 
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hints import ArrayLike, Seed
-from replaybank.core.options import Boundaries, Sampler
-from replaybank.core.records import Tree, Windows
+from replaybank.core.options import Sampler
+from replaybank.core.records import Tree
+from replaybank.front import buffers as front
 from replaybank.host import calls
-from replaybank.host.buffer import implemented_by
-from replaybank.host.episodic import EpisodicBuffer
+from replaybank.host.buffer import Buffer, implemented_by
 from replaybank.host.store.chosen_envs import Env
-from replaybank.host.views.windows import get_windows, sample_windows
 
 
-class SequenceBuffer(EpisodicBuffer):
+class SequenceBuffer(Buffer, front.SequenceBuffer[np.ndarray]):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
     Args:
@@ -31,8 +30,6 @@ class SequenceBuffer(EpisodicBuffer):
             every field of 1 kB or more.
         shared: Keep the buffer in shared memory, or in `folder`, for other processes to use too. It needs `example`.
     """
-
-    _kind = "SequenceBuffer"
 
     def __init__(
         self,
@@ -82,28 +79,3 @@ class SequenceBuffer(EpisodicBuffer):
     def cut(self, mask: ArrayLike | None = None, *, env: Env = None) -> None:
         """End the episodes of all envs, or of those in `mask` or `env`, at their newest stored row."""
         self._engine.cut(mask, env)
-
-    def sample(
-        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows[np.ndarray]:
-        """Draw windows independently.
-
-        Args:
-            batch_size: How many windows.
-            length: The rows in each.
-            boundaries: `"cross"` may span episodes. `"within"` never does. `"pad"` starts anywhere, and
-                pads after the episode's end or the newest row. `"align_end"` draws as `"cross"`, and moves
-                the window to hold as much as it can of the first episode that ends in it. `"episode"` starts
-                only at the first steps of finished episodes, and pads as `"pad"` does.
-            beta: Overrides that of `Prioritized`.
-
-        Raises:
-            NotEnoughData: There is no such window.
-        """
-        return sample_windows(self._engine, batch_size, length, boundaries, beta)
-
-    def get(
-        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> Windows[np.ndarray]:
-        """Like `sample`, from the given starts. One that is stale or not allowed gives `mask` False."""
-        return get_windows(self._engine, ids, length, boundaries, beta)

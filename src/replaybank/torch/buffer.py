@@ -1,4 +1,4 @@
-"""What PyTorch's three replay buffers have in common. A method checks its arguments and calls the device engine."""
+"""What PyTorch's three replay buffers have in common. `front` has their reads, and the device engine does the work."""
 
 import math
 import os
@@ -10,18 +10,21 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from replaybank.core import leaves
-from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.arguments import Progress
+from replaybank.core.cursors import Cursor, check_cursor
 from replaybank.core.errors import warn
-from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
-from replaybank.core.layout import time_length
+from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
-from replaybank.core.records import Tree, Windows
-from replaybank.core.starts import Starts
+from replaybank.core.records import Tree
+from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
-from replaybank.torch import inputs
+from replaybank.device.views import unread
+from replaybank.front import buffers as front
+from replaybank.front.layouts import infer_layout
+from replaybank.torch import inputs, saving
 from replaybank.torch.changes import change_in_graph
 from replaybank.torch.dtypes import described
 from replaybank.torch.inductor import keep_reads_after_writes
@@ -30,8 +33,10 @@ from replaybank.torch.module import BufferModule
 from replaybank.torch.random import Random
 
 
-class Buffer(BufferModule):
+class Buffer(BufferModule, front.Buffer[Tensor]):
     """A replay buffer on a PyTorch device. It has no lock, so call it from one thread at a time."""
+
+    _calls = calls
 
     def __len__(self) -> int:
         """The number of stored steps, over all envs. This waits for the device."""
@@ -63,23 +68,6 @@ class Buffer(BufferModule):
         """Whether every env has used all its slots, or all the room that `episode_length` left it."""
         return self._store is not None and bool(reading.is_full(self._store))
 
-    def ids(self, newest: int | None = None) -> Tensor:
-        """Return the ids of `contents()`, which waits for the device, or with `newest=k` each env's latest k.
-
-        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
-        with null ids, which every method ignores.
-        """
-        store = self._store
-        count = None if newest is None else whole_number("newest", newest, 0)
-        if store is None:
-            shape = (0,) if count is None else (count, *self._env_axis)
-            require_memory(24 * math.prod(shape), what="newest")
-            return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
-        if count is not None:
-            return calls.newest_ids(store, count)
-        ids = stored_ids(store.next_ids.cpu().numpy(), store.size.cpu().numpy())
-        return store.xp.asarray("ids", to_words(ids))
-
     def contents(self) -> Tree:
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
         return calls.contents(self._opened(), self.ids())
@@ -98,56 +86,7 @@ class Buffer(BufferModule):
             path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
             progress: Called with the bytes done and the bytes in all.
         """
-        from replaybank.torch import checkpoint
-
-        checkpoint.save(self, path, progress)
-
-    def update(
-        self,
-        ids: Tensor,
-        values: Tree = None,
-        *,
-        reward: ArrayLike | None = None,
-        action: Tree = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
-
-        Args:
-            ids: From a batch, a window or `ids()`.
-            values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
-                leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
-            reward: New rewards of single steps, for a `ReplayBuffer`.
-            action: New actions, for a `ReplayBuffer`. Parts may be left out as in `values`.
-            mask: A flag for each id, or one for the call. Where it is False nothing changes, whatever the id.
-        """
-        store = self._opened()
-        xp: Any = store.xp
-        ids = inputs.check_ids(xp, ids)
-        lead, hint = tuple(ids.shape[:-1]), "Each value needs the leading axes of the ids."
-        arrays = {
-            number: conform(xp, self._expected[number], leaf, lead, hint)
-            for number, leaf in _split_update(store, values, reward, action).items()
-        }
-        self._change(calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
-
-    def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
-        """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
-
-        A NaN or infinite priority is skipped too, and a negative one loses its sign. `ignored_priorities` counts
-        both. `mask` has a flag for each id, or one for the call. Where it is False nothing changes or is counted.
-        """
-        self._config.prioritized("update_priorities")
-        store = self._opened()
-        xp: Any = store.xp
-        ids = inputs.check_ids(xp, ids)
-        values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
-        self._change(calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
-
-    def priorities(self, ids: Tensor) -> Tensor:
-        """Return the priorities of `ids` as float32, 0 for a stale one."""
-        self._config.prioritized("priorities")
-        return self._read(calls.priorities, self._ids(ids))
+        saving.save(self, path, progress)
 
     def ignored_priorities(self) -> int:
         """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
@@ -188,6 +127,64 @@ class Buffer(BufferModule):
         elif mask is not None:
             leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
 
+    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
+        store = self._opened()
+        xp: Any = store.xp
+        ids = inputs.check_ids(xp, ids)
+        lead, hint = tuple(ids.shape[:-1]), "Each value needs the leading axes of the ids."
+        arrays = {
+            number: conform(xp, self._expected[number], leaf, lead, hint)
+            for number, leaf in _split_update(store, values, reward, action).items()
+        }
+        self._change(calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
+
+    def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
+        store = self._opened()
+        xp: Any = store.xp
+        ids = inputs.check_ids(xp, ids)
+        values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
+        self._change(calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
+
+    def _stored_ids(self, newest: int | None, starts: Starts | None) -> Tensor:
+        if (store := self._store) is None:
+            shape = (0,) if newest is None else (newest, *self._env_axis)
+            require_memory(24 * math.prod(shape), what="newest")
+            return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
+        if newest is not None:
+            return calls.newest_ids(store, newest, ANY_STEP if starts is None else starts)
+        if starts is not None:
+            by_env = calls.newest_ids(store, store.format.slots, starts).movedim(0, -2)
+            return by_env[by_env[..., 1] != NULL]
+        ids = stored_ids(store.next_ids.cpu().numpy(), store.size.cpu().numpy())
+        return store.xp.asarray("ids", to_words(ids))
+
+    def _new_cursor(self) -> Cursor:
+        if self._store is not None:
+            return unread.new_cursor(self._store)
+        start = torch.tensor(to_words(first_ids(self._config.envs)), device=self._device)
+        return Cursor(start, start.new_zeros(len(start)), start.new_zeros(()), start.new_zeros(()).long())
+
+    def _backlog(self, cursor: Cursor) -> Tensor:
+        if self._store is None:
+            check_cursor(cursor, self._config.envs)
+            return torch.zeros(self._env_axis, dtype=torch.int32, device=self._device)
+        return self._read(unread.backlog, self._checked_cursor(cursor))
+
+    def _checked_cursor(self, cursor: Cursor) -> Cursor:
+        store = self._opened()
+        xp: Any = store.xp
+        envs = store.format.envs
+        check_cursor(cursor, envs)
+        return Cursor(
+            conform(xp, Expected("cursor.start", (2,), torch.int32), cursor.start, (envs,)),
+            conform(xp, Expected("cursor.overlap", (), torch.int32), cursor.overlap, (envs,)),
+            conform(xp, Expected("cursor.turn", (), torch.int32), cursor.turn, ()),
+            conform(xp, Expected("cursor.skipped", (), torch.int64), cursor.skipped, ()),
+        )
+
+    def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
+        return infer_layout(self._kind, self._config, tree, axes, hint, first_axis)
+
     def _ids(self, ids: Any) -> Tensor:
         """Check the ids of a read. They are copied, because its result holds them and the caller may reuse them."""
         xp: Any = self._opened().xp
@@ -196,12 +193,6 @@ class Buffer(BufferModule):
     def _fraction(self, name: str, value: Any) -> Any:
         xp: Any = self._opened().xp
         return inputs.fraction(xp, name, value)
-
-    def _beta(self, beta: Any) -> Any:
-        if beta is None:
-            return None
-        self._config.prioritized("beta")
-        return self._fraction("beta", beta)
 
     def _change(self, function: Callable[..., None], *args: Any, plainly: bool = False) -> None:
         """Call a function of the engine that writes to the store."""
@@ -238,14 +229,6 @@ class Buffer(BufferModule):
             return False
         # The counter stays as it is, so that asking does not change what is drawn.
         return bool(calls.can_sample(store, Random(store.xp, self._counter), starts))
-
-    def _sample_windows(self, batch_size: int, length: int, boundaries: str, beta: Any) -> Windows:
-        count, length = whole_number("batch_size", batch_size), self._config.window(length, boundaries)
-        return self._draw(calls.sample_windows, count, length, boundaries, self._beta(beta))
-
-    def _get_windows(self, ids: Tensor, length: int, boundaries: str, beta: Any) -> Windows:
-        length = self._config.window(length, boundaries)
-        return self._read(calls.get_windows, self._ids(ids), length, boundaries, self._beta(beta))
 
 
 def _write_one_env(store: Store, arrays: list[Any], mask: Any, priority: Any, length: int | None) -> None:

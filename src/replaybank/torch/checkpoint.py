@@ -1,27 +1,22 @@
-"""Saving and loading the PyTorch buffers."""
+"""Making a PyTorch buffer from a checkpoint."""
 
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 import torch
 
-from replaybank.checkpoint import reading, writing
-from replaybank.checkpoint.files import PIECE_BYTES
-from replaybank.checkpoint.manifest import Description
+from replaybank.checkpoint import reading
 from replaybank.core.arguments import Progress
 from replaybank.core.hints import Seed
-from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Tree
 from replaybank.device.checkpoint.loading import StoreFiller, options_for
-from replaybank.device.checkpoint.saving import StoreToSave
-from replaybank.device.store.format import Format, Store
-from replaybank.torch.buffer import Buffer
-from replaybank.torch.dtypes import described, to_numpy
+from replaybank.device.store.format import Format
+from replaybank.torch.dtypes import described
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import as_count
 from replaybank.torch.replay import ReplayBuffer
+from replaybank.torch.saving import on_device
 from replaybank.torch.sequences import SequenceBuffer
 
 _CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
@@ -35,35 +30,6 @@ if TYPE_CHECKING:
         extend: Callable[..., None]
         sample: Callable[..., Any]
         get: Callable[..., Any]
-
-
-def _on_device(store: Store, arrays: Tree) -> Tree:
-    return map_leaves(lambda array: store.xp.asarray("checkpoint", array), arrays)
-
-
-class _NoSteps:
-    """What is saved of a buffer that has no layout yet. It is never asked for steps."""
-
-    batch_bytes = PIECE_BYTES
-
-    def __init__(self, buffer: Buffer, **rest: Any) -> None:
-        none = np.zeros(buffer._config.envs, np.int64)
-        self.buffer = Description(buffer._kind, buffer._config, None, none, none, none, none, **rest)
-
-
-def save(buffer: Buffer, path: Any, progress: Progress | None) -> None:
-    # Reading the counter also waits for the writes on this thread's stream. Other threads then read the tables.
-    store, generator = buffer._store, buffer._random_count() % 2**64
-    rest: dict[str, Any] = {"generator": generator, "metadata": buffer._metadata, "doubt": buffer._doubt}
-    if store is None:
-        writing.save(path, _NoSteps(buffer, **rest), progress)  # type: ignore[arg-type]
-        return
-
-    def read(function: Callable[..., Tree], *arrays: Tree) -> Tree:
-        result = function(store, *_on_device(store, arrays))
-        return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
-
-    writing.save(path, StoreToSave(buffer._kind, store.format, read, **rest), progress)
 
 
 def load(
@@ -123,7 +89,7 @@ def load(
             store = buffer._store
 
             def write(function: Callable[..., None], *arrays: Tree) -> None:
-                buffer._caller.call_plainly("write", function, _on_device(store, arrays))
+                buffer._caller.call_plainly("write", function, on_device(store, arrays))
 
             StoreFiller(reader, store.format, write, 2**63 - 1).fill(progress)
         return buffer

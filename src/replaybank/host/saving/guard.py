@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from replaybank.checkpoint import blocks
 from replaybank.core.ids import env_shift
 from replaybank.core.memory import machine_memory
+from replaybank.host.checkpoints import EngineToSave
+from replaybank.host.engine import Engine
 from replaybank.host.store.store import Store, memory_fence
-
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
 NOTHING_NEEDED = np.iinfo(np.int64).max
 
@@ -95,9 +94,8 @@ class SaveGuard:
     def wait_to_clear(self) -> None:
         self._wait_until(lambda: (self.limits == NOTHING_NEEDED).all())
 
-    def keep(self, engine: "Engine", ids: np.ndarray) -> None:
+    def keep(self, engine: Engine, ids: np.ndarray) -> None:
         """Before an update of checked ids: keep what the save must still see of them. The caller holds the lock."""
-        from replaybank.host.checkpoints import EngineToSave
 
         def still_needed() -> np.ndarray:
             envs = new >> self._shift

@@ -2,28 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from replaybank.core.arguments import whole_number
-from replaybank.core.chunks import CheckedOffsets, checked_offsets, checked_pad
+from replaybank.core.chunks import CheckedOffsets
 from replaybank.core.ids import to_words
 from replaybank.core.memory import require_memory
 from replaybank.core.records import Chunks, Tree
+from replaybank.core.starts import Starts
+from replaybank.host.engine import Engine
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.views import outputs
 from replaybank.host.views.episodes import chunk_ids
 
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
-
 
 def sample_chunks(
-    engine: "Engine", batch_size: Any, offsets: Any, pad: Any, margin: Any, beta: Any
+    engine: Engine, count: int, starts: Starts, offsets: CheckedOffsets, pad: str, beta: float | None
 ) -> Chunks:
-    count, starts = whole_number("batch_size", batch_size), engine.config.margin(margin)
-    offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
     with engine.lock.to_read():
         _check(engine, offsets, "batch_size", count)
         generator = engine.generator.copy()
@@ -36,15 +32,14 @@ def sample_chunks(
         return chunks
 
 
-def get_chunks(engine: "Engine", words: Any, offsets: Any, pad: Any, beta: Any) -> Chunks:
-    offsets, pad, beta = checked_offsets(offsets), checked_pad(pad), engine.checked_beta(beta)
+def get_chunks(engine: Engine, words: Any, offsets: CheckedOffsets, pad: str, beta: float | None) -> Chunks:
     with engine.lock.to_read():
         ids = engine.checked_ids(words)
         _check(engine, offsets, "ids", ids.size)
         return _read(engine, ids, offsets, pad, beta)
 
 
-def _check(engine: "Engine", offsets: CheckedOffsets, what: str, count: int) -> None:
+def _check(engine: Engine, offsets: CheckedOffsets, what: str, count: int) -> None:
     require_memory(count * engine.opened().row_format.paths.chunk_bytes(offsets), what=what)
     if any(own not in (0, (0,)) for _, own in offsets):
         engine.check_cuts()
@@ -60,7 +55,7 @@ def _mask_and_weight(row_format: RowFormat) -> Tree:
     return outputs.MASK, outputs.WEIGHT
 
 
-def _read(engine: "Engine", ids: np.ndarray, offsets: CheckedOffsets, pad: str, beta: float | None) -> Chunks:
+def _read(engine: Engine, ids: np.ndarray, offsets: CheckedOffsets, pad: str, beta: float | None) -> Chunks:
     store, data, valid = engine.opened(), {}, {}
     for path, own in offsets:
         steps, valid[path] = chunk_ids(store, ids, np.array(own, np.int64), pad == "edge")

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import optree
 
-from replaybank.core.arguments import fraction
 from replaybank.core.hindsight import Pick, decay_rate, geometric_below, relabel
 from replaybank.core.ids import NULL, to_words
 from replaybank.core.leaves import to_numpy
@@ -15,14 +14,11 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import NAMESPACE, Transitions, Tree
 from replaybank.core.returns import with_trailing_axes
 from replaybank.core.starts import ANY_STEP
-from replaybank.host.calls import CompiledCalls
+from replaybank.host.engine import Engine
 from replaybank.host.samplers.starts import allows
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.views import outputs
 from replaybank.host.views.episodes import extents
-
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
 
 @functools.cache
@@ -35,7 +31,7 @@ class _Surroundings:
 
     xp: Any = np
 
-    def __init__(self, engine: CompiledCalls, ids: np.ndarray) -> None:
+    def __init__(self, engine: Engine, ids: np.ndarray) -> None:
         self._engine, self._ids, self.ids = engine, ids, to_words(ids)
         self.behind, self.ahead = extents(engine.opened(), ids)
 
@@ -56,17 +52,31 @@ class _Surroundings:
         return geometric_below(np, shares, counts, decay_rate(np, decay))
 
 
-def read_relabelled(
-    engine: CompiledCalls, ids: np.ndarray, gamma: float, n_step: int, options: Hindsight
+def relabelled(
+    engine: Engine,
+    choose: Callable[[], np.ndarray],
+    gamma: float,
+    n_step: int,
+    options: Hindsight,
+    beta: float | None,
 ) -> Transitions:
-    batch = relabel(options, _Surroundings(engine, ids.reshape(-1)), gamma, n_step)
+    """Read transitions with new goals, for the ids that `choose` draws or checks."""
+    with engine.lock.to_read():
+        engine.check_cuts()
+        state = engine.generator.state
+        try:
+            ids = choose()
+            batch = relabel(options, _Surroundings(engine, ids.reshape(-1)), gamma, n_step)
+        except Exception:
+            engine.generator.state = state  # A refused call changes nothing, not even the draws to come.
+            raise
+        engine.sampler.weigh(ids.reshape(-1), beta, batch.weight)
     if ids.ndim != 1:
         batch = optree.tree_map(lambda x: x.reshape(ids.shape + x.shape[1:]), batch, namespace=NAMESPACE)  # type: ignore
     return batch
 
 
-def future_ids(engine: "Engine", words: Any, decay: Any) -> tuple[np.ndarray, np.ndarray]:
-    decay = None if decay is None else fraction("decay", decay)
+def future_ids(engine: Engine, words: Any, decay: float | None) -> tuple[np.ndarray, np.ndarray]:
     with engine.lock.to_read():
         ids = engine.checked_ids(words)
         engine.check_cuts()

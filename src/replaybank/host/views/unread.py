@@ -1,24 +1,20 @@
 """Reading each step once and in order, from a cursor that the caller keeps."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
+from replaybank.core.cursors import Cursor, check_cursor
 from replaybank.core.ids import NULL, first_ids, from_words, to_words
 from replaybank.core.leaves import INT32, Field, conform
 from replaybank.core.records import Windows
 from replaybank.core.starts import Starts
+from replaybank.host.engine import Engine
 from replaybank.host.views.windows import read_windows
-
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
 _INT64 = np.dtype(np.int64)
 
 
-def _stored(engine: "Engine") -> tuple[np.ndarray, np.ndarray]:
+def _stored(engine: Engine) -> tuple[np.ndarray, np.ndarray]:
     """Return the id of each env's oldest stored step, and the id that its next step will get."""
     if engine.store is None:
         return first_ids(engine.config.envs), first_ids(engine.config.envs)
@@ -26,7 +22,7 @@ def _stored(engine: "Engine") -> tuple[np.ndarray, np.ndarray]:
     return heads - engine.store.cursors["size"], heads
 
 
-def new_cursor(engine: "Engine") -> Cursor:
+def new_cursor(engine: Engine) -> Cursor:
     with engine.lock.to_read():
         oldest = _stored(engine)[0]
     return Cursor(to_words(oldest), np.zeros(len(oldest), INT32), np.zeros((), INT32), np.zeros((), _INT64))
@@ -52,7 +48,7 @@ def _checked(cursor: Cursor, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray,
     return start, start + overlap, turn, whole_number("cursor.skipped", cursor.skipped, 0, 2**63 - 1)
 
 
-def backlog(engine: "Engine", cursor: Cursor) -> np.ndarray:
+def backlog(engine: Engine, cursor: Cursor) -> np.ndarray:
     with engine.lock.to_read():
         oldest, heads = _stored(engine)
     start = np.maximum(_checked(cursor, heads)[0], oldest)
@@ -75,10 +71,8 @@ def _deal(ready: np.ndarray, turn: int, count: int) -> tuple[np.ndarray, np.ndar
 
 
 def read_unread(
-    engine: "Engine", cursor: Cursor, batch_size: Any, length: Any, overlap: Any, fill: bool
+    engine: Engine, cursor: Cursor, count: int, length: int, overlap: int, fill: bool
 ) -> tuple[Windows, Cursor]:
-    count, length = whole_number("batch_size", batch_size), engine.config.window(length, "cross")
-    overlap = checked_overlap(overlap, length)
     engine.require_room("batch_size", count * length)
     with engine.lock.to_read():
         oldest, heads = _stored(engine)

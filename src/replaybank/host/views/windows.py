@@ -1,26 +1,21 @@
 """Windows: consecutive steps from the starts that `boundaries` allows."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from replaybank.core.arguments import whole_number
 from replaybank.core.ids import to_words
 from replaybank.core.records import Windows
 from replaybank.core.starts import Starts
+from replaybank.host.engine import Engine
 from replaybank.host.views import outputs
 from replaybank.host.views.episodes import window_ids
-
-if TYPE_CHECKING:
-    from replaybank.host.engine import Engine
 
 _starts_of_windows = functools.lru_cache(maxsize=64)(Starts.of_windows)
 
 
-def sample_windows(engine: "Engine", batch_size: Any, length: Any, boundaries: str, beta: Any) -> Windows:
-    count, length = whole_number("batch_size", batch_size), engine.config.window(length, boundaries)
-    beta = engine.checked_beta(beta)
+def sample_windows(engine: Engine, count: int, length: int, boundaries: str, beta: float | None) -> Windows:
     engine.require_room("batch_size", count * length)
     with engine.lock.to_read():
         if length > 1:
@@ -35,8 +30,7 @@ def sample_windows(engine: "Engine", batch_size: Any, length: Any, boundaries: s
         return windows
 
 
-def get_windows(engine: "Engine", words: Any, length: Any, boundaries: str, beta: Any) -> Windows:
-    length, beta = engine.config.window(length, boundaries), engine.checked_beta(beta)
+def get_windows(engine: Engine, words: Any, length: int, boundaries: str, beta: float | None) -> Windows:
     with engine.lock.to_read():
         if length > 1:
             engine.check_cuts()
@@ -47,7 +41,7 @@ def get_windows(engine: "Engine", words: Any, length: Any, boundaries: str, beta
         return windows
 
 
-def read_windows(engine: "Engine", starts: np.ndarray, length: int, boundaries: str) -> Windows:
+def read_windows(engine: Engine, starts: np.ndarray, length: int, boundaries: str) -> Windows:
     """Read the window of each start, with weight 1. A start that is gone or not allowed shows nothing."""
     steps = window_ids(engine.opened(), starts, length, boundaries)
     data, first, done, ids, mask = engine.reader(outputs.window_rows).read(steps)

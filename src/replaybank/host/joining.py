@@ -9,7 +9,6 @@ from replaybank.checkpoint import manifest, structure
 from replaybank.core.config import Config
 from replaybank.core.records import Tree
 from replaybank.host import forks, pickles
-from replaybank.host.buffer import EngineOwner
 from replaybank.host.engine import Engine
 from replaybank.host.saving.guard import SaveGuard
 from replaybank.host.sharing.lock import SharedLock
@@ -29,17 +28,23 @@ def _memory(engine: Engine) -> SharedMemory:
     return cast(SharedMemory, engine.opened().storage)
 
 
-def share(engine: Engine) -> None:
-    """Finish an engine whose store and sampler lie in `SharedMemory`."""
-    store = engine.opened()
-    engine.lock = lock = _LOCKS.setdefault(_memory(engine).name, SharedLock(store, engine.sampler))
-    engine.save_turn = lock.save_turn
-    store.save_guard = SaveGuard(store, lock.save_turn)
-    # The metadata lies at the file's end, where a buffer that is being loaded still appends its compressed frames.
-    if not (store.storage.is_new and engine.config.compress):
-        engine.metadata.share(_memory(engine), lock)
-    if store.storage.is_new:
-        _describe(engine, {})
+def shared_engine(kind: str, config: Config, example: Tree, seed: Any, memory: Any) -> Engine:
+    """Make an engine whose store and sampler lie in `memory`, a new or a joined `SharedMemory`."""
+    engine = Engine(kind, config, example, seed, memory)
+    try:
+        store = engine.opened()
+        engine.lock = lock = _LOCKS.setdefault(memory.name, SharedLock(store, engine.sampler))
+        engine.save_turn = lock.save_turn
+        store.save_guard = SaveGuard(store, lock.save_turn)
+        # The metadata lies at the file's end, where a buffer that is being loaded still appends its compressed frames.
+        if not (memory.is_new and config.compress):
+            engine.metadata.share(memory, lock)
+        if memory.is_new:
+            _describe(engine, {})
+    except BaseException:
+        memory.release()  # The traceback would keep the folder from a second try.
+        raise
+    return engine
 
 
 def publish_loaded(engine: Engine) -> None:
@@ -72,7 +77,7 @@ def _describe(engine: Engine, logs: dict[str, Any]) -> None:
 
 def _joined(memory: SharedMemory, config: Config, example: Tree, seed: Any) -> Engine:
     description = memory.description()
-    engine = Engine(description["kind"], config, example, seed, memory)
+    engine = shared_engine(description["kind"], config, example, seed, memory)
     store, engine.doubt = engine.opened(), description["doubt"]
     for number, place in description["logs"].items():
         store.logs[int(number)].use_published(*place)
@@ -81,9 +86,9 @@ def _joined(memory: SharedMemory, config: Config, example: Tree, seed: Any) -> E
     return engine
 
 
-def around(kind: type[EngineOwner], engine: Engine) -> Any:
+def around(kind: type, engine: Engine) -> Any:
     """Return a buffer of a class, with a joined engine."""
-    buffer = object.__new__(kind)
+    buffer: Any = object.__new__(kind)
     vars(buffer).update(_config=engine.config, _engine=engine)
     pass_by_reference(kind)
     return buffer
@@ -107,7 +112,7 @@ def pass_by_reference(kind: type) -> None:
     ForkingPickler.register(kind, _reduce)
 
 
-def _reduce(buffer: EngineOwner) -> Any:
+def _reduce(buffer: Any) -> Any:
     state = dict(vars(buffer))
     engine = state.pop("_engine")
     if not isinstance(engine.storage, SharedMemory):
@@ -122,9 +127,7 @@ def _reduce(buffer: EngineOwner) -> Any:
     return _rebuild, (type(buffer), DupFd(engine.storage.descriptor), engine.storage.name, form, state)
 
 
-def _rebuild(
-    kind: type[EngineOwner], file: Any, name: str, form: dict[str, Any], state: dict[str, Any]
-) -> Any:
+def _rebuild(kind: type, file: Any, name: str, form: dict[str, Any], state: dict[str, Any]) -> Any:
     engine = _joined(SharedMemory(file.detach(), name), *pickles.from_blueprint(form), seed=None)
     engine.generator.state = form["generator"]
     buffer = around(kind, engine)

@@ -1,0 +1,47 @@
+"""The functions that `front` calls for the host's reads. Each takes the engine, and then checked arguments.
+
+Ids are still as the user gave them, since checking them needs the lock.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.options import Hindsight
+from replaybank.core.records import Transitions, Tree
+from replaybank.host.engine import Engine
+from replaybank.host.views import outputs
+from replaybank.host.views.chunks import get_chunks, sample_chunks  # noqa: F401
+from replaybank.host.views.goals import future_ids, relabelled  # noqa: F401
+from replaybank.host.views.unread import read_unread  # noqa: F401
+from replaybank.host.views.windows import get_windows, sample_windows  # noqa: F401
+
+sample_items, get_items = Engine.sample_items, Engine.get_items
+
+
+def sample_transitions(
+    engine: Engine, count: int, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
+) -> Transitions:
+    if hindsight is None:
+        return engine.sample_transitions(count, gamma, n_step, beta)
+    return relabelled(engine, lambda: engine.draw(count), gamma, n_step, hindsight, beta)
+
+
+def get_transitions(
+    engine: Engine, words: Any, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
+) -> Transitions:
+    if hindsight is None:
+        return engine.get_transitions(words, gamma, n_step, beta)
+    return relabelled(engine, lambda: engine.checked_ids(words), gamma, n_step, hindsight, beta)
+
+
+def contents(engine: Engine) -> Tree:
+    with engine.lock.to_read():
+        engine.require_room("contents()", engine.opened().size)
+        return engine.reader(outputs.stored).read(engine.all_ids())
+
+
+def priorities(engine: Engine, words: Any) -> np.ndarray:
+    with engine.lock.to_read():
+        ids = engine.checked_ids(words)
+        return engine.sampler.priorities(ids)
