@@ -107,6 +107,7 @@ class Row:
     Attributes:
         build: Sets up the contenders, exactly one of them `"ours"`. Called only if the row is run.
         speedup: Target: the best peer's median over ours is at least this.
+        gpu_speedup: Takes the place of `speedup` under `--device gpu`.
         at_most: Target: our median, in `unit`, is at most this.
         unit: `"s"`, `"B"`, or any other unit of the row's figures.
         seconds: Rounds go on for this long,
@@ -120,6 +121,7 @@ class Row:
     _: KW_ONLY
     group: str = "main"
     speedup: float | None = None
+    gpu_speedup: float | None = None
     at_most: float | None = None
     unit: str = "s"
     seconds: float = 3.0
@@ -162,6 +164,8 @@ class Result:
 
 def run_row(row: Row, *, quick: bool = False, device: str = "cpu") -> Result:
     """Build, check and time a row, then free all that it built. A failure is returned, not raised."""
+    if device == "gpu" and row.gpu_speedup is not None:
+        row = replace(row, speedup=row.gpu_speedup)
     start = time.perf_counter()
     figures: Sequence[Figure] = ()
     absent: list[Absent] = []

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.harness import Figure, Result, Row
 
 DEPENDENCIES = ("replaybank", "numpy", "jax", "torch", "ray", "ale-py")
-PEERS = ("rlox", "cpprb", "stable-baselines3", "torchrl", "flashbax", "rlax")
+PEERS = ("rlox", "cpprb", "stable-baselines3", "torchrl", "rsl-rl-lib", "flashbax", "rlax")
 HEADER = ("Row", "replaybank", "Best peer", "Ratio", "Target", "Holds", "Floor")
 QUICK = "Quick run at small sizes: the figures mean nothing."
 

@@ -1,12 +1,13 @@
 """replaybank on PyTorch, through its public API, with every default and check left on."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import replaybank.torch as rbt
 from benchmarks import data
-from benchmarks.data import BATCH, GAMMA, LENGTH, WINDOWS
+from benchmarks.data import BATCH, GAE_LAMBDA, GAMMA, LENGTH, WINDOWS
 from benchmarks.libraries import torch_loop
 
 NAME = "replaybank"
@@ -64,3 +65,28 @@ def prioritized(steps: rbt.Step, initial: torch.Tensor, updates: torch.Tensor) -
         return [batch]
 
     return torch_loop.Buffer(NAME, list(updates), iteration, lambda got: _check(got, steps, BATCH), "ours")
+
+
+def rollouts(
+    tape: rbt.Step, length: int, epochs: int, batches: int, episode_length: int, copy: bool = False
+) -> torch_loop.Learner:
+    envs, following = data.num_envs(tape), data.looped(torch_loop.one_by_one(tape))
+    buffer = rbt.RolloutBuffer(length, envs, episode_length=episode_length)
+    deal = rbt.minibatches if copy else buffer.minibatches
+
+    def critic(obs: dict[str, torch.Tensor]) -> torch.Tensor:
+        return obs["critic"][:, 0]
+
+    def learn() -> Iterator[rbt.Batch]:
+        for _ in range(length):
+            step = following()
+            buffer.add(step, value=critic(step.obs))
+        rollout = buffer.finish(critic, gamma=GAMMA, gae_lambda=GAE_LAMBDA, copy=copy, next_obs=copy)
+        for _ in range(epochs):
+            yield from deal(rollout, length * envs // batches)
+
+    def fields(got: rbt.Batch) -> dict[str, torch.Tensor]:
+        assert got.mask.all(), "Some steps were masked out."
+        return {**got.data.steps.obs, "action": got.data.steps.action, "advantage": got.data.advantage}
+
+    return torch_loop.Learner(NAME, learn, fields, lambda: buffer.nbytes, "ours")

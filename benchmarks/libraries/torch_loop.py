@@ -1,5 +1,6 @@
 """The ways to run a PyTorch buffer in a loop: eagerly, compiled, or replayed from a CUDA graph."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from replaybank import Step
 
 GPU_ITERATIONS = 16
 """Iterations between two waits for a GPU. A training loop also queues work ahead, and seldom waits."""
+WARM_UP = 1100
+"""Our calls compile themselves after a thousand repeats, which a training loop passes in its first seconds."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,23 @@ class Buffer:
     check: Callable[[Any], object]
     role: Role = "peer"
     nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Learner:
+    """One library's on-policy storage.
+
+    Attributes:
+        learn: Collects a rollout, finishes it, and yields the minibatches of all its epochs.
+        fields: Gives a minibatch's observations, `action` and `advantage` by name.
+        nbytes: Gives the bytes of the storage.
+    """
+
+    name: str
+    learn: Callable[[], Iterator[Any]]
+    fields: Callable[[Any], Mapping[str, Any]]
+    nbytes: Callable[[], int]
+    role: Role = "peer"
 
 
 def device(run: Run) -> torch.device:
@@ -78,6 +98,25 @@ def expect(got: Mapping[str, Any], like: Mapping[str, Any], *lead: int) -> None:
     )
 
 
+def warm_up(call: Callable[[], Any], run: Run, repeats: int = 1) -> None:
+    """Run as a training loop begins, until our calls are compiled. One `call` makes each of them `repeats` times."""
+    for _ in range(0 if run.quick else WARM_UP // repeats):
+        call()
+
+
+def peak_bytes(call: Callable[[], Any], run: Run) -> int:
+    """Return the most that the tensors made by `call` take at one time."""
+    if run.device == "gpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
 def timed(
     name: str, call: Callable[[], Any], role: Role, check: Callable[[Any], object], run: Run
 ) -> Contender:
@@ -96,6 +135,8 @@ def timed(
 
 def _looping(buffer: Buffer, iteration: Callable[[Any], list[Any]], manner: str, run: Run) -> Contender:
     following = data.looped(buffer.inputs)
+    if buffer.role == "ours":
+        warm_up(lambda: iteration(following()), run)
     return timed(
         buffer.name + manner,
         lambda: iteration(following()),

@@ -64,7 +64,6 @@ def torch_chunks(run: Run) -> list[Contender]:
     tensors, buffer = torch_loop.tensors(rows, run), rbt.SequenceBuffer(len(done), seed=0, device=device)
     buffer.extend(tensors, done=done)
     offsets = {path: torch.tensor(own, device=device) for path, own in OFFSETS.items()}
-    torch_loop.keep_heap(run)
 
     def by_hand(select: bool) -> dict[str, torch.Tensor]:
         drawn = torch.randint(1, len(done) - HORIZON, (CHUNKS, 1), device=device)
@@ -78,9 +77,14 @@ def torch_chunks(run: Run) -> list[Contender]:
     def check(got: dict[str, torch.Tensor]) -> None:
         _check(like, {path: tensor.cpu().numpy() for path, tensor in got.items()})
 
+    def ours() -> dict[str, torch.Tensor]:
+        return buffer.sample_chunks(CHUNKS, OFFSETS, margin=MARGIN).data
+
+    torch_loop.warm_up(ours, run)
+    torch_loop.keep_heap(run)
     timed = partial(torch_loop.timed, check=check, run=run)
     return [
-        timed("replaybank", lambda: buffer.sample_chunks(CHUNKS, OFFSETS, margin=MARGIN).data, "ours"),
+        timed("replaybank", ours, "ours"),
         timed("PyTorch indexing", partial(by_hand, select=False), "peer"),
         timed("PyTorch index_select", partial(by_hand, select=True), "peer"),
     ]
@@ -103,7 +107,8 @@ ROWS = [
     Row(
         "PyTorch: 64 chunks of two 96 x 96 frames and 16 actions",
         torch_chunks,
-        speedup=0.7,
+        speedup=0.8,
+        gpu_speedup=1,
         framework="torch",
     ),
 ]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 SIMULATOR_ENVS = 4096
 SIMULATOR_BATCH = 32_768
 SIMULATOR_SLOTS = {"cpu": 256, "gpu": 2048}
-"""The three buffers of a row take 3.8 GB on a CPU, and 30 GB on a GPU."""
+"""The four buffers of a row take 5.9 GB on a CPU, and 47 GB on a GPU."""
 
 
 class Workload(NamedTuple):
@@ -52,6 +52,21 @@ def _torchrl(function: str, *arguments: Any) -> "Buffer | Absent":
     return getattr(torchrl_device, function)(*arguments)
 
 
+def _rsl_rl(work: Workload, **options: Any) -> "Buffer | Absent":
+    if importlib.util.find_spec("rsl_rl") is None:
+        return Absent("rsl_rl", "not installed")
+    from benchmarks.libraries import rsl_rl
+
+    return rsl_rl.transitions(*work, **options)
+
+
+def _by_hand(work: Workload) -> list["Buffer | Absent"]:
+    """The buffers that check nothing."""
+    from benchmarks.libraries import fasttd3_style
+
+    return [fasttd3_style.transitions(*work), _rsl_rl(work)]
+
+
 def _eagerly(run: Run, *buffers: "Buffer | Absent") -> list[Contender | Absent]:
     from benchmarks.libraries import torch_loop
 
@@ -70,51 +85,45 @@ def memory(run: Run, episode_length: int | None) -> list[Figure | Absent]:
     return [
         figure(ours_torch.transitions(*work, episode_length), "ours"),
         figure(fasttd3_style.transitions(*work), "peer"),
+        figure(_rsl_rl(work), "peer"),
         figure(_torchrl("transitions", *work), "shown"),
     ]
 
 
 def many_envs(run: Run, n_step: int) -> list[Contender | Absent]:
-    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+    from benchmarks.libraries import ours_torch, torch_loop
 
     work = simulator(run, n_step)
-    buffers = ours_torch.transitions(*work), fasttd3_style.transitions(*work), _torchrl("transitions", *work)
+    contenders = _eagerly(run, ours_torch.transitions(*work), *_by_hand(work), _torchrl("transitions", *work))
     torch_loop.keep_heap(run)
-    return _eagerly(run, *buffers)
+    return contenders
 
 
-def single(run: Run) -> list[Contender | Absent]:
-    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
-
-    work = one_env(run)
-    return [
-        *_eagerly(run, ours_torch.transitions(*work), _torchrl("transitions", *work)),
-        torch_loop.eager(fasttd3_style.transitions(*work), run).shown(),
-    ]
-
-
-def single_compiled(run: Run) -> list[Contender | Absent]:
+def single(run: Run, compiled: bool, by_hand: bool) -> list[Contender | Absent]:
     """TorchRL leaves its index draw out of compilation, so it is timed both ways and the faster counts."""
-    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+    from benchmarks.libraries import ours_torch, torch_loop
 
     work = one_env(run)
     peer = _torchrl("transitions", *work)
-    return [
-        torch_loop.compiled(ours_torch.transitions(*work), run),
-        *_eagerly(run, peer),
-        *([] if isinstance(peer, Absent) else [torch_loop.compiled(peer, run, fullgraph=False)]),
-        torch_loop.eager(fasttd3_style.transitions(*work), run).shown(),
+    contenders = [
+        (torch_loop.compiled if compiled else torch_loop.eager)(ours_torch.transitions(*work), run),
+        *_eagerly(run, peer, *(_by_hand(work) if by_hand else [])),
     ]
+    if compiled and not isinstance(peer, Absent):
+        contenders.append(torch_loop.compiled(peer, run, fullgraph=False))
+    return contenders
 
 
 def in_graph(run: Run, workload: Callable[[Run], Workload]) -> list[Contender | Absent]:
-    """The peers keep their write positions in Python, so they cannot be captured and run eagerly."""
+    """Of the peers only rsl_rl can be captured. The others keep their write positions in Python, and run eagerly."""
     from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
 
     work = workload(run)
+    peer = _rsl_rl(work, for_capture=True)
     return [
         torch_loop.in_graph(ours_torch.transitions(*work), run, compile_first=True),
         torch_loop.in_graph(ours_torch.transitions(*work), run, compile_first=False).shown(),
+        peer if isinstance(peer, Absent) else torch_loop.in_graph(peer, run, compile_first=False),
         *_eagerly(run, fasttd3_style.transitions(*work), _torchrl("transitions", *work)),
     ]
 
@@ -154,21 +163,47 @@ def gae(run: Run, length: int, envs: int) -> list[Contender]:
 
 
 row = partial(Row, framework="torch")
-on_gpu = partial(row, gpu_only=True, speedup=2)
+on_gpu = partial(row, gpu_only=True, speedup=1.5)
 
 ROWS = [
     row(
         "PyTorch: bytes a step, with episode_length",
-        memory,
-        data.EPISODE_LENGTHS[0],
+        partial(memory, episode_length=data.EPISODE_LENGTHS[0]),
         unit="B",
         speedup=1 / 0.6,
     ),
-    row("PyTorch: bytes a step, by default", memory, None, unit="B", speedup=0.95),
-    row("PyTorch: add 4,096 envs + 2 draws of 32,768", partial(many_envs, n_step=1), speedup=1),
-    row("PyTorch: add 4,096 envs + 2 draws of 32,768, 3-step", partial(many_envs, n_step=3), speedup=1),
-    row("PyTorch: add one step + sample", single, speedup=1),
-    row("PyTorch: add one step + sample, compiled", single_compiled, speedup=3),
+    row("PyTorch: bytes a step, by default", partial(memory, episode_length=None), unit="B", speedup=0.95),
+    row(
+        "PyTorch: add 4,096 envs + 2 draws of 32,768", partial(many_envs, n_step=1), speedup=1, gpu_speedup=2
+    ),
+    row(
+        "PyTorch: add 4,096 envs + 2 draws of 32,768, 3-step",
+        partial(many_envs, n_step=3),
+        speedup=1.2,
+        gpu_speedup=2,
+    ),
+    row(
+        "PyTorch: add one step + sample",
+        partial(single, compiled=False, by_hand=True),
+        speedup=0.6,
+        gpu_speedup=1,
+    ),
+    row(
+        "PyTorch: add one step + sample, beside TorchRL",
+        partial(single, compiled=False, by_hand=False),
+        speedup=2,
+    ),
+    row(
+        "PyTorch: add one step + sample, compiled",
+        partial(single, compiled=True, by_hand=True),
+        speedup=0.6,
+        gpu_speedup=1,
+    ),
+    row(
+        "PyTorch: add one step + sample, compiled, beside TorchRL",
+        partial(single, compiled=True, by_hand=False),
+        speedup=3,
+    ),
     row("PyTorch: add + 16 'within' windows of 64", partial(windows, adding=True), speedup=2),
     row("PyTorch: prioritized sample + update", prioritized, speedup=2),
     row("PyTorch: GAE, 24 x 4,096", partial(gae, length=24, envs=SIMULATOR_ENVS), speedup=1),
