@@ -31,6 +31,7 @@ from support import (
     take,
 )
 from support.checkpoints import load
+from support.graphs import without_a_compiler
 from support.model import Reader
 from support.runtimes import COMPRESSED
 from support.streams import Agents, vector, with_goals
@@ -257,6 +258,15 @@ CASES = [
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
     examples = settings().max_examples // (2 if runtime == HOST else 5)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize("name", ["prioritized rows", "steps", "stacks in little room"])
+def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
+    without_a_compiler(monkeypatch, graphs=True)
+    monkeypatch.setattr("replaybank.torch.calling.REPEATS", 3)
+    options = settings(max_examples=settings().max_examples // 20 + 1, stateful_step_count=50)
+    run_state_machine_as_test(machine(TORCH, (ON_HOST | SMALL_ROOM)[name]), settings=options)
 
 
 def travelling_machine(stops, setup):

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from support import torch_episodic
+from support.graphs import checked_forms
 from support.torch_adapter import DEVICE
 from support.torch_loops import LOOPS, assert_runs_as_eagerly
 from torch.profiler import profile
@@ -22,6 +23,58 @@ def test_compiled_calls_do_what_eager_ones_do(name):
 
 def test_compiled_chunks_cursors_and_future_steps_do_what_eager_ones_do():
     torch_episodic.assert_runs_as_eagerly(compiled)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize("name", ["items", "windows", "prioritized stacks"])
+def test_calls_that_compile_themselves_do_what_plain_ones_do(name):
+    assert_runs_as_eagerly(LOOPS[name], lambda turn: turn, turns=40, compiled=True)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+def test_chunks_cursors_and_future_steps_that_compile_themselves_do_what_plain_ones_do():
+    torch_episodic.assert_runs_as_eagerly(lambda turn: turn, compiled=True)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize(
+    "sampler", [rbt.Uniform(), rbt.Recent(half_life=3000), rbt.Prioritized()], ids=lambda s: type(s).__name__
+)
+def test_a_default_buffer_draws_the_same_steps_before_and_after_it_compiles_itself(sampler):
+    items = torch.rand(20_000, 17, device=DEVICE)
+    plain, buffer = (rbt.ItemBuffer(20_000, sampler=sampler, seed=0, compiled=c) for c in (False, None))
+    for each in plain, buffer:
+        each.extend(items, **({"priority": items[:, 0]} if sampler == rbt.Prioritized() else {}))
+    for _ in range(1500):
+        got, expected = buffer.sample(256), plain.sample(256)
+        assert torch.equal(got.ids, expected.ids) and torch.equal(got.data, expected.data)
+    assert checked_forms(buffer) == ["sample_items"]
+
+
+def test_the_guard_against_inductors_fault_leaves_the_users_other_graphs_alone(monkeypatch):
+    from torch._inductor.codegen.cpp import CppScheduling
+
+    asked = []
+
+    def can_fuse(self, one, other):
+        asked.append(bool(one.scheduler.mutation_real_name))
+        return False
+
+    def own(table, nested):
+        table.index_put_((torch.tensor([0]),), nested[0, :1])
+        return nested + 1, nested + table[:, None]
+
+    def with_a_buffer(table, nested):
+        buffer.add(nested[0, 0])
+        return own(table, nested)
+
+    monkeypatch.setattr(CppScheduling, "_can_fuse_nodes_with_compatible_ranges", can_fuse)
+    buffer = rbt.ItemBuffer(4, example=torch.tensor(0.0))
+    with torch._inductor.config.patch(force_disable_caches=True):
+        compiled(with_a_buffer)(torch.zeros(8), torch.zeros(8, 16))
+        assert not asked
+        compiled(own)(torch.zeros(8), torch.zeros(8, 16))
+    assert any(asked)
 
 
 def largest_allocation(function, *inputs):

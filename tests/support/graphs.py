@@ -43,7 +43,7 @@ def capture(run, device):
 
 def without_a_compiler(monkeypatch, graphs):
     monkeypatch.setattr(
-        "replaybank.torch.inductor.compiled", lambda graph: lambda values: graph.forward(*values)
+        "replaybank.torch.inductor.compiled", lambda graph, _: lambda values: graph.forward(*values)
     )
     if graphs:
         monkeypatch.setattr("replaybank.torch.forms.has_graphs", lambda device: True)

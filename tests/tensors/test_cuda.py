@@ -1,6 +1,7 @@
 """The buffers on a GPU. These skip without one."""
 
 import functools
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.torch_adapter import tree_map
 from support.torch_loops import LOOPS, assert_runs_as_eagerly
 
 import replaybank.torch as rbt
+from replaybank.torch.forms import Replay
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
@@ -127,3 +129,43 @@ def test_values_that_cannot_be_checked_without_waiting_are_refused_by_their_dtyp
     with pytest.raises(TypeError, match=r"expected int32, got int64.*cast it first"):
         buffer.add(torch.tensor(1, device="cuda"))
     assert len(buffer) == 0
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize("name", LOOPS)
+def test_calls_that_replay_themselves_do_what_plain_ones_do_on_any_stream(name):
+    def on_another_stream(turn):
+        def run(*inputs):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                result = turn(*inputs)
+            stream.synchronize()
+            return result
+
+        return run
+
+    buffer = assert_runs_as_eagerly(LOOPS[name], on_another_stream, device="cuda", compiled=True)
+    assert all(isinstance(form, Replay) and form.is_checked for form in buffer._caller._forms.values())
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+def test_a_buffer_that_replays_its_calls_can_still_be_captured_by_its_user():
+    assert_runs_as_eagerly(LOOPS["steps"], captured, device="cuda", compiled=True)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+def test_a_call_is_captured_while_another_thread_uses_the_gpu():
+    stop = threading.Event()
+
+    def compute():
+        while not stop.is_set():
+            torch.ones(1000, device="cuda").sum().item()
+
+    thread = threading.Thread(target=compute)
+    thread.start()
+    try:
+        assert_runs_as_eagerly(LOOPS["items"], lambda turn: turn, device="cuda", compiled=True)
+    finally:
+        stop.set()
+        thread.join()

@@ -216,18 +216,18 @@ def test_inside_the_users_own_compilation_a_call_is_the_plain_one(forms, one_com
     assert len(buffer) == 6 and checked_forms(buffer) == []
 
 
-def no_compiler(graph):
+def no_compiler(graph, _):
     raise OSError("g++ was not found")
 
 
-def off_by_one(graph):
+def off_by_one(graph, _):
     def run(values):
         return [value if value.dtype != torch.int64 else value * 0 + 1 for value in graph.forward(*values)]
 
     return run
 
 
-def wrong_floats(graph):
+def wrong_floats(graph, _):
     return lambda values: graph.forward(
         *[v + 1 if v.is_floating_point() and len(v.shape) > 1 else v for v in values]
     )

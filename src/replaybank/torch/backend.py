@@ -83,16 +83,16 @@ class TorchBackend:
         return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
 
     def integers(self, values: tuple[Any, ...]) -> Tensor:
-        if self.traced or is_compiling():
-            return torch.tensor(values, device=self.device)
-        key = ("integers", values)
-        if (found := self._constants.get(key)) is not None:
+        key, lasts = ("integers", values), not (self.traced or is_compiling())
+        if lasts and (found := self._constants.get(key)) is not None:
             return found
         # Evenly spaced ones are made on the device, because a copy from the host waits for it.
         step = values[1] - values[0] if len(values) > 1 else 1
         if all(value == values[0] + step * place for place, value in enumerate(values)):
-            return self._keep(key, self.arange(len(values)) * step + values[0])
-        return self._keep(key, torch.tensor(values, device=self.device))
+            vector = self.arange(len(values)) * step + values[0]
+        else:
+            vector = torch.tensor(values, device=self.device)
+        return self._keep(key, vector) if lasts else vector
 
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

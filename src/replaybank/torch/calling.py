@@ -130,7 +130,7 @@ def _as_by_default(device: torch.device) -> Iterator[None]:
 
 
 def _holds_tensors(arg: Any) -> bool:
-    return type(arg) in (list, dict) or isinstance(arg, Record)
+    return type(arg) is list or isinstance(arg, Tensor | dict | Record)
 
 
 def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
@@ -145,7 +145,7 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
         elif type(arg) is float:
             key.append(float)
             given.append(arg)
-        elif isinstance(arg, Tensor) or _holds_tensors(arg):
+        elif _holds_tensors(arg):
             leaves, structure = optree.tree_flatten(arg, namespace=NAMESPACE)
             key.append(structure)
             for leaf in leaves:
@@ -162,7 +162,7 @@ def _with_tensors(args: tuple[Any, ...], tensors: Iterator[Tensor]) -> list[Any]
     """Put other tensors in the places of those that `_signature` found."""
     return [
         optree.tree_map(lambda _: next(tensors), arg, namespace=NAMESPACE)
-        if type(arg) is float or isinstance(arg, Tensor) or _holds_tensors(arg)
+        if type(arg) is float or _holds_tensors(arg)
         else arg
         for arg in args
     ]

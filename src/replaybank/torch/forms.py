@@ -22,8 +22,9 @@ class Form:
 
     def __init__(self, program: Program, state: list[Tensor], writes: bool) -> None:
         self.is_checked = False
-        self._program, self._state, self._writes = program, state, writes
-        self._head, self._tail = _runner(program.head, True), _runner(program.tail, writes)
+        self._program, self._state, self._writes = program, program.constants + state, writes
+        self._head = _runner(program.head, True, program.is_wide)
+        self._tail = _runner(program.tail, writes, program.is_wide)
         # The floats so far and their tensors, by their places among the call's values.
         self._floats: dict[int, tuple[float, Tensor]] = {}
 
@@ -40,7 +41,7 @@ class Form:
     def _scalar(self, place: int, value: float) -> Tensor:
         known = self._floats.get(place)
         if known is None or known[0] != value:
-            self._floats[place] = known = value, as_tensor(value, self._state[0].device)
+            self._floats[place] = known = value, as_tensor(value, self._state[-1].device)
         return known[1]
 
     def _result(self, values: list[Tensor]) -> Any:
@@ -57,7 +58,7 @@ class Replay:
 
     def __init__(self, form: Form, given: list[Any]) -> None:
         self.is_checked = False
-        self._form, program, device = form, form._program, form._state[0].device
+        self._form, program, device = form, form._program, form._state[-1].device
         self._inputs = [torch.empty_like(as_tensor(value, device).contiguous()) for value in given]
         self._floats = {place: None for place, value in enumerate(given) if type(value) is float}
         self._copies = _by_dtype(
@@ -94,10 +95,10 @@ class Replay:
         return self._form._result(values)
 
 
-def _runner(part: Part, compiles: bool) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+def _runner(part: Part, compiles: bool, is_wide: bool) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """Return a function that runs a part on those of the program's values that it takes."""
     takes, plain = part.takes, part.graph.forward
-    run = inductor.compiled(part.graph) if takes and compiles else lambda inputs: plain(*inputs)
+    run = inductor.compiled(part.graph, is_wide) if takes and compiles else lambda inputs: plain(*inputs)
     return lambda values: run([values[number] for number in takes])
 
 
@@ -119,7 +120,7 @@ def has_graphs(device: torch.device) -> bool:
 
 def gains_by_graph(form: Form, given: list[Any]) -> bool:
     nbytes = form._program.nbytes + sum(value.nbytes for value in given if type(value) is not float)
-    return has_graphs(form._state[0].device) and nbytes <= MOST_GRAPH_BYTES
+    return has_graphs(form._state[-1].device) and nbytes <= MOST_GRAPH_BYTES
 
 
 def capture(run: Callable[[], list[Tensor]], device: torch.device) -> tuple[Callable[[], None], list[Tensor]]:

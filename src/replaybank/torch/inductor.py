@@ -26,8 +26,12 @@ _compiling_a_form = ContextVar("compiling a form", default=False)
 _users_graphs: set[Any] = set()  # The ids of those of Dynamo's compilations in which a buffer is written.
 
 
-def compiled(graph: GraphModule) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """Compile a graph that `make_fx` traced. The result takes a list of its inputs, which it may empty."""
+def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Compile a graph that `make_fx` traced. The result takes a list of its inputs, which it may empty.
+
+    Unless the graph `is_wide`, which is to say that it works on large rows, a CPU gets scalar code. Vectors of 64-bit
+    indices are slower there, and take longer to compile.
+    """
     from torch._guards import TracingContext, tracing
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -38,11 +42,12 @@ def compiled(graph: GraphModule) -> Callable[[list[Tensor]], Sequence[Tensor]]:
         made.append(compile_fx_inner(*args, **options))
         return made[-1]
 
+    scalar = {} if is_wide else {"cpp.simdlen": 1}
     _guard_fusion()
     token = _compiling_a_form.set(True)
     try:
         with tracing(TracingContext(examples[0].fake_mode)):
-            whole: Any = compile_fx(graph, examples, keeping_the_code, _OPTIONS)
+            whole: Any = compile_fx(graph, examples, keeping_the_code, _OPTIONS | scalar)
     finally:
         _compiling_a_form.reset(token)
     if not made:  # The graph launches nothing.

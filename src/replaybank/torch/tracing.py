@@ -35,21 +35,24 @@ class Part(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A recorded call. Its values are numbered: first its inputs, then what the head gives, then what the tail does.
+    """A recorded call. Its values are numbered: its constants, its inputs, what the head gives, and what the tail does.
 
     Attributes:
         results: The numbers of the leaves of what the call returns.
         structure: Of what the call returns.
         unsure: The number of a flag which says that the draw has found too few starts, and so has drawn nothing.
         nbytes: At most what the head takes of memory.
+        is_wide: The call is given much data.
     """
 
+    constants: list[Tensor]
     head: Part
     tail: Part
     results: list[int]
     structure: optree.PyTreeSpec
     unsure: int | None
     nbytes: int
+    is_wide: bool
 
 
 class _Recorder(TorchBackend):
@@ -96,8 +99,9 @@ def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], wr
 
     module = make_fx(call, tracing_mode="fake")(*named.values(), counter, *tensors)
     module.graph.eliminate_dead_code()
-    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-    *nodes, output = [node for node in module.graph.nodes if node.op != "placeholder"]
+    constants = module.graph.find_nodes(op="get_attr")
+    inputs = constants + module.graph.find_nodes(op="placeholder")
+    *nodes, output = [node for node in module.graph.nodes if node.op not in ("get_attr", "placeholder")]
     results = list(output.args[0])
     late = _with_their_views(nodes[len(nodes) - noted["writes"] :] if writes else _large_gathers(nodes))
     early, tail = [node for node in nodes if node not in late], [node for node in nodes if node in late]
@@ -106,12 +110,14 @@ def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], wr
     before_tail = _with_their_views(list(early))  # A view that both parts take is in both.
     numbers = {node: number for number, node in enumerate(inputs + passed + given)}
     return Program(
+        [getattr(module, node.target) for node in constants],
         _part(module, [node for node in nodes if node in before_tail], passed, numbers),
         _part(module, tail, given, numbers),
         [numbers[node] for node in results[: noted["structure"].num_leaves]],
         noted["structure"],
         None if xp.unsure is None else numbers[results[-1]],
         sum(_nbytes(node) for node in early if not _is_view(node) and not node.is_impure()),
+        any(tensor.nbytes >= LARGE_BYTES // 16 for tensor in tensors),
     )
 
 
