@@ -5,16 +5,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import optree
 
 from replaybank.core.arguments import fraction
-from replaybank.core.hints import ArrayLike, ArrayT, NewArrayT, Scalar
+from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, array_type
-from replaybank.core.options import Boundaries, Hindsight, Prioritized, Sampler, set_frozen
+from replaybank.core.options import Prioritized, Sampler, set_frozen
 from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
@@ -210,97 +210,6 @@ class Members(Generic[Member]):
         if options.get("beta") is not None and member not in self._prioritized("beta"):
             options = {**options, "beta": None}
         return functools.partial(getattr(buffer, method), **options)
-
-
-class _Mutable(_Buffer, Protocol):
-    """What a mixture asks of a buffer that holds its own data."""
-
-    @property
-    def num_added(self) -> int: ...
-    @property
-    def noticed_cuts(self) -> int: ...
-    def __len__(self) -> int: ...
-    def can_sample(self, *args: Any, **options: Any) -> bool: ...
-
-
-MutableMember = TypeVar("MutableMember", bound=_Mutable)
-
-
-class MutableMembers(Members[MutableMember], Generic[MutableMember, ArrayT]):
-    """What the host's and PyTorch's mixtures share. Their members hold their own data, which JAX's do not.
-
-    The overloads of `get`, like those of each runtime's `sample`, tell the record from the arguments: `gamma` gives
-    transitions, a `length` windows, and neither a batch of items. The last is for a call with `**options`.
-    """
-
-    def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
-        super().__init__(buffers, shares, kinds, runtime)
-        if len(set(map(id, self._buffers))) < len(self._buffers):
-            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
-
-    def __len__(self) -> int:
-        """The sum of the members' `len`."""
-        return sum(map(len, self._buffers))
-
-    @property
-    def num_added(self) -> int:
-        """The sum of the members' `num_added`."""
-        return sum(buffer.num_added for buffer in self._buffers)
-
-    @property
-    def noticed_cuts(self) -> int:
-        """The sum of the members' `noticed_cuts`."""
-        return sum(buffer.noticed_cuts for buffer in self._buffers)
-
-    def can_sample(self, *args: Any, **options: Any) -> bool:
-        """Whether every member with a share above 0 can."""
-        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
-
-    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
-        """Like `sample`, for windows from `ReplayBuffer`s."""
-        return self._sample("sample_sequences", batch_size, args, options)
-
-    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
-        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
-        return self._sample("sample_chunks", batch_size, args, options)
-
-    @overload
-    def get(
-        self,
-        ids: ArrayLike,
-        *,
-        gamma: Scalar,
-        n_step: int = 1,
-        hindsight: Hindsight | None = None,
-        beta: Scalar | None = None,
-    ) -> MixedTransitions[ArrayT]: ...
-    @overload
-    def get(
-        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
-    ) -> MixedWindows[ArrayT]: ...
-    @overload
-    def get(self, ids: ArrayLike, *, beta: Scalar | None = None) -> MixedBatch[ArrayT]: ...
-    @overload
-    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
-    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
-        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
-        return self._get("get", ids, args, options)
-
-    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
-        """Like `sample_sequences`, from the given starts."""
-        return self._get("get_sequences", ids, args, options)
-
-    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
-        """Like `sample_chunks`, for the given ids."""
-        return self._get("get_chunks", ids, args, options)
-
-    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Call `method` of each member for its share of the rows, and interleave them."""
-        raise NotImplementedError
-
-    def _get(self, method: str, ids: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Call `method` of each member for its own ids, and take each row from its member."""
-        raise NotImplementedError
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:

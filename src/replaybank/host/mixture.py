@@ -2,29 +2,25 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.hints import ArrayLike, Seed
+from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import (
     ID_WIDTH,
-    MixedBatch,
-    MixedTransitions,
-    MixedWindows,
-    MutableMembers,
     check_layouts,
     merge,
     own_ids,
     select,
 )
-from replaybank.core.options import Boundaries, Hindsight
-from replaybank.core.records import Array, Tree
+from replaybank.core.records import Array
 from replaybank.core.seating import roundings, seating
+from replaybank.front import mixture as front
 from replaybank.host.buffer import engine_of
 from replaybank.host.calls import AllHeld
 from replaybank.host.items import ItemBuffer
@@ -36,7 +32,7 @@ from replaybank.host.updates import check_priorities, update_mask
 _IDS = Field("ids", (ID_WIDTH,), INT32)
 
 
-class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarray]):
+class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarray]):
     """Draws exact shares of each batch from several buffers. Write to the buffers themselves.
 
     Reads take the arguments of the members' method of the same name, and return its record with one more
@@ -61,34 +57,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
         for number, buffer in enumerate(self._buffers):
             buffer.reseed(None if seed is None else [state, number])
 
-    @overload
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        gamma: float,
-        n_step: int = 1,
-        hindsight: Hindsight | None = None,
-        beta: float | None = None,
-    ) -> MixedTransitions[np.ndarray]: ...
-    @overload
-    def sample(
-        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: float | None = None
-    ) -> MixedWindows[np.ndarray]: ...
-    @overload
-    def sample(self, batch_size: int, *, beta: float | None = None) -> MixedBatch[np.ndarray]: ...
-    @overload
-    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
-    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Draw a batch, with rows interleaved so that a slice keeps the shares.
-
-        Raises:
-            NotEnoughData: A member with a share above 0 has nothing to draw.
-        """
-        return self._sample("sample", batch_size, args, options)
-
-    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+    def _future_ids(self, ids: Any, decay: Any) -> tuple[np.ndarray, np.ndarray]:
         with self._held():
             source, routes = self._route(ids)
             later, distance = np.empty((*source.shape, ID_WIDTH), INT32), np.empty(source.shape, INT32)
@@ -100,44 +69,16 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
                 )
             return later, distance
 
-    def update(
-        self,
-        ids: ArrayLike,
-        values: Tree = None,
-        *,
-        reward: ArrayLike | None = None,
-        action: Tree = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Overwrite stored fields, each in the member that its id names."""
-        with self._held(changing=True):
-            # The layouts are equal, so values that the first member takes, all take.
-            for member, own in self._route(ids, mask)[1].items():
-                self._buffers[member].update(own, values, reward=reward, action=action)
+    def _checked_priorities(self, priorities: Any, mask: Any, source: np.ndarray) -> np.ndarray:
+        """Check all priorities before any member gets its own."""
+        values = conform(PRIORITIES, priorities, source.shape, "Give one for each id.")
+        if mask is not None:
+            values = np.where(update_mask(mask, source.shape), values, np.float32(0))
+        check_priorities("priorities", values)
+        return values
 
-    def update_priorities(
-        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
-    ) -> None:
-        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
-        members = self._prioritized("update_priorities")
-        with self._held(changing=True):
-            source, routes = self._route(ids, mask)
-            values = conform(PRIORITIES, priorities, source.shape, "Give one for each id.")
-            if mask is not None:
-                values = np.where(update_mask(mask, source.shape), values, np.float32(0))
-            check_priorities("priorities", values)
-            for member in routes.keys() & members:
-                self._buffers[member].update_priorities(routes[member], values)
-
-    def priorities(self, ids: ArrayLike) -> np.ndarray:
-        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
-        members = self._prioritized("priorities")
-        with self._held():
-            source, routes = self._route(ids)
-            total = np.zeros(source.shape, np.float32)
-            for member in routes.keys() & members:
-                total += self._buffers[member].priorities(routes[member])
-            return total
+    def _total(self, found: list[np.ndarray], source: np.ndarray) -> np.ndarray:
+        return np.asarray(sum(found, np.zeros(source.shape, np.float32)))
 
     def _held(self, changing: bool = False) -> AllHeld:
         """Hold every member's lock, and take back the members' draws if the call is refused."""
@@ -202,8 +143,5 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndar
 
         return merge(np, list(parts.values()), interleave, source.copy())
 
-    def _get(self, method: str, ids: Array, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        with self._held():
-            source, routes = self._route(ids)
-            parts = {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}
+    def _select(self, parts: dict[int, Any], source: np.ndarray) -> Any:
         return select(np, parts, source)

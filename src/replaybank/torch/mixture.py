@@ -3,27 +3,23 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, overload
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.hints import ArrayLike, Scalar, Seed
+from replaybank.core.hints import Seed
 from replaybank.core.mixture import (
     ID_WIDTH,
-    MixedBatch,
-    MixedTransitions,
-    MixedWindows,
-    MutableMembers,
     check_layouts,
     own_ids,
 )
-from replaybank.core.options import Boundaries, Hindsight
-from replaybank.core.records import Tree
 from replaybank.core.seating import roundings
 from replaybank.device.mixture import interleave, seat_tables, select, select_future
+from replaybank.front import mixture as front
 from replaybank.torch import inputs
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import first_count
@@ -62,7 +58,7 @@ def _shift(store: Any, random: Any) -> Tensor:
     return random.shares((1,))
 
 
-class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]):
+class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]):
     """Draws exact shares of each batch from several buffers on one device. Write to the buffers themselves.
 
     Its arguments and records are those of `replaybank.Mixture`. It holds no data and is no `nn.Module`: move and
@@ -86,67 +82,23 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
         for number, buffer in enumerate(self._buffers):
             buffer.reseed(None if seed is None else [count, number])
 
-    @overload
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        gamma: Scalar,
-        n_step: int = 1,
-        hindsight: Hindsight | None = None,
-        beta: Scalar | None = None,
-    ) -> MixedTransitions[Tensor]: ...
-    @overload
-    def sample(
-        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
-    ) -> MixedWindows[Tensor]: ...
-    @overload
-    def sample(self, batch_size: int, *, beta: Scalar | None = None) -> MixedBatch[Tensor]: ...
-    @overload
-    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
-    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
-        """Draw a batch, with rows interleaved so that a slice keeps the shares.
+    def ignored_priorities(self) -> int:
+        """Count the NaN, infinite and negative priorities that the members were given so far."""
+        return sum(self._buffers[m].ignored_priorities() for m in self._prioritized("ignored_priorities"))
 
-        If a member with a share above 0 has nothing to draw, the whole batch is empty: `mask` is False.
-        """
-        return self._sample("sample", batch_size, args, options)
-
-    def future_ids(self, ids: Tensor, *, decay: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+    def _future_ids(self, ids: Any, decay: Any) -> tuple[Tensor, Tensor]:
         source, routes = self._route(ids)
         parts = {m: self._reader(m, "future_ids", {"decay": decay})(own) for m, own in routes.items()}
         return select_future(self._backend(list(routes)), parts, source)
 
-    def update(
-        self,
-        ids: Tensor,
-        values: Tree = None,
-        *,
-        reward: ArrayLike | None = None,
-        action: Tree = None,
-        mask: ArrayLike | None = None,
-    ) -> None:
-        """Overwrite stored fields, each in the member that its id names."""
-        # The layouts are equal, so values that the first member takes, all take.
-        for member, own in self._route(ids)[1].items():
-            self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
+    def _checked_priorities(self, priorities: Any, mask: Any, source: Tensor) -> Any:
+        return priorities  # A member skips those that it cannot use, and refuses only what all would.
 
-    def update_priorities(self, ids: Tensor, priorities: ArrayLike, *, mask: ArrayLike | None = None) -> None:
-        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
-        members = self._prioritized("update_priorities")
-        for member, own in self._route(ids)[1].items():
-            if member in members:
-                self._buffers[member].update_priorities(own, priorities, mask=mask)
-
-    def priorities(self, ids: Tensor) -> Tensor:
-        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
-        members, (source, routes) = self._prioritized("priorities"), self._route(ids)
-        found = [self._buffers[m].priorities(own) for m, own in routes.items() if m in members]
+    def _total(self, found: list[Tensor], source: Tensor) -> Tensor:
         return sum(found, torch.zeros_like(source, dtype=torch.float32))
 
-    def ignored_priorities(self) -> int:
-        """Count the NaN, infinite and negative priorities that the members were given so far."""
-        return sum(self._buffers[m].ignored_priorities() for m in self._prioritized("ignored_priorities"))
+    def _held(self, changing: bool = False) -> nullcontext[None]:
+        return nullcontext()  # The members have no locks.
 
     def _opened(self) -> list[int]:
         """Return the members that have a layout, which a first write can bring at any time. Check them."""
@@ -172,7 +124,7 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
             raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
         return self._buffers[members[0]]._opened().xp
 
-    def _route(self, ids: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+    def _route(self, ids: Any, mask: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
         """Check ids. Return the member of each, and the `own_ids` of the members that have a layout."""
         members = self._opened()
         xp = self._backend(members)
@@ -193,7 +145,5 @@ class Mixture(MutableMembers[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor]
         shift = self._buffers[self._drawn()[0]]._draw(_shift) if len(edges) else None
         return self._buffers[members[0]]._read(_interleave, parts, edges, seats, shift)
 
-    def _get(self, method: str, ids: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        source, routes = self._route(ids)
-        parts = {member: self._reader(member, method, options)(own, *args) for member, own in routes.items()}
-        return select(self._backend(list(routes)), parts, source)
+    def _select(self, parts: dict[int, Any], source: Tensor) -> Any:
+        return select(self._backend(list(parts)), parts, source)

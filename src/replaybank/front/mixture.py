@@ -1,0 +1,163 @@
+"""The mutable mixtures, less their arrays."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar, overload
+
+from replaybank.core.hints import ArrayLike, ArrayT, Scalar
+from replaybank.core.mixture import Members, MixedBatch, MixedChunks, MixedTransitions, MixedWindows
+from replaybank.core.options import Boundaries, Hindsight
+from replaybank.core.records import Tree
+
+Member = TypeVar("Member", bound=Any)
+
+
+class Mixture(Members[Member], Generic[Member, ArrayT]):
+    """What the host's and PyTorch's mixtures share. Their members hold their own data, which JAX's do not.
+
+    The overloads of `sample` and `get` tell the record from the arguments: `gamma` gives
+    transitions, a `length` windows, and neither a batch of items. The last is for a call with `**options`.
+    """
+
+    # A runtime provides these.
+    _held: Callable[..., AbstractContextManager[Any]]
+    _route: Callable[..., tuple[ArrayT, dict[int, ArrayT]]]
+    _sample: Callable[..., Any]
+    _select: Callable[..., Any]
+    _future_ids: Callable[..., tuple[ArrayT, ArrayT]]
+    _checked_priorities: Callable[..., Any]
+    _total: Callable[..., ArrayT]
+
+    def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
+        super().__init__(buffers, shares, kinds, runtime)
+        if len(set(map(id, self._buffers))) < len(self._buffers):
+            raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
+
+    def __len__(self) -> int:
+        """The sum of the members' `len`."""
+        return sum(map(len, self._buffers))
+
+    @property
+    def num_added(self) -> int:
+        """The sum of the members' `num_added`."""
+        return sum(buffer.num_added for buffer in self._buffers)
+
+    @property
+    def noticed_cuts(self) -> int:
+        """The sum of the members' `noticed_cuts`."""
+        return sum(buffer.noticed_cuts for buffer in self._buffers)
+
+    def can_sample(self, *args: Any, **options: Any) -> bool:
+        """Whether every member with a share above 0 can."""
+        return all(self._buffers[member].can_sample(*args, **options) for member in self._drawn())
+
+    @overload
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[ArrayT]: ...
+    @overload
+    def sample(
+        self, batch_size: int, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
+    ) -> MixedWindows[ArrayT]: ...
+    @overload
+    def sample(self, batch_size: int, *, beta: Scalar | None = None) -> MixedBatch[ArrayT]: ...
+    @overload
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
+    def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
+        """Draw a batch, with rows interleaved so that a slice keeps the shares.
+
+        Raises:
+            NotEnoughData: On the host, a member with a share above 0 has nothing to draw. On PyTorch the whole batch
+                is then empty: `mask` is False.
+        """
+        return self._sample("sample", batch_size, args, options)
+
+    def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
+        """Like `sample`, for windows from `ReplayBuffer`s."""
+        return self._sample("sample_sequences", batch_size, args, options)
+
+    def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
+        return self._sample("sample_chunks", batch_size, args, options)
+
+    @overload
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        gamma: Scalar,
+        n_step: int = 1,
+        hindsight: Hindsight | None = None,
+        beta: Scalar | None = None,
+    ) -> MixedTransitions[ArrayT]: ...
+    @overload
+    def get(
+        self, ids: ArrayLike, length: int, boundaries: Boundaries = "cross", *, beta: Scalar | None = None
+    ) -> MixedWindows[ArrayT]: ...
+    @overload
+    def get(self, ids: ArrayLike, *, beta: Scalar | None = None) -> MixedBatch[ArrayT]: ...
+    @overload
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
+    def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
+        """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
+        return self._get("get", ids, args, options)
+
+    def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
+        """Like `sample_sequences`, from the given starts."""
+        return self._get("get_sequences", ids, args, options)
+
+    def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
+        """Like `sample_chunks`, for the given ids."""
+        return self._get("get_chunks", ids, args, options)
+
+    def future_ids(self, ids: ArrayLike, *, decay: Scalar | None = None) -> tuple[ArrayT, ArrayT]:
+        """For each id, draw a step from itself to its episode's last stored one, as its member does."""
+        return self._future_ids(ids, decay)
+
+    def update(
+        self,
+        ids: ArrayLike,
+        values: Tree = None,
+        *,
+        reward: ArrayLike | None = None,
+        action: Tree = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Overwrite stored fields, each in the member that its id names."""
+        with self._held(changing=True):
+            # The layouts are equal, so values that the first member takes, all take.
+            for member, own in self._route(ids, mask)[1].items():
+                self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
+
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> None:
+        """Set priorities, each in the member that its id names. Members without priorities are skipped."""
+        members = self._prioritized("update_priorities")
+        with self._held(changing=True):
+            source, routes = self._route(ids, mask)
+            priorities = self._checked_priorities(priorities, mask, source)
+            for member, own in routes.items():
+                if member in members:
+                    self._buffers[member].update_priorities(own, priorities, mask=mask)
+
+    def priorities(self, ids: ArrayLike) -> ArrayT:
+        """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
+        members = self._prioritized("priorities")
+        with self._held():
+            source, routes = self._route(ids)
+            found = [self._buffers[m].priorities(own) for m, own in routes.items() if m in members]
+        return self._total(found, source)
+
+    def _get(self, method: str, ids: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Call `method` of each member for its own ids, and take each row from its member."""
+        with self._held():
+            source, routes = self._route(ids)
+            parts = {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}
+        return self._select(parts, source)
