@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-ray test-simulators test-free-threaded sanitize lint docs package lowest newest examples bench
+.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-xla-gpu test-ray test-simulators test-free-threaded sanitize lint docs package lowest newest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -55,6 +55,19 @@ test-compiled: setup
 test-plain: setup
 	REPLAYBANK_TEST_PLAIN=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -k "jax or torch" \
 		$(addprefix tests/buffers/test_,state_machines.py steps.py priorities.py updates_and_counts.py jax_shortcuts.py)
+
+# JAX's CUDA plugin and ptxas are enough to compile for a GPU. The rest of CUDA would be gigabytes.
+XLA_GPU := $(CURDIR)/build/xla-gpu
+
+$(XLA_GPU): $(VENV)/.dev
+	rm -rf $@
+	jax=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && $(BIN)/python -m pip install --quiet --no-deps \
+		--target $@ jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"
+
+test-xla-gpu: setup $(XLA_GPU)
+	REPLAYBANK_TEST_H100=1 JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 PYTHONPATH="$(XLA_GPU)" \
+		XLA_FLAGS=--xla_gpu_cuda_data_dir="$(XLA_GPU)/nvidia/cu13" \
+		$(BIN)/pytest --numprocesses 2 --dist worksteal tests/buffers/test_jax_launches.py tests/buffers/test_jax_memory.py
 
 test-ray: setup
 	scripts/loopback-only $(BIN)/pytest tests/distributed

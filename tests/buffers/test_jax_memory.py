@@ -1,9 +1,13 @@
-"""A JAX write makes no copy of the storage, judged by the memory of the compiled program."""
+"""A JAX write makes no copy of the storage, judged by the memory of the compiled program.
+
+`make test-xla-gpu` runs these tests on programs that are compiled for a GPU.
+"""
 
 import jax
 import numpy as np
 import pytest
 from support import Rows, Steps
+from support.xla import compiled
 
 import replaybank as rb
 import replaybank.jax as rbx
@@ -17,7 +21,7 @@ def fresh_bytes(function, buffer, example, *arguments, seeds=None):
     state = jax.eval_shape(lambda: buffer.init(example))
     if seeds:
         state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((seeds, *leaf.shape), leaf.dtype), state)
-    memory = jax.jit(function, donate_argnums=0).lower(state, *arguments).compile().memory_analysis()
+    memory = compiled(function, state, *arguments).memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 

@@ -131,3 +131,26 @@ def test_unmasked_extend_leaves_xla_no_running_sum_of_constants_to_work_out():
     assert "cumsum" in str(jax.make_jaxpr(buffer.extend)(state, items, items == 0))
     program = str(jax.make_jaxpr(buffer.extend)(state, items))
     assert "cumsum" not in program and "cummax" not in program
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Run what is compiled for a GPU, on whatever device there is."""
+
+    def choose(*operands, default, cuda=None, **others):
+        return (cuda or default)(*operands)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(("slots", "depth"), [(1, 1), (3, 2)])
+def test_ways_taken_on_a_gpu_follow_the_model(as_on_a_gpu, slots, depth):
+    steps = Steps(20, depth=depth)
+    pair = Pair.make(JAX, "ReplayBuffer", 20 * slots, 20, depth, example=steps.example, episode_length=1)
+    for word in "...-", ".T--", "j..-", "..-.", ".jj.":
+        steps.add(pair, word * 5)
+        assert_same(pair.buffer.contents(), pair.model.contents())
+    pair.check_sample(NStep(2), 8192, ask=False)

@@ -20,9 +20,9 @@ from replaybank.core.leaves import to_numpy
 from replaybank.core.memory import machine_memory
 from replaybank.core.records import Array
 from replaybank.device.backend import Carry, Tables
-from replaybank.jax import tree, xla
+from replaybank.device.store.format import Store
+from replaybank.jax import launches, tree, xla
 from replaybank.jax.counts import capped_sum
-from replaybank.jax.packing import put
 
 
 def _unsigned(value: Any) -> Array:
@@ -40,6 +40,7 @@ class JaxBackend:
 
     Attributes:
         reads: For each gather so far of what `update` can change, a token for `xla.after`.
+        joint: Set for a call none of whose `put`s overlap.
     """
 
     int = flags = int32 = jnp.int32
@@ -59,6 +60,7 @@ class JaxBackend:
     def __init__(self) -> None:
         self.memory = device_memory() or machine_memory() or math.inf
         self.reads: list[Array] = []
+        self.joint: launches.JointScatters | None = None
 
     def arange(self, stop: Any, dtype: Any = None) -> Array:
         return jnp.arange(stop, dtype=dtype or jnp.int32)
@@ -77,7 +79,8 @@ class JaxBackend:
         return jnp.where(condition, np.int32(one) if type(one) is type(other) is int else one, other)
 
     def cumsum(self, array: Array, axis: Any = 0, dtype: Any = None) -> Array:
-        return jnp.cumsum(array, axis, dtype or array.dtype)
+        array = array.astype(dtype or array.dtype)
+        return launches.running_sum(array) if array.ndim == 1 else jnp.cumsum(array, axis, array.dtype)
 
     def cummax(self, array: Array) -> Array:
         return lax.cummax(array, axis=0)
@@ -139,8 +142,12 @@ class JaxBackend:
     def take(self, table: Array, index: Array) -> Array:
         return xla.gather(table, index)
 
-    def put(self, table: Array, index: Array, rows: Array) -> Array:
-        return self.set_at(table, (index,), rows) if table.ndim == 1 else put(table, index, rows)
+    def put(self, table: Array, index: Array, rows: Array, start: builtins.int = 0) -> Array:
+        """`rows` may be only some columns, from `start` on. As an unsigned index, `NOWHERE` is out of range."""
+        if table.ndim == 1:
+            return self.set_at(table, (index,), rows)
+        written = table.at[_unsigned(index), start : start + rows.shape[-1]].set(rows, mode="drop")
+        return self.joint.join(table, written, _unsigned(index), rows, start) if self.joint else written
 
     def erase(self, tables: Tables) -> Tables:
         return tuple(table * 0 for table in tables)  # A product keeps a table's sharding. None holds a NaN.
@@ -188,3 +195,8 @@ class JaxBackend:
             return state[0] + 1, step(*state)
 
         return lax.while_loop(going_on, turn, (jnp.int32(0), carry))[1] if most else carry
+
+
+def backend_of(store: Store) -> JaxBackend:
+    assert isinstance(store.xp, JaxBackend)
+    return store.xp

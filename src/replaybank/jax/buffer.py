@@ -1,13 +1,15 @@
 """What JAX's three replay buffers have in common. A method checks its arguments and calls a function of `jitted`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import FrozenInstanceError
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from replaybank.checkpoint import writing
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
 from replaybank.core.hints import ArrayLike
@@ -16,6 +18,7 @@ from replaybank.core.leaves import MASK, PRIORITIES
 from replaybank.core.memory import machine_memory
 from replaybank.core.options import set_frozen
 from replaybank.core.records import Array, Tree, Windows
+from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store.room import require_storage
 from replaybank.jax import inputs, jitted
@@ -27,6 +30,7 @@ from replaybank.jax.format import Format, State
 class Buffer(Configured):
     """A frozen, hashable description of a buffer. Its data is in the state that `init` returns."""
 
+    _kind: ClassVar[str]  # The name of the class in a checkpoint.
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
     _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
     _doubt: str | None = None
@@ -153,10 +157,20 @@ class Buffer(Configured):
 
     def save(self, state: State, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a checkpoint, as the host's `save` does. Outside `jit` only. The state stays usable."""
-        from replaybank.jax import checkpoint
-
         self._check(state)
-        checkpoint.save(self, state, path, progress)
+        if any(map(inputs.is_traced, jax.tree.leaves(state))):
+            raise TypeError(
+                "state: expected a concrete one, got a traced one. Save outside jit, scan and vmap."
+            )
+        writing.save(path, self._to_save(state, jitted.read_with), progress)
+
+    def _to_save(self, state: State, read_with: Callable[..., Tree]) -> StoreToSave:
+        """Return what `writing.save` takes. `read_with` is `jitted`'s, or one for a state that has further axes."""
+
+        def read(function: Callable[..., Tree], *arrays: Tree) -> Tree:
+            return jax.device_get(read_with(function, state, *arrays))
+
+        return StoreToSave(self._kind, state.format, read, metadata=self._metadata, doubt=self._doubt)
 
     def update(
         self,

@@ -1,4 +1,4 @@
-"""Saving and loading the JAX buffers."""
+"""Loading a checkpoint into a JAX buffer."""
 
 import os
 from collections.abc import Callable
@@ -6,23 +6,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
-from replaybank.checkpoint import reading, writing
+from replaybank.checkpoint import reading
 from replaybank.checkpoint.files import MANIFEST
 from replaybank.core.arguments import INDEX_LIMIT, Progress
 from replaybank.core.options import set_frozen
 from replaybank.core.records import Tree
 from replaybank.device.checkpoint.loading import StoreFiller, options_for
-from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.device.store.format import Store
-from replaybank.jax import inputs
-from replaybank.jax.buffer import Buffer
 from replaybank.jax.compiler import compiled
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
 from replaybank.jax.replay import ReplayBuffer
 from replaybank.jax.sequences import SequenceBuffer
 
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
+_CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
 
 if TYPE_CHECKING:
 
@@ -35,33 +32,10 @@ if TYPE_CHECKING:
         get: Callable[..., Any]
 
 
-@compiled(0)
-def read_state(function: Callable[..., Tree], store: Store, *arrays: Tree) -> Tree:
-    return function(store, *arrays)
-
-
 @compiled(0, donate_argnums=1)
 def _write_state(function: Callable[..., None], store: Store, *arrays: Tree) -> Store:
     function(store, *arrays)
     return store
-
-
-def to_save(buffer: Buffer, state: State, read: Callable[..., Tree] = read_state) -> StoreToSave:
-    """Return what `writing.save` takes. `read` is like `read_state`, for a state that has further axes."""
-    kind = next(name for name, cls in _CLASSES.items() if isinstance(buffer, cls))
-    return StoreToSave(
-        kind,
-        state.format,
-        lambda function, *arrays: jax.device_get(read(function, state, *arrays)),
-        metadata=buffer._metadata,
-        doubt=buffer._doubt,
-    )
-
-
-def save(buffer: Buffer, state: State, path: Any, progress: Progress | None) -> None:
-    if any(map(inputs.is_traced, jax.tree.leaves(state))):
-        raise TypeError("state: expected a concrete one, got a traced one. Save outside jit, scan and vmap.")
-    writing.save(path, to_save(buffer, state), progress)
 
 
 def load(

@@ -72,8 +72,7 @@ class State:
 
 def to_store(state: State) -> Store:
     """Return a store of the state's arrays, for the engine to work on."""
-    xp: Any = JaxBackend()
-    format = state.format
+    xp, format = JaxBackend(), state.format
     head, size, low, high, *more = (state.counters[row] for row in range(len(state.counters)))
     store = Store(
         xp, format, head, size, (low.astype(jnp.uint32), high), rows=state.rows, frames=state.frames

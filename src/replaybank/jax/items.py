@@ -24,6 +24,8 @@ class ItemBuffer(Buffer):
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
     """
 
+    _kind = "ItemBuffer"
+
     def __init__(
         self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
     ) -> None:

@@ -4,6 +4,7 @@ Inside a user's `jit` these are inlined. Outside it they are compiled once, and 
 state it is given.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from replaybank.core.chunks import CheckedOffsets
 from replaybank.core.cursors import Cursor
 from replaybank.core.options import Hindsight
-from replaybank.core.records import Array, Batch, Chunks, Transitions, Windows
+from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading as store_reading
@@ -20,16 +21,16 @@ from replaybank.device.store import writing
 from replaybank.device.store.format import Store
 from replaybank.device.views import unread
 from replaybank.jax import counts, xla
-from replaybank.jax.backend import JaxBackend
+from replaybank.jax.backend import JaxBackend, backend_of
 from replaybank.jax.compiler import compiled, in_place, reading
 from replaybank.jax.format import Format
+from replaybank.jax.launches import JointScatters
 from replaybank.jax.random import Random
 
 
 @compiled(0)
 def allocate(format: Format) -> Store:
-    xp: Any = JaxBackend()
-    return calls.allocate(xp, format)
+    return calls.allocate(JaxBackend(), format)
 
 
 @in_place
@@ -42,6 +43,8 @@ def write(store: Store, arrays: list[Array], mask: Array, priority: Array) -> St
     arrays, mask, priority = jax.tree.map(
         lambda array: array.reshape(lead + array.shape[len(given) :]), (arrays, mask, priority)
     )
+    if length is None:  # With a time axis, the flag of a cut can go to a row of the same write.
+        backend_of(store).joint = JointScatters()
     calls.write(store, arrays, mask, priority, length)
     return store
 
@@ -68,6 +71,11 @@ def update(store: Store, ids: Array, values: dict[int, Array], mask: Array) -> S
 def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) -> Store:
     calls.update_priorities(store, ids, priorities, mask)
     return store
+
+
+@compiled(0)
+def read_with(function: Callable[..., Tree], store: Store, *arrays: Tree) -> Tree:
+    return function(store, *arrays)
 
 
 size = compiled()(calls.size)
@@ -100,8 +108,7 @@ def can_sample(store: Store, starts: Starts) -> Array:
 
 def _ids_last(store: Store, record: Any) -> Any:
     """Make a record's ids wait for its reads of what can be updated, so that an update of them is in place."""
-    xp: Any = store.xp
-    for token in xp.reads:
+    for token in backend_of(store).reads:
         record.ids = xla.after(record.ids, token)
     if store.levels:
         name = "start" if isinstance(record, Windows) else "ids"

@@ -44,22 +44,19 @@ def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
 
 @compiled(1, 2)
 def _interleave(parts: dict[int, Any], shares: tuple[float, ...], count: int, key: Array | None) -> Any:
-    xp: Any = JaxBackend()
     edges, seats = seat_tables(shares, count)
     shift = None if key is None else jax.random.uniform(key, (1,), jnp.float32)
-    return interleave(xp, parts, jnp.asarray(edges), jnp.asarray(seats), shift)
+    return interleave(JaxBackend(), parts, jnp.asarray(edges), jnp.asarray(seats), shift)
 
 
 @compiled()
 def _select(parts: dict[int, Any], ids: Array) -> Any:
-    xp: Any = JaxBackend()
-    return select(xp, parts, ids[..., 2])
+    return select(JaxBackend(), parts, ids[..., 2])
 
 
 @compiled()
 def _select_future(parts: dict[int, Any], ids: Array) -> tuple[Array, Array]:
-    xp: Any = JaxBackend()
-    return select_future(xp, parts, ids[..., 2])
+    return select_future(JaxBackend(), parts, ids[..., 2])
 
 
 def _each_written(states: States, write: Callable[[int], State]) -> States:

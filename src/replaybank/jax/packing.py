@@ -14,6 +14,7 @@ from replaybank.core.leaves import BOOL, INT32, Field, Shape
 from replaybank.core.records import Array
 from replaybank.device.backend import Tables
 from replaybank.jax import xla
+from replaybank.jax.backend import JaxBackend
 
 OWN_TABLE_BYTES = 1024
 """A field this large gains nothing from sharing a row, and would be copied once more to pack it."""
@@ -65,10 +66,10 @@ class Packing:
             self.spots.append(Spot(table, self.widths[table], self.widths[table] + width))
             self.widths[table] += width
 
-    def tables(self, xp: Any, rows: int) -> Tables:
+    def tables(self, xp: JaxBackend, rows: int) -> Tables:
         return tuple(self.blank_rows(xp, table, (rows + 1,)) for table in range(len(self.words)))
 
-    def blank_rows(self, xp: Any, table: int, lead: Shape) -> Array:
+    def blank_rows(self, xp: JaxBackend, table: int, lead: Shape) -> Array:
         return jnp.zeros((*lead, self.widths[table]), self.words[table])
 
     def encode(self, number: int, array: Array) -> Array:
@@ -104,7 +105,9 @@ class Packing:
             self.decode(i, rows[table][..., start:stop]) for i, (table, start, stop) in enumerate(self.spots)
         ]
 
-    def read(self, xp: Any, tables: Tables, numbers: Sequence[int], index: Array, runs: bool) -> list[Array]:
+    def read(
+        self, xp: JaxBackend, tables: Tables, numbers: Sequence[int], index: Array, runs: bool
+    ) -> list[Array]:
         found = {}
         for table in {self.spots[number].table for number in numbers}:
             spots = {number: self.spots[number] for number in numbers if self.spots[number].table == table}
@@ -117,7 +120,7 @@ class Packing:
                 found[number] = self.decode(number, words[..., start - first : stop - first])
         return [found[number] for number in numbers]
 
-    def write(self, xp: Any, tables: Tables, index: Array, arrays: dict[int, Array]) -> Tables:
+    def write(self, xp: JaxBackend, tables: Tables, index: Array, arrays: dict[int, Array]) -> Tables:
         # Fields that lie side by side are written together.
         pieces: dict[Spot, list[Array]] = {}
         for number in sorted(arrays, key=self.spots.__getitem__):
@@ -128,10 +131,5 @@ class Packing:
             pieces[spot] = words
         changed = list(tables)
         for (table, start, _), words in pieces.items():
-            changed[table] = put(changed[table], index, jnp.concatenate(words, axis=-1), start)
+            changed[table] = xp.put(changed[table], index, jnp.concatenate(words, axis=-1), start)
         return tuple(changed)
-
-
-def put(table: Array, index: Array, rows: Array, start: int = 0) -> Array:
-    """Scatter rows, or their columns from `start` on. As an unsigned index, `NOWHERE` is out of range."""
-    return table.at[index.astype(jnp.uint32), start : start + rows.shape[-1]].set(rows, mode="drop")

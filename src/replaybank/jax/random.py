@@ -18,19 +18,19 @@ class Random:
     def __init__(self, key: Array) -> None:
         self._key, self._draws = key, 0
 
-    def _words(self, shape: Shape) -> Array:
+    def _words(self, shape: Shape) -> list[Array]:
         self._draws += 1
-        return xla.random_words(self._key, self._draws, math.prod(shape)).reshape(shape)
+        return [words.reshape(shape) for words in xla.random_words(self._key, self._draws, math.prod(shape))]
 
     def below(self, counts: Array, shape: Shape) -> Array:
         # It scales a 64-bit fraction. A float32 would never reach most slots of a large buffer.
-        (high, low), counts = self._words((2, *shape)), counts.astype(jnp.uint32)
+        (high, low), counts = self._words(shape), counts.astype(jnp.uint32)
         middle = high * counts
         carry = middle + _high_product(low, counts) < middle
         return xla.once((_high_product(high, counts) + carry).astype(jnp.int32))
 
     def shares(self, shape: Shape) -> Array:
-        return (self._words(shape) >> 8).astype(jnp.float32) * np.float32(2.0**-24)
+        return xla.once(self._words(shape)[0] >> 8).astype(jnp.float32) * np.float32(2.0**-24)
 
     def for_turn(self, turn: Any) -> "Random":
         return Random(jax.random.fold_in(jax.random.fold_in(self._key, 0), turn))

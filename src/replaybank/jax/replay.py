@@ -38,6 +38,8 @@ class ReplayBuffer(EpisodicBuffer):
             steps leave early, which `evicted_early` counts. Without it the buffer has room for any steps.
     """
 
+    _kind = "ReplayBuffer"
+
     def __init__(
         self,
         capacity: int,

@@ -23,6 +23,8 @@ class SequenceBuffer(EpisodicBuffer):
         sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
     """
 
+    _kind = "SequenceBuffer"
+
     def __init__(
         self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
     ) -> None:

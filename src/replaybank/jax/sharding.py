@@ -21,7 +21,7 @@ from replaybank.checkpoint import shards, writing
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.core.records import Array, Tree
 from replaybank.device.checkpoint.saving import StoreToSave
-from replaybank.jax import checkpoint, inputs
+from replaybank.jax import checkpoint, inputs, jitted
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.format import Format, State
 from replaybank.jax.mixture import Mixture
@@ -88,13 +88,13 @@ def _only_shard(block: State) -> State:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_block(function: Callable[..., Tree], block: State, *arrays: Tree) -> Tree:
-    return checkpoint.read_state(function, _only_shard(block), *arrays)
+    return jitted.read_with(function, _only_shard(block), *arrays)
 
 
 def _block_to_save(buffer: Buffer, block: Any) -> StoreToSave:
     """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
     buffer._check(jax.eval_shape(_only_shard, block))
-    return checkpoint.to_save(buffer, block, _read_block)
+    return buffer._to_save(block, _read_block)
 
 
 def _no_mesh() -> AbstractContextManager[Any]:

@@ -20,7 +20,7 @@ from replaybank.core.records import Array
 
 Values = TypeVar("Values")
 
-TRICKS = ("order", "once", "threefry", "shortcut", "runs", "maximum", "one_thread", "scheduler")
+TRICKS = ("order", "once", "threefry", "shortcut", "runs", "maximum", "one_thread", "scheduler", "launches")
 SWITCHED_OFF: set[str] = set()
 """For tests and measurements. Change it before anything is compiled."""
 
@@ -115,15 +115,16 @@ def _through_scatter(array: Array, value: Array = None) -> Array:
     return array.at[tuple(length + two for length in array.shape)].set(values, mode="drop")
 
 
-def random_words(key: Array, number: int, count: int) -> Array:
-    """Draw `count` random uint32. Each `number` from 1 on gives others.
+def random_words(key: Array, number: int, count: int) -> tuple[Array, Array]:
+    """Draw two vectors of `count` random uint32. Each `number` from 1 on gives others.
 
     "threefry": this is JAX's default generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), written out. On a
     CPU JAX runs the rounds as a loop, which adds a tenth to a fifth to an add and a draw.
     """
     seed = jax.random.key_data(key)
     if seed.shape != (2,) or not using("threefry"):
-        return once(jax.random.bits(jax.random.fold_in(key, number), (count,), jnp.uint32))
+        one, other = jax.random.bits(jax.random.fold_in(key, number), (2, count), jnp.uint32)
+        return one, other
     schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
     one, other = np.uint32(number) + schedule[0], jnp.arange(count, dtype=jnp.uint32) + schedule[1]
     for turn in range(1, 6):
@@ -131,7 +132,7 @@ def random_words(key: Array, number: int, count: int) -> Array:
             one = one + other
             other = one ^ (other << bits | other >> 32 - bits)
         one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
-    return once(one ^ other)
+    return one, other
 
 
 def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:

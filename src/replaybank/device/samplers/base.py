@@ -77,3 +77,7 @@ class Sampler(ABC):
     def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
         """Set the priorities of flat places, the largest of repeated ones. Count the bad ones that were `given`."""
         raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
+
+
+def sampler_of(store: Store) -> Sampler:
+    return store.format.sampler

@@ -1,6 +1,7 @@
 """`Uniform` and `Recent`: a step's chance follows from its age."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from replaybank.core.arguments import INDEX_LIMIT
@@ -31,25 +32,29 @@ class Even(Sampler):
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
         xp, envs, counts = store.xp, store.format.envs, self._counts(store, reserve)
-        total = counts if envs == 1 else counts.sum(dtype=xp.int)
-        position = random.below(total, (count,))
 
-        def by_division(counts: Array, position: Array) -> tuple[Array, Array]:
+        def unless_equal(if_equal: Callable[..., Any], general: Callable[..., Any], *operands: Array) -> Any:
+            """All counts are equal in a full buffer, and with unmasked writes. Both ways draw the same steps."""
+            if envs < FEW_ENVS:
+                return general(counts, *operands)
+            return xp.shortcut(lambda: counts == counts[0], if_equal, general, counts, *operands)
+
+        def by_division(counts: Array, totals: Array, position: Array) -> tuple[Array, Array]:
             env = xp.divide(position, xp.maximum(counts[0], 1))
             return env, position - env * counts[0]
 
-        def by_search(counts: Array, position: Array) -> tuple[Array, Array]:
-            totals = xp.cumsum(counts)
+        def by_search(counts: Array, totals: Array, position: Array) -> tuple[Array, Array]:
             env = xp.search(totals, position)
             return env, position - xp.pick(totals - counts, env)
 
         if envs == 1:
+            total, position = counts, random.below(counts, (count,))
             env, age = xp.arange(1), position
-        elif envs < FEW_ENVS:
-            env, age = by_search(counts, position)
         else:
-            # All counts are equal in a full buffer, and with unmasked writes. Both ways draw the same steps.
-            env, age = xp.shortcut(lambda: counts == counts[0], by_division, by_search, counts, position)
+            totals = unless_equal(lambda counts: counts * (xp.arange(envs) + 1), xp.cumsum)
+            total = totals[-1]
+            position = random.below(total, (count,))
+            env, age = unless_equal(by_division, by_search, totals, position)
         return Place(env, age + reserve if reserve else age, position < total)
 
     def masses(self, store: Store, place: Place, reserve: int = 0) -> Array:

@@ -8,7 +8,7 @@ is long enough for any steps.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.chunks import Paths
@@ -19,9 +19,6 @@ from replaybank.core.nesting import Nesting
 from replaybank.core.records import Array, Step
 from replaybank.core.steps import StepLayout
 from replaybank.device.backend import Backend, Packing, Tables
-
-if TYPE_CHECKING:
-    from replaybank.device.samplers import Sampler
 
 # The columns of a row's header, which come first. Items have none, and sequences the first two.
 FLAGS: Final = 0
@@ -46,11 +43,12 @@ class Format:
         parts: For each field of `Step`, its structure.
         agents: How many agents have a termination each, in a column of their own. 0 if a step has one for its env.
         paths: The fields by the names that chunks give them, if the buffer is `episodic`.
+        sampler: What draws from the buffer. The store never uses it: see `samplers.base.sampler_of`.
         entry_bytes: What the fields of one item, row or step take.
     """
 
     def __init__(
-        self, config: Config, layout: Layout, episodic: bool, packing: type[Packing], sampler: "Sampler"
+        self, config: Config, layout: Layout, episodic: bool, packing: type[Packing], sampler: Any
     ) -> None:
         self.config, self.layout, self.episodic, self.sampler = config, layout, episodic, sampler
         self.envs, self.slots, self.row_count = config.envs, config.slots, config.envs * config.slots
