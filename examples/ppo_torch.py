@@ -101,7 +101,8 @@ def collect(agent: Agent, env: Stepper, buffer: rbt.RolloutBuffer) -> rbt.Rollou
         step, mask = env.step(action, extras={"log_prob": policy.log_prob(action).sum(1)})
         buffer.add(step, mask, value=value)
     # The buffer asks for the values it lacks: after each env's last step, and at every time limit.
-    return buffer.finish(agent.value, gamma=GAMMA, gae_lambda=GAE_LAMBDA)
+    # The steps stay in the buffer, from where each minibatch reads its own. PPO needs no `next_obs`.
+    return buffer.finish(agent.value, gamma=GAMMA, gae_lambda=GAE_LAMBDA, copy=False, next_obs=False)
 
 
 def ppo_loss(agent: Agent, batch: rbt.Batch) -> torch.Tensor:
@@ -124,14 +125,15 @@ def train(rollouts: int, seed: int) -> tuple[Agent, list[tuple[int, float]]]:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, rollouts)
     env = Stepper(Pendulums(NUM_ENVS, staggered=True), device=DEVICE)
     env.reset(seed=2 * seed)
-    buffer = rbt.RolloutBuffer(NUM_STEPS, NUM_ENVS, device=DEVICE)
+    # Knowing how long episodes last, the buffer stores each observation once.
+    buffer = rbt.RolloutBuffer(NUM_STEPS, NUM_ENVS, episode_length=TIME_LIMIT, device=DEVICE)
 
     curve = []
     with tqdm(range(1, rollouts + 1), desc=f"PPO on {DEVICE}") as bar:
         for number in bar:
             rollout = collect(agent, env, buffer)
             for _ in range(EPOCHS):
-                for batch in rbt.minibatches(rollout, BATCH_SIZE):
+                for batch in buffer.minibatches(rollout, BATCH_SIZE):
                     optimizer.zero_grad()
                     ppo_loss(agent, batch).backward()
                     nn.utils.clip_grad_norm_(agent.actor.parameters(), 0.5)

@@ -1,6 +1,6 @@
 """Step real simulators, in an environment of their own: EnvPool, and with --all also ManiSkill and mjlab.
 
-A second environment runs the manual's blocks for gymnax, Flashbax and cpprb, as gymnax needs an older Gymnasium.
+A second one runs the manual's blocks for gymnax, Flashbax, cpprb and rsl_rl, as gymnax needs an older Gymnasium.
 Run this with the development environment's Python, from which PyTorch and the test tools are borrowed.
 """
 
@@ -37,7 +37,7 @@ def main() -> int:
     tests = [f"tests/simulators/test_{module}.py" for module in modules]
     status = run_tests(ROOT / "build/simulators", group, modules, tests)
 
-    modules = ["cpprb", "flashbax", "gymnax"]
+    modules = ["cpprb", "flashbax", "gymnax", "rsl_rl"]
     tests = ["tests/test_migration.py", "tests/test_recipes.py", "-k", " or ".join(modules)]
     return run_tests(ROOT / "build/manual", "manual", modules, tests) or status
 

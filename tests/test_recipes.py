@@ -1,6 +1,6 @@
 """Each block of docs/recipes.md runs against the real library, and does what the page says.
 
-gymnax is skipped where it is missing. `make test-simulators` installs it.
+gymnax and rsl_rl are skipped where they are missing. `make test-simulators` installs them.
 """
 
 from pathlib import Path
@@ -117,3 +117,39 @@ def test_padded_observations_come_back_whole_and_the_padding_takes_little_memory
     real_bytes = sum(cloud.nbytes for cloud in page.clouds)
     assert stored["points"].nbytes > 9 * real_bytes
     assert page.buffer.nbytes < 1.25 * real_bytes
+
+
+def test_rsl_rl_sac_learns_from_our_buffer_and_gets_the_targets_that_its_own_gives():
+    pytest.importorskip("rsl_rl")
+    page = recipe("rsl_rl")
+    sac, torch, obs = page.runner.alg, page.torch, page.Mimic().get_observations()
+    assert (len(sac.storage.buffer), sac.storage.buffer.noticed_cuts, sac.storage.observations) == (
+        4096,
+        0,
+        None,
+    )
+    assert (
+        page.runner.get_inference_policy()(obs) - obs["policy"]
+    ).abs().mean() < 0.08  # Doing nothing: 0.25.
+
+    # Both storages get the same steps, for more than one lap. Some of their episodes terminate.
+    sac.storage = own = page.ReplayBuffer(32, 256)
+    ours, env = page.Storage(sac), page.Mimic()
+    for time in range(12):
+        step = own.Transition()
+        step.observations, step.actions = env.get_observations() if time == 0 else obs, torch.rand(32, 1)
+        obs, step.rewards, step.dones, extras = env.step(step.actions)
+        step.next_observations, step.terminated = extras["final_obs"], step.dones & (torch.rand(32) < 0.5)
+        own.add_transition(step)
+        ours.add_transition(step)
+    assert ours.write_index == own.write_index
+    assert ours.latest_observations(3)["policy"].equal(own.latest_observations(3)["policy"])
+
+    def targets(storage):
+        sac.storage, sac.batch_size = storage, 10_000
+        batch = sac._sample_batch()
+        seen = batch.observations["policy"], batch.actions, batch.next_observations["policy"]
+        rows = torch.column_stack([*seen, batch.rewards, batch.bootstrap_discounts])
+        return [row for _, row in sorted({tuple(row[:2]): row for row in rows.tolist()}.items())]
+
+    np.testing.assert_allclose(targets(ours), targets(own), atol=1e-6)
