@@ -29,11 +29,23 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 
 def implemented_by(compiled: Callable[..., Any]) -> Callable[[Method], Method]:
     """Replace a method by a function of the core with the same arguments. It keeps its name, types and docstring."""
     return lambda method: cast(Any, functools.update_wrapper(compiled, method))
+
+
+def quickened(**compiled: Callable[..., Any]) -> Callable[[Class], Class]:
+    """Like `implemented_by`, for methods that a class has from `front`."""
+
+    def replace(cls: Class) -> Class:
+        for name, function in compiled.items():
+            setattr(cls, name, implemented_by(function)(getattr(cls, name)))
+        return cls
+
+    return replace
 
 
 class EngineOwner:

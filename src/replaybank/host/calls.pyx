@@ -245,7 +245,8 @@ cdef class AllHeld:
         return 0
 
 
-# The buffers' `add` and `sample` methods. A Python method that only passed an `add` on would take a seventh of its time.
+# The buffers' quickest methods. A Python method that only passed an `add` on would take a seventh of its time, and
+# the checks in `front` would take a quarter of a `get`'s.
 
 def add_item(self, item, mask=None, *, priority=None, env=None):
     (<CompiledCalls?>self._engine).add(item, mask, priority, None, env)
@@ -263,11 +264,22 @@ def sample_item_batch(self, batch_size, *, beta=None):
     return self._engine.sample_items(batch_size, beta)
 
 
+def get_item_batch(self, ids, *, beta=None):
+    return self._engine.get_items(ids, beta)
+
+
 def sample_step_batch(self, batch_size, *, gamma, n_step=1, hindsight=None, beta=None):
     engine = self._engine
     if hindsight is None and not engine.doubt:
         return engine.sample_transitions(batch_size, gamma, n_step, beta)
     return front.ReplayBuffer.sample(self, batch_size, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
+
+
+def get_step_batch(self, ids, *, gamma, n_step=1, hindsight=None, beta=None):
+    engine = self._engine
+    if hindsight is None and not engine.doubt:
+        return engine.get_transitions(ids, gamma, n_step, beta)
+    return front.ReplayBuffer.get(self, ids, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 
 
 cdef inline int64_t checked_count(str name, object value) except -1:

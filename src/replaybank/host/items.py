@@ -11,10 +11,11 @@ from replaybank.core.options import Sampler
 from replaybank.core.records import Tree
 from replaybank.front import buffers as front
 from replaybank.host import calls
-from replaybank.host.buffer import Buffer, implemented_by
+from replaybank.host.buffer import Buffer, implemented_by, quickened
 from replaybank.host.store.chosen_envs import Env
 
 
+@quickened(sample=calls.sample_item_batch, get=calls.get_item_batch)
 class ItemBuffer(Buffer, front.ItemBuffer[np.ndarray]):
     """Stores independent items of any structure, and drops the oldest first.
 
@@ -72,6 +73,3 @@ class ItemBuffer(Buffer, front.ItemBuffer[np.ndarray]):
     ) -> None:
         """Like `add`, with one more leading axis on every argument."""
         self._engine.write(items, mask, priority, None, env, extending=True)
-
-
-ItemBuffer.sample = implemented_by(calls.sample_item_batch)(ItemBuffer.sample)  # type: ignore[method-assign]

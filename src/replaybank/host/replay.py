@@ -13,10 +13,11 @@ from replaybank.core.options import Hindsight, Sampler
 from replaybank.core.records import Step
 from replaybank.front import buffers as front
 from replaybank.host import calls, placing
-from replaybank.host.buffer import Buffer, implemented_by
+from replaybank.host.buffer import Buffer, implemented_by, quickened
 from replaybank.host.store.chosen_envs import Env
 
 
+@quickened(sample=calls.sample_step_batch, get=calls.get_step_batch)
 class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
@@ -117,6 +118,3 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
 
     def _check_goals(self, hindsight: Hindsight) -> None:
         check_goals(hindsight, self._engine.opened().layout)
-
-
-ReplayBuffer.sample = implemented_by(calls.sample_step_batch)(ReplayBuffer.sample)  # type: ignore[method-assign]
