@@ -86,6 +86,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python scripts/check_import_rings.py
 
 docs: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict

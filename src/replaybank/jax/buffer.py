@@ -182,17 +182,7 @@ class Buffer(Configured):
         action: Tree = None,
         mask: ArrayLike | None = None,
     ) -> State:
-        """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
-
-        Args:
-            state: The buffer's state.
-            ids: From a batch, a window or `ids`.
-            values: In the structure of an item or row, or of `extras` for a `ReplayBuffer`, with the
-                leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
-            reward: New rewards of single steps, for a `ReplayBuffer`.
-            action: New actions, for a `ReplayBuffer`. Parts may be left out as in `values`.
-            mask: A flag for each id, or one for the call. Where it is False nothing changes, whatever the id.
-        """
+        """Overwrite stored fields, as `replaybank.ReplayBuffer.update` does, and return the new state."""
         layout, ids = self._check(state).layout, inputs.check_ids(ids)
         hint = "Each value needs the leading axes of the ids."
         arrays = {

@@ -17,11 +17,7 @@ from replaybank.jax.format import Format, State, format_of
 class ItemBuffer(Buffer):
     """Stores independent items of any structure, and drops the oldest first.
 
-    Args:
-        capacity: How many items to keep.
-        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
-        min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+    Its arguments are those of `replaybank.ItemBuffer`.
     """
 
     _kind = "ItemBuffer"

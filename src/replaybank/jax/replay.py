@@ -23,16 +23,9 @@ from replaybank.jax.format import Format, State, format_of
 class ReplayBuffer(EpisodicBuffer):
     """Stores environment steps, each observation once, and serves transitions and windows.
 
-    A step whose `obs` is not its env's previous `next_obs` starts a new episode, even without a flag.
+    The arguments that are not listed here are those of `replaybank.ReplayBuffer`.
 
     Args:
-        capacity: How many steps to keep.
-        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
-        frame_stack: Says that `stack_axis` of an observation is this many frames, oldest first. One frame a
-            step is then stored. A dict such as `{"pixels": 4}` says it by key.
-        stack_axis: An axis of one observation, or a dict of them by key.
-        min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
         episode_length: The typical length of an episode. With it each observation is stored once, which takes about
             half the memory, and far less with `frame_stack`. If episodes turn out shorter on average, the oldest
             steps leave early, which `evicted_early` counts. Without it the buffer has room for any steps.
@@ -63,21 +56,10 @@ class ReplayBuffer(EpisodicBuffer):
         transform: Callable[[Step], Step] | None = None,
         **options: Any,
     ) -> tuple[Self, State]:
-        """Make a buffer and a state that holds a dataset. Writing to it afterwards works as usual.
-
-        If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
-        that decide it. Chunks and windows are served.
+        """Make a buffer and a state that holds a dataset, as `replaybank.ReplayBuffer.from_dataset` does.
 
         `episode_length="fit"` sizes the room for observations from the data, and is the default if the dataset fills
         the capacity. A number is lowered as far as the data needs, so that no step is dropped.
-
-        Args:
-            source: A path, a `Dataset`, or a mapping of arrays with D4RL's keys.
-            capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
-                More than the steps is room for an env's own, so the file's other arrays then become `extras`
-                only if `extras=` asks for them. An `example` without `extras` also leaves them out.
-            transform: Maps each episode's `Step` before it is stored.
-            **options: For the constructor, or for `datasets.read`.
         """
         from replaybank.datasets.feed import Feed
 
@@ -153,17 +135,10 @@ class ReplayBuffer(EpisodicBuffer):
         hindsight: Hindsight | None = None,
         beta: Scalar | None = None,
     ) -> Transitions[jax.Array]:
-        """Draw transitions independently. With nothing to draw, `mask` is False and the rest is zero.
+        """Draw transitions independently, as `replaybank.ReplayBuffer.sample` does.
 
-        Args:
-            state: The buffer's state.
-            key: A random key.
-            batch_size: How many. Static under `jit`.
-            gamma: The discount of one step. May be traced.
-            n_step: The most steps in a sum. It stops early at an episode's end or the env's newest step.
-                Static under `jit`.
-            hindsight: Relabels goals. Make it once: a new function compiles anew.
-            beta: Overrides that of `Prioritized`. May be traced.
+        With nothing to draw, `mask` is False and the rest is zero. Under `jit`, `batch_size` and `n_step` are static,
+        and `gamma` and `beta` may be traced. Make `hindsight` once: a new function compiles anew.
         """
         options = self._check_read(state, gamma, n_step, hindsight, beta)
         return jitted.sample_transitions(

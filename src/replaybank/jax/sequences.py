@@ -16,11 +16,7 @@ from replaybank.jax.format import Format, State, format_of
 class SequenceBuffer(EpisodicBuffer):
     """Stores rows of any structure in time order, and serves windows of consecutive rows of one env.
 
-    Args:
-        capacity: How many rows to keep.
-        num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
-        min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
+    Its arguments are those of `replaybank.SequenceBuffer`.
     """
 
     _kind = "SequenceBuffer"

@@ -4,7 +4,6 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.config import Config
-from replaybank.host.saving.guard import SaveGuard
 from replaybank.host.store.checker import Checker, Write
 from replaybank.host.store.compression.frame_log import FrameLog
 from replaybank.host.store.frames import Frames
@@ -35,7 +34,7 @@ class Store:
     copies_outdated: np.ndarray | None
     saving: np.ndarray
     save_limits: np.ndarray
-    save_guard: SaveGuard | None
+    save_guard: Any  # A `saving.guard.SaveGuard`, or None.
     def __init__(self, config: Config, row_format: RowFormat, storage: Memory) -> None: ...
     def first_foreign(self, ids: np.ndarray) -> int: ...
     def checker_for(self, env_axis: tuple[int, ...]) -> Checker: ...
