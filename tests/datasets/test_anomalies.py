@@ -77,7 +77,7 @@ def test_the_command_for_an_episode_of_zeros_leaves_it_out(tmp_path, capsys, fie
     assert datasets.read(tmp_path / "a.h5").lengths.tolist() == [20, 30, 20]
     # A list of numbers would mean other episodes on this Dataset than on the folder.
     finding = datasets.read(folder, episodes=[1, 2, 3]).report()[0]
-    assert (finding.message.endswith(": 2."), finding.options) == (True, {})
+    assert (finding.message.endswith("of episode 2."), finding.options) == (True, {})
 
 
 def test_a_gripper_or_a_discrete_action_may_stay_zero():
@@ -143,3 +143,44 @@ def test_a_finding_names_the_sources_own_episode():
     arrays["action"][80] = np.nan
     (finding,) = (each for each in datasets.read(arrays, episodes=[2, 3]).report() if each.suspicious)
     assert "Example: row 80, in episode 3." in str(finding)
+
+
+def test_short_runs_show_their_small_resets_beside_the_large_ones():
+    starts = np.cumsum(np.tile([400, 400, 400, 60], 5))
+    obs = np.float32(starts[:, None] + np.arange(30)).reshape(-1, 1)
+    source = {"obs": obs, "actions": np.sin(obs)}
+    assert suspicious(source) == [("unflagged_resets", None, 19, 0, 29)]
+    assert datasets.read(source, resets="truncate", last_row="keep").lengths.tolist() == [30] * 20
+
+
+@pytest.mark.parametrize(("at_first", "found"), [(0, []), (1, [("unflagged_resets", None, 1, 0, 0)])])
+def test_bodies_that_settle_from_rest_are_no_reset(at_first, found):
+    velocity = np.float32(0.01 + 1e-6 * np.random.default_rng(0).random((50, 3)))
+    velocity[0] = at_first
+    obs = np.column_stack([np.arange(50, dtype=np.float32), velocity])
+    assert suspicious({"obs": obs, "actions": np.sin(obs[:, 0])}) == found
+
+
+def test_a_success_that_the_format_records_is_never_taken_for_a_time_limit(tmp_path):
+    def edit(columns):
+        last = columns["frame_index"] == 19
+        return columns | {"next.reward": np.float32(last), "next.success": last}
+
+    assert suspicious(robots.lerobot(tmp_path / "set", demos([20] * 4), camera=None, edit=edit)) == []
+    rows = np.arange(200)
+    obs, masks = np.float32(rows + 1000 * (rows // 50)), (rows % 50 < 15) | (rows % 50 >= 45)
+    ogbench = {"observations": obs, "actions": np.sin(obs), "terminals": rows % 50 == 49, "masks": masks}
+    assert [kind for kind, *_ in suspicious(ogbench)] == ["flag_runs"]
+
+
+def test_last_rows_that_the_caller_terminates_are_not_taken_for_a_time_limit(tmp_path):
+    assert suspicious(recording(tmp_path, demos([20] * 4)), last_row="terminate") == []
+
+
+def test_an_extra_that_may_hold_the_missing_rewards_is_suspicious(tmp_path):
+    def edit(group):
+        return {name.replace("rewards", "dense_reward"): value for name, value in group.items()}
+
+    report = datasets.read(robots.maniskill(tmp_path / "a.h5", files.play(), edit)).report()
+    (finding,) = [each for each in report if each.kind == "missing_rewards"]
+    assert finding.suspicious and "'extras/dense_reward'" in finding.message

@@ -236,3 +236,25 @@ def test_reading_holds_a_few_chunks_and_never_the_file(save, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 4000 * 128 * 128 / 3
     finally:
         tracemalloc.stop()
+
+
+def test_a_transform_is_not_given_shuffled_transitions_as_episodes():
+    obs = np.float32(np.random.default_rng(0).permutation(40))
+    rows = {"obs": obs, "next_obs": obs + 1, "actions": obs, "rewards": obs, "terminals": obs == 39}
+
+    def doubled(episode):
+        return episode._replace(reward=2 * episode.reward)
+
+    for source in (rows, datasets.read(rows), datasets.read(rows, episodes=[0]), [rows, rows]):
+        with pytest.raises(ValueError, match=r"not in time order.*resets='keep'"):
+            rb.ReplayBuffer.from_dataset(source, transform=doubled)
+    for source in (rows, datasets.read(rows)):
+        buffer = rb.ReplayBuffer.from_dataset(source, transform=doubled, resets="keep")
+        assert buffer.contents().reward.tolist() == (2 * obs).tolist()
+    assert len(rb.ReplayBuffer.from_dataset(rows)) == 40
+
+
+def test_a_flag_before_a_proven_reset_terminates_also_inside_a_marked_episode():
+    obs = np.float32([0, 1, 10, 11, 20, 21])
+    rows = {"obs": obs, "next_obs": obs + 1, "actions": obs, "terminated": obs == 1, "episode": obs // 20}
+    assert rb.ReplayBuffer.from_dataset(rows).contents().terminated.tolist() == (obs == 1).tolist()

@@ -410,3 +410,24 @@ def test_a_plain_reward_column_is_the_reward(tmp_path):
     )
     assert datasets.read(folder).returns.tolist() == [6, 0, 15, 3]
     assert "reward" in datasets.read(folder, keys={"reward": None})[0].extras
+
+
+@pytest.mark.parametrize(
+    ("changed", "kinds"),
+    [({}, []), ({"total_frames": 99}, ["wrong_total"]), ({"fps": 3 * FPS}, ["wrong_fps"])],
+)
+def test_numbers_of_info_json_that_the_rows_contradict_are_reported(changed, kinds, tmp_path):
+    folder = lerobot(tmp_path / "set", DEMOS, camera=None)
+    edit_info(folder, **{"total_episodes": 4, "total_frames": 14} | changed)
+    assert [each.kind for each in datasets.read(folder).report() if each.kind.startswith("wrong")] == kinds
+
+
+def test_a_stray_table_after_an_episode_that_was_struck_out_is_no_crash(tmp_path):
+    folder = lerobot(tmp_path / "set", DEMOS, 2, camera=None)
+    lines = (table := folder / "meta/episodes.jsonl").read_text().splitlines(keepends=True)
+    table.write_text("".join(lines[:1] + lines[2:]))
+    edit_info(folder, total_episodes=4)
+    robots.save_parquet(folder / "data/chunk-000/notes.parquet", {"remark": [1]})
+    dataset = datasets.read(folder)
+    assert dataset.episode_numbers.tolist() == [0, 2, 3]
+    assert any("notes.parquet" in finding.message for finding in dataset.report())

@@ -134,7 +134,7 @@ def test_every_reading_that_a_refusal_shows_can_be_read(case, save, tmp_path):
 def test_the_command_takes_every_reading_that_it_shows(case, tmp_path, capsys):
     arrays = REFUSED[case][0]
     command = ["verify", str(save_npz(tmp_path / "a", arrays)), "--json"]
-    assert main(command) == 1
+    assert main(command) == 3
     error = json.loads(capsys.readouterr().out)["error"]
     listed = re.search(r"Read with (--keys .*)\. The roles", error)
     shown = (listed[1].split(" or ") if listed else []) + re.findall(r"--format \w+", error)
@@ -213,3 +213,13 @@ def fuzz_names(trials):
 
 def test_any_names_are_read_or_refused_with_keys_that_read_them():
     assert run_limited(fuzz_names, 500, cpu_seconds=60) > 50
+
+
+def test_verify_tells_options_that_are_wrong_or_lacking_from_damage(tmp_path):
+    path = save_npz(tmp_path / "a", REFUSED["two rewards"][0])
+    command = ["verify", str(path)]
+    assert main(command) == main([*command, "--keys=reward=typo"]) == 3
+    short = REFUSED["two rewards"][0] | {"reward_dense": REWARDS[:-2]}
+    assert main(["verify", str(save_npz(tmp_path / "b", short)), "--keys=reward=reward_dense"]) == 1
+    path.write_bytes(path.read_bytes()[:-30])
+    assert main(command) == main([*command, "--keys=reward=reward_dense"]) == 1

@@ -361,3 +361,17 @@ def test_the_plot_shows_frames_from_all_of_the_first_episode(capsys, tmp_path):
     pixels = (imread(tmp_path / "plot.png")[..., :3] * 255).round()
     areas = [int((pixels == frame[0, 0]).all(axis=2).sum()) for frame in WHOLE.frames[:5]]
     assert min(areas[:4]) > 5000 and areas[4] == 0
+
+
+@pytest.mark.parametrize("format", ["lerobot", "zarr", "aloha"])
+def test_an_array_that_may_hold_the_rewards_is_never_passed_over(format, tmp_path):
+    ones, path = np.ones(len(WHOLE.action)), tmp_path / "set"
+    if format == "lerobot":
+        robots.lerobot(path, DEMOS, camera=None, edit=lambda own: own | {"env_reward": ones[own["index"]]})
+    elif format == "zarr":
+        robots.zarr_store(path, DEMOS, {"state": WHOLE.state, "action": WHOLE.action, "env_reward": ones})
+    else:
+        robots.aloha(path, DEMOS, env_reward=lambda action: ones[: len(action)])
+    shown = str(refusal(path, "cannot tell whether its rewards are in 'env_reward'")).split(" or ")
+    sums = [datasets.read(path, **robots.pasted(each, "keys")).returns.sum() for each in shown]
+    assert sums == [len(ones), 0]

@@ -13,7 +13,7 @@ from replaybank.cli import ranges, saved_steps, sources, strips, terminal, trace
 from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
-from replaybank.datasets import Dataset
+from replaybank.datasets import Dataset, labels
 from replaybank.datasets.trees import ArraySpec, flatten
 
 _STATISTICS: dict[str, Any] = {
@@ -95,7 +95,8 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
     ]
     nbytes = sum(field["bytes"] for field in fields)
     facts = {"format": "checkpoint", "steps": steps, "dropped": 0, "bytes": nbytes, "fields": fields}
-    return facts | {"fps": summary["metadata"].get("fps"), "checkpoint": summary}
+    tasks, fps = labels.from_metadata(summary["metadata"])
+    return facts | {"fps": fps, "tasks": tasks, "checkpoint": summary}
 
 
 def whole(episodes: Episodes) -> np.ndarray:
@@ -151,7 +152,7 @@ def show(facts: dict[str, Any]) -> None:
         notes = [] if facts["terminated"] is None else [f"{facts['terminated']:,} terminated"]
         notes += [f"{facts['partial']:,} partial"] * bool(facts["partial"])
         rows.append(("episodes", f"{facts['episodes']:,}" + f" ({', '.join(notes)})" * bool(notes)))
-    if isinstance(fps := facts["fps"], int | float) and fps > 0:
+    if fps := facts["fps"]:
         rows.append(("frame rate", f"{fps:g} fps ({_number(facts['steps'] / fps / 60)} minutes in all)"))
     if not facts.get("has_rewards", True):
         rows.append(("rewards", "none stored"))
@@ -162,7 +163,7 @@ def show(facts: dict[str, Any]) -> None:
     if facts["episodes"] is not None:
         say()
         _show_statistics(facts)
-    if tasks := list(facts.get("tasks", {}).items()):
+    if tasks := list(facts["tasks"].items()):
         say()
         terminal.table([("task_index", "task"), *tasks[:_MOST_TASKS]], header=True)
         if len(tasks) > _MOST_TASKS:

@@ -10,19 +10,29 @@ from replaybank.checkpoint import shards
 from replaybank.cli import sources, terminal
 from replaybank.cli.reader_options import with_flags
 from replaybank.cli.terminal import counted, say
+from replaybank.datasets.errors import DamagedFile, NeedsOption
 
 
 def verify(path: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the facts that `--json` prints. What is there but cannot be read is damaged, not an error."""
+    """Return the facts that `--json` prints. Damage is such a fact. Options that are wrong or lacking are an error."""
     try:
         return {"path": path, "ok": True, **_read_all(path, options)}
     except FileNotFoundError:
         raise
     except ValueError as error:
-        # If the source reads without the options, they are at fault: that is an error, not damage.
-        if options and verify(path, {})["ok"]:
+        if not _is_damage(error, path, options):
             raise
         return {"path": path, "ok": False, "error": with_flags(str(error))}
+
+
+def _is_damage(error: ValueError, path: str, options: dict[str, Any]) -> bool:
+    if isinstance(error.__cause__, NeedsOption):
+        return False
+    try:
+        # If the source reads without the options, they are at fault.
+        return not (options and verify(path, {})["ok"])
+    except ValueError:  # It cannot be read without options, so that test says nothing.
+        return isinstance(error.__cause__, DamagedFile)
 
 
 def _read_all(path: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -235,6 +235,12 @@ def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> np.ndarray
     return array.astype(field.dtype)
 
 
+class OutOfRange(ValueError):
+    """An integer does not fit the dtype of the field at `path`."""
+
+    path = ""
+
+
 def _check_fit(field: Field, array: np.ndarray) -> None:
     if field.dtype == BOOL:
         misfits = array[(array != 0) & (array != 1)]
@@ -244,7 +250,9 @@ def _check_fit(field: Field, array: np.ndarray) -> None:
     limits = np.iinfo(field.dtype)
     for extreme in (int(array.min()), int(array.max())):
         if not limits.min <= extreme <= limits.max:
-            raise ValueError(
+            error = OutOfRange(
                 f"{field.path}: expected {field.dtype}, from {limits.min} to {limits.max}, got {extreme}. "
                 "Give an example of a wider dtype (on JAX, 64 bits need jax_enable_x64)."
             )
+            error.path = field.path
+            raise error

@@ -17,6 +17,10 @@ class DamagedFile(Escaped, ValueError):
     """A file of a source is absent, cut off or at odds with the others. Episodes elsewhere may be whole."""
 
 
+class NeedsOption(ValueError):
+    """A source may be sound, but its content does not decide how to read it. The message says what would."""
+
+
 class MissingDataset(UnreadableDataset, FileNotFoundError):
     """Nothing is at the path."""
 

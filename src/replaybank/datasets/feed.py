@@ -57,7 +57,14 @@ class Feed:
         self._progress = self.buffer_options.pop("progress", None)
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
         needs_episodes = transform is not None or num_envs is not None or "episodes" in ours
-        self.dataset = dataset = read_with(source, ours, self._progress, trusts_timeouts=not needs_episodes)
+        self.dataset = dataset = read_with(source, ours, self._progress, for_buffer=not needs_episodes)
+        if transform is not None and len(dataset._index.shuffled):
+            raise ValueError(
+                f"transform: expected episodes, but the rows of {printable(dataset.name)} are not in time order: "
+                f"after {len(dataset._index.shuffled):,} steps with no flag, the next observation is not the following "
+                "row's. A sum over time would add unrelated steps. If the transform treats each step by itself, or the "
+                "rows are in order after all, read with resets='keep'."
+            )
         self.steps, self.episodes = dataset.num_steps, dataset.num_episodes
         self._size(None if capacity is None else whole_number("capacity", capacity))
         own = dataset.metadata if dataset.format == "buffer" else {}

@@ -47,6 +47,11 @@ def example_of(row: int | None, part: str, episode: int | None) -> str:
     return "" if row is None else f"Example: row {row}{place}."
 
 
+def note(kind: str, message: str, remedy: str = "", count: int = 1, **options: Any) -> Finding:
+    """A finding that only tells what the reader did. `options` are those that carry its remedy out."""
+    return Finding(kind=kind, suspicious=False, count=count, message=message, remedy=remedy, options=options)
+
+
 def on_rows(kind: str, rows: np.ndarray, message: str, remedy: str = "", **more: Any) -> Finding:
     """A finding whose message ends in a count of rows. Its example is a row of the whole source."""
     example = int(rows[0]) if len(rows) else None

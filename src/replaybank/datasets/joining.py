@@ -170,6 +170,7 @@ class _JoinedCatalog(Catalog):
             ],
             self.tables,
             _shared([each.metadata for each in sets]),
+            marks_success=all(each.marks_success for each in sets),
             has_video=any(each.has_video for each in sets),
             tasks=join.tasks,
             fps=_one_frame_rate(members),

@@ -78,9 +78,9 @@ def read(
 
 
 def read_with(
-    source: Any, given: dict[str, Any], progress: Progress | None, trusts_timeouts: bool = False
+    source: Any, given: dict[str, Any], progress: Progress | None, for_buffer: bool = False
 ) -> Dataset:
-    """`read`, with its options as a dict. `indexed` explains `trusts_timeouts`."""
+    """`read`, with its options as a dict. `indexed` explains `for_buffer`."""
     check_progress(progress)
     settings = Options(**given)
     more = {name: getattr(settings, name) for name in given if name != "episodes"}
@@ -91,7 +91,7 @@ def read_with(
         dataset = datasets[0] if len(datasets) == 1 else joined(join_of(datasets))
     else:
         catalog = Catalog(*recognise(source, settings), settings, progress)
-        dataset = _whole(source, catalog, indexed(catalog, progress, trusts_timeouts))
+        dataset = _whole(source, catalog, indexed(catalog, progress, for_buffer))
         if catalog.table_set.numbers is not None:  # The catalog has only the chosen episodes.
             return dataset
     return dataset if settings.episodes is None else _at_positions(dataset, settings.episodes)
@@ -132,8 +132,7 @@ def _at_positions(dataset: Dataset, wanted: Sequence[int]) -> Dataset:
 
 
 def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) -> Dataset:
-    """The same rows of a dataset's source, read with `more` options added to its own. A list of such
-    sources with the same fields, or of episodes, is joined. The options then apply to each."""
+    """The same rows of a dataset's source, read with `more` options added to its own."""
     if more and isinstance(join := dataset._source, Join):
         members = [
             dataclasses.replace(each, dataset=_again(each.dataset, more, progress)) for each in join.members

@@ -95,7 +95,16 @@ def joined(trees: Sequence[Tree]) -> Tree:
 def differs(one: Tree, other: Tree) -> np.ndarray:
     """`bool[rows]`: the two trees' rows differ in some bit."""
     pairs = zip(leaves_of(one), leaves_of(other), strict=True)
-    return np.logical_or.reduce([(_bits(a) != _bits(b)).any(axis=1) for a, b in pairs])
+    return np.logical_or.reduce([_any_in_row(_bits(a) != _bits(b)) for a, b in pairs])
+
+
+def _any_in_row(flags: np.ndarray) -> np.ndarray:
+    """`flags.any(axis=1)`. NumPy is slow along a short axis, so where few flags are set, those are looked up."""
+    if np.count_nonzero(flags) > len(flags):
+        return flags.any(axis=1)
+    found = np.zeros(len(flags), bool)
+    found[np.flatnonzero(flags) // max(flags.shape[1], 1)] = True
+    return found
 
 
 def as_matrix(leaf: np.ndarray) -> np.ndarray:

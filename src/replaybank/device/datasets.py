@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from replaybank.core.leaves import OutOfRange
 from replaybank.device.store.format import Format
 from replaybank.device.store.room import checked_option, fitted_at_most
 
@@ -37,7 +38,7 @@ def suggesting_no_extras() -> Iterator[None]:
     """A dataset's other arrays are stored unasked, so the refusal of one says how to do without them."""
     try:
         yield
-    except ValueError as error:
-        if not str(error).startswith("step.extras"):
+    except OutOfRange as error:
+        if not error.path.startswith("step.extras"):
             raise
         raise ValueError(f"{error} To leave the dataset's other arrays out, pass extras=False.") from None

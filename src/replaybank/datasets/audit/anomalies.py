@@ -23,7 +23,7 @@ def about_anomalies(catalog: Catalog, index: StepIndex, scan: Scan, numbers: np.
     """`numbers` has the source's own number of each episode."""
     episode = np.repeat(np.arange(len(numbers)), index.lengths)
     for path in filter(is_clock, scan.columns):
-        yield from _time_gaps(scan, path, episode)
+        yield from _about_clock(scan, path, episode, catalog.table_set.fps)
     yield from _zero_episodes(index, scan, episode, numbers)
     if catalog.table_set.tasks or catalog.table_set.format == "lerobot":
         for path in TASK_PATHS & scan.columns.keys():
@@ -34,12 +34,16 @@ def about_anomalies(catalog: Catalog, index: StepIndex, scan: Scan, numbers: np.
             yield from _outliers(scan, path, episode)
 
 
-def _time_gaps(scan: Scan, path: str, episode: np.ndarray) -> Iterator[Finding]:
+def _about_clock(scan: Scan, path: str, episode: np.ndarray, fps: float | None) -> Iterator[Finding]:
     with np.errstate(all="ignore"):
         durations = np.diff(scan.columns[path])
     inside = (episode[1:] == episode[:-1]) & np.isfinite(durations)
     # The lower median, so that a gap is never taken for the usual step of a very short recording.
     usual = np.quantile(durations[inside], 0.5, method="lower") if inside.any() else 0
+    if fps and usual > 0 and path.startswith("extras") and not 0.75 < usual * fps < 1 / 0.75:
+        message = f"The metadata gives {fps:g} frames a second, but {path!r} usually advances by {usual:.3g}."
+        remedy = "If the timestamps are right, and in seconds, correct the frame rate in the source."
+        yield Finding(kind="wrong_fps", count=1, field=path, message=message, remedy=remedy)
     if usual <= 0 or not (gaps := inside & ((durations > _GAP * usual) | (durations < 0))).any():
         return
     message = (
@@ -78,7 +82,7 @@ def _zero_episodes(
         count=int(index.lengths[found].sum()),
         row=int(scan.rows[found[episode].argmax()]),
         field=next(iter(blank)),
-        message=f"Episodes in which {listing(blank)} are 0 throughout, unlike in the others: {named}.",
+        message=f"Unlike in the other episodes, only zeros are in {listing(blank)} of episode {named}.",
         remedy="Nothing seems to have been recorded there. Choose the others with episodes= instead.",
         options={"episodes": numbers[~found].tolist()} if can_list else {},
     )

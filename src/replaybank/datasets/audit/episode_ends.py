@@ -102,7 +102,9 @@ def _time_limits(
 ) -> Iterator[Finding]:
     flags = catalog.flags
     limit, longest = pile(flags, index)
-    if not len(longest) or catalog.options.terminals == "terminate":
+    # An option or the format may have said what the ends mean.
+    is_known = catalog.options.terminals == "terminate" or not flags.terminated[longest].all()
+    if not len(longest) or is_known or catalog.table_set.marks_success:
         return
     # A time limit flags one row, or in d3rlpy 1.x the last two of every episode. Any other run comes from the task.
     last_two = flags.inner[longest - 1].all() and not flags.inner[longest - 2].any()

@@ -11,7 +11,10 @@ from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.audit.values import about_values
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.errors import listing
 from replaybank.datasets.findings import Finding, on_rows
+from replaybank.datasets.formats.spellings import hinted
+from replaybank.datasets.trees import flatten
 
 
 def findings(catalog: Catalog, index: StepIndex, scan: Scan | None, numbers: np.ndarray) -> list[Finding]:
@@ -87,13 +90,17 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
         rows = np.repeat(np.isin(np.arange(len(sizes)), catalog.rewardless), sizes)
         rows = rows if catalog.chosen is None else rows & catalog.chosen
         count = int(rows.sum())
+        # The formats that take `keys=` refuse such an array, unless the caller has said that it is no reward.
+        paths = () if "reward" in (catalog.options.keys or {}) else flatten(catalog.spec.extras, "extras")
+        likely = hinted("reward", paths) if len(catalog.rewardless) == np.count_nonzero(sizes) else []
         yield Finding(
             kind="missing_rewards",
-            suspicious=False,
+            suspicious=bool(likely),
             count=count,
             row=int(rows.argmax()),
             field="reward",
-            message=f"Rows with no stored reward, read as 0: {count:,}.",
+            message=f"Rows with no stored reward, read as 0: {count:,}."
+            + f" They may be in {listing(likely)}." * bool(likely),
             remedy="Compute rewards in a transform, or relabel with Hindsight.",
         )
     for key, why in catalog.skipped.items():

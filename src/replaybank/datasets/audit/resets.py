@@ -61,25 +61,39 @@ def unflagged_jumps(catalog: Catalog, index: StepIndex) -> np.ndarray:
     spec, rows = state_spec(catalog), np.flatnonzero(index.keep)
     if catalog.has_next or not _has_floats(spec):
         return rows[:0]
-    travel: np.ndarray | float = 0.0
-    moves = 0
-    for piece in pieces(catalog, index, spec=spec):
-        distances = _distances(piece)
-        travel, moves = travel + distances.sum(axis=0), moves + np.count_nonzero(distances, axis=0)
-    usual = np.divide(travel, np.maximum(moves, 1))
-    moving = usual > 0
-    # The scores have a 0 at either end, so that every step has two neighbours.
-    scores, at = np.zeros(len(rows) + 2, np.float32), 1
-    for piece in pieces(catalog, index, spec=spec):
-        with np.errstate(all="ignore"):
-            ratios = np.minimum(_distances(piece)[:, moving] / usual[moving], _CAP)
-        scores[at : at + len(ratios)] = ratios.sum(axis=1) / max(moving.sum(), 1)
-        at += len(ratios)
-    leaps = scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * np.maximum(scores[:-2], scores[2:]))
-    return rows[leaps & ~(index.terminated | index.truncated)[rows]]
+    is_last = (index.terminated | index.truncated)[rows]
+    is_first = np.roll(is_last, 1)
+
+    def distances() -> Iterator[tuple[slice, np.ndarray]]:
+        at = 0
+        for piece in pieces(catalog, index, spec=spec):
+            steps = slice(at, at + len(piece.reward))
+            yield steps, _distances(piece, is_first[steps])
+            at = steps.stop
+
+    def leaps(ordinary: np.ndarray) -> np.ndarray:
+        """`bool[steps]`: the observation moves far more than in the `ordinary` steps, and in its neighbours."""
+        travel, moves = np.zeros(1), np.zeros(1)
+        for steps, moved in distances():
+            moved[~ordinary[steps]] = 0
+            travel, moves = travel + moved.sum(axis=0), moves + np.count_nonzero(moved, axis=0)
+        usual = travel / np.maximum(moves, 1)
+        moving = usual > 0
+        # The scores have a 0 at either end, so that every step has two neighbours.
+        scores = np.zeros(len(rows) + 2, np.float32)
+        for steps, moved in distances():
+            with np.errstate(all="ignore"):
+                ratios = np.minimum(moved[:, moving] / usual[moving], _CAP)
+            scores[1:-1][steps] = ratios.sum(axis=1) / max(moving.sum(), 1)
+        neighbours = np.maximum(scores[:-2], scores[2:])
+        return (scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * neighbours)) & ~is_last
+
+    found = leaps(np.ones_like(is_last))
+    # Resets make the usual move seem larger than it is. Measured without those found, the lesser ones show too.
+    return rows[found | leaps(~found) if found.any() else found]
 
 
-def _distances(piece: Step) -> np.ndarray:
+def _distances(piece: Step, is_first: np.ndarray) -> np.ndarray:
     """`[rows, elements]`: how far each float element of the observation moves in each step."""
     before, after = (
         np.concatenate([as_matrix(leaf) for leaf in leaves_of(obs) if leaf.dtype.kind == "f"], 1, dtype=float)
@@ -89,6 +103,8 @@ def _distances(piece: Step) -> np.ndarray:
         moves, mirrored = np.abs(after - before), np.abs(after + before)
         # An angle that wraps from pi to -pi, or a quaternion that changes its sign, has hardly moved.
         moves = np.where(10 * mirrored < moves, mirrored, moves)
+    # A simulator starts its bodies at rest, and they settle in the first step, however still they lie afterwards.
+    moves[is_first] = np.where(before[is_first] == 0, 0, moves[is_first])
     return _summable(moves)
 
 
@@ -149,7 +165,8 @@ def _neighbours(
     catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
 ) -> Iterator[tuple[np.ndarray, Step, Tree]]:
     """Yield the row numbers of steps, their observations, and the observation of the step after each."""
-    numbers = start + np.flatnonzero(index.keep[start:stop])
+    numbers = np.flatnonzero(index.keep[start:stop])
+    numbers += start
     stop = min(stop or len(index.keep), len(index.keep))
     at = 0
     spec = (spec or catalog.spec)._replace(action=None, extras=None)

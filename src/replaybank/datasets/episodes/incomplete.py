@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.findings import Finding
+from replaybank.datasets.findings import note
 from replaybank.datasets.formats.table import Table, TableSet
 from replaybank.datasets.options import Options, as_ranges, check_episodes
 
@@ -55,15 +55,10 @@ def whole(table_set: TableSet, damaged: dict[int, DamagedFile], options: Options
     found += f" And {len(causes) - _MOST_CAUSES:,} more." if len(causes) > _MOST_CAUSES else ""
     is_chosen = options.episodes is not None and not damaged
     if not good or not (options.missing == "skip" or is_chosen):
-        raise ValueError(f"{found} {_ways_out(table_set, good, damaged, options)}".rstrip())
+        raise DamagedFile(f"{found} {_ways_out(table_set, good, damaged, options)}".rstrip())
     left_out = f"Left out: {_named(table_set, list(damaged))}. " if damaged else ""
-    note = Finding(
-        kind="missing_episodes",
-        suspicious=False,
-        count=len(damaged) or 1,
-        message=f"The source is incomplete. {left_out}{found}",
-    )
-    return dataclasses.replace(_only(table_set, good), notes=[*table_set.notes, note])
+    said = note("missing_episodes", f"The source is incomplete. {left_out}{found}", count=len(damaged) or 1)
+    return dataclasses.replace(_only(table_set, good), notes=[*table_set.notes, said])
 
 
 def _ways_out(table_set: TableSet, good: list[int], damaged: dict[int, DamagedFile], options: Options) -> str:

@@ -115,6 +115,7 @@ class StepIndex:
         closed: The numbers of the rows that ended an episode before any was dropped.
         unflagged: The numbers of the rows on which an episode stops with no flag in the file.
         resets: The numbers of the rows that end an episode only because the observations show a reset.
+        shuffled: Where the rows are not in time order, the numbers of those that the next does not go on from.
         dropped: The numbers of the rows left out, by the reason.
         doubts: The numbers of the last rows that are in doubt, by the question. `ends` fills it in.
         last_rows: The row of each episode's last step.
@@ -147,7 +148,7 @@ class StepIndex:
         # source, with their page faults, took a third as long as reading all of a D4RL file.
         ends = np.flatnonzero(flags.end)
         self.unflagged = ends[~terminated[ends] & ~truncated[ends]]
-        self.resets = resets
+        self.resets, self.shuffled = resets, _NO_ROWS
         keep = ~flags.final_only
         self.dropped: dict[str, np.ndarray] = {}
         self.doubts: dict[Doubt, np.ndarray] = {}
@@ -205,7 +206,7 @@ class StepIndex:
         self.repeats_obs, self.kept_last, self.closed, self.unflagged = (
             rows[chosen[rows]] for rows in (self.repeats_obs, self.kept_last, self.closed, self.unflagged)
         )
-        self.resets = self.resets[chosen[self.resets]]
+        self.resets, self.shuffled = (rows[chosen[rows]] for rows in (self.resets, self.shuffled))
         self.dropped = {reason: rows[chosen[rows]] for reason, rows in self.dropped.items()}
         self.doubts = {doubt: rows[chosen[rows]] for doubt, rows in self.doubts.items()}
         self.last_rows, self.lengths = self.last_rows[episodes], self.lengths[episodes]

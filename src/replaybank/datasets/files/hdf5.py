@@ -123,13 +123,13 @@ class Group(Mapping[str, Any]):
     @_damage
     def number_attribute(self, key: str) -> float | None:
         """An attribute that is one boolean or number, or None. No other attribute is read."""
-        attributes = self._h5py.Group(self._handle).attrs
-        if key not in attributes:
+        if not self._h5py.h5a.exists(self._handle, key.encode()):
             return None
-        stored = attributes.get_id(key)
-        if stored.dtype.kind not in "biuf" or stored.shape not in ((), (1,)):
+        stored = self._h5py.h5a.open(self._handle, key.encode())
+        if (dtype := stored.dtype).kind not in "biuf" or stored.shape not in ((), (1,)):
             return None
-        return float(np.asarray(attributes[key]).item())
+        stored.read(value := np.empty(1, dtype), _memory_type(dtype))
+        return float(value[0])
 
     def _tree(self, key: str, depth: int, budget: Iterator[int]) -> Any:
         # Hard links can make a group its own member, or a small file an enormous tree.

@@ -9,8 +9,8 @@ from replaybank.datasets.files import images
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats import roles
+from replaybank.datasets.findings import note
+from replaybank.datasets.formats import overlooked, roles
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row, require
 from replaybank.datasets.options import Options, under
@@ -34,29 +34,17 @@ def tables(source: Source, options: Options) -> TableSet:
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."
         remedy = f"Read with {roles.as_option(keys)} to make it part of the action."
-        table_set.notes.append(
-            Finding(
-                kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
-            )
-        )
+        table_set.notes.append(note("keys", message, remedy, keys=keys))
     cameras = flatten(source.members.get("observations"), "observations")
     if not options.channels and any(under(path, _IMAGES) and _is_encoded(cameras[path]) for path in cameras):
         message = "The JPEG frames are taken to have red and blue swapped, as ALOHA's recorder writes them."
         remedy = "If an image viewer shows them in true colour, read with channels='rgb'."
-        note = Finding(
-            kind="channels",
-            suspicious=False,
-            count=1,
-            message=message,
-            remedy=remedy,
-            options={"channels": "rgb"},
-        )
-        table_set.notes.append(note)
+        table_set.notes.append(note("channels", message, remedy, channels="rgb"))
     return table_set
 
 
 def table(members: Members, options: Options) -> Table:
-    """Row t holds an observation and the action chosen on it. There are no rewards or flags."""
+    """Row t holds an observation and the action chosen on it. ALOHA stores no rewards or flags."""
     require(members, "aloha", "action", "observations")
     keys: dict[str, Any] = {"obs": "observations", "action": "action", **(options.keys or {})}
     observed = roles.names_of(keys["obs"])
@@ -67,6 +55,8 @@ def table(members: Members, options: Options) -> Table:
         elif any(under(path, name) for name in observed):
             omitted = any(under(path.replace("observations", "obs", 1), name) for name in options.omit)
             columns[path] = array if omitted else _pixels(array, options.channels)
+    others = [path for path, array in columns.items() if array.shape and not under(path, "observations")]
+    overlooked.check_rewards(others, keys, options.keys or {})
     return roles.table(nest(columns), keys, last_row, lambda name: name.removeprefix("observations/"))
 
 

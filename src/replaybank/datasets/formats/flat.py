@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.errors import NeedsOption
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.findings import Finding
+from replaybank.datasets.findings import Finding, note
 from replaybank.datasets.formats import overlooked, roles, spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.spellings import Undecided
@@ -80,7 +81,7 @@ def proposing_keys(source: Source, options: Options) -> Iterator[None]:
         else:
             cause = f" The likeliest fail: {failures[0].__cause__ or failures[0]}" if failures else ""
             way_out = f"Say with keys= which array has each role, of {', '.join(ROLES)}.{cause}"
-        raise ValueError(f"{error} {way_out}") from None
+        raise NeedsOption(f"{error} {way_out}") from None
 
 
 def _tables(source: Source, options: Options) -> TableSet:
@@ -135,7 +136,7 @@ def _extents(members: Members, given: Keys) -> tuple[str | None, list[int] | Non
         role in given or spellings.ordinary(role, members) for role in ("first", "episode")
     ):
         return None, None
-    used = {name for value in given.values() for name in roles.names_of(value)}
+    used = roles.named(given)
     for name in (name for name in spellings.extents(members) if name not in used):
         leaves = flatten(roles.member(members, actions[0])).values()
         shape: list[int] = next((list(leaf.shape) for leaf in leaves if leaf.shape), [0])
@@ -159,7 +160,7 @@ def _note(keys: Keys, account: str) -> Finding:
             else " Such flags are often set at time limits too, which then count as terminations."
         )
     remedy = "If that is wrong, name the roles with keys= instead."
-    return Finding(kind="keys", suspicious=False, count=len(keys), message=message, remedy=remedy)
+    return note("keys", message, remedy, len(keys))
 
 
 def _numbered(members: Members, given: Keys) -> tuple[_Episodes, str]:
@@ -224,12 +225,12 @@ def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool, is
         return count
     for flags in (*arrays.get("terminated", ()), *arrays.get("truncated", ())):
         if np.any(flags.read(0, count)[:, :-1] != roles.is_negated(flags.name)):
-            raise ValueError(
+            raise NeedsOption(
                 f"cannot tell whether {flags.describe()} is [episodes, steps] or [steps, envs], as it is set "
                 f"inside its rows. {_RESHAPE}"
             )
     if not is_confirmed and count > 1 and _moves_along_first_axis(obs := arrays["obs"][0]):
-        raise ValueError(
+        raise NeedsOption(
             f"cannot tell whether {obs.describe()} is [episodes, steps] or [steps, envs], as it changes less "
             f"along its first axis. If that counts episodes, read with format='flat'. Otherwise: {_RESHAPE}"
         )

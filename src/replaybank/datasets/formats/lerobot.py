@@ -56,6 +56,7 @@ def tables(given: Source, options: Options) -> TableSet:
         source.opened,
         source.info | {"tasks": tasks},
         keeps_last_row=True,
+        marks_success=not source.keys.get("terminated"),  # Then only `next.success` terminates.
         has_video=bool(source.cameras),
         numbers=numbers,
         damage=damage,
@@ -92,8 +93,8 @@ class _LeRobotFolder:
         self._names = list(dict.fromkeys([*first.names, *videos]))
         cameras = {name for name in self._names if self._kinds.get(name) in ("video", "image")}
         numeric = [name for name in first.names if first.holds_numbers(name)]
-        self._keys, self.notes = lerobot_roles.assigned(self._names, cameras, numeric, options.keys or {})
-        self._named = {name for names in self._keys.values() for name in roles.names_of(names)}
+        self.keys, self.notes = lerobot_roles.assigned(self._names, cameras, numeric, options.keys or {})
+        self._named = roles.named(self.keys)
         # A camera that keys= passes over is not wanted as an extra either.
         self._unused = cameras - self._named
         self._omitted = {name for name in self._named if f"obs/{_label(name)}" in options.omit}
@@ -137,7 +138,7 @@ class _LeRobotFolder:
             except DamagedFile as error:
                 members[name] = damaged(name, str(error))
         success = None if "terminated" in (self._options.keys or {}) else members.get("next.success")
-        table = roles.table(members, self._keys, last_row, _label, success=success)
+        table = roles.table(members, self.keys, last_row, _label, success=success)
         table.has_damage = any(array.damage for array in members.values())
         return table
 

@@ -15,6 +15,7 @@ from replaybank.datasets.files import json_files
 from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import lerobot_meta as meta
+from replaybank.datasets.formats.table import wrong_total
 from replaybank.datasets.options import as_ranges
 
 _MOST_UNLISTED = 1_000_000
@@ -56,16 +57,16 @@ class Episodes:
         self._listed_twice: set[int] = set()
         self._total = int(meta.as_number(info.get("total_episodes")) or 0)
         self._read_table()
-        files = self._read_data()
+        ends_cut_off = self._read_data()
         numbers = set(self.listed)
         if not self.listed or self.damage:
             numbers |= self.stored.keys()
             if len(numbers) < self._total:
                 numbers |= set(range(min(self._total, _MOST_UNLISTED)))
             self.damage += self.bad_files.values()
-        elif self._total > len(numbers) and files[-1] in self.bad_files:
+        elif self._total > len(numbers) and ends_cut_off:
             # The recorder crashed before it listed that file's episodes.
-            self.damage.append(self.bad_files[files[-1]])
+            self.damage.append(ends_cut_off)
         self.numbers = sorted(numbers)
 
     def _read_table(self) -> None:
@@ -82,20 +83,25 @@ class Episodes:
                     self._listed_twice.add(number)
                 self.listed[number] = row
 
-    def _read_data(self) -> list[str]:
-        """Give the names of the data files. All are searched, since some writers' templates and tables miss them."""
+    def _read_data(self) -> str | None:
+        """Search all data files, since some writers' templates and tables miss them.
+
+        If the last file does not open, as after a crash, give the reason.
+        """
         top = str(self._info.get("data_path")).partition("/")[0]
         top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
-        for file in (files := meta.files_under(self._folder, f"{top}/**/*.parquet")):
+        for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
+            columns = None
             try:
-                for episode in _episodes_in(Columns(self._folder / file, file), file):
+                columns = Columns(self._folder / file, file)
+                for episode in _episodes_in(columns, file):
                     self.stored[episode.number].append(episode)
             except DamagedFile as error:
                 self.bad_files[file] = str(error)
         if not self.stored:
             why = next(iter(self.bad_files.values()), f"{top!r} has no Parquet file with rows.")
             raise ValueError(f"holds no steps: {why} Download the data again.")
-        return files
+        return self.bad_files[file] if columns is None else None
 
     def find(self, number: int) -> Episode:
         """Where an episode's rows are. Raises `DamagedFile` unless the files agree with `meta` on that."""
@@ -130,7 +136,10 @@ class Episodes:
                 yield self.find(number)
 
     def notes(self) -> Iterator[Finding]:
-        """What the data files hold beside the listed episodes."""
+        """What the data files hold beside the listed episodes, and totals that those do not come to."""
+        if self.listed and self._total == len(self.listed):
+            lengths = [meta.as_number(row.get("length")) for row in self.listed.values()]
+            yield from wrong_total("'total_frames'", self._info.get("total_frames"), lengths)
         unlisted = sorted(self.stored.keys() - set(self.numbers))
         used = {place.file for number in self.numbers for place in self.stored.get(number, ())}
         doubled = [number for number in self.numbers if len(self.stored.get(number, ())) > 1]

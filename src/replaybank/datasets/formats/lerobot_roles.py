@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from replaybank.datasets.errors import listing
-from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.errors import NeedsOption, listing
+from replaybank.datasets.findings import Finding, note
+from replaybank.datasets.formats import overlooked, roles, spellings
 from replaybank.datasets.options import Keys
 
 INDICES = ("index", "episode_index", "frame_index", "task_index")
@@ -39,6 +39,7 @@ def assigned(
     for role, value in given.items():
         keys[role] = in_full(value) if isinstance(value, str) else value and tuple(map(in_full, value))
     keys["action"] = keys.get("action") or _action(names, given)
+    overlooked.check_rewards([name for name in numeric if name not in cameras], keys, given)
     notes = []
     if not keys.get("obs"):
         used = {name for role, value in keys.items() if role != "action" for name in roles.names_of(value)}
@@ -55,7 +56,7 @@ def assigned(
         # `lerobot-eval` keeps the env's own names, so any of the other columns may be the state.
         if not known or (others and not usual):
             example = roles.as_option({**given, "obs": [*known, *others][:30] or names[:1]})
-            raise ValueError(f"has no 'observation.*' among {listing(names, 60)}. Choose, as in {example}.")
+            raise NeedsOption(f"has no 'observation.*' among {listing(names, 60)}. Choose, as in {example}.")
         if others and not states:
             message = f"No column is named as a state, and {listing(others)} went to the extras."
             notes.append(_note(message, "If the policy is to see them", {**given, "obs": [*known, *others]}))
@@ -74,14 +75,11 @@ def _action(names: list[str], given: Keys) -> str:
     if len(found) != 1:
         problem = f"has {len(found)} candidates for the action" if found else "has no 'action' among"
         example = roles.as_option({**given, "action": (found or names)[0]})
-        raise ValueError(
+        raise NeedsOption(
             f"{problem}: {listing(found or names, 60)}. Choose, as in {example}. A list gives a dict."
         )
     return found[0]
 
 
 def _note(message: str, condition: str, keys: Keys) -> Finding:
-    remedy = f"{condition}, read with {roles.as_option(keys)}."
-    return Finding(
-        kind="keys", suspicious=False, count=1, message=message, remedy=remedy, options={"keys": keys}
-    )
+    return note("keys", message, f"{condition}, read with {roles.as_option(keys)}.", keys=keys)

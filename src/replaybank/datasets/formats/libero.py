@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank.datasets.files.arrays import in_memory
 from replaybank.datasets.files.hdf5 import Group
-from replaybank.datasets.findings import Finding
+from replaybank.datasets.findings import note
 from replaybank.datasets.formats import robomimic
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, unequal
@@ -51,15 +51,7 @@ def tables(source: Source, options: Options) -> TableSet:
             "Each demonstration's first action is no step, since the observation before it was not recorded."
         )
         remedy = "For the rows as they lie, which is how LIBERO's own loader pairs them, read with format='robomimic'."
-        table_set.notes.append(
-            Finding(
-                kind="dropped_no_obs",
-                suspicious=False,
-                count=len(table_set.parts),
-                message=message,
-                remedy=remedy,
-            )
-        )
+        table_set.notes.append(note("dropped_no_obs", message, remedy, len(table_set.parts)))
     return table_set
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.errors import DamagedFile, NeedsOption, listing
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.json_files import read_object
@@ -69,7 +69,7 @@ def _table(episode: Group, obs_key: str | None, declared_steps: object) -> Table
     key = obs_key or "obs"
     obs = episode.get(key)
     if not obs_key and not any(array.shape and all(array.shape[1:]) for array in flatten(obs).values()):
-        raise ValueError(
+        raise NeedsOption(
             f"has no observations, only {listing(episode)}, as after recording with the obs_mode 'none'. Add "
             "them with ManiSkill's replay_trajectory, or read with obs_key='env_states' to observe the "
             "simulator's state."

@@ -2,8 +2,8 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,15 +145,11 @@ def _arrow_tables(folder: Path) -> TableSet:
             members[key] = tree_map(lambda array: array.part(0, int(steps)), members.get(key))
         return _table(members, *spaces)
 
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        yield table_of
-
     lengths = []
     for name in held:
         with suppress(DamagedFile):  # The episode's table reports it.
             lengths.append(_load_json(folder / name / METADATA_FILE).get("total_steps"))
-    return _with_totals_checked(TableSet("minari", names, opened, metadata), lengths)
+    return _with_totals_checked(TableSet("minari", names, lambda: nullcontext(table_of), metadata), lengths)
 
 
 def _with_absent(names: list[str], prefix: str, metadata: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.formats import d4rl, spellings
@@ -31,13 +31,15 @@ def recognises(source: Source, options: Options) -> bool:
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each file."""
     if not options.format and not _is_certain(source):
-        raise ValueError(
+        raise NeedsOption(
             f"cannot tell D4RL from OGBench by the keys {listing(source.members)}. Pass format='d4rl' if "
             "'terminals' are terminations, or format='ogbench' if they only mark where trajectories stop."
         )
     # If `masks` are not read as terminations, a critic needs them among the extras.
     make = functools.partial(table, keeps_masks=options.terminals in ("truncate", "ignore"))
-    return source.episode_tables("ogbench", make, joins=bool(options.format))
+    table_set = source.episode_tables("ogbench", make, joins=bool(options.format))
+    table_set.marks_success = True
+    return table_set
 
 
 def _is_certain(source: Source) -> bool:

@@ -1,10 +1,11 @@
 """Refusing a reading that would pass over an array of rewards or of episodes' ends."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import roles, spellings
 from replaybank.datasets.formats.spellings import Undecided
@@ -24,7 +25,7 @@ def check(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> No
         given: The caller's `keys=`. A role that it names, even as None, is settled.
         is_one_episode: The table is known to be one episode, such as one of a folder's files.
     """
-    arrays = {path: array for path, array in spellings.unused(members, keys).items() if not array.objection}
+    arrays = {path: array for path, array in roles.unused(members, keys).items() if not array.objection}
     rewards = [path for path in spellings.hinted("reward", arrays) if arrays[path].shape]
     rewards = rewards or spellings.ordinary("reward", arrays)
     if rewards and "reward" not in keys:
@@ -39,6 +40,13 @@ def check(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> No
     for role in _ENDS:
         for path in spellings.hinted(role, paths) + extents * (role == "episode"):
             _check_ends(members, keys, given, role, path, path in extents and not is_one_episode)
+
+
+def check_rewards(names: Iterable[str], keys: Keys, given: Keys) -> None:
+    """For a format that names its own arrays: refuse to read rewards as 0 beside an array that may hold them."""
+    if "reward" not in keys and (found := spellings.hinted("reward", sorted(set(names) - roles.named(keys)))):
+        readings = " or ".join(roles.as_option({**given, "reward": name}) for name in [*found[:4], None])
+        raise NeedsOption(f"cannot tell whether its rewards are in {listing(found)}. Read with {readings}.")
 
 
 def check_later(members: Members, keys: Keys) -> None:
@@ -81,5 +89,4 @@ def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str,
 
 def _ends(members: Members, keys: Keys, rows: int) -> np.ndarray:
     """`bool[rows]`: an episode ends here, if the arrays have these roles."""
-    stored = roles.table(members, keys).read_stored_flags(rows)
-    return stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
+    return roles.table(members, keys).read_stored_flags(rows).flagged

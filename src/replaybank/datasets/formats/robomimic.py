@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.formats import spellings
@@ -112,7 +112,7 @@ def table(demo: Group, obs_key: str | None) -> Table:
     key = obs_key or "obs"
     obs = demo.get(key)
     if key == "obs" and not obs and "states" in demo:
-        raise ValueError(
+        raise NeedsOption(
             f"has no 'obs', only {listing(demo)}. Extract observations with robomimic's "
             "dataset_states_to_obs.py, or read with obs_key='states' to observe the simulator's state."
         )

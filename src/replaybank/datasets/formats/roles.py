@@ -34,6 +34,11 @@ def names_of(value: Any) -> tuple[str, ...]:
     return () if value is None else (value,) if isinstance(value, str) else tuple(value)
 
 
+def named(keys: Keys) -> set[str]:
+    """The names that any role has been given."""
+    return {name for value in keys.values() for name in names_of(value)}
+
+
 def as_option(keys: Keys) -> str:
     """The option as a user would type it."""
     return f"keys={ {role: list(name) if isinstance(name, tuple) else name for role, name in keys.items()}!r}"
@@ -53,6 +58,13 @@ def member(members: Members, name: str) -> Tree:
     if node is None:
         raise ValueError(f"keys: expected names among {listing(members, 60)}, got {name!r}.")
     return node
+
+
+def unused(members: Members, keys: Keys) -> dict[str, LazyArray]:
+    """The arrays that have no role, by path."""
+    used = named(keys)
+    arrays = flatten({name: member(members, name) for name in members if name not in used})
+    return {path: array for path, array in arrays.items() if not any(under(path, name) for name in used)}
 
 
 def table(
@@ -111,9 +123,7 @@ def table(
             terminated = terminated | (read_flags(success, rows) & end)
         return StoredFlags(terminated, truncated | (end & ~terminated), end, may_be_limits=may_be_limits)
 
-    used = [name for names in keys.values() for name in names_of(names)]
-    others = flatten({name: member(members, name) for name in members if name not in used})
-    extras = {path: array for path, array in others.items() if not any(under(path, name) for name in used)}
+    extras = unused(members, keys)
     obs, next_obs = tree("obs", "obs", label), tree("next_obs", "obs", label)
     action, reward = tree("action", "action"), tree("reward", "reward")
     return Table(obs, action, reward, read_stored_flags, next_obs, extras, may_hold_final=next_obs is None)

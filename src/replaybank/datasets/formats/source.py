@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
-from replaybank.datasets.errors import UnreadableDataset, errors_named, listing
+from replaybank.datasets.errors import NeedsOption, UnreadableDataset, errors_named, listing
 from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, natural_order
 from replaybank.datasets.formats.table import Table, TableSet, count_rows
 
@@ -72,7 +72,7 @@ class Source(ExitStack):
         if not self.files:
             raise self.mismatch(format, "a file of arrays")
         if len(self.files) > 1:
-            raise ValueError(f"each file is a whole {format} dataset, not an episode. {self.give_one()}.")
+            raise NeedsOption(f"each file is a whole {format} dataset, not an episode. {self.give_one()}.")
         return self.files[0]
 
     def tables(self, format: str, make: Callable[[Members], Table]) -> TableSet:
@@ -111,10 +111,9 @@ class Source(ExitStack):
 
         def one_episode(members: Members) -> Table:
             table = make(members)
-            stored = table.read_stored_flags(count_rows(table.action, "actions"))
-            flagged = stored.terminated if stored.truncated is None else stored.terminated | stored.truncated
+            flagged = table.read_stored_flags(count_rows(table.action, "actions")).flagged
             if (flagged[:-1] & ~flagged[1:]).any():  # An episode may end in a run of flags.
-                raise ValueError(refusal)
+                raise NeedsOption(refusal)
             return table
 
         return self.tables(format, one_episode)

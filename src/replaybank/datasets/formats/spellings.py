@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from replaybank.datasets.errors import listing
-from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.formats.roles import is_done, member, names_of
-from replaybank.datasets.options import ROLES, Keys, under
+from replaybank.datasets.formats.roles import is_done, member, names_of, unused
+from replaybank.datasets.options import ROLES, Keys
 from replaybank.datasets.trees import flatten
 
 _OBS = r"(observations?|obs|states?)"
@@ -72,13 +71,6 @@ def hinted(role: str, paths: Iterable[str]) -> list[str]:
     """Those of `paths` whose last name is an ordinary spelling of the role, or hints at it."""
     pattern = rf"{_HINTS[role]}|^(expert_)?({_ORDINARY[role]})$"
     return [path for path in paths if re.search(pattern, path.rpartition("/")[2], re.IGNORECASE)]
-
-
-def unused(members: Members, keys: Keys) -> dict[str, LazyArray]:
-    """The arrays that have no role, by path."""
-    used = [name for names in keys.values() for name in names_of(names)]
-    arrays = flatten({name: member(members, name) for name in members if name not in used})
-    return {path: array for path, array in arrays.items() if not any(under(path, name) for name in used)}
 
 
 def roles_of(members: Members, known: Keys) -> dict[str, Any]:

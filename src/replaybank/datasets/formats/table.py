@@ -43,6 +43,11 @@ class StoredFlags:
     lacks_next_obs: np.ndarray | None = None
     may_be_limits: bool = False
 
+    @property
+    def flagged(self) -> np.ndarray:
+        """The row is terminated or truncated."""
+        return self.terminated if self.truncated is None else self.terminated | self.truncated
+
 
 @dataclass(slots=True, eq=False)
 class Table:
@@ -80,6 +85,7 @@ class TableSet:
             read until the next one is made.
         metadata: What the source says about itself.
         keeps_last_row: The default of `last_row` is `"keep"`, since the last action is a training target.
+        marks_success: Its terminations say that the task succeeded, and so are never time limits.
         has_video: Reading it is mostly decoding, which other work can overlap.
         numbers: The source's own number of each part, rising, if each is an episode. `episodes=` then
             chooses among the parts, and the others are never opened.
@@ -95,6 +101,7 @@ class TableSet:
     open: Callable[[], AbstractContextManager[Callable[[int], Table]]]
     metadata: dict[str, Any] = field(default_factory=dict)
     keeps_last_row: bool = False
+    marks_success: bool = False
     has_video: bool = False
     numbers: Sequence[int] | None = None
     damage: Sequence[str] = ()
@@ -167,9 +174,8 @@ def check_length(what: str, declared: Any, steps: int) -> None:
 
 def wrong_total(what: str, declared: Any, lengths: Sequence[Any]) -> list[Finding]:
     """A finding if the episodes' declared lengths do not come to the declared total."""
-    if not all(isinstance(number, int | float) for number in (declared, *lengths)) or declared == sum(
-        lengths
-    ):
+    are_numbers = all(isinstance(number, int | float) for number in (declared, *lengths))
+    if not are_numbers or declared == sum(lengths):
         return []
     message = f"The episodes come to {sum(lengths):,.0f}, but the metadata's {what} is {declared:,.0f}."
     remedy = "If none were removed or added on purpose, fetch the dataset again."

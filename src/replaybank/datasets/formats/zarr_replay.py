@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.errors import listing
+from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files import images, video, zarr_store
 from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars
-from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats import roles, spellings, zarr_video
+from replaybank.datasets.findings import Finding, note
+from replaybank.datasets.formats import overlooked, roles, spellings, zarr_video
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
@@ -76,7 +76,7 @@ class _Replay:
         paths = {full.removeprefix(data): full for full in self._store.arrays if full.startswith(data)}
         cameras = zarr_video.cameras_in(path) if is_recording else []
         self._keys, self._joined = _roles([*paths, *cameras], options)
-        self._named = named = {name for names in self._keys.values() for name in roles.names_of(names)}
+        self._named = named = roles.named(self._keys)
         self.cameras = [name for name in cameras if name in named]
         with self._store.opened([root + _ENDS, *paths.values()]) as arrays:
             self.bounds, self.damage = _bounds(arrays[root + _ENDS], self._store.chunks.get(root + _ENDS))
@@ -147,13 +147,13 @@ class _Replay:
         if joined := self._joined:
             message = f"The store has no 'action', so {listing(joined)} were joined into one, as UMI does."
             remedy = "These are the poses of the same row. Take later ones as targets, or choose with keys= instead."
-            yield Finding(kind="keys", suspicious=False, count=len(joined), message=message, remedy=remedy)
+            yield note("keys", message, remedy, len(joined))
         for name, each in self._chunks.items():
             if each.absent and self._options.missing == "fill" and f"obs/{name}" not in self._options.omit:
                 message = (
                     f"Chunks of {name!r} that have no file, and read as its fill value: {each.absent:,}."
                 )
-                yield Finding(kind="missing_chunks", suspicious=False, count=each.absent, message=message)
+                yield note("missing_chunks", message, count=each.absent)
 
 
 def _bounds(ends: LazyArray, chunks: zarr_store.Chunks | None) -> tuple[list[int], list[str]]:
@@ -204,17 +204,18 @@ def _roles(names: list[str], options: Options) -> tuple[dict[str, Any], list[str
         found = ["action"] if "action" in names else spellings.ordinary("action", names)
         if len(found) != 1 and not parts:
             likely = [*spellings.hinted("action", names), *names, "NAME"][0]
-            raise ValueError(
+            raise NeedsOption(
                 f"has no array 'action' among {listing(names, 60)}. "
                 f"Name the action, as in {roles.as_option({**keys, 'action': likely})}."
             )
         keys["action"], joined = (found[0], []) if len(found) == 1 else ("action", parts)
     outcomes = {role: spellings.ordinary(role, names) for role in ("reward", "terminated", "truncated")}
-    named = {name for value in keys.values() for name in roles.names_of(value)}
+    named = roles.named(keys)
     for role, found in outcomes.items():
         # `done` is also set at time limits, so it stays an extra.
         if role not in keys and len(found) == 1 and found[0] not in named and not roles.is_done(found[0]):
             keys[role] = found[0]
+    overlooked.check_rewards(names, keys, options.keys or {})
     if not keys.get("obs"):
         keys["obs"] = tuple(name for name in names if name not in named.union(*outcomes.values()))
     return keys, joined
