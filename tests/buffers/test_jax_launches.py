@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not FOR_H100, reason="`make test-xla-gpu` runs t
 CAPACITY = 2**22
 ENVS, BATCH = 64, 256
 STEP = data.part(data.episodes(ENVS, ENVS), 0)
+LAUNCH_NOTHING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 FRAMES = np.zeros((ENVS, 4, 16, 16), np.uint8)
 STACKED = STEP._replace(obs=FRAMES, next_obs=FRAMES)
 
@@ -37,16 +38,12 @@ def compile_loop(iteration, init, step):
 
 
 def launches(program):
-    """List the operations in a turn of the program's loop, but for those that only name an array."""
+    """List the operations in a turn of the program's loop, but for those that only name an array or wait for one."""
     text = program.as_text()
     body = re.search(r"body=(%[\w.-]+)", text[text.index("\nENTRY ") :])[1]
     lines = text[text.index(f"\n{body} (") :].split("\n}")[0].splitlines()[2:]
     names = [re.search(r" ([a-z-]+)\(", line)[1] for line in lines]
-    return [
-        name
-        for name in names
-        if name not in ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
-    ]
+    return [name for name in names if name not in LAUNCH_NOTHING and not name.endswith("-done")]
 
 
 def scratch_bytes(program):

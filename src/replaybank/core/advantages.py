@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def ceiling(name: str, value: Any) -> float:
 
 
 def estimate(
-    xp: Any, method: Callable[..., Array], constants: list[Array], arrays: list[Array]
+    xp: ModuleType | type[Any], method: Callable[..., Array], constants: list[Array], arrays: list[Array]
 ) -> tuple[Array, Array]:
     """Return the advantages and the value targets: those of V-trace if there are ratios, or else of GAE.
 
@@ -114,7 +115,7 @@ def any_of(flags: Iterable[Array]) -> Array:
 
 
 def double_spans(
-    xp: Any, later: Callable[[Array], Array], gain: Array, decay: Array, ended: Array
+    xp: ModuleType | type[Any], later: Callable[[Array], Array], gain: Array, decay: Array, ended: Array
 ) -> tuple[Array, Array, Array]:
     """Take one turn of a `method` that needs log2(time) turns.
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from replaybank.core.arrays import Namespace
 from replaybank.core.leaves import Field, check_shape
 from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
@@ -18,7 +19,9 @@ Pick = Callable[[Step, Array, Array], Tree]
 class Surroundings(Protocol):
     """What a runtime provides about a flat batch of steps."""
 
-    xp: Any
+    @property
+    def xp(self) -> Namespace: ...
+
     ids: Array
     behind: Array
     """How many stored steps of its episode come before each step. 0 if the step is gone."""
@@ -76,7 +79,7 @@ def _goal_offsets(options: Hindsight, around: Surroundings, gamma: Any) -> Array
     return around.below(around.ahead + 1)
 
 
-def _choose(xp: Any, chosen: Array, new: Tree, old: Tree) -> Tree:
+def _choose(xp: Namespace, chosen: Array, new: Tree, old: Tree) -> Tree:
     return map_leaves(
         lambda mine, other: xp.where(with_trailing_axes(chosen, other), cast(mine, other.dtype), other),
         new,
@@ -152,12 +155,12 @@ def _flat(leaf: Array) -> Array:
     return leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])
 
 
-def geometric_below(xp: Any, share: Array, counts: Array, rate: Any) -> Array:
+def geometric_below(xp: Namespace, share: Array, counts: Array, rate: Any) -> Array:
     """Turn numbers in [0, 1) into integers below `counts`, in proportion to `exp(-rate * integer)`."""
     value = -xp.log1p(share * xp.expm1(-rate * counts)) / rate
     return xp.minimum(cast(value, counts.dtype), counts - 1)
 
 
-def decay_rate(xp: Any, decay: Any) -> Array:
+def decay_rate(xp: Namespace, decay: Any) -> Array:
     """Return `-log(decay)`, kept finite and above 0 so that decays of 0 and 1 need no cases of their own."""
     return xp.maximum(-xp.log(xp.maximum(decay, 1e-30)), 1e-20)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 import optree
 
 from replaybank.core.arguments import fraction
+from replaybank.core.arrays import Namespace
 from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
@@ -73,7 +74,7 @@ class MixedChunks(Chunks[ArrayT]):
 _MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
 
 
-def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:
+def merge(xp: Namespace, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:
     """Make one record of the members' records. `combine` gets one leaf of each and returns the joint leaf."""
     flat = [optree.tree_flatten(part, namespace=NAMESPACE) for part in parts]
     structure = flat[0][1]
@@ -81,7 +82,7 @@ def merge(xp: Any, parts: Sequence[Any], combine: Callable[..., Array], source: 
     return mixed_record(xp, structure.unflatten(map(combine, *leaves)), source)
 
 
-def mixed_record(xp: Any, record: Any, source: Array) -> Any:
+def mixed_record(xp: Namespace, record: Any, source: Array) -> Any:
     """Give a record of joint leaves its `source`, and put that into its ids too."""
     values = []
     for name in type(record).__match_args__:
@@ -102,12 +103,12 @@ def _in_order(leaves: list[Any], own: optree.PyTreeSpec, wanted: optree.PyTreeSp
     return [by_path[path] for path in wanted.paths()]
 
 
-def own_ids(xp: Any, ids: Array, member: int) -> Array:
+def own_ids(xp: Namespace, ids: Array, member: int) -> Array:
     """Return a mixture's ids as `member` knows them. Those of the other members become null."""
     return xp.where(ids[..., 2:] == member, ids[..., :2], NULL)
 
 
-def select(xp: Any, parts: Mapping[int, Any], source: Array) -> Any:
+def select(xp: Namespace, parts: Mapping[int, Any], source: Array) -> Any:
     """Take each row from the member that `source` names, where every member has read its `own_ids`.
 
     A row whose id belongs to no member is empty in every part, and so in the result.

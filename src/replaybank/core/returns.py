@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from replaybank.core.arrays import Namespace
 from replaybank.core.records import Array, Step, Transitions, Tree
 
 
@@ -46,7 +47,7 @@ def with_trailing_axes(flags: Array, array: Array) -> Array:
     return flags.reshape(flags.shape + (1,) * (array.ndim - flags.ndim))
 
 
-def _like(xp: Any, discount: Array, reward: Array) -> Array:
+def _like(xp: Namespace, discount: Array, reward: Array) -> Array:
     """Give a discount the shape of the reward."""
     return discount if discount.ndim == reward.ndim else xp.repeat(discount[:, None], reward.shape[1], axis=1)
 
@@ -57,7 +58,7 @@ def all_out(terminated: Array, axes: int) -> Array:
 
 
 def one_step_return(
-    xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
+    xp: Namespace, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
     """Like `n_step_return`, for `[batch]` steps that are zero where not `stored`."""
     discount = cast(with_trailing_axes(stored, terminated) & ~terminated, xp.float32) * gamma
@@ -65,7 +66,7 @@ def one_step_return(
 
 
 def n_step_return(
-    xp: Any, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
+    xp: Namespace, reward: Array, terminated: Array, done: Array, stored: Array, gamma: Any
 ) -> Return:
     """Sum each row of `[batch, n]` consecutive steps, up to its first `done` or its last `stored` step.
 

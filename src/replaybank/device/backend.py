@@ -5,17 +5,19 @@ from typing import Any, ClassVar, Final, Protocol, TypeVar
 
 import numpy as np
 
+from replaybank.core.arrays import ArrayFunctions
 from replaybank.core.leaves import Field, Shape
 from replaybank.core.records import Array
 
 Carry = TypeVar("Carry")
+OwnBackend = TypeVar("OwnBackend", bound="Backend", contravariant=True)
 Tables = tuple[Array, ...]
 
 NOWHERE: Final = -1
 """The index of a table's row that is not to be written."""
 
 
-class Packing(Protocol):
+class Packing(Protocol[OwnBackend]):
     """Says how fields lie in tables, which are arrays with a row for each step or frame.
 
     A table made for `rows` rows has one more, at that index, which stays zero: reading it is cheaper than masking
@@ -31,10 +33,10 @@ class Packing(Protocol):
 
     def __init__(self, fields: Sequence[Field], groups: Sequence[Any]) -> None: ...
 
-    def tables(self, xp: Any, rows: int) -> Tables:
+    def tables(self, xp: OwnBackend, rows: int) -> Tables:
         """Make tables of zeros."""
 
-    def blank_rows(self, xp: Any, table: int, lead: Shape) -> Array:
+    def blank_rows(self, xp: OwnBackend, table: int, lead: Shape) -> Array:
         """Make zeros like the rows of one table."""
 
     def pack(self, arrays: Sequence[Array]) -> list[Array]:
@@ -43,10 +45,12 @@ class Packing(Protocol):
     def unpack(self, rows: Sequence[Array]) -> list[Array]:
         """Undo `pack`."""
 
-    def read(self, xp: Any, tables: Tables, numbers: Sequence[int], index: Array, runs: bool) -> list[Array]:
+    def read(
+        self, xp: OwnBackend, tables: Tables, numbers: Sequence[int], index: Array, runs: bool
+    ) -> list[Array]:
         """Gather the fields with these numbers. `runs` says that the last axis of `index` mostly counts up."""
 
-    def write(self, xp: Any, tables: Tables, index: Array, arrays: dict[int, Array]) -> Tables:
+    def write(self, xp: OwnBackend, tables: Tables, index: Array, arrays: dict[int, Array]) -> Tables:
         """Scatter fields, given by their numbers, as `Backend.put` does."""
 
 
@@ -63,7 +67,7 @@ class Random(Protocol):
         """Return the numbers for one turn of `Backend.repeat_while`."""
 
 
-class Backend(Protocol):
+class Backend(ArrayFunctions, Protocol):
     """Array operations, by convention named `xp`. Those without a docstring are NumPy's.
 
     An operation that writes returns the changed array, which may be the given one changed in place. `put` and `erase`
@@ -75,8 +79,6 @@ class Backend(Protocol):
     flags: Any
     """The dtype of a step's flags."""
     uint8: Any
-    int32: Any
-    float32: Any
     bool: Any
     fan: Any
     """How many children a node of a sum tree has: a power of 2."""
@@ -85,22 +87,10 @@ class Backend(Protocol):
     memory: Any
     """The bytes that the device has, or infinity if that is not known."""
 
-    def arange(self, stop: Any, dtype: Any = None) -> Array: ...
     def zeros(self, shape: Shape, dtype: Any) -> Array: ...
     def full(self, shape: Shape, value: Any, dtype: Any) -> Array: ...
     def astype(self, array: Array, dtype: Any) -> Array: ...
-    def where(self, condition: Array, one: Any, other: Any) -> Array: ...
-    def minimum(self, array: Array, other: Any) -> Array: ...
-    def maximum(self, array: Array, other: Any) -> Array: ...
-    def exp(self, array: Array) -> Array: ...
-    def expm1(self, array: Array) -> Array: ...
-    def log(self, array: Array) -> Array: ...
-    def log1p(self, array: Array) -> Array: ...
     def power(self, array: Array, exponent: float) -> Array: ...
-    def broadcast_to(self, array: Array, shape: Shape) -> Array: ...
-    def concatenate(self, arrays: Sequence[Array], axis: Any = 0) -> Array: ...
-    def repeat(self, array: Array, count: Any, axis: Any) -> Array: ...
-    def cumsum(self, array: Array, axis: Any = 0, dtype: Any = None) -> Array: ...
 
     def asarray(self, path: str, value: Any) -> Array:
         """Make an array of a NumPy array, or of what a user's function returned."""

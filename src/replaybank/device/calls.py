@@ -13,6 +13,7 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device.backend import Backend, Random
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.starts import allowed, draw_starts, needs_rejection
 from replaybank.device.store import reading, ring, writing
 from replaybank.device.store.format import Format, Store
@@ -25,13 +26,13 @@ from replaybank.device.views.unread import read_unread  # noqa: F401
 
 def allocate(xp: Backend, format: Format) -> Store:
     store = writing.allocate(xp, format)
-    format.sampler.allocate(store)
+    sampler_of(store).allocate(store)
     return store
 
 
 def clear(store: Store) -> None:
     writing.clear(store)
-    store.format.sampler.clear(store)
+    sampler_of(store).clear(store)
 
 
 def write(store: Store, arrays: list[Array], mask: Array, priority: Array, length: int | None) -> None:
@@ -40,7 +41,7 @@ def write(store: Store, arrays: list[Array], mask: Array, priority: Array, lengt
         return
     xp, format = store.xp, store.format
     stream: Stream = OneEntry(xp, mask) if length is None else ManyEntries(xp, (length, format.envs), mask)
-    format.sampler.after_write(store, stream, writing.append(store, arrays, stream), priority)
+    sampler_of(store).after_write(store, stream, writing.append(store, arrays, stream), priority)
 
 
 def _locate(store: Store, ids: Array, mask: Array = None) -> Place:
@@ -68,11 +69,11 @@ def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) 
     place, given = _locate(store, ids, mask), ids[..., 1] != NULL
     if place.ok.shape[0]:
         given = given if mask is None else given & mask
-        store.format.sampler.set_priorities(store, place, given.reshape(-1), priorities.reshape(-1))
+        sampler_of(store).set_priorities(store, place, given.reshape(-1), priorities.reshape(-1))
 
 
 def priorities(store: Store, ids: Array) -> Array:
-    return _shaped_like(ids, store.format.sampler.priorities(store, _locate(store, ids)))
+    return _shaped_like(ids, sampler_of(store).priorities(store, _locate(store, ids)))
 
 
 def size(store: Store) -> Array:
@@ -97,7 +98,7 @@ def can_sample(store: Store, random: Random, starts: Starts) -> Array:
     enough = (size(store) >= store.format.config.min_size) | reading.is_full(store)
     if needs_rejection(store, starts):
         return enough & draw_starts(store, random, 1, starts).ok[0]
-    return enough & (store.format.sampler.total_mass(store, starts.reserve) > 0)
+    return enough & (sampler_of(store).total_mass(store, starts.reserve) > 0)
 
 
 def contents(store: Store, ids: Array) -> Tree:
@@ -106,7 +107,7 @@ def contents(store: Store, ids: Array) -> Tree:
 
 def sample_items(store: Store, random: Random, count: int, beta: Any) -> Batch:
     require_room(store, "batch_size", count, store.format.entry_bytes)
-    place = store.format.sampler.draw(store, random, count)
+    place = sampler_of(store).draw(store, random, count)
     return items.read_items(store, place, ring.ids_of(store, place), beta)
 
 
@@ -149,14 +150,14 @@ def sample_windows(
 ) -> Windows:
     require_room(store, "batch_size", count * length, store.format.entry_bytes)
     start = draw_starts(store, random, count, Starts.of_windows(length, boundaries))
-    weight = store.format.sampler.weights(store, start, beta)
+    weight = sampler_of(store).weights(store, start, beta)
     return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, weight)
 
 
 def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
     require_room(store, "ids", math.prod(ids.shape[:-1]) * length, store.format.entry_bytes)
     start = allowed(store, _locate(store, ids), Starts.of_windows(length, boundaries))
-    weight = store.format.sampler.weights(store, start, beta)
+    weight = sampler_of(store).weights(store, start, beta)
     return _shaped_like(
         ids, windows.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, weight)
     )

@@ -15,6 +15,7 @@ from replaybank.core.mixture import own_ids
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Array, Windows
 from replaybank.core.starts import ANY_STEP, Starts
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.starts import all_drawable, needs_rejection, needs_rows
 from replaybank.device.store import ring
 from replaybank.device.store.format import Store
@@ -114,13 +115,13 @@ def _weights(store: Store, ids: Array, drew: Array, beta: Any, starts: Starts, a
     # The largest total is exactly 1 here, so that equal shards get exactly 1.
     total = jnp.where(drew, jnp.exp(log_total - lax.pmax(log_total, axis)), 0)
     share = total * lax.axis_size(axis) / jnp.maximum(lax.psum(total, axis), 1)
-    weight = store.format.sampler.weights(store, place, beta, lambda least: lax.pmin(least, axis))
+    weight = sampler_of(store).weights(store, place, beta, lambda least: lax.pmin(least, axis))
     return (share * weight).astype(jnp.float32)
 
 
 def _log_total(store: Store, starts: Starts) -> Array:
     """Return the log of the mass of all that the shard can draw."""
-    sampler, reserve = store.format.sampler, starts.reserve
+    sampler, reserve = sampler_of(store), starts.reserve
 
     def by_pass() -> Array:
         return sampler.log_mass(store, all_drawable(store, starts), reserve)

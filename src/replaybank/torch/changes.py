@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store.format import Store
 from replaybank.torch.inductor import keep_reads_after_writes
 from replaybank.torch.storage import ARRAYS
@@ -70,7 +71,7 @@ class Changes:
             del unfinished[:1]  # It is empty if a signal handler has read the buffer meanwhile.
 
     def _rebuild_sampler(self, store: Store) -> None:
-        self.unfinished = writes_of(store, store.format.sampler.rebuild)
+        self.unfinished = writes_of(store, sampler_of(store).rebuild)
 
 
 def change_in_graph(store: Store, function: Callable[..., None], *args: Any) -> None:

@@ -18,6 +18,7 @@ from replaybank.core.records import Array, Tree
 from replaybank.core.steps import ENDS
 from replaybank.device.backend import NOWHERE
 from replaybank.device.checkpoint.pieces import batch_bytes, envs_and_ages, pieces, place_of
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, Format, Store
 from replaybank.device.store.room import checked_option, fitted_at_most
@@ -121,7 +122,7 @@ def _finish(store: Store, priorities: Array | None) -> None:
     if store.format.depth:
         newest = ring.at_ages(store, store.xp.arange(1))
         store.last = tuple(frames.to_rows(store.format, reading.read_next_obs(store, newest), 1))
-    store.format.sampler.restore(store, priorities)
+    sampler_of(store).restore(store, priorities)
 
 
 class StoreFiller:

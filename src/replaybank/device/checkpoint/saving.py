@@ -13,6 +13,7 @@ from replaybank.core.ids import first_ids, from_words
 from replaybank.core.records import Array
 from replaybank.device import calls
 from replaybank.device.checkpoint.pieces import batch_bytes, envs_and_ages, pieces, place_of
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, Store
 
@@ -68,7 +69,7 @@ def _read_wholes(store: Store, env: Array, age: Array, is_next: Array) -> list[A
 
 
 def _read_priorities(store: Store, env: Array, age: Array) -> list[Array]:
-    return [store.format.sampler.priorities(store, place_of(store, env, age))]
+    return [sampler_of(store).priorities(store, place_of(store, env, age))]
 
 
 class StoreToSave:

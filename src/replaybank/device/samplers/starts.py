@@ -6,6 +6,7 @@ from replaybank.core.records import Array
 from replaybank.core.starts import Starts
 from replaybank.device.backend import Backend, Random
 from replaybank.device.samplers import sum_tree
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.by_priority import draw_by_mass
 from replaybank.device.store import episodes, ring
 from replaybank.device.store.format import Store
@@ -23,16 +24,16 @@ def allowed(store: Store, place: Place, starts: Starts) -> Place:
 
 def needs_rows(store: Store, starts: Starts) -> bool:
     """Whether it takes a look at a row to tell if a step that the sampler drew may be given out."""
-    return starts.depends_on_episodes or store.format.sampler.ignored_period > 1
+    return starts.depends_on_episodes or sampler_of(store).ignored_period > 1
 
 
 def needs_rejection(store: Store, starts: Starts) -> bool:
     """Whether the sampler may draw steps that are not to be given out."""
-    return needs_rows(store, starts) or (starts.reserve > 0 and not store.format.sampler.keeps_reserve)
+    return needs_rows(store, starts) or (starts.reserve > 0 and not sampler_of(store).keeps_reserve)
 
 
 def _drawable(store: Store, place: Place, starts: Starts) -> Place:
-    return episodes.on_period(store, allowed(store, place, starts), store.format.sampler.ignored_period)
+    return episodes.on_period(store, allowed(store, place, starts), sampler_of(store).ignored_period)
 
 
 def all_drawable(store: Store, starts: Starts, first_row: Any = 0) -> Place:
@@ -60,7 +61,7 @@ def draw_starts(store: Store, random: Random, count: int, starts: Starts) -> Pla
     Rejection is exact, and so is a draw from all allowed starts. That pass over the buffer takes over once
     rejection has cost about as much, and does all the work where the backend cannot loop.
     """
-    xp, sampler, reserve = store.xp, store.format.sampler, starts.reserve
+    xp, sampler, reserve = store.xp, sampler_of(store), starts.reserve
     if not needs_rejection(store, starts):
         return sampler.draw(store, random, count, reserve)
 

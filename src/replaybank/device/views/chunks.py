@@ -4,6 +4,7 @@ from typing import Any
 
 from replaybank.core.chunks import CheckedOffsets
 from replaybank.core.records import Array, Chunks
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store import episodes
 from replaybank.device.store.format import Store
 from replaybank.device.store.reading import read_tree
@@ -30,4 +31,4 @@ def read_chunks(
         if isinstance(given, int):
             steps, real = Place(place.env, steps.age[:, 0], steps.ok[:, 0]), real[:, 0]
         data[path], valid[path] = read_tree(store, steps, format.paths.numbers(path)), real
-    return Chunks(data, valid, ids, format.sampler.weights(store, place, beta), place.ok)
+    return Chunks(data, valid, ids, sampler_of(store).weights(store, place, beta), place.ok)

@@ -6,6 +6,7 @@ from replaybank.core.hindsight import Pick, decay_rate, relabel
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Transitions, Tree
 from replaybank.device.backend import Backend, Random
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.by_age import decaying_below
 from replaybank.device.store import episodes, ring
 from replaybank.device.store.format import Store
@@ -16,7 +17,7 @@ from replaybank.device.store.ring import Place
 class _Surroundings:
     def __init__(self, store: Store, random: Random, place: Place, ids: Array) -> None:
         self._store, self._random, self._place = store, random, place
-        self.xp: Any = store.xp
+        self.xp = store.xp
         self.ids, self.behind, self.ahead = ids, episodes.behind(store, place), episodes.ahead(store, place)
 
     def read(self, pick: Pick, offsets: Array | None) -> Tree:
@@ -61,5 +62,5 @@ def read_relabelled(
     beta: Any,
 ) -> Transitions:
     batch = relabel(options, _Surroundings(store, random, place, ids), gamma, n_step)
-    batch.weight = store.format.sampler.weights(store, place, beta)
+    batch.weight = sampler_of(store).weights(store, place, beta)
     return batch

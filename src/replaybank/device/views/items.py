@@ -3,6 +3,7 @@
 from typing import Any
 
 from replaybank.core.records import Array, Batch, Tree
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store.format import Store
 from replaybank.device.store.reading import read_fields
 from replaybank.device.store.ring import Place
@@ -15,4 +16,4 @@ def read_data(store: Store, place: Place) -> Tree:
 
 
 def read_items(store: Store, place: Place, ids: Array, beta: Any) -> Batch:
-    return Batch(read_data(store, place), ids, store.format.sampler.weights(store, place, beta), place.ok)
+    return Batch(read_data(store, place), ids, sampler_of(store).weights(store, place, beta), place.ok)

@@ -5,6 +5,7 @@ from typing import Any
 from replaybank.core.records import Array, Transitions
 from replaybank.core.returns import n_step_return, one_step_return
 from replaybank.core.steps import TERMINATED
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, Store
 from replaybank.device.store.ring import Place
@@ -42,7 +43,7 @@ def read_transitions(
         total.steps,
         format.parts.extras.join(row[len(at.action) : len(own)]),
         ids,
-        format.sampler.weights(store, place, beta),
+        sampler_of(store).weights(store, place, beta),
         place.ok,
     )
 

@@ -8,6 +8,7 @@ from replaybank.core.cursors import Cursor
 from replaybank.core.records import Array, Windows
 from replaybank.core.starts import Starts
 from replaybank.device.backend import Backend, Random
+from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.starts import draw_starts
 from replaybank.device.store import ring
 from replaybank.device.store.format import Store
@@ -85,7 +86,7 @@ def read_unread(
     weight = xp.astype(real, xp.float32)
     if fill:
         drawn = ring.only(draw_starts(store, random, count, Starts.of_windows(length, "cross")), ~real)
-        weight = weight + store.format.sampler.weights(store, drawn, None)
+        weight = weight + sampler_of(store).weights(store, drawn, None)
         start = Place(xp.where(real, env, drawn.env), xp.where(real, start.age, drawn.age), real | drawn.ok)
     windows = read_windows(store, start, ring.ids_of(store, start), length, "cross", weight)
 
