@@ -41,6 +41,7 @@ def load(
     episode_length: int | Literal["fit"] | None = None,
     seed: "Seed | torch.Generator" = None,
     device: torch.device | str | int | None = None,
+    compiled: bool | None = None,
     progress: Progress | None = None,
 ) -> "LoadedBuffer | Any":
     """Return the `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer` that any runtime saved to `path`.
@@ -60,6 +61,7 @@ def load(
         seed: Draw as after `reseed(seed)`. Without it, the rank that saved draws on as it would have, and each
             other rank of a distributed job gets random numbers of its own.
         device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
+        compiled: As for the buffer's constructor.
         progress: Called with the bytes done and the bytes in all.
 
     Raises:
@@ -79,6 +81,7 @@ def load(
                 **options_for(reader, episode_length, format_for),
                 seed=0 if seed is None else seed,  # None would draw from PyTorch's global generator.
                 device=example_device if device is None else device,
+                compiled=compiled,
             )
             if seed is None:
                 buffer._first_count, buffer._has_seed = as_count(reader.generator), False
