@@ -138,7 +138,8 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
 
     The first is None for a call that must stay plain.
     """
-    key, given = [function], []
+    key: list[Any] = [function]
+    given: list[Any] = []
     for arg in args:
         if arg is None or type(arg) is int:
             key.append(arg)

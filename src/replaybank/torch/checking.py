@@ -7,7 +7,8 @@ import optree
 import torch
 from torch import Tensor
 
-from replaybank.core.records import NAMESPACE
+from replaybank.core.nesting import map_leaves
+from replaybank.core.records import NAMESPACE, Array
 from replaybank.device.store.format import Store
 from replaybank.torch.changes import Changes, writes_of
 from replaybank.torch.forms import Form, Replay
@@ -63,7 +64,7 @@ class Check:
             before = [tensor.clone() for tensor in at_once]
             # The form changes the counters that these writes read, so they get copies.
             for write, target, *sources in writes_of(store, function, *args):
-                plain.append((write, target, *optree.tree_map(torch.clone, sources)))
+                plain.append((write, target, *map_leaves(torch.clone, sources)))
             plain[:0] = [(Tensor.copy_, tensor, tensor.clone()) for tensor in at_once]
             self._changes.unfinished, self.has_run = list(plain), True
             for tensor, old in zip(at_once, before, strict=True):
@@ -79,7 +80,7 @@ class Check:
         form.is_checked = True
 
 
-def _written(writes: list[tuple[Any, ...]], priorities: Tensor | None) -> list[Tensor]:
+def _written(writes: list[tuple[Any, ...]], priorities: Array) -> list[Tensor]:
     """Copy what now lies where these writes go."""
     found = []
     for write, target, *sources in writes:

@@ -9,7 +9,7 @@ write to a buffer. All other graphs compile as they would without replaybank.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequ
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     examples = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
-    count, made = len(graph.graph.output_node().args[0]), []
+    count = len(cast(tuple[Any, ...], graph.graph.output_node().args[0]))
+    made: list[Any] = []
 
     def keeping_the_code(*args: Any, **options: Any) -> Any:
         made.append(compile_fx_inner(*args, **options))

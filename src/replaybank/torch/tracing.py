@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from replaybank.core.nesting import map_leaves
 from replaybank.core.records import NAMESPACE
 from replaybank.device.backend import Carry
 from replaybank.device.store.format import Store
@@ -91,9 +92,8 @@ def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], wr
             for function, *args in deferred:
                 function(*args)
             noted["writes"] = len(deferred)
-        leaves, noted["structure"] = optree.tree_flatten(
-            None if writes else run(own, random, given), namespace=NAMESPACE
-        )
+        result: Any = None if writes else run(own, random, given)
+        leaves, noted["structure"] = optree.tree_flatten(result, namespace=NAMESPACE)
         random.finish(None if xp.unsure is None else ~xp.unsure)
         return leaves + ([] if xp.unsure is None else [xp.unsure])
 
@@ -129,7 +129,7 @@ def _detached(write: tuple[Any, ...], stored: Sequence[Tensor]) -> tuple[Any, ..
         base = source if source._base is None else source._base
         return source.clone() if any(base is tensor for tensor in stored) else source
 
-    return function, target, *optree.tree_map(own, sources)
+    return function, target, *map_leaves(own, sources)
 
 
 def _nbytes(node: Node) -> int:
