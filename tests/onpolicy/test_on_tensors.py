@@ -229,6 +229,18 @@ def test_buffer_written_under_inference_mode_and_autocast_can_be_trained_on_and_
     assert_finishes_as_the_host(fill(buffer, given[6:]), given[4:], host)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_critic_that_is_a_module_runs_without_gradients_in_the_callers_mode(inference):
+    class Critic(torch.nn.Module):
+        def forward(self, obs):
+            self.modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+            return critic(obs)
+
+    with torch.inference_mode(inference):
+        fill(with_example(4), rows(4)).finish(module := Critic(), **DISCOUNTS)
+    assert module.modes == (False, inference)
+
+
 @each_device
 @pytest.mark.parametrize(
     "fresh", [lambda: rbt.RolloutBuffer(4, ENVS), lambda: with_example(4)], ids=["bare", "example"]

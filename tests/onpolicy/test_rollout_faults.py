@@ -84,7 +84,7 @@ def test_a_stopped_call_is_done_wholly_or_not_at_all(fault, before, call, outcom
         if fault.startswith("no memory"):
             stopped = out_of_memory(lambda buffer=buffer: call(buffer), at)
         else:
-            folder = ["host" if module is rb else "torch/rollout.py", "core/rollout_buffer.py"]
+            folder = ["host" if module is rb else "torch/rollout.py", "front/rollout.py"]
             stopped = interrupted(lambda buffer=buffer: call(buffer), at, folder)
         assert times_held(buffer) in (outcomes if stopped else outcomes[-1:]), at
         if not stopped:

@@ -9,8 +9,8 @@ from replaybank.core.config import Config
 from replaybank.core.ids import NULL
 from replaybank.core.leaves import MASK, conform, to_numpy
 from replaybank.core.records import Array, Step
-from replaybank.core.rollout_buffer import RolloutFront, capacity_of
 from replaybank.core.steps import StepLayout
+from replaybank.front.rollout import RolloutFront, capacity_of
 from replaybank.host.advantages import gae
 from replaybank.host.buffer import EngineOwner
 from replaybank.host.minibatches import minibatches
@@ -34,7 +34,7 @@ class RolloutBuffer(RolloutFront[np.ndarray], EngineOwner):
     _kind, _xp = "ReplayBuffer", np
     _gae, _deal = staticmethod(gae), staticmethod(minibatches)
     _asarray, _conform = staticmethod(to_numpy), staticmethod(conform)
-    _steps = property(lambda self: self._engine)
+    _steps, _is_known_full = property(lambda self: self._engine), RolloutFront.is_full
 
     def __init__(
         self,
@@ -78,14 +78,11 @@ class RolloutBuffer(RolloutFront[np.ndarray], EngineOwner):
                     del self._masks[rows:], self._values[rows:]
                 raise
 
-    @property
     def _layout(self) -> StepLayout:
         return self._engine.opened().layout
 
-    @property
-    def _fields(self) -> tuple[Any, ...]:
-        fields, at = self._layout.fields, self._layout.at
-        return fields[at.reward[0]], fields[at.terminated[0]], fields[at.truncated[0]]
+    def _fields(self) -> tuple[Any, Step]:
+        return self._layout().fields, self._layout().at
 
     def _size(self) -> int:
         return self._engine.size

@@ -10,13 +10,12 @@ from torch.compiler import is_compiling
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import warn
 from replaybank.core.ids import NULL
-from replaybank.core.leaves import Shape
 from replaybank.core.records import Step, Tree
 from replaybank.core.rollout import Rollout
-from replaybank.core.rollout_buffer import RolloutFront, capacity_of
 from replaybank.core.steps import StepLayout
 from replaybank.device.store import reading, ring
 from replaybank.device.store.format import Store
+from replaybank.front.rollout import RolloutFront, capacity_of
 from replaybank.torch.advantages import gae
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import described
@@ -82,10 +81,8 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
 
     def _new_rows(self, example: Tree) -> ItemBuffer:
         """Make room for the mask and the value of each `add`. The steps' rings skip masked steps, so have no rows."""
-        # The one item to spare shows that a compiled or captured `add` was called too often.
-        return ItemBuffer(
-            self.num_steps + 1, example=example, seed=0, device=self.device, compiled=self._compiled
-        )
+        capacity = self.num_steps + 1  # The item to spare shows that a compiled `add` was called too often.
+        return ItemBuffer(capacity, example=example, seed=0, device=self.device, compiled=self._compiled)
 
     @property
     def device(self) -> torch.device | None:
@@ -145,14 +142,10 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
 
     @never_compiled
     def _finish(self, next_value: Any, *options: Any) -> Rollout:
-        in_inference = torch.is_inference_mode_enabled()
-
-        def evaluate(obs: Tree) -> Any:
-            with torch.inference_mode(in_inference), torch.no_grad():
-                return next_value(obs)
-
+        if callable(next_value):  # The critic runs in the caller's mode, and the rollout is made outside it.
+            next_value = torch.inference_mode(torch.is_inference_mode_enabled())(torch.no_grad()(next_value))
         with torch.inference_mode(False):
-            return super()._finish(evaluate if callable(next_value) else next_value, *options)
+            return super()._finish(next_value, *options)
 
     def _drop_rows(self) -> None:
         self._settle()
@@ -179,27 +172,24 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
         """Return the backend, and the field of a value. Before the first write they follow from `step`."""
         store: Any = self._steps._store
         if store is not None:
-            xp, shape = store.xp, self._fields[0].shape
+            xp, shape = store.xp, self._steps._expected[store.format.at.reward[0]].shape
         else:
             outline, device = described("step", step)
             layout: Any = self._steps._layout_of(outline, axes, hint, self.num_envs)
             xp, shape = TorchBackend(self.device or device or torch.empty(0).device), layout.reward.shape
         return xp, Expected("value", shape, torch.float32, "column")
 
-    @property
     def _layout(self) -> StepLayout:
         return self._steps._opened().format.layout
 
-    @property
-    def _fields(self) -> tuple[Any, ...]:
-        fields, at = self._steps._expected, self._steps._opened().format.at
-        return fields[at.reward[0]], fields[at.terminated[0]], fields[at.truncated[0]]
+    def _fields(self) -> tuple[Any, Step]:
+        return self._steps._expected, self._steps._opened().format.at
 
     def _asarray(self, path: str, value: Any) -> Tensor:
         return self._steps._opened().xp.asarray(path, value)
 
-    def _conform(self, field: Expected, value: Any, lead: Shape, hint: str = "") -> Tensor:
-        return conform(self._steps._opened().xp, field, value, lead, hint)
+    def _conform(self, *args: Any) -> Tensor:
+        return conform(self._steps._opened().xp, *args)
 
     def _size(self) -> int:
         return len(self._steps)
@@ -220,12 +210,8 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
 
     def _read(self, ids: Tensor, numbers: tuple[int, ...], repeated: bool = False) -> list[Tensor]:
         words = ids.to(self.device).reshape(-1, 1).view(torch.int32)
-        steps = self._steps
-        fields = (
-            steps._read(_read_fields, words, numbers)
-            if repeated
-            else _read_fields(steps._opened(), words, numbers)
-        )
+        read = self._steps._read if repeated else lambda call, *args: call(self._steps._opened(), *args)
+        fields = read(_read_fields, words, numbers)
         return fields if ids.ndim == 1 else [field.unflatten(0, ids.shape) for field in fields]
 
 

@@ -13,8 +13,7 @@ from replaybank.core.returns import all_out, with_trailing_axes
 from replaybank.core.rollout import Rollout
 from replaybank.core.steps import StepLayout
 
-FIRST, DONE = -2, -1
-"""`_read` takes these as two more fields after the layout's: the step begins its episode, and it ends it."""
+FIRST, DONE = -2, -1  # Two more fields for `_read`: the step begins its episode, and it ends it.
 _NOT_KEPT = (
     "rollout: expected that of this buffer's last finish(copy=False), with no add or clear since, got one whose steps "
     "it does not hold. To keep a rollout for longer, finish with copy=True and use the function minibatches."
@@ -22,9 +21,8 @@ _NOT_KEPT = (
 
 
 def capacity_of(num_steps: int, num_envs: int | None) -> int:
-    return whole_number("num_steps", num_steps) * (
-        1 if num_envs is None else whole_number("num_envs", num_envs)
-    )
+    envs = 1 if num_envs is None else whole_number("num_envs", num_envs)
+    return whole_number("num_steps", num_steps) * envs
 
 
 class RolloutFront(Generic[ArrayT]):
@@ -37,8 +35,8 @@ class RolloutFront(Generic[ArrayT]):
     # What a runtime adds:
     _config: Config
     _steps: Any  # Holds the store, and has `cut` and `clear`.
-    _layout: StepLayout
-    _fields: tuple[Any, ...]  # The reward, `terminated` and `truncated`, as `_conform` takes them.
+    _layout: Callable[..., StepLayout]
+    _fields: Callable[..., tuple[Any, Step]]  # The layout's fields as `_conform` takes them, and its `at`.
     _xp: Any  # `numpy` or `torch`, for the functions that they spell alike.
     _gae: Callable[..., tuple[Array, Array]]
     _deal: Callable[..., list[Batch]]  # The function `minibatches`.
@@ -47,14 +45,11 @@ class RolloutFront(Generic[ArrayT]):
     _add: Callable[..., None]  # Checks a row, and stores all of it or nothing.
     _size: Callable[..., int]  # Counts the steps in the store.
     _row_count: Callable[..., int]
+    _is_known_full: Callable[..., bool]  # Like `is_full`, but it waits only if a refusal is likely.
     _held_rows: Callable[..., tuple[Array, Array]]  # The masks and the values, time first.
     _drop_rows: Callable[..., None]
-    _ids_at: Callable[
-        ..., Array
-    ]  # The int64 ids of `[time, env]` ages. The newest has 0, and -1 gives `NULL`.
-    _read: Callable[
-        ..., list[Array]
-    ]  # Copies the fields with given numbers at given ids. `NULL` gives zeros.
+    _ids_at: Callable[..., Array]  # The int64 ids of `[time, env]` ages, 0 for the newest. -1 gives `NULL`.
+    _read: Callable[..., list[Array]]  # Copies the fields with given numbers at given ids, zeros at `NULL`.
 
     @property
     def num_steps(self) -> int:
@@ -91,14 +86,11 @@ class RolloutFront(Generic[ArrayT]):
         self._uncopied = None
         self._add(step, mask, value, self._config.hint(extending=False) if self.num_envs else "")
 
-    def _is_known_full(self) -> bool:
-        return self.is_full()
-
     def _cut_at_masked_flags(self, step: Step, mask: Array) -> None:
         """End, at its last real step, the episode of each env whose entry is masked out but has a flag."""
-        (_, terminated, truncated), lead = self._fields, self._config.env_axis
-        all_terminated = all_out(self._conform(terminated, step.terminated, lead), len(lead))
-        self.cut(~mask & (all_terminated | self._conform(truncated, step.truncated, lead)))
+        (fields, at), lead = self._fields(), self._config.env_axis
+        terminated = all_out(self._conform(fields[at.terminated[0]], step.terminated, lead), len(lead))
+        self.cut(~mask & (terminated | self._conform(fields[at.truncated[0]], step.truncated, lead)))
 
     def cut(self, mask: ArrayLike | None = None) -> None:
         """End the episodes of all envs, or of those in `mask`, at their newest step, as a truncation."""
@@ -150,11 +142,10 @@ class RolloutFront(Generic[ArrayT]):
         xp, (added, value) = self._xp, self._held_rows()
         later = added.sum(0) - added.cumsum(0)  # How many real steps of its env come after each entry.
         ids = self._ids_at(xp.where(added, later, -1))
-        mask, at = ids != NULL, self._layout.at
+        mask, at = ids != NULL, self._layout().at
         value = xp.where(with_trailing_axes(mask, value), value, 0)
         small = (*at.reward, *at.terminated, *at.truncated, FIRST, DONE)
         reward, terminated, truncated, first, done = self._read(ids, small)
-        steps = Step(None, None, reward, None, terminated, truncated)
 
         # Inside an episode `next_obs` is the `obs` of the env's next real step, whose value is known.
         # Every other entry is either replaced below or follows a termination.
@@ -162,15 +153,15 @@ class RolloutFront(Generic[ArrayT]):
         by_env(after)[by_env(mask)] = xp.roll(by_env(value)[by_env(mask)], -1, 0)
         needed = mask & (done | (later == 0)) & ~all_out(terminated, mask.ndim)
         after[needed] = self._bootstrap(next_value, ids, needed, done)
-        terminated, ended, real = (
-            xp.broadcast_to(with_trailing_axes(flags, value), value.shape)
-            for flags in (terminated, done, mask)
+        out, ended, real = (
+            xp.broadcast_to(with_trailing_axes(x, value), value.shape) for x in (terminated, done, mask)
         )
         advantage, returns = self._gae(
-            reward, value, after, terminated, ended, gamma=gamma, gae_lambda=gae_lambda, mask=real
+            reward, value, after, out, ended, gamma=gamma, gae_lambda=gae_lambda, mask=real
         )
 
         parts = ("obs", "action", "extras") + ("next_obs",) * next_obs
+        steps = Step(None, None, reward, None, terminated, truncated)
         steps = steps._replace(**self._read_parts(ids, parts)) if copy else steps
         uncopied = None if copy else (first, ids, parts, self._size())
         # The steps stay: their rings drop them by themselves, and their last observations tell whether the next
@@ -181,7 +172,8 @@ class RolloutFront(Generic[ArrayT]):
 
     def _bootstrap(self, next_value: Any, ids: Array, needed: Array, done: Array) -> Array:
         """Return the values of `next_obs[needed]`."""
-        field = self._fields[0]._replace(path="next_value")
+        fields, at = self._fields()
+        field = fields[at.reward[0]]._replace(path="next_value")
         if callable(next_value):
             if not (count := len(ids := ids[needed])):
                 return 0
@@ -213,7 +205,8 @@ class RolloutFront(Generic[ArrayT]):
         changed by `replace`, for example to normalise its advantages.
 
         Raises:
-            ValueError: The rollout is another one, or `add` or `clear` has been called since `finish`.
+            ValueError: The rollout is another one, or `add` or `clear` has been called since `finish`. A replayed
+                CUDA graph's write is noticed only at this call, and not between two batches.
         """
         if (kept := self._uncopied) is None:
             raise ValueError(_NOT_KEPT)
@@ -235,6 +228,6 @@ class RolloutFront(Generic[ArrayT]):
 
     def _read_parts(self, ids: Array, names: tuple[str, ...], repeated: bool = False) -> dict[str, Tree]:
         """Copy whole fields of `Step`. A `repeated` read is worth compiling."""
-        at, parts = self._layout.at._asdict(), self._layout.parts._asdict()
+        at, parts = self._layout().at._asdict(), self._layout().parts._asdict()
         leaves = iter(self._read(ids, tuple(number for name in names for number in at[name]), repeated))
         return {name: parts[name].join([next(leaves) for _ in at[name]]) for name in names}
