@@ -125,6 +125,23 @@ def test_pytorch_rows_on_a_gpu_need_no_jax_and_a_cpu_run_leaves_out_those_for_a_
         ]
 
 
+def test_a_row_can_have_another_target_on_a_gpu():
+    row = fixed("row", 2, 3, speedup=1, gpu_speedup=2)
+    assert [run_row(row, device=device).holds for device in ("cpu", "gpu")] == [True, False]
+
+
+def test_peak_bytes_counts_the_tensors_that_are_alive_together():
+    import torch
+
+    from benchmarks.libraries.torch_loop import peak_bytes
+
+    def call():
+        torch.empty(1000)
+        return torch.empty(750), torch.empty(500)
+
+    assert peak_bytes(call, harness.Run()) == 5000
+
+
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_lean_peer_stops_its_sums_at_episode_ends_and_at_the_write_position(n_step):
     import torch

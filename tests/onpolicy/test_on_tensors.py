@@ -7,12 +7,14 @@ import contextlib
 import copy
 import io
 import math
+from operator import itemgetter
 
 import numpy as np
 import optree
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from support.graphs import checked_forms, without_a_compiler
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import replaybank as rb
@@ -196,6 +198,24 @@ def test_an_uncopied_rollout_is_refused_after_a_compiled_add_a_write_unseen_by_p
         with pytest.raises(ValueError, match="no add or clear since"):
             buffer.minibatches(rollout, 4)
     assert counter.frame_count == 1
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+def test_calls_that_compile_themselves_and_replay_deal_what_the_host_does_in_batches_of_the_callers_own(
+    monkeypatch,
+):
+    without_a_compiler(monkeypatch, graphs=True)
+    buffer, host = rbt.RolloutBuffer(4, ENVS, compiled=True), rb.RolloutBuffer(4, ENVS)
+    given, dealt = rows(12), []
+    for start in (0, 4, 8):
+        whole = fill(host, given[start : start + 4]).finish(critic, **DISCOUNTS)
+        rollout = fill(buffer, given[start : start + 4]).finish(critic, **DISCOUNTS, copy=False)
+        dealt += [(batch, whole) for batch in buffer.minibatches(rollout, 3)]
+    for batch, whole in dealt:
+        index = divmod(batch.ids[batch.mask].numpy(), ENVS)
+        assert_close(batch.data.map(itemgetter(batch.mask)), whole.map(itemgetter(index)))
+    assert checked_forms(buffer._steps) == ["_read_fields", "cut", "write"]
+    assert len(checked_forms(buffer._rows)) == 1
 
 
 @needs_cuda
