@@ -168,13 +168,15 @@ def sample_chunks(
 ) -> Chunks:
     require_room(store, "batch_size", count, store.format.paths.chunk_bytes(offsets))
     place = draw_starts(store, random, count, starts)
-    return chunks.read_chunks(store, place, ring.ids_of(store, place), offsets, pad, beta)
+    return chunks.read_chunks(store, place, ring.ids_of(store, place), starts, offsets, pad, beta)
 
 
 def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any) -> Chunks:
     require_room(store, "ids", math.prod(ids.shape[:-1]), store.format.paths.chunk_bytes(offsets))
     place = _locate(store, ids)
-    return _shaped_like(ids, chunks.read_chunks(store, place, ids.reshape(-1, 2), offsets, pad, beta))
+    return _shaped_like(
+        ids, chunks.read_chunks(store, place, ids.reshape(-1, 2), ANY_STEP, offsets, pad, beta)
+    )
 
 
 def future_ids(store: Store, random: Random, ids: Array, decay: Any) -> tuple[Array, Array]:

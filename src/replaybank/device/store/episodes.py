@@ -52,12 +52,13 @@ def on_period(store: Store, place: Place, period: int) -> Place:
     return place if period == 1 else ring.only(place, read_columns(store, place, [SINCE])[0] % period == 0)
 
 
-def ahead(store: Store, place: Place, most: int = INDEX_LIMIT) -> Array:
-    """Count the stored steps of a step's episode that come after it, up to `most`."""
+def ahead(store: Store, place: Place, most: int = INDEX_LIMIT, known: int = 0) -> Array:
+    """Count the stored steps of a step's episode that come after it, up to `most`. The first `known` surely do."""
     xp = store.xp
-    if most <= FEW_STEPS:
-        offsets = xp.arange(most)[:, None] + 1
-        return in_episode(store, ring.later(place, offsets), offsets).ok.sum(axis=0, dtype=xp.int)
+    if most - known <= FEW_STEPS:
+        offsets = xp.arange(most - known)[:, None] + (known + 1)
+        count = in_episode(store, ring.later(place, offsets), offsets).ok.sum(axis=0, dtype=xp.int)
+        return count + known if known else count
 
     def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds

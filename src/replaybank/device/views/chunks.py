@@ -4,6 +4,7 @@ from typing import Any
 
 from replaybank.core.chunks import CheckedOffsets
 from replaybank.core.records import Array, Chunks
+from replaybank.core.starts import Starts
 from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store import episodes
 from replaybank.device.store.format import Store
@@ -12,14 +13,17 @@ from replaybank.device.store.ring import Place
 
 
 def read_chunks(
-    store: Store, place: Place, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any
+    store: Store, place: Place, ids: Array, starts: Starts, offsets: CheckedOffsets, pad: str, beta: Any
 ) -> Chunks:
+    """Read around steps that `starts` allows, so that no episode ends within its margins."""
     xp, format = store.xp, store.format
     listed = [(own,) if isinstance(own, int) else own for _, own in offsets]
     earliest, latest = min([min(own) for own in listed]), max([max(own) for own in listed])
     # Each step's episode reaches from `first` to `last`, as far as any offset cares.
-    first = -episodes.behind(store, place)[:, None] if earliest < 0 else 0
-    last = episodes.ahead(store, place, latest)[:, None] if latest > 0 else 0
+    first = -episodes.behind(store, place)[:, None] if -earliest > starts.before else -starts.before
+    last = (
+        episodes.ahead(store, place, latest, starts.after)[:, None] if latest > starts.after else starts.after
+    )
     env, age, ok = place.env[:, None], place.age[:, None], place.ok[:, None]
 
     data, valid = {}, {}
