@@ -13,7 +13,7 @@ import torch
 from support import JAX, TORCH, Rows, Steps, assert_same, take
 from support.interrupts import interrupted
 from support.torch_adapter import DEVICE, OnTorch
-from torch.utils._python_dispatch import TorchDispatchMode
+from support.torch_faults import out_of_memory
 
 import replaybank as rb
 import replaybank.torch as rbt
@@ -93,29 +93,6 @@ NAMES = ["add", "extend", "cut", "clear", "update", "update_priorities", "load_s
 def test_ctrl_c_at_any_line_of_a_pytorch_write_leaves_all_of_it_or_none(name):
     # Between two lines of other files, a call has made no change that the next line of these would not show.
     check_all_or_nothing(name, lambda call, at: interrupted(call, at, ("device", "torch/changes.py")), 4)
-
-
-class Failing(TorchDispatchMode):
-    """From its `at`th operation on, PyTorch has no memory for any."""
-
-    def __init__(self, at):
-        super().__init__()
-        self.left = at
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.left -= 1
-        if self.left < 0:
-            raise torch.OutOfMemoryError
-        return operation(*args, **(kwargs or {}))
-
-
-def out_of_memory(call, at):
-    try:
-        with Failing(at):
-            call()
-    except torch.OutOfMemoryError:
-        return True
-    return False
 
 
 @pytest.mark.parametrize("name", NAMES)

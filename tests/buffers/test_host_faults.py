@@ -114,18 +114,18 @@ def test_short_episodes_that_are_flagged_give_no_warning():
 
 
 CHILD = """
-import copy, multiprocessing, sys, warnings
+import copy, multiprocessing, sys
 import replaybank as rb
 
 def act(buffer, own=False):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        buffer = copy.deepcopy(buffer) if own else buffer
-        buffer.sample(1)
-        before = len(caught)
-        buffer.add(2)
-        buffer.extend([3])
-    print(before, sum("writes to a copy" in str(warning.message) for warning in caught), len(buffer), flush=True)
+    buffer, refusals = copy.deepcopy(buffer) if own else buffer, 0
+    buffer.sample(1)
+    for write, data in (buffer.add, 2), (buffer.extend, [3]):
+        try:
+            write(data)
+        except RuntimeError as error:
+            refusals += "shared=True" in str(error) and "copy.deepcopy" in str(error)
+    print(refusals, len(buffer), flush=True)
     return buffer
 
 if __name__ == "__main__":
@@ -143,10 +143,10 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
-def test_a_child_process_is_warned_once_that_it_writes_to_a_copy(method, tmp_path):
+def test_a_child_process_may_add_only_to_a_deep_copy_of_its_parents_buffer(method, tmp_path):
     (script := tmp_path / "child.py").write_text(CHILD)
     result = subprocess.run([sys.executable, script, method], capture_output=True, text=True, timeout=300)
-    assert result.stdout.splitlines() == ["0 1 3", "0 0 3", "0 1 3", "0 0 5", "0 0 3"], result.stderr
+    assert result.stdout.splitlines() == ["2 1", "0 3", "2 1", "0 3", "0 3"], result.stderr
 
 
 @pytest.mark.parametrize("change", ["update(ids, reward=[7])", "update(ids, {'a': [7]})", "cut()", "clear()"])

@@ -108,6 +108,20 @@ def module(request):
     return rb if request.param == "host" else pytest.importorskip("replaybank.torch")
 
 
+def test_a_pickle_or_state_dict_begins_a_new_episode_as_a_load_does_and_a_copy_goes_on(module):
+    original = module.SequenceBuffer(40, 2, example=ROW)
+    original.extend(np.int32([[0, 50], [1, 51]]), done=np.array([[False, False], [False, True]]))
+    restored = [pickle.loads(pickle.dumps(original))]
+    if module is not rb:
+        restored.append(module.SequenceBuffer(40, 2))
+        restored[-1].load_state_dict(original.state_dict())
+    copy.copy(original)
+    for buffer in [*restored, copy.deepcopy(original), original]:
+        assert rows_where(buffer, "done") == [51]
+        buffer.add(np.int32([100, 150]))
+        assert rows_where(buffer, "first") == ([0, 100, 50, 150] if buffer in restored else [0, 50, 150])
+
+
 def items(module, **options):
     buffer = module.ItemBuffer(1000, **options)
     buffer.extend(np.arange(1000))

@@ -5,9 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 from support.interrupts import interrupted
-from torch.utils._python_dispatch import TorchDispatchMode
+from support.torch_faults import out_of_memory
 
 import replaybank as rb
 import replaybank.torch as rbt
@@ -37,30 +36,6 @@ def times_held(buffer):
     return times.tolist()
 
 
-class FailingAt(TorchDispatchMode):
-    """Runs out of memory in the `at`th of the operations that return a new tensor."""
-
-    def __init__(self, at):
-        super().__init__()
-        self.left = at
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if not function._schema.is_mutable and not function.is_view:
-            self.left -= 1
-            if self.left == -1:
-                raise torch.OutOfMemoryError
-        return function(*args, **kwargs or {})
-
-
-def out_of_memory(call, at):
-    try:
-        with FailingAt(at):
-            call()
-    except torch.OutOfMemoryError:
-        return True
-    return False
-
-
 @pytest.mark.parametrize(
     ("before", "call", "outcomes"),
     [
@@ -82,7 +57,7 @@ def test_a_stopped_call_is_done_wholly_or_not_at_all(fault, before, call, outcom
     for at in itertools.count():
         buffer = copy.deepcopy(start)
         if fault.startswith("no memory"):
-            stopped = out_of_memory(lambda buffer=buffer: call(buffer), at)
+            stopped = out_of_memory(lambda buffer=buffer: call(buffer), at, lasting=False)
         else:
             folder = ["host" if module is rb else "torch/rollout.py", "front/rollout.py"]
             stopped = interrupted(lambda buffer=buffer: call(buffer), at, folder)

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -128,14 +129,21 @@ def test_buffer_goes_on_after_its_tensors_were_moved_to_shared_memory():
     assert buffer.contents().tolist() == buffer.get(buffer.ids()).data.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_writing_in_a_forked_process_warns_once_at_the_users_line(dtype, monkeypatch):
-    buffer = rbt.ItemBuffer(4, example=torch.zeros((), dtype=dtype))
-    monkeypatch.setattr("os.getpid", lambda: 0)
-    with pytest.warns(UserWarning, match="writes to a copy") as warnings:
-        buffer.extend([1, 2])
-        buffer.add(3)
-    assert [warning.filename for warning in warnings] == [__file__]
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("rows", [[], [1]])
+def test_a_forked_process_may_add_only_to_a_deep_copy_of_its_parents_buffer(rows):
+    def act():
+        for write, data in (buffer.add, 2), (buffer.extend, [2]):
+            with pytest.raises(RuntimeError, match=r"shared=True.*copy\.deepcopy"):
+                write(data)
+        (own := copy.deepcopy(buffer)).add(3)
+        assert own.contents().tolist() == [*rows, 3]
+
+    (buffer := rbt.ItemBuffer(4, device="cpu")).extend(rows)
+    (child := multiprocessing.get_context("fork").Process(target=act)).start()
+    child.join()
+    buffer.add(4)
+    assert (child.exitcode, buffer.contents().tolist()) == (0, [*rows, 4])
 
 
 def test_device_is_that_of_the_example_or_first_write_and_follows_to():

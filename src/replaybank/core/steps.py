@@ -29,7 +29,7 @@ TERMINATED = 1
 TRUNCATED = 2
 CUT = 4
 ENDS = TERMINATED | TRUNCATED | CUT
-# `load` sets this on the newest row of each running episode of a `SequenceBuffer`, whose rows never terminate. The next
+# Set on the newest row of each running episode of a restored `SequenceBuffer`, whose rows never terminate. The next
 # row begins a new episode, but until that is written this one still reads as running. So writes need no case for it.
 PAUSED = TERMINATED
 

@@ -82,7 +82,7 @@ class EngineOwner:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         state = self.__getstate__()
-        form = state.pop("_engine")
+        form = state.pop("_engine") | {"pauses": False}
         # Each piece is dropped once it is stored, so that the data is not held three times.
         pieces = form["pieces"]
         form["pieces"] = (pieces.pop() for _ in range(len(pieces)))

@@ -20,6 +20,7 @@ class CompiledCalls:
     store: Store | None
     sampler: Sampler
     lock: Lock
+    doubt: str | None
     is_copy: bool
     warned_of_cuts: bool
     def __init__(self, kind: str, config: Config, seed: Any) -> None: ...

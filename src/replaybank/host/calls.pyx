@@ -45,6 +45,7 @@ cdef class CompiledCalls:
     cdef readonly Sampler sampler
     cdef public bint is_copy, warned_of_cuts
     cdef public Lock lock
+    cdef public str doubt
     cdef dict readers
     cdef object env_count
     cdef bint has_agents, is_shared
@@ -99,7 +100,7 @@ cdef class CompiledCalls:
     def add_leaves(self, list leaves not None):
         """Like `add` on a buffer with a layout, for a list of the arrays in the order of `Checker.fields`."""
         if self.is_copy:
-            self.warn_of_copy()
+            self.check_not_parents()
         self.append(self.opened().checker.check_leaves(leaves), 0)
 
     @cython.final
@@ -140,12 +141,12 @@ cdef class CompiledCalls:
     def get_items(self, ids, beta):
         return self.read(choose_batch, [ids], None, 1, 1.0, self.checked_beta(beta))
 
-    def sample_transitions(self, batch_size, gamma, n_step, beta):
+    cpdef object sample_transitions(self, batch_size, gamma, n_step, beta):
         cdef double discount = checked_gamma(gamma)
         cdef int64_t steps = checked_count("n_step", n_step)
         return self.read(choose_transitions, None, batch_size, steps, discount, self.checked_beta(beta))
 
-    def get_transitions(self, ids, gamma, n_step, beta):
+    cpdef object get_transitions(self, ids, gamma, n_step, beta):
         cdef double discount = checked_gamma(gamma)
         cdef int64_t steps = checked_count("n_step", n_step)
         return self.read(choose_transitions, [ids], None, steps, discount, self.checked_beta(beta))
@@ -269,15 +270,15 @@ def get_item_batch(self, ids, *, beta=None):
 
 
 def sample_step_batch(self, batch_size, *, gamma, n_step=1, hindsight=None, beta=None):
-    engine = self._engine
-    if hindsight is None and not engine.doubt:
+    cdef CompiledCalls engine = <CompiledCalls?>self._engine
+    if hindsight is None and engine.doubt is None:
         return engine.sample_transitions(batch_size, gamma, n_step, beta)
     return front.ReplayBuffer.sample(self, batch_size, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 
 
 def get_step_batch(self, ids, *, gamma, n_step=1, hindsight=None, beta=None):
-    engine = self._engine
-    if hindsight is None and not engine.doubt:
+    cdef CompiledCalls engine = <CompiledCalls?>self._engine
+    if hindsight is None and engine.doubt is None:
         return engine.get_transitions(ids, gamma, n_step, beta)
     return front.ReplayBuffer.get(self, ids, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 

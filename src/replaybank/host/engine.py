@@ -49,7 +49,7 @@ class Engine(CompiledCalls):
     Attributes:
         kind: `"ItemBuffer"`, `"SequenceBuffer"` or `"ReplayBuffer"`.
         store: None until the layout is known. So is `sampler`.
-        is_copy: The buffer came from another process, and has not been written to since.
+        is_copy: The buffer came from another process, which may be this one's parent.
         pickled_by: The id of that process if it came as a pickle, and None if by a fork.
         children: How many processes this one has handed the buffer to.
         has_seed: The user seeded the generator, so a process that gets a copy of the buffer repeats its draws.
@@ -64,7 +64,6 @@ class Engine(CompiledCalls):
         "__weakref__",
         "check_not_torn",
         "children",
-        "doubt",
         "has_seed",
         "metadata",
         "pickled_by",
@@ -79,7 +78,6 @@ class Engine(CompiledCalls):
         self.pickled_by: int | None = None
         self.children, self.has_seed = 0, seed is not None
         self.metadata = Metadata()
-        self.doubt: str | None = None
         self.save_turn: Any = threading.Lock()
         self.check_not_torn: Callable[[], object] = lambda: None
         try:
@@ -151,7 +149,7 @@ class Engine(CompiledCalls):
             if priority is not None:
                 priority = checked_priorities(config, priority, arrays[-1] if extending else arrays[-1][0])
             if self.is_copy:
-                self.warn_of_copy()
+                self.check_not_parents()
             if self.store is None:
                 self.open(store)
             elif (
@@ -342,14 +340,14 @@ class Engine(CompiledCalls):
             "normalised twice or by statistics that change between next_obs and obs, and shuffled transitions."
         )
 
-    def warn_of_copy(self) -> None:
-        self.is_copy = False
+    def check_not_parents(self) -> None:
+        """Before a write to a copy: refuse it if the parent process has the original, and may wait for the steps."""
         # Only now, as a spawned process does not yet know its parent while it unpickles its arguments.
-        if self.pickled_by is not None and not is_parent(self.pickled_by):
-            return
-        warn(
-            f"This process got its {self.kind} from its parent process, so it writes to a copy: the parent will not "
-            "see these steps. Make the buffer with shared=True, or use replaybank.distributed. pickle and cloudpickle "
-            "copy even a shared buffer: there, send buffer.name and use replaybank.attach. If a "
-            "separate buffer is what you want, make it in this process, or use copy.deepcopy(buffer)."
-        )
+        if self.pickled_by is None or is_parent(self.pickled_by):
+            raise RuntimeError(
+                f"This process has only a copy of its parent's {self.kind}, so the parent would never see these "
+                "steps. Make the buffer with shared=True. pickle and cloudpickle copy even a shared buffer: there, "
+                "send buffer.name and use replaybank.attach. If this process is to have a separate buffer, write to "
+                "copy.deepcopy(buffer)."
+            )
+        self.is_copy = False

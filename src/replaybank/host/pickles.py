@@ -56,7 +56,7 @@ def to_form(engine: Engine) -> dict[str, Any]:
 
 def _origin(engine: Engine) -> dict[str, Any]:
     """Return what a copy in another process must know. A spawned child's draws follow the rule of a forked one's."""
-    origin = {"process": os.getpid(), "has_seed": engine.has_seed}
+    origin = {"process": os.getpid(), "has_seed": engine.has_seed, "pauses": engine.kind == "SequenceBuffer"}
     if is_spawning() and not engine.has_seed:
         engine.children += 1
         origin["generator"] = forks.generator_for_child(engine)
@@ -133,6 +133,8 @@ def from_form(form: dict[str, Any]) -> Engine:
     engine.is_copy = engine.pickled_by != os.getpid()
     if engine.store is not None:
         _fill(engine, form, form["pieces"])
+        if form.get("pauses"):
+            engine.store.pause()
     return engine
 
 

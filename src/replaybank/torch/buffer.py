@@ -12,7 +12,6 @@ from torch.compiler import is_compiling
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress
 from replaybank.core.cursors import Cursor, check_cursor
-from replaybank.core.errors import warn
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
@@ -94,6 +93,12 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         return 0 if self._store is None else int(self._store.ignored_priorities)
 
     def _write(self, tree: Tree, mask: Any, priority: Any, extending: bool, *more: Any) -> None:
+        if self._is_inherited:
+            raise RuntimeError(
+                "This forked process has only a copy of its parent's buffer, so the parent would never see "
+                "these steps. Send them through a queue, or use a host buffer with shared=True. If this process is "
+                "to have a separate buffer, write to copy.deepcopy(buffer)."
+            )
         config, store = self._config, self._store
         hint, lead, length = config.hint(extending), self._env_axis, None
         if store is not None:
@@ -198,18 +203,8 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         """Call a function of the engine that writes to the store."""
         if is_compiling():
             return change_in_graph(self._opened(), function, *args)
-        if self._process != os.getpid():
-            self._warn_of_fork()
         self._opened()
         (self._caller.call_plainly if plainly else self._caller.call)("write", function, args)
-
-    def _warn_of_fork(self) -> None:
-        self._process, head = os.getpid(), self._opened().head
-        if head.is_cpu:
-            warn(
-                "This process was forked with its buffer, so it writes to a copy: the parent will not see these "
-                "steps. Send them to the parent through a queue. For a separate buffer, use copy.deepcopy."
-            )
 
     def _read(self, function: Callable[..., Any], *args: Any) -> Any:
         store = self._opened()

@@ -22,6 +22,7 @@ from replaybank.core.memory import TooLarge
 from replaybank.core.records import Tree
 from replaybank.core.seeds import process_rank, state_for_child, state_for_rank
 from replaybank.device.samplers import make_sampler
+from replaybank.device.store import writing
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.room import fitted_at_most
 from replaybank.torch import states, storage
@@ -43,6 +44,7 @@ class BufferModule(Configured, torch.nn.Module):
     _held: Store | None  # Read it as `_store`.
     _changes: Changes
     _has_seed = False  # The user gave one, so a process that gets a copy of the buffer repeats its draws.
+    _is_inherited = False  # This process was forked from the one that has the original.
     _compiled: bool | None = None
     _children = 0  # How many processes this one has handed the buffer to.
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
@@ -52,7 +54,6 @@ class BufferModule(Configured, torch.nn.Module):
     _expected: tuple[Expected, ...]
     _counter: Tensor
     _caller: Caller
-    _process: int  # The id of the process that made the store, or was told of its fork.
 
     def __init__(
         self,
@@ -107,7 +108,6 @@ class BufferModule(Configured, torch.nn.Module):
         vars(self).update(  # In one step, which Ctrl-C cannot split.
             _held=store,
             _device=store.head.device,
-            _process=os.getpid(),
             _expected=tuple(map(Expected.of, store.format.inputs)),
             _counter=storage.pin_address(counter),
             _caller=Caller(store, counter, self._changes, self._compiled),
@@ -236,7 +236,14 @@ class BufferModule(Configured, torch.nn.Module):
         self._changes.make(None, list, [*writes, (vars(self).update, carried)])
         if not counter.is_meta:
             self._set_count(state_for_rank(int(counter) % 2**64, about.get("rank", 0)))
+        if about["version"] > 1:
+            self._pause()
         return used
+
+    def _pause(self) -> None:
+        """As `load` does, keep the rows that are written from now on out of the restored episodes."""
+        if self._kind == "SequenceBuffer" and self._store is not None:
+            self._caller.call_plainly("write", writing.pause, ())
 
     def _read_about(self, encoded: Any) -> tuple[dict[str, Any], Format | None]:
         """Check what a state says about itself. Also return this buffer's format for its layout, if it has one."""
@@ -276,18 +283,21 @@ class BufferModule(Configured, torch.nn.Module):
         state = {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_held", "_changes", "_expected", "_caller", "_process")
+            if name not in ("_held", "_changes", "_expected", "_caller", "_is_inherited")
         }
         state["_store"] = store and (states.VERSION, store.format.layout, storage.named_tensors(store))
-        return state | {"_rank": process_rank()}
+        return state | {"_rank": process_rank(), "_pickled": states.TrueOncePickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        rest = {name: value for name, value in state.items() if name not in ("_store", "_rank", "_child")}
+        passing = ("_store", "_rank", "_child", "_pickled")
+        rest = {name: value for name, value in state.items() if name not in passing}
         super().__setstate__({**rest, "_held": None, "_changes": Changes()})
         if state["_store"] is not None:
             with torch.inference_mode(False):
                 store = self._unpickled(*state["_store"])
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
+        if state.get("_pickled") is True:
+            self._pause()
         if "_child" in state:
             self._draw_apart(state["_child"])
         else:
@@ -333,6 +343,7 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     for buffer in list(_BUFFERS):
         buffer._changes.reset_lock()
+        buffer._is_inherited = True
         if buffer._held is None or buffer._counter.is_cpu:  # A forked process cannot use its parent's GPU.
             buffer._draw_apart(buffer._children)
 

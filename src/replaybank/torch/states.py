@@ -66,6 +66,16 @@ def _gather(target: Tensor, table: Tensor, index: Tensor) -> None:
     torch.index_select(table, 0, index, out=target)
 
 
+class TrueOncePickled:
+    """Tells `__setstate__` whether its state comes from a pickle. `copy` and `deepcopy` leave it as it is."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (True,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TrueOncePickled":
+        return self
+
+
 class Copied:
     """Pickles as a copy of its value as that is now. For another process, PyTorch would share tensors' memory."""
 

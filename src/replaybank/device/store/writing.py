@@ -4,7 +4,7 @@ from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.ids import first_ids, to_words
 from replaybank.core.records import Array
 from replaybank.core.returns import all_out
-from replaybank.core.steps import CUT, TRUNCATED
+from replaybank.core.steps import CUT, PAUSED, TRUNCATED
 from replaybank.device.backend import NOWHERE, Backend
 from replaybank.device.store import episodes, frames, ring
 from replaybank.device.store.eviction import drop_overwritten
@@ -85,17 +85,23 @@ def _count_episodes(
     return since, cuts
 
 
-def _flag_cuts(store: Store, slot: Array, wanted: Array) -> None:
+def _flag_cuts(store: Store, slot: Array, wanted: Array, flag: int = CUT) -> None:
     """End the episode at the step before each of the `wanted` slots. That step has no other flag."""
     xp, format = store.xp, store.format
     index = _rows(store, xp.retreat(slot, 1, format.slots), wanted)
-    store.rows = format.rows.write(xp, store.rows, index, {FLAGS: xp.full(index.shape, CUT, xp.flags)})
+    store.rows = format.rows.write(xp, store.rows, index, {FLAGS: xp.full(index.shape, flag, xp.flags)})
 
 
 def cut(store: Store, mask: Array | None) -> None:
     """End the episodes of all envs, or of those in `mask`, at their newest step."""
     _flag_cuts(store, store.head, both(episodes.running(store) > 0, mask))
     store.next_since = store.next_since * 0 if mask is None else store.xp.where(mask, 0, store.next_since)
+
+
+def pause(store: Store) -> None:
+    """Have each env's next row begin an episode, in a restored `SequenceBuffer`. See `core.steps.PAUSED`."""
+    _flag_cuts(store, store.head, store.next_since > 0, PAUSED)
+    store.next_since = store.next_since * 0
 
 
 def overwrite(store: Store, place: Place, values: dict[int, Array]) -> None:

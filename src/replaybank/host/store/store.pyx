@@ -18,7 +18,7 @@ from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Room
 from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append
-from replaybank.host.store.ring cimport CUT, FOREIGN, Cursor, env_of, header_of, is_paused, row_of
+from replaybank.host.store.ring cimport CUT, FOREIGN, PAUSED, Cursor, env_of, header_of, is_paused, row_of
 
 cnp.import_array()
 
@@ -318,6 +318,14 @@ cdef class Store:
                 if is_paused(&self.ring, env):
                     header_of(&self.ring, env, self.ring.cursors[env].head - 1).flags = CUT
                 end_episode(&self.ring, env)
+
+    def pause(self):
+        """Have each env's next row begin an episode, in a restored `SequenceBuffer`. See `core.steps.PAUSED`."""
+        cdef Py_ssize_t env
+        self.begin_change()
+        for env in range(self.ring.envs):
+            if end_episode(&self.ring, env):
+                header_of(&self.ring, env, self.ring.cursors[env].head - 1).flags = PAUSED
 
     cpdef int clear(self) except -1:
         """Forget every step. The ids count on, so that those given out stay stale."""
