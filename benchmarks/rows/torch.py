@@ -165,6 +165,16 @@ def gae(run: Run, length: int, envs: int) -> list[Contender]:
 row = partial(Row, framework="torch")
 on_gpu = partial(row, gpu_only=True, speedup=1.5)
 
+
+def one_step_rows(name: str, compiled: bool, over_torchrl: float) -> list[Row]:
+    """A row has one target, and that over TorchRL is higher than that over the hand-written buffers."""
+    build = partial(single, compiled=compiled)
+    return [
+        row(name, partial(build, by_hand=True), speedup=0.6, gpu_speedup=1),
+        row(f"{name}, beside TorchRL", partial(build, by_hand=False), speedup=over_torchrl),
+    ]
+
+
 ROWS = [
     row(
         "PyTorch: bytes a step, with episode_length",
@@ -182,28 +192,8 @@ ROWS = [
         speedup=1.2,
         gpu_speedup=2,
     ),
-    row(
-        "PyTorch: add one step + sample",
-        partial(single, compiled=False, by_hand=True),
-        speedup=0.6,
-        gpu_speedup=1,
-    ),
-    row(
-        "PyTorch: add one step + sample, beside TorchRL",
-        partial(single, compiled=False, by_hand=False),
-        speedup=2,
-    ),
-    row(
-        "PyTorch: add one step + sample, compiled",
-        partial(single, compiled=True, by_hand=True),
-        speedup=0.6,
-        gpu_speedup=1,
-    ),
-    row(
-        "PyTorch: add one step + sample, compiled, beside TorchRL",
-        partial(single, compiled=True, by_hand=False),
-        speedup=3,
-    ),
+    *one_step_rows("PyTorch: add one step + sample", compiled=False, over_torchrl=2),
+    *one_step_rows("PyTorch: add one step + sample, compiled", compiled=True, over_torchrl=3),
     row("PyTorch: add + 16 'within' windows of 64", partial(windows, adding=True), speedup=2),
     row("PyTorch: prioritized sample + update", prioritized, speedup=2),
     row("PyTorch: GAE, 24 x 4,096", partial(gae, length=24, envs=SIMULATOR_ENVS), speedup=1),

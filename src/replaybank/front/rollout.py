@@ -140,7 +140,8 @@ class RolloutFront(Generic[ArrayT]):
                 "clear() drops this rollout."
             )
         xp, (added, value) = self._xp, self._held_rows()
-        later = added.sum(0) - added.cumsum(0)  # How many real steps of its env come after each entry.
+        so_far = added.cumsum(0)
+        later = so_far[-1] - so_far  # How many real steps of its env come after each entry.
         ids = self._ids_at(xp.where(added, later, -1))
         mask, at = ids != NULL, self._layout().at
         value = xp.where(with_trailing_axes(mask, value), value, 0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaybank.core.config import Config
 from replaybank.core.ids import NULL
-from replaybank.core.leaves import MASK, conform, to_numpy
+from replaybank.core.leaves import MASK, Field, conform, to_numpy
 from replaybank.core.records import Array, Step
 from replaybank.core.steps import StepLayout
 from replaybank.front.rollout import RolloutFront, capacity_of
@@ -59,10 +59,12 @@ class RolloutBuffer(RolloutFront[np.ndarray], EngineOwner):
     def _add(self, step: Step, mask: Any, value: Any, hint: str) -> None:
         engine, lead = self._engine, self._config.env_axis
         store = engine.store or engine.new_store(step, len(lead), hint, self.num_envs)
-        mask = np.ones(lead, bool) if mask is None else conform(MASK, mask, lead).copy()
+        mask = None if mask is None else conform(MASK, mask, lead).copy()
         write = store.checker.check(step, None, mask)
-        value = conform(store.layout.reward._replace(path="value"), value, lead, hint).copy()
-        if engine.store is not None and np.count_nonzero(mask) < mask.size:
+        value = conform(Field("value", *store.layout.reward[1:]), value, lead, hint).copy()
+        if mask is None:
+            mask = np.ones(lead, bool)
+        elif engine.store is not None and np.count_nonzero(mask) < mask.size:
             self._cut_at_masked_flags(step, mask)
         with engine.lock:
             if engine.store is None:
