@@ -1,6 +1,9 @@
 """The PyTorch buffers through Inductor, and at sizes past 2**31. These are slow, so `make test-compiled` runs them."""
 
 import functools
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -49,6 +52,27 @@ def test_a_default_buffer_draws_the_same_steps_before_and_after_it_compiles_itse
         got, expected = buffer.sample(256), plain.sample(256)
         assert torch.equal(got.ids, expected.ids) and torch.equal(got.data, expected.data)
     assert checked_forms(buffer) == ["sample_items"]
+
+
+def test_compiling_is_silent_and_keeps_the_users_settings_and_random_numbers_apart(monkeypatch):
+    from torch._inductor import compile_fx, config
+
+    inner, drawn, limit = compile_fx.compile_fx_inner, [], sys.getrecursionlimit()
+
+    def while_another_thread_draws(*args, **options):
+        assert not config.triton.cudagraphs
+        with ThreadPoolExecutor() as pool:
+            drawn.append(pool.submit(lambda: torch.rand(()).item()).result())
+        return inner(*args, **options)
+
+    monkeypatch.setattr(compile_fx, "compile_fx_inner", while_another_thread_draws)
+    buffer = rbt.ItemBuffer(4, example=torch.tensor(1j), seed=0, compiled=True)
+    torch.manual_seed(0)
+    with config.patch({"triton.cudagraphs": True}), warnings.catch_warnings(action="error"):
+        buffer.sample(2)
+    drawn.append(torch.rand(()).item())
+    assert checked_forms(buffer) == ["sample_items"] and sys.getrecursionlimit() == limit
+    assert drawn == torch.rand(2, generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def test_the_guard_against_inductors_fault_leaves_the_users_other_graphs_alone(monkeypatch):

@@ -41,13 +41,23 @@ def capture(run, device):
     return recording.replay, values
 
 
+def foreach_copy_as_on_cuda(targets, sources, copy=torch._foreach_copy_):
+    dtype = targets[0].dtype
+    if dtype in (torch.uint16, torch.uint32, torch.uint64):
+        raise NotImplementedError(f'"foreach_tensor_copy" not implemented for {dtype}')
+    copy(
+        targets, [source.float() for source in sources] if dtype in (torch.half, torch.bfloat16) else sources
+    )
+
+
 def without_a_compiler(monkeypatch, graphs):
     monkeypatch.setattr(
         "replaybank.torch.inductor.compiled", lambda graph, _: lambda values: graph.forward(*values)
     )
     if graphs:
-        monkeypatch.setattr("replaybank.torch.forms.has_graphs", lambda device: True)
-        monkeypatch.setattr("replaybank.torch.forms.capture", capture)
+        monkeypatch.setattr("replaybank.torch.graphs.can_capture", lambda device: True)
+        monkeypatch.setattr("replaybank.torch.graphs.capture", capture)
+        monkeypatch.setattr(torch, "_foreach_copy_", foreach_copy_as_on_cuda)
 
 
 def checked_forms(buffer):

@@ -155,12 +155,13 @@ def test_a_buffer_that_replays_its_calls_can_still_be_captured_by_its_user():
 
 
 @pytest.mark.filterwarnings("error:A repeated call")
-def test_a_call_is_captured_while_another_thread_uses_the_gpu():
+def test_a_call_compiles_itself_while_another_thread_uses_the_gpu():
     stop = threading.Event()
 
     def compute():
         while not stop.is_set():
-            torch.ones(1000, device="cuda").sum().item()
+            torch.rand(1000, device="cuda").sum().item()
+            torch.cuda.synchronize()
 
     thread = threading.Thread(target=compute)
     thread.start()

@@ -3,7 +3,11 @@
 import copy
 import itertools
 import pickle
+import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -15,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import replaybank.torch as rbt
-from replaybank.torch import calling
+from replaybank.torch import calling, graphs
 
 pytestmark = pytest.mark.filterwarnings("error:A repeated call")
 
@@ -129,6 +133,73 @@ def test_one_tensor_given_twice_and_strided_inputs_are_stored_as_they_are(forms)
     for item in [(same, same)] * 3 + [(torch.ones(2), torch.arange(4.0)[::2])]:
         buffer.add(item)
     assert [leaf[-1].tolist() for leaf in buffer.contents()] == [[1, 1], [0, 2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint16], ids=str)
+def test_a_replayed_call_keeps_every_bit_of_a_16_bit_field(replayed, dtype):
+    buffer = rbt.ItemBuffer(1, compiled=True)
+    for bits in 0, 0, 0, 0x7D01, 0x7F81:  # The last two are signalling NaNs of float16 and of bfloat16.
+        buffer.add(torch.full((3,), bits, dtype=torch.int16).view(dtype))
+        assert buffer.sample(1).data.view(torch.int16).tolist() == [[bits] * 3]
+
+
+def test_a_replay_on_another_stream_waits_for_the_one_before(replayed, monkeypatch):
+    streams = [MagicMock()]
+    monkeypatch.setattr(torch.cpu, "current_stream", lambda device: streams[-1])
+    buffer = twins(4)[1]
+    streams.append(MagicMock())
+    buffer.add(step(4)), buffer.add(step(5))
+    streams[0].wait_stream.assert_not_called()
+    streams[1].wait_stream.assert_called_once_with(streams[0])
+
+
+@pytest.mark.parametrize("uses_torch", [False, True])
+def test_no_graph_is_captured_while_another_thread_may_use_the_gpu(uses_torch, monkeypatch):
+    stop = threading.Event()
+    thread = threading.Thread(target=(lambda: stop.wait()) if uses_torch else stop.wait)
+    thread.start()
+    while not stop._cond._waiters:
+        thread.join(0.001)
+    frames = {ident: sys._current_frames()[ident] for ident in (thread.ident, threading.get_ident())}
+    monkeypatch.setattr(sys, "_current_frames", lambda: frames)  # Other tests may have left threads.
+    allowed = graphs.can_capture(torch.device("cuda", 0))
+    stop.set(), thread.join()
+    assert allowed != uses_torch
+
+
+def test_a_failed_capture_is_ended_and_leaves_the_users_generator_as_it_was(monkeypatch):
+    monkeypatch.setattr(graphs, "torch", fake := MagicMock())
+    graph, generator = fake.cuda.CUDAGraph(), fake.cuda.default_generators[0]
+    graph.capture_end.side_effect = RuntimeError("invalidated")
+    with pytest.raises(RuntimeError, match="invalidated"):
+        graphs.capture(lambda: 1 / 0, torch.device("cuda", 0))
+    states = [call.args[0] for call in generator.graphsafe_set_state.call_args_list]
+    assert states == [generator.clone_state(), generator.graphsafe_get_state()]
+
+
+def test_a_form_is_not_reused_with_another_number_of_threads(forms, monkeypatch):
+    buffer = twins()[1]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 77)
+    buffer.add(step(3)), buffer.add(step(4))
+    assert checked_forms(buffer) == ["write", "write"]
+
+
+def test_other_threads_go_on_while_a_call_is_traced(forms, monkeypatch):
+    double = torch.compile(lambda x: x * 2, backend="eager")
+    double(torch.ones(1))
+    buffer, other = (rbt.ItemBuffer(1, example=torch.tensor(0.0), compiled=True) for _ in range(2))
+    trace, seen = calling.tracing.writes_of, []
+
+    def meanwhile():
+        other.add(torch.tensor(3.0))
+        seen.append((double(other.contents()).item(), checked_forms(other)))
+
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(
+            calling.tracing, "writes_of", lambda *args: (pool.submit(meanwhile).result(), trace(*args))[1]
+        )
+        buffer.add(torch.tensor(1.0))
+    assert seen == [(6, [])]
 
 
 class Launches(TorchDispatchMode):

@@ -30,7 +30,7 @@ def _memory_of(device: torch.device) -> float:
 
 
 class TorchBackend:
-    """The operations of one buffer, on its device. Some have a second form, which suits a compiler better.
+    """The operations of one buffer, on its device. Some are written a second way, which suits a compiler better.
 
     Attributes:
         deferred: The writes that `put` and `erase` have left to `changes.Changes`, each a function and its arguments.
@@ -57,7 +57,7 @@ class TorchBackend:
         return self._type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _keep(self, key: Any, constant: Tensor) -> Tensor:
-        # What is made during a capture gets its values only when the graph runs. A subclass is a tracer's stand-in.
+        # What is made during a capture gets its values only when the graph runs. A subclass is a tracer's fake tensor.
         lasting = type(constant) is Tensor and not self._capturing()
         if lasting and len(self._constants) < _MOST_CONSTANTS and constant.numel() <= _LONGEST_CONSTANT:
             self._constants[key] = constant
@@ -86,7 +86,7 @@ class TorchBackend:
         key, lasts = ("integers", values), not (self.traced or is_compiling())
         if lasts and (found := self._constants.get(key)) is not None:
             return found
-        # Evenly spaced ones are made on the device, because a copy from the host waits for it.
+        # Evenly spaced values are made on the device, because a copy from the host waits for it.
         step = values[1] - values[0] if len(values) > 1 else 1
         if all(value == values[0] + step * place for place, value in enumerate(values)):
             vector = self.arange(len(values)) * step + values[0]
@@ -130,8 +130,8 @@ class TorchBackend:
     def exp(self, array: Tensor) -> Tensor:
         return array.exp()
 
-    # These five decide what is drawn. In float32, compiled code would round them otherwise, and now and then draw
-    # another step.
+    # These five decide what is drawn. In float32, compiled code would round them differently, and now and then
+    # draw another step.
 
     def log(self, array: Tensor) -> Tensor:
         return array.double().log().float()
@@ -284,14 +284,14 @@ class TorchBackend:
         return torch.searchsorted(totals[:-1], values, right=True)
 
     def choose_child(self, level: Tensor, node: Tensor | None, share: Tensor) -> Tensor:
-        # A GPU does not sum in order. In float32, a child without mass could then get a sliver of its own.
+        # A GPU does not sum in order. In float32, rounding could then give a chance to a child of priority 0.
         if node is None:
             running = level[0].cumsum(0, dtype=torch.float64)
             child = torch.searchsorted(running, share * running[-1:], right=True)
         else:
             running = self.take(level, node).cumsum(1, dtype=torch.float64)
             child = torch.searchsorted(running, share.unsqueeze(1) * running[:, -1:], right=True).squeeze(1)
-        # Only without any mass is the search past the last child.
+        # The search ends past the last child only if all priorities are 0.
         return child & self.constant(self.fan - 1)
 
     def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:

@@ -1,4 +1,8 @@
-"""Running the engine's functions on a buffer's store: plainly at first, and compiled once a call is much repeated."""
+"""Running the engine's functions on a buffer's store.
+
+A call is plain at first, which means that PyTorch runs its operations one by one. Once it has often been repeated,
+it is recorded (`tracing`), compiled into a form (`forms`), and compared with the plain call (`checking`).
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +15,7 @@ from torch import Tensor
 from replaybank.core.errors import warn
 from replaybank.core.records import NAMESPACE, Record
 from replaybank.device.store.format import Store
-from replaybank.torch import checking, forms, storage, tracing
+from replaybank.torch import checking, forms, inductor, storage, tracing
 from replaybank.torch.changes import Changes, writes_of
 from replaybank.torch.random import Random
 
@@ -21,17 +25,17 @@ MOST_FORMS = 16
 _MOST_COUNTED = 256
 
 Kind = Literal["write", "read", "draw"]
-"""A function that draws takes random numbers after the store."""
+"""What a function of the engine does. Its first argument is the store, and for a draw the second is a `Random`."""
 
 
 class Caller:
     """Runs the calls of one store.
 
     Args:
-        store: The buffer's.
-        counter: Its random counter.
-        changes: Its changes.
-        compiled: The buffer's option.
+        store: The buffer's tensors.
+        counter: How many random numbers the buffer has drawn.
+        changes: Does the writes.
+        compiled: The buffer's `compiled=` option.
     """
 
     def __init__(self, store: Store, counter: Tensor, changes: Changes, compiled: bool | None) -> None:
@@ -43,7 +47,7 @@ class Caller:
         self._has_warned = False
 
     def call(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self._compiles and self._store.xp.can_loop():  # It cannot loop inside the user's own capture.
+        if self._compiles and self._store.xp.can_loop():  # That is False inside the user's own capture.
             key, given = _signature(function, args)
             form = self._forms.get(key)
             if form is not None and form.is_checked:
@@ -86,15 +90,15 @@ class Caller:
                 check.write(function, args, form, given)
             else:
                 check.read(lambda: self.call_plainly(kind, function, args), form, given)
-            if form.is_checked and isinstance(form, forms.Form) and forms.gains_by_graph(form, given):
+            if form.is_checked and isinstance(form, forms.Form) and form.gains_by_graph(given):
                 with _as_by_default(self._counter.device):
-                    form = forms.Replay(form, given)  # The next call checks that in its turn.
+                    form = forms.Replay(form, given)  # The next call checks the graph.
             self._forms[key] = form
+        except inductor.Busy:
+            return self.call_plainly(kind, function, args)
         except Exception as error:  # A compiler can fail in any way, and the call is right without it.
-            if not check.has_run:
-                check.result = self.call_plainly(
-                    kind, function, args
-                )  # It raises if the fault is the call's.
+            if not check.has_run:  # If the call itself is at fault, this raises its error.
+                check.result = self.call_plainly(kind, function, args)
             self._forms[key] = None
             self._warn(function, error)
         return check.result
@@ -106,8 +110,8 @@ class Caller:
             return function(store, *[random] * (kind == "draw"), *_with_tensors(args, iter(tensors)))
 
         device, state = self._counter.device, [*storage.named_tensors(self._store).values(), self._counter]
-        with _as_by_default(device):
-            # New tensors, because one that is given twice now need not be so next time.
+        with inductor.unnoticed(), _as_by_default(device):
+            # Trace with new tensors: two arguments that are the same tensor now may differ in the next call.
             tensors = [forms.as_tensor(value, device) for value in given]
             tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in tensors]
             program = tracing.trace(self._store, self._counter, run, tensors, kind == "write")
@@ -134,11 +138,12 @@ def _holds_tensors(arg: Any) -> bool:
 
 
 def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-    """Return what a form depends on, and the call's tensors and floats, on which it does not.
+    """Return the key of a call's form, and the tensors and floats that the form is given.
 
-    The first is None for a call that must stay plain.
+    The key has all that compiling fixes, such as shapes and integers. It is None for a call that must stay plain.
     """
-    key: list[Any] = [function]
+    # Compiled code keeps its number of threads. A `DataLoader`'s worker sets 1, and would hang on its parent's pool.
+    key: list[Any] = [function, torch.get_num_threads()]
     given: list[Any] = []
     for arg in args:
         if arg is None or type(arg) is int:
@@ -160,7 +165,7 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
 
 
 def _with_tensors(args: tuple[Any, ...], tensors: Iterator[Tensor]) -> list[Any]:
-    """Put other tensors in the places of those that `_signature` found."""
+    """Replace the tensors and floats that `_signature` found in `args` by these tensors."""
     return [
         optree.tree_map(lambda _: next(tensors), arg, namespace=NAMESPACE)
         if type(arg) is float or _holds_tensors(arg)

@@ -1,8 +1,8 @@
 """Changing a store's tensors where they lie, wholly or not at all.
 
 Ctrl-C or a failed allocation can stop an eager call between any two operations. So a change has two parts. First
-the engine works out what to write, and the backend only lists the writes. Then those are done. They allocate next
-to nothing and can be repeated, so if they are stopped they are finished.
+the engine works out what to write, and the backend only lists the writes. Then the listed writes are done. They
+allocate next to nothing and can be repeated, so after an interruption the rest of the list is simply done too.
 """
 
 import threading
@@ -22,7 +22,7 @@ class Changes:
 
     Attributes:
         unfinished: What must be done before the store is used again, each a function and its arguments.
-        lock: Held during a change, so that another thread can copy the buffer between two.
+        lock: Held during a change, so that another thread can copy the buffer between changes.
     """
 
     def __init__(self) -> None:
@@ -34,15 +34,14 @@ class Changes:
         self.lock, self._is_planning = threading.RLock(), False
 
     def make(self, store: Store | None, plan: Callable[..., list[tuple[Any, ...]]], *args: Any) -> None:
-        """Do the writes that `plan(*args)` returns. `store` is given if that calls the engine."""
+        """Do the writes that `plan(*args)` returns. Give `store` if `plan` calls the engine."""
         with self.lock:
             if self._is_planning:
                 raise RuntimeError("This write interrupted another of the same buffer. Let that one finish.")
             try:
                 self._is_planning = True
-                if (
-                    store is not None and store.levels
-                ):  # The engine writes a sum tree at once, as it reads it.
+                # The engine does not defer its writes to a sum tree, so an interrupted plan must rebuild the tree.
+                if store is not None and store.levels:
                     self.unfinished = [(self._rebuild_sampler, store)]
                 self.unfinished, self._is_planning = plan(*args), False
                 self._work_off()
@@ -56,9 +55,8 @@ class Changes:
         """Do what is `unfinished`, even through another Ctrl-C, which is raised afterwards."""
         with self.lock:
             try:
-                if (
-                    not self._is_planning
-                ):  # If it is, a signal handler is reading steps that have not changed yet.
+                # During a plan the caller is a signal handler, and the steps that it reads have not changed yet.
+                if not self._is_planning:
                     self._work_off()
             except KeyboardInterrupt:
                 self.finish()
@@ -68,7 +66,7 @@ class Changes:
         while unfinished := self.unfinished:
             function, *args = unfinished[0]
             function(*args)
-            del unfinished[:1]  # It is empty if a signal handler has read the buffer meanwhile.
+            del unfinished[:1]  # A signal handler that reads the buffer may have emptied the list.
 
     def _rebuild_sampler(self, store: Store) -> None:
         self.unfinished = writes_of(store, sampler_of(store).rebuild)

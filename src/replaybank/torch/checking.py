@@ -1,4 +1,4 @@
-"""Checking a compiled form against the plain call, on the user's own data. The plain call's effect is what stays."""
+"""Checking a compiled form against the plain call, on the user's own data. Only the plain call takes effect."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,11 @@ from replaybank.device.store.format import Store
 from replaybank.torch.changes import Changes, writes_of
 from replaybank.torch.forms import Form, Replay
 
-_COMPUTED = ("reward", "discount", "weight")  # The fields of a record that compiled code may round otherwise.
+_COMPUTED = (
+    "reward",
+    "discount",
+    "weight",
+)  # The fields of a record that compiled code may round differently.
 
 
 class Mismatch(Exception):
@@ -42,7 +46,7 @@ class Check:
         try:
             counter.copy_(before)
             if (got := form(given)) is None:
-                return  # It has left this call to the plain one.
+                return  # The form drew nothing, so a later call must check it.
             if not torch.equal(counter, after):
                 raise Mismatch("random numbers")
         finally:
@@ -56,10 +60,11 @@ class Check:
         form.is_checked = True
 
     def write(self, function: Callable[..., None], args: Any, form: Form | Replay, given: list[Any]) -> None:
-        """The form writes first, and the plain call's writes must then change nothing."""
+        """Let the form write first. If it is right, the plain call's writes then change nothing."""
         store, plain, got = self._store, [], []
 
         def plan() -> list[tuple[Any, ...]]:
+            # The engine does not defer its writes to a sum tree. So those are undone for the form, and redone after.
             at_once = [*store.levels, store.priorities] if store.levels else []
             before = [tensor.clone() for tensor in at_once]
             # The form changes the counters that these writes read, so they get copies.
@@ -81,12 +86,12 @@ class Check:
 
 
 def _written(writes: list[tuple[Any, ...]], priorities: Array) -> list[Tensor]:
-    """Copy what now lies where these writes go."""
+    """Return copies of the rows and tensors that these writes change, as they are now."""
     found = []
     for write, target, *sources in writes:
         if write is Tensor.index_put_:
             rows = sources[0][0] % len(target)
-            found.append(target[rows[rows < len(target) - 1]])  # The last row takes what is not to be stored.
+            found.append(target[rows[rows < len(target) - 1]])  # Masked-out steps go to the last row.
         elif target is not priorities:
             found += [tensor.clone() for tensor in optree.tree_leaves(target)]
         else:

@@ -7,7 +7,10 @@ No option switches that fusion off. So the method that allows it is wrapped, and
 write to a buffer. All other graphs compile as they would without replaybank.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -20,17 +23,54 @@ _OPTIONS = {
     "compile_threads": 1,  # More would start processes that outlive the call.
     "size_asserts": False,  # A form's inputs are contiguous, and its key has their shapes.
     "triton.autotune_pointwise": False,  # To time a kernel, Inductor would copy the tables that it writes.
+    # The user may have switched these on for their own graphs.
+    "triton.cudagraphs": False,  # Each call would overwrite the batch before it.
+    "cpp.enable_unsafe_math_opt_flag": False,
+    "cpp_wrapper": False,
+    "freezing": False,
+    "max_autotune": False,
+    "max_autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
 }
 
 _compiling_a_form = ContextVar("compiling a form", default=False)
-_users_graphs: set[Any] = set()  # The ids of those of Dynamo's compilations in which a buffer is written.
+_users_graphs: set[Any] = set()  # The compile ids of the user's graphs that write to a buffer.
+
+
+class Busy(Exception):
+    """Another thread is compiling. PyTorch's tracer keeps its state in globals, so only one thread can."""
+
+
+@contextmanager
+def unnoticed() -> Iterator[None]:
+    """Keep the tracing and compiling in this block from disturbing the rest of the program, or raise `Busy`."""
+    from unittest.mock import patch
+
+    from torch._dynamo.convert_frame import compile_lock
+
+    with ExitStack() as stack:
+        # Waiting could be forever in a forked process, whose parent held the lock.
+        if not compile_lock.acquire(blocking=False):
+            raise Busy
+        stack.callback(compile_lock.release)
+        stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())  # Inductor raises it.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"torch\.")
+        # While any thread traces, the compiled functions of all threads raise. With this they run uncompiled.
+        # `config.patch` would hold for this thread only.
+        nested = cast(Any, torch._dynamo.config)._config["error_on_nested_fx_trace"]
+        stack.enter_context(patch.object(nested, "default", False))
+        # Compiling a form draws no random numbers. To rewind the generators would make other threads repeat theirs.
+        for module in "torch._functorch.aot_autograd", "torch._dynamo.utils":
+            stack.enter_context(patch(f"{module}.preserve_rng_state", nullcontext))
+        yield
 
 
 def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """Compile a graph that `make_fx` traced. The result takes a list of its inputs, which it may empty.
 
-    Unless the graph `is_wide`, which is to say that it works on large rows, a CPU gets scalar code. Vectors of 64-bit
-    indices are slower there, and take longer to compile.
+    `is_wide` says that the graph is given much data. If it is not, a CPU gets scalar code, because vectors of 64-bit
+    indices are slower there and take longer to compile.
     """
     from torch._guards import TracingContext, tracing
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner

@@ -30,9 +30,7 @@ class Packing:
         self.groups = list(groups)
         self._shapes = [field.shape for field in fields]
         self._dtypes = [torch_dtype(field.path, field.dtype) for field in fields]
-        self._stored = [
-            dtype if dtype in _KEPT_AS_THEY_ARE else INTEGERS[dtype.itemsize] for dtype in self._dtypes
-        ]
+        self._stored = list(map(stored_dtype, self._dtypes))
         self.keeps_dtypes = self._stored == self._dtypes
 
     def tables(self, xp: Any, rows: int) -> Tables:
@@ -56,6 +54,10 @@ class Packing:
         for number, array in arrays.items():
             xp.put(tables[number], index, _as(array, self._stored[number]))
         return tables
+
+
+def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in _KEPT_AS_THEY_ARE else INTEGERS[dtype.itemsize]
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -54,12 +54,12 @@ class Random:
         xp, count = self._xp, math.prod(shape)
         bits = xp.arange(count) + (self._counter + self._used if self._used else self._counter)
         self._used += count
-        # Compiled for a CPU, the first product would be a multiple of a loop's index that overflows. C++ leaves that
-        # undefined, and GCC then drops the loop's bound. Swapping neighbours hides the multiple from it.
+        # The products below overflow, which C++ leaves undefined. If GCC sees that a multiple of a loop's index
+        # overflows, it drops the loop's bound. Flipping the lowest bit hides the index from it.
         bits ^= xp.constant(1)
         for factor, shift in _ROUNDS:
             bits *= xp.constant(factor)
-            # PyTorch has only the shift that repeats the sign. The hash stays as even, and its top bit is 0.
+            # PyTorch's shift repeats the sign bit, unlike SplitMix64's. So the top bit is 0, and the rest is uniform.
             bits ^= bits >> xp.constant(shift)
         return bits if len(shape) == 1 else bits.reshape(shape)
 

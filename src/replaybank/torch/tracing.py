@@ -1,7 +1,7 @@
 """Recording a call of the engine as two graphs of PyTorch's operations, a head and a tail.
 
-The head is the arithmetic. A write's tail is its deferred writes, which can be repeated if Ctrl-C stops them. A
-read's tail is its large gathers, which then write straight into the caller's own tensors.
+The head works out indices and values. A write's tail is its deferred writes (see `changes`), which can be repeated if
+Ctrl-C stops them. A read's tail is its large gathers. They stay out of a CUDA graph, whose results must be copied.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,21 +29,22 @@ Run = Callable[[Store, Random, Sequence[Tensor]], Any]
 
 
 class Part(NamedTuple):
-    """A graph, with the numbers of the values that it takes."""
+    """A head or a tail, with the numbers of the program's values that are its inputs."""
 
     graph: GraphModule
     takes: list[int]
 
 
 class Program(NamedTuple):
-    """A recorded call. Its values are numbered: its constants, its inputs, what the head gives, and what the tail does.
+    """A recorded call. Its tensors are numbered in this order: constants, inputs, the head's outputs, the tail's.
 
     Attributes:
-        results: The numbers of the leaves of what the call returns.
-        structure: Of what the call returns.
-        unsure: The number of a flag which says that the draw has found too few starts, and so has drawn nothing.
-        nbytes: At most what the head takes of memory.
-        is_wide: The call is given much data.
+        results: The numbers of the tensors that the call returns.
+        structure: How those tensors are nested.
+        unsure: For a draw that rejects starts, the number of a flag. If it is set, the first try found too few
+            starts: the results are void, and the random counter has not moved.
+        nbytes: An upper bound on the memory that the head allocates.
+        is_wide: Whether the call is given much data.
     """
 
     constants: list[Tensor]
@@ -57,7 +58,11 @@ class Program(NamedTuple):
 
 
 class _Recorder(TorchBackend):
-    """Records no turn of a loop that rejects starts, only whether one is wanted. Nearly always none is."""
+    """The backend while a call is recorded.
+
+    A graph cannot hold the loop in which a draw tries again for rejected starts. That loop is seldom entered, so only
+    its condition is recorded, as `unsure`.
+    """
 
     traced = True
     unsure: Tensor | None = None
@@ -162,7 +167,7 @@ def _only_reshapes(node: Node) -> bool:
 
 
 def _with_their_views(nodes: list[Node]) -> set[Node]:
-    """Add the views that these nodes take, which cost nothing in a graph and much between two."""
+    """Add the views that these nodes read. A view is free inside a graph, and costly to pass between graphs."""
     for node in nodes:
         nodes += [source for source in node.all_input_nodes if _is_view(source) and source not in nodes]
     return set(nodes)
