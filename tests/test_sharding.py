@@ -481,7 +481,7 @@ class TestFourDevices:
         buffer, state, _ = saved_states()
         with jax.set_mesh(mesh()):
             sharding.save(buffer, state, tmp_path / "new" / "shards")
-            _, loaded = sharding.load(tmp_path / "new" / "shards", mesh())
+            _, loaded = sharding.load(tmp_path / "new" / "shards", mesh(), cut=False)
         assert saved_rows(tmp_path / "new" / "shards") == stored_rows()
 
         _, fill = full_state("SequenceBuffer", "prioritized")
