@@ -202,6 +202,27 @@ def test_other_threads_go_on_while_a_call_is_traced(forms, monkeypatch):
     assert seen == [(6, [])]
 
 
+def test_an_add_is_stored_whole_when_another_threads_compilation_ends_during_it():
+    began, may_end = threading.Event(), threading.Event()
+
+    def slow_backend(graph, _):
+        began.set(), may_end.wait(60)
+        return graph.forward
+
+    class EndsIt(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            may_end.set(), compiling.result()
+            return operation(*args, **kwargs or {})
+
+    buffer, item = rbt.ItemBuffer(4, example=torch.tensor(0.0)), torch.tensor(7.0)
+    with ThreadPoolExecutor() as pool:
+        compiling = pool.submit(torch.compile(lambda x: x + 1, backend=slow_backend), item)
+        assert began.wait(60)
+        with EndsIt():
+            buffer.add(item)
+    assert buffer.contents().tolist() == [7]
+
+
 class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()

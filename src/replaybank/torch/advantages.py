@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from replaybank.core import advantages
 from replaybank.core.advantages import HINT, any_of, ceiling, double_spans, estimate, series_shape
@@ -97,7 +97,7 @@ def _checked(numbers: tuple[Any, ...], flags: tuple[Any, Any, Any]) -> list[Any]
 def _scalar(like: Tensor, name: str, value: Any, check: Callable[[str, Any], float] = fraction) -> Tensor:
     """Return a scalar in the dtype and on the device of `like`. A tensor's value is checked if that needs no wait."""
     if isinstance(value, Tensor) and not value.ndim:
-        if is_compiling() or not value.is_cpu:
+        if is_dynamo_compiling() or not value.is_cpu:
             return value.detach().to(like)
         value = value.item()
     # A fill does not wait for the device, as a copy from the host would.
@@ -105,7 +105,7 @@ def _scalar(like: Tensor, name: str, value: Any, check: Callable[[str, Any], flo
 
 
 def _is_eager_on_cpu(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not is_compiling()
+    return tensor.is_cpu and not is_dynamo_compiling()
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling  # `is_compiling` is also True while another thread compiles.
 
 from replaybank.core import leaves
 from replaybank.core.ids import NULL, env_shift
@@ -51,7 +51,7 @@ class TorchBackend:
         self._constants: dict[Any, Tensor] = {}
 
     def can_loop(self) -> builtins.bool:
-        return not (is_compiling() or self._type == "meta" or self._capturing())
+        return not (is_dynamo_compiling() or self._type == "meta" or self._capturing())
 
     def _capturing(self) -> builtins.bool:
         return self._type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -68,7 +68,7 @@ class TorchBackend:
 
         Given a Python number, an operation first makes a tensor of it, which for `where` on a GPU is one more kernel.
         """
-        if self.traced or is_compiling():
+        if self.traced or is_dynamo_compiling():
             return self.full((), value, dtype)
         found = self._constants.get((value, dtype))
         return self._keep((value, dtype), self.full((), value, dtype)) if found is None else found
@@ -77,13 +77,13 @@ class TorchBackend:
         return value if isinstance(value, Tensor) else self.constant(value, dtype)
 
     def arange(self, stop: Any, dtype: Any = None) -> Tensor:
-        if self.traced or is_compiling() or dtype is not None:
+        if self.traced or is_dynamo_compiling() or dtype is not None:
             return torch.arange(stop, dtype=dtype, device=self.device)
         found = self._constants.get(stop)
         return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
 
     def integers(self, values: tuple[Any, ...]) -> Tensor:
-        key, lasts = ("integers", values), not (self.traced or is_compiling())
+        key, lasts = ("integers", values), not (self.traced or is_dynamo_compiling())
         if lasts and (found := self._constants.get(key)) is not None:
             return found
         # Evenly spaced values are made on the device, because a copy from the host waits for it.
@@ -176,12 +176,12 @@ class TorchBackend:
         return values, order
 
     def advance(self, position: Tensor, distance: Any, period: Any) -> Tensor:
-        if (self.traced or is_compiling()) and isinstance(distance, int) and distance <= period:
+        if (self.traced or is_dynamo_compiling()) and isinstance(distance, int) and distance <= period:
             return self.retreat(position, period - distance, period)
         return (position + self._operand(distance)).remainder_(self.constant(period))
 
     def retreat(self, position: Tensor, distance: Any, period: Any) -> Tensor:
-        if self.traced or is_compiling():
+        if self.traced or is_dynamo_compiling():
             # Operations then cost little, but a division is repeated for each element gathered.
             return torch.where(position < distance, position - distance + period, position - distance)
         return (position - self._operand(distance)).remainder_(self.constant(period))
@@ -204,7 +204,7 @@ class TorchBackend:
     # An id is one int64. Outside a compiled graph, a view of its bits costs less than arithmetic on its words.
 
     def next_ids(self, words: Tensor) -> Tensor:
-        if self.traced or is_compiling():
+        if self.traced or is_dynamo_compiling():
             return words[:, 1].long() * 2**32 + (words[:, 0].long() & 0xFFFFFFFF)
         return words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int64)
 
@@ -216,7 +216,7 @@ class TorchBackend:
         ids = (newest if newest.shape[0] == 1 else self.pick(newest, env)) - age
         if ok is not None:
             ids = self.where(ok, ids, NULL)
-        if self.traced or is_compiling():
+        if self.traced or is_dynamo_compiling():
             return torch.stack([ids, ids >> 32], -1).int()
         return ids.unsqueeze(-1).view(torch.int32)
 
@@ -237,13 +237,13 @@ class TorchBackend:
     pick = take
 
     def put(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        if is_compiling():
+        if is_dynamo_compiling():
             return table.index_put_((index,), rows)
         self.deferred.append((Tensor.index_put_, table, (index,), rows))
         return table
 
     def erase(self, tables: Tables) -> Tables:
-        if is_compiling():
+        if is_dynamo_compiling():
             return tuple([table.zero_() for table in tables])
         self.deferred += [(Tensor.zero_, table) for table in tables]
         return tables
@@ -264,7 +264,7 @@ class TorchBackend:
         return array
 
     def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
-        if not (self.traced or is_compiling()):
+        if not (self.traced or is_dynamo_compiling()):
             return vector.scatter_reduce_(0, index, values, "amax", include_self=False)
         # Inductor would copy the whole vector for that. So find the winners in an array of the batch's size.
         group = torch.searchsorted(index.sort()[0], index)

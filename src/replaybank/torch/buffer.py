@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress
@@ -201,19 +201,19 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
 
     def _change(self, function: Callable[..., None], *args: Any, plainly: bool = False) -> None:
         """Call a function of the engine that writes to the store."""
-        if is_compiling():
+        if is_dynamo_compiling():
             return change_in_graph(self._opened(), function, *args)
         self._opened()
         (self._caller.call_plainly if plainly else self._caller.call)("write", function, args)
 
     def _read(self, function: Callable[..., Any], *args: Any) -> Any:
         store = self._opened()
-        return function(store, *args) if is_compiling() else self._caller.call("read", function, args)
+        return function(store, *args) if is_dynamo_compiling() else self._caller.call("read", function, args)
 
     def _draw(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
         """Call a function of the engine that takes the store and random numbers."""
         self._opened()
-        if is_compiling():
+        if is_dynamo_compiling():
             keep_reads_after_writes()  # It writes the counter.
         elif not plainly:
             return self._caller.call("draw", function, args)
@@ -235,14 +235,14 @@ def _write_one_env(store: Store, arrays: list[Any], mask: Any, priority: Any, le
 
 def _split(store: Store, tree: Tree) -> list[Any]:
     found: dict[int, Any] = {}
-    if is_compiling() and inputs.find_leaves(store.format.nesting.numbers, tree, found):
+    if is_dynamo_compiling() and inputs.find_leaves(store.format.nesting.numbers, tree, found):
         return [found[number] for number in range(len(found))]
     return store.format.layout.split(tree)
 
 
 def _split_update(store: Store, values: Tree, reward: Any, action: Tree) -> dict[int, Any]:
     found: dict[int, Any] = {}
-    if is_compiling():
+    if is_dynamo_compiling():
         numbers, given = store.format.nesting.numbers, (values, reward, action)
         places = (
             (numbers.extras, numbers.reward, numbers.action) if store.format.depth else (numbers, None, None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from replaybank.core import arguments, leaves
 from replaybank.core.ids import batch_shape, stacked_ids
@@ -69,9 +69,13 @@ def _conform_other(xp: TorchBackend, expected: Expected, value: Any, lead: Shape
     if isinstance(value, list | tuple) and value and all(isinstance(entry, Tensor) for entry in value):
         if all(entry.shape == value[0].shape for entry in value):
             return conform(xp, expected, torch.stack(list(value)), lead, hint)
-    elif is_compiling() and type(value) not in _NUMBERS:
+    elif is_dynamo_compiling() and type(value) not in _NUMBERS:
         return conform(xp, expected, torch.as_tensor(value), lead, hint)
-    elif is_compiling() and not lead + expected.shape and _rule(_NUMBERS[type(value)], expected) != "never":
+    elif (
+        is_dynamo_compiling()
+        and not lead + expected.shape
+        and _rule(_NUMBERS[type(value)], expected) != "never"
+    ):
         return xp.full((), value, expected.dtype)
     return _from_host(xp, expected, value, lead, hint)
 
@@ -100,7 +104,7 @@ def _convert(expected: Expected, value: Tensor, lead: Shape, hint: str) -> Tenso
     spreads = leaves.may_spread(expected.role, tuple(value.shape), value.dtype == torch.bool, lead)
     if spreads and expected.role == "one for all":
         value, spreads = value.expand(shape), False
-    if (rule == "if it fits" or spreads) and value.is_cpu and not is_compiling():
+    if (rule == "if it fits" or spreads) and value.is_cpu and not is_dynamo_compiling():
         array = leaves.conform(expected.field(), to_numpy(expected.path, value), lead, hint)
         return from_numpy(expected.path, array)
     is_column = value.shape == (*lead, 1) and not expected.shape and expected.role not in ("data", "mask")
@@ -122,7 +126,9 @@ def time_length(path: str, leaf: Any) -> int | None:
     """Return the length of the first axis of a leaf given to `extend`, or None if it has no axis."""
     if isinstance(leaf, list | tuple):
         return len(leaf)
-    shape = leaf.shape if isinstance(leaf, Tensor) or is_compiling() else leaves.describe(path, leaf)[0]
+    shape = (
+        leaf.shape if isinstance(leaf, Tensor) or is_dynamo_compiling() else leaves.describe(path, leaf)[0]
+    )
     return shape[0] if len(shape) else None
 
 
@@ -152,7 +158,7 @@ def fraction(xp: TorchBackend, name: str, value: Any) -> Any:
     if value.ndim:
         came = leaves.array_type(numpy_dtype(name, value.dtype), tuple(value.shape))
         raise ValueError(f"{name}: expected a scalar, got {came}.")
-    if value.is_cpu and not is_compiling():
+    if value.is_cpu and not is_dynamo_compiling():
         arguments.fraction(name, value.item())
     return value.detach().to(xp.device, torch.float32)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import warn
@@ -95,7 +95,7 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
         return self._steps.nbytes + self._rows.nbytes
 
     def _is_known_full(self) -> bool:
-        if is_compiling() or (self._before_add is None and self._eager_adds < self.num_steps):
+        if is_dynamo_compiling() or (self._before_add is None and self._eager_adds < self.num_steps):
             return False
         self._recount()
         return self._eager_adds >= self.num_steps
@@ -106,12 +106,12 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
         mask = None if mask is None else conform(xp, MASK, mask, lead)
         value = conform(xp, field, value, lead, hint)
         row = xp.constant(True, torch.bool).expand(lead) if mask is None else mask, value
-        if is_compiling():
+        if is_dynamo_compiling():
             self._rows.add(row)
             self._steps.add(step, mask)
         else:
             self._add_wholly(step, mask, row)
-        if mask is not None and (is_compiling() or not mask.is_cpu or not mask.all()):
+        if mask is not None and (is_dynamo_compiling() or not mask.is_cpu or not mask.all()):
             self._cut_at_masked_flags(step, mask)
 
     def _add_wholly(self, step: Step, mask: Tensor | None, row: tuple[Tensor, Tensor]) -> None:
