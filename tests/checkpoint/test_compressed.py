@@ -223,7 +223,7 @@ def test_a_manifest_that_misdescribes_the_compression_is_refused(change, tmp_pat
     document = read_manifest(tmp_path)
     change(document)
     write_manifest(tmp_path, document)
-    with pytest.raises(CheckpointError, match=r"replaybank\.json .*(raw_length|compress)|steps-.* is damaged"):
+    with pytest.raises(CheckpointError, match=r"replaybank\.json .*(raw_length|compress)|npy is damaged"):
         load(HOST, tmp_path)
 
 

@@ -127,7 +127,7 @@ class Config:
 
     def margin(self, margin: Any) -> Starts:
         """Check a `margin`, and return the steps that it allows."""
-        if not isinstance(margin, tuple | list) or len(margin) != 2:
+        if not isinstance(margin, (tuple, list)) or len(margin) != 2:
             raise TypeError(f"margin: expected two counts of steps, (before, after), got {margin!r}.")
         before, after = whole_number("margin[0]", margin[0], 0), whole_number("margin[1]", margin[1], 0)
         if before + after >= self.slots:

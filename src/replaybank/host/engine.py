@@ -42,6 +42,8 @@ CHUNK_BYTES = 1 << 22
 ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 """The engines of this process, which `forks` goes through."""
 
+_UNLOCKED = nullcontext()
+
 
 class Engine(CompiledCalls):
     """The state of one buffer, and every operation on it.
@@ -133,7 +135,7 @@ class Engine(CompiledCalls):
         if envs is not None and not envs.size:
             return self._check_write_to_no_env(tree, mask, priority, done, extending)
         axes = config if envs is None else ChosenEnvs(envs.shape)
-        with self.lock if self.store is None else nullcontext():
+        with self.lock if self.store is None else _UNLOCKED:
             store = self.store
             if store is None:
                 if extending and isinstance(tree, list) and not tree:

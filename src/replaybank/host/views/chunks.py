@@ -41,8 +41,10 @@ def get_chunks(engine: Engine, words: Any, offsets: CheckedOffsets, pad: str, be
 
 def _check(engine: Engine, offsets: CheckedOffsets, what: str, count: int) -> None:
     require_memory(count * engine.opened().row_format.paths.chunk_bytes(offsets), what=what)
-    if any(own not in (0, (0,)) for _, own in offsets):
-        engine.check_cuts()
+    for _, own in offsets:
+        if own not in (0, (0,)):
+            engine.check_cuts()
+            break
 
 
 @functools.cache

@@ -25,6 +25,8 @@ from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, s
 from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
 from replaybank.integrations.torch import to_torch
 
+_CPU = torch.device("cpu")  # Comparing a device with this is much quicker than reading its `type`.
+
 
 def _per_env(value: Any, dtype: Any = None) -> np.ndarray:
     array = asarray(value, dtype)
@@ -368,4 +370,4 @@ class ReplayBuffer(buffers.ReplayBuffer):
             # SB3 leaves terminations to `dones`, and without `discounts` uses the model's gamma.
             None if self.n_steps == 1 else tensor(np.float32(self.gamma ** batch.steps[:, None])),
         )
-        return samples if self.device.type == "cpu" else to_torch(samples, self.device)
+        return samples if self.device == _CPU else to_torch(samples, self.device)

@@ -20,8 +20,10 @@ def running_call(method: str) -> Mapping[str, Any]:
     """Return the variables of the innermost running call of a model's method, or {}. The model is `"self"`."""
     frame: FrameType | None = sys._getframe(2)  # The caller is a buffer's method.
     while frame is not None:
-        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
-            return frame.f_locals
+        if frame.f_code.co_name == method:
+            variables = frame.f_locals  # Each read of it copies them.
+            if isinstance(variables.get("self"), OffPolicyAlgorithm):
+                return variables
         frame = frame.f_back
     return {}
 
