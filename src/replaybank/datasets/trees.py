@@ -101,7 +101,7 @@ def differs(one: Tree, other: Tree) -> np.ndarray:
 def _any_in_row(flags: np.ndarray) -> np.ndarray:
     """`flags.any(axis=1)`. NumPy is slow along a short axis, so where few flags are set, those are looked up."""
     if np.count_nonzero(flags) > len(flags):
-        return flags.any(axis=1)
+        return np.asarray(flags.any(axis=1))
     found = np.zeros(len(flags), bool)
     found[np.flatnonzero(flags) // max(flags.shape[1], 1)] = True
     return found

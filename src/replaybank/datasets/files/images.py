@@ -59,17 +59,17 @@ def _decoding(name: str) -> Iterator[None]:
         ) from None
 
 
-def _open(encoded: Any) -> tuple[Any, ArraySpec]:
+def _open(encoded: Any, keeps_grey: bool) -> tuple[Any, ArraySpec]:
     image = _pillow().open(io.BytesIO(bytes(encoded)), formats=_CODECS)
-    channels = 1 if image.mode in _DEEP_MODES else 3
+    channels = 1 if image.mode in _DEEP_MODES or (keeps_grey and image.mode == "L") else 3
     dtype = np.dtype(_DEEP_MODES.get(image.mode, np.uint8))
     return image, ArraySpec((image.height, image.width, channels), dtype)
 
 
-def frame_spec(name: str, encoded: Any) -> ArraySpec:
-    """The shape and dtype of an encoded image's pixels, from its header."""
+def frame_spec(name: str, encoded: Any, keeps_grey: bool = False) -> ArraySpec:
+    """The shape and dtype of an encoded image's pixels, from its header. Grey becomes RGB, unless it is kept."""
     with _decoding(name):
-        return _open(encoded)[1]
+        return _open(encoded, keeps_grey)[1]
 
 
 def decoded(name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int], Any]) -> LazyArray:
@@ -79,11 +79,11 @@ def decoded(name: str, rows: int, spec: ArraySpec, encoded: Callable[[int, int],
         frames = np.empty((stop - start, *spec.shape), spec.dtype)
         for frame, cell in zip(frames, encoded(start, stop), strict=True):
             with _decoding(name):
-                image, found = _open(cell)
+                image, found = _open(cell, keeps_grey=spec.shape[2] == 1)
                 if found != spec:
                     raise ValueError(f"{name!r}: expected frames of {spec} throughout, got {found}.")
                 image.load()
-            if image.mode != "RGB" and image.mode not in _DEEP_MODES:
+            if image.mode != "RGB" and spec.shape[2] == 3:
                 image = image.convert("RGB")
             frame[...] = np.asarray(image).reshape(spec.shape)
         return frames

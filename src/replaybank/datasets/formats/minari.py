@@ -1,6 +1,5 @@
 """Minari: episodes of T steps and T+1 observations, in one HDF5 file or in a folder each."""
 
-import io
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -9,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.core.errors import needs_extra
 from replaybank.core.records import Tree
 from replaybank.datasets import labels
-from replaybank.datasets.errors import DamagedFile, damage, listing
-from replaybank.datasets.files import arrow, hdf5
-from replaybank.datasets.files.arrays import LazyArray, read_ahead, read_flags, text_array
+from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.files import arrow, hdf5, images
+from replaybank.datasets.files.arrays import LazyArray, read_flags, text_array
 from replaybank.datasets.files.json_files import parse_object
 from replaybank.datasets.files.opening import DataFile, data_file
 from replaybank.datasets.formats.source import Source
@@ -263,30 +261,8 @@ def space_shape(space: Space) -> tuple[int, ...] | None:
 
 def _frames(array: LazyArray, shape: tuple[int, ...] | None) -> LazyArray:
     """An array of JPEG images as pixels."""
-    with needs_extra("datasets", "Reading JPEG frames"):
-        from PIL import Image
-
-    jpeg_damage = damage(OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-
-    @jpeg_damage
-    def image(encoded: Any) -> tuple[Any, tuple[int, ...]]:
-        found = Image.open(io.BytesIO(bytes(encoded)), formats=["JPEG"])
-        bands = len(found.getbands())
-        return found, (found.height, found.width, bands)[: 3 if bands > 1 else 2]
-
-    size = image(array.read(0, 1)[0])[1]
-    if shape is not None and shape not in (size, (*size, 1)):
+    spec = images.frame_spec(array.name, array.read(0, 1)[0], keeps_grey=True)
+    size = spec.shape[:2] if spec.shape[2] == 1 else spec.shape
+    if shape is not None and shape not in (size, spec.shape):
         raise ValueError(f"{array.name!r}: expected frames of shape {list(shape)}, got {list(size)}.")
-
-    @jpeg_damage
-    def read(start: int, stop: int) -> np.ndarray:
-        frames = np.empty((stop - start, *size), np.uint8)
-        for frame, encoded in zip(frames, array.read(start, stop), strict=True):
-            found, came = image(encoded)
-            if came != size:
-                raise ValueError(f"{array.name!r}: expected frames of shape {list(size)}, got {list(came)}.")
-            frame[...] = np.asarray(found)
-        return frames
-
-    pixels = LazyArray(array.name, (array.rows, *size), np.dtype(np.uint8), read_ahead(read, array.rows, 1))
-    return pixels.reshaped(shape or size)
+    return images.decoded(array.name, array.rows, spec, array.read).reshaped(shape or size)
