@@ -201,7 +201,11 @@ def fuzz(folder, rounds, compress):
         loaded += 1
         checkpoint.verify(folder)
         for _ in range(2):
-            buffer.get(buffer.ids(), gamma=0.5, n_step=3)
+            if read_manifest(folder)["doubt"]:  # Any text is a valid one.
+                with pytest.raises(ValueError, match="in doubt"):
+                    buffer.get(buffer.ids(), gamma=0.5, n_step=3)
+            else:
+                buffer.get(buffer.ids(), gamma=0.5, n_step=3)
             for boundaries in ("within", "pad", "align_end"):
                 buffer.get_sequences(buffer.ids(), 3, boundaries)
             try:

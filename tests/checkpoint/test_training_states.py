@@ -152,7 +152,7 @@ assert buffer.contents(serialization.from_bytes(empty, serialization.to_bytes(st
 
 def test_stored_keys_and_shapes_are_those_of_release_0_2():
     # Users' checkpoints hold these. If this fails, their states no longer restore: do not update the list.
-    buffer = rbx.ReplayBuffer(8, 2, frame_stack=2, sampler=rbx.Prioritized())
+    buffer = rbx.ReplayBuffer(8, 2, frame_stack=2, sampler=rbx.Prioritized(), episode_length=16 * 2)
     state = jax.eval_shape(lambda: buffer.init(step(extras={"logp": F})))
     stored = {
         jax.tree_util.keystr(path, simple=True, separator="/"): (leaf.dtype.name, leaf.shape)
