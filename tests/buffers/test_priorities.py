@@ -180,7 +180,7 @@ def test_shares_and_weights_hold_in_a_large_wrapped_buffer_of_unequal_envs(runti
 
 
 @pytest.mark.parametrize("bad", BAD)
-def test_bad_priority_in_an_update_is_refused_on_the_host_and_skipped_on_jax(runtime, bad):
+def test_bad_priority_in_an_update_is_refused_on_the_host_and_counted_on_a_device(runtime, bad):
     buffer = filled(runtime, [1, 3])
     if not runtime.is_host:
         buffer.update_priorities(buffer.ids()[[0, 1, 0]], [2.0, bad, bad])
@@ -189,17 +189,17 @@ def test_bad_priority_in_an_update_is_refused_on_the_host_and_skipped_on_jax(run
         with pytest.raises(ValueError, match="priorit"):
             buffer.update_priorities(buffer.ids(), [2.0, bad])
     buffer.add(2)
-    expected = [1 if runtime.is_host else 2, 3, 3]
+    expected = [1, 3, 3] if runtime.is_host else [2, 1 if bad == -1 else 3, 3]
     assert stored(buffer) == expected
     assert_shares(buffer.sample(1024).data, dict(enumerate(expected)))
 
 
 @pytest.mark.parametrize("bad", BAD)
-def test_bad_priority_in_a_write_is_refused_on_the_host_and_defaulted_on_jax(runtime, bad):
+def test_bad_priority_in_a_write_is_refused_on_the_host_and_counted_on_a_device(runtime, bad):
     buffer = filled(runtime, [1, 3, 1, 1])
     if not runtime.is_host:
         buffer.add(4, priority=np.float32(bad))
-        assert (stored(buffer), buffer.ignored_priorities()) == ([3, 1, 1, 3], 1)
+        assert (stored(buffer), buffer.ignored_priorities()) == ([3, 1, 1, 1 if bad == -1 else 3], 1)
     else:
         with pytest.raises(ValueError, match="priorit"):
             buffer.add(4, priority=bad)

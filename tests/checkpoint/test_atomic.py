@@ -120,6 +120,7 @@ import numpy as np
 import replaybank as rb
 
 def work(folder, value):
+    buffer = rb.ItemBuffer(1500)
     # Every save holds 1500 rows: the newest 1100 of one value, and the rest of the value before.
     while True:
         buffer.extend(np.full((1100, 256), value, np.int32) + np.arange(1100, dtype=np.int32)[:, None] * 2**20)
@@ -130,7 +131,6 @@ def work(folder, value):
 buffer = rb.ItemBuffer(1500)
 buffer.add(np.zeros(256, np.int32))
 buffer.save(sys.argv[1] + "-warm")
-buffer.clear()
 # Forking spares each victim the imports. This process ends its children when told, or when its input closes.
 for line in sys.stdin:
     children = []
