@@ -210,14 +210,18 @@ def used_buffers():
         yield buffer, source.many(["..", "-T"]), options
 
 
-def go_on(buffer, write, options):
+def go_on(buffer, write, options, cut=False):
     first = buffer.sample(16, **options)
+    if cut:
+        buffer.cut()
     buffer.extend(write[0], write[1], **write[2])
     return first, buffer.sample(16, **options), buffer.contents(), buffer.ids()
 
 
-def assert_go_on_alike(got, *original):
-    for one, other in zip(got, go_on(*original), strict=True):
+def assert_go_on_alike(got, original, *args, pickled=True):
+    """An unpickled `SequenceBuffer` begins new episodes, which the original does after a `cut`."""
+    cut = pickled and isinstance(original, rb.SequenceBuffer)
+    for one, other in zip(got, go_on(original, *args, cut), strict=True):
         assert_same(one, other)
 
 
@@ -244,7 +248,8 @@ def test_buffer_that_arrives_in_read_only_memory_works_and_leaves_that_memory_al
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer, 5))])
 def test_copy_goes_on_like_the_original_and_shares_nothing_with_it(duplicate):
     for buffer, write, options in used_buffers():
-        assert_go_on_alike(go_on(duplicate(buffer), write, options), buffer, write, options)
+        got = go_on(duplicate(buffer), write, options)
+        assert_go_on_alike(got, buffer, write, options, pickled=duplicate is not copy.deepcopy)
     empty = rb.ItemBuffer(4)
     duplicate(empty).add(1.0)
     assert len(empty) == 0

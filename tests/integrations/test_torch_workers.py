@@ -90,7 +90,7 @@ def test_reads_saves_and_writes_to_other_copies_do_not_stop_workers(tmp_path):
     buffer.sample(2)
     buffer.save(tmp_path / "saved")
     copy.deepcopy(buffer).add(1)
-    child = multiprocessing.get_context("fork").Process(target=buffer.add, args=[1])
+    child = multiprocessing.get_context("fork").Process(target=buffer.update, args=[buffer.ids()[0], 1])
     child.start()
     child.join()
     assert (child.exitcode, values(batches)) == (0, {0})

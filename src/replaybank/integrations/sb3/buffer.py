@@ -304,13 +304,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._samples(batch, env), to_torch(batch.weight[:, None], self.device), batch.ids
 
     def _draw(self, batch_size: int, beta: float | None = None) -> Transitions:
-        self._prepare_draw()
+        self._prepare_draw(own_frames=3)
         return self.buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, beta=beta)
 
-    def _prepare_draw(self) -> None:
+    def _prepare_draw(self, own_frames: int = 2) -> None:
         """Take the options of the model that is training, and a seed from NumPy, which the model's `seed` sets."""
         # A callback may have changed the model's options, or given it this buffer.
-        model = running_call("train").get("self") or (self._link.model() if self._link else None)
+        model = running_call("train", own_frames).get("self") or (self._link.model() if self._link else None)
         if model is not None and model.replay_buffer is self:
             self._follow(model)
         elif model is not None:

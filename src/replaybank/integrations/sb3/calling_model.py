@@ -16,9 +16,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from replaybank.integrations.gymnasium import reused_arrays
 
 
-def running_call(method: str) -> Mapping[str, Any]:
-    """Return the variables of the innermost running call of a model's method, or {}. The model is `"self"`."""
-    frame: FrameType | None = sys._getframe(2)  # The caller is a buffer's method.
+def running_call(method: str, own_frames: int = 1) -> Mapping[str, Any]:
+    """Return the variables of the innermost running call of a model's method, or {}. The model is `"self"`.
+
+    `own_frames` counts the nearest callers that are the buffer's methods. Looking at a young frame is slow.
+    """
+    frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame is not None:
         if frame.f_code.co_name == method:
             variables = frame.f_locals  # Each read of it copies them.
