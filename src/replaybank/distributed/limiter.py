@@ -22,6 +22,10 @@ _ADVANCE_OF_PAST = 1 / 32
 class RateLimiter:
     """Makes `sample` wait for data, and holds the ratio of samples to inserts over the whole service.
 
+    Clients reserve their turns in advance. So the counts can be off by a further quarter of the tolerance for the
+    writers and for each sampling client, and with many short-lived clients the ratio by up to 3%. A small tolerance
+    costs a round trip for each call. A call that Ctrl-C interrupts may be miscounted.
+
     Attributes:
         min_size: `sample` waits until this many steps are stored. Until then writes never wait, and earn
             no samples.

@@ -31,8 +31,15 @@ _PICKLED = ("_settings", "_actors", "_limiter", "_prefetch", "_folder", "_number
 class ReplayService(Client):
     """One replay buffer, kept in Ray actors. Pass it to any task or actor: each copy is a client.
 
-    It has the methods of `kind` but for cursors, with the same arguments. Writes and priority updates return
-    before a shard has them, and `flush` waits for that. Ids are int32 `[..., 3]`.
+    It has the methods of `kind` but for cursors, with the same arguments. Ids are int32 `[..., 3]`, and their third
+    word names the shard.
+
+    Writes and priority updates return before a shard has them, and `flush` waits for that. `contents`, `ids`, `clear`
+    and `save` flush this client first. A new largest priority reaches the other shards a little later than its own.
+
+    A restart of a shard makes the ids of its lost steps stale, and `num_added` leaves those steps out. The ids that
+    it gave out between two restarts are all stale if it saved nothing in that time, or once it has saved after 16
+    further restarts.
 
     Args:
         kind: `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer`.
@@ -42,15 +49,24 @@ class ReplayService(Client):
         writers: How many clients can write at a time. See `writer`.
         shards: How many actors hold the data, at most `writers`.
         limiter: Makes calls wait, where without it `sample` raises `NotEnoughData`.
-        folder: Where shards keep their checkpoints. If it holds some, the service resumes from them.
-        save_every: The seconds between checkpoints in `folder`, or None for none but those asked for.
-        prefetch: The most batches that a client draws ahead, once it repeats a call.
-        timeout: The seconds after which the limiter raises `TimeoutError`, and a silent shard
-            `ConnectionError`.
-        shard_options: Ray's actor options, such as `resources`, for all shards or as a list for each.
-            Each shard reserves the memory that it will need, unless these give `memory`. That
-            estimate leaves out compressed fields.
-        min_size, sampler, frame_stack, stack_axis, compress, seed: As for `kind`.
+        folder: Where shards keep their checkpoints. If it holds some, the service resumes from them, and a shard that
+            crashed before its first save starts empty, with a warning. Each `shard-N` in it has a `buffer` that
+            `replaybank.load` opens, and a `ledger.json` with the service's arguments and the writes that were saved.
+        save_every: The seconds between checkpoints in `folder`, or None for none but those asked for. Each shard
+            saves at its own moment. If such a save fails, it is logged and tried again.
+        prefetch: The most batches that a client draws ahead once it repeats a call, in which `beta` may change. It
+            does so for up to four different calls, within 64 MiB, and drops a batch after two seconds. The shards'
+            shares of a batch come from masses that are up to `prefetch` calls older than the batch.
+        timeout: The seconds after which the limiter raises `TimeoutError`, and a silent shard `ConnectionError`. One
+            call may wait that long for each. It must cover two saves, since `save`, `close` and a durable `flush`
+            first wait for one that is under way. The constructor waits for the shards for at least five minutes.
+        shard_options: Ray's actor options, such as `resources`, for all shards or as a list for each. Unless these
+            give `memory`, each shard reserves an estimate, which leaves out compressed fields, and gives that up
+            after half a minute. A selector or node strategy of yours must itself exclude the head node. With
+            `max_restarts=0` Ray does not kill a shard first when memory runs out, but its death ends the service.
+        seed: Repeats the draws of this object, not of its copies, if the writes arrive in the same order. A service
+            that resumes from `folder` starts afresh from its own seed, or at random without one.
+        min_size, sampler, frame_stack, stack_axis, compress: As for `kind`.
     """
 
     def __init__(
@@ -134,7 +150,12 @@ class ReplayService(Client):
     def writer(self, number: int, *, metered: bool = True, timeout: float | None = None) -> Self:
         """Return a client that writes to the envs of one writer. With `writers=1`, every client does.
 
-        Its first write ends the episodes open there, and shuts out the client that wrote there before.
+        Its first write ends the episodes open there, and shuts out the client that wrote there before, whose later
+        calls raise `RuntimeError`.
+
+        It sends its gathered writes once they reach 1 MiB, or at the first write 50 ms after its last message, and
+        waits if its shard falls about 5 MiB behind. If it is dropped without `flush`, it sends what it holds and
+        warns, but cannot wait for that to arrive.
 
         Args:
             number: From 0 to `writers - 1`.
@@ -152,7 +173,10 @@ class ReplayService(Client):
         return client
 
     def preload(self, source: Any, transform: Callable[[Step], Step] | None = None, **options: Any) -> None:
-        """Spread a dataset over all envs, unmetered, before the writers start. See `ReplayBuffer.from_dataset`."""
+        """Spread a dataset over all envs, unmetered, before the writers start. See `ReplayBuffer.from_dataset`.
+
+        The dataset's other arrays are kept if the service's `example` has `extras`.
+        """
         from replaybank.distributed.preload import open_feed, write_feed
 
         self._require("preload", ReplayBuffer)
@@ -170,7 +194,10 @@ class ReplayService(Client):
             raise
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
-        """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from."""
+        """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from.
+
+        If a save over an older copy is killed, each shard resumes from either the old copy or the new one.
+        """
         if path is None:
             self._require_folder("save without a path")
         folder = None if path is None else as_folder(path).resolve()
