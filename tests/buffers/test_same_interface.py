@@ -36,6 +36,7 @@ ARGUMENTS_ONLY_ON = {
     **{name: {"jax"} for name in ("state", "key", "stop_gradient")},
     "device": {"torch"},
     "compiled": {"torch"},
+    "widen": {"host", "torch"},
     "seed": {"host", "torch"},
     "example": {"host", "torch"},  # On JAX it goes to `init`.
     "episode_length": {"jax", "torch"},

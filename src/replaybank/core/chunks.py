@@ -77,14 +77,26 @@ class Paths:
                 self._trees.setdefault(path, []).append(tree)
                 self._nbytes[path] = sum(layout.fields[number].nbytes for number in numbers)
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._trees
+
+    def fields(self) -> list[str]:
+        """List the paths that name one array."""
+        return [name for name, trees in self._trees.items() if any(type(each) is int for each in trees)]
+
+    def smallest(self) -> str:
+        """Return the path that is cheapest to read."""
+        return min(
+            (path for path, trees in self._trees.items() if len(trees) == 1), key=self._nbytes.__getitem__
+        )
+
     def numbers(self, path: str, argument: str = "offsets") -> Tree:
         """Return what `path` names, as a tree with the number of each field in its place."""
         found = self._trees.get(path, ())
         if not found:
-            known = [name for name, trees in self._trees.items() if any(type(each) is int for each in trees)]
             raise ValueError(
                 f'{argument}: expected the path of a field, of a group of them, or "" for all, got {path!r}. '
-                f"The fields are {', '.join(map(repr, known))}."
+                f"The fields are {', '.join(map(repr, self.fields()))}."
             )
         if len(found) > 1:
             both = [self._fields[optree.tree_leaves(tree, namespace=NAMESPACE)[0]].path for tree in found]

@@ -16,7 +16,7 @@ from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import Field, array_type
 from replaybank.core.options import Prioritized, Sampler, set_frozen
-from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Windows, pytree
+from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Tree, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
 ID_WIDTH = 3
@@ -68,7 +68,26 @@ class MixedChunks(Chunks[ArrayT]):
 
     if TYPE_CHECKING:
 
+        @property
+        def present(self) -> dict[str, Tree]:
+            """Only with `widen=True`: see `WidenedChunks`."""
+
         def map(self, function: Callable[[Any], NewArrayT]) -> "MixedChunks[NewArrayT]": ...
+
+
+@pytree
+@dataclass(slots=True, eq=False)
+class WidenedChunks(MixedChunks[ArrayT]):
+    """`MixedChunks` with `present`, which has the structure of `data` and is False where zeros stand in.
+
+    Its leaves are `[batch]`, or `[batch, width]` for a vector.
+    """
+
+    present: dict[str, Tree]
+
+    if TYPE_CHECKING:
+
+        def map(self, function: Callable[[Any], NewArrayT]) -> "WidenedChunks[NewArrayT]": ...
 
 
 _MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
@@ -123,7 +142,7 @@ def select(xp: Namespace, parts: Mapping[int, Any], source: Array) -> Any:
     return merge(xp, list(parts.values()), combine, source)
 
 
-def check_layouts(layouts: Mapping[int, Layout]) -> None:
+def check_layouts(layouts: Mapping[int, Layout], hint: str = "") -> None:
     """Refuse members, given by their numbers, whose fields differ in name, shape or dtype."""
 
     def show(field: Field | None) -> str:
@@ -138,7 +157,7 @@ def check_layouts(layouts: Mapping[int, Layout]) -> None:
             if expected != came:
                 raise ValueError(
                     f"buffers[{other}]: expected the layout of buffers[{one}], with {show(expected)}, got "
-                    f"{show(came)}. Give both the same example, or convert a dataset with transform=."
+                    f"{show(came)}. Give both the same example, or convert a dataset with transform=.{hint}"
                 )
 
 

@@ -1,13 +1,24 @@
 """The mutable mixtures, less their arrays."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar, overload
 
+from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import ArrayLike, ArrayT, Scalar
-from replaybank.core.mixture import Members, MixedBatch, MixedChunks, MixedTransitions, MixedWindows
+from replaybank.core.layout import Layout
+from replaybank.core.mixture import (
+    Members,
+    MixedBatch,
+    MixedChunks,
+    MixedTransitions,
+    MixedWindows,
+    check_layouts,
+)
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Tree
+from replaybank.front.widening import Widening, member_offsets
 
 Member = TypeVar("Member", bound=Any)
 
@@ -27,11 +38,20 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
     _future_ids: Callable[..., tuple[ArrayT, ArrayT]]
     _checked_priorities: Callable[..., Any]
     _total: Callable[..., ArrayT]
+    _layouts: Callable[..., dict[int, Layout]]
+    _zeros: Callable[..., ArrayT]
 
-    def __init__(self, buffers: Any, shares: Any, kinds: tuple[type, ...], runtime: str) -> None:
+    _widen = False  # Also for a mixture that was pickled before release 0.3.0.
+
+    def __init__(self, buffers: Any, shares: Any, widen: bool, kinds: tuple[type, ...], runtime: str) -> None:
         super().__init__(buffers, shares, kinds, runtime)
         if len(set(map(id, self._buffers))) < len(self._buffers):
             raise ValueError("buffers: expected each buffer once, got one twice. Add its shares up instead.")
+        if widen and not hasattr(self._buffers[0], "sample_chunks"):
+            raise TypeError(
+                "widen: expected buffers that have episodes, and so serve chunks, got ItemBuffers."
+            )
+        self._widen = bool(widen)
 
     def __len__(self) -> int:
         """The sum of the members' `len`."""
@@ -83,8 +103,11 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
         return self._sample("sample_sequences", batch_size, args, options)
 
     def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
-        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s."""
-        return self._sample("sample_chunks", batch_size, args, options)
+        """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s.
+
+        `offsets` may be a list with one dict for each member. With `widen=True` the record also has `present`.
+        """
+        return self._chunks(self._sample, "sample_chunks", batch_size, *args, **options)
 
     @overload
     def get(
@@ -114,7 +137,7 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
 
     def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
         """Like `sample_chunks`, for the given ids."""
-        return self._get("get_chunks", ids, args, options)
+        return self._chunks(self._get, "get_chunks", ids, *args, **options)
 
     def future_ids(self, ids: ArrayLike, *, decay: Scalar | None = None) -> tuple[ArrayT, ArrayT]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
@@ -130,6 +153,7 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
         mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
+        self._require_one_layout("Update the buffers themselves.")
         with self._held(changing=True):
             # The layouts are equal, so values that the first member takes, all take.
             for member, own in self._route(ids, mask)[1].items():
@@ -154,6 +178,43 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
             source, routes = self._route(ids)
             found = [self._buffers[m].priorities(own) for m, own in routes.items() if m in members]
         return self._total(found, source)
+
+    def _check_layouts(self, layouts: dict[int, Layout]) -> None:
+        if not self._widen:
+            has_chunks = hasattr(self._buffers[0], "sample_chunks")
+            check_layouts(layouts, " For chunks from different robots, give widen=True." * has_chunks)
+
+    def _require_one_layout(self, way_out: str) -> None:
+        if self._widen:
+            check_layouts(self._layouts(), f" widen=True only serves chunks. {way_out}")
+
+    def _chunks(
+        self, read: Callable[..., Any], method: str, rows: Any, /, offsets: Any, **options: Any
+    ) -> Any:
+        """Call `read`, which is `_sample` or `_get`. The members' offsets reach `_reader` as an option."""
+        if self._widen:
+            if not (layouts := self._layouts()):
+                raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
+            widening = Widening(offsets, len(self._buffers), layouts, self._zeros)
+            return widening.marked(read(method, rows, (), {**options, "each": widening.read}))
+        if not isinstance(offsets, list | tuple):
+            return read(method, rows, (offsets,), options)
+        own, axes = member_offsets(offsets, len(self._buffers))
+        for member, paths in enumerate(own):
+            if lacking := [path for path in axes if path not in paths]:
+                raise ValueError(
+                    f"offsets[{member}]: expected the paths of the other dicts, got none for {lacking[0]!r}. "
+                    "For zeros in its place, give the Mixture widen=True."
+                )
+        return read(method, rows, (), {**options, "each": lambda m, reader, rows: reader(rows, own[m])})
+
+    def _reader(self, member: int, method: str, options: dict[str, Any]) -> Callable[..., Any]:
+        if "each" in options and method.endswith("_chunks"):
+            plain = {name: value for name, value in options.items() if name != "each"}
+            return functools.partial(options["each"], member, super()._reader(member, method, plain))
+        if self._widen and method != "future_ids":
+            self._require_one_layout("Use sample_chunks or get_chunks.")
+        return super()._reader(member, method, options)
 
     def _get(self, method: str, ids: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Call `method` of each member for its own ids, and take each row from its member."""

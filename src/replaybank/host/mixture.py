@@ -10,10 +10,10 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
+from replaybank.core.layout import Layout
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
 from replaybank.core.mixture import (
     ID_WIDTH,
-    check_layouts,
     merge,
     own_ids,
     select,
@@ -42,12 +42,20 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         buffers: Of one class and layout. Capacities, envs, frame stacks and samplers may differ.
         shares: Each buffer's part of a batch. They add up to 1. Where a part is no whole number of rows, it
             is rounded up or down at random, so that it is exact on average.
+        widen: Serve chunks from members whose layouts differ. A vector is padded with zeros to the longest, a path
+            that a member lacks is zeros, and `chunks.present[path]` marks what is real.
     """
 
+    _zeros = staticmethod(np.zeros)
+
     def __init__(
-        self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
+        self,
+        buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer],
+        shares: Sequence[float],
+        *,
+        widen: bool = False,
     ) -> None:
-        super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
+        super().__init__(buffers, shares, widen, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
         self._layouts_checked = 0
         self._opened()
 
@@ -88,12 +96,15 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         )
         return AllHeld(engines, changing)
 
+    def _layouts(self) -> dict[int, Layout]:
+        stores = (engine_of(buffer).store for buffer in self._buffers)
+        return {member: store.layout for member, store in enumerate(stores) if store is not None}
+
     def _opened(self) -> list[int]:
         """Return the members that have a layout, which a first write can bring at any time. Check it."""
-        stores = (engine_of(buffer).store for buffer in self._buffers)
-        layouts = {member: store.layout for member, store in enumerate(stores) if store is not None}
+        layouts = self._layouts()
         if len(layouts) != self._layouts_checked:
-            check_layouts(layouts)
+            self._check_layouts(layouts)
             self._layouts_checked = len(layouts)
         return list(layouts)
 

@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import Seed
+from replaybank.core.layout import Layout
 from replaybank.core.mixture import (
     ID_WIDTH,
-    check_layouts,
     own_ids,
 )
 from replaybank.core.seating import roundings
 from replaybank.device.mixture import interleave, seat_tables, select, select_future
 from replaybank.front import mixture as front
 from replaybank.torch import inputs
+from replaybank.torch.dtypes import torch_dtype
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import first_count
 from replaybank.torch.replay import ReplayBuffer
@@ -66,9 +68,15 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
     """
 
     def __init__(
-        self, buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer], shares: Sequence[float]
+        self,
+        buffers: Sequence[ItemBuffer | ReplayBuffer | SequenceBuffer],
+        shares: Sequence[float],
+        *,
+        widen: bool = False,
     ) -> None:
-        super().__init__(buffers, shares, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.torch")
+        super().__init__(
+            buffers, shares, widen, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.torch"
+        )
         self._layouts_checked = 0
         self._opened()
 
@@ -104,7 +112,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         """Return the members that have a layout, which a first write can bring at any time. Check them."""
         members = [m for m, buffer in enumerate(self._buffers) if buffer._store is not None]
         if len(members) != self._layouts_checked:
-            self._check_layouts(members)
+            self._check_new_layouts()
         for member in members[1:]:
             device, first = self._buffers[member].device, self._buffers[members[0]].device
             if device != first:
@@ -115,9 +123,17 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         return members
 
     @torch.compiler.disable
-    def _check_layouts(self, members: list[int]) -> None:
-        check_layouts({member: self._buffers[member]._opened().format.layout for member in members})
-        self._layouts_checked = len(members)
+    def _check_new_layouts(self) -> None:
+        self._check_layouts(layouts := self._layouts())
+        self._layouts_checked = len(layouts)
+
+    def _layouts(self) -> dict[int, Layout]:
+        return {
+            m: each._opened().format.layout for m, each in enumerate(self._buffers) if each._store is not None
+        }
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+        return self._backend(self._opened()).zeros(shape, torch_dtype("chunks", dtype))
 
     def _backend(self, members: list[int]) -> Any:
         if not members:
