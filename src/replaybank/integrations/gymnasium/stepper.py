@@ -33,13 +33,27 @@ class Stepper:
     An asynchronous env, EnvPool or ALE with a `batch_size` below `num_envs`, returns only some envs at a time.
     Every array then has `batch_size` rows, and `env_ids` says whose they are.
 
+    Observations keep their structure and their floats' dtype. Integers given for a float `Box` take the space's
+    dtype, but images of uint8 stay uint8. A `Text` becomes its UTF-8 bytes as uint8, padded with zeros. A `Graph`
+    must have fixed numbers of nodes and edges. A batched env's spaces may describe one env or all. The range of a
+    discrete action is not checked on a GPU, where that would wait for the device.
+
+    An env may write every observation into the same array: in same-step mode, the `step` of each env in a
+    `SyncVectorEnv` or `AsyncVectorEnv` is wrapped, to copy the final observation before the reset. A wrapper with a
+    `step` of its own must transform the final observation in `info` too. In disabled mode, the env must take
+    `reset(options={"reset_mask": mask})` or `reset(env_ids=ids)`. ALE's `life_loss_info`, which terminates without
+    resetting, is recognised. An Isaac Lab term with a history is refused, as its final observation lacks the newest
+    frame.
+
     Args:
         env: A `gymnasium.Env`, a `gymnasium.vector.VectorEnv`, or any env with their `reset` and `step`, a
             `num_envs`, and observations with that axis. It may be wrapped.
         autoreset_mode: For a batched env that does not say, or says wrongly, how it resets.
         device: A PyTorch device for the steps, masks and `obs`. An env's tensors never pass through NumPy.
         final_obs: For an env that resets within the step: the key of `info` that holds final observations, if
-            it is none of the usual ones. False says that the env hides them. See `cuts`.
+            it is not `final_obs`, `final_observation`, `final_observations`, `terminal_observation` or `terminal_obs`.
+            False says that the env hides them: see `cuts`. Otherwise a truncation without one raises an error, which
+            on CUDA may come a few steps later. That step is masked out meanwhile.
 
     Attributes:
         env: The env.

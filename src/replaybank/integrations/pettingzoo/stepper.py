@@ -18,6 +18,11 @@ class Stepper:
     their spaces differ, and so are actions. An absent agent's are zeros. Finished episodes are reset for you.
     Every array returned is a NumPy copy, in the dtype of its space.
 
+    An absent agent's reward is 0 unless the env gives one. An agent that terminates while others go on is already
+    zeros in that step's `next_obs`, which no target uses, as its discount is 0. An episode's last step has the final
+    observations of the agents that acted in it. An agent that joins late is absent, and not terminated, until then.
+    If all the others terminate before it joins, it counts as terminated on the last step.
+
     Args:
         envs: A parallel env with `possible_agents`, or a list of envs with the same agents and spaces.
 
