@@ -103,7 +103,7 @@ ROWS = list(np.arange(12).reshape(3, 4))
 @pytest.mark.parametrize("write", [ROWS, {"x": ROWS}, [{"x": row} for row in ROWS]])
 def test_list_of_arrays_in_a_first_extend_is_refused_with_both_readings(kind, write):
     buffer = kind(16)
-    with pytest.raises(ValueError, match="two ways.*is 3 entries.*np.stack.*is 4 entries.*tuple"):
+    with pytest.raises(ValueError, match=r"two ways.*is 3 entries.*np.stack.*is 4 entries.*tuple"):
         buffer.extend(write)
     buffer.extend(np.stack(ROWS))  # The refused write fixed no layout.
     assert len(buffer) == 3

@@ -208,7 +208,9 @@ def load(
             save. If the mesh's axes instead match several leading axes, each splits its own. Each shard goes
             straight to its device. Without a mesh, all go onto the default device, as for `vmap`.
         axis: As for `init`.
-        example, cut, episode_length: As for `replaybank.jax.load`.
+        example: As for `replaybank.jax.load`.
+        cut: As for `replaybank.jax.load`.
+        episode_length: As for `replaybank.jax.load`.
 
     Raises:
         ValueError: The checkpoint is damaged, or `axis` has a number of devices that does not fit it.
