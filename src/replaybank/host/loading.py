@@ -47,13 +47,15 @@ def load(
 
     Args:
         path: The checkpoint's folder.
-        capacity: A new capacity. Each env keeps its newest steps, and their ids.
+        capacity: A new capacity. Each env keeps its newest steps, and their ids. `min_size` is lowered if need be.
         example: One item, row or step, whose container types the buffer then gives out. Without it,
-            NamedTuples and dataclasses come back as NamedTuples with the same fields.
+            NamedTuples and dataclasses come back as NamedTuples of their array fields, and a dict key that is no str,
+            int, float, bool, bytes, None or tuple of them as its `repr`.
         cut: Each env of a `SequenceBuffer` begins a new episode at its next write, as an env does that was reset when
             the run resumed. Give False if the run restores its envs too. A `ReplayBuffer` tells by the next `obs`.
         seed: Start the generator afresh from this. Without it, the rank that saved draws on as it would have, and
-            each other rank of a distributed job gets random numbers of its own.
+            each other rank of a distributed job gets random numbers of its own, the same at every load. The rank is
+            that of `torch.distributed` or JAX if one of them is in use, else the variable `RANK`, else 0.
         folder: Keep the buffer's data in memory-mapped files in this folder, as the constructors do.
         compress: As for the constructors. The default is what the saved buffer had.
         shared: As for the constructors. A buffer that is also compressed can only be read.

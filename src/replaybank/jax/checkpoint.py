@@ -53,7 +53,8 @@ def load(
     release 0.3.0. "fit" sizes the room for observations from the data. A number is lowered as far as the data needs,
     so that no step is dropped.
 
-    Without x64, 64-bit floats are narrowed, and so are integers if they all fit.
+    Without x64, 64-bit floats are narrowed, and so are integers if they all fit. On JAX 0.7, the sums of priorities
+    may differ in their last bit after a load, which can change a draw.
     """
     with reading.opened(path, capacity, example, cut) as reader:
         if reader.example is None:

@@ -77,11 +77,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     The arguments before `n_steps` are SB3's. The others go in `replay_buffer_kwargs`.
 
+    It avoids two false steps that SB3's buffer stores. If an env writes every observation into the same array, its
+    reset overwrites `terminal_observation`, so the `step` of each env in the model's `DummyVecEnv` or `SubprocVecEnv`
+    is wrapped to copy it first. If Ctrl-C or a callback stops `learn` in the middle of a step,
+    `learn(reset_num_timesteps=False)` begins with an old observation, so that one step is left out.
+
+    The model's `load_replay_buffer` ends the episodes in progress, unless it is given `truncate_last_traj=False`.
+
+    A subclass may override `_get_samples`, with the default sampler only. It should call `super()`, since
+    `observations` and SB3's other arrays copy the whole buffer at each access.
+
     Args:
         n_steps: The most steps in a return, if the model's own `n_steps` is 1.
         gamma: The discount of those steps, for a buffer that no model makes. A model's buffer has the model's.
         frame_stack: The `n_stack` of `VecFrameStack`, or a dict of it by key. One frame a step is then stored.
-        stack_axis: The stacked axis of one observation, if not the shorter of its first and last.
+        stack_axis: The stacked axis of one observation, if not the shorter of its first and last. A wrong one only
+            costs memory.
         sampler: `Uniform()` or `Recent(...)`. `PrioritizedDQN` passes `Prioritized(...)`.
         compress: Keep images compressed, without loss. As for `replaybank.ReplayBuffer`.
 
@@ -244,7 +255,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Add the steps of another SB3 buffer with the same spaces, oldest first.
 
         They are a run of their own: no n-step sum or goal joins them to steps added before or after. If
-        `other` has another number of envs, its envs' steps are laid end to end and divided among this one's.
+        `other` has another number of envs, its envs' steps are laid end to end and divided among this one's. Each env
+        here may then split one episode in two. If they do not divide evenly, `size()` and SB3's arrays leave out the
+        steps left over, which `sample` does draw.
         """
         if not isinstance(other, buffers.ReplayBuffer):
             raise TypeError(f"other: expected a model's replay_buffer, got a {type(other).__name__}.")

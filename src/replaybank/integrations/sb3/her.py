@@ -24,7 +24,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     """Pass this as `replay_buffer_class` for envs with goals and a vectorized `compute_reward`.
 
     It takes the arguments of SB3's class, and the options of this module's `ReplayBuffer`. Unlike SB3's, it
-    also draws from the episode in progress, and from what is left of the oldest.
+    also draws from the episode in progress, and from what is left of the oldest, and it ends an episode at a reset in
+    its middle, as by a new `learn`. With `n_steps`, each reward of the sum is recomputed.
 
     Args:
         n_sampled_goal: How many relabelled rows a batch has for each real one.
