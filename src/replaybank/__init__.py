@@ -5,7 +5,7 @@ This module has the NumPy buffers. `replaybank.jax` has the same ones as pure fu
 
 from replaybank.core.cursors import Cursor
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
+from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows
 from replaybank.core.rollout import Rollout
 from replaybank.host.advantages import gae, vtrace
@@ -37,6 +37,7 @@ __all__ = [
     "Step",
     "Transitions",
     "Uniform",
+    "Weighted",
     "Windows",
     "attach",
     "gae",

@@ -7,7 +7,7 @@ import numpy as np
 
 from support.runtimes import refuse_empty_draw
 
-WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities"}
+WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities", "exclude", "include"}
 DRAWS = {"sample", "sample_sequences", "sample_chunks"}
 READS = {
     "get",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import optree
 
-from replaybank import Prioritized, Recent, Step
+from replaybank import Prioritized, Recent, Step, Weighted
 from support.trees import same_bits, stack, take
 
 
@@ -20,6 +20,7 @@ class Entry:
     priority: float
     since: int  # How many steps of its episode came before it.
     id: tuple | None = None  # Ids are opaque: `Pair` learns them from the buffer.
+    excluded: bool = False
 
     def __repr__(self):
         return f"<env {self.env}, step {self.number}>"
@@ -81,7 +82,8 @@ class Model:
             done = bool(data.terminated.all() or data.truncated)
             if rows and not same_bits(rows[-1].data.next_obs, data.obs):
                 rows[-1].done = True
-        priority = self.largest_priority if priority is None else float(np.float32(priority))
+        default = 1.0 if isinstance(self.sampler, Weighted) else self.largest_priority
+        priority = default if priority is None else float(np.float32(priority))
         first = not rows or rows[-1].done
         rows.append(
             Entry(data, env, self.written[env], first, done, priority, 0 if first else rows[-1].since + 1)
@@ -113,6 +115,10 @@ class Model:
             if self.holds(entry):
                 entry.priority = float(np.float32(priority))
                 self.largest_priority = max(self.largest_priority, entry.priority)
+
+    def set_excluded(self, entries, excluded):
+        for entry in filter(self.holds, entries):
+            entry.excluded = excluded
 
     def entries(self):
         return [entry for rows in self.envs for entry in rows]
@@ -168,8 +174,10 @@ class Model:
     def mass(self, entry, span=1):
         """The sampler's mass for a start that needs `span` stored steps."""
         sampler, envs = self.sampler, len(self.envs)
-        if sampler is not None and entry.since % sampler.period:
+        if entry.excluded or (sampler is not None and entry.since % sampler.period):
             return 0.0
+        if isinstance(sampler, Weighted):
+            return entry.priority
         if isinstance(sampler, Prioritized):
             return (entry.priority + sampler.eps) ** sampler.alpha
         if isinstance(sampler, Recent):
@@ -186,8 +194,8 @@ class Model:
         return {entry: mass for entry, mass in masses.items() if mass > 0}
 
     def with_margin(self, before, after):
-        """The steps that have that many stored steps of their episode on each side."""
-        return [e for e in self.entries() if e in self.episode(e)[before : -after or None]]
+        """The steps that are not excluded, and have that many stored steps of their episode on each side."""
+        return [e for e in self.entries() if not e.excluded and e in self.episode(e)[before : -after or None]]
 
     def chunk_shares(self, before, after):
         masses = {entry: self.mass(entry, after + 1) for entry in self.with_margin(before, after)}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from replaybank import NotEnoughData, Prioritized
+from replaybank import NotEnoughData, Prioritized, Weighted
 from support.model import Model
 from support.statistics import assert_shares
 from support.trees import assert_same, fields, stack, take
@@ -59,6 +59,14 @@ class Pair:
         self.buffer.update_priorities(ids, priorities)
         self.model.update_priorities(self.entries(ids), np.ravel(priorities))
 
+    def exclude(self, ids):
+        self.buffer.exclude(ids)
+        self.model.set_excluded(self.entries(ids), True)
+
+    def include(self, ids):
+        self.buffer.include(ids)
+        self.model.set_excluded(self.entries(ids), False)
+
     def learn_ids(self):
         """Name the new entries, and assert that no id ever changes or is given out twice."""
         for entry, name in zip(self.model.entries(), id_tuples(self.buffer.ids()), strict=True):
@@ -82,7 +90,7 @@ class Pair:
         padded = [[None] * (model.slots - len(rows)) + rows for rows in model.envs]
         entries = [entry for row in zip(*padded, strict=True) for entry in row]
         assert self.entries(ids) == entries
-        if isinstance(model.sampler, Prioritized):
+        if isinstance(model.sampler, Prioritized | Weighted):
             priorities = np.float32([entry.priority if entry else 0 for entry in entries])
             assert_same(buffer.priorities(ids), priorities.reshape(ids.shape[:-1]))
 

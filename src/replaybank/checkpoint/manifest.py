@@ -20,7 +20,7 @@ from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout
 from replaybank.core.metadata import checked_metadata
-from replaybank.core.options import Prioritized, Recent, Uniform
+from replaybank.core.options import KEEPS_PRIORITIES, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Tree
 from replaybank.core.seeds import process_rank
 from replaybank.core.steps import StepLayout
@@ -29,7 +29,7 @@ FORMAT = "replaybank checkpoint"
 VERSION = 3
 KINDS = ("ItemBuffer", "SequenceBuffer", "ReplayBuffer")
 
-_SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Recent": Recent}
+_SAMPLERS = {"Uniform": Uniform, "Prioritized": Prioritized, "Weighted": Weighted, "Recent": Recent}
 # The keys that each version added, with the values that earlier ones are read as having.
 _ADDED_KEYS: dict[int, dict[str, Any]] = {
     2: {"noticed_cuts": 0},
@@ -97,7 +97,7 @@ class Description:
 
     @property
     def prioritized(self) -> bool:
-        return isinstance(self.config.sampler, Prioritized)
+        return isinstance(self.config.sampler, KEEPS_PRIORITIES)
 
 
 @dataclass(frozen=True)

@@ -186,11 +186,12 @@ class Reader:
         run_all(read_file, (job for first in range(stride) for job in jobs[first::stride]), threads)
 
     def priorities(self) -> np.ndarray:
-        """Return the priorities of the steps to load, oldest first, env after env."""
-        pieces = [np.zeros(0, np.float32)]
+        """Return the priorities of the steps to load, oldest first, env after env. An excluded step's is negative."""
+        pieces, largest = [np.zeros(0, np.float32)], self.buffer.largest_priority
+        least = -largest if self.saved.version >= 3 else 0
         for file in self.saved.priorities:
             pieces.append(values := files.read_array(self.folder, file))
-            if not ((values >= 0) & (values <= self.buffer.largest_priority)).all():
+            if not ((values >= least) & (values <= largest)).all():
                 raise damaged(self.folder / file.name, "it holds priorities that no buffer can have")
         saved, sizes = self.saved.buffer.sizes, self.buffer.sizes
         kept = np.repeat(np.tile([False, True], len(sizes)), np.stack([saved - sizes, sizes], axis=1).ravel())

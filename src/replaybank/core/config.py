@@ -10,7 +10,16 @@ import numpy as np
 
 from replaybank.core.arguments import INDEX_LIMIT, fraction, one_of, whole_number
 from replaybank.core.leaves import Shape
-from replaybank.core.options import BOUNDARIES, Prioritized, Recent, Sampler, Uniform, set_frozen
+from replaybank.core.options import (
+    BOUNDARIES,
+    KEEPS_PRIORITIES,
+    Prioritized,
+    Recent,
+    Sampler,
+    Uniform,
+    Weighted,
+    set_frozen,
+)
 from replaybank.core.starts import Starts
 
 PerKey: TypeAlias = "int | tuple[tuple[Any, PerKey], ...]"
@@ -78,7 +87,9 @@ class Config:
             came = f"{self.envs} envs of {self.slots}"
             raise ValueError(f"capacity: expected at most {INDEX_LIMIT} slots in all, got {came}.")
         if not isinstance(self.sampler, Sampler):
-            raise TypeError(f"sampler: expected Uniform(), Prioritized() or Recent(), got {self.sampler!r}.")
+            raise TypeError(
+                f"sampler: expected Uniform(), Prioritized(), Weighted() or Recent(), got {self.sampler!r}."
+            )
 
     @cached_property
     def envs(self) -> int:
@@ -157,16 +168,19 @@ class Config:
             )
         return self
 
-    def prioritized(self, what: str) -> Prioritized:
+    def prioritized(self, what: str) -> Prioritized | Weighted:
         """Return the sampler, or refuse `what` if it keeps no priorities."""
-        if not isinstance(self.sampler, Prioritized):
-            raise ValueError(f"{what}: expected a buffer with sampler=Prioritized(), got {self.sampler}.")
+        if not isinstance(self.sampler, KEEPS_PRIORITIES):
+            raise ValueError(
+                f"{what}: expected a buffer with sampler=Prioritized() or Weighted(), got {self.sampler}."
+            )
         return self.sampler
 
     def beta(self, override: Any) -> float:
         """Return the exponent of the importance weights for a call that gave `beta=override`."""
-        sampler = self.prioritized("beta")
-        return sampler.beta if override is None else fraction("beta", override)
+        if not isinstance(self.sampler, Prioritized):
+            raise ValueError(f"beta: expected a buffer with sampler=Prioritized(), got {self.sampler}.")
+        return self.sampler.beta if override is None else fraction("beta", override)
 
 
 def _shown(name: str, value: Any) -> Any:

@@ -72,6 +72,24 @@ class Prioritized:
 
 
 @dataclass(frozen=True)
+class Weighted:
+    """Draw a step in proportion to its own number, given by `priority=` and `update_priorities`.
+
+    A new step has 1, and one with 0 is never drawn. The bias is taken as intended, so a batch's `weight` is 1.
+
+    Attributes:
+        period: Draw only steps whose number in their episode, counted from 0, is a multiple of this.
+    """
+
+    period: int = field(default=1, kw_only=True, repr=False)
+
+    __repr__ = _sampler_repr
+
+    def __post_init__(self) -> None:
+        set_frozen(self, period=whole_number("period", self.period))
+
+
+@dataclass(frozen=True)
 class Recent:
     """Favour new steps. Give `newest`, `half_life` or both.
 
@@ -101,7 +119,9 @@ class Recent:
             set_frozen(self, half_life=real_number("half_life", self.half_life, 1e-3, 1e15))
 
 
-Sampler: TypeAlias = Uniform | Prioritized | Recent
+Sampler: TypeAlias = Uniform | Prioritized | Weighted | Recent
+KEEPS_PRIORITIES = (Prioritized, Weighted)
+"""The samplers that keep a number for each step, and so can exclude steps."""
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ class Backend(ArrayFunctions, Protocol):
         """Write elements at once. Repeated indices have equal values, but for the spare one: see `spare`."""
 
     def set_largest(self, vector: Array, index: Array, values: Array) -> Array:
-        """Like `set_at`, for floats of 0 or more. Of repeated indices the largest value wins."""
+        """Like `set_at`, for floats. The values of a repeated index have one sign, and the farthest from 0 wins."""
 
     def same_bits(self, one: Array, other: Array, axes: Any) -> Array:
         """Compare a table's rows bit for bit, and keep the first `axes` axes."""

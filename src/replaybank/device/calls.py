@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from replaybank.core.chunks import CheckedOffsets
+from replaybank.core.exclusion import priority_of
 from replaybank.core.ids import NULL
 from replaybank.core.nesting import map_leaves
 from replaybank.core.options import Hindsight
@@ -73,17 +74,26 @@ def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) 
 
 
 def priorities(store: Store, ids: Array) -> Array:
-    return _shaped_like(ids, sampler_of(store).priorities(store, _locate(store, ids)))
+    return _shaped_like(ids, priority_of(store.xp, sampler_of(store).priorities(store, _locate(store, ids))))
+
+
+def set_excluded(store: Store, ids: Array, mask: Array, excluded: Any) -> None:
+    place = _locate(store, ids, mask)
+    if place.ok.shape[0]:
+        sampler_of(store).set_excluded(store, place, excluded)
 
 
 def size(store: Store) -> Array:
     return store.size.sum(dtype=store.xp.int)
 
 
-def newest_ids(store: Store, count: int, starts: Starts = ANY_STEP) -> Array:
+def newest_ids(store: Store, count: int, starts: Starts | None = None) -> Array:
+    """With `starts`, the ids of steps that it does not allow, and of excluded steps, are null."""
     require_room(store, "newest", count * store.format.envs)
     place = ring.at_ages(store, count - 1 - store.xp.arange(count)[:, None])
-    ids = ring.ids_of(store, allowed(store, place, starts))
+    if starts is not None:
+        place = sampler_of(store).included(store, allowed(store, place, starts))
+    ids = ring.ids_of(store, place)
     return ids[:, 0] if store.format.config.num_envs is None else ids
 
 

@@ -32,6 +32,7 @@ class Buffer(Configured, Generic[ArrayT]):
     _stored_ids: Callable[..., ArrayT]
     _update: Callable[..., None]
     _update_priorities: Callable[..., None]
+    _set_excluded: Callable[..., None]
 
     def ids(self, newest: int | None = None) -> ArrayT:
         """Return the ids of `contents()`, or with `newest=k` each env's latest k.
@@ -70,7 +71,7 @@ class Buffer(Configured, Generic[ArrayT]):
         Args:
             ids: From a batch, or `Windows.start`.
             priorities: Finite numbers of 0 or more, with the leading axes of `ids`. The host refuses others. PyTorch
-                skips a NaN or infinite one and drops a negative one's sign, and `ignored_priorities` counts both.
+                skips them, and `ignored_priorities` counts them. Under `Prioritized` it takes a negative one's size.
             mask: Where it is False nothing changes, whatever the id or priority. One boolean covers the whole call.
         """
         self._config.prioritized("update_priorities")
@@ -80,6 +81,24 @@ class Buffer(Configured, Generic[ArrayT]):
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._config.prioritized("priorities")
         return self._read(self._calls.priorities, self._ids(ids))
+
+    def exclude(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Bar steps from draws and from `ids(margin=...)`, whatever priority they get later. Stale ids are skipped.
+
+        This needs `Weighted` or `Prioritized`. The steps stay stored: `get` reads them, and so do the sums, windows,
+        chunks and goals of other steps. Under `Prioritized`, `get` gives them `weight` 0.
+
+        Args:
+            ids: Of any shape.
+            mask: Where it is False nothing changes, whatever the id. One boolean covers the whole call.
+        """
+        self._config.prioritized("exclude")
+        self._set_excluded(ids, mask, True)
+
+    def include(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Undo `exclude`. Each step is drawn again, at the priority that it has now."""
+        self._config.prioritized("include")
+        self._set_excluded(ids, mask, False)
 
     def _ids(self, ids: Any) -> Any:
         """Return the ids of a read as the engine takes them."""
@@ -91,7 +110,7 @@ class Buffer(Configured, Generic[ArrayT]):
     def _beta(self, beta: Any) -> Any:
         if beta is None:
             return None
-        self._config.prioritized("beta")
+        self._config.beta(None)  # Refuses a sampler without importance weights.
         return self._fraction("beta", beta)
 
 
@@ -141,7 +160,8 @@ class EpisodicBuffer(Buffer[ArrayT]):
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
         with null ids, which every method ignores.
 
-        With `margin`, the steps that lack it (see `sample_chunks`) are left out, or with `newest` are null.
+        With `margin`, excluded steps and those that lack it (see `sample_chunks`) are left out, or with `newest` are
+        null.
         """
         starts = None if margin is None else self._config.margin(margin)
         return self._stored_ids(None if newest is None else whole_number("newest", newest, 0), starts)

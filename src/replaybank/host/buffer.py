@@ -226,6 +226,9 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
     def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
         self._engine.update_priorities(ids, priorities, mask)
 
+    def _set_excluded(self, ids: Any, mask: Any, excluded: bool) -> None:
+        self._engine.set_excluded(ids, mask, excluded)
+
     def _new_cursor(self) -> Cursor:
         return unread.new_cursor(self._engine)
 

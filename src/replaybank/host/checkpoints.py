@@ -11,6 +11,7 @@ from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.workers import cores
 from replaybank.core.arguments import Progress
+from replaybank.core.exclusion import priority_of
 from replaybank.core.ids import first_ids
 from replaybank.core.memory import require_memory
 from replaybank.core.metadata import checked_metadata
@@ -99,8 +100,10 @@ class Filling:
         if self._converter:
             self._converter.finish_loading()
         if self._saved.prioritized:
-            self._engine.sampler.assign(self._engine.all_ids(), priorities())
-            self._engine.sampler.raise_largest_priority(self._saved.largest_priority)
+            sampler, ids, stored = self._engine.sampler, self._engine.all_ids(), priorities()
+            sampler.assign(ids, priority_of(np, stored))
+            sampler.set_excluded(ids[stored < 0], True)
+            sampler.raise_largest_priority(self._saved.largest_priority)
 
 
 def fill(engine: Engine, reader: reading.Reader, progress: Progress | None) -> None:

@@ -257,6 +257,12 @@ class Engine(CompiledCalls):
                 self.checked_ids(words, mask)
                 check_priorities("priorities", values)
 
+    def set_excluded(self, words: Any, mask: Any, excluded: bool) -> None:
+        with self.lock:
+            ids = self.checked_ids(words, mask)
+            self.opened().outdate_copies()
+            self.sampler.set_excluded(ids, excluded)
+
     # Ids
 
     def checked_ids(self, words: Any, mask: Any = None) -> np.ndarray:
@@ -290,14 +296,18 @@ class Engine(CompiledCalls):
             return np.where(back <= self.store.cursors["size"], self.heads - back, NULL).reshape(shape)
 
     def allowed_ids(self, starts: Starts, period: int = 1, newest: int | None = None) -> np.ndarray:
-        """Return `all_ids` less those that are not allowed, or `newest_ids` with null in their place."""
+        """Return `all_ids` less those that are excluded or not allowed, or `newest_ids` with null in their place."""
         with self.lock.to_read():
+            if self.store is None:
+                return self.all_ids() if newest is None else self.newest_ids(newest)
             if newest is None:
-                return (
-                    self.all_ids() if self.store is None else drawing.allowed_ids(self.store, starts, period)
-                )
-            ids = self.newest_ids(newest)
-            return ids if self.store is None else np.where(allows(self.store, starts, period, ids), ids, NULL)
+                ids = drawing.allowed_ids(self.store, starts, period)
+            else:
+                ids = self.newest_ids(newest)
+                ids = np.where(allows(self.store, starts, period, ids), ids, NULL)
+            if (excluded := self.sampler.excluded(ids)) is None:
+                return ids
+            return ids[~excluded] if newest is None else np.where(excluded, NULL, ids)
 
     # Reading
 

@@ -198,6 +198,6 @@ def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int,
     if missing.any() or len(form["priorities"]) != 4 * saved.size * saved.prioritized:
         raise damaged("some of its steps or priorities are missing")
     priorities = np.frombuffer(form["priorities"], "<f4").astype(np.float32)
-    if not (np.isfinite(priorities) & (priorities >= 0)).all():
-        raise damaged("a priority is negative or not finite")
+    if not np.isfinite(priorities).all():
+        raise damaged("a priority is not finite")
     filling.finish(lambda: priorities)

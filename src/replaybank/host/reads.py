@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.core.exclusion import priority_of
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Transitions, Tree
 from replaybank.host.engine import Engine
@@ -39,4 +40,4 @@ def contents(engine: Engine) -> Tree:
 def priorities(engine: Engine, words: Any) -> np.ndarray:
     with engine.lock.to_read():
         ids = engine.checked_ids(words)
-        return engine.sampler.priorities(ids)
+        return priority_of(np, engine.sampler.priorities(ids))

@@ -10,7 +10,7 @@ with needs_extra("jax", "replaybank.jax"):
     import jax as _jax  # noqa: F401
 
 from replaybank.core.cursors import Cursor
-from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
+from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
 from replaybank.jax.advantages import gae, vtrace
@@ -42,6 +42,7 @@ __all__ = [
     "Step",
     "Transitions",
     "Uniform",
+    "Weighted",
     "Windows",
     "gae",
     "load",

@@ -159,8 +159,11 @@ class JaxBackend:
         return array.at[tuple(map(_unsigned, index))].set(values, mode="drop")
 
     def set_largest(self, vector: Array, index: Array, values: Array) -> Array:
-        index = xla.once(_unsigned(index))
-        return vector.at[index].set(0, mode="drop").at[index].max(values, mode="drop")
+        index, values = xla.once(_unsigned(index)), xla.once(values)
+        # The first write depends on `values`, which were read from the vector, so XLA need not copy that.
+        vector = vector.at[index].set(values, mode="drop")
+        vector = vector.at[index].max(jnp.where(values < 0, -jnp.inf, values), mode="drop")
+        return vector.at[index].min(jnp.where(values < 0, values, jnp.inf), mode="drop")
 
     def same_bits(self, one: Array, other: Array, axes: Any) -> Array:
         return xla.all_equal(one, other, tuple(range(axes, one.ndim)))  # Tables hold unsigned words.

@@ -200,8 +200,9 @@ class Buffer(Configured):
     ) -> State:
         """Set priorities. Stale ids are skipped, and of repeated ids the largest wins.
 
-        A NaN or infinite priority is skipped too, and a negative one loses its sign. `ignored_priorities` counts
-        both. `mask` has a flag for each id, or one for the call. Where it is False nothing changes or is counted.
+        A NaN or infinite priority is skipped too. A negative one is skipped under `Weighted`, and loses its sign under
+        `Prioritized`. `ignored_priorities` counts them all. `mask` has a flag for each id, or one for the call. Where
+        it is False nothing changes or is counted.
         """
         self._check(state).config.prioritized("update_priorities")
         ids = inputs.check_ids(ids)
@@ -213,6 +214,20 @@ class Buffer(Configured):
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._check(state).config.prioritized("priorities")
         return jitted.priorities(state, inputs.check_ids(ids))
+
+    def exclude(self, state: State, ids: ArrayLike, *, mask: ArrayLike | None = None) -> State:
+        """Bar steps from draws, as `replaybank.ReplayBuffer.exclude` does, and return the new state."""
+        return self._set_excluded("exclude", state, ids, mask)
+
+    def include(self, state: State, ids: ArrayLike, *, mask: ArrayLike | None = None) -> State:
+        """Undo `exclude`, and return the new state. Each step is drawn again, at the priority that it has now."""
+        return self._set_excluded("include", state, ids, mask)
+
+    def _set_excluded(self, method: str, state: State, ids: Any, mask: Any) -> State:
+        self._check(state).config.prioritized(method)
+        ids = inputs.check_ids(ids)
+        mask = inputs.check_update_mask(mask, ids)
+        return jitted.set_excluded(after_reads(state), ids, mask, method == "exclude")
 
     def ignored_priorities(self, state: State) -> jax.Array:
         """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
@@ -237,7 +252,7 @@ class Buffer(Configured):
     def _beta(self, beta: Any) -> Any:
         if beta is None:
             return None
-        self._config.prioritized("beta")
+        self._config.beta(None)  # Refuses a sampler without importance weights.
         return inputs.fraction("beta", beta)
 
     def _sample_windows(

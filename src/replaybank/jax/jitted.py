@@ -73,6 +73,12 @@ def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) 
     return store
 
 
+@in_place
+def set_excluded(store: Store, ids: Array, mask: Array, excluded: Any) -> Store:
+    calls.set_excluded(store, ids, mask, excluded)
+    return store
+
+
 @compiled(0)
 def read_with(function: Callable[..., Tree], store: Store, *arrays: Tree) -> Tree:
     return function(store, *arrays)

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import xxhash
 
-from replaybank.core.options import Prioritized
+from replaybank.core.options import Prioritized, Weighted
 from replaybank.core.records import Tree
 from replaybank.core.steps import StepLayout
 from replaybank.jax.format import Format, State
@@ -67,6 +67,8 @@ def _label(format: Format) -> str:
         facts |= {"alpha": float(sampler.alpha), "eps": float(sampler.eps)}
         if sampler.period > 1:  # Steps off the period have no mass there.
             facts["period"] = sampler.period
+    if isinstance(sampler, Weighted):
+        facts |= {"weighted": True, "period": sampler.period}
     digest = xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
     shown = [path for path in paths if layout.name != "step" or path[0] in ("obs", "action", "extras")]
     # Orbax makes file names of keys, so they stay short and plain.

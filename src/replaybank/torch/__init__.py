@@ -11,7 +11,7 @@ with needs_extra("torch", "replaybank.torch"):
 
 from replaybank.core.cursors import Cursor
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform
+from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
 from replaybank.torch.advantages import gae, vtrace
@@ -42,6 +42,7 @@ __all__ = [
     "Step",
     "Transitions",
     "Uniform",
+    "Weighted",
     "Windows",
     "gae",
     "load",

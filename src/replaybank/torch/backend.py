@@ -265,11 +265,15 @@ class TorchBackend:
 
     def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
         if not (self.traced or is_dynamo_compiling()):
-            return vector.scatter_reduce_(0, index, values, "amax", include_self=False)
+            # Among floats of one sign, the bits as an integer grow with the distance from 0.
+            vector.view(torch.int32).scatter_reduce_(
+                0, index, values.view(torch.int32), "amax", include_self=False
+            )
+            return vector
         # Inductor would copy the whole vector for that. So find the winners in an array of the batch's size.
         group = torch.searchsorted(index.sort()[0], index)
-        largest = torch.zeros_like(values).scatter_reduce(0, group, values, "amax")
-        return self.set_at(vector, (index,), largest[group])
+        largest = torch.zeros_like(values).scatter_reduce(0, group, values.abs(), "amax")
+        return self.set_at(vector, (index,), largest[group].copysign(values))
 
     def same_bits(self, one: Tensor, other: Tensor, axes: Any) -> Tensor:
         if one.is_complex():

@@ -16,7 +16,7 @@ from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
-from replaybank.core.starts import ANY_STEP, Starts
+from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
@@ -150,13 +150,18 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
         self._change(calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
 
+    def _set_excluded(self, ids: Any, mask: Any, excluded: bool) -> None:
+        xp: Any = self._opened().xp
+        ids = inputs.check_ids(xp, ids)
+        self._change(calls.set_excluded, ids, inputs.check_update_mask(xp, mask, ids), excluded)
+
     def _stored_ids(self, newest: int | None, starts: Starts | None) -> Tensor:
         if (store := self._store) is None:
             shape = (0,) if newest is None else (newest, *self._env_axis)
             require_memory(24 * math.prod(shape), what="newest")
             return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
         if newest is not None:
-            return calls.newest_ids(store, newest, ANY_STEP if starts is None else starts)
+            return calls.newest_ids(store, newest, starts)
         if starts is not None:
             by_env = calls.newest_ids(store, store.format.slots, starts).movedim(0, -2)
             return by_env[by_env[..., 1] != NULL]

@@ -4,7 +4,7 @@ from replaybank.core import options
 from replaybank.core.config import Config
 from replaybank.device.samplers.base import Sampler
 from replaybank.device.samplers.by_age import Decaying, Even
-from replaybank.device.samplers.by_priority import ByPriority
+from replaybank.device.samplers.by_priority import ByPriority, ByWeight
 
 
 def _recent(config: Config) -> Sampler:
@@ -12,7 +12,12 @@ def _recent(config: Config) -> Sampler:
     return Decaying(config, newest, rate) if rate else Even(config, newest)
 
 
-_MAKERS = {options.Uniform: Even, options.Recent: _recent, options.Prioritized: ByPriority}
+_MAKERS = {
+    options.Uniform: Even,
+    options.Recent: _recent,
+    options.Prioritized: ByPriority,
+    options.Weighted: ByWeight,
+}
 
 
 def make_sampler(config: Config) -> Sampler:

@@ -71,12 +71,20 @@ class Sampler(ABC):
         """Take in the steps of a checkpoint. Their priorities are oldest first, env after env, then padding."""
 
     def priorities(self, store: Store, place: Place) -> Array:
-        """Return the priorities of places, 0 where not `ok`."""
+        """Return the priorities of places in the stored form of `core.exclusion`, 0 where not `ok`."""
         raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
 
     def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
         """Set the priorities of flat places, the largest of repeated ones. Count the bad ones that were `given`."""
         raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
+
+    def set_excluded(self, store: Store, place: Place, excluded: Any) -> None:
+        """Exclude or include the steps at flat places."""
+        raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
+
+    def included(self, store: Store, place: Place) -> Place:
+        """Keep `ok` only the steps that are not excluded."""
+        return place
 
 
 def sampler_of(store: Store) -> Sampler:

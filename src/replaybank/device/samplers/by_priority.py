@@ -1,10 +1,12 @@
-"""`Prioritized`: each row has a priority, and a mass in a sum tree."""
+"""`Prioritized` and `Weighted`: each row has a priority, and a mass in a sum tree."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 from replaybank.core.config import Config
+from replaybank.core.exclusion import as_stored, priority_of
+from replaybank.core.options import Prioritized
 from replaybank.core.records import Array
 from replaybank.device.backend import Random, Tables
 from replaybank.device.samplers import sum_tree
@@ -23,18 +25,21 @@ def draw_by_mass(store: Store, levels: Tables, random: Random, count: int) -> Pl
 
 
 class ByPriority(Sampler):
-    """Draws steps in proportion to `(priority + eps) ** alpha`. One that is off the period has no mass."""
+    """Draws steps in proportion to `(priority + eps) ** alpha`. One that is excluded or off the period has no mass."""
 
     keeps_reserve = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         options = config.prioritized("sampler")
-        self.alpha, self.beta, self.eps = options.alpha, options.beta, options.eps
+        rule = options if isinstance(options, Prioritized) else Prioritized(alpha=1, beta=0, eps=0)
+        self.alpha, self.beta, self.eps = rule.alpha, rule.beta, rule.eps
         self.period, self.ignored_period = options.period, 1
 
-    def _mass(self, store: Store, priority: Array, place: Place) -> Array:
-        return self._mass_where(store, priority, episodes.on_period(store, place, self.period).ok)
+    def _mass(self, store: Store, stored: Array, place: Place) -> Array:
+        return self._mass_where(
+            store, stored, episodes.on_period(store, place, self.period).ok & (stored >= 0)
+        )
 
     def _mass_where(self, store: Store, priority: Array, drawable: Array) -> Array:
         # The cap keeps the total finite.
@@ -67,7 +72,7 @@ class ByPriority(Sampler):
         values = store.priorities[:rows]
         masses = self._mass(store, values, ring.at_rows(store, xp.arange(rows)))
         store.levels = sum_tree.build(xp, xp.concatenate([masses, xp.zeros((xp.spare,), xp.float32)]))
-        store.largest_priority = xp.maximum(store.largest_priority, values.max())
+        store.largest_priority = xp.maximum(store.largest_priority, abs(values).max())
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
         return draw_by_mass(store, store.levels, random, count)
@@ -77,6 +82,9 @@ class ByPriority(Sampler):
 
     def priorities(self, store: Store, place: Place) -> Array:
         return self._look_up(store, store.priorities, place)
+
+    def included(self, store: Store, place: Place) -> Place:
+        return ring.only(place, self.priorities(store, place) >= 0)
 
     def _look_up(self, store: Store, by_row: Array, place: Place) -> Array:
         xp = store.xp
@@ -97,28 +105,35 @@ class ByPriority(Sampler):
         smallest = logs.min() if least is None else least(logs.min())
         return xp.where(has_mass, xp.exp((self.beta if beta is None else beta) * (smallest - logs)), 0)
 
-    def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> tuple[Array, Array]:
-        """Return the priorities that `values` stand for, and which of them are finite.
+    def _default(self, store: Store) -> Array:
+        """Return the priority of a new step."""
+        return store.largest_priority
 
-        A negative value is nearly always an error whose `abs` was forgotten, so its size is taken. Those and the
-        ones that are not finite are counted, if they were `given`. The largest of a `stored` step is noted.
+    def _is_usable(self, values: Array, sizes: Array) -> Array:
+        # A negative priority is nearly always a TD error whose `abs` was forgotten, so its size is taken.
+        return sizes < math.inf
+
+    def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> tuple[Array, Array]:
+        """Return the priorities that `values` stand for, and which of them are usable.
+
+        Negative and unusable values are counted, if they were `given`. The largest of a `stored` step is noted.
         """
         xp, sizes = store.xp, abs(values)
-        finite = sizes < math.inf
-        bad = both(~finite | (values < 0), given)
+        usable = self._is_usable(values, sizes)
+        bad = both(~usable | (values < 0), given)
         store.ignored_priorities = store.ignored_priorities + bad.sum(dtype=xp.int)
-        store.largest_priority = xp.maximum(store.largest_priority, xp.where(finite & stored, sizes, 0).max())
-        return sizes, finite
+        store.largest_priority = xp.maximum(store.largest_priority, xp.where(usable & stored, sizes, 0).max())
+        return sizes, usable
 
     def after_write(self, store: Store, stream: Stream, since: Array, priority: Array) -> None:
         xp, format = store.xp, store.format
         place = ring.at_ages(store, stream.age)
         if stream.mask is not None:
             place = ring.only(place, stream.mask)
-        values = xp.broadcast_to(store.largest_priority, place.ok.shape)
+        values = xp.broadcast_to(self._default(store), place.ok.shape)
         if priority is not None:
-            sizes, finite = self._screen(store, priority, stream.mask, place.ok)
-            values = xp.where(finite, sizes, values)
+            sizes, usable = self._screen(store, priority, stream.mask, place.ok)
+            values = xp.where(usable, sizes, values)
         rows = ring.row_or_spare(store, place).reshape(-1)
         store.priorities = xp.put(store.priorities, rows, values.reshape(-1))
         drawable = place.ok if self.period == 1 else place.ok & (since % self.period == 0)
@@ -135,9 +150,31 @@ class ByPriority(Sampler):
 
     def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
         xp = store.xp
-        values, finite = self._screen(store, values, given, place.ok)
-        place = ring.only(place, finite)
+        values, usable = self._screen(store, values, given, place.ok)
+        place = ring.only(place, usable)
         rows = ring.row_or_spare(store, place)
+        in_range = xp.where(place.ok, rows, 0)
+        values = as_stored(xp, values, xp.pick(store.priorities, in_range) < 0)
         store.priorities = xp.set_largest(store.priorities, rows, xp.where(place.ok, values, 0))
-        winners = xp.pick(store.priorities, xp.where(place.ok, rows, 0))
+        winners = xp.pick(store.priorities, in_range)
         store.levels = sum_tree.assign(xp, store.levels, rows, self._mass(store, winners, place))
+
+    def set_excluded(self, store: Store, place: Place, excluded: Any) -> None:
+        xp, rows = store.xp, ring.row_or_spare(store, place)
+        values = as_stored(xp, priority_of(xp, self.priorities(store, place)), place.ok & excluded)
+        store.priorities = xp.set_at(store.priorities, (rows,), values)
+        # Read back, since a compiler would copy the priorities to keep the old ones for the tree.
+        masses = self._mass(store, self.priorities(store, place), place)
+        store.levels = sum_tree.assign(xp, store.levels, rows, masses)
+
+
+class ByWeight(ByPriority):
+    """Draws steps in proportion to the priorities themselves, with no importance weights."""
+
+    weights = Sampler.weights
+
+    def _default(self, store: Store) -> Array:
+        return store.xp.full((), 1, store.xp.float32)
+
+    def _is_usable(self, values: Array, sizes: Array) -> Array:
+        return (values >= 0) & (sizes < math.inf)

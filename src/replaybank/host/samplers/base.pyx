@@ -81,23 +81,31 @@ cdef class Sampler:
         return None
 
     def priorities(self, ids):
-        """Return the priorities of `ids` as float32, 0 for a stale one."""
+        """Return the priorities of `ids` in the stored form of `core.exclusion`, 0 for a stale one."""
         self.store.config.prioritized("priorities")
 
     def priority_table(self):
-        """Return a copy of all priorities as `[env, slots]`. A step's lies at its id modulo the slots."""
+        """Return a copy of all stored priorities as `[env, slots]`. A step's lies at its id modulo the slots."""
         self.store.config.prioritized("priorities")
 
     def assign(self, ids, values):
         """Set float32 priorities. Return False, with nothing changed, on a foreign id or a bad value."""
         self.store.config.prioritized("update_priorities")
 
+    def excluded(self, ids):
+        """Return which of `ids` are excluded, or None if this sampler cannot exclude steps."""
+        return None
+
+    def set_excluded(self, ids, excluded):
+        """Exclude or include the stored ones among `ids`."""
+        self.store.config.prioritized("exclude")
+
     cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept:
         """Set the checked priorities of a write, for those of its ids that were stored. This spoils `ids`."""
 
     @property
     def largest_priority(self):
-        """The priority that a new step gets."""
+        """The largest priority so far, which `Prioritized` gives a new step."""
         return 1.0
 
     def raise_largest_priority(self, priority):

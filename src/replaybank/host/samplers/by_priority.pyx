@@ -1,13 +1,15 @@
-"""`Prioritized`: draws from a sum tree that has a leaf for each slot of each env."""
+"""`Prioritized` and `Weighted`: draws from a sum tree that has a leaf for each slot of each env."""
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport INFINITY, log, pow, powf
+from libc.float cimport FLT_MIN
+from libc.math cimport INFINITY, fabsf, log, pow, powf
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 import numpy as np
 
+from replaybank.core.options import Weighted
 from replaybank.host.samplers.levels import new_levels
 
 from replaybank.host.native.arrays cimport data_of, int64s, new_like
@@ -35,9 +37,19 @@ cdef struct Shared:  # What all processes that use the tree must agree on, besid
     float largest
 
 
+# These two are explained in core/exclusion.py.
+
+cdef inline float as_stored(float priority, bint excluded) noexcept:
+    return -max(priority, FLT_MIN) if excluded else priority
+
+
+cdef inline float priority_of(float stored) noexcept:
+    return 0 if stored == -FLT_MIN else fabsf(stored)
+
+
 @cython.final
 cdef class ByPriority(Sampler):
-    """Draws a step in proportion to `(priority + eps) ** alpha`. One off the period has a priority, but no mass.
+    """Draws a step in proportion to `(priority + eps) ** alpha`. One that is excluded or off the period has no mass.
 
     A write does not touch the tree. Instead each method here begins with `catch_up`, which gives the default priority
     to the steps written since the last one. So no interrupt can leave a step without a priority.
@@ -50,9 +62,10 @@ cdef class ByPriority(Sampler):
     """
 
     cdef SumTree tree
-    cdef float* stored  # The priority that each leaf's mass came from.
+    cdef float* stored  # The priority that each leaf's mass came from, negative if its step is excluded.
     cdef int64_t* known  # For each env, the id up to which its steps have a priority.
     cdef double alpha, beta, eps
+    cdef bint is_weighted  # A new step gets 1, and a batch has no importance weights.
     cdef Shared* shared
     cdef int64_t* log  # A ring of the leaves whose priorities were set last.
     cdef int64_t log_length, log_read
@@ -60,7 +73,8 @@ cdef class ByPriority(Sampler):
     cdef object stored_array, known_array, shared_array, log_array
 
     def __cinit__(self, Store store not None, options):
-        self.alpha, self.beta, self.eps = options.alpha, options.beta, options.eps
+        self.is_weighted = isinstance(options, Weighted)
+        self.alpha, self.beta, self.eps = (1, 0, 0) if self.is_weighted else (options.alpha, options.beta, options.eps)
         self.keeps_period = self.has_start_trees = True
         leaves, zeroed = store.ring.envs * store.ring.slots, store.storage.bookkeeping
         self.levels, lengths = new_levels(leaves, 4 * leaves, zeroed)
@@ -79,7 +93,7 @@ cdef class ByPriority(Sampler):
 
     @property
     def condition(self):
-        return " with mass above 0"
+        return " with mass above 0 (an excluded one has none)"
 
     @property
     def nbytes(self):
@@ -106,8 +120,8 @@ cdef class ByPriority(Sampler):
     cdef void catch_up(self) noexcept:
         if self.shared.known_added == self.store.totals.num_added:
             return
-        cdef float largest = self.shared.largest
-        cdef double mass = self.mass_of(largest)
+        cdef float priority = 1 if self.is_weighted else self.shared.largest
+        cdef double mass = self.mass_of(priority)
         cdef int64_t env, head, step, first, last, leaf
         for env in range(self.ring.envs):
             head, step = self.ring.cursors[env].head, max(self.known[env], oldest(self.ring, env))
@@ -115,7 +129,7 @@ cdef class ByPriority(Sampler):
                 first = leaf_of(self.ring, env, step)
                 last = min(first + head - step, (env + 1) * self.ring.slots) - 1
                 for leaf in range(first, last + 1):
-                    self.stored[leaf], self.tree.levels[0][leaf] = largest, mass
+                    self.stored[leaf], self.tree.levels[0][leaf] = priority, mass
                 for leaf in range(first, last + 1 if self.period > 1 else first):
                     self.tree.levels[0][leaf] *= self.is_on_period(step + leaf - first)
                 add_up_range(&self.tree, first, last)
@@ -131,9 +145,8 @@ cdef class ByPriority(Sampler):
         for env in range(self.ring.envs):
             for step in range(oldest(self.ring, env), self.known[env]):
                 leaf = leaf_of(self.ring, env, step)
-                if self.stored[leaf] < 0:  # `assign` was stopped.
-                    self.stored[leaf] = self.shared.largest
-                self.tree.levels[0][leaf] = self.mass_of(self.stored[leaf]) * self.is_on_period(step)
+                if self.stored[leaf] >= 0 and self.is_on_period(step):
+                    self.tree.levels[0][leaf] = self.mass_of(self.stored[leaf])
         add_up_range(&self.tree, 0, self.tree.lengths[0] - 1)
 
     cdef void forget_masses(self) noexcept:
@@ -177,12 +190,15 @@ cdef class ByPriority(Sampler):
         self.catch_up()
         return self.stored_array.reshape(self.ring.envs, -1).copy()
 
+    def excluded(self, ids):
+        return self.priorities(ids) < 0
+
     def weighed_masses(self, ids):
-        leaves = self.leaves_of(ids)
-        return np.where(leaves >= 0, self.levels[0][np.maximum(leaves, 0)], 0)
+        return None if self.is_weighted else self.masses(ids, 0)
 
     def masses(self, ids, reserve):
-        return self.weighed_masses(ids)
+        leaves = self.leaves_of(ids)
+        return np.where(leaves >= 0, self.levels[0][np.maximum(leaves, 0)], 0)
 
     def log_mass(self, cnp.ndarray firsts, cnp.ndarray counts, reserve):
         cdef cnp.ndarray found = self.leaves_of(firsts)
@@ -201,6 +217,8 @@ cdef class ByPriority(Sampler):
         return log(total) if total > 0 else -INFINITY
 
     cpdef int weigh(self, cnp.ndarray ids, object beta, cnp.ndarray weights) except -1:
+        if self.is_weighted:
+            return 0
         cdef double exponent = self.beta if beta is None else beta
         cdef cnp.ndarray found = self.leaves_of(ids)
         cdef int64_t* leaves = int64s(found)
@@ -232,6 +250,16 @@ cdef class ByPriority(Sampler):
         self.set_leaves(leaves, priorities, count)
         return True
 
+    def set_excluded(self, cnp.ndarray ids, bint excluded):
+        cdef cnp.ndarray found = self.leaves_of(ids)
+        cdef int64_t* leaves = int64s(found)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+        cdef int64_t entry = self.shared.logged % self.log_length
+        for i in range(count):
+            if leaves[i] >= 0:
+                entry = self.set_leaf(leaves[i], as_stored(priority_of(self.stored[leaves[i]]), excluded), entry)
+        self.sum_above(leaves, count)
+
     cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept:
         cdef int64_t env
         cdef Py_ssize_t i
@@ -243,22 +271,34 @@ cdef class ByPriority(Sampler):
 
     cdef void set_leaves(self, const int64_t* leaves, const float* priorities, Py_ssize_t count) noexcept:
         """Give priorities to the leaves that are not negative."""
-        cdef int64_t node, logged = self.shared.logged % self.log_length
+        cdef int64_t leaf, entry = self.shared.logged % self.log_length
+        cdef double* masses = self.tree.levels[0]
         cdef Py_ssize_t i
-        cdef int level
-        cdef bint has_mass
         for i in range(count):
             if leaves[i] >= 0:
-                self.stored[leaves[i]] = -1
+                masses[leaves[i]] = -1  # Marks a leaf that this call has yet to set.
+                prefetch(self.stored + leaves[i])
         for i in range(count):
-            if leaves[i] >= 0 and priorities[i] > self.stored[leaves[i]]:
-                self.stored[leaves[i]] = priorities[i]
-                has_mass = self.period == 1 or self.is_on_period(id_at(self.ring, leaves[i]))
-                self.tree.levels[0][leaves[i]] = self.mass_of(priorities[i]) if has_mass else 0
+            leaf = leaves[i]
+            if leaf >= 0 and (masses[leaf] < 0 or priorities[i] > priority_of(self.stored[leaf])):
                 self.shared.largest = max(self.shared.largest, priorities[i])
-                self.log[logged] = leaves[i]
-                logged = logged + 1 if logged + 1 < self.log_length else 0
-                self.shared.logged += 1
+                keep_order()  # A checkpoint with a priority above the largest would count as damaged.
+                entry = self.set_leaf(leaf, as_stored(priorities[i], self.stored[leaf] < 0), entry)
+        self.sum_above(leaves, count)
+
+    cdef inline int64_t set_leaf(self, int64_t leaf, float stored, int64_t entry) noexcept:
+        """Set a leaf's stored priority and its mass, and note that at `entry` of the log. Return the next entry."""
+        cdef bint has_mass = stored >= 0 and (self.period == 1 or self.is_on_period(id_at(self.ring, leaf)))
+        self.stored[leaf], self.tree.levels[0][leaf] = stored, self.mass_of(stored) if has_mass else 0
+        self.log[entry] = leaf
+        self.shared.logged += 1
+        return entry + 1 if entry + 1 < self.log_length else 0
+
+    cdef void sum_above(self, const int64_t* leaves, Py_ssize_t count) noexcept:
+        """Sum afresh the nodes above the leaves that are not negative."""
+        cdef int64_t node
+        cdef Py_ssize_t i
+        cdef int level
         for level in range(1, self.tree.height):
             if self.tree.lengths[level] <= count:
                 for node in range(self.tree.lengths[level]):
@@ -278,9 +318,6 @@ cdef class ByPriority(Sampler):
             self.shared.largest = priority
 
     def clear(self):
-        # If a kill keeps the store from being cleared, its steps get the default again.
-        cdef int64_t env
+        # If a kill keeps the store from being cleared, `mend` gives its steps their masses back.
         self.start_trees.clear()
-        for env in range(self.ring.envs):
-            self.known[env] = oldest(self.ring, env)
         self.forget_masses()

@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.core.options import Prioritized, Recent, Uniform
+from replaybank.core.options import Prioritized, Recent, Uniform, Weighted
 from replaybank.host.samplers.base import Sampler
 from replaybank.host.samplers.by_age import ByAge
 from replaybank.host.samplers.by_priority import ByPriority
 from replaybank.host.store.store import Store
 
-_SAMPLERS: dict[type, type[Sampler]] = {Uniform: ByAge, Recent: ByAge, Prioritized: ByPriority}
+_SAMPLERS: dict[type, type[Sampler]] = {
+    Uniform: ByAge,
+    Recent: ByAge,
+    Prioritized: ByPriority,
+    Weighted: ByPriority,
+}
 
 
 def make_sampler(store: Store) -> Sampler:

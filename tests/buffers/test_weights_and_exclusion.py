@@ -1,0 +1,197 @@
+"""`Weighted`, `exclude` and `include`, in cases that are worked by hand. The state machines do the rest."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import replaybank as rb
+from replaybank import Prioritized, Weighted
+from support.runtimes import HOST, JAX, TORCH
+from support.statistics import assert_shares
+from support.streams import step
+
+PROPORTIONAL = Prioritized(alpha=1.0, eps=0.0)
+both_samplers = pytest.mark.parametrize(
+    "sampler", [Weighted(), PROPORTIONAL], ids=["weighted", "prioritized"]
+)
+
+
+def add(buffer, n, **options):
+    buffer.add(step(n, n + 1, reward=2**n), **options)
+
+
+def steps_2_to_5(runtime, sampler):
+    """A buffer of capacity 4 that was given steps 0..5, and their ids. Step n has `obs` n and reward 2**n."""
+    buffer, ids = runtime.ReplayBuffer(4, example=step(0, 0), sampler=sampler), []
+    for n in range(6):
+        add(buffer, n)
+        ids.append(buffer.ids(newest=1)[0])
+    return buffer, np.stack(ids)
+
+
+def draw(buffer):
+    return buffer.sample(4096, gamma=1.0, n_step=2)
+
+
+def listed(buffer, ids):
+    """The numbers of the steps that an epoch would visit."""
+    return [ids.tolist().index(each) for each in buffer.ids(margin=(0, 0)).tolist()]
+
+
+def test_steps_are_drawn_by_their_weights_and_a_new_one_has_1(runtime):
+    buffer, ids = steps_2_to_5(runtime, Weighted())
+    buffer.update_priorities(ids[2:], np.float32([0, 1, 3, 0]))
+    assert_shares((batch := draw(buffer)).obs, {3: 1, 4: 3})
+    assert (batch.weight == 1).all()
+    assert buffer.get(ids[2:], gamma=1.0).weight.tolist() == [1] * 4
+    add(buffer, 6)
+    assert_shares(draw(buffer).obs, {3: 1, 4: 3, 6: 1})
+    add(buffer, 7, priority=np.float32(2))
+    assert_shares(draw(buffer).obs, {4: 3, 6: 1, 7: 2})
+
+
+@both_samplers
+def test_an_excluded_step_is_read_but_not_drawn_until_it_is_included(runtime, sampler):
+    buffer, ids = steps_2_to_5(runtime, sampler)
+    buffer.exclude(ids[3:4])
+    buffer.update_priorities(ids[[3, 3, 3, 2]], np.float32([7, 100, 0, 50]))
+    assert_shares((batch := draw(buffer)).obs, {2: 50, 4: 1, 5: 1})
+    assert (batch.reward[batch.obs == 2] == 4 + 8).all()
+    assert buffer.priorities(ids[2:]).tolist() == [50, 100, 1, 1]
+    assert listed(buffer, ids) == [2, 4, 5]
+    assert buffer.ids(newest=4, margin=(0, 0))[:, 1].tolist() == [0, -1, 0, 0]
+    assert buffer.ids().tolist() == buffer.ids(newest=4).tolist() == ids[2:].tolist()
+    buffer.include(ids[3:4])
+    assert_shares(draw(buffer).obs, {2: 50, 3: 100, 4: 1, 5: 1})
+
+
+@both_samplers
+def test_a_slots_next_step_is_not_excluded_even_by_the_stale_id(runtime, sampler):
+    buffer, ids = steps_2_to_5(runtime, sampler)
+    buffer.exclude(ids[2:3])
+    add(buffer, 6)
+    buffer.exclude(ids[2:3])
+    assert_shares(draw(buffer).obs, {3: 1, 4: 1, 5: 1, 6: 1})
+    buffer.exclude(ids[2:])
+    buffer.clear()
+    add(buffer, 7)
+    assert_shares(draw(buffer).obs, {7: 1})
+
+
+@both_samplers
+def test_there_is_nothing_to_draw_when_every_step_is_excluded_or_has_weight_0(runtime, sampler):
+    buffer, ids = steps_2_to_5(runtime, sampler)
+    buffer.update_priorities(ids[2:], np.float32([0, 0, 1, 1]))
+    buffer.exclude(ids[2:], mask=np.array([False, True, True, True]))
+    assert not buffer.can_sample() and len(buffer) == 4
+    with pytest.raises(rb.NotEnoughData):
+        draw(buffer)
+    assert listed(buffer, ids) == [2] and buffer.priorities(ids[2:]).tolist() == [0, 0, 1, 1]
+    buffer.include(ids[2:], mask=np.array([True, True, True, False]))
+    assert buffer.can_sample() and buffer.priorities(ids[2:]).tolist() == [0, 0, 1, 1]
+    assert_shares(draw(buffer).obs, {4: 1})
+
+
+@pytest.mark.parametrize("sampler", [rb.Uniform(), rb.Recent(newest=4)], ids=repr)
+@pytest.mark.parametrize("method", ["exclude", "include"])
+def test_a_sampler_without_masses_refuses_exclusion(runtime, sampler, method):
+    buffer = runtime.ReplayBuffer(4, example=step(0, 0), sampler=sampler)
+    with pytest.raises(ValueError, match=rf"{method}: expected .*Prioritized\(\) or Weighted\(\), got "):
+        getattr(buffer, method)(np.zeros((1, 2), np.int32))
+
+
+def test_weighted_has_no_importance_weights_to_anneal(runtime):
+    with pytest.raises(ValueError, match=r"beta: expected .*Prioritized\(\), got Weighted\(\)"):
+        steps_2_to_5(runtime, Weighted())[0].sample(1, gamma=1.0, beta=0.5)
+
+
+def test_a_bad_weight_changes_nothing(runtime):
+    buffer, ids = steps_2_to_5(runtime, Weighted())
+    bad = np.float32([-3, np.nan, np.inf, 1])
+    if runtime.is_host:
+        with pytest.raises(ValueError, match="expected finite numbers of 0 or more"):
+            buffer.update_priorities(ids[2:], bad)
+    else:
+        buffer.update_priorities(ids[2:], bad)
+        add(buffer, 6, priority=np.float32(-3))
+        assert buffer.ignored_priorities() == 4
+    assert buffer.priorities(buffer.ids()).tolist() == [1] * 4
+
+
+def test_a_foreign_id_excludes_nothing():
+    buffer, ids = steps_2_to_5(HOST, Weighted())
+    with pytest.raises(ValueError, match="ids that this buffer gave out"):
+        buffer.exclude(np.concatenate([ids, ids[-1:] + np.int32([9, 0])]))
+    assert listed(buffer, ids) == [2, 3, 4, 5]
+
+
+def with_3_and_4_excluded(runtime, sampler):
+    buffer, ids = steps_2_to_5(runtime, sampler)
+    buffer.update_priorities(ids[2:], np.float32([2, 9, 0, 1]))
+    buffer.exclude(ids[3:5])
+    return buffer, ids
+
+
+def assert_3_and_4_excluded(buffer, ids):
+    assert listed(buffer, ids) == [2, 5] and buffer.priorities(ids[2:]).tolist() == [2, 9, 0, 1]
+    assert_shares(draw(buffer).obs, {2: 2, 5: 1})
+    buffer.include(ids[2:])
+    add(buffer, 6)
+    assert_shares(draw(buffer).obs, {3: 9, 5: 1, 6: 1 if buffer.sampler == Weighted() else 9})
+
+
+@both_samplers
+@pytest.mark.parametrize(
+    ("saver", "loader"), [(HOST, JAX), (JAX, TORCH), (TORCH, HOST)], ids=lambda r: r.name
+)
+def test_checkpoints_keep_exclusion_across_runtimes(saver, loader, sampler, tmp_path):
+    buffer, ids = with_3_and_4_excluded(saver, sampler)
+    buffer.save(tmp_path)
+    assert_3_and_4_excluded(loader.adapted(loader.module.load, tmp_path), ids)
+
+
+def test_a_background_save_keeps_the_exclusion_of_its_moment(tmp_path):
+    buffer, ids = with_3_and_4_excluded(HOST, Weighted())
+    saving = buffer.save(tmp_path, background=True)
+    buffer.include(ids)
+    saving.result()
+    assert_3_and_4_excluded(rb.load(tmp_path), ids)
+
+
+@pytest.mark.parametrize(
+    "twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def test_copies_keep_exclusion(runtime, twin):
+    buffer, ids = with_3_and_4_excluded(runtime, Weighted())
+    if runtime.is_host:
+        buffer = twin(buffer)
+    else:
+        vars(buffer).update(twin(vars(buffer)))
+    assert_3_and_4_excluded(buffer, ids)
+
+
+def test_a_state_dict_keeps_exclusion():
+    saved, ids = with_3_and_4_excluded(TORCH, Weighted())
+    buffer = TORCH.ReplayBuffer(4, example=step(0, 0), sampler=Weighted())
+    buffer.load_state_dict(saved.state_dict())
+    assert_3_and_4_excluded(buffer, ids)
+
+
+def test_flax_keeps_exclusion_and_tells_the_two_samplers_apart():
+    serialization = pytest.importorskip("flax.serialization")
+    saved, ids = with_3_and_4_excluded(JAX, Weighted())
+    data = serialization.to_bytes(saved.state)
+    with pytest.raises(ValueError, match="expected a saved state"):
+        serialization.from_bytes(steps_2_to_5(JAX, PROPORTIONAL)[0].state, data)
+    buffer = JAX.ReplayBuffer(4, example=step(0, 0), sampler=Weighted())
+    buffer.state = serialization.from_bytes(buffer.state, data)
+    assert_3_and_4_excluded(buffer, ids)
+
+
+def test_a_priority_of_minus_zero_does_not_exclude(runtime, tmp_path):
+    saved, ids = steps_2_to_5(HOST, Prioritized(alpha=1.0, eps=1.0))
+    saved.update_priorities(ids[2:], np.float32([-0.0, 0, 1, 1]))
+    saved.save(tmp_path)
+    assert_shares(draw(runtime.adapted(runtime.module.load, tmp_path)).obs, {2: 1, 3: 1, 4: 2, 5: 2})
