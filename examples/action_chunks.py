@@ -5,7 +5,7 @@ leaves out the velocity, so the policy has to work it out from the history. The 
 the first 4, and looks again.
 
 Score: on those demonstrations, it averages -250 or more over 50 fresh episodes (random actions get about -1200).
-With --dataset it reports the error on held-out episodes.
+With --dataset it reports the error on held-out episodes. It takes actions as continuous, and shrinks frames to 12 x 12.
 """
 
 import argparse

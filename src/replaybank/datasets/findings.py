@@ -11,6 +11,34 @@ import numpy as np
 class Finding:
     """One thing that was dropped from a dataset or looks wrong. `dataclasses.asdict` gives plain JSON.
 
+    The headers and flags show these suspicious kinds:
+
+    - `wrong_total`: Minari's, robomimic's or LeRobot's metadata counts other steps or episodes than the files hold.
+      Everything in the files is read.
+    - `unlisted_episodes`: LeRobot's `meta` does not list some episodes or files, so they are not read. It is
+      suspicious only if `info.json` counts more.
+    - `repeated_frames`: A diffusion_policy video ends before its episode, and its last frame repeats.
+    - `missing_rewards`: No rewards are stored. It is suspicious only if an extra's name suggests that it holds them.
+    - `time_limit_terminals`: Terminations pile up at the greatest episode length.
+    - `flag_runs`: Terminations lie on consecutive rows with no reset between, as in antmaze and OGBench's `masks`.
+    - `inner_flags`: A flag lies inside an episode whose end the format marks in another way.
+
+    These need a pass over all the data:
+
+    - `flags_without_reset`: The observation goes on after a termination, as in maze2d.
+    - `unflagged_resets`: The observation jumps at some steps that have no flag.
+    - `unordered_rows`: It jumps at most steps, as in shuffled transitions. Only stored next observations show this.
+    - `nonfinite`, `constant_field`: Values are NaN or infinite, or never change.
+    - `zero_episodes`: An observation or the action is 0 throughout an episode, and seldom in the others.
+    - `outliers`: A few actions are over 200 times as large as the rest, or a few observations or rewards 2,000 times.
+    - `timestamp_gaps`: In an episode, a field named `timestamp` goes back, or advances over 2.5 times its usual step.
+    - `wrong_fps`: The usual step of `timestamp` does not fit the frame rate in the metadata.
+    - `unknown_tasks`: A `task_index` has no text in `tasks`.
+
+    These only tell what the reader did: `dropped_no_next_obs`, `dropped_no_obs`, `dropped_flag_runs`,
+    `dropped_nonfinite`, `kept_last_rows`, `keys`, `channels`, `missing_episodes`, `missing_chunks`, `unflagged_end`,
+    `ended_at_resets` and `skipped_field`.
+
     Attributes:
         kind: A stable name, such as `"time_limit_terminals"`.
         suspicious: True if it may hurt learning; False if it only tells what the reader did.

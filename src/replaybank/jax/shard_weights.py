@@ -41,6 +41,11 @@ def sample(
     Call it on all shards at once, inside `shard_map`, `pmap` or `vmap`. The mean of `weight * loss` over the
     rows of all shards then estimates what it would with one buffer, however unequal or empty some shards are.
 
+    With S shards of total mass M, a step of mass m in a shard of mass M_s has the weight
+    `S * M_s / M * (m / smallest m in the batch of all shards) ** -beta`. Without priorities, the last factor is 1.
+    For windows, M_s counts only the allowed starts. With `"within"`, `"episode"`, or a period without priorities,
+    that takes a pass over the shard on every call.
+
     Args:
         buffer: Describes one shard. In a `Mixture`, each member is weighted across its own shards.
         state: This shard's own state.
