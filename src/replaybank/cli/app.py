@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from replaybank.cli import audit, convert, inspect, terminal, verify
-from replaybank.cli.reader_options import flag, is_reader_flag, with_flags, with_reader_options
+from replaybank.cli import audit, convert, inspect, stats, terminal, verify
+from replaybank.cli.reader_options import flag, is_reader_flag, pairs, with_flags, with_reader_options
 from replaybank.cli.status import Status
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -122,6 +122,39 @@ def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> St
     facts = audit.examine(path, options, not quick)
     _print(facts, as_json, audit.show)
     return Status.FOUND if facts["suspicious"] else Status.OK
+
+
+@app.command("stats", cls=_Command)
+@_path
+@click.argument("fields", nargs=-1)
+@click.option(
+    "--quantiles",
+    callback=stats.levels,
+    metavar="Q,Q",
+    help="Numbers from 0 to 1, or none. By default LeRobot's: 0.01,0.1,0.5,0.9,0.99.",
+)
+@click.option(
+    "--relative",
+    multiple=True,
+    callback=pairs,
+    metavar="FIELD=BASE",
+    help="As in action=obs/state: each chunk of actions, less the state at its start. Repeatable.",
+)
+@click.option(
+    "--horizon", type=click.IntRange(1), default=1, metavar="N", help="The steps in a relative chunk."
+)
+@_json
+@with_reader_options
+def _stats(
+    path: str, fields: tuple[str, ...], as_json: bool, options: dict[str, Any], **asked: Any
+) -> Status:
+    """Compute exact means, deviations, ranges and quantiles.
+
+    FIELDS are paths such as action or obs/state. By default they are the observations and the action. A camera
+    gets statistics for each channel, from a sample of frames. --json prints what LeRobot keeps in meta/stats.json.
+    """
+    _print(stats.compute(path, fields, options, **asked), as_json, stats.show)
+    return Status.OK
 
 
 @app.command("convert", cls=_Command)

@@ -32,6 +32,14 @@ def _keys(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -
     return keys or None
 
 
+def pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    """Parse any number of `PATH=PATH`."""
+    found = dict(value.partition("=")[::2] for value in values)
+    if len(found) < len(values) or not all([*found, *found.values()]):
+        raise click.BadParameter(f"expected {param.metavar}, once for each field, got {' '.join(values)!r}.")
+    return found or None
+
+
 def _episodes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[int] | None:
     """Parse `0,3,10-19`. `10:20` means the same as `10-19`."""
     numbers: list[int] = []
@@ -104,7 +112,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _KEYWORD = re.compile(
-    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress)"
+    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress|relative|fps)"
     rf"=({_STRING}|\[(?:{_STRING}|, )+\]|\{{(?:{_STRING}|None|[][:, ])+\}}|\(\d+, \d+\)|\[[\d, ]+\]"
     r"|range\(\d+, \d+\)|\d+\b|True|False|(?=[ .,]))"
 )

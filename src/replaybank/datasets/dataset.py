@@ -1,7 +1,8 @@
 """A dataset that has been recognised and indexed."""
 
+import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -11,13 +12,16 @@ import numpy as np
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.errors import printable
 from replaybank.core.records import Step, Tree
-from replaybank.datasets.audit.moments import moments
+from replaybank.datasets import statistics
 from replaybank.datasets.audit.report import findings
-from replaybank.datasets.audit.scan import Scan, scan
+from replaybank.datasets.audit.scan import TASK_PATHS, Scan, scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, pieces, regrouped, step_bytes
+from replaybank.datasets.errors import errors_named
 from replaybank.datasets.findings import Finding
+from replaybank.datasets.options import Options, check_episodes
+from replaybank.datasets.summaries import Stats
 from replaybank.datasets.trees import ArraySpec, flatten
 
 
@@ -100,9 +104,67 @@ class Dataset:
             episode += int(done.sum())
         return sums
 
+    @cached_property
+    def episode_tasks(self) -> np.ndarray:
+        """`object[episodes]`: the text of the task of each episode's first step, or `""` if it has none.
+
+        Without a `task_index` among the extras, a dataset's only task is that of every episode.
+        """
+        if (indices := self._task_indices()) is None:
+            return np.full(len(self), next(iter(self.tasks.values())) if len(self.tasks) == 1 else "", object)
+        firsts = indices[np.cumsum(self._index.lengths) - self._index.lengths]
+        return np.array([self.tasks.get(index, "") for index in firsts.tolist()], object)
+
+    def select(self, mask_or_numbers: Collection[int] | np.ndarray) -> "Dataset":
+        """The dataset of some episodes, in this one's order. Nothing is read.
+
+        Args:
+            mask_or_numbers: `bool[episodes]`, such as `dataset.returns > 0`, or positions in this dataset.
+        """
+        chosen: Any = mask_or_numbers
+        if not isinstance(chosen, range) and (mask := np.asarray(chosen)).dtype == bool:
+            if mask.shape != (len(self),):
+                raise ValueError(
+                    f"select: expected a mask of shape [{len(self)}], one flag an episode, got {list(mask.shape)}."
+                )
+            if not mask.any():
+                raise ValueError(
+                    f"select: the mask is False for all {len(self)} episodes. Choose one or more."
+                )
+            chosen = np.flatnonzero(mask)
+        wanted = Options(episodes=() if chosen is None else chosen).episodes or ()
+        with errors_named(self.name):
+            positions = sorted(check_episodes(wanted, range(len(self))))
+        return self._at(positions)
+
+    def stats(
+        self,
+        paths: Collection[str],
+        *,
+        quantiles: Sequence[float] | np.ndarray = (),
+        relative: Mapping[str, str] | None = None,
+        horizon: int = 1,
+    ) -> dict[str, Stats]:
+        """The statistics of some fields over all steps, by path: NumPy's, in float64. No other field is read.
+
+        A camera gets them for each channel, in its own units, from 500 evenly spaced frames. Large frames that are
+        not uint8 are fewer.
+
+        Args:
+            paths: Fields or groups of them, such as `["action", "obs/state"]`.
+            quantiles: Numbers from 0 to 1.
+            relative: As in `{"action": "obs/state"}`: that path's statistics are over every chunk of `horizon` steps
+                that lies within an episode, less the other field's value at the chunk's start.
+            horizon: The steps in such a chunk.
+        """
+        return statistics.stats(self._catalog, self._index, paths, quantiles, relative, horizon)
+
     @property
     def obs_mean(self) -> Tree:
-        """The mean of each element of `obs` over all steps: float64 for a float64 field, else float32."""
+        """The mean of each element of `obs` over all steps: float64 for a float64 field, else float32.
+
+        A video's entry is no array yet. `np.asarray` or arithmetic makes it one, by decoding every frame.
+        """
         return self._moments[0]
 
     @property
@@ -125,7 +187,21 @@ class Dataset:
 
     @cached_property
     def _moments(self) -> tuple[Tree, Tree]:
-        return moments(self._catalog, self._index)
+        return statistics.obs_moments(self._catalog, self._index)
+
+    def _at(self, positions: list[int]) -> "Dataset":
+        """The episodes at these rising positions."""
+        catalog, index = copy.copy(self._catalog), copy.deepcopy(self._index)
+        catalog.choose(index.select(positions))
+        return Dataset(self._source, catalog, index, self.episode_numbers[positions])
+
+    def _task_indices(self) -> np.ndarray | None:
+        """`int64[steps]`: each step's `task_index`, or None if the steps have none."""
+        for path in sorted(TASK_PATHS & self.fields.keys()):
+            if self.fields[path].shape in ((), (1,)):
+                parts = statistics.values_of(self._catalog, self._index, [path])
+                return np.concatenate([part[path].ravel() for part in parts]).astype(np.int64)
+        return None
 
     def _pieces(
         self, progress: Progress | None = None, spec: Step | None = None, skip: int = 0

@@ -79,16 +79,6 @@ def _task_indices(dataset: Dataset) -> list[int]:
     return sorted(found)
 
 
-def chosen_members(join: Join, positions: Sequence[int]) -> Iterator[tuple[Member, list[int]]]:
-    """Each member that has some of the join's sorted `positions`, with those episodes' positions in it."""
-    first = 0
-    for member in join.members:
-        stop = first + len(member.dataset)
-        if own := positions[bisect_left(positions, first) : bisect_left(positions, stop)]:
-            yield member, [position - first for position in own]
-        first = stop
-
-
 def joined(join: Join) -> Dataset:
     """The dataset of all members' episodes."""
     catalog = _JoinedCatalog(join)
@@ -100,6 +90,17 @@ def joined(join: Join) -> Dataset:
 
 
 class _JoinedDataset(Dataset):
+    def _at(self, positions: list[int]) -> Dataset:
+        members, first = [], 0
+        for member in self._source.members:
+            stop = first + len(member.dataset)
+            if own := positions[bisect_left(positions, first) : bisect_left(positions, stop)]:
+                members.append(
+                    dataclasses.replace(member, dataset=member.dataset._at([at - first for at in own]))
+                )
+            first = stop
+        return joined(Join(members, self._source.tasks))
+
     def report(self, *, deep: bool = True, progress: Progress | None = None) -> list[Finding]:
         """The findings of the whole, and those that only one source's own flags and headers show."""
         found = super().report(deep=deep, progress=progress)

@@ -1,8 +1,6 @@
 """`read`: from any source to a `Dataset`."""
 
-import copy
 import dataclasses
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Unpack
 
@@ -14,12 +12,12 @@ from replaybank.core.records import Step
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.errors import UnreadableDataset, errors_named
+from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.formats.detect import recognise
 from replaybank.datasets.formats.steps import Episodes
 from replaybank.datasets.indexing import episode_numbers, indexed
-from replaybank.datasets.joining import Join, chosen_members, join_of, joined
-from replaybank.datasets.options import OPTION_NAMES, Options, ReadOptions, check_episodes
+from replaybank.datasets.joining import Join, join_of, joined
+from replaybank.datasets.options import OPTION_NAMES, Options, ReadOptions
 from replaybank.datasets.trees import following
 
 
@@ -94,7 +92,7 @@ def read_with(
         dataset = _whole(source, catalog, indexed(catalog, progress, for_buffer))
         if catalog.table_set.numbers is not None:  # The catalog has only the chosen episodes.
             return dataset
-    return dataset if settings.episodes is None else _at_positions(dataset, settings.episodes)
+    return dataset if settings.episodes is None else dataset.select(settings.episodes)
 
 
 def _listed(source: Any) -> dict[int, Any] | None:
@@ -114,21 +112,6 @@ def _listed(source: Any) -> dict[int, Any] | None:
 
 def _whole(source: Any, catalog: Catalog, index: StepIndex) -> Dataset:
     return Dataset(source, catalog, index, episode_numbers(catalog, index))
-
-
-def _at_positions(dataset: Dataset, wanted: Sequence[int]) -> Dataset:
-    """Some of a dataset's episodes. Nothing is read."""
-    with errors_named(dataset.name):
-        positions = sorted(check_episodes(wanted, range(len(dataset))))
-    if isinstance(join := dataset._source, Join):
-        members = [
-            dataclasses.replace(member, dataset=_at_positions(member.dataset, own))
-            for member, own in chosen_members(join, positions)
-        ]
-        return joined(Join(members, join.tasks))
-    catalog, index = copy.copy(dataset._catalog), copy.deepcopy(dataset._index)
-    catalog.choose(index.select(positions))
-    return Dataset(dataset._source, catalog, index, dataset.episode_numbers[positions])
 
 
 def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) -> Dataset:
@@ -159,4 +142,4 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
     whole = _whole(dataset._source, catalog, indexed(catalog, progress))
     if not (kept := np.flatnonzero(chosen[whole._index.last_rows]).tolist()):
         raise UnreadableDataset(f"{dataset.name}: its chosen episodes hold no steps under these options.")
-    return _at_positions(whole, kept)
+    return whole.select(kept)
