@@ -4,6 +4,7 @@ This module has the NumPy buffers. `replaybank.jax` has the same ones as pure fu
 """
 
 from replaybank.core.cursors import Cursor
+from replaybank.core.episodes import Episodes
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows
@@ -24,6 +25,7 @@ __all__ = [
     "Batch",
     "Chunks",
     "Cursor",
+    "Episodes",
     "Hindsight",
     "ItemBuffer",
     "Mixture",

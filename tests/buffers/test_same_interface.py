@@ -30,6 +30,7 @@ MEMBERS_ONLY_ON = {
     "size": {"jax", "torch"},
     "episode_length": {"jax", "torch"},
     "ignored_priorities": {"jax", "torch"},
+    "ignored_terminations": {"jax", "torch"},
 }
 ARGUMENTS_ONLY_ON = {
     **{name: {"host"} for name in ("folder", "compress", "shared", "env", "background")},

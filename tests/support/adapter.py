@@ -18,10 +18,12 @@ READS = {
     "backlog",
     "ids",
     "contents",
+    "episodes",
+    "episode_ids",
     "priorities",
     "save",
 }
-QUESTIONS = {"can_sample", "is_full", "ignored_priorities"}
+QUESTIONS = {"can_sample", "is_full", "ignored_priorities", "ignored_terminations"}
 
 
 def to_numpy(tree):

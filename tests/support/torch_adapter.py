@@ -16,7 +16,7 @@ DEVICE = torch.empty(0, device=os.environ.get("REPLAYBANK_TEST_DEVICE", "cpu")).
 
 DRAWS = {"sample", "sample_sequences", "sample_chunks"}
 READS = {"get", "get_sequences", "ids", "contents", "priorities"}
-READS |= {"get_chunks", "future_ids", "cursor", "unread", "backlog"}
+READS |= {"get_chunks", "future_ids", "cursor", "unread", "backlog", "episodes", "episode_ids"}
 WRITES = {"add", "extend", "cut", "update", "update_priorities", "exclude", "include"}
 
 

@@ -76,13 +76,15 @@ class Layout:
         except (TypeError, ValueError):
             return list(_walk(self.structure, tree, self.name, partial=False))
 
-    def split_update(self, values: Tree, reward: Any = None, action: Tree = None) -> dict[int, Any]:
+    def split_update(
+        self, values: Tree, reward: Any = None, action: Tree = None, terminated: Any = None
+    ) -> dict[int, Any]:
         """Map field numbers to the leaves given to `update`, which may leave out dict keys or hold None."""
-        if reward is not None or action is not None:
-            raise TypeError(
-                f"{'action' if reward is None else 'reward'}: expected only for a ReplayBuffer. "
-                f"Give the fields of a stored {self.name} in values."
-            )
+        for name, given in (("reward", reward), ("action", action), ("terminated", terminated)):
+            if given is not None:
+                raise TypeError(
+                    f"{name}: expected only for a ReplayBuffer. Give the fields of a stored {self.name} in values."
+                )
         return self.split_some(values, "values")
 
     def split_some(self, tree: Tree, name: str) -> dict[int, Any]:

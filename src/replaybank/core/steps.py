@@ -162,9 +162,15 @@ class StepLayout(Layout):
                 return f"{source.path}: expected what fits in {target.path}, {wanted}, got {came}."
         return None
 
-    def split_update(self, values: Any, reward: Any = None, action: Any = None) -> dict[int, Any]:
-        """Map field numbers to the leaves given to `update`. `values` has the structure of `extras`."""
-        if not self.at.extras and (values is not None or (reward is None and action is None)):
+    def split_update(
+        self, values: Any, reward: Any = None, action: Any = None, terminated: Any = None
+    ) -> dict[int, Any]:
+        """Map field numbers to the leaves given to `update`. `values` has the structure of `extras`.
+
+        `terminated` is not among them, since it also changes where episodes end.
+        """
+        only_values = reward is None and action is None and terminated is None
+        if not self.at.extras and (values is not None or only_values):
             raise ValueError(
                 "values: expected steps with extras, which is what values replaces, got none. "
                 "To rewrite rewards or actions, give reward= or action=."

@@ -16,7 +16,7 @@ from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device.backend import Backend, Random
 from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.starts import allowed, draw_starts, needs_rejection
-from replaybank.device.store import reading, ring, writing
+from replaybank.device.store import labels, reading, ring, writing
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.ring import Place
 from replaybank.device.store.room import require_room
@@ -57,13 +57,23 @@ def _shaped_like(ids: Array, flat: Tree) -> Tree:
     return map_leaves(lambda leaf: leaf.reshape((*ids.shape[:-1], *leaf.shape[1:])), flat)
 
 
-def update(store: Store, ids: Array, values: dict[int, Array], mask: Array) -> None:
+def update(store: Store, ids: Array, values: dict[int, Array], mask: Array, terminated: Array = None) -> None:
     """`values` maps numbers of the layout's fields to arrays. `mask` is None, a scalar or one for each id."""
     place = _locate(store, ids, mask)
     if count := place.ok.shape[0]:
         axes = ids.ndim - 1
         flat = {number: array.reshape((count, *array.shape[axes:])) for number, array in values.items()}
-        writing.overwrite(store, place, flat)
+        if terminated is None:
+            writing.overwrite(store, place, flat)
+        else:
+            shape = (count, store.format.agents) if store.format.agents else (count,)
+            given = terminated.reshape(shape) if terminated.ndim else store.xp.broadcast_to(terminated, shape)
+            labels.relabel(store, place, flat, given)
+
+
+def inner_steps(store: Store, ids: Array, mask: Array) -> Array:
+    """Return which of the flattened ids of an update have a later step in their episode."""
+    return labels.inner_steps(store, _locate(store, ids, mask))
 
 
 def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) -> None:

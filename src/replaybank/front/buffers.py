@@ -12,6 +12,7 @@ from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.config import Configured
 from replaybank.core.cursors import Cursor, checked_overlap
+from replaybank.core.episodes import Episodes
 from replaybank.core.errors import ends_in_doubt
 from replaybank.core.hints import ArrayLike, ArrayT, Scalar
 from replaybank.core.options import Boundaries, Hindsight
@@ -49,6 +50,7 @@ class Buffer(Configured, Generic[ArrayT]):
         *,
         reward: ArrayLike | None = None,
         action: Tree = None,
+        terminated: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields. Stale ids are skipped, and of repeated ids the last wins.
@@ -59,9 +61,16 @@ class Buffer(Configured, Generic[ArrayT]):
                 leading axes of `ids`. Dict keys left out, and fields given as None, stay as they are.
             reward: For a `ReplayBuffer`: the steps' own rewards, not n-step sums.
             action: For a `ReplayBuffer`: their actions.
+            terminated: For a `ReplayBuffer`: relabels episodes' last stored steps, as when a success is judged later.
+                One boolean covers the whole call. True also ends a running episode. After False, an episode that had
+                ended stays ended, and bootstraps as after a cut. On a device, checking the ids waits for it.
             mask: Where it is False nothing changes, whatever the id. One boolean covers the whole call.
+
+        Raises:
+            ValueError: With `terminated`, a step is not its episode's last. Inside `jit`, `torch.compile` or a
+                capture, the call changes nothing instead, and `ignored_terminations` counts those steps.
         """
-        self._update(ids, values, reward, action, mask)
+        self._update(ids, values, reward, action, terminated, mask)
 
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
@@ -143,6 +152,8 @@ class EpisodicBuffer(Buffer[ArrayT]):
     _new_cursor: Callable[..., Cursor[ArrayT]]
     _checked_cursor: Callable[..., Cursor[ArrayT]]
     _backlog: Callable[..., ArrayT]
+    _episodes: Callable[..., Episodes[ArrayT]]
+    _episode_ids: Callable[..., ArrayT]
 
     def can_sample(
         self,
@@ -165,6 +176,22 @@ class EpisodicBuffer(Buffer[ArrayT]):
         """
         starts = None if margin is None else self._config.margin(margin)
         return self._stored_ids(None if newest is None else whole_number("newest", newest, 0), starts)
+
+    def episodes(self) -> Episodes[ArrayT]:
+        """Describe each stored episode, oldest first and env after env.
+
+        It reads every step's flags and reward, but no observation. On a device it waits, and cannot be compiled.
+        """
+        return self._episodes()
+
+    def episode_ids(self, start: ArrayLike) -> ArrayT:
+        """Return the ids of an episode's stored steps in time order. On a device it waits, and cannot be compiled.
+
+        Args:
+            start: From `episodes()`, or the id of any other step of the episode. Several ids give their episodes one
+                after another, and a stale one gives no step.
+        """
+        return self._episode_ids(start)
 
     def sample_chunks(
         self,

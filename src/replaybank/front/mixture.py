@@ -150,14 +150,19 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
         *,
         reward: ArrayLike | None = None,
         action: Tree = None,
+        terminated: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, each in the member that its id names."""
         self._require_one_layout("Update the buffers themselves.")
         with self._held(changing=True):
+            routes = [(self._buffers[member], own) for member, own in self._route(ids, mask)[1].items()]
+            if terminated is not None and self._buffers[0]._kind == "ReplayBuffer":
+                for buffer, own in routes:
+                    buffer._require_last_steps(own, mask)
             # The layouts are equal, so values that the first member takes, all take.
-            for member, own in self._route(ids, mask)[1].items():
-                self._buffers[member].update(own, values, reward=reward, action=action, mask=mask)
+            for buffer, own in routes:
+                buffer.update(own, values, reward=reward, action=action, terminated=terminated, mask=mask)
 
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None

@@ -14,6 +14,7 @@ import numpy as np
 from replaybank.core.arguments import Progress, flag
 from replaybank.core.config import Config
 from replaybank.core.cursors import Cursor
+from replaybank.core.episodes import Episodes, refuse_inner_steps
 from replaybank.core.hints import Seed
 from replaybank.core.ids import to_words
 from replaybank.core.metadata import checked_metadata
@@ -23,7 +24,8 @@ from replaybank.front import buffers as front
 from replaybank.host import reads
 from replaybank.host.engine import Engine
 from replaybank.host.placing import make_engine
-from replaybank.host.views import unread
+from replaybank.host.store.overwrite import flags_and_inner
+from replaybank.host.views import episode_lists, unread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -220,8 +222,17 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
             return to_words(self._engine.allowed_ids(starts, newest=newest))
         return to_words(self._engine.all_ids() if newest is None else self._engine.newest_ids(newest))
 
-    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
-        self._engine.update(ids, values, reward, action, mask)
+    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
+        self._engine.update(ids, values, reward, action, terminated, mask)
+
+    def _require_last_steps(self, ids: Any, mask: Any) -> None:
+        refuse_inner_steps(flags_and_inner(self._engine.opened(), self._engine.checked_ids(ids, mask))[1])
+
+    def _episodes(self) -> Episodes:
+        return episode_lists.stored_episodes(self._engine)
+
+    def _episode_ids(self, start: Any) -> np.ndarray:
+        return episode_lists.episode_ids(self._engine, start)
 
     def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
         self._engine.update_priorities(ids, priorities, mask)

@@ -34,7 +34,7 @@ from replaybank.host.store.overwrite import overwrite
 from replaybank.host.store.row_format import RowFormat
 from replaybank.host.store.storage import Memory
 from replaybank.host.store.store import Store
-from replaybank.host.updates import check_priorities, checked_priorities, update_mask
+from replaybank.host.updates import check_priorities, checked_priorities, new_labels, update_mask
 
 CHUNK_BYTES = 1 << 22
 """A long write is stored in pieces of about this size. Between them, Ctrl-C and other threads get their turn."""
@@ -229,20 +229,24 @@ class Engine(CompiledCalls):
         if self.store is not None and self.store.save_guard is not None:
             self.store.save_guard.wait_to_clear()
 
-    def overwrite(self, ids: np.ndarray, values: dict[int, Any]) -> None:
+    def overwrite(self, ids: np.ndarray, values: dict[int, Any], terminated: Any = None) -> None:
         """Check new values for the fields with these numbers, and store them for checked `ids`."""
         store, hint = self.opened(), "Each value needs the leading axes of the ids."
         fields = store.layout.fields
         arrays = {number: conform(fields[number], value, ids.shape, hint) for number, value in values.items()}
         with self.lock:
+            changes = store.own_changes
+            if terminated is not None:
+                arrays |= new_labels(store, ids, terminated)
             if store.save_guard is not None and store.saving[0]:
                 store.save_guard.keep(self, ids)
-            overwrite(store, ids, arrays)
+            overwrite(store, ids, arrays, changes)
 
-    def update(self, words: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
+    def update(self, words: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
         with self.lock:
+            ids = self.checked_ids(words, mask)
             self.overwrite(
-                self.checked_ids(words, mask), self.opened().layout.split_update(values, reward, action)
+                ids, self.opened().layout.split_update(values, reward, action, terminated), terminated
             )
 
     def update_priorities(self, words: Any, priorities: Any, mask: Any) -> None:

@@ -10,6 +10,7 @@ with needs_extra("jax", "replaybank.jax"):
     import jax as _jax  # noqa: F401
 
 from replaybank.core.cursors import Cursor
+from replaybank.core.episodes import Episodes
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
@@ -30,6 +31,7 @@ __all__ = [
     "Batch",
     "Chunks",
     "Cursor",
+    "Episodes",
     "Hindsight",
     "ItemBuffer",
     "Mixture",

@@ -12,6 +12,7 @@ import numpy as np
 from replaybank.checkpoint import writing
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
+from replaybank.core.episodes import LABEL, LABEL_HINT, label_shape, refuse_inner_steps
 from replaybank.core.hints import ArrayLike
 from replaybank.core.ids import NULL, from_words, stored_ids, to_words
 from replaybank.core.leaves import MASK, PRIORITIES
@@ -180,6 +181,7 @@ class Buffer(Configured):
         *,
         reward: ArrayLike | None = None,
         action: Tree = None,
+        terminated: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> State:
         """Overwrite stored fields, as `replaybank.ReplayBuffer.update` does, and return the new state."""
@@ -187,13 +189,20 @@ class Buffer(Configured):
         hint = "Each value needs the leading axes of the ids."
         arrays = {
             number: inputs.conform(layout.fields[number], leaf, ids.shape[:-1], hint)
-            for number, leaf in layout.split_update(values, reward, action).items()
+            for number, leaf in layout.split_update(values, reward, action, terminated).items()
         }
         mask = inputs.check_update_mask(mask, ids)
-        # A batch's ids wait for its read of `values`, but not for that of rewards and actions.
-        return jitted.update(
-            after_reads(state, ids if reward is None and action is None else None), ids, arrays, mask
-        )
+        if terminated is not None:
+            shape = label_shape(terminated, ids.shape[:-1], state.format.agents)
+            terminated = inputs.conform(LABEL, terminated, shape, LABEL_HINT)
+            self._require_last_steps(state, ids, mask)
+        # A batch's ids wait for its read of `values`, but not for that of rewards, actions and flags.
+        only_values = reward is None and action is None and terminated is None
+        return jitted.update(after_reads(state, ids if only_values else None), ids, arrays, mask, terminated)
+
+    def _require_last_steps(self, state: State, ids: Array, mask: Any) -> None:
+        if not inputs.is_traced(inner := jitted.inner_steps(state, ids, inputs.check_update_mask(mask, ids))):
+            refuse_inner_steps(np.asarray(inner))
 
     def update_priorities(
         self, state: State, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None

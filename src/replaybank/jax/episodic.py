@@ -1,5 +1,6 @@
 """The reads that `ReplayBuffer` and `SequenceBuffer` share, since both know where episodes begin and end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
+from replaybank.core.episodes import Episodes
 from replaybank.core.hints import ArrayLike, Scalar
-from replaybank.core.ids import NULL
+from replaybank.core.ids import NULL, from_words
 from replaybank.core.leaves import INT32, Field
 from replaybank.core.options import Boundaries
 from replaybank.core.records import Chunks, Windows
+from replaybank.device.views import episodes
 from replaybank.jax import inputs, jitted
 from replaybank.jax.buffer import Buffer, require_concrete
 from replaybank.jax.format import State
@@ -52,6 +55,15 @@ class EpisodicBuffer(Buffer):
         require_concrete(state)
         by_env = np.moveaxis(np.asarray(jitted.newest_allowed_ids(state, config.slots, starts)), 0, -2)
         return jnp.asarray(by_env[by_env[..., 1] != NULL])
+
+    def episodes(self, state: State) -> Episodes[jax.Array]:
+        """Describe each stored episode, oldest first and env after env. Outside `jit` only."""
+        read, heads = self._reader(state), from_words(np.asarray(jitted.next_ids(state)))
+        return jax.device_put(episodes.stored_episodes(read, heads, np.asarray(state.counters)[1]))
+
+    def episode_ids(self, state: State, start: ArrayLike) -> jax.Array:
+        """Return the ids of an episode's stored steps, as the host's `episode_ids` does. Outside `jit` only."""
+        return jax.device_put(episodes.episode_ids(self._reader(state), np.asarray(inputs.check_ids(start))))
 
     def sample_chunks(
         self,
@@ -121,6 +133,11 @@ class EpisodicBuffer(Buffer):
         """Count each env's stored steps from its next window's start on: int32 `[env]`, a scalar without `num_envs`."""
         self._check(state)
         return jitted.backlog(state, self._checked_cursor(cursor))
+
+    def _reader(self, state: State) -> Callable[..., Any]:
+        self._check(state)
+        require_concrete(state)
+        return lambda function, ids: jax.device_get(jitted.read_with(function, state, ids))
 
     def _check_chunk_read(self, state: State, offsets: Any, pad: Any, beta: Any) -> tuple[Any, ...]:
         """Check the arguments that say how chunks are read."""

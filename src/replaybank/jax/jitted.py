@@ -16,8 +16,8 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.core.starts import Starts
 from replaybank.device import calls
+from replaybank.device.store import labels, writing
 from replaybank.device.store import reading as store_reading
-from replaybank.device.store import writing
 from replaybank.device.store.format import Store
 from replaybank.device.views import unread
 from replaybank.jax import counts, xla
@@ -62,8 +62,8 @@ def clear(store: Store) -> Store:
 
 
 @in_place
-def update(store: Store, ids: Array, values: dict[int, Array], mask: Array) -> Store:
-    calls.update(store, ids, values, mask)
+def update(store: Store, ids: Array, values: dict[int, Array], mask: Array, terminated: Array) -> Store:
+    calls.update(store, ids, values, mask, terminated)
     return store
 
 
@@ -93,6 +93,8 @@ newest_allowed_ids = reading(1, 2)(calls.newest_ids)
 has_lapped = compiled()(lambda store: store.lapped.any())
 contents = compiled()(calls.contents)
 priorities = reading()(calls.priorities)
+inner_steps = compiled()(calls.inner_steps)
+ignored_terminations = reading()(lambda store: labels.ignored(store)[0])
 new_cursor = compiled()(unread.new_cursor)
 backlog = compiled()(unread.backlog)
 

@@ -221,12 +221,16 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         *,
         reward: ArrayLike | None = None,
         action: Tree = None,
+        terminated: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> States:
         """Overwrite stored fields, each in the member that its id names."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        # The layouts are equal, so a refusal comes before the first state is used up.
-        given = {"reward": reward, "action": action, "mask": mask}
+        if terminated is not None and self._buffers[0]._kind == "ReplayBuffer":
+            for m, buffer in enumerate(self._buffers):
+                buffer._require_last_steps(state[m], _own_ids(ids, m), mask)
+        # The layouts are equal, so any other refusal comes before the first state is used up.
+        given = {"reward": reward, "action": action, "terminated": terminated, "mask": mask}
         return _each_written(
             state, lambda m: self._buffers[m].update(state[m], _own_ids(ids, m), values, **given)
         )

@@ -100,6 +100,14 @@ class ReplayBuffer(EpisodicBuffer):
         self._check(state)
         return jitted.evicted_early(state)
 
+    def ignored_terminations(self, state: State) -> jax.Array:
+        """Count the steps inside an episode that `update(terminated=)` was given under `jit`.
+
+        Such a call changes nothing. `clear` and `load` start the count at 0.
+        """
+        self._check(state)
+        return jitted.ignored_terminations(state)
+
     def _format(self, example: Tree) -> Format:
         config = self._config
         layout = StepLayout.of(example, config.frame_stack, config.stack_axis, canonical=inputs.canonical)

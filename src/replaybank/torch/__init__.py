@@ -10,6 +10,7 @@ with needs_extra("torch", "replaybank.torch"):
     import torch as _torch  # noqa: F401
 
 from replaybank.core.cursors import Cursor
+from replaybank.core.episodes import Episodes
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.options import Hindsight, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Windows, register_with_frameworks
@@ -29,6 +30,7 @@ __all__ = [
     "Batch",
     "Chunks",
     "Cursor",
+    "Episodes",
     "Hindsight",
     "ItemBuffer",
     "Mixture",

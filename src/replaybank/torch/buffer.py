@@ -1,5 +1,6 @@
 """What PyTorch's three replay buffers have in common. `front` has their reads, and the device engine does the work."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress
 from replaybank.core.cursors import Cursor, check_cursor
+from replaybank.core.episodes import LABEL, LABEL_HINT, Episodes, label_shape, no_episodes, refuse_inner_steps
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
 from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
@@ -20,7 +22,7 @@ from replaybank.core.starts import Starts
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
-from replaybank.device.views import unread
+from replaybank.device.views import episodes, unread
 from replaybank.front import buffers as front
 from replaybank.front.layouts import infer_layout
 from replaybank.torch import inputs, saving
@@ -30,6 +32,8 @@ from replaybank.torch.inductor import keep_reads_after_writes
 from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
 from replaybank.torch.module import BufferModule
 from replaybank.torch.random import Random
+
+_LABEL = Expected.of(LABEL)
 
 
 class Buffer(BufferModule, front.Buffer[Tensor]):
@@ -132,16 +136,44 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         elif mask is not None:
             leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
 
-    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, mask: Any) -> None:
+    def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
         store = self._opened()
         xp: Any = store.xp
         ids = inputs.check_ids(xp, ids)
         lead, hint = tuple(ids.shape[:-1]), "Each value needs the leading axes of the ids."
         arrays = {
             number: conform(xp, self._expected[number], leaf, lead, hint)
-            for number, leaf in _split_update(store, values, reward, action).items()
+            for number, leaf in _split_update(store, values, reward, action, terminated).items()
         }
-        self._change(calls.update, ids, arrays, inputs.check_update_mask(xp, mask, ids))
+        mask = inputs.check_update_mask(xp, mask, ids)
+        if terminated is not None:
+            shape = label_shape(terminated, lead, store.format.agents)
+            terminated = conform(xp, _LABEL, terminated, shape, LABEL_HINT)
+            self._require_last_steps(ids, mask)
+        self._change(calls.update, ids, arrays, mask, terminated)
+
+    def _require_last_steps(self, ids: Tensor, mask: Any) -> None:
+        store = self._opened()
+        xp: Any = store.xp
+        if xp.can_loop():
+            mask = inputs.check_update_mask(xp, mask, ids)
+            refuse_inner_steps(calls.inner_steps(store, ids, mask).cpu().numpy())
+
+    @inputs.never_compiled
+    def _episodes(self) -> Episodes:
+        if (store := self._store) is None:
+            found = no_episodes(self._kind == "ReplayBuffer")
+        else:
+            read = functools.partial(saving.read_with, store)
+            found = episodes.stored_episodes(read, store.next_ids.cpu().numpy(), store.size.cpu().numpy())
+        return found.map(lambda array: torch.as_tensor(array, device=self._device))
+
+    @inputs.never_compiled
+    def _episode_ids(self, start: Any) -> Tensor:
+        read = functools.partial(saving.read_with, self._opened())
+        return torch.as_tensor(
+            episodes.episode_ids(read, self._ids(start).cpu().numpy()), device=self._device
+        )
 
     def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
         store = self._opened()
@@ -245,13 +277,14 @@ def _split(store: Store, tree: Tree) -> list[Any]:
     return store.format.layout.split(tree)
 
 
-def _split_update(store: Store, values: Tree, reward: Any, action: Tree) -> dict[int, Any]:
+def _split_update(store: Store, values: Tree, reward: Any, action: Tree, terminated: Any) -> dict[int, Any]:
     found: dict[int, Any] = {}
     if is_dynamo_compiling():
         numbers, given = store.format.nesting.numbers, (values, reward, action)
         places = (
             (numbers.extras, numbers.reward, numbers.action) if store.format.depth else (numbers, None, None)
         )
-        if inputs.find_leaves(places, given, found, partial=True) and found:
+        fits = inputs.find_leaves(places, given, found, partial=True)
+        if fits and (found if terminated is None else store.format.depth):
             return found
-    return store.format.layout.split_update(values, reward, action)
+    return store.format.layout.split_update(values, reward, action, terminated)

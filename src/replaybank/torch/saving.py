@@ -1,5 +1,6 @@
 """Saving a PyTorch buffer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,13 @@ def on_device(store: Store, arrays: Tree) -> Tree:
     return map_leaves(lambda array: store.xp.asarray("checkpoint", array), arrays)
 
 
+def read_with(store: Store, function: Callable[..., Tree], *arrays: Tree) -> Tree:
+    """Call `function(store, *arrays)`, with NumPy arrays in and out."""
+    return map_leaves(
+        lambda tensor: to_numpy("checkpoint", tensor), function(store, *on_device(store, arrays))
+    )
+
+
 class _NoSteps:
     """What is saved of a buffer that has no layout yet. It is never asked for steps."""
 
@@ -38,9 +46,5 @@ def save(buffer: BufferModule, path: Any, progress: Progress | None) -> None:
     if store is None:
         writing.save(path, _NoSteps(buffer, **rest), progress)  # type: ignore[arg-type]
         return
-
-    def read(function: Callable[..., Tree], *arrays: Tree) -> Tree:
-        result = function(store, *on_device(store, arrays))
-        return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
-
+    read = functools.partial(read_with, store)
     writing.save(path, StoreToSave(buffer._kind, store.format, read, **rest), progress)

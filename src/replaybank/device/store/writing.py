@@ -104,8 +104,11 @@ def pause(store: Store) -> None:
     store.next_since = store.next_since * 0
 
 
-def overwrite(store: Store, place: Place, values: dict[int, Array]) -> None:
-    """Replace fields, by their numbers in the layout, at flat places. Of repeated places the last wins."""
+def overwrite(store: Store, place: Place, values: dict[int, Array], flags: Array = None) -> Array:
+    """Replace fields, by their numbers in the layout, and perhaps the flags, at flat places.
+
+    Of repeated places the last wins. Return the row that each place wrote, or `NOWHERE`.
+    """
     xp, format = store.xp, store.format
     index = xp.where(place.ok, ring.row_of(store, place), NOWHERE)
     # A scatter leaves open which of several writes to one row stays, so all but the last are left out.
@@ -113,4 +116,5 @@ def overwrite(store: Store, place: Place, values: dict[int, Array]) -> None:
     following = xp.concatenate([ordered[1:], xp.full((1,), NOWHERE, xp.int)])
     index = xp.set_at(index, (order,), xp.where(ordered != following, ordered, NOWHERE))
     row = {format.columns[number]: array for number, array in values.items()}
-    store.rows = format.rows.write(xp, store.rows, index, row)
+    store.rows = format.rows.write(xp, store.rows, index, row if flags is None else {**row, FLAGS: flags})
+    return index

@@ -9,6 +9,7 @@ import numpy as np
 from replaybank.checkpoint import blocks
 from replaybank.core.ids import env_shift
 from replaybank.core.memory import machine_memory
+from replaybank.core.steps import ENDS
 from replaybank.host.checkpoints import EngineToSave
 from replaybank.host.engine import Engine
 from replaybank.host.store.store import Store, memory_fence
@@ -36,10 +37,10 @@ class SaveGuard:
         self._cursors, self._saving, self.limits = store.cursors, store.saving, store.save_limits
         self.wanted, self.heads = storage.bookkeeping(16 * config.envs).view(np.int64).reshape(2, -1)
         self.counts = storage.bookkeeping(_COUNTS.itemsize).view(_COUNTS)[0]
-        # An update can change a record from after its header to its first frame.
+        # An update can change a record from its flags to its first frame.
         records = blocks.Records(store.layout, store.row_format.header_bytes > 0)
         first, stop = (
-            blocks.HEADER * records.episodic,
+            blocks.FLAGS * records.episodic,
             records.frames[0][1] if records.frames else records.width,
         )
         self._columns, self._entry = (
@@ -131,9 +132,11 @@ class SaveGuard:
             memory_fence()
             envs, steps = blocks.steps_of(table)
             found = self._find((envs << self._shift) + steps, count)
-            records[found >= 0, self._columns] = self._entries.array.view(self._entry)["old"][
-                found[found >= 0]
-            ]
+            kept = np.flatnonzero(found >= 0)
+            old = self._entries.array.view(self._entry)["old"][found[kept]]
+            if self._columns.start:  # The other flags say which observations this save stores whole.
+                old[:, 0] = old[:, 0] & ENDS | records[kept, blocks.FLAGS] & (0xFF ^ ENDS)
+            records[kept, self._columns] = old
 
     def _slots_of(self, ids: np.ndarray) -> np.ndarray:
         return (ids >> self._shift) * self._slots + ids % self._slots

@@ -10,10 +10,13 @@ from replaybank.host.native.arrays cimport data_of, int64s, new_vector
 from replaybank.host.native.bytes cimport copy
 from replaybank.host.store.compression.frame_log cimport FrameLog
 from replaybank.host.store.journal cimport NO_CHANGE, note, note_overwrite
-from replaybank.host.store.ring cimport env_of, row_of
+from replaybank.host.store.ring cimport ENDS, Header, env_of, header_of, row_of
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
+
+FLAGS = -1
+"""Stands among the numbers of fields for the flags in a row's header."""
 
 
 cdef enum:
@@ -27,8 +30,26 @@ cdef struct Replacement:  # The new values of one field that is not compressed.
     const cnp.npy_intp* strides  # Of the axes that the values share with the ids.
 
 
-def overwrite(Store store not None, cnp.ndarray ids not None, dict values not None):
+def flags_and_inner(Store store not None, cnp.ndarray ids not None):
+    """Return the flags of steps, and which have a later step in their episode. Both are 0 for a step that is gone."""
+    flag_array, inner_array = np.zeros((<object>ids).shape, np.uint8), np.zeros((<object>ids).shape, bool)
+    cdef uint8_t* flags = <uint8_t*>data_of(flag_array, cnp.NPY_UINT8)
+    cdef uint8_t* inner = <uint8_t*>data_of(inner_array, cnp.NPY_BOOL)
+    cdef int64_t* steps = int64s(ids)
+    cdef int64_t env
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids) if store.places.flag_count else 0):
+        env = env_of(&store.ring, steps[i])
+        if env >= 0:
+            flags[i] = header_of(&store.ring, env, steps[i]).flags
+            inner[i] = not flags[i] and steps[i] < store.ring.cursors[env].head - 1
+    return flag_array, inner_array
+
+
+def overwrite(Store store not None, cnp.ndarray ids not None, dict values not None, int64_t changes):
     """Replace fields, given by their numbers, of the steps that are still stored. Of repeated ids the last wins.
+
+    `changes` is the store's `own_changes` from before the caller looked at its rows.
 
     All that can fail comes first: compressing anew the groups of frames that change, beside the old ones. After that
     nothing allocates or runs Python code, so neither an error nor Ctrl-C comes between two fields.
@@ -40,6 +61,12 @@ def overwrite(Store store not None, cnp.ndarray ids not None, dict values not No
     cdef Replacement* plain = <Replacement*>data_of(table, cnp.NPY_UINT8)
     cdef cnp.ndarray array
     offsets, sizes = store.row_format.offsets, store.checker.sizes
+    cdef Header header
+    cdef bint sets_flags = FLAGS in values
+    if sets_flags and store.places.flag_count:
+        offsets, sizes = offsets | {FLAGS: &header.flags - <uint8_t*>&header}, dict(enumerate(sizes)) | {FLAGS: 1}
+    elif sets_flags:
+        raise SystemError("Items have no flags.")
     for number in values:
         if number in store.logs:
             compressed.append(number)
@@ -53,23 +80,34 @@ def overwrite(Store store not None, cnp.ndarray ids not None, dict values not No
             )
             plain_count += 1
     store.begin_change()
-    cdef int64_t changes = store.own_changes
     try:
         for i, number in enumerate(compressed):
             (<FrameLog?>logs[i]).lock.acquire()
             locked += 1
             (<FrameLog>logs[i]).rewrite(handles_of(store, ids, offsets[number]), values[number], rewritten[i])
-        if store.own_changes != changes:
+        if store.own_changes != changes + 1:
             raise RuntimeError("A signal handler changed the buffer during this update, which has changed nothing.")
         for i in range(locked):
             (<FrameLog>logs[i]).swap(rewritten[i])
         if plain_count:
             overwrite_rows(store, ids, steps, plain, plain_count)
+        if sets_flags:
+            end_flagged_episodes(store, steps, cnp.PyArray_SIZE(ids))
     finally:
         for i in range(locked):
             (<FrameLog>logs[i]).lock.release()
         for i in range(locked):
             (<FrameLog>logs[i]).discard(rewritten[i])
+
+
+cdef void end_flagged_episodes(Store store, const int64_t* steps, Py_ssize_t count) noexcept:
+    """Have the next step of these steps' envs begin an episode if the newest ends one. After a kill, `mend` does it."""
+    cdef Py_ssize_t i
+    cdef int64_t env
+    for i in range(count):
+        env = env_of(&store.ring, steps[i])
+        if env >= 0 and header_of(&store.ring, env, store.ring.cursors[env].head - 1).flags & ENDS:
+            store.ring.cursors[env].next_since = 0
 
 
 cdef cnp.ndarray with_whole_entries(cnp.ndarray values, cnp.ndarray ids, Py_ssize_t nbytes):
