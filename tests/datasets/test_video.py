@@ -9,7 +9,7 @@ from support.refusals import refusal
 from support.robot_files import FPS, TOP, demos, edit_parquet, lerobot, same_frames
 
 from replaybank import datasets
-from replaybank.datasets.files import images, video
+from replaybank.datasets.files import decoder, images, video
 
 OWN_VIDEO = f"videos/chunk-000/{TOP}/episode_000000.mp4"
 SHARED_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
@@ -60,7 +60,7 @@ def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
 
 @pytest.mark.parametrize(
     ("camera", "module", "name"),
-    [("video", video, "_open"), ("video", video, "_Playback"), ("image", images, "_open")],
+    [("video", video, "_indexed"), ("video", decoder, "_Decoder"), ("image", images, "_open")],
 )
 def test_a_fault_of_ours_is_not_called_damage(camera, module, name, monkeypatch, tmp_path):
     folder = lerobot(tmp_path, demos(), camera=camera)

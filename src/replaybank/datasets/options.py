@@ -1,7 +1,7 @@
 """The options of `read`."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from itertools import groupby
 from typing import Any, TypedDict
 
@@ -49,6 +49,8 @@ class Options:
     image_size: tuple[int, int] | None = None
     missing: str = "refuse"
     channels: str | None = None
+    defers_videos: bool = field(default=False, compare=False)
+    """Not an option of `read`. For lazy frames: no video's header is checked before its frames are wanted."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -98,7 +100,7 @@ class ReadOptions(TypedDict, total=False):
     channels: str | None
 
 
-OPTION_NAMES = tuple(field.name for field in fields(Options))
+OPTION_NAMES = tuple(each.name for each in fields(Options) if each.compare)
 
 
 def _names(option: str, value: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The columns of one Parquet or Arrow file, whose cells may be numbers or nested lists of them."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.arrays import LazyArray, in_memory, unreadable
 from replaybank.datasets.files.opening import check_file
+
+_BATCH_ROWS = 8
 
 
 def library() -> Any:
@@ -70,6 +73,25 @@ class Columns:
                 )
             self._cells[name] = column
         return self._cells[name]
+
+    def some_cells(self, name: str, rows: list[int]) -> list[Any]:
+        """A column's cells in rising `rows`, as Python values. Only their row groups are read, in batches."""
+        if self._parquet is None:
+            return [self.cells(name)[row].as_py() for row in rows]
+        cells: list[Any] = []
+        stop = 0
+        with self._reading():
+            for group in range(self._parquet.num_row_groups):
+                at, stop = stop, stop + self._parquet.metadata.row_group(group).num_rows
+                batches = self._parquet.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False)
+                while len(cells) < bisect_left(rows, stop) and (batch := next(batches, None)):
+                    batch.validate(full=True)
+                    wanted = rows[len(cells) : bisect_left(rows, at + len(batch))]
+                    cells += [batch.column(0)[row - at].as_py() for row in wanted]
+                    at += len(batch)
+        if len(cells) < len(rows):
+            raise DamagedFile(f"{self._name!r} is damaged: {name!r} has no row {rows[len(cells)]}.")
+        return cells
 
     def holds_numbers(self, name: str) -> bool:
         """Whether a column's type is a number, or nested lists of numbers."""

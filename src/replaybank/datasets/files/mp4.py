@@ -2,10 +2,51 @@
 
 import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from io import BytesIO
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from replaybank.datasets.errors import DamagedFile
+
+_CODECS = (b"av01", b"avc1", b"avc3", b"hvc1", b"hev1", b"vp09")
+_NESTING = (b"edts", b"mdia", b"minf", b"stbl")
+_FIXED_DESCRIPTION = 94
+"""The bytes of a video's `stsd` before the boxes with the codec's settings."""
+
+
+class Layout(NamedTuple):
+    """Where a track's packets are. A chunk is a run of packets that follow one another in the file.
+
+    Attributes:
+        sizes: The bytes of each packet.
+        firsts: The number of each chunk's first packet.
+        offsets: Where in the file each chunk begins.
+    """
+
+    sizes: np.ndarray
+    firsts: np.ndarray
+    offsets: np.ndarray
+
+
+class Track(NamedTuple):
+    """A video's packets, in the order of decoding. Each holds one frame.
+
+    Attributes:
+        ticks: When each packet's frame is shown, by the track's own clock.
+        tick: The seconds in one tick.
+        shown: For each packet: no edit list hides its frame.
+        keys: The numbers of the packets of key frames.
+        layout: Where the packets are, or None if only a demuxer can find them.
+        coding: Tracks that have this in common can share a decoder.
+    """
+
+    ticks: np.ndarray
+    tick: float
+    shown: np.ndarray
+    keys: np.ndarray
+    layout: Layout | None
+    coding: bytes
 
 
 def _boxes(file: BinaryIO, start: int, stop: int) -> Iterator[tuple[bytes, int, int]]:
@@ -15,31 +56,95 @@ def _boxes(file: BinaryIO, start: int, stop: int) -> Iterator[tuple[bytes, int, 
         head = file.read(16)
         is_long = int.from_bytes(head[:4]) == 1
         length = int.from_bytes(head[8:] if is_long else head[:4])
-        if length < 8 or not head[4:8].isalpha():
+        if length < 8 or not head[4:8].isalnum():
             return
         yield head[4:8], start + (16 if is_long else 8), start + length
         start += length
 
 
-def check_length(path: Path, name: str) -> None:
-    """Refuse a file that is shorter than its boxes."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        stated = max((stop for _, _, stop in _boxes(file, 0, size)), default=0)
-    if stated > size:
-        raise DamagedFile(f"{name!r} is cut off: it has {size:,} bytes of at least {stated:,}.")
+def _inner(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The kind and content of each box in a box, with those of the nested boxes that hold a track's tables."""
+    for kind, start, stop in _boxes(BytesIO(content), 0, len(content)):
+        yield from _inner(content[start:stop]) if kind in _NESTING else [(kind, content[start:stop])]
 
 
-def even_step(path: Path, track: int) -> int | None:
-    """The ticks from each frame of a track to the next, or None unless its table gives one number for all."""
-    start, stop = 0, path.stat().st_size
-    with path.open("rb") as file:
-        for wanted in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stts"):
-            found = [(a, min(b, stop)) for kind, a, b in _boxes(file, start, stop) if kind == wanted]
-            if len(found) <= (nth := track if wanted == b"trak" else 0):
-                return None
-            start, stop = found[nth]
-        file.seek(start)
-        _, runs, _, step, in_second_run = struct.unpack(">5I", file.read(20).ljust(20, b"\0"))
-    # The table lists runs of frames that last equally long. How long the last frame lasts does not matter.
-    return step if runs == 1 or (runs == 2 and in_second_run == 1) else None
+def video_track(file: BinaryIO, size: int, name: str) -> Track | None:
+    """The first video track of a file of `size` bytes, which is refused if it is shorter than its boxes.
+
+    None if it is no MP4 file, or its tables are odd or do not tell all. FFmpeg's demuxer is the judge then.
+    """
+    top = list(_boxes(file, 0, size))
+    if not top or top[0][0] != b"ftyp":
+        return None
+    if top[-1][2] > size:
+        raise DamagedFile(f"{name!r} is cut off: it has {size:,} bytes of at least {top[-1][2]:,}.")
+    start, stop = next(((start, stop) for kind, start, stop in top if kind == b"moov"), (0, 0))
+    file.seek(start)
+    movie = list(_inner(file.read(max(stop - start, 0))))
+    # QuickTime has a second `hdlr`, further in. The first of a kind counts.
+    tracks = (dict(reversed(list(_inner(content)))) for kind, content in movie if kind == b"trak")
+    boxes = next((each for each in tracks if each.get(b"hdlr", b"")[8:12] == b"vide"), {}) | dict(movie)
+    try:
+        return None if b"mvex" in boxes else _track(boxes, size)  # With `mvex`, it goes on in fragments.
+    except (KeyError, ValueError, IndexError, ZeroDivisionError, OverflowError, struct.error):
+        return None
+
+
+def _table(content: bytes, columns: int = 1, dtype: str = ">u4", at: int = 4) -> np.ndarray:
+    """The columns of a table whose number of rows stands at the offset `at`."""
+    rows = int.from_bytes(content[at : at + 4])
+    return np.frombuffer(content, dtype, rows * columns, at + 4).astype(np.int64).reshape(rows, columns).T
+
+
+def _repeated(values: np.ndarray, counts: np.ndarray, total: int) -> np.ndarray:
+    if counts.sum() != total:
+        raise ValueError("The tables disagree on the number of packets.")
+    return values.repeat(counts)
+
+
+def _timescale(header: bytes) -> int:
+    return int.from_bytes(header[20:24] if header[0] else header[12:16])
+
+
+def _track(boxes: dict[bytes, bytes], size: int) -> Track | None:
+    described = boxes[b"stsd"]
+    if int.from_bytes(described[4:8]) != 1 or described[12:16] not in _CODECS:
+        return None
+    (sizes,) = _table(boxes[b"stsz"], at=8)
+    (offsets,) = _table(boxes[b"co64"], dtype=">u8") if b"co64" in boxes else _table(boxes[b"stco"])
+    first_chunks, packets, _ = _table(boxes[b"stsc"], 3)
+    in_chunks = _repeated(packets, np.append(first_chunks[1:], len(offsets) + 1) - first_chunks, len(offsets))
+    counts, steps = _table(boxes[b"stts"], 2, ">i4")
+    steps = _repeated(steps, counts, len(sizes))
+    ticks = steps.cumsum() - steps
+    if b"ctts" in boxes:
+        counts, delays = _table(boxes[b"ctts"], 2, ">i4")
+        ticks += _repeated(delays, counts, len(sizes))
+    keys = _table(boxes[b"stss"])[0] - 1 if b"stss" in boxes else np.arange(len(sizes))
+    layout = Layout(sizes, in_chunks.cumsum() - in_chunks, offsets)
+    shown = _shown(boxes, ticks)
+    is_sound = (
+        in_chunks.sum() == len(sizes)
+        and min(sizes.min(), in_chunks.min(), offsets.min(), steps[:-1].min(initial=1)) > 0
+        and (offsets + np.add.reduceat(sizes, layout.firsts)).max() <= size
+        and 0 <= keys[0] <= keys[-1] < len(sizes)
+        and (keys[1:] > keys[:-1]).all()
+    )
+    if not is_sound or shown is None:
+        return None
+    # `btrt` states the bit rate, which differs between files of one encoder.
+    settings = [kind + content for kind, content in _inner(described[_FIXED_DESCRIPTION:]) if kind != b"btrt"]
+    coding = b"".join([described[12:_FIXED_DESCRIPTION], *settings])
+    return Track(ticks, 1 / _timescale(boxes[b"mdhd"]), shown, keys, layout, coding)
+
+
+def _shown(boxes: dict[bytes, bytes], ticks: np.ndarray) -> np.ndarray | None:
+    """Which frames the edit list keeps, or None if it does more than delay the start and trim the ends."""
+    if b"elst" not in boxes:
+        return np.ones(len(ticks), bool)
+    edits = list(struct.iter_unpack(">Qqi" if boxes[b"elst"][0] else ">Iii", boxes[b"elst"][8:]))
+    duration, start, rate = edits.pop()
+    if any(edit[1] != -1 for edit in edits) or start < 0 or not duration or rate != 1 << 16:
+        return None
+    stop = start + int(duration * _timescale(boxes[b"mdhd"]) / _timescale(boxes[b"mvhd"]) + 0.5)
+    return (ticks >= start) & (ticks < stop)

@@ -1,12 +1,13 @@
 """Opening a file or a mapping as members: a mapping from names to trees of unread arrays."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,6 +121,23 @@ def _member(name: str, value: Any) -> Any:
 def natural_order(name: str) -> list[Any]:
     """The key that sorts `run_2` before `run_10`."""
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))]
+
+
+class Stamp(NamedTuple):
+    """What shows that a file has changed: its bytes, mtime and ctime. All are -1 if it is missing."""
+
+    size: int
+    modified: int
+    touched: int
+
+
+def stamp_of(path: Path | str) -> Stamp:
+    """A file's stamp, for which it is not opened."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return Stamp(-1, -1, -1)
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def check_file(path: Path, name: str = "") -> bytes:

@@ -1,8 +1,13 @@
-"""Video files as arrays of RGB frames, decoded in order through PyAV."""
+"""What is known of a video file without decoding it: its frames' times, and the packets that each needs."""
 
+import os
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,182 +16,202 @@ import numpy as np
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import mp4
-from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.opening import check_file
+from replaybank.datasets.files.opening import Stamp, check_file, stamp_of
 
 _CONTAINERS = "mov,mp4,matroska,webm,avi"
 """FFmpeg is held to these. Others, such as playlists, would make it open further files or addresses."""
 
-_SEEK_BEYOND = 2.0
-"""A frame that is more seconds ahead than this is reached by seeking, not by decoding all before it."""
+MOST_VIDEOS, MOST_INDEX_BYTES = 1024, 384 << 20
+"""How much of what `probe` learns is kept. One of LeRobot's videos takes about 4 bytes a frame."""
 
-_SEEK_MARGIN = 0.5
-"""Seeks go by decoding time, which lies before presentation time where frames are reordered."""
-
-_LIMITED_RANGE, _FULL_RANGE = 1, 2
-"""FFmpeg's numbers for levels from 16 to 235, and from 0 to 255."""
+Numbers = range | np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """What is known of a video without decoding it.
+    """A video's index. Frames are numbered as they are shown, and packets as they are decoded.
 
     Attributes:
         path: The file.
         name: What messages call it.
+        stamp: The file's, when it was indexed.
         size: The frames' height and width.
-        times: `float64[frames]`, rising: the second at which each frame is shown. The first is 0.
-        origin: The first frame's time, in the ticks of the stream's own clock.
-        period: The usual seconds from one frame to the next.
         is_depth: It is grey with more than 8 bits a pixel.
+        ticks: When each frame is shown, by the stream's own clock.
+        tick: The seconds in one tick.
+        packets: The packet of each frame.
+        frames: The frame of each packet. For a frame that an edit list hides: `~n`, if it lies before frame n.
+        keys: The packets of key frames.
+        layout: Where the packets are, or None if only a demuxer can find them.
+        coding: Videos that have this in common can share a decoder.
     """
 
     path: Path
     name: str
+    stamp: Stamp
     size: tuple[int, int]
-    times: np.ndarray
-    origin: int
-    period: float
     is_depth: bool
+    ticks: Numbers
+    tick: float
+    packets: Numbers
+    frames: Numbers
+    keys: Numbers
+    layout: mp4.Layout | None
+    coding: bytes
+
+    @property
+    def times(self) -> np.ndarray:
+        """`float64[frames]`, rising: the second at which each frame is shown. The first is 0."""
+        ticks = expanded(self.ticks)
+        return (ticks - ticks[0]) * self.tick
+
+    @cached_property
+    def period(self) -> float:
+        """The usual seconds from one frame to the next."""
+        is_even = isinstance(self.ticks, range)
+        return self.tick * float(self.ticks.step if is_even else np.median(np.diff(self.ticks)))  # type: ignore[union-attr]
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The memory that its tables take."""
+        tables = (self.ticks, self.packets, self.frames, self.keys, *(self.layout or ()))
+        return sum(getattr(table, "nbytes", 0) for table in tables)
+
+    def key_of(self, frame: int) -> int:
+        """The packet with which decoding has to begin to reach a frame."""
+        at = bisect_right(self.keys, self.packets[frame]) - 1  # type: ignore[arg-type]
+        # In an open group of pictures, frames that are shown before their key frame also need the group before.
+        while at >= 0 and max(shown := int(self.frames[self.keys[at]]), ~shown) > frame:
+            at -= 1
+        return int(self.keys[at]) if at >= 0 else 0
 
 
-def _library() -> Any:
+def library() -> Any:
+    """Import PyAV."""
     with needs_extra("video", "Decoding video"):
         import av
     return av
 
 
 @contextmanager
-def _decoding(name: str) -> Iterator[None]:
-    av = _library()
+def decoding(name: str) -> Iterator[None]:
+    """Report FFmpeg's errors as damage to the video `name`."""
     try:
         yield
-    except av.FFmpegError as error:
+    except library().FFmpegError as error:
         raise DamagedFile(
             f"{name!r} cannot be decoded: it is damaged or cut off ({error.strerror})."
         ) from None
 
 
-def _open(path: Path) -> Any:
-    av, file, options = _library(), str(path.absolute()), {"format_whitelist": _CONTAINERS}
-    try:
-        return av.open(file, container_options=options)
-    except UnicodeDecodeError:
-        # Up to version 18 PyAV fails on a tag that is not UTF-8. Version 19 does not, and lacks this option.
-        return av.open(file, container_options=options, metadata_errors="ignore")
+@contextmanager
+def opened(path: Path, name: str) -> Iterator[Any]:
+    """A file's first video stream."""
+    av, file, options = library(), str(path.absolute()), {"format_whitelist": _CONTAINERS}
+    with decoding(name):
+        try:
+            container = av.open(file, container_options=options)
+        except UnicodeDecodeError:
+            # Up to version 18 PyAV fails on a tag that is not UTF-8. Version 19 does not, and lacks this option.
+            container = av.open(file, container_options=options, metadata_errors="ignore")
+        with container:
+            stream = next(iter(container.streams.video), None)
+            if not ((codec := stream and stream.codec_context) and codec.format and codec.width):
+                raise _no_video(name)
+            yield stream
+
+
+def _no_video(name: str) -> DamagedFile:
+    return DamagedFile(f"{name!r} cannot be decoded: it holds no video stream that PyAV knows.")
+
+
+def demuxed(stream: Any) -> Iterator[Any]:
+    """The packets that hold a frame, from where the container stands."""
+    return (packet for packet in stream.container.demux(stream) if packet.size and packet.pts is not None)
+
+
+def compact(numbers: np.ndarray, step: int = 1) -> Numbers:
+    """Whole numbers in little memory. Those that rise evenly become a range, with `step` if there is only one."""
+    first, step = int(numbers[0]), int(numbers[1] - numbers[0]) if len(numbers) > 1 else step
+    if step > 0 and (numbers[1:] - numbers[:-1] == step).all():
+        return range(first, int(numbers[-1]) + 1, step)
+    return numbers.astype(np.int32) if np.abs(numbers).max() < 2**31 else numbers
+
+
+def expanded(numbers: Numbers) -> np.ndarray:
+    """The int64 array that `compact` was given."""
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop, numbers.step)
+    return numbers.astype(np.int64)
+
+
+class _Recent:
+    """The videos that were last asked for. A child process starts with a free lock."""
+
+    def __init__(self) -> None:
+        self.videos: OrderedDict[tuple[Path, str], Video] = OrderedDict()
+        self.lock = threading.Lock()
+        self.nbytes = 0
+        if hasattr(os, "register_at_fork"):
+            release = self.lock.release
+            os.register_at_fork(before=self.lock.acquire, after_in_parent=release, after_in_child=release)
+
+    def keep(self, video: Video) -> None:
+        with self.lock:
+            old = self.videos.pop((video.path, video.name), None)
+            self.videos[video.path, video.name] = video
+            self.nbytes += video.nbytes - (old.nbytes if old else 0)
+            while len(self.videos) > (MOST_VIDEOS if self.nbytes <= MOST_INDEX_BYTES else 1):
+                self.nbytes -= self.videos.popitem(last=False)[1].nbytes
+
+
+_recent = _Recent()
 
 
 def probe(path: Path, name: str) -> Video:
-    """Read a video's header and its frames' times. Refuse a file that is missing, cut off or no video."""
-    if check_file(path, name)[4:8] == b"ftyp":
-        mp4.check_length(path, name)
-    with _decoding(name), _open(path) as container:
-        stream: Any = next(iter(container.streams.video), None)
-        codec = stream and stream.codec_context
-        if not (codec and codec.format and codec.width and len(ticks := _ticks(path, container, stream))):
-            raise DamagedFile(f"{name!r} cannot be decoded: it holds no video stream that PyAV knows.")
-        times = (ticks - ticks[0]) * float(stream.time_base)
-        period = np.median(np.diff(times)) if len(times) > 1 else 1 / (stream.average_rate or 1)
-        is_depth = codec.format.name.startswith("gray") and codec.format.components[0].bits > 8
-        return Video(path, name, (codec.height, codec.width), times, int(ticks[0]), float(period), is_depth)
+    """The index of a video as it is now. Refuse a file that is missing, cut off or no video."""
+    video, stamp = _recent.videos.get((path, name)), stamp_of(path)
+    if video is None or video.stamp != stamp:
+        video = _indexed(path, name, stamp)
+    _recent.keep(video)
+    return video
 
 
-def _ticks(path: Path, container: Any, stream: Any) -> np.ndarray:
-    """When each frame is shown, in order. The packets tell, but going through them reads the whole file."""
-    step, frames = mp4.even_step(path, stream.index), stream.frames
-    # The duration disagrees if the file was trimmed or goes on in fragments. Each frame takes a byte or more.
-    if step and stream.duration == frames * step and frames < path.stat().st_size:
-        return (stream.start_time or 0) + step * np.arange(frames)
-    shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
-    return np.unique(np.fromiter((tick for tick in shown if tick is not None), np.int64))
+def _indexed(path: Path, name: str, stamp: Stamp) -> Video:
+    check_file(path, name)
+    with path.open("rb") as file:
+        track = mp4.video_track(file, stamp.size, name)
+    # FFmpeg decodes a frame to open a file, so it is asked only about the first video of a kind.
+    with _recent.lock:
+        recent = reversed(_recent.videos.values())
+        like = track and next((video for video in recent if video.coding == track.coding), None)
+    if track and like and track.shown.sum() > 1:
+        size, is_depth, period = like.size, like.is_depth, 1
+    else:
+        with opened(path, name) as stream:
+            codec, track = stream.codec_context, track or _demuxed_track(stream, f"{path} {stamp}")
+            size, period = (codec.height, codec.width), round(1 / track.tick / (stream.average_rate or 1))
+            is_depth = codec.format.name.startswith("gray") and codec.format.components[0].bits > 8
+    if not track.shown.any():
+        raise _no_video(name)
+    ticks = track.ticks
+    packets = frames = np.arange(len(ticks))
+    if not (track.shown.all() and (ticks[1:] > ticks[:-1]).all()):
+        ticks, firsts = np.unique(ticks[track.shown], return_index=True)
+        packets, frames = packets[track.shown][firsts], ticks.searchsorted(track.ticks)
+        frames = np.where(track.shown, frames, ~frames)
+    layout = track.layout and track.layout._replace(
+        sizes=track.layout.sizes.astype(np.min_scalar_type(track.layout.sizes.max()))
+    )
+    tables = compact(packets), compact(frames), compact(track.keys), layout
+    return Video(
+        path, name, stamp, size, is_depth, compact(ticks, max(period, 1)), track.tick, *tables, track.coding
+    )
 
 
-class _Playback:
-    """One open video, and the number of the frame at which it stands."""
-
-    def __init__(self, video: Video, size: tuple[int, int]) -> None:
-        self.video, self.number, self._size = video, -1, size
-        self._container = _open(video.path)
-        self._stream = stream = self._container.streams.video[0]
-        stream.codec_context.thread_type = "AUTO"
-        self._tick = float(stream.time_base)
-        self._halfway = (video.times[1:] + video.times[:-1]) / 2
-        self._frames = self._container.decode(stream)
-        self._pixels = np.empty(0)
-        # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
-        self._scaler = _library().video.reformatter.VideoReformatter()
-
-    def close(self) -> None:
-        self._frames.close()
-        self._container.close()
-
-    def pixels_of(self, number: int) -> np.ndarray:
-        """The frame of this number, which is the current frame or a later one."""
-        video, time, frame = self.video, self.video.times[number], None
-        if number > self.number + 1 and time > video.times[max(self.number, 0)] + _SEEK_BEYOND:
-            before = min(time - _SEEK_MARGIN, video.times[max(number - 4, 0)])
-            self._container.seek(video.origin + int(before / self._tick), stream=self._stream)
-            self._frames = self._container.decode(self._stream)
-        while self.number < number and (frame := next(self._frames, None)) is not None:
-            if frame.is_corrupt or frame.pts is None or (frame.height, frame.width) != video.size:
-                break
-            self.number = int(self._halfway.searchsorted((frame.pts - video.origin) * self._tick))
-        if self.number != number:
-            raise DamagedFile(f"{video.name!r} cannot be decoded: it is damaged near {time:.3f} s.")
-        if frame is not None:
-            self._pixels = self._rgb(frame)
-        return self._pixels
-
-    def _rgb(self, frame: Any) -> np.ndarray:
-        is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
-        # Up to version 16 PyAV takes every frame for BT.601, unless the two ranges that it is given differ.
-        # RGB always has the full range, so the second has no other effect.
-        source, other = (_FULL_RANGE, _LIMITED_RANGE) if is_full else (_LIMITED_RANGE, _FULL_RANGE)
-        return self._scaler.reformat(
-            frame,
-            height=self._size[0],
-            width=self._size[1],
-            format="rgb24",
-            interpolation="BILINEAR" if self._size == self.video.size else "AREA",
-            src_color_range=source,
-            dst_color_range=other,
-        ).to_ndarray()
-
-
-class Player:
-    """Decodes one camera's videos. It keeps its place, so a pass in order decodes each frame once."""
-
-    def __init__(self, size: tuple[int, int] | None, omit: list[str]) -> None:
-        """Frames are resized to `size`, if given. An error advises `omit`, which leaves the camera out."""
-        self._size = size
-        self._advice = f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
-        self._playback: _Playback | None = None
-
-    def close(self) -> None:
-        """Close the open file. A later read opens it again."""
-        if self._playback is not None:
-            self._playback.close()
-            self._playback = None
-
-    def array(self, video: Video, numbers: np.ndarray) -> LazyArray:
-        """The frames of these numbers, counted in the order in which they are shown."""
-        size = self._size or video.size
-
-        def pixels_of(number: int) -> np.ndarray:
-            playback = self._playback
-            if playback is None or playback.video is not video or number < playback.number:
-                self.close()
-                playback = self._playback = _Playback(video, size)
-            return playback.pixels_of(number)
-
-        def read(start: int, stop: int) -> np.ndarray:
-            pixels = np.empty((stop - start, *size, 3), np.uint8)
-            try:
-                with _decoding(video.name):
-                    for row, number in enumerate(numbers[start:stop].tolist()):
-                        pixels[row] = pixels_of(number)
-            except DamagedFile as error:
-                raise DamagedFile(f"{error} {self._advice}") from None
-            return pixels
-
-        return LazyArray(video.name, (len(numbers), *size, 3), np.dtype(np.uint8), read)
+def _demuxed_track(stream: Any, coding: str) -> mp4.Track:
+    """What the packets themselves say. Going through them reads the whole file."""
+    rows = ((packet.pts, not packet.is_discard, packet.is_keyframe) for packet in demuxed(stream))
+    ticks, shown, is_key = np.fromiter(rows, (np.int64, 3)).T
+    keys = np.flatnonzero(is_key) if is_key.any() else np.zeros(1, np.int64)
+    return mp4.Track(ticks, float(stream.time_base), shown > 0, keys, None, os.fsencode(coding))

@@ -49,6 +49,7 @@ class Chunks:
         cut_off: By that number, a sentence on a chunk that is cut off.
         absent: How many chunks have no file.
         cause: A sentence on those.
+        files: By their number along the first axis, the names of the chunks that are there.
     """
 
     rows: int
@@ -56,6 +57,7 @@ class Chunks:
     cut_off: dict[int, str]
     absent: int
     cause: str
+    files: dict[int, list[str]]
 
     def damage(self, start: int, stop: int) -> str:
         """Why these rows cannot be read, or "" if they can."""
@@ -110,6 +112,14 @@ class ZarrStore:
                     self._files[owner].append(name)
                 else:
                     self.undescribed.add(match[1])
+
+    def files(self, path: str, start: int, stop: int) -> list[str]:
+        """The files that hold some rows of an array that has been opened."""
+        if not self._path.is_dir():
+            return [str(self._path)]
+        chunks = self.chunks[path]
+        bands = range(start // chunks.rows, -(-stop // chunks.rows))
+        return [f"{self._path}/{name}" for band in bands for name in sorted(chunks.files.get(band, ()))]
 
     def _file(self, archive: zipfile.ZipFile | None, name: str) -> tuple[IO[bytes], int]:
         if archive is not None:
@@ -204,11 +214,13 @@ class ZarrStore:
         """Find the chunks that are absent or cut off. `counts` says how many there are along each axis."""
         is_blosc = _codec_names(self._descriptions[path][-1])[-1:] == ["blosc"]
         places, cut_off = set(), {}
+        files: dict[int, list[str]] = {}
         for name in self._files[path]:
             place = tuple(map(int, re.findall("[0-9]+", name[len(path) :])))
             # An array that was shortened may have left chunks behind.
             if len(place) == len(counts) and all(map(operator.lt, place, counts)):
                 places.add(place)
+                files.setdefault(place[0], []).append(name)
                 try:
                     self._check_chunk(archive, name, is_blosc)
                 except DamagedFile as error:
@@ -219,7 +231,7 @@ class ZarrStore:
             f"{absent:,} of the {math.prod(counts):,} chunks of {path!r} have no file. Copy the store again. Or "
             "if zarr 3 left them out because they hold only its fill value, read with missing='fill'."
         )
-        return Chunks(rows, bands if absent and not self._fill else None, cut_off, absent, cause)
+        return Chunks(rows, bands if absent and not self._fill else None, cut_off, absent, cause, files)
 
 
 def _codec_names(described: Any) -> list[str]:

@@ -30,6 +30,8 @@ def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode's file."""
     table_set = source.tables("aloha", lambda members: table(members, options))
     table_set.keeps_last_row = True
+    paths = {part: [str(file.path)] for part, file in zip(table_set.parts, source.files, strict=True)}
+    table_set.files = lambda part, *_: paths[part]
     if "base_action" in source.members and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."

@@ -107,7 +107,9 @@ def _tables(source: Source, options: Options) -> TableSet:
         _check_options(format, options)
         if not options.format:
             source.format_of = functools.partial(_format_of, options=options)
-        return FORMATS[format].tables(source, options)
+        table_set = FORMATS[format].tables(source, options)
+        table_set.path = source.path and str(source.path)
+        return table_set
 
 
 def _format_of(source: Source, options: Options) -> str:

@@ -7,21 +7,18 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from replaybank.datasets.errors import DamagedFile
-from replaybank.datasets.files import images, video
-from replaybank.datasets.files.arrays import LazyArray, damaged, in_memory, read_scalars, unreadable
+from replaybank.datasets.files import decoder
+from replaybank.datasets.files.arrays import LazyArray, damaged, in_memory, unreadable
 from replaybank.datasets.files.columns import Columns
-from replaybank.datasets.files.opening import check_file
 from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import lerobot_roles, roles
 from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
-from replaybank.datasets.formats.lerobot_video import Camera
+from replaybank.datasets.formats.lerobot_images import ImageColumn
+from replaybank.datasets.formats.lerobot_video import LeRobotVideos
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import Options, check_episodes
-from replaybank.datasets.trees import ArraySpec
 
 OPTIONS = ("keys",)
 
@@ -57,7 +54,8 @@ def tables(given: Source, options: Options) -> TableSet:
         source.info | {"tasks": tasks},
         keeps_last_row=True,
         marks_success=not source.keys.get("terminated"),  # Then only `next.success` terminates.
-        has_video=bool(source.cameras),
+        has_video=bool(source.videos),
+        cameras={**source.videos, **source.images},
         numbers=numbers,
         damage=damage,
         fps=meta.as_number(source.info.get("fps")) or None,
@@ -99,18 +97,25 @@ class _LeRobotFolder:
         self._unused = cameras - self._named
         self._omitted = {name for name in self._named if f"obs/{_label(name)}" in options.omit}
         filmed = [name for name in videos if name in self._named - self._omitted]
-        self.cameras = {name: Camera(folder, self.info, name, episodes) for name in filmed}
-        self._image_specs: dict[str, ArraySpec] = {}
-        self._linked: set[str] = set()
+        self.videos = {name: LeRobotVideos(folder, self.info, name, episodes, options) for name in filmed}
+        self.images = {
+            name: ImageColumn(folder, name, episodes, options.image_size, self._without(name))
+            for name, kind in self._kinds.items()
+            if kind == "image" and name not in numeric
+        }
+
+    def _without(self, camera: str) -> list[str]:
+        """The `omit` that also leaves out this camera."""
+        return [*self._options.omit, f"obs/{_label(camera)}"]
 
     @contextmanager
     def opened(self) -> Iterator[Callable[[int], Table]]:
         """Give the function from a part's number to its table. It holds one data file at a time."""
         with ExitStack() as stack:
-            players = {}
-            for name in self.cameras:
-                player = video.Player(self._options.image_size, [*self._options.omit, f"obs/{_label(name)}"])
-                players[name] = stack.enter_context(closing(player))
+            players = {
+                name: stack.enter_context(closing(decoder.Player(self._without(name))))
+                for name in self.videos
+            }
             columns_of = functools.lru_cache(1)(lambda file: Columns(self._folder / file, file))
 
             def table_of(part: int) -> Table:
@@ -119,7 +124,7 @@ class _LeRobotFolder:
 
             yield table_of
 
-    def _table(self, episode: Episode, columns: Columns, players: dict[str, video.Player]) -> Table:
+    def _table(self, episode: Episode, columns: Columns, players: dict[str, decoder.Player]) -> Table:
         if columns.rows < episode.stop:
             raise ValueError("has changed since it was first read. Call read() again.")
         members = {name: unreadable(name, "it is omitted") for name in self._omitted}
@@ -131,8 +136,7 @@ class _LeRobotFolder:
         for name in [*(name for name in columns.names if name not in passed_over), *players]:
             try:
                 if name in players:
-                    found, numbers = self.cameras[name].frames(episode, *_clock(members, episode))
-                    members[name] = players[name].array(found, numbers)
+                    members[name] = self.videos[name].array(episode.number, episode.rows, players[name])
                 else:
                     members[name] = self._column(episode, columns, name)
             except DamagedFile as error:
@@ -143,53 +147,11 @@ class _LeRobotFolder:
         return table
 
     def _column(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
-        if self._kinds.get(name) == "image" and not columns.holds_numbers(name):
-            return self._images(episode, columns, name)
+        if name in self.images and not columns.holds_numbers(name):
+            return self.images[name].array(episode, columns)
         array = columns.array(name)
         if array.objection:
             return array
         array = array.part(episode.start, episode.stop)
         is_index = name in lerobot_roles.INDICES
         return in_memory(name, meta.whole_numbers(array, episode.file)) if is_index else array
-
-    def _images(self, episode: Episode, columns: Columns, name: str) -> LazyArray:
-        """A column of encoded images: plain bytes, or Hugging Face's pair of `bytes` and a `path`."""
-
-        def cells(start: int, stop: int) -> list[Any]:
-            found = columns.cells(name).slice(episode.start + start, stop - start).to_pylist()
-            return [
-                cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in found
-            ]
-
-        def linked(cell: str) -> Path:
-            check_file(path := self._folder / meta.inside(cell, f"an image of {name!r}"), cell)
-            return path
-
-        def content(cell: Any) -> bytes:
-            if not isinstance(cell, str | bytes):
-                omit = [*self._options.omit, f"obs/{_label(name)}"]
-                raise DamagedFile(f"{name!r} of {episode.file!r} lacks an image. Read with omit={omit!r}.")
-            return cell if isinstance(cell, bytes) else linked(cell).read_bytes()
-
-        if name not in self._image_specs:
-            (cell,) = cells(0, 1)
-            self._image_specs[name] = images.frame_spec(name, content(cell))
-            self._linked |= {name} if isinstance(cell, str) else set()
-        if name in self._linked:  # Images in files of their own may not all have been downloaded.
-            for cell in cells(0, episode.rows):
-                if isinstance(cell, str):
-                    linked(cell)
-        return images.decoded(
-            name, episode.rows, self._image_specs[name], lambda a, b: map(content, cells(a, b))
-        )
-
-
-def _clock(members: dict[str, LazyArray], episode: Episode) -> tuple[np.ndarray | None, np.ndarray]:
-    """An episode's `timestamp`, if it has one number a row, and its `frame_index`."""
-
-    def column(name: str) -> np.ndarray | None:
-        is_there = name in members and members[name].shape in ((episode.rows,), (episode.rows, 1))
-        return read_scalars(members[name], episode.rows).astype(float) if is_there else None
-
-    counted = column("frame_index")
-    return column("timestamp"), np.arange(episode.rows) if counted is None else counted

@@ -13,6 +13,7 @@ import numpy as np
 from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files import json_files
 from replaybank.datasets.files.columns import Columns
+from replaybank.datasets.files.opening import stamp_of
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats.table import wrong_total
@@ -46,12 +47,14 @@ class Episodes:
         stored: By number, the places in the data files that hold an episode's rows, listed or not.
         bad_files: By name, why a data file cannot be read.
         damage: Sentences on files that cannot be read and may concern any episode.
+        stamps: By name, the bytes and mtime of each data file when it was read.
     """
 
     def __init__(self, folder: Path, info: dict[str, Any]) -> None:
         self._folder, self._info = folder, info
         self.damage: list[str] = []
         self.bad_files: dict[str, str] = {}
+        self.stamps: dict[str, tuple[int, ...]] = {}
         self.listed: dict[int, dict[str, Any]] = {}
         self.stored: dict[int, list[Episode]] = defaultdict(list)
         self._listed_twice: set[int] = set()
@@ -91,7 +94,7 @@ class Episodes:
         top = str(self._info.get("data_path")).partition("/")[0]
         top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
         for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
-            columns = None
+            columns, self.stamps[file] = None, stamp_of(self._folder / file)[:2]
             try:
                 columns = Columns(self._folder / file, file)
                 for episode in _episodes_in(columns, file):

@@ -7,14 +7,20 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import video
+from replaybank.datasets.files.arrays import read_scalars
+from replaybank.datasets.files.columns import Columns
+from replaybank.datasets.files.opening import stamp_of
 from replaybank.datasets.formats import lerobot_meta as meta
+from replaybank.datasets.formats.cameras import VideoCamera
 from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
 from replaybank.datasets.formats.row_frames import first_frame, frames_of_rows
+from replaybank.datasets.options import Options
 
 _DEPTH_MARKS = ("is_depth_map", "video.is_depth_map")
 
@@ -30,18 +36,16 @@ class _Span(NamedTuple):
 
 
 class _Reel:
-    """A video, and the spans that the table lists in it.
+    """The spans that the table lists in a video.
 
     Attributes:
-        times: The second of each frame, by the table's clock.
-        period: The usual seconds from one of them to the next.
+        is_counted: The table's clock gives frame n the second `n / fps`, whatever the video says.
         fps: Rows a second.
         rivals: By an episode's number, another span that claims some of its frames.
         next_starts: By an episode's number, the second at which the following span starts.
     """
 
     def __init__(self, found: video.Video, spans: list[_Span], info: dict[str, Any]) -> None:
-        self.video, self.times, self.period = found, found.times, found.period
         self.fps = fps = meta.as_number(info.get("fps")) or 1 / found.period
         spans = sorted(spans)
         self.next_starts = {span.number: after.start for span, after in itertools.pairwise(spans)}
@@ -54,8 +58,8 @@ class _Reel:
         # The table's times may be rows divided by `fps`, while a video with a frame for each row keeps the
         # camera's own times. A stall then moves the two apart, and only counting frames is right.
         as_long_as_rows = all(-1.5 < (span.stop - span.start) * fps - span.rows < 0.5 for span in spans)
-        if spans and as_long_as_rows and round(spans[-1].start * fps) + spans[-1].rows == len(found.times):
-            self.times, self.period = np.arange(len(found.times)) / fps, 1 / fps
+        frames = round(spans[-1].start * fps) + spans[-1].rows if spans else 0
+        self.is_counted = as_long_as_rows and frames == len(found.ticks)
 
     def _end(self, span: _Span) -> float:
         """The second before which no other span may start. A `to_timestamp` may be one frame late."""
@@ -63,49 +67,86 @@ class _Reel:
         return (needed if span.stop == math.inf else max(needed, span.stop - 1 / self.fps)) - 0.5 / self.fps
 
 
-class Camera:
+class LeRobotVideos(VideoCamera):
     """The videos of one feature. v2 has a file for each episode, and v3 joins episodes end to end."""
 
-    def __init__(self, folder: Path, info: dict[str, Any], name: str, episodes: Episodes) -> None:
-        self._folder, self._info, self._name, self._episodes = folder, info, name, episodes
-        self._reels: dict[str, _Reel] = {}
+    def __init__(
+        self, folder: Path, info: dict[str, Any], name: str, episodes: Episodes, options: Options
+    ) -> None:
+        super().__init__(folder, name, options)
+        self._info, self._episodes = info, episodes
+        self._reels: WeakKeyDictionary[video.Video, _Reel] = WeakKeyDictionary()
+        self._span_of: dict[int, _Span] = {}
 
-    def frames(
-        self, episode: Episode, seconds: np.ndarray | None, counted: np.ndarray
-    ) -> tuple[video.Video, np.ndarray]:
-        """The episode's video, and the number of each row's frame in it, given its `timestamp` and `frame_index`."""
-        span = self._listed(episode.number, episode.rows) or self._inferred(episode.number)
-        if span.file not in self._reels:
-            self._reels[span.file] = _Reel(self._video(span.file), self._spans.get(span.file, []), self._info)
-        reel = self._reels[span.file]
+    def file(self, episode: int) -> str:
+        """The episode's video, relative to the dataset's folder."""
+        return self._span(episode).file
+
+    def placing(self, episode: int) -> object:
+        """The episode's span and rows, and the data file that has their timestamps."""
+        place = self._episodes.find(episode)
+        return *self._span(episode)[:3], self._info.get("fps"), place.start, self._episodes.stamps[place.file]
+
+    def _span(self, number: int) -> _Span:
+        if number not in self._span_of:
+            listed = self._listed(number, self._episodes.find(number).rows)
+            self._span_of[number] = listed or self._inferred(number)
+        return self._span_of[number]
+
+    def _numbers(self, episode: int, found: video.Video) -> np.ndarray:
+        span = self._span(episode)
+        if (reel := self._reels.get(found)) is None:
+            reel = self._reels[found] = _Reel(found, self._spans.get(span.file, []), self._info)
         if rival := reel.rivals.get(span.number):
             raise DamagedFile(
                 f"Episodes {min(span.number, rival.number)} and {max(span.number, rival.number)} both claim the "
                 f"frames of {span.file!r} from {max(span.start, rival.start):.3f} s. Correct 'meta/episodes'."
             )
-        times, period, fps = reel.times, reel.period, reel.fps
+        fps, rows = reel.fps, span.rows
+        times, period = (
+            (np.arange(len(found.ticks)) / fps, 1 / fps) if reel.is_counted else (found.times, found.period)
+        )
         first, stop = first_frame(times, period, span.start), first_frame(times, period, span.stop)
         # Some writers give the time of the last frame as `to_timestamp`, not the time after it.
-        if stop - first == episode.rows - 1:
+        if stop - first == rows - 1:
             stop += stop < first_frame(times, period, reel.next_starts.get(span.number, math.inf))
-        counts = f"{max(stop - first, 0):,} for the episode's {episode.rows:,}"
-        if stop - first < episode.rows:
+        counts = f"{max(stop - first, 0):,} for the episode's {rows:,}"
+        if stop - first < rows:
             raise DamagedFile(f"{span.file!r} has fewer frames than rows: {counts}.")
-        seconds = counted / fps if seconds is None else seconds
-        if (
-            numbers := frames_of_rows(times[first:stop] - times[first], period, seconds, counted, fps)
-        ) is None:
+        clock = functools.partial(self._clock, self._episodes.find(episode), fps)
+        if (numbers := frames_of_rows(times[first:stop] - times[first], period, rows, clock, fps)) is None:
             raise DamagedFile(
                 f"{span.file!r} has more frames than rows, {counts}, and 'timestamp' does not tell which belong "
                 "to them. If the last frames are a discarded take's, cut them off."
             )
-        return reel.video, first + numbers
+        return first + numbers
+
+    def _clock(self, episode: Episode, fps: float) -> tuple[np.ndarray, np.ndarray]:
+        """An episode's `timestamp` and `frame_index`, or what stands in for a column that it lacks."""
+        columns = Columns(self._folder / episode.file, episode.file)
+        if stamp_of(self._folder / episode.file)[:2] != self._episodes.stamps[episode.file]:
+            raise DamagedFile(
+                f"{episode.file!r} has changed since it was first read. Read the dataset again."
+            )
+
+        def column(name: str, default: np.ndarray) -> np.ndarray:
+            if name not in columns.names or columns.array(name).shape not in (
+                (columns.rows,),
+                (columns.rows, 1),
+            ):
+                return default
+            return read_scalars(columns.array(name).part(episode.start, episode.stop), episode.rows).astype(
+                float
+            )
+
+        counted = column("frame_index", np.arange(episode.rows))
+        return column("timestamp", counted / fps), counted
 
     def _video(self, file: str) -> video.Video:
         feature = self._info["features"][self._name]
         settings = [feature, *(feature.get(key) for key in ("info", "video_info"))]
         marks = [each.get(key) for each in settings if isinstance(each, dict) for key in _DEPTH_MARKS]
-        if True in marks or (found := video.probe(self._folder / file, file)).is_depth:
+        if True in marks or (found := super()._video(file)).is_depth:
             raise DamagedFile(f"{self._name!r} is a depth camera, whose values decoding to RGB would spoil.")
         return found
 

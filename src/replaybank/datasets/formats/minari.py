@@ -147,7 +147,9 @@ def _arrow_tables(folder: Path) -> TableSet:
     for name in held:
         with suppress(DamagedFile):  # The episode's table reports it.
             lengths.append(_load_json(folder / name / METADATA_FILE).get("total_steps"))
-    return _with_totals_checked(TableSet("minari", names, lambda: nullcontext(table_of), metadata), lengths)
+    table_set = TableSet("minari", names, lambda: nullcontext(table_of), metadata)
+    table_set.files = lambda part, *_: sorted(map(str, (folder / part).glob("part-*")))
+    return _with_totals_checked(table_set, lengths)
 
 
 def _with_absent(names: list[str], prefix: str, metadata: dict[str, Any]) -> list[str]:

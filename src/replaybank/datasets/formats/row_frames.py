@@ -1,5 +1,7 @@
 """Which frame of a video belongs to each row of an episode. It depends on times alone, not on decoding."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 _ON_TIME = 1e-4
@@ -19,20 +21,25 @@ def first_frame(times: np.ndarray, period: float, second: float) -> int:
 
 
 def frames_of_rows(
-    times: np.ndarray, period: float, seconds: np.ndarray, counted: np.ndarray, fps: float
+    times: np.ndarray,
+    period: float,
+    rows: int,
+    clock: Callable[[], tuple[np.ndarray, np.ndarray]],
+    fps: float,
 ) -> np.ndarray | None:
     """The number of each row's frame among an episode's own frames, or None if that cannot be told.
 
     Args:
         times: The second at which each frame is shown, from the episode's start. No fewer than the rows.
         period: The usual seconds from one frame to the next.
-        seconds: Each row's timestamp.
-        counted: Each row's `frame_index`, which has gaps where rows were removed.
+        rows: How many the episode has.
+        clock: Gives each row's timestamp, and its `frame_index`, which has gaps where rows were removed.
         fps: Rows a second.
     """
     # With a frame for each row, neither a stall of the camera nor a clock in the timestamps matters.
-    if len(times) == len(seconds):
-        return np.arange(len(times))
+    if len(times) == rows:
+        return np.arange(rows)
+    seconds, counted = clock()
     if not ((seconds > times[0] - period / 2) & (seconds < times[-1] + period / 2)).all():
         return None
     numbers = nearest(times, seconds)

@@ -15,6 +15,7 @@ from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.opening import DataFile
 from replaybank.datasets.findings import Finding
+from replaybank.datasets.formats.cameras import Camera
 from replaybank.datasets.trees import flatten
 
 
@@ -94,6 +95,10 @@ class TableSet:
         tasks: The text of each task, by its index.
         doubt: For a buffer, what its dataset left in doubt about the episodes' ends.
         notes: What the report has to say of how the source was read.
+        path: The source's absolute path, if it is a file or a folder.
+        cameras: By an array's name, a quicker way to any of its rows than through a table.
+        files: Set if any row of an observation can be read without the rows before it. Given a part's name, an
+            array's name, a start and a stop, it gives the files that hold those rows.
     """
 
     format: str
@@ -109,6 +114,9 @@ class TableSet:
     tasks: dict[int, str] = field(default_factory=dict)
     doubt: str | None = None
     notes: list[Finding] = field(default_factory=list)
+    path: str | None = None
+    cameras: Mapping[str, Camera] = field(default_factory=dict)
+    files: Callable[[str, str, int, int], Sequence[str]] | None = None
 
 
 def tables_in_file(
@@ -125,7 +133,7 @@ def tables_in_file(
         with file.open() as members:
             yield functools.partial(make, members)
 
-    return TableSet(format, parts, opened, metadata or {})
+    return TableSet(format, parts, opened, metadata or {}, files=lambda *_: [str(file.path)])
 
 
 @functools.cache

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from replaybank.datasets.errors import NeedsOption, listing
-from replaybank.datasets.files import images, video, zarr_store
-from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars
+from replaybank.datasets.files import decoder, images, zarr_store
+from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars, unreadable
 from replaybank.datasets.findings import Finding, note
 from replaybank.datasets.formats import overlooked, roles, spellings, zarr_video
 from replaybank.datasets.formats.source import Source
@@ -56,6 +56,8 @@ def tables(source: Source, options: Options) -> TableSet:
         numbers=numbers,
         damage=replay.damage,
         notes=list(replay.notes()),
+        cameras=replay.videos,
+        files=replay.files,
     )
 
 
@@ -65,6 +67,7 @@ class _Replay:
     Attributes:
         bounds: The row on which each episode starts, and the row after the last.
         cameras: The names of the cameras whose frames are in videos.
+        videos: Those of them that are not omitted, by name.
         damage: Sentences on `meta/episode_ends`, if it is cut off or stops short of the arrays.
         by_episode: Each episode is a table, since it has videos of its own or may be damaged.
     """
@@ -87,9 +90,11 @@ class _Replay:
             columns = {name: arrays[full] for name, full in self._paths.items()}
             action = self._joined or roles.names_of(self._keys["action"])
             self._rows = count_rows([roles.member(columns, name) for name in action], "actions")
-            self._videos = zarr_video.Videos(
-                path, self.cameras, columns.get("timestamp"), self.bounds, options
-            )
+            self.videos = {
+                name: zarr_video.RecordedVideos(path, name, columns.get("timestamp"), self.bounds, options)
+                for name in self.cameras
+                if f"obs/{name}" not in options.omit
+            }
         self._chunks = {
             n: self._store.chunks[full] for n, full in self._paths.items() if full in self._store.chunks
         }
@@ -108,16 +113,19 @@ class _Replay:
     def opened(self) -> Iterator[Callable[[int], Table]]:
         """Give the function from a part's number to its table."""
         with self._store.opened(list(self._paths.values())) as arrays, ExitStack() as stack:
-            players = {}
-            for name in self.cameras:
-                player = video.Player(self._options.image_size, [*self._options.omit, f"obs/{name}"])
-                players[name] = stack.enter_context(closing(player))
+            players = {
+                name: stack.enter_context(closing(decoder.Player([*self._options.omit, f"obs/{name}"])))
+                for name in self.videos
+            }
 
             def table_of(part: int) -> Table:
                 members = {
                     name: self._rows_of(name, arrays[full], part) for name, full in self._paths.items()
                 }
-                members |= {name: self._videos.array(name, part, player) for name, player in players.items()}
+                members |= {name: unreadable(name, "it is omitted") for name in self.cameras}
+                for name, player in players.items():
+                    rows = self.bounds[part + 1] - self.bounds[part]
+                    members[name] = self.videos[name].array(part, rows, player)
                 if self._joined:
                     members["action"] = _side_by_side([members[name] for name in self._joined])
                 table = roles.table(members, self._keys, last_row if self.by_episode else self._last_rows)
@@ -125,6 +133,11 @@ class _Replay:
                 return table
 
             yield table_of
+
+    def files(self, part: str, array: str, start: int, stop: int) -> list[str]:
+        """The files that hold some of a part's rows of an array."""
+        first = self.bounds[int(part.removeprefix("episode "))] if part else 0
+        return self._store.files(array, first + start, first + stop)
 
     def _last_rows(self, rows: int) -> np.ndarray:
         return np.isin(np.arange(1, rows + 1), self.bounds)
@@ -143,7 +156,7 @@ class _Replay:
 
     def notes(self) -> Iterator[Finding]:
         """What the report says of this reading."""
-        yield from self._videos.notes()
+        yield from zarr_video.notes(list(self.videos.values()))
         if joined := self._joined:
             message = f"The store has no 'action', so {listing(joined)} were joined into one, as UMI does."
             remedy = "These are the poses of the same row. Take later ones as targets, or choose with keys= instead."
