@@ -15,7 +15,7 @@ from support.robot_files import FPS, TASKS, TOP, demos, edit_info, edit_parquet,
 
 import replaybank as rb
 from replaybank import datasets
-from replaybank.datasets.files import video
+from replaybank.datasets.files import decoder
 
 DEMOS = demos()
 TABLE = "meta/episodes/chunk-000/file-000.parquet"
@@ -69,14 +69,10 @@ def test_any_episode_is_reached_in_a_long_video_with_few_key_frames(tmp_path):
 
 @pytest.mark.parametrize("transform", [None, lambda episode: episode])
 def test_a_buffer_is_filled_in_one_pass_over_each_video(transform, chunking, monkeypatch, tmp_path):
-    opened = []
-
-    class Counted(video._Playback):
-        def __init__(self, found, size):
-            opened.append(found.name)
-            super().__init__(found, size)
-
-    monkeypatch.setattr(video, "_Playback", Counted)
+    opened, real = [], decoder._read
+    monkeypatch.setattr(
+        decoder, "_read", lambda found, start: opened.append(found.name) or real(found, start)
+    )
     folder = lerobot(tmp_path, DEMOS, 2 if transform else 3)
     stored = rb.ReplayBuffer.from_dataset(folder, transform=transform).contents()
     same_frames(stored.obs["images.top"], join(DEMOS).frames)
