@@ -29,7 +29,12 @@ class Dataset:
     """The episodes of an offline dataset, read from their source as they are needed. `read` makes one.
 
     It is a sequence of episodes: `len(dataset)`, `dataset[i]` and iteration work. An episode is a `Step`
-    of `[time, ...]` arrays that are the caller's to change. No file stays open between calls.
+    of `[time, ...]` arrays that are the caller's to change. No file stays open between calls, and a few bytes
+    for each row stay in memory.
+
+    A read holds a few MB at a time. A `transform`, or Minari's arrow and parquet layouts, add about one episode to
+    that, LeRobot the columns of one data file, and an npz member in Fortran order the whole member. `dataset[i]`
+    unpacks a compressed npz file from its start, so iterate over such a file instead.
 
     Attributes:
         name: The path, or what kind of object was read.

@@ -39,7 +39,16 @@ class ReplayService(Client):
 
     A restart of a shard makes the ids of its lost steps stale, and `num_added` leaves those steps out. The ids that
     it gave out between two restarts are all stale if it saved nothing in that time, or once it has saved after 16
-    further restarts.
+    further restarts. A restart of the limiter makes it forget which side was ahead.
+
+    After Ctrl-C in a call:
+
+    - `add`, `extend`, `cut`: The write is stored whole or not at all, and the writer's episodes are cut before its
+      next write. The service cannot see an interrupt that lands in your own code. If that may drop a row of a
+      `SequenceBuffer`, call `cut()` in your handler.
+    - `update`, `update_priorities`, `clear`: The change reaches all its shards or none, at the latest by `flush`.
+    - `flush`, `save`, `close`: Nothing is lost. Call it again.
+    - `preload`: Each env has only its first steps. Call `clear()` before you repeat it.
 
     Args:
         kind: `ItemBuffer`, `SequenceBuffer` or `ReplayBuffer`.

@@ -100,6 +100,14 @@ def load(
 def attach(name: str, *, example: Tree = None, seed: Seed = None) -> "LoadedBuffer | Any":
     """Return the buffer with this `name`, which a running process of the same user made with `shared=True`.
 
+    If a process is killed in an `add`, that step is dropped, with any that it was overwriting, and its episode is cut.
+    Of an `extend`, the steps already stored stay, with the default priority, and a cut follows them. In an `update`,
+    each step gets all its new values or none.
+
+    Each process reserves address space, but no memory, for one whole observation a step, or two with `frame_stack`.
+    A limit set with `ulimit -v` must allow for that. With `folder`, the buffer's file has no name, so that the system
+    frees it even after a kill.
+
     Args:
         name: That buffer's `name`.
         example: As for `load`: gives the container types.
