@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
 
@@ -17,12 +18,17 @@ from replaybank.datasets import dealing, labels
 from replaybank.datasets.episodes import ends
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
 from replaybank.datasets.files.images import height_axis
+from replaybank.datasets.frames import Frames, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read_with
-from replaybank.datasets.trees import differs, flatten, rows_of, tree_map
+from replaybank.datasets.trees import differs, flatten, paths_of, rows_of, tree_map
+from replaybank.datasets.unread_frames import transformed
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
+
+_SIDES = ("", "next_")
+"""What comes before a path of `obs` to name it there, and in `next_obs`."""
 
 _HINT = "A transform returns a Step of [time, ...] arrays, as long as the episode that it is given."
 
@@ -39,6 +45,7 @@ class Feed:
         example: One step with no leading axis, after the transform.
         buffer_options: The options that are not those of `read`.
         metadata: For the buffer's `metadata`.
+        cameras: By their paths, the fields whose frames stay in the files. `writes` gives frame numbers for them.
     """
 
     def __init__(
@@ -48,6 +55,7 @@ class Feed:
         transform: Callable[[Step], Step] | None,
         num_envs: int | None,
         options: dict[str, Any],
+        lazy: bool = False,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform: expected a function from Step to Step, got {transform!r}.")
@@ -55,9 +63,11 @@ class Feed:
         self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         self.buffer_options = dict(options)
         self._progress = self.buffer_options.pop("progress", None)
+        _refuse_lazy_options(self.buffer_options)
         ours = {name: self.buffer_options.pop(name) for name in OPTION_NAMES if name in options}
         needs_episodes = transform is not None or num_envs is not None or "episodes" in ours
-        self.dataset = dataset = read_with(source, ours, self._progress, for_buffer=not needs_episodes)
+        reading = ours | {"defers_videos": True} if lazy else ours
+        self.dataset = dataset = read_with(source, reading, self._progress, for_buffer=not needs_episodes)
         if transform is not None and len(dataset._index.shuffled):
             raise ValueError(
                 f"transform: expected episodes, but the rows of {printable(dataset.name)} are not in time order: "
@@ -80,14 +90,58 @@ class Feed:
             and dataset.format != "buffer"
             and getattr(example, "extras", None) is None
         )
-        self._spec = dataset._catalog.spec
-        if transform is None:
-            self._spec = self._spec._replace(extras=None) if self._drops_extras else self._spec
-            self.example: Step = tree_map(lambda spec: np.zeros(spec.shape, spec.dtype), self._spec)
-        else:
-            self._layout: StepLayout | None = None
-            self._first = [self._transformed(dataset[0])]
-            self.example = tree_map(lambda leaf: np.array(leaf[0]), self._first[0])
+        # `_rows` is the dataset that is streamed. `_sources` are its lazy fields, by their paths before the transform.
+        self._rows, self._sources = left_in_files(dataset) if lazy else (dataset, {})
+        self._layout: StepLayout | None = None
+        # For each path of `obs` that the transform passed on, the path that it had before.
+        self._origins: dict[str, str] = {}
+        self._first = [] if transform is None else [self._transformed(self._rows[0])]
+
+    @property
+    def cameras(self) -> dict[str, Frames]:
+        if self._transform is None:
+            return self._sources
+        return {
+            path: self._sources[origin] for path, origin in self._origins.items() if origin in self._sources
+        }
+
+    @property
+    def _spec(self) -> Step:
+        spec = self._rows._catalog.spec
+        return spec._replace(extras=None) if self._drops_extras and self._transform is None else spec
+
+    @cached_property
+    def example(self) -> Step:
+        step = self._one_written()
+        frames = {
+            side + path: np.zeros(source.spec.shape, source.spec.dtype)
+            for path, source in self.cameras.items()
+            for side in _SIDES
+        }
+        return _with_leaves(step, frames)
+
+    def _one_written(self) -> Step:
+        """Zeros like one step of a write."""
+        if self._layout is None:
+            return tree_map(lambda spec: np.zeros(spec.shape, spec.dtype), self._spec)
+        return self._layout.join(np.zeros(field.shape, field.dtype) for field in self._layout.fields)
+
+    def leave_frames_in_files(self) -> bool:
+        """Become as if made with `lazy`, and return True. Or return False if that is of no use, or too late."""
+        rows, sources = left_in_files(self.dataset)
+        if self._transform is not None:
+            passed_on = {path: origin for path, origin in self._origins.items() if origin in sources}
+            if not (self._first and passed_on):
+                return False
+            # The first episode is not transformed again. See `_steps`.
+            numbers = flatten(rows[0])
+            numbers = {
+                side + path: numbers[side + origin] for path, origin in passed_on.items() for side in _SIDES
+            }
+            self._first = [_with_leaves(self._first[0], numbers)]
+            self._layout, self._origins = StepLayout.of(self._first[0], axes=1), passed_on
+        self._rows, self._sources = rows, sources
+        return bool(sources)
 
     def _size(self, capacity: int | None) -> None:
         """Settle the capacity, and which env gets each episode."""
@@ -137,6 +191,10 @@ class Feed:
                     not self.buffer_options.get("compress")
                 )
                 ways.append("keep the buffer on disk with folder=")
+            if cameras and not self._sources and left_in_files(self.dataset)[1]:
+                ways.append(
+                    "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
+                )
             raise ValueError(
                 f"{printable(self.dataset.name)}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
                 f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
@@ -151,7 +209,7 @@ class Feed:
             rows: The length of every write's time axis, padded and masked where steps run short. By
                 default it varies, and the mask may be None.
         """
-        size = chunk_rows(self.example)
+        size = chunk_rows(self._one_written())
         if self._num_envs is not None:
             yield from self._dealt(self._num_envs, rows, size)
         elif rows is None and self._transform is None and len(self.dataset._catalog.table_set.parts) == 1:
@@ -166,7 +224,7 @@ class Feed:
     def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
         """A flat source's rows as they are stored, with dropped ones masked. That saves a copy of the rest."""
         done = 0
-        for steps, keep in spans(self.dataset._catalog, self.dataset._index, spec=self._spec):
+        for steps, keep in spans(self._rows._catalog, self._rows._index, spec=self._spec):
             yield steps, keep
             done += int(np.count_nonzero(keep))
             if self._progress:
@@ -174,7 +232,7 @@ class Feed:
 
     def _steps(self, size: int) -> Iterator[Step]:
         if self._transform is None:
-            yield from self.dataset._pieces(self._progress, self._spec)
+            yield from self._rows._pieces(self._progress, self._spec)
             return
         # The first episode was transformed to get the example. It is not transformed again, because a
         # transform may keep a count or draw random numbers.
@@ -182,7 +240,7 @@ class Feed:
         if skip:
             yield from _in_pieces(self._first.pop(), size)
         episodes = regrouped(
-            self.dataset._pieces(self._progress, self._spec, skip), self.dataset._index.lengths[skip:]
+            self._rows._pieces(self._progress, self._spec, skip), self.dataset._index.lengths[skip:]
         )
         # No variable here may hold an episode, since `_in_pieces` frees half of a large one.
         yield from chain.from_iterable(map(_in_pieces, map(self._transformed, episodes), repeat(size)))
@@ -191,9 +249,16 @@ class Feed:
         """Call the transform, and check its result. It sees the file's extras, also where they are not stored."""
         assert self._transform is not None
         paths, length = flatten(episode.extras).keys(), len(episode.reward)
-        changed = self._transform(episode)
+        changed, origins = transformed(self._transform, episode, self._sources)
         if getattr(changed, "_fields", None) != Step._fields:
             raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
+        if self._layout is None:
+            self._origins = origins
+        elif self._sources and origins != self._origins:
+            raise ValueError(
+                f"transform: expected lazy frames at the same paths in each episode, {sorted(self._origins)}, got "
+                f"{sorted(origins)}. Treat all episodes alike, or give video='decoded'."
+            )
         if (
             self._drops_extras
             and changed.extras is episode.extras
@@ -224,6 +289,21 @@ class Feed:
                 time = np.arange(start, start + height if rows else min(start + height, most))[:, None]
                 mask = time < counts
                 yield taken(pool, order[(firsts + time) * mask]), mask
+
+
+def _refuse_lazy_options(options: dict[str, Any]) -> None:
+    """The host has taken these out by now. Other runtimes accept only what asks for decoded frames."""
+    for name in ("video", "threads", "cache", "cache_bytes"):
+        if (value := options.pop(name, None)) is not None and (name, value) != ("video", "decoded"):
+            raise ValueError(
+                f"{name}: expected only for a host buffer, since JAX and PyTorch buffers hold all their frames, got "
+                f"{value!r}. Leave it out, or use replaybank.ReplayBuffer.from_dataset and move each batch to the "
+                "device, as replaybank.prefetch and integrations.torch.to_torch do."
+            )
+
+
+def _with_leaves(step: Step, leaves: dict[str, np.ndarray]) -> Step:
+    return tree_map(leaves.get, paths_of(step), step) if leaves else step
 
 
 def _in_pieces(episode: Step, size: int) -> Iterator[Step]:

@@ -223,7 +223,14 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
 
     def _get(self, method: str, ids: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Call `method` of each member for its own ids, and take each row from its member."""
-        with self._held():
-            source, routes = self._route(ids)
-            parts = {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}
-        return self._select(parts, source)
+
+        def read() -> tuple[dict[int, Any], ArrayT]:
+            with self._held():
+                source, routes = self._route(ids)
+                return {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}, source
+
+        return self._select(*self._finished(read))
+
+    def _finished(self, read: Callable[..., Any], *args: Any) -> Any:
+        """Call a function that reads the members. The host then decodes their lazy frames."""
+        return read(*args)

@@ -24,6 +24,7 @@ from replaybank.front import buffers as front
 from replaybank.host import reads
 from replaybank.host.engine import Engine
 from replaybank.host.placing import make_engine
+from replaybank.host.store.lazy.deferring import decoding_after
 from replaybank.host.store.overwrite import flags_and_inner
 from replaybank.host.views import episode_lists, unread
 
@@ -59,7 +60,7 @@ class EngineOwner:
         self, config: Config, example: Tree, seed: Seed = None, folder: Any = None, shared: Any = False
     ) -> None:
         self._config, self._engine = config, make_engine(self._kind, config, example, seed, folder, shared)
-        if shared:
+        if self._engine.storage.name is not None:
             from replaybank.host import joining
 
             joining.pass_by_reference(type(self))
@@ -158,7 +159,7 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
 
     def contents(self) -> Tree:
         """Copy everything stored, in the structure that was added: oldest first, env after env."""
-        return reads.contents(self._engine)
+        return self._read(reads.contents)
 
     def clear(self) -> None:
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
@@ -202,6 +203,7 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
         from replaybank.host.saving.progress import checked_progress
 
         progress = checked_progress(self._engine, progress)
+        checkpoints.check_room(self._engine, path)
         if not flag("background", background):
             checkpoints.save(self._engine, path, progress)
             return None
@@ -210,6 +212,8 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
         return save(self._engine, path, progress)
 
     def _read(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
+        if self._engine.is_lazy:
+            return decoding_after(function, self._engine, *args)
         return function(self._engine, *args)
 
     _draw = _read  # The engine has its own generator.

@@ -22,6 +22,7 @@ class CompiledCalls:
     lock: Lock
     doubt: str | None
     is_copy: bool
+    is_lazy: bool
     warned_of_cuts: bool
     def __init__(self, kind: str, config: Config, seed: Any) -> None: ...
     def adopt(self, store: Store, sampler: Sampler) -> None: ...

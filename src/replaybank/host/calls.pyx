@@ -49,6 +49,7 @@ cdef class CompiledCalls:
     cdef dict readers
     cdef object env_count
     cdef bint has_agents, is_shared
+    cdef readonly bint is_lazy
 
     def __init__(self, kind, config, seed):
         self.kind, self.config, self.readers, self.env_count = kind, config, {}, config.envs
@@ -60,7 +61,7 @@ cdef class CompiledCalls:
         if self.store is not None:
             raise SystemError("An engine was given a second store.")
         self.has_agents = self.kind == "ReplayBuffer" and store.layout.agents > 0
-        self.is_shared = store.storage.name is not None
+        self.is_shared, self.is_lazy = store.storage.name is not None, store.storage.lazy is not None
         self.sampler, self.store = sampler, store
 
     cpdef Store opened(self):
@@ -78,7 +79,7 @@ cdef class CompiledCalls:
 
     @cython.final
     cdef int add(self, tree, mask, priority, done, env) except -1:
-        if self.store is None or priority is not None or self.is_copy:
+        if self.store is None or priority is not None or self.is_copy or self.is_lazy:
             self.write(tree, mask, priority, done, env, False)
         elif env is None:
             self.append(self.store.checker.check(tree, done, mask), 0)
@@ -271,14 +272,14 @@ def get_item_batch(self, ids, *, beta=None):
 
 def sample_step_batch(self, batch_size, *, gamma, n_step=1, hindsight=None, beta=None):
     cdef CompiledCalls engine = <CompiledCalls?>self._engine
-    if hindsight is None and engine.doubt is None:
+    if hindsight is None and engine.doubt is None and not engine.is_lazy:
         return engine.sample_transitions(batch_size, gamma, n_step, beta)
     return front.ReplayBuffer.sample(self, batch_size, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 
 
 def get_step_batch(self, ids, *, gamma, n_step=1, hindsight=None, beta=None):
     cdef CompiledCalls engine = <CompiledCalls?>self._engine
-    if hindsight is None and engine.doubt is None:
+    if hindsight is None and engine.doubt is None and not engine.is_lazy:
         return engine.get_transitions(ids, gamma, n_step, beta)
     return front.ReplayBuffer.get(self, ids, gamma=gamma, n_step=n_step, hindsight=hindsight, beta=beta)
 

@@ -1,12 +1,14 @@
 """An engine as the blocks of a checkpoint, and back. Pickles hold the same blocks."""
 
+import errno
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from replaybank.checkpoint import blocks, reading, writing
+from replaybank.checkpoint import blocks, files, reading, writing
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.workers import cores
@@ -18,14 +20,18 @@ from replaybank.core.metadata import checked_metadata
 from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
+from replaybank.host.store.folder import NoRoom
 
 
 class EngineToSave:
-    """A `checkpoint.writing.BufferToSave`, for an engine whose lock is held."""
+    """A `checkpoint.writing.BufferToSave`, for an engine whose lock is held.
+
+    Unless it `decodes`, its records keep the handles of lazy frames.
+    """
 
     batch_bytes = PIECE_BYTES
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, decodes: bool = True) -> None:
         self._engine, self._first_ids = engine, first_ids(engine.config.envs)
         none, store = np.zeros(engine.config.envs, np.int64), engine.store
         self.buffer = Description(
@@ -40,14 +46,15 @@ class EngineToSave:
             metadata=checked_metadata(engine.metadata.current()),
             doubt=engine.doubt,
         )
-        self._converter = RecordConverter(store) if store is not None and store.logs else None
         if store is not None:
+            layout = store.layout if decodes else store.row_format.given_layout
+            self._converter = RecordConverter(store, layout) if store.logs else None
             self._moment = Moment(store)
             # A read unpacks whole groups of frames, so a batch holds about a group of each compressed field.
             self.batch_bytes = max(self.batch_bytes, len(store.logs) << 15)
             self.buffer = replace(
                 self.buffer,
-                layout=store.layout,
+                layout=layout,
                 written=engine.heads - self._first_ids,
                 sizes=store.cursors["size"].astype(np.int64),
                 next_since=store.cursors["next_since"].astype(np.int64),
@@ -68,6 +75,24 @@ class EngineToSave:
         return self._engine.sampler.priorities(self._first_ids[envs] + steps)
 
 
+def check_room(engine: Engine, path: Any) -> None:
+    """Refuse a save of lazy frames that cannot fit, and do not first fill the disk for hours."""
+    if not engine.is_lazy:
+        return
+    folder = files.as_folder(path).absolute()
+    needed = engine.size * blocks.Records(engine.opened().layout, True).width
+    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    # An earlier save's files serve again, where their steps have not changed.
+    held = sum((folder / name).stat().st_size for name in files.own_files(folder)) if folder.is_dir() else 0
+    if needed > free + held:
+        raise NoRoom(
+            errno.ENOSPC,
+            f"path: expected room for {needed:,} bytes in {folder}, got {free:,} free. A save holds the decoded frames "
+            "of a lazy buffer. Save to a larger disk, or pickle the buffer, which keeps all else and names the "
+            "dataset's files.",
+        )
+
+
 def save(engine: Engine, path: Any, progress: Progress | None) -> None:
     with engine.save_turn:  # A background save that began earlier must not end later.
         pass
@@ -85,7 +110,7 @@ class Filling:
         if not engine.storage.on_disk:
             require_memory(store.nbytes + total * store.row_format.whole_bytes)
         self._decoder = Decoder(store, saved, total)
-        self._converter = RecordConverter(store) if store.logs else None
+        self._converter = RecordConverter(store, store.row_format.given_layout) if store.logs else None
 
     def take(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
         """A `checkpoint.reading.BlockSink`."""

@@ -44,6 +44,12 @@ ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 _UNLOCKED = nullcontext()
 
+_TAKES_NO_STEPS = (
+    "This buffer takes no new steps, since it leaves its frames in its dataset's files (video='lazy', which is the "
+    "default with cache= and for a dataset that does not fit in memory). Put new steps in a second buffer, and draw "
+    "from both with a Mixture."
+)
+
 
 class Engine(CompiledCalls):
     """The state of one buffer, and every operation on it.
@@ -96,11 +102,12 @@ class Engine(CompiledCalls):
 
     def new_store(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
         """Make an empty store for an example, or for a first write with `axes` leading axes."""
-        return Store(self.config, self._row_format(tree, axes, hint, first_axis), self.storage)
-
-    def _row_format(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> RowFormat:
         layout = infer_layout(self.kind, self.config, tree, axes, hint, first_axis)
-        return RowFormat(layout, self.kind != "ItemBuffer", self.config.compress)
+        lazy = {} if self.storage.lazy is None else self.storage.lazy.logs(layout)
+        row_format = RowFormat(layout, self.kind != "ItemBuffer", self.config.compress, lazy)
+        store = Store(self.config, row_format, self.storage)
+        store.logs.update(lazy)
+        return store
 
     def open(self, store: Store) -> None:
         """Fix the layout as that of a `new_store`."""
@@ -130,6 +137,8 @@ class Engine(CompiledCalls):
 
     def write(self, tree: Tree, mask: Any, priority: Any, done: Any, env: Any, extending: bool) -> None:
         """Do an `extend`, or an `add` that is the first or has priorities. All is checked before anything is stored."""
+        if self.is_lazy:
+            raise RuntimeError(_TAKES_NO_STEPS)
         config, given_priority = self.config, priority
         envs = None if env is None else checked_envs(config, env)
         if envs is not None and not envs.size:
@@ -163,6 +172,16 @@ class Engine(CompiledCalls):
             with self.lock:
                 self.append_arrays(checker, arrays, priority, envs=envs)
 
+    def load_lazy(self, steps: Tree, mask: Any) -> None:
+        """Do an `extend` of a dataset's steps that have frame numbers in place of the lazy fields."""
+        store = self.opened()
+        checker, leaves = store.checker, store.checker.split(steps, None, mask)
+        logs: dict[int, Any] = store.logs
+        for number in logs.keys() - store.row_format.compressed:
+            logs[number].put_handles(leaves)
+        with self.lock:
+            self.append_arrays(checker, checker.arrays(leaves, checker.time_length(leaves)))
+
     def _check_write_to_no_env(
         self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool
     ) -> None:
@@ -173,7 +192,8 @@ class Engine(CompiledCalls):
         elif extending and isinstance(tree, list) and not tree:
             return
         else:
-            checker = Checker(axes, self._row_format(tree, extending + 1, axes.hint(extending), 0))
+            layout = infer_layout(self.kind, self.config, tree, extending + 1, axes.hint(extending), 0)
+            checker = Checker(axes, RowFormat(layout, self.kind != "ItemBuffer", self.config.compress))
         leaves = checker.split(tree, done, mask)
         arrays = checker.arrays(leaves, checker.time_length(leaves)) if extending else checker.arrays(leaves)
         if priority is not None:
@@ -335,7 +355,9 @@ class Engine(CompiledCalls):
 
     def require_room(self, what: str, steps: int) -> None:
         """Refuse a read of more steps than fit in memory, with their ids."""
-        require_memory(steps * (8 + (0 if self.store is None else sum(self.store.checker.sizes))), what=what)
+        require_memory(
+            steps * (8 + (0 if self.store is None else self.store.row_format.step_bytes)), what=what
+        )
 
     def nothing_to_draw(self, what: str) -> NotEnoughData:
         condition = self.sampler.condition if self.size else ""

@@ -22,8 +22,8 @@ def _after_fork() -> None:
     for engine in list(ENGINES):
         store = engine.store
         engine.lock.reset()
-        for log in store.logs.values() if store else ():
-            log.lock.reset()
+        for number in store.row_format.compressed if store else ():
+            engine.opened().logs[number].lock.reset()
         if engine.storage.name is not None or not engine.has_seed:
             engine.generator.state = generator_for_child(engine)
         if engine.storage.name is not None:

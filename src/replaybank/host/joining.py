@@ -1,5 +1,6 @@
 """Making an engine shared, and joining it from another process: by name, or through `multiprocessing`."""
 
+import pickle
 import weakref
 from importlib import import_module
 from multiprocessing.reduction import DupFd, ForkingPickler
@@ -50,7 +51,12 @@ def shared_engine(kind: str, config: Config, example: Tree, seed: Any, memory: A
 def publish_loaded(engine: Engine) -> None:
     """Let other processes join a shared engine that has been filled. If it is compressed, it takes no more writes."""
     store = engine.opened()
-    _describe(engine, {str(number): log.publish() for number, log in store.logs.items()})
+    logs = {str(number): store.logs[number].publish() for number in store.row_format.compressed}
+    lazy = None
+    if store.storage.lazy is not None:
+        state = pickle.dumps(store.storage.lazy.to_state())
+        lazy = _memory(engine).append(state), len(state)
+    _describe(engine, logs, lazy)
     engine.metadata.share(_memory(engine), engine.lock)
     engine.metadata.update()  # Writes it after the new description.
     if engine.config.compress:
@@ -61,7 +67,7 @@ def _release() -> str:
     return import_module("replaybank").__version__
 
 
-def _describe(engine: Engine, logs: dict[str, Any]) -> None:
+def _describe(engine: Engine, logs: dict[str, Any], lazy: tuple[int, int] | None = None) -> None:
     store = engine.opened()
     _memory(engine).describe(
         {
@@ -70,6 +76,7 @@ def _describe(engine: Engine, logs: dict[str, Any]) -> None:
             "options": manifest.encode_options(engine.config),
             "layout": structure.encode_tree(structure.example_of(store.layout)),
             "logs": logs,
+            "lazy": lazy,
             "doubt": engine.doubt,
         }
     )
@@ -77,6 +84,8 @@ def _describe(engine: Engine, logs: dict[str, Any]) -> None:
 
 def _joined(memory: SharedMemory, config: Config, example: Tree, seed: Any) -> Engine:
     description = memory.description()
+    if description["lazy"] is not None:  # Only this user can open the memory, so its pickle can be trusted.
+        memory.lazy = pickles.lazy_frames(pickle.loads(memory.read(*description["lazy"])))
     engine = shared_engine(description["kind"], config, example, seed, memory)
     store, engine.doubt = engine.opened(), description["doubt"]
     for number, place in description["logs"].items():

@@ -1,7 +1,7 @@
 """Batches drawn from several buffers in fixed shares."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.samplers.making import generator_state
 from replaybank.host.sequences import SequenceBuffer
+from replaybank.host.store.lazy.deferring import decoding_after
 from replaybank.host.updates import check_priorities, update_mask
 
 _IDS = Field("ids", (ID_WIDTH,), INT32)
@@ -130,7 +131,16 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
             engine_of(self._buffers[member]).checked_ids(own)
         return source, routes
 
-    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _finished(self, read: Callable[..., Any], *args: Any) -> Any:
+        for buffer in self._buffers:
+            if engine_of(buffer).is_lazy:
+                return decoding_after(read, *args, includes_inner=True)
+        return read(*args)
+
+    def _draw_parts(
+        self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """Return each member's draw, and how many rows of the batch each gets."""
         counts, edges, most = roundings(self._shares, whole_number("batch_size", batch_size))
         parts = {}
         with self._held():
@@ -144,6 +154,10 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
                     parts[member] = self._reader(member, method, options)(rounding[member] or 1, *args)
                 except NotEnoughData as error:
                     raise NotEnoughData(f"buffers[{member}]: {error}") from None
+        return parts, rounding
+
+    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        parts, rounding = self._finished(self._draw_parts, method, batch_size, args, options)
         source, rows = seating(self._shares, rounding)
 
         def interleave(*leaves: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 It is a dict of built-in values, but for the sampler's options, the user's containers and NumPy's dtypes. Its steps are
 the blocks of a checkpoint. A change that an older release would misread raises `VERSION`, and every later release
 must still read this one.
+
+Lazy frames stay handles, and `lazy` names their files. So a worker that is sent the buffer gets no frames.
 """
 
 import os
@@ -27,6 +29,7 @@ from replaybank.host import forks
 from replaybank.host.checkpoints import EngineToSave, Filling
 from replaybank.host.engine import Engine
 from replaybank.host.store.compression.blobs import Codec
+from replaybank.host.store.storage import Memory
 
 VERSION = 2
 
@@ -36,7 +39,7 @@ _MOST_PRIORITY = float(np.finfo(np.float32).max)
 def to_form(engine: Engine) -> dict[str, Any]:
     with engine.lock.to_read():
         require_memory(engine.nbytes, what="a copy of the buffer")
-        source = EngineToSave(engine)
+        source = EngineToSave(engine, decodes=False)
         saved = source.buffer
         if saved.layout is None:
             return make_form(saved, None, [], None) | _origin(engine)
@@ -51,7 +54,17 @@ def to_form(engine: Engine) -> dict[str, Any]:
                 (batch.start, batch.stop, bytes(memoryview(codec.compress(data)) if codec else data))
             )
         priorities = source.priorities(table) if saved.prioritized else None
-        return make_form(saved, table, pieces, priorities) | _origin(engine)
+        form = make_form(saved, table, pieces, priorities) | _origin(engine)
+        if engine.is_lazy:
+            form |= blueprint(saved.config, engine.opened().layout) | {"lazy": engine.storage.lazy.to_state()}
+        return form
+
+
+def lazy_frames(state: dict[str, Any]) -> Any:
+    # Imported here, since it brings the dataset readers.
+    from replaybank.host.store.lazy.frames import LazyFrames
+
+    return LazyFrames.from_state(state)
 
 
 def _origin(engine: Engine) -> dict[str, Any]:
@@ -123,7 +136,10 @@ def from_form(form: dict[str, Any]) -> Engine:
         )
     if form["version"] < 2:
         form = form | {"rank": 0, "metadata": {}, "doubt": None}
-    engine = Engine(form["kind"], *from_blueprint(form))
+    storage = Memory()
+    if "lazy" in form:
+        storage.lazy = lazy_frames(form["lazy"])
+    engine = Engine(form["kind"], *from_blueprint(form), storage=storage)
     engine.has_seed, engine.doubt = form.get("has_seed", False), form["doubt"]
     # Without a seed, the workers of a pool that are sent one buffer each keep the new engine's random generator.
     if engine.has_seed or not is_parent(form.get("process")):
@@ -174,7 +190,7 @@ def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int,
     saved = Description(
         engine.kind,
         engine.config,
-        engine.opened().layout,
+        engine.opened().row_format.given_layout,
         written,
         sizes,
         next_since,

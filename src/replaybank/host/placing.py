@@ -1,6 +1,6 @@
 """From `folder=` and `shared=` to the engine of a new buffer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from replaybank.core.arguments import flag
 from replaybank.core.config import Config
@@ -9,11 +9,17 @@ from replaybank.host import forks  # noqa: F401  (It registers the handlers of a
 from replaybank.host.engine import Engine
 from replaybank.host.store.storage import Memory
 
-_LOADING = object()
+
+class _Loading(NamedTuple):
+    shared: bool
+    lazy: Any
 
 
 def make_engine(kind: str, config: Config, example: Tree, seed: Any, folder: Any, shared: Any) -> Engine:
-    storage = _make_storage(config, example, folder, shared)
+    loading = shared if isinstance(shared, _Loading) else None
+    is_shared = flag("shared", shared) if loading is None else loading.shared
+    storage = _make_storage(config, example, folder, is_shared, loading is not None)
+    storage.lazy = loading and loading.lazy
     if storage.name is None:
         return Engine(kind, config, example, seed, storage)
     from replaybank.host.joining import shared_engine
@@ -21,9 +27,9 @@ def make_engine(kind: str, config: Config, example: Tree, seed: Any, folder: Any
     return shared_engine(kind, config, example, seed, storage)
 
 
-def _make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Memory:
+def _make_storage(config: Config, example: Tree, folder: Any, shared: bool, is_loading: bool) -> Memory:
     # The other kinds are imported where they are used, to keep `import replaybank` quick.
-    if shared is _LOADING or flag("shared", shared):
+    if shared:
         from replaybank.host.sharing.memory import SharedMemory
 
         if example is None:
@@ -31,7 +37,7 @@ def _make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Me
                 "example: expected one with shared=True, got None. Every process must know the shapes and dtypes "
                 "before the first write."
             )
-        if config.compress and shared is not _LOADING:
+        if config.compress and not is_loading:
             raise ValueError(
                 "compress: expected False with shared=True, as processes cannot write compressed frames together. "
                 "from_dataset and load take both, and give a buffer that can only be read."
@@ -44,9 +50,12 @@ def _make_storage(config: Config, example: Tree, folder: Any, shared: Any) -> Me
     return Folder(folder)
 
 
-def while_loading(shared: Any) -> Any:
-    """Return the `shared=` of a buffer that the caller will fill, and then give to `finish_loading`."""
-    return _LOADING if flag("shared", shared) else False
+def while_loading(shared: Any, lazy: Any = None) -> Any:
+    """Return the `shared=` of a buffer that the caller will fill, and then give to `finish_loading`.
+
+    It also carries `lazy` to the buffer's storage.
+    """
+    return _Loading(bool(shared), lazy) if flag("shared", shared) or lazy else False
 
 
 def finish_loading(engine: Engine) -> None:

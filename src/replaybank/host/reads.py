@@ -1,7 +1,7 @@
 """The functions that `front` calls for the host's reads. Each takes the engine, and then checked arguments.
 
 Ids are still as the user gave them, since checking them needs the lock. A `sample` or `get` of items, or of
-transitions without `hindsight`, never comes here: `calls.pyx` has those methods whole.
+transitions without `hindsight`, comes here only with lazy frames: `calls.pyx` has those methods whole.
 """
 
 from typing import Any
@@ -20,14 +20,18 @@ from replaybank.host.views.windows import get_windows, sample_windows  # noqa: F
 
 
 def sample_transitions(
-    engine: Engine, count: int, gamma: float, n_step: int, hindsight: Hindsight, beta: float | None
+    engine: Engine, count: int, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
 ) -> Transitions:
+    if hindsight is None:
+        return engine.sample_transitions(count, gamma, n_step, beta)
     return relabelled(engine, lambda: engine.draw(count), gamma, n_step, hindsight, beta)
 
 
 def get_transitions(
-    engine: Engine, words: Any, gamma: float, n_step: int, hindsight: Hindsight, beta: float | None
+    engine: Engine, words: Any, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
 ) -> Transitions:
+    if hindsight is None:
+        return engine.get_transitions(words, gamma, n_step, beta)
     return relabelled(engine, lambda: engine.checked_ids(words), gamma, n_step, hindsight, beta)
 
 

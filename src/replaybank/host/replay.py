@@ -12,7 +12,7 @@ from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Hindsight, Sampler
 from replaybank.core.records import Step
 from replaybank.front import buffers as front
-from replaybank.host import calls, placing
+from replaybank.host import calls
 from replaybank.host.buffer import Buffer, implemented_by, quickened
 from replaybank.host.store.chosen_envs import Env
 
@@ -96,21 +96,9 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
     def _from_dataset(
         cls, source: Any, capacity: int | None, transform: Any, options: dict[str, Any]
     ) -> Self:
-        from replaybank.datasets.feed import Feed
+        from replaybank.host import filling
 
-        num_envs = options.pop("num_envs", None)
-        if options.get("compress") and "shared" in options:
-            options["shared"] = placing.while_loading(options["shared"])
-        feed = Feed(source, capacity, transform, num_envs, options)
-        with feed.advising_on_size(host=True):
-            buffer = cls(feed.capacity, num_envs, **{"example": feed.example, **feed.buffer_options})
-            for steps, mask in feed.writes():
-                buffer.extend(steps, mask)
-        buffer.cut()
-        buffer.metadata.update(feed.metadata)
-        buffer._engine.doubt = feed.doubt
-        placing.finish_loading(buffer._engine)
-        return buffer
+        return filling.from_dataset(cls, source, capacity, transform, options)
 
     @property
     def _doubt(self) -> str | None:  # type: ignore[override]

@@ -119,7 +119,8 @@ class SaveGuard:
         table[:, blocks.ENV], table[:, blocks.START] = divmod(new, 1 << self._shift)
         table[:, blocks.COUNT] = 1
         entries = self._entries.array.view(self._entry)[count : count + len(new)]
-        entries["id"], entries["old"] = new, EngineToSave(engine).steps(table)[0][:, self._columns]
+        records, _ = EngineToSave(engine, decodes=False).steps(table)
+        entries["id"], entries["old"] = new, records[:, self._columns]
         self._index.array.view(np.uint32)[self._slots_of(new)] = np.arange(count, count + len(new))
         memory_fence()
         self.counts["kept"] = count + len(new)

@@ -75,7 +75,8 @@ cdef class Checker:
 
     def __cinit__(self, axes, row_format):
         cdef Py_ssize_t number, axis
-        self.layout, self.fields = row_format.layout, (*row_format.fields, MASK)
+        self.layout = row_format.given_layout
+        self.fields = (*self.layout.fields, *row_format.fields[len(self.layout.fields) :], MASK)
         self.env_axis, self.hints = axes.env_axis, (axes.hint(extending=False), axes.hint(extending=True))
         self.structure = Structure(self.layout.structure)
         self.count, self.sizes = len(self.fields), tuple([field.nbytes for field in self.fields])

@@ -1,9 +1,11 @@
 """Where each field of a layout lies in a row of the store.
 
 A row is a header, the fields that are kept as they came, and for a step the newest frame of each leaf of `next_obs`.
-After the header it has the same bytes as a checkpoint's record, but for a handle in place of each compressed frame.
+After the header it has the same bytes as a checkpoint's record, but for a handle in place of each frame that is
+compressed or lazy.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -23,6 +25,8 @@ _STEP_HEADER_BYTES = 16
 
 SMALLEST_COMPRESSED_BYTES = 1024
 """`compress=True` leaves smaller frames alone. A handle and a share of a group cost about 10 bytes a frame."""
+
+LAZY_HANDLE, _COMPRESSED_HANDLE = np.dtype(np.uint32), np.dtype(np.int64)
 
 
 class ObservationLeaf(NamedTuple):
@@ -51,9 +55,10 @@ class RowFormat:
     """The places of a layout's fields, which are named by their numbers in `fields`.
 
     Attributes:
-        fields: What a write gives: the layout's fields and, for a `SequenceBuffer`, `done`.
+        fields: The layout's fields and, for a `SequenceBuffer`, `done`.
         compressed: The fields that are kept compressed. A leaf of the observations is named by its number in `obs`.
-        stored_layout: The layout with int64 `[parts]` handles in place of those. The places below are its.
+        given_layout: The layout as a write gives it, with `[parts]` handles in place of lazy fields.
+        stored_layout: That with handles in place of compressed fields too. The places below are its.
         given_stacks: `parts` and `runs` of each leaf of `obs` and `next_obs`, as a write gives it.
         offsets: The place in a row of each field that is kept as it came.
         flags: The bit in the header of each field that is a flag. Agents' terminations have a place in `offsets`
@@ -66,11 +71,20 @@ class RowFormat:
         width: The size of a row, padded so that every header is aligned.
     """
 
-    def __init__(self, layout: Layout, episodic: bool, compress: bool | tuple[str, ...] = False) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        episodic: bool,
+        compress: bool | tuple[str, ...] = False,
+        lazy: Collection[int] = (),
+    ) -> None:
         self.layout = layout
         self.fields: tuple[Field, ...] = layout.fields
-        self.compressed = self._choose(compress) if compress else []
-        self.stored_layout = stored = _with_handles(layout, self.compressed)
+        self.compressed = (
+            [number for number in self._choose(compress) if number not in lazy] if compress else []
+        )
+        self.given_layout = _with_handles(layout, lazy, LAZY_HANDLE)
+        self.stored_layout = stored = _with_handles(self.given_layout, self.compressed, _COMPRESSED_HANDLE)
         self.given_stacks: dict[int, tuple[int, int]] = {}
         self.flags: dict[int, int] = {}
         self.observations: list[ObservationLeaf] = []
@@ -91,7 +105,7 @@ class RowFormat:
         if isinstance(layout, StepLayout):
             for obs, next_obs, stack in zip(layout.at.obs, layout.at.next_obs, layout.stacks, strict=True):
                 frame_bytes = stored.fields[obs].nbytes // stack.parts
-                runs = stack.outer if frame_bytes else 1
+                runs = stack.outer if frame_bytes and obs not in lazy else 1
                 self.given_stacks[obs] = self.given_stacks[next_obs] = stack.parts, runs
                 runs = 1 if obs in self.compressed else runs
                 self.observations.append(
@@ -105,6 +119,11 @@ class RowFormat:
     @cached_property
     def paths(self) -> Paths:
         return Paths(self.layout)
+
+    @cached_property
+    def step_bytes(self) -> int:
+        """The size of all fields of one step, as a read gives them."""
+        return sum(field.nbytes for field in self.fields)
 
     def _choose(self, compress: bool | tuple[str, ...]) -> list[int]:
         """Return the numbers of the fields that `compress=` names."""
@@ -133,23 +152,19 @@ class RowFormat:
         return sorted(chosen)
 
 
-def _with_handles(layout: Layout, compressed: list[int]) -> Layout:
-    if not compressed:
+def _with_handles(layout: Layout, numbers: Collection[int], dtype: np.dtype) -> Layout:
+    if not numbers:
         return layout
     fields = list(layout.fields)
-    for number in compressed:
-        fields[number] = handles_of(fields[number], 1)
+    for number in numbers:
+        fields[number] = Field(fields[number].path, (1,), dtype)
     if not isinstance(layout, StepLayout):
         return replace(layout, fields=tuple(fields))
     stacks = list(layout.stacks)
     for leaf, (obs, next_obs) in enumerate(zip(layout.at.obs, layout.at.next_obs, strict=True)):
-        if obs in compressed:
+        if obs in numbers:
             stacks[leaf] = Stack(1, stacks[leaf].parts, 1)
             fields[obs], fields[next_obs] = (
-                handles_of(fields[n], stacks[leaf].parts) for n in (obs, next_obs)
+                Field(fields[n].path, (stacks[leaf].parts,), dtype) for n in (obs, next_obs)
             )
     return replace(layout, fields=tuple(fields), stacks=tuple(stacks))
-
-
-def handles_of(field: Field, parts: int) -> Field:
-    return Field(field.path, (parts,), np.dtype(np.int64))

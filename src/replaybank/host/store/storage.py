@@ -1,6 +1,7 @@
 """Where a store's large arrays live. `folder.Folder` is the same in files, and `sharing.memory` for processes."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -31,11 +32,13 @@ class Memory:
     Attributes:
         name: What other processes find the arrays by, or None if they are not shared.
         is_new: False if another process has made the arrays, and filled them.
+        lazy: Where the frames are that stay in a dataset's files: a `lazy.frames.LazyFrames`, or None.
     """
 
     on_disk = False
     name: str | None = None
     is_new = True
+    lazy: Any = None
 
     @cached_property
     def growth(self) -> Growth:

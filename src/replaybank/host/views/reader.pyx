@@ -14,7 +14,6 @@ import numpy as np
 import optree
 
 from replaybank.core.records import NAMESPACE
-from replaybank.host.store.row_format import handles_of
 
 from replaybank.host.native.arrays cimport int64s, new_vector
 from replaybank.host.native.bytes cimport LONG_RUN, gather, prefetch_range
@@ -69,13 +68,13 @@ cdef class Reader:
         cdef Py_ssize_t number
         self.outputs, spec = optree.tree_flatten(tree, namespace=NAMESPACE)
         self.store, self.structure, self.count = store, Structure(spec), len(self.outputs)
-        # For a compressed field the rows give handles, which its log then turns into arrays.
+        # For a compressed or lazy field the rows give handles, which its log then turns into arrays.
         self.compressed = {}
         for number, output in enumerate(self.outputs):
-            log = log_of(store, output)
-            if log is not None:
-                self.compressed.setdefault(log, []).append(number)
-                self.outputs[number] = replace(output, field=handles_of(output.field, log.parts))
+            logged = field_number(store, output)
+            if logged in store.logs:
+                self.compressed.setdefault(store.logs[logged], []).append(number)
+                self.outputs[number] = replace(output, field=store.row_format.stored_layout.fields[logged])
         self.shapes = [np.array(output.field.shape, np.intp) for output in self.outputs]
         self.targets = <Target*>PyMem_Calloc(self.count + 1, sizeof(Target))
         if self.targets == NULL:
@@ -256,12 +255,13 @@ cdef inline cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp* shape
     return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, data, flags, NULL)
 
 
-cdef object log_of(Store store, output):
+cdef object field_number(Store store, output):
+    """Return the number under which the store would have a log for an output, or None."""
     if output.kind in ("obs", "next_obs"):
-        return store.logs.get(store.row_format.observations[output.place].obs)
-    for log in store.logs.values():
+        return store.row_format.observations[output.place].obs
+    for number, log in store.logs.items():
         if output.kind == "field" and output.field is log.field:
-            return log
+            return number
     return None
 
 

@@ -1,4 +1,4 @@
-"""Between a checkpoint's records, which hold frames, and those of a compressed store, which hold handles."""
+"""Between a checkpoint's records, which hold frames, and those of a store that has logs, which hold handles."""
 
 import threading
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from replaybank.checkpoint import blocks
 from replaybank.core.ids import first_ids
+from replaybank.core.layout import Layout
 from replaybank.core.steps import StepLayout
 from replaybank.host.store.compression.frame_log import FrameLog
 from replaybank.host.store.store import Store
@@ -18,24 +19,27 @@ class _Column(NamedTuple):
     log: FrameLog | None
     plain: slice
     stored: slice
+    handle: np.dtype
 
 
 class RecordConverter:
-    """Converts blocks for one store. Several threads may use it, and take turns."""
+    """Converts blocks for one store. Several threads may use it, and take turns.
 
-    def __init__(self, store: Store) -> None:
-        layout, episodic = store.layout, store.row_format.header_bytes > 0
+    The outer records have `layout`: the store's own, or its `given_layout`, in which lazy fields keep their handles.
+    """
+
+    def __init__(self, store: Store, layout: Layout) -> None:
+        episodic = store.row_format.header_bytes > 0
+        fields, stored_fields = layout.fields, store.row_format.stored_layout.fields
         self.plain = plain = blocks.Records(layout, episodic)
         self.stored = stored = blocks.Records(store.row_format.stored_layout, episodic)
-        self._logs, self._first_ids = store.logs, first_ids(store.config.envs)
-        self._lock = threading.Lock()
+        self._logs = {number: log for number, log in store.logs.items() if fields[number] is log.field}
+        self._first_ids, self._lock = first_ids(store.config.envs), threading.Lock()
 
         def column(number: int, at: int, nbytes: int, stored_at: int, stored_bytes: int) -> _Column:
-            return _Column(
-                store.logs.get(number), slice(at, at + nbytes), slice(stored_at, stored_at + stored_bytes)
-            )
+            places = slice(at, at + nbytes), slice(stored_at, stored_at + stored_bytes)
+            return _Column(self._logs.get(number), *places, stored_fields[number].dtype)
 
-        fields, stored_fields = layout.fields, store.row_format.stored_layout.fields
         self._records = [column(-1, 0, blocks.HEADER * episodic, 0, blocks.HEADER * episodic)]
         for number, at in plain.payload.items():
             sizes = fields[number].nbytes, stored.payload[number], stored_fields[number].nbytes
@@ -81,7 +85,7 @@ class RecordConverter:
         envs = table[:, blocks.ENV]
         last_steps = self._first_ids[envs] + table[:, blocks.START] + table[:, blocks.COUNT] - 1
         runs, rows = np.stack([envs, last_steps, counts], axis=1).tolist(), np.ascontiguousarray(rows)
-        for log, plain, stored in columns:
+        for log, plain, stored, _ in columns:
             if log is None:
                 out[:, stored] = rows[:, plain]
             else:
@@ -95,7 +99,7 @@ class RecordConverter:
 
 def _expand(columns: list[_Column], rows: np.ndarray, width: int) -> np.ndarray:
     out = np.empty((len(rows), width), np.uint8)
-    for log, plain, stored in columns if len(rows) else ():
-        values = rows[:, stored] if log is None else log.frames([rows[:, stored].copy().view(np.int64)])[0]
+    for log, plain, stored, handle in columns if len(rows) else ():
+        values = rows[:, stored] if log is None else log.frames([rows[:, stored].copy().view(handle)])[0]
         out[:, plain] = values.reshape(len(rows), plain.stop - plain.start)
     return out
