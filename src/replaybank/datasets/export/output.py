@@ -46,7 +46,7 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     new, old = stage / "new", stage / "old"
     try:
         yield new
-        for file in new.iterdir() if new.is_dir() else [new]:
+        for file in filter(Path.is_file, (*new.rglob("*"), new)):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         refuse_existing(path, overwrite)

@@ -15,6 +15,7 @@ from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import lerobot_roles, roles
 from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
 from replaybank.datasets.formats.lerobot_images import ImageColumn
+from replaybank.datasets.formats.lerobot_supplement import Supplement
 from replaybank.datasets.formats.lerobot_video import LeRobotVideos
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row
@@ -91,13 +92,25 @@ class _LeRobotFolder:
         self._names = list(dict.fromkeys([*first.names, *videos]))
         cameras = {name for name in self._names if self._kinds.get(name) in ("video", "image")}
         numeric = [name for name in first.names if first.holds_numbers(name)]
-        self.keys, self.notes = lerobot_roles.assigned(self._names, cameras, numeric, options.keys or {})
+        self._supplement = supplement = Supplement(folder, self.info)
+        self._given = {**supplement.roles, **(options.keys or {})}
+        self.keys, self.notes = lerobot_roles.assigned(self._names, cameras, numeric, self._given)
+        self._observed = set(roles.names_of(self.keys["obs"]))
+        others = roles.named({**self.keys, "obs": None})
+        # `keys=` may make an observation of a column that has no final value, or give one a second role.
+        can_end = self._observed <= set(supplement.roles.get("obs", ())) - others and not self.keys.get(
+            "next_obs"
+        )
+        self._has_final = supplement.has_final if can_end else lambda number, rows: False
         self._named = roles.named(self.keys)
         # A camera that keys= passes over is not wanted as an extra either.
         self._unused = cameras - self._named
         self._omitted = {name for name in self._named if f"obs/{_label(name)}" in options.omit}
         filmed = [name for name in videos if name in self._named - self._omitted]
-        self.videos = {name: LeRobotVideos(folder, self.info, name, episodes, options) for name in filmed}
+        self.videos = {
+            name: LeRobotVideos(folder, self.info, name, episodes, options, self._has_final)
+            for name in filmed
+        }
         self.images = {
             name: ImageColumn(folder, name, episodes, options.image_size, self._without(name))
             for name, kind in self._kinds.items()
@@ -132,17 +145,24 @@ class _LeRobotFolder:
             members[name] = unreadable(name, "'info.json' lists it, but the data files have no such column")
         for name in sorted(self._named - {*members, *players, *columns.names}):
             members[name] = damaged(name, f"{episode.file!r} has no column {name!r}.")
+        has_final = self._has_final(episode.number, episode.rows)
         passed_over = {*members, *self._unused, *players}
         for name in [*(name for name in columns.names if name not in passed_over), *players]:
             try:
                 if name in players:
-                    members[name] = self.videos[name].array(episode.number, episode.rows, players[name])
+                    rows = episode.rows + (has_final and name in self._observed)
+                    members[name] = self.videos[name].array(episode.number, rows, players[name])
                 else:
-                    members[name] = self._column(episode, columns, name)
+                    array = self._column(episode, columns, name)
+                    if has_final and name in self._observed and not array.objection:
+                        array = self._supplement.with_final(episode, array)
+                    members[name] = self._supplement.shaped(array)
             except DamagedFile as error:
                 members[name] = damaged(name, str(error))
-        success = None if "terminated" in (self._options.keys or {}) else members.get("next.success")
+        success = None if "terminated" in self._given else members.get("next.success")
         table = roles.table(members, self.keys, last_row, _label, success=success)
+        if isinstance(table.action, dict) and "action" not in (self._options.keys or {}):
+            table.action = {name.removeprefix("action."): array for name, array in table.action.items()}
         table.has_damage = any(array.damage for array in members.values())
         return table
 

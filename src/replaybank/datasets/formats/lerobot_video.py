@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from replaybank.datasets.files.arrays import read_scalars
 from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.files.opening import stamp_of
 from replaybank.datasets.formats import lerobot_meta as meta
+from replaybank.datasets.formats import lerobot_supplement
 from replaybank.datasets.formats.cameras import VideoCamera
 from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
 from replaybank.datasets.formats.row_frames import first_frame, frames_of_rows
@@ -71,10 +73,17 @@ class LeRobotVideos(VideoCamera):
     """The videos of one feature. v2 has a file for each episode, and v3 joins episodes end to end."""
 
     def __init__(
-        self, folder: Path, info: dict[str, Any], name: str, episodes: Episodes, options: Options
+        self,
+        folder: Path,
+        info: dict[str, Any],
+        name: str,
+        episodes: Episodes,
+        options: Options,
+        has_final: Callable[[int, int], bool],
     ) -> None:
+        """`has_final(episode, rows)` says whether the frame after an episode's span is its final observation."""
         super().__init__(folder, name, options)
-        self._info, self._episodes = info, episodes
+        self._info, self._episodes, self._has_final = info, episodes, has_final
         self._reels: WeakKeyDictionary[video.Video, _Reel] = WeakKeyDictionary()
         self._span_of: dict[int, _Span] = {}
 
@@ -107,9 +116,9 @@ class LeRobotVideos(VideoCamera):
             (np.arange(len(found.ticks)) / fps, 1 / fps) if reel.is_counted else (found.times, found.period)
         )
         first, stop = first_frame(times, period, span.start), first_frame(times, period, span.stop)
+        limit = first_frame(times, period, reel.next_starts.get(span.number, math.inf))
         # Some writers give the time of the last frame as `to_timestamp`, not the time after it.
-        if stop - first == rows - 1:
-            stop += stop < first_frame(times, period, reel.next_starts.get(span.number, math.inf))
+        stop += stop - first == rows - 1 and stop < limit
         counts = f"{max(stop - first, 0):,} for the episode's {rows:,}"
         if stop - first < rows:
             raise DamagedFile(f"{span.file!r} has fewer frames than rows: {counts}.")
@@ -119,7 +128,14 @@ class LeRobotVideos(VideoCamera):
                 f"{span.file!r} has more frames than rows, {counts}, and 'timestamp' does not tell which belong "
                 "to them. If the last frames are a discarded take's, cut them off."
             )
-        return first + numbers
+        if not self._has_final(episode, rows):
+            return first + numbers
+        if stop >= limit:
+            raise DamagedFile(
+                f"{span.file!r} lacks the episode's final frame. If the video was edited on purpose, delete "
+                f"{lerobot_supplement.FILE!r}."
+            )
+        return np.append(first + numbers, stop)
 
     def _clock(self, episode: Episode, fps: float) -> tuple[np.ndarray, np.ndarray]:
         """An episode's `timestamp` and `frame_index`, or what stands in for a column that it lacks."""

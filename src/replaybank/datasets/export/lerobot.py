@@ -1,0 +1,320 @@
+"""Export to LeRobot's version 3."""
+
+import json
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.core.arguments import Progress, check_progress
+from replaybank.core.errors import printable
+from replaybank.core.folders import names_in
+from replaybank.core.records import Step
+from replaybank.datasets.audit.resets import unflagged_breaks
+from replaybank.datasets.audit.scan import TASK_PATHS
+from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.episodes.catalog import FLAG
+from replaybank.datasets.episodes.ends import refuse_doubt
+from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.export.lerobot_files import LAYOUT, Files, Rows
+from replaybank.datasets.export.output import output_path, refuse_existing, staged, storable
+from replaybank.datasets.files import columns, encoder
+from replaybank.datasets.files.images import height_axis
+from replaybank.datasets.formats.lerobot_meta import INFO
+from replaybank.datasets.lerobot_stats import QUANTILES, as_json, entry, feature_name
+from replaybank.datasets.options import under
+from replaybank.datasets.reading import read
+from replaybank.datasets.statistics import is_camera
+from replaybank.datasets.trees import ArraySpec, flatten
+
+_COUNTERS = ("frame_index", "episode_index", "index", "task_index")
+
+_COMPUTED = {"next.done": FLAG, "timestamp": ArraySpec((), np.dtype(np.float32))} | dict.fromkeys(
+    _COUNTERS, ArraySpec((), np.dtype(np.int64))
+)
+"""The features that no field of the source gives."""
+
+_PANDAS = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": "task_index", "field_name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
+        {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object"},
+    ],
+}
+"""LeRobot reads the tasks with pandas, and expects their texts as the index."""
+
+
+def write_lerobot(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    fps: float | None = None,
+    tasks: str | Sequence[str] | Mapping[int, str] | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Path:
+    """Write a LeRobot v3 dataset with its statistics, a few MB at a time. It appears whole or not at all.
+
+    Each step is a row. `obs/top` becomes `observation.top`, and a lone array `observation.state` or
+    `observation.image`. The reward and flags become `next.reward`, `next.terminated`, `next.truncated` and, for either
+    flag, `next.done`. Extras keep their names, but LeRobot's own counters and `timestamp` are computed anew.
+
+    Observations that are RGB frames of uint8 become video, which is lossy: AV1, or H.264 if a side is odd or under 64.
+    They are read back with their channels last. All other fields keep their values. Each episode's final observation is
+    stored where LeRobot does not look, so `read` gives back every step with its end. LeRobot's editing tools drop it.
+
+    Args:
+        source: Anything that `read` takes.
+        path: The dataset's folder.
+        fps: The steps in a second. By default the source's.
+        tasks: One text for all episodes, a list with a text for each, or a dict with a text for each `task_index` among
+            the extras. By default the source's texts, or `""` if it has none.
+        overwrite: Replace a LeRobot dataset's folder that is there. Without it that is a `FileExistsError`.
+        progress: Called as `progress(steps_done, steps)`.
+        **options: Those of `read`.
+
+    Returns:
+        The dataset's folder.
+    """
+    arrow, folder = columns.library(), output_path(path)
+    check_progress(progress)
+    _check_folder(folder, overwrite)
+    dataset = read(source, **options)
+    with errors_named(dataset.name):
+        fps, paths = _rate(dataset.fps if fps is None else fps), _paths(dataset)
+        texts, task_indices = _tasks(dataset, tasks)
+    _check_ends(dataset)
+    videos = [name for name, path in paths.items() if under(path, "obs") and _is_rgb(dataset.fields[path])]
+    fields = {name: dataset.fields[path] for name, path in paths.items()}
+    example = _rows(
+        {name: np.zeros((0, *field.shape), field.dtype) for name, field in fields.items()}, videos
+    )
+    fields = {name: ArraySpec(rows.shape[1:], rows.dtype) for name, rows in example.items()} | _COMPUTED
+    info = {
+        "codebase_version": "v3.0",
+        "robot_type": dataset.metadata.get("robot_type") if dataset.format == "lerobot" else None,
+        "fps": fps,
+        "total_episodes": dataset.num_episodes,
+        "total_frames": dataset.num_steps,
+        "total_tasks": len(texts),
+        "splits": {"train": f"0:{dataset.num_episodes}"},
+        **LAYOUT,
+        "video_path": LAYOUT["video_path"] if videos else None,
+        "features": {
+            name: _video(field, fps) if name in videos else _column(name, field, dataset)
+            for name, field in fields.items()
+        },
+    }
+    with staged(folder, overwrite=True) as stage:
+        with Files(stage, fields, videos, _roles(paths), fps) as files:
+            _write_steps(files, dataset, paths, videos, fps, texts, task_indices, progress)
+        table = arrow.table({"task_index": np.arange(len(texts)), "task": texts})
+        arrow.parquet.write_table(
+            table.replace_schema_metadata({"pandas": json.dumps(_PANDAS)}), stage / "meta/tasks.parquet"
+        )
+        (stage / INFO).write_text(json.dumps(info, indent=4))
+        (stage / "meta/stats.json").write_text(json.dumps(_stats(read(stage), fields, videos), indent=4))
+        _check_folder(folder, overwrite)
+    return folder
+
+
+def _check_folder(folder: Path, overwrite: bool) -> None:
+    if os.path.ismount(folder):
+        raise ValueError(
+            f"{printable(folder)}: is a mount point, which cannot be replaced. Name a folder in it."
+        )
+    if folder.exists() and not (folder.is_dir() and not names_in(folder)):
+        refuse_existing(folder, overwrite)
+        if not (folder / INFO).is_file():
+            raise ValueError(
+                f"{printable(folder)}: is not a LeRobot dataset, so it is not replaced. Choose another path."
+            )
+
+
+def _check_ends(dataset: Dataset) -> None:
+    """Refuse steps that rows of one observation each cannot hold."""
+    catalog, index = dataset._catalog, dataset._index
+    # An episode without a final observation raises the doubt about its last row again when it is read.
+    if any(len(rows) and doubt.about != "last_row" for doubt, rows in index.doubts.items()):
+        refuse_doubt(catalog, index, "LeRobot")
+    is_trusted = dataset.format == "buffer" and not catalog.options.terminals
+    if not is_trusted and len(breaks := unflagged_breaks(catalog, index, catalog.spec, None)):
+        raise ValueError(
+            f"{printable(dataset.name)}: LeRobot keeps one chain of observations for each episode, but after "
+            f"{len(breaks):,} steps with no flag the next observation is not the following step's. Read it with "
+            "resets='truncate' to end an episode at each."
+        )
+
+
+def _rate(fps: Any) -> float:
+    if fps is None:
+        raise ValueError(
+            "does not say how many steps it has in a second, which LeRobot needs. Give fps= for that."
+        )
+    if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0.01 <= float(fps) <= 10_000:
+        raise ValueError(f"fps: expected a number from 0.01 to 10,000, got {fps!r:.200}.")
+    return int(float(fps)) if float(fps).is_integer() else float(fps)
+
+
+def _paths(dataset: Dataset) -> dict[str, str]:
+    """The path of each field that is written, by LeRobot's name for it."""
+    catalog, paths = dataset._catalog, dict[str, str]()
+    replaced = set(TASK_PATHS)
+    if all(f"extras/{name}" in dataset.fields for name in _COUNTERS) or dataset.format == "lerobot":
+        replaced |= {f"extras/{name}" for name in _COMPUTED}
+    if len(catalog.rewardless) == np.count_nonzero(np.diff(catalog.starts)):
+        replaced.add("reward")
+    for path, field in dataset.fields.items():
+        if path in replaced:
+            continue
+        name = feature_name(path, field)
+        if name in paths or name in (*_COMPUTED, "task"):
+            other = repr(paths[name]) if name in paths else "its own column"
+            problem = f"would be {name!r} to LeRobot, as would {other}. Change it with rename= or"
+        elif field.dtype.kind == "c" or not field.nbytes or len(field.shape) > 5:
+            problem = f"is {field}, and LeRobot holds real numbers along at most 5 axes. You can"
+        elif not name.isprintable() or "\\" in name:
+            problem = "cannot name a column and a folder. Change it with rename= or"
+        else:
+            paths[name] = path
+            continue
+        raise ValueError(f"{path!r} {problem} leave it out with omit=.")
+    return paths
+
+
+def _roles(paths: dict[str, str]) -> dict[str, Any]:
+    """The `keys=` that read the features back."""
+    lists = {role: [name for name, path in paths.items() if under(path, role)] for role in ("obs", "action")}
+    names = {path: name for name, path in paths.items()}
+    return lists | {"reward": None} | {role: names[role] for role in Step._fields[1:-1] if role in names}
+
+
+def _tasks(dataset: Dataset, given: Any) -> tuple[list[str], np.ndarray]:
+    """The distinct texts, and `int64[steps]`: the place of each step's text among them."""
+    if given is None or isinstance(given, Mapping):
+        known = dataset.tasks if given is None else dict(given)
+        if (indices := dataset._task_indices()) is None:
+            if len(known) > 1:
+                raise ValueError(
+                    f"has {len(known)} tasks, but no 'task_index' among its extras to tell which a step has. Keep "
+                    "that extra, or give the text with tasks= instead."
+                )
+            known = known or {0: ""}
+            indices = np.full(dataset.num_steps, next(iter(known)))
+    else:
+        listed = [given] * len(dataset) if isinstance(given, str) else given
+        if not isinstance(listed, Sequence | np.ndarray) or len(listed) != len(dataset):
+            raise ValueError(
+                f"tasks: expected a text, a dict, or a text for each of {len(dataset)} episodes, got {given!r:.200}."
+            )
+        known, indices = dict(enumerate(listed)), np.repeat(np.arange(len(dataset)), dataset.lengths)
+    if not all(
+        isinstance(index, numbers.Integral) and isinstance(text, str) for index, text in known.items()
+    ):
+        raise TypeError(f"tasks: expected texts, in a dict by whole numbers, got {given!r:.200}.")
+    used, places = np.unique(indices, return_inverse=True)
+    if lacking := [index for index in used.tolist() if index not in known]:
+        raise ValueError(f"has no text for the task_index {listing(lacking)}. Give tasks= for that.")
+    # LeRobot looks a text up by its row, and a number by its text. So both must be without gaps or repeats.
+    number_of = {
+        text: n for n, text in enumerate(dict.fromkeys(str(known[index]) for index in sorted(known)))
+    }
+    return list(number_of), np.array([number_of[known[index]] for index in used.tolist()], np.int64)[places]
+
+
+def _is_rgb(field: ArraySpec) -> bool:
+    axis = height_axis(field.shape, field.dtype)
+    return (
+        field.dtype == np.uint8 and len(field.shape) == 3 and axis is not None and field.shape[axis - 1] == 3
+    )
+
+
+def _rows(values: Rows, videos: list[str]) -> Rows:
+    """Values as they are stored: the frames of videos with their channels last."""
+    return {
+        name: np.moveaxis(rows, 1, 3)
+        if name in videos and height_axis(rows.shape[1:], rows.dtype)
+        else rows.astype(storable(rows.dtype), copy=False)
+        for name, rows in values.items()
+    }
+
+
+def _video(field: ArraySpec, fps: float) -> dict[str, Any]:
+    names = ["height", "width", "channels"]
+    codec, pixels = encoder.coding(*field.shape[:2])
+    about = dict(zip(names, field.shape, strict=True)) | {"codec": codec, "pix_fmt": pixels, "fps": fps}
+    info = {f"video.{key}": value for key, value in about.items()} | {
+        "has_audio": False,
+        "is_depth_map": False,
+    }
+    return {"dtype": "video", "shape": field.shape, "names": names, "info": info}
+
+
+def _column(name: str, field: ArraySpec, dataset: Dataset) -> dict[str, Any]:
+    """A column's feature. A LeRobot source hands on the names of its elements, by which robots match their motors."""
+    shape = list(field.shape or [1])
+    before = dataset.metadata.get("features", {}).get(name, {}) if dataset.format == "lerobot" else {}
+    is_same = before.get("shape") == shape and not dataset._catalog.options.keys
+    return {"dtype": field.dtype.name, "shape": shape, "names": before.get("names") if is_same else None}
+
+
+def _write_steps(
+    files: Files,
+    dataset: Dataset,
+    paths: dict[str, str],
+    videos: list[str],
+    fps: float,
+    texts: list[str],
+    task_indices: np.ndarray,
+    progress: Progress | None,
+) -> None:
+    index = dataset._index
+    # A final observation that only repeats the last one is written if it settles how a critic reads the end.
+    unknown = (
+        [index.last_rows[:0], *index.doubts.values()] if "reward" in paths.values() else [index.repeats_obs]
+    )
+    has_final = ~np.isin(index.last_rows, np.concatenate(unknown))
+    at = episode = first = 0
+    for piece in dataset._pieces(progress):
+        leaves, start = flatten(piece), 0
+        while start < len(piece.reward):
+            length = int(index.lengths[episode])
+            stop = min(start + first + length - at, len(piece.reward))
+            counted = np.arange(at, at := at + stop - start)
+            rows = _rows({name: leaves[path][start:stop] for name, path in paths.items()}, videos)
+            rows["next.done"] = rows["next.terminated"] | rows["next.truncated"]
+            rows["timestamp"] = ((counted - first) / fps).astype(np.float32)
+            counters = counted - first, np.full_like(counted, episode), counted, task_indices[counted]
+            files.add(rows | dict(zip(_COUNTERS, counters, strict=True)))
+            if at == first + length:
+                final = {
+                    name: leaves[f"next_{path}"][stop - 1 : stop]
+                    for name, path in paths.items()
+                    if under(path, "obs")
+                }
+                files.end(episode, first, length, texts, _rows(final, videos) if has_final[episode] else None)
+                episode, first = episode + 1, at
+            start = stop
+
+
+def _stats(written: Dataset, fields: dict[str, ArraySpec], videos: list[str]) -> dict[str, Any]:
+    """The statistics of the files, and so of the frames as a policy will see them."""
+    paths = {feature_name(path, field): path for path, field in written.fields.items()}
+    found, entries = written.stats([paths[name] for name in fields], quantiles=QUANTILES), {}
+    for name, field in fields.items():
+        entries[name] = each = entry(found[paths[name]], field if name in videos else FLAG)
+        # LeRobot gives frames in a column as they are, so their channels' statistics must broadcast against them.
+        if (
+            name not in videos
+            and is_camera(field)
+            and height_axis(field.shape, field.dtype) == len(field.shape) - 2
+        ):
+            each |= {
+                key: value[:, None, None] for key, value in each.items() if key != "count" and len(value) > 1
+            }
+    return as_json(entries)
