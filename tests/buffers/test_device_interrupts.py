@@ -32,6 +32,7 @@ def writes(steps, ids, state):
         "clear": lambda buffer: buffer.clear(),
         "update": lambda buffer: buffer.update(ids[:2], extras, reward=np.float32([-1, -2])),
         "update_priorities": lambda buffer: buffer.update_priorities(ids[:4], np.float32([5, 6, 7, 8])),
+        "exclude": lambda buffer: buffer.exclude(ids[:4]),
         "load_state_dict": lambda buffer: buffer.load_state_dict(state),
     }
 
@@ -44,6 +45,7 @@ def seen(buffer, more):
         found.append(
             (buffer.contents(), buffer.priorities(ids), vars_of(buffer.get(ids, gamma=0.5, n_step=2)))
         )
+        found.append(buffer.ids(4, margin=(0, 0)))
         found.append(buffer.sample(16, gamma=0.5).ids if len(buffer) else None)
         buffer.extend(*more[:2])
     return found
@@ -68,6 +70,7 @@ def check_all_or_nothing(name, fail, episode_length):
     steps.play(full, ["..", ".."])
     state = copy.deepcopy(full.state_dict())
     steps.play(full, ["..", ".T", "..", ".."])
+    full.exclude(full.ids()[1:2])
     write, more = writes(steps, full.ids(), state)[name], steps.many([".."])
 
     def copied():
@@ -86,7 +89,7 @@ def check_all_or_nothing(name, fail, episode_length):
     assert outcomes == {False, True} or name in ("clear", "load_state_dict")
 
 
-NAMES = ["add", "extend", "cut", "clear", "update", "update_priorities", "load_state_dict"]
+NAMES = ["add", "extend", "cut", "clear", "update", "update_priorities", "exclude", "load_state_dict"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -132,6 +132,14 @@ def update_priorities(trial):
     assert trial.priorities() in [new, *[old] * stopped]
 
 
+def exclude(trial):
+    old, ids = trial.priorities(), trial.buffer.ids()
+    stopped = yield lambda: trial.buffer.exclude(ids[1:])
+    assert engine_of(trial.buffer).sampler.levels[-1][0] in [old[0], *[sum(old)] * stopped]
+    trial.buffer.include(ids)
+    assert trial.priorities() == old
+
+
 def cut(trial):
     stopped = yield lambda: trial.buffer.cut(env=[2, 0])
     assert trial.count() == STORED
@@ -166,7 +174,7 @@ def out_of_memory(call, at):
         return wrapped
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("write", "append_pieces", "update_priorities", "cut", "clear"):
+        for name in ("write", "append_pieces", "update_priorities", "set_excluded", "cut", "clear"):
             patch.setattr(engine.Engine, name, failing(getattr(engine.Engine, name)))
         patch.setattr(engine, "overwrite", failing(engine.overwrite))
         try:
@@ -194,7 +202,7 @@ def outcomes(stop, make_call, kind, place, folder):
 
 CASES = [
     pytest.param(call, kind, place, id=f"{call.__name__}-{kind}-{place}")
-    for call in (first_write, add, extend, update, update_priorities, cut, clear)
+    for call in (first_write, add, extend, update, update_priorities, exclude, cut, clear)
     for kind, place in [
         ("ItemBuffer", "plain"),
         ("SequenceBuffer", "compressed"),

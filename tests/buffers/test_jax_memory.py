@@ -165,6 +165,18 @@ def test_loop_that_draws_a_second_batch_before_its_updates_is_in_place(case):
     assert fresh_bytes_of_loop(iteration, buffer, source) < CAPACITY
 
 
+def test_loop_that_excludes_steps_of_its_batch_is_in_place():
+    buffer, source = rbx.ItemBuffer(CAPACITY, sampler=rbx.Weighted()), Rows(episodes=False)
+
+    def iteration(state, key):
+        batch = buffer.sample(state, key, 8)
+        state = buffer.update_priorities(state, batch.ids, errors_of(batch))
+        state = buffer.exclude(state, batch.ids, mask=errors_of(batch) > 3)
+        return buffer.include(state, buffer.ids(state, newest=2)), errors_of(batch)
+
+    assert fresh_bytes_of_loop(iteration, buffer, source) < CAPACITY
+
+
 @pytest.mark.parametrize("case", ["steps", "prioritized stacks"])
 def test_loop_that_rewrites_the_rewards_of_its_batch_is_in_place(case):
     buffer, source, read = CASES[case]

@@ -107,6 +107,9 @@ ON_HOST = {
     "items": Setup("ItemBuffer", 3, None, [Item()]),
     "recent rows": Setup("SequenceBuffer", 12, 2, WINDOWS, {"sampler": rb.Recent(newest=6, half_life=3)}),
     "prioritized rows": Setup("SequenceBuffer", 9, 1, WINDOWS, {"sampler": EXACT, "min_size": 4}),
+    "weighted goals": Setup(
+        "ReplayBuffer", 12, 2, GOALS[1:3] + WINDOWS, {"sampler": rb.Weighted()}, (with_goals,)
+    ),
     "steps": Setup("ReplayBuffer", 10, 3, [NStep(1), NStep(5), *WINDOWS]),
     "goals": Setup("ReplayBuffer", 12, 2, GOALS, {"sampler": rb.Prioritized()}, (with_goals,)),
 }
@@ -141,7 +144,7 @@ def machine(runtime, setup):
     """Return a machine that writes to a buffer of `runtime` and reads it."""
     views = setup.views[:2] if runtime.is_jax else setup.views
     evicts = "episode_length" in setup.options
-    prioritized = isinstance(setup.options.get("sampler"), rb.Prioritized)
+    prioritized = isinstance(setup.options.get("sampler"), rb.Prioritized | rb.Weighted)
     envs = setup.num_envs or 1
     env_shape = (envs,) if setup.num_envs else ()
     slots = -(-setup.capacity // envs)
@@ -223,6 +226,15 @@ def machine(runtime, setup):
         def update_priorities(self, data):
             ids = self.some_ids(data)
             self.pair.update_priorities(ids, priorities(data, ids.shape[:-1]))
+
+        @precondition(lambda self: prioritized)
+        @rule(method=st.sampled_from(["exclude", "exclude", "include"]), data=st.data())
+        def exclude_or_include(self, method, data):
+            getattr(self.pair, method)(self.some_ids(data))
+            if setup.kind != "ItemBuffer" and not runtime.is_jax:
+                assert self.pair.entries(self.pair.buffer.ids(margin=(0, 0))) == self.pair.model.with_margin(
+                    0, 0
+                )
 
         @rule(view=st.sampled_from(views), data=st.data())
         def read(self, view, data):
@@ -349,6 +361,14 @@ EPISODES = Window(4, "episode")
 TRAVELLERS = {
     "rows": Setup(
         "SequenceBuffer", 18, 3, [ROW_CHUNKS, EPISODES, *WINDOWS], {"sampler": rb.Prioritized(period=2)}
+    ),
+    "weighted stacks": Setup(
+        "ReplayBuffer",
+        12,
+        2,
+        [NStep(3), STEP_CHUNKS, EPISODES, WINDOWS[0]],
+        LITTLE_ROOM | PER_KEY | {"sampler": rb.Weighted(period=2)},
+        (per_key, 3),
     ),
     "agents": Setup(
         "ReplayBuffer",

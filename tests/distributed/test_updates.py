@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from support.services import chain, link
+from support.statistics import assert_shares
 
 import replaybank as rb
 from replaybank.distributed import ReplayService
 
 
-def make(**options):
-    sampler = rb.Prioritized()
+def make(sampler=None, **options):
+    sampler = sampler or rb.Prioritized()
     return ReplayService(rb.ReplayBuffer, 8, example=link(0), writers=2, shards=2, sampler=sampler, **options)
 
 
@@ -60,8 +61,33 @@ def test_bad_update_is_refused_and_changes_nothing(service):
     with pytest.raises(ValueError, match="finite"):
         service.update_priorities(ids, [2, 2, 2, np.nan], mask=[True, False, False, True])
     with pytest.raises(TypeError, match="reward: expected only for a ReplayBuffer"):
-        ReplayService(rb.ItemBuffer, 8, example=0).update(ids[:0], reward=[])
+        (uniform := ReplayService(rb.ItemBuffer, 8, example=0)).update(ids[:0], reward=[])
+    with pytest.raises(ValueError, match=r"exclude: expected .*Weighted\(\), got Uniform"):
+        uniform.exclude(ids[:0])
     assert service.contents().reward.tolist() == service.priorities(ids).tolist() == [1] * 4
+
+
+def test_weights_and_exclusion_hold_across_shards_batches_drawn_ahead_and_a_resume(local_ray, tmp_path):
+    service = fill(make(rb.Weighted(), seed=0))
+    ids = service.ids()
+    service.update_priorities(ids, [1, 2, 0, 5])
+    for _ in range(3):
+        assert_shares((batch := service.sample(2048, gamma=1)).obs, {0: 1, 1: 2, 11: 5})
+    assert (batch.weight == 1).all()
+    service.exclude(ids, mask=[True, False, False, True])
+    assert_shares(service.sample(2048, gamma=1).obs, {1: 1})
+    assert service.ids(margin=(0, 0)).tolist() == ids[1:3].tolist()
+    service.exclude(ids[1])
+    assert not service.can_sample()
+    with pytest.raises(ValueError, match=r"beta: expected .*Prioritized"):
+        service.sample(1, gamma=1, beta=0.5)
+
+    service.save(tmp_path)
+    resumed = make(rb.Weighted(), folder=tmp_path)
+    with resumed.writer(1) as writer:
+        writer.add(link(20))
+    resumed.include(resumed.ids()[1:])
+    assert_shares(resumed.sample(2048, gamma=1).obs, {1: 2, 11: 5, 20: 1})
 
 
 def test_counts_cover_all_shards_and_outlast_eviction_and_a_resume(service, tmp_path):

@@ -182,6 +182,39 @@ def kills(depth, folder):
     assert torn > 10, f"Only {torn} kills came in the middle of a change."
 
 
+def exclude_for_ever(buffer, ready):
+    ids = np.tile(buffer.ids(), (50, 1, 1))
+    os.write(ready, b".")
+    while True:
+        buffer.exclude(ids[:, 1::2])
+        buffer.update_priorities(ids, np.broadcast_to(np.arange(64.0), ids.shape[:-1]))
+        buffer.include(ids[:, 1::2])
+
+
+def kills_while_excluding():
+    buffer, (wait, ready) = rb.SequenceBuffer(64, example=0, sampler=rb.Weighted(), shared=True), os.pipe()
+    buffer.extend(np.arange(64), priority=np.arange(64.0))
+    ids, levels, torn = buffer.ids(), engine_of(buffer).sampler.levels, 0
+    buffer.exclude(ids[2::4])
+    for _ in range(150):
+        if not (pid := os.fork()):
+            try:
+                exclude_for_ever(buffer, ready)
+            finally:
+                os._exit(1)
+        os.read(wait, 1)
+        time.sleep(random.uniform(0.0002, 0.003))
+        os.kill(pid, signal.SIGKILL)
+        assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+        torn += levels[0].sum() != levels[-1][0]
+        # No weight is lost, what the child leaves alone stays as it was, and the draws agree with what is listed.
+        listed = buffer.get(buffer.ids(margin=(0, 0)), 1).data[:, 0]
+        assert buffer.priorities(ids).tolist() == list(range(64))
+        assert listed[listed % 2 == 0].tolist() == list(range(0, 64, 4))
+        assert levels[-1][0] == listed.sum() and np.isin(buffer.sample(64, 1).data, listed).all()
+    assert torn > 2, f"Only {torn} kills came in the middle of a change."
+
+
 def die_within_a_cut(buffer):
     engine = engine_of(buffer)
     with engine.lock:

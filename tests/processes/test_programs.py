@@ -32,6 +32,10 @@ def test_hundreds_of_kills_leave_no_lock_held_and_no_row_torn(depth, tmp_path):
     run("kills", depth, tmp_path / "saved")
 
 
+def test_kills_within_exclude_and_include_lose_no_weight_and_no_earlier_exclusion():
+    run("kills_while_excluding")
+
+
 def test_a_cut_is_completed_and_the_counts_are_right_after_a_kill_within_it():
     run("killed_within_a_cut")
 

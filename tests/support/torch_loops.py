@@ -79,8 +79,10 @@ class Loop:
             buffer.update(batch.ids, {"n": batch.extras["n"] + 1}, reward=batch.steps, mask=~batch.done)
         else:
             buffer.update(batch.ids, {"n": batch.data["n"] + 1})
-        if prioritized:
+        if prioritized or isinstance(buffer.sampler, rbt.Weighted):
+            buffer.exclude(starts[:3])
             buffer.update_priorities(starts, torch.arange(8, device=starts.device) + 1)
+            buffer.include(starts[:3], mask=cuts)
         return batch, buffer.get(starts, **read)
 
 
@@ -91,6 +93,7 @@ LOOPS = {
     "prioritized padded windows": Loop(
         "SequenceBuffer", {"sampler": EXACT}, {"length": 3, "boundaries": "pad"}
     ),
+    "weighted items": Loop("ItemBuffer", {"sampler": rbt.Weighted()}),
     "steps": Loop("ReplayBuffer", {}),
     "prioritized stacks": Loop(
         "ReplayBuffer",

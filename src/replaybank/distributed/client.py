@@ -338,11 +338,32 @@ class Client(Configured):
         parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in positions.items()])
         return queries.interleave(parts, list(positions.values())).reshape(shape)
 
+    def exclude(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Bar steps from draws, as the host buffer does, and wait until that is done.
+
+        This client drops the batches that it drew ahead. Another client's may hold the steps for 2 seconds more.
+        """
+        self._set_excluded("exclude", ids, mask)
+
+    def include(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Undo `exclude`, and wait until that is done."""
+        self._set_excluded("include", ids, mask)
+
+    def _set_excluded(self, method: str, ids: Any, mask: Any) -> None:
+        self._config.prioritized(method)
+        flat, _, positions = queries.route(ids, len(self._shards), mask)
+        try:
+            results(
+                [Call(self._shards[s], "set_excluded", method, flat[where]) for s, where in positions.items()]
+            )
+        finally:
+            self._drawer.forget()
+
     def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> np.ndarray:
         """Flush, and return the ids of `contents()`, or with `newest=k` each env's latest k.
 
         Those are `[k, env]`: a writer's own envs (no axis without `num_envs`), and otherwise all writers'.
-        With `margin`, the steps that lack it are left out, or with `newest` are null.
+        With `margin`, excluded steps and those that lack it are left out, or with `newest` are null.
         """
         if margin is not None:
             self._require("margin", SequenceBuffer, ReplayBuffer)

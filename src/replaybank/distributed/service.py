@@ -46,7 +46,8 @@ class ReplayService(Client):
     - `add`, `extend`, `cut`: The write is stored whole or not at all, and the writer's episodes are cut before its
       next write. The service cannot see an interrupt that lands in your own code. If that may drop a row of a
       `SequenceBuffer`, call `cut()` in your handler.
-    - `update`, `update_priorities`, `clear`: The change reaches all its shards or none, at the latest by `flush`.
+    - `update`, `update_priorities`, `exclude`, `include`, `clear`: The change reaches all its shards or none, at the
+      latest by `flush`.
     - `flush`, `save`, `close`: Nothing is lost. Call it again.
     - `preload`: Each env has only its first steps. Call `clear()` before you repeat it.
 

@@ -9,7 +9,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import Paths
 from replaybank.core.config import UNIFORM, Config, thaw
 from replaybank.core.layout import Layout
-from replaybank.core.options import Prioritized, Recent
+from replaybank.core.options import KEEPS_PRIORITIES, Recent
 from replaybank.core.records import Tree
 from replaybank.core.steps import StepLayout
 from replaybank.distributed.packing import Packer
@@ -110,7 +110,7 @@ class Settings:
             per_env = layout.depth * step + (2 + config.slots // _EPISODE_STEPS) * sum(obs)
         if self.kind is not ItemBuffer:
             step += _EPISODE_BYTES
-        if isinstance(config.sampler, Prioritized):
+        if isinstance(config.sampler, KEEPS_PRIORITIES):
             step += _PRIORITY_BYTES
         return config.envs * (config.slots * step + per_env)
 

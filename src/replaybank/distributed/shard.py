@@ -287,6 +287,10 @@ class Shard:
             self._buffer.update_priorities(self._buffer_ids(ids), priorities)
             return self._part.largest
 
+    def set_excluded(self, method: str, ids: np.ndarray) -> None:
+        with self._serving(changes=True):
+            getattr(self._buffer, method)(self._buffer_ids(ids))
+
     def learn_largest(self, priority: float) -> None:
         with self._serving():
             self._part.learn_largest(priority)
