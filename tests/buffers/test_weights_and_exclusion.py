@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from replaybank import Prioritized, Weighted
+from replaybank import Prioritized, Weighted, cli, datasets
+from replaybank.integrations.torch import ReplayDataset
 from support.runtimes import HOST, JAX, TORCH
 from support.statistics import assert_shares
 from support.streams import step
@@ -195,3 +196,62 @@ def test_a_priority_of_minus_zero_does_not_exclude(runtime, tmp_path):
     saved.update_priorities(ids[2:], np.float32([-0.0, 0, 1, 1]))
     saved.save(tmp_path)
     assert_shares(draw(runtime.adapted(runtime.module.load, tmp_path)).obs, {2: 1, 3: 1, 4: 2, 5: 2})
+
+
+def three_episodes(runtime):
+    """Episodes with `obs` 0..2, 10..11 and 20..21. The second is excluded, and so is step 1."""
+    buffer = runtime.ReplayBuffer(8, example=step(0, 0), sampler=Weighted())
+    for n in (0, 1, 2, 10, 11, 20, 21):
+        buffer.add(step(n, n + 1, terminated=n in (2, 11)))
+    buffer.exclude(buffer.ids()[[1, 3, 4]])
+    return buffer
+
+
+def as_source(runtime, buffer):
+    return (buffer.buffer, buffer.state) if runtime.is_jax else buffer if runtime.is_host else buffer.buffer
+
+
+def observations(dataset):
+    return [episode.obs.tolist() for episode in dataset]
+
+
+def test_a_dataset_of_a_buffer_leaves_out_an_episode_whose_steps_are_all_excluded(runtime):
+    buffer = three_episodes(runtime)
+    dataset = datasets.read(source := as_source(runtime, buffer))
+    assert observations(dataset) == [[0, 1, 2], [20, 21]] and dataset.episode_numbers.tolist() == [0, 2]
+    assert observations(datasets.read(source, episodes=[1, 2])) == [[20, 21]]
+    assert observations(datasets.read(dataset, time_limit=2)) == [[0, 1], [2], [20, 21]]
+    assert len(datasets.read([source, source])) == 4
+    assert rb.ReplayBuffer.from_dataset(source).contents().obs.tolist() == [0, 1, 2, 20, 21]
+    buffer.exclude(buffer.ids())
+    with pytest.raises(ValueError, match="all 7 steps to read are excluded"):
+        datasets.read(as_source(runtime, buffer))
+
+
+@pytest.mark.parametrize("write", [datasets.write_d4rl, datasets.write_minari])
+def test_exports_leave_out_an_episode_whose_steps_are_all_excluded(write, tmp_path):
+    write(three_episodes(HOST), path := tmp_path / "export-v0")
+    assert observations(datasets.read(path)) == [[0, 1, 2], [20, 21]]
+
+
+def test_converting_a_checkpoint_keeps_exclusion(tmp_path, capsys):
+    three_episodes(HOST).save(tmp_path / "saved")
+    assert cli.main(["convert", str(tmp_path / "saved"), str(tmp_path / "out"), "--num-envs", "2"]) == 0
+    assert "all excluded were left out" in capsys.readouterr().out
+    assert len(buffer := rb.load(tmp_path / "out")) == 5
+    assert_shares(draw(buffer).obs, {0: 1, 2: 1, 20: 1, 21: 1})
+
+
+def test_an_epoch_of_the_loader_skips_excluded_steps():
+    epoch = ReplayDataset(three_episodes(HOST), 3, replacement=False, gamma=1.0)
+    assert sorted(n for batch in epoch for n in batch.obs.tolist()) == [0, 2, 20, 21]
+
+
+@pytest.mark.parametrize("boundaries", ["within", "episode"])
+def test_windows_start_only_at_included_steps_and_read_excluded_ones(runtime, boundaries):
+    buffer = three_episodes(runtime)
+    starts = {"within": {0: 1, 20: 1}, "episode": {0: 1}}[boundaries]
+    assert_shares((obs := buffer.sample_sequences(1024, 2, boundaries).data.obs)[:, 0], starts)
+    assert (obs[:, 1] == obs[:, 0] + 1).all()
+    buffer.include(buffer.ids()[3:4])
+    assert_shares(buffer.sample_sequences(1024, 2, boundaries).data.obs[:, 0], {**starts, 10: 1})

@@ -66,6 +66,9 @@ def convert(
         notes = []
         if folder and to != "checkpoint" and manifest.read(folder).buffer.prioritized:
             notes.append(f"Priorities were not carried over, as {to} has no place for them.")
+        if (excluded := dataset._catalog.table_set.excluded) is not None and excluded.any():
+            rest = "stay excluded" if to == "checkpoint" else "were written like any step"
+            notes.append(f"Episodes whose steps are all excluded were left out. Other excluded steps {rest}.")
         if doubt := ends.doubt(dataset._index):
             notes.append(
                 with_flags(f"Its episodes' ends are in doubt, so a critic's read is refused. {doubt}")
@@ -77,12 +80,14 @@ def convert(
 
 
 def _carry_priorities(dataset: datasets.Dataset, buffer: Any, envs: int, capacity: int) -> None:
-    """Give each step of a buffer that was filled from a checkpoint's `dataset` the priority that it had there."""
-    saved = dataset._source.buffer
-    priorities = saved.priorities(saved.ids())[dataset._index.keep]
+    """Give each step of a buffer that was filled from a checkpoint's `dataset` its priority and exclusion there."""
+    saved, excluded = dataset._source.buffer, dataset._catalog.table_set.excluded
+    assert excluded is not None
     # Ids are listed env after env, and each env got its episodes in order.
     owners = np.repeat(dealing.deal(dataset.lengths, envs, capacity)[0], dataset.lengths)
-    buffer.update_priorities(buffer.ids(), priorities[np.argsort(owners, kind="stable")])
+    rows = np.flatnonzero(dataset._index.keep)[np.argsort(owners, kind="stable")]
+    buffer.update_priorities(buffer.ids(), saved.priorities(saved.ids()[rows]))
+    buffer.exclude(buffer.ids(), mask=excluded[rows])
 
 
 def _check_output(source: Path, target: Path, to: str, overwrite: bool) -> None:

@@ -35,6 +35,7 @@ def read(
     Args:
         source: A file or folder; a mapping of arrays or a data frame; a host or PyTorch `ReplayBuffer`; a JAX
             `(buffer, state)`; or a `Dataset`, whose episodes are read again with these options added to its own.
+            A buffer's episodes whose steps are all excluded are left out.
             A list of such sources with the same fields, or of episodes, is joined, and the options apply to each.
         format: The name of one of [the formats](datasets.md#formats). By default the content decides.
         progress: Called as `progress(done, total)`.
@@ -92,7 +93,21 @@ def read_with(
         dataset = _whole(source, catalog, indexed(catalog, progress, for_buffer))
         if catalog.table_set.numbers is not None:  # The catalog has only the chosen episodes.
             return dataset
-    return dataset if settings.episodes is None else dataset.select(settings.episodes)
+    return _without_excluded(dataset if settings.episodes is None else dataset.select(settings.episodes))
+
+
+def _without_excluded(dataset: Dataset) -> Dataset:
+    """Leave out the episodes of a buffer whose steps are all excluded. The others keep their numbers."""
+    if (excluded := dataset._catalog.table_set.excluded) is None:
+        return dataset
+    left_out = np.logical_and.reduceat(
+        excluded[dataset._index.keep], np.cumsum(dataset.lengths) - dataset.lengths
+    )
+    if left_out.all():
+        raise UnreadableDataset(
+            f"{printable(dataset.name)}: all {dataset.num_steps:,} steps to read are excluded. Include some first."
+        )
+    return dataset.select(~left_out) if left_out.any() else dataset
 
 
 def _listed(source: Any) -> dict[int, Any] | None:

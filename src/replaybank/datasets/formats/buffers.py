@@ -11,6 +11,7 @@ import numpy as np
 from replaybank.core.ids import from_words
 from replaybank.core.leaves import to_numpy
 from replaybank.core.metadata import checked_metadata
+from replaybank.core.options import KEEPS_PRIORITIES
 from replaybank.core.records import Step
 from replaybank.datasets import labels
 from replaybank.datasets.episodes.stream import chunk_rows
@@ -109,6 +110,10 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
         )
 
     tasks, fps = labels.from_metadata(metadata)
-    return TableSet(
+    table_set = TableSet(
         "buffer", [""], opened, metadata, tasks=tasks, fps=fps, doubt=doubt, keeps_last_row=bool(doubt)
     )
+    if isinstance(buffer.sampler, KEEPS_PRIORITIES):
+        included = to_numpy("ids", buffer.ids(*state, margin=(0, 0)))
+        table_set.excluded = ~np.isin(from_words(ids), from_words(included))
+    return table_set

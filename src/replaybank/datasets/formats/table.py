@@ -94,6 +94,7 @@ class TableSet:
         fps: Rows a second, if the source says.
         tasks: The text of each task, by its index.
         doubt: For a buffer, what its dataset left in doubt about the episodes' ends.
+        excluded: For a buffer that can exclude steps, `bool[rows]`: the row's step is excluded.
         notes: What the report has to say of how the source was read.
         path: The source's absolute path, if it is a file or a folder.
         cameras: By an array's name, a quicker way to any of its rows than through a table.
@@ -113,6 +114,7 @@ class TableSet:
     fps: float | None = None
     tasks: dict[int, str] = field(default_factory=dict)
     doubt: str | None = None
+    excluded: np.ndarray | None = None
     notes: list[Finding] = field(default_factory=list)
     path: str | None = None
     cameras: Mapping[str, Camera] = field(default_factory=dict)
