@@ -14,8 +14,8 @@ from replaybank.core.arrays import Namespace
 from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
-from replaybank.core.leaves import Field, array_type
-from replaybank.core.options import Prioritized, Sampler, set_frozen
+from replaybank.core.leaves import MASK, Field, array_type, conform, to_numpy
+from replaybank.core.options import KEEPS_PRIORITIES, Prioritized, Sampler, set_frozen
 from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Tree, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
@@ -209,17 +209,34 @@ class Members(Generic[Member]):
     def _drawn(self) -> list[int]:
         return [member for member, share in enumerate(self._shares) if share > 0]
 
-    def _prioritized(self, what: str) -> list[int]:
-        """Return the numbers of the members that keep priorities. Refuse `what` if there are none."""
-        members = [m for m, buffer in enumerate(self._buffers) if isinstance(buffer.sampler, Prioritized)]
+    def _prioritized(self, what: str, kinds: tuple[type, ...] = KEEPS_PRIORITIES) -> list[int]:
+        """Return the numbers of the members whose sampler is one of `kinds`. Refuse `what` if there are none."""
+        members = [m for m, buffer in enumerate(self._buffers) if isinstance(buffer.sampler, kinds)]
         if not members:
-            raise ValueError(
-                f"{what}: expected a buffer with sampler=Prioritized() in the mixture, got none."
-            )
+            names = " or ".join(f"{kind.__name__}()" for kind in kinds)
+            raise ValueError(f"{what}: expected a buffer with sampler={names} in the mixture, got none.")
         return members
 
+    def _excludable(self, what: str, routes: Mapping[int, Array], mask: Any, readable: bool) -> list[int]:
+        """Return the members among `routes`, which has their `own_ids`, that can exclude steps.
+
+        Refuse an id of any other member. In compiled code ids are not `readable`, so such a member is itself refused.
+        """
+        members = self._prioritized(what)
+        for member in (m for m in routes if m not in members):
+            if readable:
+                named = to_numpy("ids", routes[member])[..., 1] != NULL
+                flags = to_numpy("mask", True if mask is None else mask)
+                if not (named & conform(MASK, flags, named.shape if flags.ndim else ())).any():
+                    continue
+            raise ValueError(
+                f"{what}: expected sampler=Prioritized() or Weighted() in buffers[{member}], got "
+                f"{self._buffers[member].sampler}. Give it Weighted(), which draws evenly until it gets weights."
+            )
+        return [member for member in routes if member in members]
+
     def _reader(self, member: int, method: str, options: dict[str, Any]) -> Callable[..., Any]:
-        """Return a member's method with the call's options. `beta` goes only where there are priorities."""
+        """Return a member's method with the call's options. `beta` goes only to `Prioritized` members."""
         buffer = self._buffers[member]
         if not hasattr(buffer, method):
             came = f"got one of {type(buffer).__name__}s."
@@ -227,7 +244,7 @@ class Members(Generic[Member]):
                 plain = method.removesuffix("_sequences")
                 raise TypeError(f"{method}: expected a mixture of ReplayBuffers, {came} Use {plain}.")
             raise TypeError(f"{method}: expected a mixture of buffers that have episodes, {came}")
-        if options.get("beta") is not None and member not in self._prioritized("beta"):
+        if options.get("beta") is not None and member not in self._prioritized("beta", (Prioritized,)):
             options = {**options, "beta": None}
         return functools.partial(getattr(buffer, method), **options)
 
