@@ -82,6 +82,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "FIELD",
         "help": "Leave out a field, such as obs/image. Repeatable.",
     },
+    "rename": {
+        "multiple": True,
+        "callback": pairs,
+        "metavar": "FIELD=NEW",
+        "help": "Give a field another path, as in obs/cam_high=obs/top. Repeatable.",
+    },
     "extras": {"multiple": True, "metavar": "NAME", "help": "Keep only this extra array. Repeatable."},
     "no_extras": {"is_flag": True, "help": "Keep none of the extra arrays."},
     "split": {
@@ -157,6 +163,8 @@ def as_arguments(options: dict[str, Any]) -> list[str]:
                 escaped = [name.replace(",", r"\,") for name in names_of(names)]
                 listed = ",".join(escaped) + "," * (len(escaped) == 1 and not isinstance(names, str))
                 words += [flag(name), f"{role}={listed}"]
+        elif isinstance(value, dict):
+            words += [word for pair in value.items() for word in (flag(name), "=".join(pair))]
         elif name == "episodes":
             words += [flag(name), as_ranges(sorted(set(value)), most=len(value)).replace(" ", "")]
         elif name == "image_size":

@@ -148,6 +148,7 @@ class _JoinedCatalog(Catalog):
         self.name = " + ".join(names if len(names) <= 3 else [names[0], f"{len(members) - 1} more"])
         self.options = Options(**_shared([vars(catalog.options) for catalog in catalogs]))
         self.spec = _joined_spec(members)
+        self.origins = catalogs[0].origins
         self.flags = join_flags([catalog.flags for catalog in catalogs])
         self.starts = np.append(0, np.cumsum(np.concatenate([np.diff(each.starts) for each in catalogs])))
         self._first_parts = np.cumsum([0, *(len(each.parts) for each in sets[:-1])])
@@ -227,7 +228,7 @@ def _joined_spec(members: Sequence[Member]) -> Step:
     for member in members[1:]:
         theirs = member.dataset.fields
         if odd := sorted(fields.keys() ^ theirs.keys()):
-            way_out = "Read each source with omit= or keys= first, so that their fields agree."
+            way_out = "Read each source with rename=, omit= or keys= first, so that their fields agree."
             if all(path.startswith("extras") for path in odd):
                 shared = [
                     p.removeprefix("extras/")

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaybank.core.arguments import one_of, whole_number
 from replaybank.core.options import set_frozen
+from replaybank.datasets import renaming
 
 ROLES = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "first", "episode")
 
@@ -49,6 +50,7 @@ class Options:
     image_size: tuple[int, int] | None = None
     missing: str = "refuse"
     channels: str | None = None
+    rename: renaming.Renames = ()
     defers_videos: bool = field(default=False, compare=False)
     """Not an option of `read`. For lazy frames: no video's header is checked before its frames are wanted."""
 
@@ -61,7 +63,7 @@ class Options:
             set_frozen(self, time_limit=whole_number("time_limit", self.time_limit))
         if not isinstance(self.extras, bool):
             set_frozen(self, extras=_names("extras", self.extras))
-        set_frozen(self, omit=_names("omit", self.omit))
+        set_frozen(self, omit=_names("omit", self.omit), rename=renaming.checked(self.rename))
         for name in ("split", "obs_key"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"{name}: expected a name, got {getattr(self, name)!r}.")
@@ -98,6 +100,7 @@ class ReadOptions(TypedDict, total=False):
     image_size: Sequence[int] | None
     missing: str
     channels: str | None
+    rename: Mapping[str, str] | None
 
 
 OPTION_NAMES = tuple(each.name for each in fields(Options) if each.compare)

@@ -43,6 +43,8 @@ def read(
 
             - `extras`: True for all other per-step arrays, False for none, or a list of names.
             - `omit`: Paths of fields to leave out, such as `"obs/image"`.
+            - `rename`: New paths for fields or groups, as in `{"obs/images.cam_high": "obs/images.top"}` or
+              `{"obs": "obs/state"}`. The other options of the same call take the old paths.
             - `time_limit`: An episode's step of this number is a truncation, whatever its flags say.
             - `terminals`: `"truncate"` reads terminations as truncations, `"ignore"` as no flag. `"terminate"`
               confirms flags that might be time limits.
@@ -138,9 +140,13 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
         return joined(Join(members, join.tasks))
     before = dataset._catalog
     own = before.options
-    omit = tuple(dict.fromkeys([*own.omit, *more.get("omit", ())]))
+    omit = tuple(dict.fromkeys([*own.omit, *before.in_source(more.get("omit", ()))]))
+    if not isinstance(extras := more.get("extras", True), bool):
+        paths = before.in_source(f"extras/{name}" for name in extras)
+        more = more | {"extras": [path.removeprefix("extras/") for path in paths]}
+    rename = (*own.rename, *more.get("rename", ()))
     keys = more.get("keys") if own.keys is None else {**own.keys, **(more.get("keys") or {})}
-    options = dataclasses.replace(dataclasses.replace(own, **more), omit=omit, keys=keys)
+    options = dataclasses.replace(dataclasses.replace(own, **more), omit=omit, keys=keys, rename=rename)
     if options == own:
         return dataset
     catalog = Catalog(*recognise(dataset._source, options), options, progress)

@@ -101,6 +101,9 @@ def _omitting(catalog: Catalog, paths: set[str]) -> dict[str, Any]:
 
 def _can_omit(catalog: Catalog, path: str, useless: set[str]) -> bool:
     """Whether `omit` can name the field, and something is left of `obs` or `action` without all `useless`."""
+    # A remedy must work on the source and on the dataset, which call a renamed field differently.
+    if catalog.options.rename and catalog.in_source(names := (*catalog.options.omit, path)) != names:
+        return False
     group, *keys = path.split("/")
     node = getattr(catalog.spec, group)
     if group == "extras":

@@ -1,7 +1,7 @@
 """One pass over a source's headers and flags: its fields, and that all of its tables agree on them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.records import Step, Tree
+from replaybank.datasets import renaming
 from replaybank.datasets.episodes import incomplete
 from replaybank.datasets.episodes.index import RowFlags, join_flags, table_flags
 from replaybank.datasets.errors import DamagedFile, errors_named, listing
@@ -16,7 +17,7 @@ from replaybank.datasets.files import images
 from replaybank.datasets.files.arrays import MOST_ROW_BYTES, LazyArray
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, unequal
 from replaybank.datasets.options import Options, under
-from replaybank.datasets.trees import ArraySpec, flatten, tree_map
+from replaybank.datasets.trees import ArraySpec, flatten, paths_of, tree_map
 
 FLAG = ArraySpec((), np.dtype(bool))
 
@@ -30,6 +31,7 @@ class Catalog:
         starts: `[parts + 1]`: where each table begins among the rows of all.
         flags: The flags of all rows.
         spec: A `Step` of `ArraySpec`s.
+        origins: A `Step` of the paths that the fields have in the source, before `rename=`.
         skipped: Members that could not be extras, and why.
         rewardless: The parts that store no rewards.
         has_next: Next observations are stored in arrays of their own.
@@ -50,7 +52,9 @@ class Catalog:
         with errors_named(name):
             if damaged or not flags:
                 raise next(iter(damaged.values()), ValueError("holds no steps."))
-            self.spec = self._step_spec()
+            spec = self._step_spec()
+            self.origins = renaming.origins(paths_of(spec), options.rename, sorted(self._seen))
+            self.spec: Step = tree_map(flatten(spec).__getitem__, self.origins)
         self.starts = np.append(0, np.cumsum(counts))
         self.flags = join_flags(flags)
 
@@ -106,10 +110,25 @@ class Catalog:
             if self._measure(table)[0] != self.starts[part + 1] - self.starts[part]:
                 raise ValueError("has changed since it was first read. Call read() again.")
             table.extras = tree_map(flatten(table.extras).__getitem__, self._extra_paths)
+            if self.options.rename:
+                if table.next_obs is not None:
+                    table.next_obs = tree_map(flatten(table.next_obs, "obs").get, self.origins.obs)
+                arrays = flatten({"obs": table.obs, "action": table.action, "extras": table.extras})
+                found = tree_map(arrays.get, self.origins)
+                table.obs, table.action, table.extras = found.obs, found.action, found.extras
             return table
 
         with self._opened() as table_of:
             yield checked
+
+    def in_source(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The source's paths for these paths of fields or groups. A path that was not renamed stays as it is."""
+        origins = flatten(self.origins) if self.options.rename else {}
+        found: list[str] = []
+        for name in names:
+            held = {path: origin for path, origin in origins.items() if under(path, name) and "/" in name}
+            found += [name] if list(held) == list(held.values()) else held.values()
+        return tuple(found)
 
     def choose(self, rows: np.ndarray) -> None:
         """Make the flags of all but these rows say nothing, so that a report is of these alone."""
