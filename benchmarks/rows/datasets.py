@@ -1,4 +1,4 @@
-"""Loading an offline dataset, against reading the same arrays with h5py."""
+"""Loading an offline dataset, against reading the same arrays with h5py, and its quantiles, against NumPy."""
 
 import functools
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 import replaybank as rb
-from benchmarks import data
+from benchmarks import data, robot_data
 from benchmarks.harness import Contender, Row, Run
+from replaybank import datasets
 
 
 def load_d4rl(run: Run, compression: str | None, next_observations: bool) -> Sequence[Contender]:
@@ -41,6 +42,36 @@ def load_d4rl(run: Run, compression: str | None, next_observations: bool) -> Seq
     ]
 
 
+def relative_quantiles(run: Run) -> Sequence[Contender]:
+    """The time for each of 14 elements. All finished chunks would take 2.5 GB, so NumPy gets one element's."""
+    import pyarrow.parquet as pq
+
+    shape = robot_data.Shape(run.size(2_500, 4), 400, 50, (64, 64), cameras=1, width=14)
+    folder, levels = robot_data.write(run.folder(), shape), [0.01, 0.99]
+    dataset = datasets.read(folder)
+    (folder / "video.mp4").unlink()  # So the row fails if a video is opened.
+    table = pq.read_table(folder / "data/chunk-000/file-000.parquet")
+    state, action = (
+        table[name].combine_chunks().flatten().to_numpy()[:: shape.width].reshape(-1, shape.length)
+        for name in ("observation.state", "action")
+    )
+    finished = (np.lib.stride_tricks.sliding_window_view(action, 50, axis=1) - state[:, :-49, None]).ravel()
+    expected = np.quantile(finished, levels)
+
+    def ours() -> datasets.Stats:
+        return dataset.stats(["action"], quantiles=levels, relative={"action": "obs/state"}, horizon=50)[
+            "action"
+        ]
+
+    def check(stats: datasets.Stats) -> None:
+        np.testing.assert_allclose(stats.quantiles[:, 0], expected, rtol=1e-6)
+
+    return [
+        Contender("replaybank", ours, "ours", check=check, repeats=shape.width),
+        Contender("NumPy", lambda: np.quantile(finished, levels)),
+    ]
+
+
 ROWS = [
     Row(
         f"Host: load a 1M-step D4RL file, {name}",
@@ -52,5 +83,13 @@ ROWS = [
         ("uncompressed", None, True),
         ("no next observations", None, False),
         ("gzip as published", "gzip", True),
+    )
+] + [
+    Row(
+        "Dataset: exact quantiles of relative chunks of 50, 1M rows, for each of 14 floats",
+        relative_quantiles,
+        group="datasets",
+        speedup=1 / 2,
+        min_rounds=1,
     )
 ]
