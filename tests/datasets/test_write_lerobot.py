@@ -12,6 +12,7 @@ import pytest
 
 import replaybank as rb
 from replaybank import datasets
+from replaybank.cli import main
 from replaybank.datasets.export import lerobot_files
 from replaybank.datasets.files import arrays
 from replaybank.datasets.trees import flatten
@@ -132,6 +133,13 @@ def test_files_roll_over_between_episodes(tmp_path, monkeypatch):
     names = sorted(f"{path.parent.name}/{path.stem}" for path in folder.rglob("*.mp4"))
     assert names == ["chunk-000/file-000", "chunk-000/file-001", "chunk-001/file-000"]
     same_steps(datasets.read(buffer), datasets.read(folder))
+
+
+def test_lazy_frames_include_the_final_ones_and_can_be_written_again(tmp_path):
+    folder = datasets.write_lerobot(buffer := filmed(), tmp_path / "set", fps=10)
+    lazy = rb.ReplayBuffer.from_dataset(folder, video="lazy")
+    same_steps(datasets.read(buffer), datasets.read(lazy))
+    same_steps(datasets.read(buffer), datasets.read(datasets.write_lerobot(lazy, tmp_path / "again")))
 
 
 def test_chosen_episodes_of_a_lerobot_dataset_keep_their_tasks_and_names(tmp_path):
@@ -269,3 +277,14 @@ def test_what_lerobot_cannot_hold_is_refused(tmp_path, source, options, words):
     with pytest.raises((ValueError, TypeError), match=words):
         datasets.write_lerobot(source(), tmp_path / "set", **{"fps": 10} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_command_converts_a_checkpoint(tmp_path, capsys):
+    (buffer := filmed()).save(tmp_path / "saved")
+    words = ["convert", str(tmp_path / "saved"), str(tmp_path / "set")]
+    assert main([*words, "--fps", "10"]) == 2
+    assert main([*words, "--to", "lerobot"]) == 3
+    assert "Give --fps" in capsys.readouterr().err
+    assert main([*words, "--to", "lerobot", "--fps", "10", "--tasks", "push"]) == 0
+    same_steps(datasets.read(buffer), written := datasets.read(tmp_path / "set"))
+    assert (written.fps, written.tasks) == (10, {0: "push"})

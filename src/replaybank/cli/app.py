@@ -182,6 +182,12 @@ def _stats(
 @click.option(
     "--compress", is_flag=True, default=None, help="Checkpoint: keep frames compressed, without loss."
 )
+@click.option(
+    "--fps", type=float, metavar="N", help="LeRobot: the steps in a second. By default the source's."
+)
+@click.option(
+    "--tasks", metavar="TEXT", help="LeRobot: the task of all episodes. By default the source's texts."
+)
 @_overwrite
 @_json
 @with_reader_options
@@ -194,7 +200,7 @@ def _convert(
     options: dict[str, Any],
     **given: Any,
 ) -> Status:
-    """Write a checkpoint, Minari or D4RL dataset.
+    """Write a checkpoint, or a Minari, D4RL or LeRobot dataset.
 
     OUTPUT appears whole or not at all. The reader options apply the remedies that audit names.
     """
@@ -203,8 +209,9 @@ def _convert(
     if not (to := to or convert.default_target(output)):
         raise click.UsageError(f"{output}: cannot write such a file. Give --to {'|'.join(convert.TARGETS)}.")
     shape = {name: value for name, value in given.items() if value is not None}
-    if shape and to != "checkpoint":
-        raise click.UsageError(f"{flag(next(iter(shape)))} applies to --to checkpoint, not to {to}.")
+    for name in shape:
+        if to != (taker := "lerobot" if name in ("fps", "tasks") else "checkpoint"):
+            raise click.UsageError(f"{flag(name)} applies to --to {taker}, not to {to}.")
     _print(convert.convert(path, output, to, options, shape, overwrite), as_json, convert.show)
     return Status.OK
 

@@ -1,4 +1,4 @@
-"""`convert`: any source into a checkpoint, Minari or D4RL."""
+"""`convert`: any source into a checkpoint, Minari, D4RL or LeRobot."""
 
 import os
 from contextlib import suppress
@@ -18,9 +18,13 @@ from replaybank.datasets import dealing
 from replaybank.datasets.episodes import ends
 from replaybank.datasets.export.output import refuse_existing
 
-TARGETS = ("checkpoint", "minari", "d4rl")
+TARGETS = ("checkpoint", "minari", "d4rl", "lerobot")
 
-_WRITERS: dict[str, Any] = {"minari": datasets.write_minari, "d4rl": datasets.write_d4rl}
+_WRITERS: dict[str, Any] = {
+    "minari": datasets.write_minari,
+    "d4rl": datasets.write_d4rl,
+    "lerobot": datasets.write_lerobot,
+}
 
 
 def default_target(output: str) -> str | None:
@@ -34,7 +38,7 @@ def default_target(output: str) -> str | None:
 def convert(
     path: str, output: str, to: str, options: dict[str, Any], shape: dict[str, Any], overwrite: bool
 ) -> dict[str, Any]:
-    """Write the output, and return the facts that `--json` prints. `shape` holds a buffer's options."""
+    """Write the output, and return the facts that `--json` prints. `shape` holds the output's own options."""
     folder, target = sources.checkpoint_folder(path), Path(output).expanduser()
     _check_output(folder or Path(path).expanduser(), target, to, overwrite)
     facts: dict[str, Any] = {"path": path, "output": output, "to": to}
@@ -62,7 +66,7 @@ def convert(
             _save(buffer, target)
         else:
             with terminal.progress("Writing") as progress:
-                _WRITERS[to](dataset, target, overwrite=overwrite, progress=progress)
+                _WRITERS[to](dataset, target, overwrite=overwrite, progress=progress, **shape)
         notes = []
         if folder and to != "checkpoint" and manifest.read(folder).buffer.prioritized:
             notes.append(f"Priorities were not carried over, as {to} has no place for them.")

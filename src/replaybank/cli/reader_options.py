@@ -118,7 +118,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _KEYWORD = re.compile(
-    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress|relative|fps)"
+    rf"(?<= )({'|'.join(OPTION_NAMES)}|overwrite|frame_stack|compress|relative|fps|tasks)"
     rf"=({_STRING}|\[(?:{_STRING}|, )+\]|\{{(?:{_STRING}|None|[][:, ])+\}}|\(\d+, \d+\)|\[[\d, ]+\]"
     r"|range\(\d+, \d+\)|\d+\b|True|False|(?=[ .,]))"
 )

@@ -50,7 +50,9 @@ def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
     if folder := checkpoint_folder(path):
         if (kind := checkpoint.summary(folder)["kind"]) != "ReplayBuffer":
             what = (
-                f"{as_arguments(options)[0]} and the other reader options" if options else "Minari and D4RL"
+                f"{as_arguments(options)[0]} and the other reader options"
+                if options
+                else "exports and statistics"
             )
             came = f"an {kind}" if kind == "ItemBuffer" else f"a {kind}"
             raise ValueError(f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of {came}.")
