@@ -31,6 +31,7 @@ def writes(steps, ids, state):
         "cut": lambda buffer: buffer.cut(),
         "clear": lambda buffer: buffer.clear(),
         "update": lambda buffer: buffer.update(ids[:2], extras, reward=np.float32([-1, -2])),
+        "relabel": lambda buffer: buffer.update(ids[[3, 7]], reward=np.float32([-1, -2]), terminated=True),
         "update_priorities": lambda buffer: buffer.update_priorities(ids[:4], np.float32([5, 6, 7, 8])),
         "exclude": lambda buffer: buffer.exclude(ids[:4]),
         "load_state_dict": lambda buffer: buffer.load_state_dict(state),
@@ -89,7 +90,17 @@ def check_all_or_nothing(name, fail, episode_length):
     assert outcomes == {False, True} or name in ("clear", "load_state_dict")
 
 
-NAMES = ["add", "extend", "cut", "clear", "update", "update_priorities", "exclude", "load_state_dict"]
+NAMES = [
+    "add",
+    "extend",
+    "cut",
+    "clear",
+    "update",
+    "relabel",
+    "update_priorities",
+    "exclude",
+    "load_state_dict",
+]
 
 
 @pytest.mark.parametrize("name", NAMES)

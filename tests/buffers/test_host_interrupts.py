@@ -125,6 +125,17 @@ def update(trial):
     assert_same(got, old if stopped and got["mark"][0] >= 0 else new)
 
 
+def relabel(trial):
+    buffer, labels = trial.buffer, [True, False, True]
+    ids, noise = buffer.ids(newest=1)[0], ~NOISE[:ENVS]
+    stopped = yield lambda: buffer.update(ids, {"a": noise}, terminated=labels)
+    is_new = (buffer.get(ids, gamma=1).extras["a"] == noise).all()
+    expected = labels if is_new else [False] * ENVS
+    assert (is_new or stopped) and buffer.episodes().terminated.tolist() == expected
+    buffer.add(written(trial.kind, times(STORED, STORED + 1)[0]))
+    assert buffer.get_sequences(buffer.ids(newest=1)[0], 1).first[:, 0].tolist() == expected
+
+
 def update_priorities(trial):
     old, ids = trial.priorities(), trial.buffer.ids()
     new = [priority + 1000 for priority in old]
@@ -202,14 +213,14 @@ def outcomes(stop, make_call, kind, place, folder):
 
 CASES = [
     pytest.param(call, kind, place, id=f"{call.__name__}-{kind}-{place}")
-    for call in (first_write, add, extend, update, update_priorities, exclude, cut, clear)
+    for call in (first_write, add, extend, update, relabel, update_priorities, exclude, cut, clear)
     for kind, place in [
         ("ItemBuffer", "plain"),
         ("SequenceBuffer", "compressed"),
         ("SequenceBuffer", "shared"),
     ]
     + [("ReplayBuffer", place) for place in PLACES]
-    if (call, kind) != (cut, "ItemBuffer")
+    if (call, kind) != (cut, "ItemBuffer") and (call is not relabel or kind == "ReplayBuffer")
 ]
 
 

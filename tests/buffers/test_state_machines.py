@@ -3,11 +3,13 @@
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
@@ -220,6 +222,36 @@ def machine(runtime, setup):
             state = stack([getattr(each, "extras", each)["state"] for each in fresh])
             index = np.arange(slots * envs).reshape(ids.shape[:-1])
             self.pair.update(ids, {"state": take(state, index)})
+
+        @precondition(lambda self: setup.kind == "ReplayBuffer")
+        @rule(data=st.data())
+        def relabel(self, data):
+            pair, ids = self.pair, self.some_ids(data).reshape(-1, 2)
+            if data.draw(st.booleans()):
+                ids[:envs] = self.seen[-1][-1]  # Each env's newest step, whose episode may be running.
+            shape = (len(ids), *np.shape(self.source.example.terminated))
+            labels, entries = data.draw(arrays(bool, shape)), pair.entries(ids)
+            is_last = np.array([not entry or pair.model.episode(entry)[-1] is entry for entry in entries])
+            if not is_last.all():
+                with pytest.raises(ValueError, match="got a step inside an episode"):
+                    pair.buffer.update(ids, terminated=labels, mask=np.ones(len(ids), bool))
+            pair.buffer.update(ids, terminated=labels, mask=is_last)
+            pair.model.relabel(list(compress(entries, is_last)), labels[is_last])
+
+        @precondition(lambda self: setup.kind != "ItemBuffer")
+        @rule(data=st.data())
+        def list_episodes(self, data):
+            pair, ids = self.pair, self.some_ids(data)
+            got, expected = pair.buffer.episodes(), pair.model.episodes()
+            columns = pair.entries(got.start), got.env, got.length, got.finished
+            assert list(zip(*columns, strict=True)) == [
+                (e[0], e[0].env, len(e), e[-1].done) for e in expected
+            ]
+            if setup.kind == "ReplayBuffer":
+                assert got.returns.tolist() == [sum(s.data.reward for s in e).tolist() for e in expected]
+                assert got.terminated.tolist() == [e[-1].data.terminated.tolist() for e in expected]
+            steps = [step for entry in pair.entries(ids) if entry for step in pair.model.episode(entry)]
+            assert pair.entries(pair.buffer.episode_ids(ids)) == steps
 
         @precondition(lambda self: prioritized)
         @rule(data=st.data())

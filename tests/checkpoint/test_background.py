@@ -52,6 +52,10 @@ def test_checkpoint_holds_the_moment_of_the_call_whatever_comes_after(kind, plac
         buffer.save(tmp_path / "in front")
         with stalled_save(buffer, tmp_path / "behind"):
             for piece in range(3):
+                if kind == "ReplayBuffer" and len(writer):
+                    episodes = writer.episodes()
+                    lasts = writer.ids()[episodes.length.cumsum() - 1]
+                    writer.update(lasts, terminated=rng.random(len(lasts)) < 0.5)
                 if kind != "ItemBuffer":
                     writer.cut(np.array([piece == 0, piece == 1]))
                 if len(writer):

@@ -5,7 +5,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from support import JAX, assert_same
+from support import HOST, JAX, TORCH, assert_same, take
 from support.checkpoints import bytes_written, disk_bytes, load
 
 import replaybank as rb
@@ -42,6 +42,21 @@ def test_an_update_is_found_and_costs_its_block(runtime, tmp_path):
     expected[777] = 0
     assert bytes_written(buffer, tmp_path) < 0.04 * expected.nbytes
     assert_same(rb.load(tmp_path).contents(), expected)
+
+
+@pytest.mark.parametrize("runtime", [HOST, TORCH], ids=lambda runtime: runtime.name)
+def test_a_new_label_on_an_old_episode_is_found_and_costs_its_block(runtime, tmp_path):
+    obs, numbers = items(2001), np.arange(2000, dtype=np.int32)
+    steps = rb.Step(obs[:-1], numbers, obs[1:, 0], obs[1:], numbers % 200 == 99, numbers % 200 == 199)
+    buffer = runtime.ReplayBuffer(2000, example=take(steps, 0))
+    buffer.extend(steps)
+    buffer.save(tmp_path)
+    buffer.update(buffer.ids()[[699, 799]], terminated=[False, True])
+    steps.terminated[[699, 799]] = False, True
+    assert bytes_written(buffer, tmp_path) < 0.08 * obs.nbytes
+    loaded = rb.load(tmp_path)
+    assert_same(loaded.contents(), steps)
+    assert loaded.episodes().length.tolist() == [100] * 20
 
 
 def test_forks_of_a_jax_state_with_equal_counters_do_not_mix(tmp_path):

@@ -30,7 +30,10 @@ def numbered(n, depth=2, width=WIDTH):
 
 
 def check_whole(steps):
-    """Assert that no step is torn. An update sets all of `extras` to one number, and the reward to its last digit."""
+    """Assert that no step is torn. An update sets all of `extras` to one number, and the reward to its last digit.
+
+    With a number below -20 it also sets `terminated`, to whether that is odd.
+    """
     n, depth = steps.action[:, None, None], steps.obs.shape[1]
     assert (steps.obs == n + n // 5 * 9 + np.arange(depth)[:, None]).all(), "obs is torn"
     assert (steps.next_obs == steps.obs + 1).all(), "next_obs is torn"
@@ -38,6 +41,8 @@ def check_whole(steps):
     assert (steps.reward == np.where(steps.extras[:, 0] < 0, -steps.extras[:, 0] % 10, 0)).all(), (
         "half an update"
     )
+    labelled = steps.extras[:, 0] < -20
+    assert (steps.terminated == steps.extras[:, 0] % 2)[labelled].all(), "half a label"
 
 
 def finish(*processes):
@@ -124,7 +129,7 @@ def change_for_ever(buffer, first, ready):
     stacked = rb.Step(*map(np.array, zip(*steps, strict=True)))
     wide = rb.Step(*(leaf[:envs] for leaf in stacked))
     marks, rewards = np.repeat(-np.arange(1, 21)[:, None], WIDTH, 1), np.arange(1, 21) % 10 * 1.0
-    job = first // 10 % 5
+    job = first // 10 % 6
     os.write(ready, b".")
     for turn in range(10**6):
         if job == 0:
@@ -136,6 +141,10 @@ def change_for_ever(buffer, first, ready):
         elif job == 3 and len(ids := buffer.ids()[:20]):
             order = rng.permutation(20)[: len(ids)]
             buffer.update(ids, marks[order], reward=rewards[order])
+        elif job == 4:
+            buffer.add(rb.Step(*(leaf[turn % 7 :][:envs] for leaf in stacked)))
+            ids, order = np.tile(buffer.ids(newest=1)[0], (7, 1))[:20], rng.permutation(20)
+            buffer.update(ids, marks[order] - 20, reward=rewards[order], terminated=order % 2 == 0)
         elif buffer.can_sample():
             batch = buffer.sample(2, gamma=0.9)
             buffer.update_priorities(np.tile(batch.ids, (500, 1)), rng.uniform(1, 9, 1000))
@@ -176,6 +185,8 @@ def kills(depth, folder):
             windows = buffer.get_sequences(ids, 2, "pad")
             joined = windows.mask[:, 1]
             assert (np.diff(windows.data.action[joined]) == 1).all()
+            pairs = buffer.get_sequences(ids, 2, "cross")
+            assert (pairs.first[:, 1] == pairs.done[:, 0]).all()
         if turn % 50 == 0:
             buffer.save(folder)
             assert rb.load(folder).contents().action.tolist() == contents.action.tolist()
@@ -215,20 +226,23 @@ def kills_while_excluding():
     assert torn > 2, f"Only {torn} kills came in the middle of a change."
 
 
-def die_within_a_cut(buffer):
+def die_as_an_episode_ends(buffer, how):
     engine = engine_of(buffer)
     with engine.lock:
-        buffer.cut(env=1)
+        buffer.cut(env=1) if how == "cut" else buffer.update(buffer.ids()[-1], terminated=True)
         engine.store.cursors["next_since"][1] = 3  # As it is after the flag is set, and before this is reset.
         os._exit(0)
 
 
-def killed_within_a_cut():
-    buffer = rb.SequenceBuffer(20, 2, example=0, shared=True)
-    buffer.extend(np.arange(6).reshape(3, 2))
-    finish(started(multiprocessing.get_context("fork"), die_within_a_cut, buffer))
-    buffer.add(np.array([6, 7]))
-    assert buffer.get(buffer.ids()[[3, 7]], 1).first[:, 0].tolist() == [False, True]
+def killed_as_an_episode_ends(how):
+    def steps(n):
+        return rb.Step(n, n, n * 0.0, n + 2, n < 0, n < 0)
+
+    buffer = rb.ReplayBuffer(20, 2, example=steps(0), shared=True)
+    buffer.extend(steps(np.arange(6).reshape(3, 2)))
+    finish(started(multiprocessing.get_context("fork"), die_as_an_episode_ends, buffer, how))
+    buffer.add(steps(np.array([6, 7])))
+    assert buffer.get_sequences(buffer.ids()[[3, 7]], 1).first[:, 0].tolist() == [False, True]
     assert buffer.num_added == len(buffer) == 8
 
 

@@ -36,8 +36,9 @@ def test_kills_within_exclude_and_include_lose_no_weight_and_no_earlier_exclusio
     run("kills_while_excluding")
 
 
-def test_a_cut_is_completed_and_the_counts_are_right_after_a_kill_within_it():
-    run("killed_within_a_cut")
+@pytest.mark.parametrize("how", ["cut", "label"])
+def test_an_episodes_end_is_completed_and_the_counts_are_right_after_a_kill_within_it(how):
+    run("killed_as_an_episode_ends", how)
 
 
 def test_writers_go_on_when_the_process_that_saves_is_killed(tmp_path):

@@ -109,6 +109,11 @@ class Model:
             elif self.holds(entry):
                 entry.data = overlay(entry.data, take(values, index))
 
+    def relabel(self, entries, labels):
+        for entry, label in dict(zip(entries, labels, strict=True)).items():
+            if self.holds(entry):
+                entry.data, entry.done = entry.data._replace(terminated=label), entry.done or label.all()
+
     def update_priorities(self, entries, priorities):
         self._note_priorities()
         for priority, entry in sorted(zip(priorities, entries, strict=True), key=lambda pair: pair[0]):
@@ -157,6 +162,9 @@ class Model:
         while index > 0 and not rows[index - 1].done:
             index -= 1
         return self.rest_of_episode(rows[index])
+
+    def episodes(self):
+        return [self.rest_of_episode(e) for rows in self.envs for e in rows if e.first or e is rows[0]]
 
     def window(self, start, length, boundaries):
         """The real steps of the window drawn at `start`: none if `boundaries` does not allow it."""

@@ -43,6 +43,9 @@ def make(device=DEVICE, compiled=False):
 
 def turn(buffer, steps, cursor):
     buffer.add(steps)
+    buffer.update(
+        buffer.ids(newest=1)[0], terminated=steps.action[:, None] % steps.reward.new_tensor([5, 2]) == 0
+    )
     chunks = buffer.sample_chunks(4, OFFSETS)
     buffer.update_priorities(chunks.ids, chunks.data["action"][:, 1].float() + 1)
     later, distance = buffer.future_ids(chunks.ids, decay=0.5)
