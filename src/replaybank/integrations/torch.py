@@ -1,15 +1,16 @@
 """Batches as PyTorch tensors, and a buffer as an `IterableDataset`."""
 
 import inspect
-import itertools
 import threading
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import needs_extra
+from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, to_words
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
@@ -17,16 +18,20 @@ from replaybank.core.mixture import MixedBatch, MixedChunks, MixedTransitions, M
 from replaybank.core.options import Prioritized
 from replaybank.core.records import Batch, Chunks, Transitions, Tree, Windows, register_with_frameworks
 from replaybank.core.rollout import Rollout
+from replaybank.core.seeds import process_rank, state_for_rank
 from replaybank.host.buffer import Buffer, engine_of
 from replaybank.host.mixture import Mixture
 from replaybank.host.prefetch import PrefetchThread
 from replaybank.host.replay import ReplayBuffer
+from replaybank.host.samplers.making import generator_state
+from replaybank.host.views import outputs
 
 with needs_extra("torch", "replaybank.integrations.torch"):
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
 
 from replaybank.integrations.cuda_copies import copy_beside_learner
+from replaybank.integrations.passes import Passes, Position, worker_share
 from replaybank.integrations.worker_copies import WorkerCopies
 
 register_with_frameworks()
@@ -34,6 +39,18 @@ register_with_frameworks()
 __all__ = ["ReplayDataset", "to_torch"]
 
 _PINNED_FOR = ("cuda", "xpu")
+_MOST = 2**63 - 1  # Seeds and epochs are shared with workers as int64.
+_PROBES = 32
+_MISMATCH = {
+    "replacement": "expected a position saved with replacement={}, got one with {}.",
+    "batch_size": "expected a position saved with batch_size={}, got one with {}.",
+    "buffers": "expected a position saved with {} buffers, got one with {}.",
+    "world_size": "expected a position saved with {} ranks, got one with {}.",
+    "steps": "expected a position in this dataset of {} steps, got one in another dataset of {}.",
+    "checksum": "expected a position in this dataset, got one in another that has as many steps but other values.",
+    "workers": "expected a position saved with {} DataLoader workers, got one with {}.",
+    "seed": "expected this rank's position, got that of a rank with another seed. Give all ranks one seed=.",
+}
 
 
 _Device: TypeAlias = torch.device | str | int | None
@@ -110,7 +127,7 @@ class ReplayDataset(IterableDataset):
     """Yields whole batches of tensors from a host buffer. Give the `DataLoader` `batch_size=None`.
 
     Each `DataLoader` worker draws numbers of its own. Unless the buffer is shared, a worker reads a copy, and
-    raises an error once the main process has changed the buffer.
+    raises an error once the main process has changed the buffer. Each pass that is begun is the next epoch.
 
     Args:
         buffer: A host buffer or `Mixture`.
@@ -118,6 +135,8 @@ class ReplayDataset(IterableDataset):
         num_batches: How many batches one pass has, over all workers. By default it never ends.
         replacement: If False, a pass is an epoch: each step that `margin`, `boundaries` and the sampler's period
             allow comes once, in random order. The steps are divided among workers and ranks.
+        seed: With the epoch it fixes the batches, whatever the number of workers. By default an epoch's order
+            follows from the buffer's seed, and draws with replacement use the buffer's own generator.
         rank: For epochs: this process's number. The default is that in `torch.distributed`.
         world_size: For epochs: among how many processes the steps are divided. They must hold equal buffers.
         **options: For the buffer's `sample`. With `offsets=` they go to `sample_chunks`, and with `length=` a
@@ -125,6 +144,7 @@ class ReplayDataset(IterableDataset):
     """
 
     _epochs: "_Epochs | None" = None
+    _has_seed = False
 
     def __init__(
         self,
@@ -133,6 +153,7 @@ class ReplayDataset(IterableDataset):
         num_batches: int | None = None,
         *,
         replacement: bool = True,
+        seed: Seed = None,
         rank: int | None = None,
         world_size: int | None = None,
         **options: Any,
@@ -164,16 +185,69 @@ class ReplayDataset(IterableDataset):
                 "rank, world_size: expected only with replacement=False. For independent draws, give each rank's "
                 "buffer its own seed."
             )
+        engine, self._has_seed = engine_of(first), seed is not None
+        if seed is None and not engine.has_seed and self._epochs is not None and self._epochs.world_size > 1:
+            seed = 0  # Ranks with one seed can all resume from the position that one of them saved.
+        number = engine.generator.state if seed is None else generator_state(seed)
+        self._passes = Passes(Position(number & _MOST, 0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_copies" not in state:  # Pickled before release 0.3.0
-            self._copies = WorkerCopies(self._members())
+            self._copies, old = WorkerCopies(self._members()), vars(self._epochs or self)
+            self._passes = Passes(Position(old.get("seed", 0) & _MOST, old.get("epoch", 0)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Divide the steps among the ranks anew. Give every rank the same number. The order changes without it."""
+        """Make the next pass this epoch, also in persistent workers. A position loaded within that epoch is kept."""
+        epoch, upcoming = whole_number("epoch", epoch, 0, _MOST), self._passes.upcoming()
+        self._passes.move(upcoming if epoch == upcoming.epoch else Position(upcoming.seed, epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch given, as JSON values. `"epoch"` is the epoch that it is in.
+
+        With workers, save the state of a torchdata `StatefulDataLoader`, which calls this in each of them.
+        """
+        worker = get_worker_info()
+        state = {**self._passes.position()._asdict(), "workers": 0 if worker is None else worker.num_workers}
         if self._epochs is not None:
-            self._epochs.epoch = whole_number("epoch", epoch, 0)
+            return {**state, "rank": self._epochs.rank, **self._setting(self._passes.current is not None)}
+        generators = [engine_of(member).generator.state for member in self._members()]
+        return {**state, "rank": process_rank(), "generators": generators, **self._setting()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, with the saved seed.
+
+        Raises:
+            ValueError: It was saved with other data, or another batch size or number of ranks or workers.
+        """
+        setting, worker = self._setting(), get_worker_info()
+        needed = {*Position._fields, "workers", "rank", "replacement"}
+        if not isinstance(state, Mapping) or not needed <= state.keys():
+            came = f"the keys {list(state)}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+            raise ValueError(f"state: expected what a ReplayDataset's state_dict() gave, got {came}.")
+        if state["workers"]:  # The main process's position suits any number of workers.
+            setting["workers"] = 0 if worker is None else worker.num_workers
+        if self._epochs is not None and state["rank"] != self._epochs.rank:
+            setting["seed"] = self._passes.upcoming().seed
+        for name, own in setting.items():
+            if state.get(name) != own:
+                raise ValueError(
+                    f"state: {_MISMATCH[name].format(own, state.get(name))} To begin the saved epoch anew, call "
+                    f"set_epoch({state['epoch']}) instead."
+                )
+        saved = Position(*(whole_number(f"state[{key!r}]", state[key], 0, _MOST) for key in Position._fields))
+        self._passes.move(saved.after(-worker_share()[0]) if state["workers"] else saved)
+        if self._epochs is None and not self._has_seed:
+            for member, generator in zip(self._members(), state["generators"], strict=True):
+                engine_of(member).generator.state = state_for_rank(generator, state["rank"])
+            self._resumed_in_worker = worker is not None
+
+    def _setting(self, in_pass: bool = False) -> dict[str, Any]:
+        """What must be as it was for a saved position to mean the same."""
+        setting = {"replacement": self._epochs is None, "batch_size": self.batch_size}
+        if self._epochs is None:  # Such a buffer may be written to all the time.
+            return {**setting, "buffers": len(self._members())}
+        return {**setting, "world_size": self._epochs.world_size, **self._epochs.fingerprint(in_pass)}
 
     def __len__(self) -> int:
         if self._epochs is not None:
@@ -183,30 +257,62 @@ class ReplayDataset(IterableDataset):
         return self.num_batches
 
     def __iter__(self) -> Iterator[Any]:
-        check = self._copies.check if get_worker_info() is not None else lambda: None
-        check()  # An outdated copy may have no batch to give.
-        for batch in self._batches():
-            yield to_torch(batch)
-            check()
-
-    def _batches(self) -> Iterator[Any]:
-        worker, first, stride, loader_seed = get_worker_info(), 0, 1, 0
-        if worker is not None:
-            first, stride, loader_seed = worker.id, worker.num_workers, worker.seed - worker.id
+        start, worker = self._passes.upcoming(), get_worker_info()
+        if self._epochs is not None:
+            self._epochs.probed = None  # The buffer may have changed since the last pass.
+        if worker is None:
+            # Loaders and trainers make iterators that they never use, so the pass begins with its first batch.
+            self._passes.current = start
+            return self._pass(None)
+        self._passes.begin(start)  # All workers must count it, also one that is asked for no batch.
+        if not vars(self).pop("_resumed_in_worker", False):
             for number, member in enumerate(self._members()):
                 # The worker's seed is new in each pass, unless it persists: then its generator has moved on.
                 member.reseed([engine_of(member).generator.state, worker.seed, number])
-        if self._epochs is not None:
-            get = getattr(self.buffer, self._method.replace("sample", "get"))
-            options = {name: value for name, value in self.options.items() if name != "margin"}
-            if isinstance(self._members()[0].sampler, Prioritized) and options.get("beta") is None:
-                options["beta"] = 0.0  # No priority chose these steps, so there is no bias to correct.
-            for ids in self._epochs.batches(loader_seed, first, stride):
-                yield get(to_words(ids), **options)
-            return
-        sample = getattr(self.buffer, self._method)
-        for _ in itertools.count() if self.num_batches is None else range(first, self.num_batches, stride):
-            yield sample(self.batch_size, **self.options)
+        return self._pass(start)
+
+    def _pass(self, start: Position | None) -> Iterator[Any]:
+        check = self._copies.check if get_worker_info() is not None else lambda: None
+        check()  # An outdated copy may have no batch to give.
+        if start is None:
+            self._passes.begin(start := self._passes.upcoming())
+        first, stride = worker_share()
+        at = start.after(first)
+        batches = (
+            self._drawn(at, stride) if self._epochs is None else self._in_order(self._epochs, at, stride)
+        )
+        for batch in self._delivered(batches):
+            self._passes.current = at = at.after(stride)
+            yield batch
+            check()
+        self._passes.end(start)
+
+    def _delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Turn the buffer's batches into the caller's. A subclass may read ahead: only those taken count."""
+        return map(to_torch, batches)
+
+    def _in_order(self, epochs: "_Epochs", at: Position, stride: int) -> Iterator[Any]:
+        get = getattr(self.buffer, self._method.replace("sample", "get"))
+        options = {name: value for name, value in self.options.items() if name != "margin"}
+        if isinstance(self._members()[0].sampler, Prioritized) and options.get("beta") is None:
+            options["beta"] = 0.0  # No priority chose these steps, so there is no bias to correct.
+        for ids in epochs.batches(at, stride):
+            yield get(to_words(ids), **options)
+
+    def _drawn(self, at: Position, stride: int) -> Iterator[Any]:
+        sample, rank = getattr(self.buffer, self._method), process_rank()
+        generators = [engine_of(member).generator for member in self._members() if self._has_seed]
+        for number in range(at.batch, _MOST if self.num_batches is None else self.num_batches, stride):
+            # With a seed, each batch has numbers of its own, and the buffers get their generators back.
+            own = [generator.state for generator in generators]
+            try:
+                for member, generator in enumerate(generators):
+                    generator.state = generator_state([at.seed, at.epoch, number, rank, member])
+                batch = sample(self.batch_size, **self.options)
+            finally:
+                for generator, state in zip(generators, own, strict=True):
+                    generator.state = state
+            yield batch
 
     def _members(self) -> tuple[Buffer, ...]:
         return self.buffer.buffers if isinstance(self.buffer, Mixture) else (self.buffer,)
@@ -215,9 +321,10 @@ class ReplayDataset(IterableDataset):
 class _Epochs:
     """Divides a dataset's allowed steps among ranks, batches and workers, none of which talk to each other.
 
-    A rank's part depends only on `epoch`, so that all ranks agree on it. Its order depends on seeds that all the
-    rank's workers share, and is new in each pass.
+    A rank's part depends only on the epoch, so that ranks agree on it even if their seeds differ.
     """
+
+    probed: tuple[int, np.ndarray] | None = None
 
     def __init__(self, dataset: ReplayDataset, rank: Any, world_size: Any) -> None:
         buffer, options = dataset.buffer, dataset.options
@@ -239,10 +346,8 @@ class _Epochs:
             )
         self.world_size = whole_number("world_size", world_size)
         self.rank = whole_number("rank", rank, 0, self.world_size - 1)
-        self.buffer, self.batch_size, self.epoch, self.passes = buffer, dataset.batch_size, 0, 0
-        engine = engine_of(buffer)
-        self.seed = engine.generator.state
-        self.starts = engine.config.starts(
+        self.buffer, self.batch_size = buffer, dataset.batch_size
+        self.starts = engine_of(buffer).config.starts(
             options.get("length"), options.get("boundaries", "cross"), options.get("margin")
         )
 
@@ -253,16 +358,32 @@ class _Epochs:
         """Return the batches of a pass. All ranks have as many, or one would wait for the others for ever."""
         return -(-steps // (self.world_size * self.batch_size))
 
-    def batches(self, loader_seed: int, first: int, stride: int) -> Iterator[np.ndarray]:
-        """Yield the ids of every `stride`th batch of this rank's next pass."""
+    def fingerprint(self, in_pass: bool) -> dict[str, int]:
+        """Tell this data from other data, by the number of steps and the values of a few. It reads no frame."""
+        steps, probes = self.probed if in_pass and self.probed else self._probe(self.allowed_ids())
+        engine, arrays = engine_of(self.buffer), []
+        if steps:
+            fields = engine.opened().row_format.layout.fields
+            small = tuple(number for number, field in enumerate(fields) if len(field.shape) < 2)
+            with engine.lock.to_read():
+                arrays = engine.reader(outputs.numbered(small)).read(probes)
+        return {"steps": steps, "checksum": zlib.crc32(b"".join(array.tobytes() for array in arrays))}
+
+    @staticmethod
+    def _probe(ids: np.ndarray) -> tuple[int, np.ndarray]:
+        return len(ids), ids[np.linspace(0, len(ids) - 1, min(len(ids), _PROBES), dtype=int)]
+
+    def batches(self, at: Position, stride: int) -> Iterator[np.ndarray]:
+        """Yield the ids of every `stride`th batch of this rank's part of an epoch, from a position on."""
         ids = self.allowed_ids()
-        count, self.passes = self.count(len(ids)), self.passes + 1
+        count, self.probed = self.count(len(ids)), self._probe(ids)
         if self.world_size > 1:
-            ids = np.random.default_rng(self.epoch).permutation(ids)[self.rank :: self.world_size]
-        ids = np.random.default_rng([self.seed, loader_seed, self.epoch, self.passes]).permutation(ids)
+            np.random.default_rng(at.epoch).shuffle(ids)
+            ids = ids[self.rank :: self.world_size].copy()
+        np.random.default_rng([at.seed, at.epoch]).shuffle(ids)
         # A rank may have one step fewer than another. If that leaves none for its last batch, the one before gives one.
         numbers = np.arange(count + 1)
         edges = np.clip(len(ids) - count + numbers, 0, numbers * self.batch_size)
-        for number in range(first, count, stride):
+        for number in range(at.batch, count, stride):
             batch = ids[edges[number] : edges[number + 1]]
             yield batch if len(batch) else np.full(1, NULL, np.int64)
