@@ -81,7 +81,7 @@ def in_a_process(*arguments, prelude="", **settings):
     return subprocess.run([sys.executable, "-c", program, *arguments], text=True, timeout=120, **settings)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "stats"])
 def test_help_lists_the_command_and_its_options(run, command):
     assert command in run("--help").out
     result = run(command, "--help")
@@ -353,7 +353,7 @@ BAD_FILES = {
 }
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "stats"])
 @pytest.mark.parametrize("cause", BAD_FILES)
 def test_bad_file_gives_one_line_with_its_name_and_the_cause(run, command, cause):
     BAD_FILES[cause](Path("bad.data"))

@@ -1,6 +1,7 @@
 """`Dataset.stats` against NumPy on the finished arrays, and what it reads."""
 
 import json
+import pickle
 import tracemalloc
 
 import av
@@ -156,6 +157,9 @@ def test_no_video_is_opened_until_its_statistics_are_used(tmp_path, decoded):
         video.rename(video.with_suffix(".mp4"))
     frames = np.concatenate([episode.obs["images.top"] for episode in dataset])
     np.testing.assert_allclose(np.asarray(dataset.obs_mean["images.top"]), frames.mean(axis=0), rtol=1e-6)
+    mean = dataset.obs_mean["images.top"]
+    for used in (mean[:], mean.astype(float), pickle.loads(pickle.dumps(mean))):
+        np.testing.assert_allclose(used, frames.mean(axis=0), rtol=1e-6)
     deviation = dataset.obs_std["images.top"]
     deviation += 1
     np.testing.assert_allclose(deviation, frames.std(axis=0) + 1, rtol=1e-6)

@@ -168,7 +168,7 @@ class Dataset:
     def obs_mean(self) -> Tree:
         """The mean of each element of `obs` over all steps: float64 for a float64 field, else float32.
 
-        A video's entry is no array yet. `np.asarray` or arithmetic makes it one, by decoding every frame.
+        A video's entry is no array yet. `np.asarray`, or using it as one, decodes every frame.
         """
         return self._moments[0]
 

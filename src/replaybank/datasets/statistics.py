@@ -254,6 +254,17 @@ class _Deferred(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self._compute().astype(dtype or self.dtype)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         arrays = (np.asarray(each) if isinstance(each, _Deferred) else each for each in inputs)
         if any(isinstance(each, _Deferred) for each in options.get("out", ())):
