@@ -33,6 +33,7 @@ def on_the_host(step: rb.Step, errors: torch.Tensor, rng: np.random.Generator) -
     assert_type(buffer.get_chunks(list(batch.ids), {"action": range(8)}).valid["action"], np.ndarray)
     assert_type(buffer.future_ids(buffer.ids()), tuple[np.ndarray, np.ndarray])
     assert_type(buffer.unread(buffer.cursor(), 4, 8)[1].skipped, np.ndarray)
+    assert_type(buffer.age(buffer.ids_at(range(4), 0)), np.ndarray)
     assert_type(rb.ItemBuffer(8).sample(4), rb.Batch[np.ndarray])
     to_torch(batch).reward.to("cpu")
     buffer.update_priorities(to_torch(batch).ids, errors, mask=np.True_)

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from support.runtimes import refuse_empty_draw
+from support.runtimes import refuse_empty_draw, refuse_null_ids
 
 WRITES = {"add", "extend", "cut", "clear", "update", "update_priorities", "exclude", "include"}
 DRAWS = {"sample", "sample_sequences", "sample_chunks"}
@@ -17,6 +17,9 @@ READS = {
     "unread",
     "backlog",
     "ids",
+    "ids_at",
+    "age",
+    "sizes",
     "contents",
     "episodes",
     "episode_ids",
@@ -70,6 +73,9 @@ class OnJax:
             if name in names:
                 return functools.partial(call, member)
         return member
+
+    def sample_ids(self, *args, **options):
+        return refuse_null_ids(to_numpy(self.buffer.sample_ids(self.state, self._key(), *args, **options)))
 
     def future_ids(self, ids, **options):
         return to_numpy(self.buffer.future_ids(self.state, self._key(), ids, **options))

@@ -94,6 +94,22 @@ class Pair:
             priorities = np.float32([entry.priority if entry else 0 for entry in entries])
             assert_same(buffer.priorities(ids), priorities.reshape(ids.shape[:-1]))
 
+    def check_ages(self):
+        """Compare the sizes, the id at each age of each env, and the age of every id ever seen."""
+        buffer, envs = self.buffer, self.model.envs
+        assert_same(buffer.sizes(), np.int32([len(rows) for rows in envs]).reshape(np.shape(buffer.sizes())))
+        age, env = np.indices((self.model.slots + 1, len(envs)))
+        ids = buffer.ids_at(age, env)
+        expected = [
+            envs[e][-1 - a] if a < len(envs[e]) else None for a, e in zip(age.flat, env.flat, strict=True)
+        ]
+        assert id_tuples(ids) == [entry.id if entry else (-1, -1) for entry in expected]
+        seen = np.int32([*self.named, (-1, -1)])
+        seen = np.resize(seen, (1 << len(seen).bit_length(), 2))  # Few shapes, so that JAX seldom compiles.
+        assert buffer.age(seen).tolist() == [
+            len(self.model.ahead(e)) - 1 if e else -1 for e in self.entries(seen)
+        ]
+
     def check_get(self, view, ids=None, **options):
         """Read by id (by default, every slot) and compare."""
         ids = self.slot_ids() if ids is None else ids

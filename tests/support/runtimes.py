@@ -19,6 +19,13 @@ def refuse_empty_draw(record):
     raise rb.NotEnoughData("The draw was empty.")
 
 
+def refuse_null_ids(ids):
+    """Like `refuse_empty_draw`, for `sample_ids`."""
+    if (ids == -1).all():
+        raise rb.NotEnoughData("The draw was empty.")
+    return ids
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Makes buffers that have the host's interface. `example=` is required, as JAX needs it."""

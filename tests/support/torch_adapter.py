@@ -10,12 +10,12 @@ import optree
 import torch
 
 from replaybank import Hindsight
-from support.runtimes import refuse_empty_draw
+from support.runtimes import refuse_empty_draw, refuse_null_ids
 
 DEVICE = torch.empty(0, device=os.environ.get("REPLAYBANK_TEST_DEVICE", "cpu")).device
 
 DRAWS = {"sample", "sample_sequences", "sample_chunks"}
-READS = {"get", "get_sequences", "ids", "contents", "priorities"}
+READS = {"get", "get_sequences", "ids", "ids_at", "age", "sizes", "contents", "priorities"}
 READS |= {"get_chunks", "future_ids", "cursor", "unread", "backlog", "episodes", "episode_ids"}
 WRITES = {"add", "extend", "cut", "update", "update_priorities", "exclude", "include"}
 
@@ -64,6 +64,9 @@ class OnTorch:
             if name in names:
                 return functools.partial(call, member)
         return member
+
+    def sample_ids(self, *args, **options):
+        return refuse_null_ids(self._read(self.buffer.sample_ids, *args, **options))
 
     def _write(self, method, *args, **options):
         # On a GPU the values of flags that come as numbers are not checked, and some tests expect that they are.

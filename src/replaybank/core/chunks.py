@@ -1,4 +1,4 @@
-"""The arguments of `sample_chunks` and `get_chunks`: paths, their offsets, and padding."""
+"""The arguments of `sample_chunks`, `get_chunks` and `contents`: paths, their offsets, and padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -105,6 +105,20 @@ class Paths:
                 f"{both[1]}. Name the group that holds them."
             )
         return found[0]
+
+    def checked(self, fields: Any) -> tuple[str, ...]:
+        """Check the argument of `contents`, and return each of its paths once."""
+        if not isinstance(fields, list | tuple) or not all(isinstance(path, str) for path in fields):
+            raise TypeError(
+                f'fields: expected a list of paths, such as ["reward", "obs/state"], got {fields!r}.'
+            )
+        for path in fields:
+            self.numbers(path, "fields")
+        return tuple(dict.fromkeys(fields))
+
+    def nbytes(self, paths: Sequence[str]) -> int:
+        """Return the memory that one step's values at these checked paths take."""
+        return sum(self._nbytes[path] for path in paths)
 
     def chunk_bytes(self, offsets: CheckedOffsets) -> int:
         """Check the paths, and return the memory that one chunk takes, with an id and a flag for each offset."""

@@ -1,12 +1,14 @@
 """A reader's place in a buffer, for `unread`."""
 
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Literal, TypeAlias, get_args
 
-from replaybank.core.arguments import whole_number
+from replaybank.core.arguments import one_of, whole_number
 from replaybank.core.hints import ArrayT
 from replaybank.core.leaves import array_type
 from replaybank.core.records import Record, pytree
+
+At: TypeAlias = Literal["oldest", "newest"]
 
 
 @pytree
@@ -26,6 +28,10 @@ class Cursor(Record, Generic[ArrayT]):
     overlap: ArrayT  # `[env]`, int32: how many steps from `start` on have been read already.
     turn: ArrayT  # A scalar, int32: the env that is asked first.
     skipped: ArrayT
+
+
+def skips_stored(at: Any) -> bool:
+    return one_of("at", at, get_args(At)) == "newest"
 
 
 def check_cursor(cursor: Any, envs: int) -> None:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
+from replaybank.core.arguments import one_of
 from replaybank.core.arrays import Namespace
 from replaybank.core.leaves import Field, check_shape
 from replaybank.core.nesting import map_leaves
@@ -11,6 +12,8 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Step, Transitions, Tree
 from replaybank.core.returns import all_out, cast, n_step_return, one_step_return, with_trailing_axes
 from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
+
+Overflow: TypeAlias = Literal["redraw", "clip"]
 
 Pick = Callable[[Step, Array, Array], Tree]
 """Chooses what to read of `(step, done, mask)`, by structure alone."""
@@ -47,6 +50,17 @@ def check_goals(hindsight: Any, layout: StepLayout) -> None:
         raise TypeError(f"hindsight: expected a Hindsight(reward_fn), got {hindsight!r}.")
     if layout.goal_fault is not None:
         raise ValueError(layout.goal_fault)
+
+
+def clips(overflow: Any, decay: Any) -> bool:
+    """Check the `overflow` of `future_ids`, and return whether it is "clip"."""
+    clip = one_of("overflow", overflow, get_args(Overflow)) == "clip"
+    if clip and decay is None:
+        raise ValueError(
+            'decay: expected a number with overflow="clip", got None. Without one, no distance passes the '
+            "episode's end. OGBench uses its discount."
+        )
+    return clip
 
 
 def _whole(step: Step, done: Array, mask: Array) -> Tree:

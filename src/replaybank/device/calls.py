@@ -107,6 +107,31 @@ def newest_ids(store: Store, count: int, starts: Starts | None = None) -> Array:
     return ids[:, 0] if store.format.config.num_envs is None else ids
 
 
+def sizes(store: Store) -> Array:
+    counts = store.xp.astype(store.size, store.xp.int32)
+    return counts.reshape(()) if store.format.config.num_envs is None else counts
+
+
+def ids_at(store: Store, age: Array, env: Array) -> Array:
+    """`age` and `env` have one shape, or either is a scalar. `env` is None for a lone env."""
+    xp, shape = store.xp, age.shape if age.ndim or env is None else env.shape
+    age = xp.broadcast_to(age, shape).reshape(-1)
+    ok = age >= 0
+    if env is None:
+        env = xp.zeros(age.shape, xp.int)
+    else:
+        env = xp.broadcast_to(env, shape).reshape(-1)
+        ok = ok & (env >= 0) & (env < store.format.envs)
+        env = xp.where(ok, env, 0)
+    ok = ok & (age < ring.of_env(xp, store.size, env))
+    return ring.ids_of(store, Place(env, age, ok)).reshape((*shape, 2))
+
+
+def age(store: Store, ids: Array) -> Array:
+    xp, place = store.xp, _locate(store, ids)
+    return _shaped_like(ids, xp.astype(xp.where(place.ok, place.age, -1), xp.int32))
+
+
 def next_ids(store: Store) -> Array:
     """Return the id that each env's next step will get."""
     xp, envs = store.xp, store.format.envs
@@ -121,8 +146,17 @@ def can_sample(store: Store, random: Random, starts: Starts) -> Array:
     return enough & (sampler_of(store).total_mass(store, starts.reserve) > 0)
 
 
-def contents(store: Store, ids: Array) -> Tree:
-    return items.read_data(store, _locate(store, ids))
+def contents(store: Store, ids: Array, paths: tuple[str, ...] | None) -> Tree:
+    """With `paths`, return a list with the values at each."""
+    place = _locate(store, ids)
+    if paths is None:
+        return items.read_data(store, place)
+    return [reading.read_tree(store, place, store.format.paths.numbers(path)) for path in paths]
+
+
+def sample_ids(store: Store, random: Random, count: int, starts: Starts) -> Array:
+    require_room(store, "batch_size", count)
+    return ring.ids_of(store, draw_starts(store, random, count, starts))
 
 
 def sample_items(store: Store, random: Random, count: int, beta: Any) -> Batch:
@@ -199,5 +233,5 @@ def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta
     )
 
 
-def future_ids(store: Store, random: Random, ids: Array, decay: Any) -> tuple[Array, Array]:
-    return _shaped_like(ids, goals.draw_future(store, random, _locate(store, ids), decay))
+def future_ids(store: Store, random: Random, ids: Array, decay: Any, clip: bool) -> tuple[Array, Array]:
+    return _shaped_like(ids, goals.draw_future(store, random, _locate(store, ids), decay, clip))

@@ -5,15 +5,16 @@ in `host/reads.py` and PyTorch's in `device/calls.py`, with the same names and a
 the constructors, the writes and `save`, whose arguments differ, and the counts, which only look at its engine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Self
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
 from replaybank.core.config import Configured
-from replaybank.core.cursors import Cursor, checked_overlap
+from replaybank.core.cursors import At, Cursor, checked_overlap, skips_stored
 from replaybank.core.episodes import Episodes
 from replaybank.core.errors import ends_in_doubt
+from replaybank.core.hindsight import Overflow, clips
 from replaybank.core.hints import ArrayLike, ArrayT, Scalar
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Batch, Chunks, Step, Transitions, Tree, Windows
@@ -31,6 +32,9 @@ class Buffer(Configured, Generic[ArrayT]):
     _draw: Callable[..., Any]
     _can_sample: Callable[..., bool]
     _stored_ids: Callable[..., ArrayT]
+    _ids_at: Callable[..., ArrayT]
+    _sizes: Callable[..., ArrayT]
+    _contents: Callable[..., Tree]
     _update: Callable[..., None]
     _update_priorities: Callable[..., None]
     _set_excluded: Callable[..., None]
@@ -42,6 +46,34 @@ class Buffer(Configured, Generic[ArrayT]):
         with null ids, which every method ignores.
         """
         return self._stored_ids(None if newest is None else whole_number("newest", newest, 0), None)
+
+    def ids_at(self, age: ArrayLike, env: ArrayLike | None = None) -> ArrayT:
+        """Return the id of the step that is `age` steps older than its env's newest, or a null id if there is none.
+
+        Args:
+            age: Integers of any shape. 0 is the newest step, and `sizes() - 1` the oldest.
+            env: Each age's env, needed with several envs. Either argument may be one number for all.
+
+        Raises:
+            ValueError: An env is out of range. Under `jit` or `torch.compile`, or in a tensor on a GPU, it gives a
+                null id instead.
+        """
+        return self._ids_at(age, env)
+
+    def age(self, ids: ArrayLike) -> ArrayT:
+        """Undo `ids_at`: count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
+        return self._read(self._calls.age, self._ids(ids))
+
+    def sizes(self) -> ArrayT:
+        """Count each env's stored steps: int32 `[env]`, a scalar without `num_envs`."""
+        return self._sizes()
+
+    def contents(self, fields: Sequence[str] | None = None) -> Tree:
+        """Copy everything stored, in the structure that was added: oldest first, env after env.
+
+        With `fields`, a list of paths such as `["reward", "obs/state"]`, read only those, into a dict by path.
+        """
+        return self._contents(fields)
 
     def update(
         self,
@@ -140,6 +172,10 @@ class ItemBuffer(Buffer[ArrayT]):
         """
         return self._draw(self._calls.sample_items, whole_number("batch_size", batch_size), self._beta(beta))
 
+    def sample_ids(self, batch_size: int) -> ArrayT:
+        """Draw as `sample` does, and return only the ids. With nothing to draw, those of PyTorch are null."""
+        return self._draw(self._calls.sample_ids, whole_number("batch_size", batch_size), ANY_STEP)
+
     def get(self, ids: ArrayLike, *, beta: Scalar | None = None) -> Batch[ArrayT]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         return self._read(self._calls.get_items, self._ids(ids), self._beta(beta))
@@ -176,6 +212,25 @@ class EpisodicBuffer(Buffer[ArrayT]):
         """
         starts = None if margin is None else self._config.margin(margin)
         return self._stored_ids(None if newest is None else whole_number("newest", newest, 0), starts)
+
+    def sample_ids(
+        self,
+        batch_size: int,
+        length: int | None = None,
+        boundaries: Boundaries = "cross",
+        *,
+        margin: tuple[int, int] | None = None,
+    ) -> ArrayT:
+        """Draw steps, the starts of such windows or steps with `margin`, and return only their ids.
+
+        Raises:
+            NotEnoughData: On the host, there is nothing to draw. PyTorch then gives null ids.
+        """
+        count, starts = (
+            whole_number("batch_size", batch_size),
+            self._config.starts(length, boundaries, margin),
+        )
+        return self._draw(self._calls.sample_ids, count, starts)
 
     def episodes(self) -> Episodes[ArrayT]:
         """Describe each stored episode, oldest first and env after env.
@@ -227,22 +282,26 @@ class EpisodicBuffer(Buffer[ArrayT]):
         options = checked_offsets(offsets), checked_pad(pad), self._beta(beta)
         return self._read(self._calls.get_chunks, self._ids(ids), *options)
 
-    def future_ids(self, ids: ArrayLike, *, decay: Scalar | None = None) -> tuple[ArrayT, ArrayT]:
+    def future_ids(
+        self, ids: ArrayLike, *, decay: Scalar | None = None, overflow: Overflow = "redraw"
+    ) -> tuple[ArrayT, ArrayT]:
         """For each id, draw a step from itself to its episode's last stored one.
 
         Args:
             ids: Of any shape. A stale one gives a null id, at distance 0.
             decay: In 0..1: chances are in proportion to `decay ** distance`. By default they are equal.
+            overflow: What becomes of a distance past the episode's end. `"redraw"` draws among the others. `"clip"`
+                moves it to that end, as OGBench does, and needs `decay`.
 
         Returns:
             The ids drawn, and as int32 how many steps later each is.
         """
         decay = None if decay is None else self._fraction("decay", decay)
-        return self._draw(self._calls.future_ids, self._ids(ids), decay)
+        return self._draw(self._calls.future_ids, self._ids(ids), decay, clips(overflow, decay))
 
-    def cursor(self) -> Cursor[ArrayT]:
-        """Return a cursor for `unread`, at each env's oldest stored step."""
-        return self._new_cursor()
+    def cursor(self, at: At = "oldest") -> Cursor[ArrayT]:
+        """Return a cursor for `unread`, at each env's oldest stored step. `at="newest"` skips all that is stored."""
+        return self._new_cursor(skips_stored(at))
 
     def unread(
         self, cursor: Cursor, batch_size: int, length: int, *, overlap: int = 0, fill: bool = False

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar, overload
 
 from replaybank.core.errors import NotEnoughData
+from replaybank.core.hindsight import Overflow
 from replaybank.core.hints import ArrayLike, ArrayT, Scalar
 from replaybank.core.layout import Layout
 from replaybank.core.mixture import (
@@ -139,9 +140,11 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
         """Like `sample_chunks`, for the given ids."""
         return self._chunks(self._get, "get_chunks", ids, *args, **options)
 
-    def future_ids(self, ids: ArrayLike, *, decay: Scalar | None = None) -> tuple[ArrayT, ArrayT]:
+    def future_ids(
+        self, ids: ArrayLike, *, decay: Scalar | None = None, overflow: Overflow = "redraw"
+    ) -> tuple[ArrayT, ArrayT]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
-        return self._future_ids(ids, decay)
+        return self._future_ids(ids, {"decay": decay, "overflow": overflow})
 
     def update(
         self,

@@ -26,7 +26,7 @@ from replaybank.host.engine import Engine
 from replaybank.host.placing import make_engine
 from replaybank.host.store.lazy.deferring import decoding_after
 from replaybank.host.store.overwrite import flags_and_inner
-from replaybank.host.views import episode_lists, unread
+from replaybank.host.views import choosing, episode_lists, unread
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -157,10 +157,6 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
         """Start the buffer's generator afresh, as the constructor's `seed` does."""
         self._engine.reseed(seed)
 
-    def contents(self) -> Tree:
-        """Copy everything stored, in the structure that was added: oldest first, env after env."""
-        return self._read(reads.contents)
-
     def clear(self) -> None:
         """Empty the buffer. It keeps its layout, and every id given out so far becomes stale."""
         self._engine.clear()
@@ -226,6 +222,15 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
             return to_words(self._engine.allowed_ids(starts, newest=newest))
         return to_words(self._engine.all_ids() if newest is None else self._engine.newest_ids(newest))
 
+    def _ids_at(self, age: Any, env: Any) -> np.ndarray:
+        return choosing.ids_at(self._engine, age, env)
+
+    def _sizes(self) -> np.ndarray:
+        return choosing.sizes(self._engine)
+
+    def _contents(self, fields: Any) -> Tree:
+        return self._read(reads.contents, fields)
+
     def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
         self._engine.update(ids, values, reward, action, terminated, mask)
 
@@ -244,8 +249,8 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
     def _set_excluded(self, ids: Any, mask: Any, excluded: bool) -> None:
         self._engine.set_excluded(ids, mask, excluded)
 
-    def _new_cursor(self) -> Cursor:
-        return unread.new_cursor(self._engine)
+    def _new_cursor(self, skip_stored: bool) -> Cursor:
+        return unread.new_cursor(self._engine, skip_stored)
 
     def _checked_cursor(self, cursor: Cursor) -> Cursor:
         return cursor  # The read checks it against the write positions, with the lock held.

@@ -66,16 +66,14 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         for number, buffer in enumerate(self._buffers):
             buffer.reseed(None if seed is None else [state, number])
 
-    def _future_ids(self, ids: Any, decay: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _future_ids(self, ids: Any, options: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         with self._held():
             source, routes = self._route(ids)
             later, distance = np.empty((*source.shape, ID_WIDTH), INT32), np.empty(source.shape, INT32)
             later[..., 2] = source
             for member, own in routes.items():
                 rows = source == member
-                later[..., :2][rows], distance[rows] = self._reader(member, "future_ids", {"decay": decay})(
-                    own[rows]
-                )
+                later[..., :2][rows], distance[rows] = self._reader(member, "future_ids", options)(own[rows])
             return later, distance
 
     def _checked_priorities(self, priorities: Any, mask: Any, source: np.ndarray) -> np.ndarray:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.exclusion import priority_of
+from replaybank.core.memory import require_memory
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Transitions, Tree
 from replaybank.host.engine import Engine
 from replaybank.host.views import outputs
+from replaybank.host.views.choosing import age, sample_ids  # noqa: F401
 from replaybank.host.views.chunks import get_chunks, sample_chunks  # noqa: F401
 from replaybank.host.views.goals import future_ids, relabelled  # noqa: F401
 from replaybank.host.views.unread import read_unread  # noqa: F401
@@ -35,10 +37,16 @@ def get_transitions(
     return relabelled(engine, lambda: engine.checked_ids(words), gamma, n_step, hindsight, beta)
 
 
-def contents(engine: Engine) -> Tree:
+def contents(engine: Engine, fields: Any = None) -> Tree:
     with engine.lock.to_read():
-        engine.require_room("contents()", engine.opened().size)
-        return engine.reader(outputs.stored).read(engine.all_ids())
+        store = engine.opened()
+        if fields is None:
+            engine.require_room("contents()", store.size)
+            return engine.reader(outputs.stored).read(engine.all_ids())
+        paths = store.row_format.paths.checked(fields)
+        require_memory(store.size * (8 + store.row_format.paths.nbytes(paths)), what="contents()")
+        ids = engine.all_ids()
+        return {path: engine.reader(outputs.at_path(path)).read(ids) for path in paths}
 
 
 def priorities(engine: Engine, words: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What JAX's three replay buffers have in common. A method checks its arguments and calls a function of `jitted`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from replaybank.checkpoint import writing
+from replaybank.core import ages
 from replaybank.core.arguments import Progress, whole_number
 from replaybank.core.config import Config, Configured
 from replaybank.core.episodes import LABEL, LABEL_HINT, label_shape, refuse_inner_steps
@@ -136,20 +137,45 @@ class Buffer(Configured):
             return jitted.newest_ids(state, whole_number("newest", newest, 0))
         return jnp.asarray(_all_ids(state))
 
-    def contents(self, state: State) -> Tree:
-        """Copy everything stored, in the structure that was added: oldest first, env after env.
+    def ids_at(self, state: State, age: ArrayLike, env: ArrayLike | None = None) -> jax.Array:
+        """Return the id of the step that is `age` steps older than its env's newest, as the host's `ids_at` does.
+
+        A traced env that is out of range gives a null id.
+        """
+        config = self._check(state).config
+        if env is not None and not any(map(inputs.is_traced, jax.tree.leaves(env))):
+            ages.check_env_numbers(config, ages.integers("env", env))
+        age, env = inputs.integers("age", age), None if env is None else inputs.integers("env", env)
+        ages.shape_of_ages(config, age, env)
+        return jitted.ids_at(state, age, env)
+
+    def age(self, state: State, ids: ArrayLike) -> jax.Array:
+        """Undo `ids_at`: count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
+        self._check(state)
+        return jitted.age(state, inputs.check_ids(ids))
+
+    def sizes(self, state: State) -> jax.Array:
+        """Count each env's stored steps: int32 `[env]`, a scalar without `num_envs`."""
+        self._check(state)
+        return jitted.sizes(state)
+
+    def contents(self, state: State, fields: Sequence[str] | None = None) -> Tree:
+        """Copy everything stored, or into a dict only the paths in `fields`: oldest first, env after env.
 
         Its length depends on the data, so this works outside `jit` only.
         """
         format = self._check(state)
-        ids = _all_ids(state)
+        ids, paths = _all_ids(state), None if fields is None else format.paths.checked(fields)
         # In pieces of one size, so that it compiles once however full the buffer is.
-        entry = 1 + sum(field.nbytes for field in format.inputs)
+        entry = 1 + (format.entry_bytes if paths is None else format.paths.nbytes(paths))
         size = max(1, min(self._config.envs * self._config.slots, (1 << 24) // entry))
         padded = np.full((max(1, -(-len(ids) // size)) * size, 2), NULL, np.int32)
         padded[: len(ids)] = ids
-        pieces = [jax.device_get(jitted.contents(state, piece)) for piece in padded.reshape(-1, size, 2)]
-        return jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)[: len(ids)]), *pieces)
+        pieces = [
+            jax.device_get(jitted.contents(state, piece, paths)) for piece in padded.reshape(-1, size, 2)
+        ]
+        values = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)[: len(ids)]), *pieces)
+        return values if paths is None else dict(zip(paths, values, strict=True))
 
     def clear(self, state: State) -> State:
         """Erase every step. Every id given out so far becomes stale."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import Offsets, Pad, checked_offsets, checked_pad
-from replaybank.core.cursors import Cursor, check_cursor, checked_overlap
+from replaybank.core.cursors import At, Cursor, check_cursor, checked_overlap, skips_stored
 from replaybank.core.episodes import Episodes
+from replaybank.core.hindsight import Overflow, clips
 from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.ids import NULL, from_words
 from replaybank.core.leaves import INT32, Field
@@ -56,6 +57,20 @@ class EpisodicBuffer(Buffer):
         by_env = np.moveaxis(np.asarray(jitted.newest_allowed_ids(state, config.slots, starts)), 0, -2)
         return jnp.asarray(by_env[by_env[..., 1] != NULL])
 
+    def sample_ids(
+        self,
+        state: State,
+        key: jax.Array,
+        batch_size: int,
+        length: int | None = None,
+        boundaries: Boundaries = "cross",
+        *,
+        margin: tuple[int, int] | None = None,
+    ) -> jax.Array:
+        """Draw steps, the starts of such windows or steps with `margin`, and return only their ids, or null ids."""
+        starts = self._check(state).config.starts(length, boundaries, margin)
+        return jitted.sample_ids(state, inputs.check_key(key), whole_number("batch_size", batch_size), starts)
+
     def episodes(self, state: State) -> Episodes[jax.Array]:
         """Describe each stored episode, oldest first and env after env. Outside `jit` only."""
         read, heads = self._reader(state), from_words(np.asarray(jitted.next_ids(state)))
@@ -93,7 +108,13 @@ class EpisodicBuffer(Buffer):
         return jitted.get_chunks(state, ids, *options)
 
     def future_ids(
-        self, state: State, key: jax.Array, ids: ArrayLike, *, decay: Scalar | None = None
+        self,
+        state: State,
+        key: jax.Array,
+        ids: ArrayLike,
+        *,
+        decay: Scalar | None = None,
+        overflow: Overflow = "redraw",
     ) -> tuple[jax.Array, jax.Array]:
         """For each id, draw a step from itself to its episode's last stored one, as the host's `future_ids` does.
 
@@ -101,12 +122,14 @@ class EpisodicBuffer(Buffer):
         """
         self._check(state)
         decay = None if decay is None else inputs.fraction("decay", decay)
-        return jitted.future_ids(state, inputs.check_key(key), inputs.check_ids(ids), decay)
+        return jitted.future_ids(
+            state, inputs.check_key(key), inputs.check_ids(ids), decay, clips(overflow, decay)
+        )
 
-    def cursor(self, state: State) -> Cursor[jax.Array]:
-        """Return a cursor for `unread`, at each env's oldest stored step. Its `skipped` stops at 2**31 - 1."""
+    def cursor(self, state: State, at: At = "oldest") -> Cursor[jax.Array]:
+        """Return a cursor for `unread`, as the host's `cursor` does. Its `skipped` stops at 2**31 - 1."""
         self._check(state)
-        return jitted.new_cursor(state)
+        return jitted.new_cursor(state, skips_stored(at))
 
     def unread(
         self,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.core import leaves
+from replaybank.core import ages, leaves
 from replaybank.core.arguments import fraction as concrete_fraction
 from replaybank.core.config import Config
 from replaybank.core.ids import batch_shape, stacked_ids
@@ -77,6 +77,22 @@ def check_ids(ids: Any, width: int = 2) -> Array:
     if isinstance(ids, list | tuple):
         ids = jnp.asarray(ids) if any(map(is_traced, jax.tree.leaves(ids))) else stacked_ids(ids)
     return conform(Field("ids", (width,), INT32), ids, batch_shape(ids, width))
+
+
+def integers(name: str, value: Any) -> Array:
+    """Return integers of any shape as int32. One that does not fit becomes negative."""
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    if not isinstance(value, jax.Array):
+        value = ages.integers(name, value)
+    elif not jnp.issubdtype(value.dtype, jnp.integer):
+        raise ages.not_integers(name, value.dtype)
+    narrow = value.astype(INT32)
+    if value.dtype.itemsize <= INT32.itemsize:
+        return narrow
+    return (jnp if isinstance(value, jax.Array) else np).where(
+        narrow.astype(value.dtype) == value, narrow, -1
+    )
 
 
 def check_update_mask(mask: Any, ids: Array) -> Array | None:

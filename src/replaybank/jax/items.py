@@ -62,6 +62,13 @@ class ItemBuffer(Buffer):
             state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta)
         )
 
+    def sample_ids(self, state: State, key: jax.Array, batch_size: int) -> jax.Array:
+        """Draw as `sample` does, and return only the ids. With nothing to draw, they are null."""
+        self._check(state)
+        return jitted.sample_ids(
+            state, inputs.check_key(key), whole_number("batch_size", batch_size), ANY_STEP
+        )
+
     def get(self, state: State, ids: ArrayLike, *, beta: Scalar | None = None) -> Batch[jax.Array]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
         self._check(state)

@@ -91,11 +91,14 @@ next_ids = compiled()(calls.next_ids)
 newest_ids = compiled(1)(calls.newest_ids)
 newest_allowed_ids = reading(1, 2)(calls.newest_ids)
 has_lapped = compiled()(lambda store: store.lapped.any())
-contents = compiled()(calls.contents)
+sizes = compiled()(calls.sizes)
+ids_at = compiled()(calls.ids_at)
+age = compiled()(calls.age)
+contents = compiled(2)(calls.contents)
 priorities = reading()(calls.priorities)
 inner_steps = compiled()(calls.inner_steps)
 ignored_terminations = reading()(lambda store: labels.ignored(store)[0])
-new_cursor = compiled()(unread.new_cursor)
+new_cursor = compiled(1)(unread.new_cursor)
 backlog = compiled()(unread.backlog)
 
 
@@ -123,6 +126,11 @@ def _ids_last(store: Store, record: Any) -> Any:
         record.weight, token = xla.with_token(record.weight)
         setattr(record, name, xla.after(getattr(record, name), token))
     return record
+
+
+@reading(2, 3)
+def sample_ids(store: Store, key: Array, count: int, starts: Starts) -> Array:
+    return calls.sample_ids(store, Random(key), count, starts)
 
 
 @reading(2)
@@ -173,9 +181,9 @@ def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta
     return _ids_last(store, calls.get_chunks(store, ids, offsets, pad, beta))
 
 
-@reading()
-def future_ids(store: Store, key: Array, ids: Array, decay: Any) -> tuple[Array, Array]:
-    return calls.future_ids(store, Random(key), ids, decay)
+@reading(4)
+def future_ids(store: Store, key: Array, ids: Array, decay: Any, clip: bool) -> tuple[Array, Array]:
+    return calls.future_ids(store, Random(key), ids, decay, clip)
 
 
 @reading(3, 4, 5, 6)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.hindsight import Overflow
 from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.mixture import (
     ID_WIDTH,
@@ -202,13 +203,21 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         return self._get("get_chunks", state, ids, args, options)
 
     def future_ids(
-        self, state: States, key: jax.Array, ids: ArrayLike, *, decay: Scalar | None = None
+        self,
+        state: States,
+        key: jax.Array,
+        ids: ArrayLike,
+        *,
+        decay: Scalar | None = None,
+        overflow: Overflow = "redraw",
     ) -> tuple[jax.Array, jax.Array]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         # The members can share the key, as each row is taken from one of them alone.
         parts = {
-            m: self._reader(m, "future_ids", {"decay": decay})(own, key, _own_ids(ids, m))
+            m: self._reader(m, "future_ids", {"decay": decay, "overflow": overflow})(
+                own, key, _own_ids(ids, m)
+            )
             for m, own in enumerate(state)
         }
         return _select_future(parts, ids)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from replaybank.core import leaves
+from replaybank.core import ages, leaves
 from replaybank.core.arguments import Progress
 from replaybank.core.cursors import Cursor, check_cursor
 from replaybank.core.episodes import LABEL, LABEL_HINT, Episodes, label_shape, no_episodes, refuse_inner_steps
@@ -70,10 +70,6 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
     def is_full(self) -> bool:
         """Whether every env has used all its slots, or all the room that `episode_length` left it."""
         return self._store is not None and bool(reading.is_full(self._store))
-
-    def contents(self) -> Tree:
-        """Copy everything stored, in the structure that was added: oldest first, env after env."""
-        return calls.contents(self._opened(), self.ids())
 
     def clear(self) -> None:
         """Erase every step. The buffer keeps its layout, and every id given out so far becomes stale."""
@@ -200,9 +196,30 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         ids = stored_ids(store.next_ids.cpu().numpy(), store.size.cpu().numpy())
         return store.xp.asarray("ids", to_words(ids))
 
-    def _new_cursor(self) -> Cursor:
+    def _ids_at(self, age: Any, env: Any) -> Tensor:
+        if env is not None and not is_dynamo_compiling() and getattr(env, "is_cpu", True):
+            ages.check_env_numbers(self._config, ages.integers("env", env))
+        age = inputs.integers(self._device, "age", age)
+        env = None if env is None else inputs.integers(self._device, "env", env)
+        shape = ages.shape_of_ages(self._config, age, env)
+        if self._store is None:
+            return torch.full((*shape, 2), NULL, dtype=torch.int32, device=self._device)
+        return self._read(calls.ids_at, age, env)
+
+    def _sizes(self) -> Tensor:
+        if self._store is None:
+            return torch.zeros(self._env_axis, dtype=torch.int32, device=self._device)
+        return calls.sizes(self._store)
+
+    def _contents(self, fields: Any) -> Tree:
+        store = self._opened()
+        paths = None if fields is None else store.format.paths.checked(fields)
+        values = calls.contents(store, self.ids(), paths)
+        return values if paths is None else dict(zip(paths, values, strict=True))
+
+    def _new_cursor(self, skip_stored: bool) -> Cursor:
         if self._store is not None:
-            return unread.new_cursor(self._store)
+            return unread.new_cursor(self._store, skip_stored)
         start = torch.tensor(to_words(first_ids(self._config.envs)), device=self._device)
         return Cursor(start, start.new_zeros(len(start)), start.new_zeros(()), start.new_zeros(()).long())
 

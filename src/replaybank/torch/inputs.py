@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from replaybank.core import arguments, leaves
+from replaybank.core import ages, arguments, leaves
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import Field, Shape, cast_rule, check_shape
 from replaybank.core.records import Tree
@@ -140,6 +140,19 @@ def check_ids(xp: TorchBackend, ids: Any, width: int = 2) -> Tensor:
         return ids if ids.device == xp.device else ids.to(xp.device)
     lead = batch_shape(described("ids", ids)[0], width)
     return conform(xp, Expected("ids", (width,), torch.int32), ids, lead)
+
+
+def integers(device: torch.device | None, name: str, value: Any) -> Tensor:
+    """Return integers of any shape as int64 on the device. One that is too large for that becomes negative."""
+    if type(value) is int and abs(value) < 2**63:
+        return torch.full((), value, dtype=torch.int64, device=device)  # A copy from the host would wait.
+    if not isinstance(value, Tensor):
+        value = (
+            torch.as_tensor(value) if is_dynamo_compiling() else from_numpy(name, ages.integers(name, value))
+        )
+    if value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.bool:
+        raise ages.not_integers(name, value.dtype)
+    return value.to(device, torch.int64)
 
 
 def check_update_mask(xp: TorchBackend, mask: Any, ids: Tensor) -> Tensor | None:

@@ -94,9 +94,9 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         return sum(self._buffers[m].ignored_priorities() for m in self._prioritized("ignored_priorities"))
 
-    def _future_ids(self, ids: Any, decay: Any) -> tuple[Tensor, Tensor]:
+    def _future_ids(self, ids: Any, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
         source, routes = self._route(ids)
-        parts = {m: self._reader(m, "future_ids", {"decay": decay})(own) for m, own in routes.items()}
+        parts = {m: self._reader(m, "future_ids", options)(own) for m, own in routes.items()}
         return select_future(self._backend(list(routes)), parts, source)
 
     def _checked_priorities(self, priorities: Any, mask: Any, source: Tensor) -> Any:

@@ -42,7 +42,7 @@ class Format:
         at: For each field of `Step`, the numbers of its leaves in the layout.
         parts: For each field of `Step`, its structure.
         agents: How many agents have a termination each, in a column of their own. 0 if a step has one for its env.
-        paths: The fields by the names that chunks give them, if the buffer is `episodic`.
+        paths: The fields by the names that chunks and `contents` give them.
         sampler: What draws from the buffer. The store never uses it: see `samplers.base.sampler_of`.
         entry_bytes: What the fields of one item, row or step take.
     """
@@ -54,8 +54,7 @@ class Format:
         self.envs, self.slots, self.row_count = config.envs, config.slots, config.envs * config.slots
         self.inputs, self.nesting, self.depth = layout.fields, Nesting(layout), 0
         self.field_count, self.entry_bytes = len(layout.fields), sum(field.nbytes for field in layout.fields)
-        if episodic:
-            self.paths = Paths(layout)
+        self.paths = Paths(layout)
         header = [packing.FLAGS, packing.INDEX] * episodic
         payload, extras = list(range(len(layout.fields))), range(0)
         if isinstance(layout, StepLayout):

@@ -45,10 +45,15 @@ def _below(xp: Backend, random: Random, counts: Array, decay: Any) -> Array:
     )
 
 
-def draw_future(store: Store, random: Random, place: Place, decay: Any) -> tuple[Array, Array]:
+def draw_future(store: Store, random: Random, place: Place, decay: Any, clip: bool) -> tuple[Array, Array]:
     """Draw for each step one from itself to its episode's last. Return their ids and distances."""
-    distance = _below(store.xp, random, episodes.ahead(store, place) + 1, decay)
-    return ring.ids_of(store, ring.later(place, distance)), store.xp.astype(distance, store.xp.int32)
+    xp, ahead = store.xp, episodes.ahead(store, place)
+    distance = _below(xp, random, ahead + 1, decay)
+    if clip:  # Without a limit, a distance would pass the end with this chance.
+        distance = xp.where(
+            random.shares(ahead.shape) < decay ** xp.astype(ahead + 1, xp.float32), ahead, distance
+        )
+    return ring.ids_of(store, ring.later(place, distance)), xp.astype(distance, xp.int32)
 
 
 def read_relabelled(

@@ -33,10 +33,11 @@ def _lag_of(store: Store, start: Array) -> Array:
     return xp.where(lag > 0, lag, xp.where(earlier, INDEX_LIMIT, 0))
 
 
-def new_cursor(store: Store) -> Cursor:
+def new_cursor(store: Store, skip_stored: bool) -> Cursor:
     xp = store.xp
     overlap = xp.zeros((store.format.envs,), xp.int32)
-    return Cursor(_ids_at(store, store.size), overlap, xp.zeros((), xp.int32), xp.zeros((), xp.int))
+    start = _ids_at(store, store.size * 0 if skip_stored else store.size)
+    return Cursor(start, overlap, xp.zeros((), xp.int32), xp.zeros((), xp.int))
 
 
 def backlog(store: Store, cursor: Cursor) -> Array:

@@ -1,7 +1,5 @@
 """Chunks: some fields of the steps around a drawn one, each at offsets of its own."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,12 +45,6 @@ def _check(engine: Engine, offsets: CheckedOffsets, what: str, count: int) -> No
             break
 
 
-@functools.cache
-def _chooser(path: str) -> Callable[[RowFormat], Tree]:
-    """An engine keeps a reader for each function that it is given, so a path must always have the same one."""
-    return lambda row_format: outputs.at_path(row_format, path)
-
-
 def _mask_and_weight(row_format: RowFormat) -> Tree:
     return outputs.MASK, outputs.WEIGHT
 
@@ -61,7 +53,7 @@ def _read(engine: Engine, ids: np.ndarray, offsets: CheckedOffsets, pad: str, be
     store, data, valid = engine.opened(), {}, {}
     for path, own in offsets:
         steps, valid[path] = chunk_ids(store, ids, np.array(own, np.int64), pad == "edge")
-        data[path] = engine.reader(_chooser(path)).read(steps)
+        data[path] = engine.reader(outputs.at_path(path)).read(steps)
     mask, weight = engine.reader(_mask_and_weight).read(ids)
     engine.sampler.weigh(ids, beta, weight)
     return Chunks(data, valid, to_words(ids), weight, mask)

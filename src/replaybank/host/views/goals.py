@@ -42,7 +42,7 @@ class _Surroundings:
     def convert(self, path: str, value: Any) -> np.ndarray:
         return to_numpy(path, value)
 
-    def chance(self, ratio: float) -> np.ndarray:
+    def chance(self, ratio: Any) -> np.ndarray:
         return self._engine.generator.uniform(len(self._ids)) < ratio
 
     def below(self, counts: np.ndarray, decay: Any = None) -> np.ndarray:
@@ -76,12 +76,14 @@ def relabelled(
     return batch
 
 
-def future_ids(engine: Engine, words: Any, decay: float | None) -> tuple[np.ndarray, np.ndarray]:
+def future_ids(engine: Engine, words: Any, decay: float | None, clip: bool) -> tuple[np.ndarray, np.ndarray]:
     with engine.lock.to_read():
         ids = engine.checked_ids(words)
         engine.check_cuts()
         flat = ids.reshape(-1)
         around = _Surroundings(engine, flat)
         distance = around.below(around.ahead + 1, decay)
+        if clip:  # Without a limit, a distance would pass the end with this chance.
+            distance = np.where(around.chance(decay ** (around.ahead + 1)), around.ahead, distance)
         later = np.where(allows(engine.opened(), ANY_STEP, 1, flat), flat + distance, NULL)
     return to_words(later.reshape(ids.shape)), distance.astype(np.int32).reshape(ids.shape)

@@ -72,10 +72,12 @@ def numbered(numbers: tuple[int, ...]) -> Callable[[RowFormat], Tree]:
     return lambda row_format: [(_by_number(row_format) | {-2: FIRST, -1: DONE})[number] for number in numbers]
 
 
-def at_path(row_format: RowFormat, path: str) -> Tree:
+@cache
+def at_path(path: str) -> Callable[[RowFormat], Tree]:
     """Choose the field or subtree that a path such as `obs/pixels` names."""
-    outputs = _by_number(row_format)
-    return optree.tree_map(outputs.__getitem__, row_format.paths.numbers(path), namespace=NAMESPACE)
+    return lambda row_format: optree.tree_map(
+        _by_number(row_format).__getitem__, row_format.paths.numbers(path), namespace=NAMESPACE
+    )
 
 
 def batch(row_format: RowFormat) -> Batch:

@@ -22,10 +22,11 @@ def _stored(engine: Engine) -> tuple[np.ndarray, np.ndarray]:
     return heads - engine.store.cursors["size"], heads
 
 
-def new_cursor(engine: Engine) -> Cursor:
+def new_cursor(engine: Engine, skip_stored: bool) -> Cursor:
     with engine.lock.to_read():
-        oldest = _stored(engine)[0]
-    return Cursor(to_words(oldest), np.zeros(len(oldest), INT32), np.zeros((), INT32), np.zeros((), _INT64))
+        oldest, heads = _stored(engine)
+    start = heads if skip_stored else oldest
+    return Cursor(to_words(start), np.zeros(len(start), INT32), np.zeros((), INT32), np.zeros((), _INT64))
 
 
 def _checked(cursor: Cursor, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, int]:

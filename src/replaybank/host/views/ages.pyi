@@ -1,0 +1,6 @@
+import numpy as np
+
+from replaybank.host.store.store import Store
+
+def ids_at_ages(store: Store, ages: np.ndarray, envs: np.ndarray | None) -> np.ndarray: ...
+def ages_of_ids(store: Store, ids: np.ndarray) -> np.ndarray: ...
