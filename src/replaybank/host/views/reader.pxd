@@ -46,7 +46,7 @@ cdef class Reader:
     cdef list outputs, shapes
     cdef dict compressed
     cdef Target* targets
-    cdef Py_ssize_t count, step_bytes, small_bytes
+    cdef Py_ssize_t count, step_bytes, small_bytes, largest_count
     cdef bint has_header, has_obs
     cdef Reach reach
 

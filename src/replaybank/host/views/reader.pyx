@@ -43,6 +43,12 @@ cdef extern from "numpy/arrayobject.h":
         PyTypeObject*, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* strides, void* data, int flags, void* base
     )
 
+cdef extern from *:
+    """
+    static void rb_allocate_and_free(size_t size) { void *volatile block = malloc(size); free(block); }
+    """
+    void allocate_and_free "rb_allocate_and_free" (size_t size) noexcept
+
 cnp.import_array()
 
 
@@ -57,6 +63,7 @@ cdef enum:
     CACHED_BYTES = 1 << 19  # Rows that take no more stay in the cache, and prefetching them only costs a sixth.
     LARGE_ENTRY = 1024
     HUGE_READ = 1 << 27
+    LARGEST_HEAP_BLOCK = 31 << 20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
 
 
 @cython.final
@@ -71,6 +78,7 @@ cdef class Reader:
         # For a compressed or lazy field the rows give handles, which its log then turns into arrays.
         self.compressed = {}
         for number, output in enumerate(self.outputs):
+            self.step_bytes += output.field.nbytes
             logged = field_number(store, output)
             if logged in store.logs:
                 self.compressed.setdefault(store.logs[logged], []).append(number)
@@ -84,7 +92,6 @@ cdef class Reader:
             target.kind, target.place, target.nbytes = KINDS.index(output.kind), output.place, output.field.nbytes
             target.dtype, target.ndim = <PyObject*>output.field.dtype, len(output.field.shape)
             target.shape = <cnp.npy_intp*>cnp.PyArray_DATA(self.shapes[number])
-            self.step_bytes += target.nbytes
             self.small_bytes += target.nbytes if target.nbytes < LARGE_ENTRY else 0
             self.has_obs |= target.kind == OBS
         self.has_header = store.row_format.header_bytes > 0
@@ -142,6 +149,9 @@ cdef class Reader:
         cdef Py_ssize_t number, count = cnp.PyArray_SIZE(ids)
         cdef bint shares = <double>count * self.step_bytes <= HUGE_READ
         cdef Py_ssize_t block_bytes = count * self.small_bytes + 64 * self.count if shares else 0
+        if count > self.largest_count:
+            self.largest_count = count
+            keep_freed_batches(<double>count * self.step_bytes)
         cdef cnp.ndarray array, block = new_vector(block_bytes, cnp.NPY_UINT8)
         cdef uint8_t* unused = <uint8_t*>cnp.PyArray_DATA(block)
         cdef Target* target
@@ -246,6 +256,15 @@ cdef class Reader:
                 target = &self.targets[number]
                 if target.kind != IDS:
                     memset(target.data + (first + i) * target.nbytes, 0, target.nbytes)
+
+
+cdef void keep_freed_batches(double batch_bytes) noexcept:
+    """Have glibc reuse the memory of such batches. New pages from the system make a read of images six times slower.
+
+    glibc keeps up to twice the largest block that it has seen freed (M_MMAP_THRESHOLD in mallopt(3)), and `obs` and
+    `next_obs` together are just over that. So free one larger block, whose pages are never touched.
+    """
+    allocate_and_free(<size_t>min(2 * batch_bytes, <double>LARGEST_HEAP_BLOCK))
 
 
 cdef inline cnp.ndarray new_array(cnp.dtype dtype, int ndim, cnp.npy_intp* shape, void* data):
