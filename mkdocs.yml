@@ -25,6 +25,7 @@ nav:
       - Several agents: agents.md
   - Draw batches:
       - Priorities and recency: priorities.md
+      - Choosing steps: choosing-steps.md
       - Sequences: sequences.md
       - Action chunks: chunks.md
       - Goals: hindsight.md

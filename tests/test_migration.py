@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, assert_shares
 from support.manual import run, sections
 
 import replaybank as rb
@@ -110,6 +110,15 @@ def test_sb3_holds_the_same_steps():
     held = old.buffer._get_samples(np.arange(10))
     columns = [held.observations, held.actions, held.rewards, held.next_observations, held.dones]
     assert_same_columns([column.squeeze(1) for column in columns], new.buffer.contents())
+
+
+def test_torchrl_and_the_weights_draw_an_episode_and_then_a_window():
+    old, new = before_and_after("TorchRL")
+    assert old.obs.shape == new.obs.shape == (32, 3, 2)
+    theirs = old.buffer.sample(3000 * 3)["obs"].reshape(3000, 3, 2).numpy()
+    for obs in theirs, new.buffer.sample(3000, 3, "within").data:
+        assert_shares(obs[:, 0, 0].astype(int), {0: 2, 1: 2, 4: 1, 5: 1, 6: 1, 7: 1})
+        assert_same(obs, old.observations[obs[:, :1, 0].astype(int) + np.arange(3)])
 
 
 def test_cpprb_holds_the_same_steps():
