@@ -85,6 +85,13 @@ def test_chunks_margins_and_future_steps_cross_real_nodes(serve):
         shares |= {(entry, goal, k): 0.5**k / (2 - 0.5 ** (len(rest) - 1)) for k, goal in enumerate(rest)}
     drawn = zip(entries(named, ids), entries(named, later), distance.ravel().tolist(), strict=True)
     assert_shares(drawn, shares)
+    last = service.future_ids(service.ids(), decay=1, overflow="clip")[0]
+    assert entries(named, last) == [model.rest_of_episode(entry)[-1] for entry in model.entries()]
+    steps = model.contents()
+    assert_same(service.contents(), steps)
+    assert_same(
+        service.contents(["reward", "next_obs"]), {"reward": steps.reward, "next_obs": steps.next_obs}
+    )
 
 
 def test_each_agent_has_its_own_termination_and_a_resumed_service_keeps_it(local_ray, tmp_path):
@@ -102,6 +109,8 @@ def test_bad_arguments_are_refused_by_the_client(local_ray):
     rows, items = (ReplayService(kind, 4, example={"x": 0}) for kind in (rb.SequenceBuffer, rb.ItemBuffer))
     with pytest.raises(ValueError, match="The fields are 'x'"):
         rows.sample_chunks(1, {"y": 0})
+    with pytest.raises(ValueError, match="fields: expected the path of a field"):
+        rows.contents(["y"])
     with pytest.raises(ValueError, match="margin: expected one that fits"):
         rows.ids(margin=(2, 2))
     with pytest.raises(ValueError, match="batch_size: expected data that fits"):

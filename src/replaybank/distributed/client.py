@@ -1,20 +1,22 @@
 """The calls that a client makes on a running service. `service.py` has how it starts, is handed out and ends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+import optree
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.chunks import Offsets, Pad
 from replaybank.core.config import Configured
+from replaybank.core.hindsight import Overflow, clips
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import PRIORITIES, conform
 from replaybank.core.options import Boundaries, Hindsight
-from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
+from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.distributed import queries
 from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import Actors
@@ -280,12 +282,18 @@ class Client(Configured):
         count = math.prod(batch_shape(stacked_ids(ids), queries.ID_WIDTH))
         return self._get(ids, *queries.chunks(self._settings, "ids", count, offsets, pad, (0, 0), beta))
 
-    def future_ids(self, ids: ArrayLike, *, decay: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def future_ids(
+        self, ids: ArrayLike, *, decay: float | None = None, overflow: Overflow = "redraw"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For each id, draw a step from itself to its episode's last stored one, as the host buffer does."""
         self._require("future_ids", SequenceBuffer, ReplayBuffer)
         decay = None if decay is None else fraction("decay", decay)
+        clips(overflow, decay)
         flat, shape, positions = queries.route(ids, len(self._shards))
-        calls = [Call(self._shards[s], "future_ids", flat[where], decay) for s, where in positions.items()]
+        calls = [
+            Call(self._shards[s], "future_ids", flat[where], decay, overflow)
+            for s, where in positions.items()
+        ]
         later, distance = (
             queries.interleave(parts, list(positions.values())) for parts in zip(*results(calls), strict=True)
         )
@@ -377,12 +385,15 @@ class Client(Configured):
         shard, envs = self._settings.locate(self._number)
         return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start, margin).copy()
 
-    def contents(self) -> Tree:
-        """Flush, and copy everything stored: oldest first, env after env, writer after writer."""
+    def contents(self, fields: Sequence[str] | None = None) -> Tree:
+        """Flush, and copy all that is stored, or only `fields`: oldest first, env after env, writer after writer."""
+        known = self._settings.paths
+        paths = ("",) if fields is None else known.checked(fields)
         self.flush()
-        return self._settings.layout.join(
-            map(np.concatenate, zip(*ask_all(self._shards, "contents"), strict=True))
-        )
+        columns = map(np.concatenate, zip(*ask_all(self._shards, "contents", paths), strict=True))
+        numbers: Tree = [known.numbers(path) for path in paths]
+        values: Tree = optree.tree_structure(numbers, namespace=NAMESPACE).unflatten(columns)
+        return values[0] if fields is None else dict(zip(paths, values, strict=True))
 
     def clear(self) -> None:
         """Flush, and empty every shard."""

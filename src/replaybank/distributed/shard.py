@@ -299,9 +299,11 @@ class Shard:
         with self._serving():
             return self._buffer.priorities(self._buffer_ids(ids))
 
-    def future_ids(self, ids: np.ndarray, decay: float | None) -> tuple[np.ndarray, np.ndarray]:
+    def future_ids(
+        self, ids: np.ndarray, decay: float | None, overflow: str
+    ) -> tuple[np.ndarray, np.ndarray]:
         with self._serving():
-            later, distance = self._buffer.future_ids(self._buffer_ids(ids), decay=decay)
+            later, distance = self._buffer.future_ids(self._buffer_ids(ids), decay=decay, overflow=overflow)
             return tagged(later, self._tag), distance
 
     def ids(self, newest: int | None, envs: slice, margin: tuple[int, int] | None) -> np.ndarray:
@@ -309,9 +311,10 @@ class Shard:
             ids = self._buffer.ids(newest) if margin is None else self._buffer.ids(newest, margin=margin)
             return tagged(ids if newest is None else ids[:, envs], self._tag)
 
-    def contents(self) -> list[np.ndarray]:
+    def contents(self, paths: tuple[str, ...]) -> list[np.ndarray]:
         with self._serving():
-            return self._settings.layout.split(self._buffer.contents())
+            values: Any = list(self._buffer.contents(paths).values())
+            return optree.tree_leaves(values, namespace=NAMESPACE)
 
     def size(self) -> int:
         with self._serving():
