@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-xla-gpu test-ray test-simulators test-free-threaded sanitize lint docs package lowest newest examples bench
+.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-xla-gpu test-ray test-simulators test-lerobot test-free-threaded sanitize lint docs package lowest newest examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -33,7 +33,7 @@ SLOW := $(addprefix tests/,test_examples.py test_migration.py test_recipes.py te
 	processes/test_programs.py)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,tests/distributed tests/simulators tests/compiled $(SLOW))
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,tests/distributed tests/simulators tests/lerobot tests/compiled $(SLOW))
 
 # About a minute on two cores. JAX compiles for each new shape, so it gets only the files named after -k.
 QUICK := $(foreach name,agents bad_input chunks episodes_and_periods frame_stacks future_ids hindsight items priorities \
@@ -74,6 +74,9 @@ test-ray: setup
 
 test-simulators: setup
 	$(BIN)/python scripts/check_simulators.py $(ARGS)
+
+test-lerobot: $(VENV)/.dev
+	$(BIN)/python scripts/check_lerobot.py $(ARGS)
 
 test-free-threaded: $(VENV)/.dev
 	$(BIN)/python scripts/check_free_threaded.py $(ARGS)

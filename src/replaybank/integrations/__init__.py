@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each module needs the extra of its name."""
+"""Adapters for other libraries. Each module needs the extra of its name, but `lerobot` needs `torch` and `video`."""
