@@ -329,6 +329,61 @@ def test_a_frame_that_is_built_on_a_lost_one_is_refused(folder):
     np.testing.assert_array_equal(read(frames, steps[path][[0, 10, 11]]), expected[[0, 10, 11]])
 
 
+@pytest.mark.parametrize("encoding", ["AV1, distant key frames", "H.264, open groups", "HEVC, open groups"])
+@pytest.mark.parametrize("ends_in_packet", [True, False])
+def test_zeros_that_a_download_left_inside_a_frame_are_refused(encoding, ends_in_packet, folder):
+    encode(file := folder / SHARED_VIDEO, encoding, sum(LENGTHS))
+    expected, content = played(file), bytearray(file.read_bytes())
+    with av.open(str(file)) as opened:
+        key = [packet for packet in opened.demux(video=0) if packet.is_keyframe][-1]
+        row, start, stop = round(key.pts * key.time_base * FPS), key.pos + key.size // 2, key.pos + key.size
+    stop += -9 if ends_in_packet else 9
+    content[start:stop] = bytes(stop - start)
+    steps, path, frames = lazily(folder)
+    status = file.stat()
+    file.write_bytes(content)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    said = r"'episode 2': .*file-000.mp4.* damaged"
+    with pytest.raises(ValueError, match=said):
+        read(frames, steps[path][[row]])
+    with pytest.raises(ValueError, match=said):
+        everything(datasets.read(folder))
+    np.testing.assert_array_equal(read(frames, steps[path][:20]), expected[:20])
+
+
+def test_zeros_that_pad_an_hevc_packet_are_no_damage(folder, tmp_path_factory):
+    encode(plain := tmp_path_factory.mktemp("plain") / "a.mp4", "HEVC, closed groups", sum(LENGTHS))
+    with av.open(str(plain)) as source, av.open(str(folder / SHARED_VIDEO), "w") as file:
+        stream = file.add_stream_from_template(source.streams.video[0])
+        for old in video.demuxed(source.streams.video[0]):
+            new = av.Packet(
+                (old.size + 96).to_bytes(4) + bytes(old)[4:] + bytes(100)
+            )  # One unit, made longer.
+            new.pts, new.dts, new.time_base, new.duration = old.pts, old.dts, old.time_base, old.duration
+            new.stream, new.is_keyframe = stream, old.is_keyframe
+            file.mux(new)
+    np.testing.assert_array_equal(played(folder / SHARED_VIDEO), played(plain))
+    check_every_way(folder)
+
+
+@pytest.mark.parametrize("encoding", ["AV1, distant key frames", "H.264, open groups"])
+def test_episodes_that_were_joined_with_other_settings_keep_their_frames(encoding, folder, monkeypatch):
+    """LeRobot's recorder and its merging join videos in this way."""
+    codec, options = ENCODINGS[encoding]
+    for number in range(3):
+        monkeypatch.setitem(ENCODINGS, encoding, (codec, options | {"crf": str(35 - 10 * number)}))
+        encode(folder / f"{number}.mp4", encoding, sum(LENGTHS) // 3)
+    (listed := folder / "list").write_text("".join(f"file {number}.mp4\n" for number in range(3)))
+    with av.open(str(listed), format="concat") as source, av.open(str(folder / SHARED_VIDEO), "w") as file:
+        stream = file.add_stream_from_template(source.streams.video[0], opaque=True)
+        for packet in video.demuxed(source.streams.video[0]):
+            packet.stream = stream
+            file.mux(packet)
+    parts = [played(folder / f"{number}.mp4") for number in range(3)]
+    np.testing.assert_array_equal(played(folder / SHARED_VIDEO), np.concatenate(parts))
+    check_every_way(folder)
+
+
 @pytest.mark.parametrize(
     ("kind", "file"),
     [

@@ -4,9 +4,9 @@ import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -22,6 +22,9 @@ _RESTART_BEYOND = 16
 
 MOST_IDLE_DECODERS = 32
 
+_HOLE = bytes(32)
+"""HEVC never has three zero bytes in a row, except in a length or as padding at a packet's end."""
+
 Size = tuple[int, int]
 
 
@@ -33,6 +36,9 @@ class _Decoder:
         with opened(video.path, video.name) as stream:
             self._codec = stream.codec_context
         self._codec.thread_type, self._codec.thread_count = "AUTO", threads
+        if self._codec.name == "libdav1d":
+            # It then checks where a frame's bits end, as AV1's reference decoder does. Most damage passes otherwise.
+            self._codec.options = {"strict": "strict"}
         self.coding = video.coding
         # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
         self._reformat = library().video.reformatter.VideoReformatter().reformat
@@ -118,8 +124,21 @@ def _read(video: Video, start: int) -> Generator[Any, None, None]:
             for size in sizes[start:stop]:
                 if file.readinto(packet := empty_packet(int(size))) < size:
                     raise DamagedFile(f"{video.name!r} has been cut off.")
+                if video.coding.startswith((b"hvc1", b"hev1")) and _has_hole(bytes(packet), file):
+                    raise DamagedFile(
+                        f"{video.name!r} is damaged: it has only zeros near byte {file.tell():,}."
+                    )
                 yield packet
             start = stop
+
+
+def _has_hole(packet: bytes, file: BinaryIO) -> bool:
+    """Whether a download left zeros in an HEVC packet. FFmpeg would fill its frame up with parts of others."""
+    if _HOLE not in packet:
+        return False
+    at, after = file.tell(), file.read(4)
+    file.seek(at)
+    return after == bytes(4) or _HOLE in packet.rstrip(b"\0")
 
 
 def _sought(video: Video, start: int) -> Generator[Any, None, None]:
@@ -152,8 +171,11 @@ def _borrowed(video: Video) -> _Decoder:
     return _Decoder(video, 1)
 
 
-def picked(video: Video, numbers: Sequence[int], size: Size) -> Iterator[np.ndarray]:
-    """Yield the frames of these numbers, which rise. No packet is decoded twice, or without need."""
+def picked(video: Video, numbers: list[int], size: Size) -> Iterator[np.ndarray]:
+    """Yield the frames of these numbers. No packet is decoded twice, or without need."""
+    if (rising := sorted({*numbers})) != numbers:
+        yield from map(dict(zip(rising, picked(video, rising, size), strict=True)).__getitem__, numbers)
+        return
     runs: list[tuple[int, int, list[int]]] = []
     for number in numbers:
         key, stop = video.key_of(number), int(video.packets[number]) + 1

@@ -59,10 +59,7 @@ class VideoCamera(ABC):
     def picked(self, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
         """See `Camera`."""
         found, numbers = self._frames(episode)
-        wanted, places = np.unique([numbers[row] for row in rows], return_inverse=True)
-        frames = decoder.picked(found, wanted.tolist(), self._image_size or found.size)
-        # Rows may share a frame, and their timestamps need not rise.
-        yield from frames if places.tolist() == [*range(len(rows))] else map([*frames].__getitem__, places)
+        return decoder.picked(found, [int(numbers[row]) for row in rows], self._image_size or found.size)
 
     def array(self, episode: int, rows: int, player: decoder.Player) -> LazyArray:
         """An episode's frames, unread, for a pass in order."""

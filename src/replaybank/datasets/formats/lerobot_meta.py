@@ -105,6 +105,7 @@ def listed_path(info: dict[str, Any], key: str, camera: str, number: int, row: d
     return filled(info, key, camera, number, int(chunk or 0), int(file or 0))
 
 
+@functools.lru_cache(64)
 def inside(path: str, origin: str) -> str:
     """Refuse a path that leaves the dataset's folder. Links may, since Hugging Face's cache is made of them."""
     parsed = PureWindowsPath(path)  # It knows the separators and the roots of every system.
