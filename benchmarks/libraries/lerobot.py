@@ -26,6 +26,12 @@ def offline(run: Run) -> dict[str, str]:
     return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(run.folder())}
 
 
+def worker_counts() -> list[int]:
+    """The numbers of workers among which LeRobot's best is sought, from the most to none."""
+    cores = len(os.sched_getaffinity(0))
+    return sorted({0, cores // 2, cores, 2 * cores}, reverse=True)
+
+
 def loader(run: Run, folder: Path, dtype: str, batch_size: int) -> list[Figure | Absent]:
     """Seconds a batch at each number of workers.
 
