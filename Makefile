@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-xla-gpu test-ray test-simulators test-lerobot test-free-threaded sanitize lint docs package lowest newest examples bench
+.PHONY: setup demo test test-quick test-slow test-compiled test-plain test-xla-gpu test-ray test-simulators test-lerobot test-free-threaded sanitize lint docs package lowest newest platforms examples bench
 
 # This compiles only the modules whose sources have changed.
 setup: $(VENV)/.dev
@@ -102,6 +102,9 @@ lowest: setup
 
 newest: $(VENV)/.dev
 	$(BIN)/python scripts/check_newest.py $(ARGS)
+
+platforms: setup
+	$(BIN)/python scripts/check_platforms.py $(ARGS)
 
 bench: setup $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
