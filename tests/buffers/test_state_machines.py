@@ -273,6 +273,11 @@ def machine(runtime, setup):
             self.pair.check_get(view, self.some_ids(data))
             self.pair.check_sample(views[0] if runtime.is_jax else view, 256)
 
+        @precondition(lambda self: not runtime.is_jax)
+        @rule()
+        def find_by_age(self):
+            self.pair.check_ages()
+
         @invariant()
         def holds_what_the_model_holds(self):
             self.pair.check_contents()
