@@ -88,3 +88,11 @@ def add_and_episodes(steps: Step, tape: Step, count: int, longest: int) -> Conte
         return buffer.sample()
 
     return Contender(NAME, call, check=lambda got: data.expect_size(int(got["next", "done"].sum()), count))
+
+
+def episode_then_window(steps: Step, count: int, length: int) -> Contender:
+    # As TD-MPC2 draws. With `cache_values` and no write between draws, it searches for the episodes only once.
+    sampler = SliceSampler(slice_len=length, end_key=("next", "done"), cache_values=True)
+    buffer = _filled(_row(steps), sampler=sampler, batch_size=count * length)
+    like = data.row(data.example(steps))
+    return Contender(NAME, lambda: buffer.sample(), check=lambda got: data.expect(got, like, count * length))
