@@ -127,7 +127,7 @@ ROWS = [
         Row(f"JAX: boundaries='{kind}' at both sizes", partial(boundaries, kind=kind), seconds=1.5)
         for kind in BOUNDARIES
     ),
-    Row("JAX: add 64 envs + prioritized sample + update", prioritized, speedup=1.8),
+    Row("JAX: add 64 envs + prioritized sample + update", prioritized, speedup=2),
     Row("JAX: GAE, 128 x 64", partial(gae, envs=64), speedup=1),
     Row("JAX: GAE, 128 x 4,096", partial(gae, envs=4096), speedup=1),
     extra("JAX: add + sample from 4,096 steps", partial(transitions, size=4096)),

@@ -31,7 +31,9 @@ def choose_child(level: Array, node: Array | None, share: Array) -> Array:
     running = [children[0]]
     for child in range(1, FAN):
         running.append(running[-1] + children[child])
-    # Summed in order, a child without mass repeats the total before it, and so is passed. The second test
-    # stops at the last child with mass, should the product round up.
-    value = share * running[-1]
-    return once(sum(((upto <= value) & (upto < running[-1])).astype(jnp.int32) for upto in running[:-1]))
+    # Summed in order, a child without mass repeats the total before it, and so is passed.
+    total = running.pop()
+    # The value must stay below the total, even if that is 0 or so small that the product rounds up. That is tested
+    # here, because with a second test for each child XLA finds the sum worth other threads, which slows a draw.
+    value = jnp.where(share * total < total, share * total, jnp.where(total > 0, 0, -1))
+    return once(sum((upto <= value).astype(jnp.int32) for upto in running))
