@@ -100,6 +100,21 @@ def prioritized(run: Run) -> list[Contender]:
     ]
 
 
+def mostly_excluded(run: Run) -> list[Contender]:
+    from benchmarks.libraries import ours
+
+    steps = data.episodes(run.size(FULL))
+    struck, whole = (rb.ReplayBuffer(steps.reward.size, sampler=rb.Weighted(), seed=0) for _ in range(2))
+    for buffer in (struck, whole):
+        buffer.extend(steps)
+    struck.exclude(struck.ids(), mask=np.random.default_rng(0).random(len(struck)) < 0.99)
+    check = partial(ours.check, steps=steps, batch=BATCH)
+    return [
+        Contender(ours.NAME, partial(struck.sample, BATCH, gamma=data.GAMMA), "ours", check=check),
+        Contender("replaybank, none excluded", partial(whole.sample, BATCH, gamma=data.GAMMA), check=check),
+    ]
+
+
 def update_states(run: Run) -> list[Contender]:
     """Write back the recurrent states of a batch of windows, as DreamerV3 does."""
     states = np.ones((run.size(4096, 2 * WINDOWS * LENGTH), run.size(10_240, 256)), np.float32)
@@ -173,5 +188,6 @@ ROWS = [
     extra("Host: add one 16-leaf step, 1/10 size", partial(add, size=TENTH, obs=MANY_LEAVES)),
     extra("Host: sample from 1,024 envs", partial(sample, envs=1024)),
     extra("Host: add 1,024 envs", partial(add, envs=1024)),
+    extra("Host: sample with 99% of the steps excluded", mostly_excluded, speedup=0.8),
     extra("Host: update 16 x 64 rows of 10,240 floats", update_states, speedup=0.67),
 ]
