@@ -3,15 +3,17 @@
 import copy
 import pickle
 
+import jax
 import numpy as np
 import pytest
+from support.mixtures import mix
+from support.runtimes import HOST, JAX, TORCH
+from support.statistics import assert_shares
+from support.streams import step
 
 import replaybank as rb
 from replaybank import Prioritized, Weighted, cli, datasets
 from replaybank.integrations.torch import ReplayDataset
-from support.runtimes import HOST, JAX, TORCH
-from support.statistics import assert_shares
-from support.streams import step
 
 PROPORTIONAL = Prioritized(alpha=1.0, eps=0.0)
 both_samplers = pytest.mark.parametrize(
@@ -238,7 +240,8 @@ def test_converting_a_checkpoint_keeps_exclusion(tmp_path, capsys):
     three_episodes(HOST).save(tmp_path / "saved")
     assert cli.main(["convert", str(tmp_path / "saved"), str(tmp_path / "out"), "--num-envs", "2"]) == 0
     assert "all excluded were left out" in capsys.readouterr().out
-    assert len(buffer := rb.load(tmp_path / "out")) == 5
+    buffer = rb.load(tmp_path / "out")
+    assert len(buffer) == 5
     assert_shares(draw(buffer).obs, {0: 1, 2: 1, 20: 1, 21: 1})
 
 
@@ -255,3 +258,33 @@ def test_windows_start_only_at_included_steps_and_read_excluded_ones(runtime, bo
     assert (obs[:, 1] == obs[:, 0] + 1).all()
     buffer.include(buffer.ids()[3:4])
     assert_shares(buffer.sample_sequences(1024, 2, boundaries).data.obs[:, 0], {**starts, 10: 1})
+
+
+def test_a_mixture_weighs_and_excludes_in_the_member_that_an_id_names(runtime):
+    (one, ids), (other, _) = steps_2_to_5(runtime, Weighted()), steps_2_to_5(runtime, PROPORTIONAL)
+    mixture = mix([one, other])
+    ones, others = (np.insert(ids, 2, member, axis=1) for member in (0, 1))
+    mixture.update_priorities(ones[2:4], np.float32([3, 2]))
+    mixture.exclude(np.stack([ones[4], others[2], others[3]]), mask=np.array([True, True, False]))
+    batch = mixture.sample(4096, gamma=1.0, beta=0.5)
+    assert_shares(batch.obs[batch.source == 0], {2: 3, 3: 2, 5: 1})
+    assert_shares(batch.obs[batch.source == 1], {3: 1, 4: 1, 5: 1})
+    assert (batch.weight == 1).all()
+    mixture.include(np.stack([ones[4], ones[2], others[3]]))
+    assert (listed(one, ids), listed(other, ids)) == ([2, 3, 4, 5], [3, 4, 5])
+
+
+def test_a_mixture_refuses_to_exclude_in_a_member_without_masses(runtime):
+    (weighted, ids), (uniform, _) = steps_2_to_5(runtime, Weighted()), steps_2_to_5(runtime, rb.Uniform())
+    mixture, both = mix([weighted, uniform]), np.insert(ids[2:4], 2, [0, 1], axis=1)
+    refusal = r"exclude: expected .*Weighted\(\) in buffers\[1\], got Uniform"
+    with pytest.raises(ValueError, match=refusal):
+        mixture.exclude(both)
+    assert listed(weighted, ids) == [2, 3, 4, 5]
+    mixture.exclude(both, mask=np.array([True, False]))
+    assert listed(weighted, ids) == [3, 4, 5]
+    with pytest.raises(ValueError, match=r"beta: expected .*Prioritized\(\) in the mixture"):
+        mixture.sample(2, gamma=1.0, beta=0.5)
+    if runtime.is_jax:
+        with pytest.raises(ValueError, match=refusal):
+            jax.jit(mixture.buffer.exclude)(mixture.state, both)

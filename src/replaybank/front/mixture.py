@@ -187,6 +187,26 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
             found = [self._buffers[m].priorities(own) for m, own in routes.items() if m in members]
         return self._total(found, source)
 
+    def exclude(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Bar steps from draws, each in the member that its id names, which needs `Weighted` or `Prioritized`.
+
+        In compiled code every member needs that, since the ids cannot be checked there.
+        """
+        self._set_excluded("exclude", ids, mask)
+
+    def include(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
+        """Undo `exclude`."""
+        self._set_excluded("include", ids, mask)
+
+    def _set_excluded(self, method: str, ids: Any, mask: Any) -> None:
+        with self._held(changing=True):
+            routes = self._route(ids, mask)[1]
+            for member in self._excludable(method, routes, mask, self._can_read_ids()):
+                getattr(self._buffers[member], method)(routes[member], mask=mask)
+
+    def _can_read_ids(self) -> bool:
+        return True
+
     def _check_layouts(self, layouts: dict[int, Layout]) -> None:
         if not self._widen:
             has_chunks = hasattr(self._buffers[0], "sample_chunks")

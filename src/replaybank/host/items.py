@@ -23,7 +23,7 @@ class ItemBuffer(Buffer, front.ItemBuffer[np.ndarray]):
         capacity: How many items to keep.
         num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
         min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        sampler: `Uniform()`, `Prioritized(...)`, `Weighted()` or `Recent(...)`.
         example: One item, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.

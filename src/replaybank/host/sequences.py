@@ -22,7 +22,7 @@ class SequenceBuffer(Buffer, front.SequenceBuffer[np.ndarray]):
         capacity: How many rows to keep.
         num_envs: If given, writes have a leading env axis, and each env has `ceil(capacity / num_envs)` slots.
         min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`. It draws a window's start.
+        sampler: `Uniform()`, `Prioritized(...)`, `Weighted()` or `Recent(...)`. It draws a window's start.
         example: One row, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.

@@ -264,6 +264,31 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         return _sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
 
+    def exclude(self, state: States, ids: ArrayLike, *, mask: ArrayLike | None = None) -> States:
+        """Bar steps from draws, each in the member that its id names, which needs `Weighted` or `Prioritized`.
+
+        Under `jit` every member needs that, since the ids cannot be checked there.
+        """
+        return self._set_excluded("exclude", state, ids, mask)
+
+    def include(self, state: States, ids: ArrayLike, *, mask: ArrayLike | None = None) -> States:
+        """Undo `exclude`."""
+        return self._set_excluded("include", state, ids, mask)
+
+    def _set_excluded(self, method: str, state: States, ids: Any, mask: Any) -> States:
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        routes, mask = {m: _own_ids(ids, m) for m in range(len(state))}, inputs.check_update_mask(mask, ids)
+        members = self._excludable(method, routes, mask, not any(map(inputs.is_traced, (routes[0], mask))))
+
+        def write(m: int) -> State:
+            return (
+                getattr(self._buffers[m], method)(state[m], routes[m], mask=mask)
+                if m in members
+                else state[m]
+            )
+
+        return _each_written(state, write)
+
     def ignored_priorities(self, state: States) -> jax.Array:
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         members, state = self._prioritized("ignored_priorities"), self._check(state)

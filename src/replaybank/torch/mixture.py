@@ -105,6 +105,9 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
     def _total(self, found: list[Tensor], source: Tensor) -> Tensor:
         return sum(found, torch.zeros_like(source, dtype=torch.float32))
 
+    def _can_read_ids(self) -> bool:
+        return self._backend(self._opened()).can_loop()
+
     def _held(self, changing: bool = False) -> nullcontext[None]:
         return nullcontext()  # The members have no locks.
 
