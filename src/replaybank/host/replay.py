@@ -1,7 +1,8 @@
 """Environment steps."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +11,12 @@ from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hindsight import check_goals
 from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Hindsight, Sampler
-from replaybank.core.records import Step
+from replaybank.core.records import Step, Windows
 from replaybank.front import buffers as front
 from replaybank.host import calls
 from replaybank.host.buffer import Buffer, implemented_by, quickened
 from replaybank.host.store.chosen_envs import Env
+from replaybank.host.views.windows import steps_without_lazy_frames
 
 
 @quickened(sample=calls.sample_step_batch, get=calls.get_step_batch)
@@ -62,6 +64,10 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
             shared,
         )
 
+    def __repr__(self) -> str:
+        shown = super().__repr__()
+        return f"{shown[:-1]}, video='lazy')" if self._engine.is_lazy else shown
+
     @property
     def evicted_early(self) -> int:
         """Always 0, since the room for observations grows here. On JAX and PyTorch, see `episode_length`."""
@@ -99,6 +105,11 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
         from replaybank.host import filling
 
         return filling.from_dataset(cls, source, capacity, transform, options)
+
+    @property
+    def _without_lazy_frames(self) -> Callable[[Any], Windows] | None:
+        """For a buffer that is read as a dataset: if it is lazy, a read of single steps that decodes nothing."""
+        return partial(steps_without_lazy_frames, self._engine) if self._engine.is_lazy else None
 
     @property
     def _doubt(self) -> str | None:  # type: ignore[override]

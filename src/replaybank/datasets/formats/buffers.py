@@ -58,52 +58,55 @@ def tables(buffer: Any, state: tuple[Any, ...]) -> TableSet:
     else:
         metadata, doubt = checked_metadata(buffer._metadata), buffer._doubt
 
-    def fetch(start: int, size: int) -> Step:
-        # JAX compiles for each number of ids, so a short last block is padded by repeating the last id.
-        got = buffer.get_sequences(*state, ids[np.minimum(np.arange(start, start + size), total - 1)], 1)
+    # The other fields of a lazy buffer are read apart from its frames, which are then decoded only if wanted.
+    get_light = getattr(buffer, "_without_lazy_frames", None)
+
+    def fetch(rows: np.ndarray, size: int, light: bool) -> Step:
+        # JAX compiles for each number of ids, so too few are padded by repeating the last.
+        chosen = np.pad(rows, [(0, size - len(rows)), (0, 0)], "edge")
+        got = get_light(chosen) if light and get_light else buffer.get_sequences(*state, chosen, 1)
         if not got.mask.all():
             raise ValueError("steps have been overwritten since it was first read. Call read() again.")
-        steps, done = tree_map(lambda leaf: to_numpy("step", leaf)[:, 0], (got.data, got.done))
+        steps, done = tree_map(lambda leaf: to_numpy("step", leaf)[: len(rows), 0], (got.data, got.done))
         if steps.terminated.ndim > 1:
             raise ValueError("has a termination for each agent, but a dataset has one for each step.")
         return steps._replace(truncated=steps.truncated | (done & ~steps.terminated))
 
-    first = fetch(0, 1)
-    size = min(chunk_rows(first), total)
+    first = fetch(ids[:1], 1, False)
+    first_light = fetch(ids[:1], 1, True) if get_light else first
+    sizes = [min(chunk_rows(each), total) for each in (first, first_light)]
 
     @contextmanager
     def opened() -> Iterator[Any]:
-        @functools.lru_cache(maxsize=2)
-        def block(number: int) -> list[np.ndarray]:
-            return leaves_of(fetch(number * size, size))
+        @functools.lru_cache(maxsize=4 if get_light else 2)
+        def block(at: int, light: bool) -> list[np.ndarray]:
+            return leaves_of(fetch(ids[at : at + sizes[light]], sizes[light], light))
 
-        def read(leaf: int, start: int, stop: int) -> np.ndarray:
-            spans = ((n, n * size) for n in range(start // size, -(-stop // size)))
-            return np.concatenate([block(n)[leaf][max(start - at, 0) : stop - at] for n, at in spans])
+        def read(leaf: int, light: bool, start: int, stop: int) -> np.ndarray:
+            firsts = range(start - start % sizes[light], stop, sizes[light])
+            return np.concatenate([block(at, light)[leaf][max(start - at, 0) : stop - at] for at in firsts])
 
         numbers = iter(range(len(leaves_of(first))))
 
-        def array(leaf: np.ndarray) -> LazyArray:
-            return LazyArray(
-                "step", (total, *leaf.shape[1:]), leaf.dtype, functools.partial(read, next(numbers))
-            )
+        def array(leaf: np.ndarray, light_leaf: np.ndarray) -> LazyArray:
+            reader = functools.partial(read, next(numbers), leaf.shape == light_leaf.shape)
+            return LazyArray("step", (total, *leaf.shape[1:]), leaf.dtype, reader)
 
-        steps = tree_map(array, first)
+        steps = tree_map(array, first, first_light)
 
         def read_stored_flags(rows: int) -> StoredFlags:
             terminated, truncated, repeats = np.zeros((3, rows), bool)
-            for start in range(0, rows, size):
-                stop = min(start + size, rows)
+            for start in range(0, rows, sizes[True]):
+                stop = min(start + sizes[True], rows)
                 terminated[start:stop] = steps.terminated.read(start, stop)
                 truncated[start:stop] = steps.truncated.read(start, stop)
-                if doubt:
-                    pair = tree_map(lambda array: array.read(start, stop), (steps.obs, steps.next_obs))  # noqa: B023
-                    repeats[start:stop] = ~differs(*pair)
             truncated |= np.isin(from_words(ids), from_words(newest)) & ~terminated
+            cut, size = np.flatnonzero(truncated), sizes[False]
+            for start in range(0, len(cut) if doubt else 0, size):
+                got = fetch(ids[chosen := cut[start : start + size]], size, False)
+                repeats[chosen] = ~differs(got.obs, got.next_obs)
             # A dataset's doubt is raised again from the steps, so that the same options decide it.
-            return StoredFlags(
-                terminated, truncated, lacks_next_obs=repeats & truncated, may_be_limits=bool(doubt)
-            )
+            return StoredFlags(terminated, truncated, lacks_next_obs=repeats, may_be_limits=bool(doubt))
 
         yield lambda _: Table(
             steps.obs, steps.action, steps.reward, read_stored_flags, steps.next_obs, steps.extras

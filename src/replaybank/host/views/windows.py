@@ -1,14 +1,16 @@
 """Windows: consecutive steps from the starts that `boundaries` allows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.ids import to_words
-from replaybank.core.records import Windows
+from replaybank.core.records import Tree, Windows
 from replaybank.core.starts import Starts
 from replaybank.host.engine import Engine
+from replaybank.host.store.row_format import RowFormat
 from replaybank.host.views import outputs
 from replaybank.host.views.episodes import window_ids
 
@@ -41,8 +43,26 @@ def get_windows(engine: Engine, words: Any, length: int, boundaries: str, beta: 
         return windows
 
 
-def read_windows(engine: Engine, starts: np.ndarray, length: int, boundaries: str) -> Windows:
+def steps_without_lazy_frames(engine: Engine, words: Any) -> Windows:
+    """Read windows of one step, with a bool in place of each lazy frame. Nothing is decoded."""
+    with engine.lock.to_read():
+        return read_windows(engine, engine.checked_ids(words), 1, "cross", _rows_without_lazy_frames)
+
+
+def _rows_without_lazy_frames(row_format: RowFormat) -> Tree:
+    layout, (data, *others) = row_format.layout, outputs.window_rows(row_format)
+    fields = zip(layout.split(data), row_format.given_layout.fields, strict=True)
+    return layout.join(output if output.field is given else outputs.MASK for output, given in fields), *others
+
+
+def read_windows(
+    engine: Engine,
+    starts: np.ndarray,
+    length: int,
+    boundaries: str,
+    rows: Callable[[RowFormat], Tree] = outputs.window_rows,
+) -> Windows:
     """Read the window of each start, with weight 1. A start that is gone or not allowed shows nothing."""
     steps = window_ids(engine.opened(), starts, length, boundaries)
-    data, first, done, ids, mask = engine.reader(outputs.window_rows).read(steps)
+    data, first, done, ids, mask = engine.reader(rows).read(steps)
     return Windows(data, first, done, ids, to_words(starts), mask[..., 0].astype(np.float32), mask)
