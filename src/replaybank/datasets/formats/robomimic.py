@@ -57,7 +57,7 @@ def demonstrations(source: Source, options: Options, format: str, make: Callable
             data = root.group("data")
             yield lambda part: make(data.group(names[part]))
 
-    table_set = TableSet(format, names, opened, _metadata(root, names))
+    table_set = TableSet(format, names, opened, _metadata(root, names), files=lambda *_: [str(file.path)])
     if options.split is None:
         data = root.group("data")
         samples = [data.group(name).number_attribute("num_samples") for name in names]

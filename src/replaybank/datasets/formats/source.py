@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from replaybank.datasets.errors import NeedsOption, UnreadableDataset, errors_named, listing
+from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, natural_order
 from replaybank.datasets.formats.table import Table, TableSet, count_rows
 
@@ -95,7 +96,11 @@ class Source(ExitStack):
 
                 yield table_of
 
-        return TableSet(format, [file.name for file in files] if len(files) > 1 else [""], opened)
+        paths = {file.name if len(files) > 1 else "": str(file.path) for file in files}
+        table_set = TableSet(format, list(paths), opened)
+        if isinstance(self.members, Group):  # An npz file may be compressed as a whole.
+            table_set.files = lambda part, *_: [paths[part]]
+        return table_set
 
     def episode_tables(self, format: str, make: Callable[[Members], Table], joins: bool) -> TableSet:
         """Like `tables`, but each of several files must be one episode, unless the caller `joins` them.
