@@ -168,11 +168,12 @@ def test_processes_that_fill_and_delete_one_cache_can_be_killed(path, expected, 
         assert decoded_by(again, expected) == 0
 
 
-def test_no_file_of_the_cache_stays_open(path, tmp_path):
+def test_its_files_are_private_and_none_stays_open(path, tmp_path):
     load(path, cache=tmp_path).contents()
     (buffer := load(path, cache=tmp_path)).contents()
     links = [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
     assert len(buffer) and not [link for link in links if link.startswith(str(tmp_path))]
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir() if file.stat().st_size} == {0o600}
 
 
 def test_a_folder_that_holds_other_files_is_refused_and_left_alone(path, tmp_path):

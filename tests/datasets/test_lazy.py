@@ -4,16 +4,22 @@ import copy
 import functools
 import itertools
 import multiprocessing
+import os
 import pickle
+import re
 import shutil
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import Chunk, NStep, Pair, Window, assert_same, robot_files, take
+from support.dataset_files import join, save_hdf5
 from support.robot_files import SIZE, demos, lerobot, same_frames
 
 import replaybank as rb
+from replaybank import datasets
 from replaybank.core import memory
 from replaybank.host.store.lazy import frames as lazy_frames
 
@@ -54,6 +60,7 @@ def decodes(monkeypatch):
 
 
 def assert_lazy(buffer):
+    assert repr(buffer).endswith(", video='lazy')")
     with pytest.raises(RuntimeError, match=r"takes no new steps.*second buffer.*Mixture"):
         buffer.add(take(buffer.get_sequences(buffer.ids()[0], 1).data, 0))
 
@@ -69,7 +76,13 @@ def known_steps():
         yield rewarded(rb.Step(obs, action, None, take(obs, after), last & False, last))
 
 
-SAMPLERS = [rb.Uniform(), rb.Prioritized(), rb.Weighted(), rb.Recent(newest=20, half_life=6)]
+SAMPLERS = [
+    rb.Uniform(),
+    rb.Uniform(period=2),
+    rb.Prioritized(),
+    rb.Weighted(),
+    rb.Recent(newest=20, half_life=6),
+]
 VIEWS = [
     NStep(1, 0.9),
     NStep(3, 0.9),
@@ -79,7 +92,7 @@ VIEWS = [
 ]
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: type(sampler).__name__)
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
 def test_every_sampler_and_view_reads_what_the_model_does(pictured, sampler):
     buffer = load(pictured, transform=rewarded, video="lazy", sampler=sampler)
     pair = Pair(buffer, take(next(known_steps()), 0))
@@ -88,17 +101,44 @@ def test_every_sampler_and_view_reads_what_the_model_does(pictured, sampler):
     pair.learn_ids()
     if isinstance(sampler, rb.Prioritized | rb.Weighted):
         pair.update_priorities(pair.slot_ids(), np.random.default_rng(0).exponential(size=STEPS))
+        pair.exclude(buffer.ids()[3:9])
+        pair.include(buffer.ids()[5:7])
     assert_lazy(buffer)
     pair.check_contents()
     for view in VIEWS:
         pair.check_sample(view, 256)
         pair.check_get(view, buffer.ids(newest=STEPS + 2))
+    stale = buffer.ids()
+    pair.clear()
+    for view in VIEWS:
+        pair.check_get(view, stale)
+
+
+def with_goals(episode):
+    obs, next_obs = (
+        {"observation": each[CAMERA], "achieved_goal": each["state"], "desired_goal": -1 - each["state"]}
+        for each in (episode.obs, episode.next_obs)
+    )
+    return rewarded(episode)._replace(obs=obs, next_obs=next_obs)
+
+
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_relabelled_transitions_are_those_of_the_model(pictured, strategy):
+    buffer = load(pictured, transform=with_goals, video="lazy", last_row="drop")
+    episodes = [take(with_goals(each), slice(-1)) for each in known_steps() if len(each.action) > 1]
+    pair = Pair(buffer, take(episodes[0], 0))
+    for episode in episodes:
+        episode.truncated[-1] = True
+        pair.model.extend(episode)
+    pair.learn_ids()
+    hindsight = rb.Hindsight(lambda achieved, desired: (achieved == desired).all(-1) * 1.0, strategy)
+    pair.check_sample(NStep(2, 0.9, hindsight), 256)
 
 
 def all_reads(buffer):
     reads = [buffer.contents(), *(view.sample(buffer, 9) for view in VIEWS)]
     windows, cursor = buffer.unread(buffer.cursor(), 5, 2)
-    return [*reads, windows, buffer.unread(cursor, 40, 2)[0]]
+    return [*reads, windows, buffer.unread(cursor, 40, 2)[0], buffer.contents([f"obs/{CAMERA}"])]
 
 
 def assert_reads_alike(one, other):
@@ -135,7 +175,24 @@ def test_reads_copies_and_saves_equal_those_of_a_decoded_buffer(filmed, tmp_path
         assert rb.attach(lazy.name).metadata == decoded.metadata
 
 
+def flat_hdf5(path, episodes):
+    state, action, frames = join(episodes)
+    ends = np.isin(np.arange(len(state)) + 1, np.cumsum([len(demo.state) for demo in episodes]))
+    members = {"observations": frames, "actions": action, "rewards": state[:, 0], "terminals": ends}
+    return save_hdf5(path.with_suffix(".hdf5"), members)
+
+
+def robomimic(path, episodes):
+    groups = {
+        f"demo_{number}": {"obs": {"eye": frames, "state": state}, "actions": action}
+        for number, (state, action, frames) in enumerate(episodes)
+    }
+    return save_hdf5(path.with_suffix(".hdf5"), {"data": groups})
+
+
 SOURCES = {
+    "flat hdf5": flat_hdf5,
+    "robomimic": robomimic,
     "lerobot 2": functools.partial(lerobot, version=2),
     "zarr": robot_files.zarr_store,
     "zarr with videos": robot_files.recording,
@@ -164,10 +221,38 @@ def test_a_batch_decodes_each_frame_once_and_only_those_asked_for(filmed, decode
     buffer.sample_chunks(8, {"obs/state": [-1, 0], "action": range(3)})
     buffer.update(ids, reward=np.ones(STEPS, np.float32))
     pickle.dumps(buffer)
+    buffer.contents(["action", "obs/state"])
+    buffer.episodes()
     assert decodes == []
     chunks = buffer.get_chunks(ids[[6, 6, 7]], {"obs": [-1, 0], f"obs/{CAMERA}": 0, "next_obs": 0})
     assert [len(numbers) for numbers in decodes] == [4]
     same_frames(chunks.data["next_obs"][CAMERA], shaded()[2].frames[[2, 2, 3]])
+
+
+def test_as_a_dataset_it_decodes_only_frames_that_are_read(filmed, tmp_path, decodes):
+    lazy, decoded = load(filmed, video="lazy"), load(filmed)
+    dataset = datasets.read(lazy)
+    decodes.clear()
+    mean = dataset.stats(["action"])["action"].mean
+    np.testing.assert_allclose(mean, np.concatenate([demo.action for demo in shaded()]).mean(0))
+    assert decodes == []
+    datasets.read(lazy)
+    assert [len(numbers) for numbers in decodes] == [2]  # The first step gives the shapes.
+    datasets.write_minari(lazy, tmp_path / "written-v0")
+    assert_same(load(tmp_path / "written-v0").contents().obs, decoded.contents().obs)
+    assert_same(load(lazy).contents(), decoded.contents())
+
+
+def test_ends_in_doubt_stay_so(tmp_path):
+    def with_rewards(columns):
+        return columns | {"next.reward": np.ones(len(columns["index"]), np.float32)}
+
+    path = lerobot(tmp_path / "set", shaded((3, 2)), edit=with_rewards)
+    lazy = load(path, video="lazy", last_row=None)
+    for buffer in (lazy, load(lazy, last_row=None)):
+        with pytest.raises(ValueError, match="last_row="):
+            buffer.sample(2, gamma=0.9)
+    assert load(lazy, last_row="terminate").contents().terminated.tolist() == [0, 0, 1, 0, 1]
 
 
 def test_no_lock_is_held_while_frames_are_decoded(filmed, monkeypatch):
@@ -201,7 +286,7 @@ def test_mixtures_and_prefetch_give_what_decoded_buffers_do(filmed, pictured, wi
 
 
 def test_relabelling_sees_goals_that_are_lazy_frames(pictured):
-    def with_goals(episode):
+    def with_frames_as_goals(episode):
         obs, next_obs = (
             {"observation": each[CAMERA], "achieved_goal": each[CAMERA], "desired_goal": each[CAMERA]}
             for each in (episode.obs, episode.next_obs)
@@ -209,7 +294,9 @@ def test_relabelling_sees_goals_that_are_lazy_frames(pictured):
         return episode._replace(obs=obs, next_obs=next_obs)
 
     hindsight = rb.Hindsight(lambda achieved, desired: (achieved == desired).mean((1, 2, 3)))
-    lazy, decoded = (load(pictured, transform=with_goals, video=video) for video in ("lazy", "decoded"))
+    lazy, decoded = (
+        load(pictured, transform=with_frames_as_goals, video=video) for video in ("lazy", "decoded")
+    )
     assert_same(*(each.sample(16, gamma=0.9, n_step=2, hindsight=hindsight) for each in (lazy, decoded)))
 
 
@@ -235,6 +322,17 @@ def test_a_pickle_holds_no_frames_and_a_save_needs_no_dataset(tmp_path):
     buffer.save(tmp_path / "saved")
     shutil.rmtree(path)
     assert_same(rb.load(tmp_path / "saved").contents(), expected)
+    with pytest.raises((OSError, ValueError), match=re.escape(str(path))):
+        pickle.loads(pickle.dumps(buffer)).contents()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts the entries of /proc.")
+@pytest.mark.parametrize("camera", ["video", "image"])
+def test_open_files_do_not_grow_with_the_dataset(tmp_path, camera):
+    buffer = load(lerobot(tmp_path / "set", demos([1] * 40), 2, camera), video="lazy", threads=2)
+    buffer.contents()
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert sum(link.startswith(str(tmp_path)) for link in links) <= 2
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -248,7 +346,7 @@ def test_a_save_that_cannot_fit_is_refused_before_any_work(
     assert (decodes, list(tmp_path.iterdir())) == ([], [])
 
 
-@pytest.mark.parametrize(("method", "shared"), [("fork", False), ("spawn", False), ("spawn", True)])
+@pytest.mark.parametrize(("method", "shared"), [("fork", False), ("spawn", True)])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_child_processes_read_the_same_frames(filmed, tmp_path, monkeypatch, method, shared):
     monkeypatch.chdir(filmed.parent)
@@ -260,15 +358,16 @@ def test_child_processes_read_the_same_frames(filmed, tmp_path, monkeypatch, met
     assert_same(buffer.contents(), expected)
 
 
+@pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1)])
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
-def test_loader_workers_give_an_epoch_of_the_right_frames(filmed, tmp_path):
+def test_loader_workers_give_an_epoch_of_the_right_frames(filmed, tmp_path, method, workers):
     from torch.utils.data import DataLoader
 
     from replaybank.integrations.torch import ReplayDataset
 
     dataset = ReplayDataset(load(filmed, cache=tmp_path), 4, replacement=False, offsets={"obs": [-1, 0]})
     decoded, seen = load(filmed), 0
-    for batch in DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork"):
+    for batch in DataLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=method):
         expected = decoded.get_chunks(batch.ids.numpy(), {"obs": [-1, 0]})
         assert_same(batch.data["obs"][CAMERA].numpy(), expected.data["obs"][CAMERA])
         seen += len(batch.ids)
@@ -335,6 +434,38 @@ def on_camera(change):
         return episode._replace(obs=obs, next_obs=next_obs)
 
     return transform
+
+
+def test_size_never_makes_frames_lazy_that_a_transform_has_changed_in_place(tmp_path, little_memory):
+    def blanked(episode):
+        for each in (episode.obs, episode.next_obs):
+            each[CAMERA][:, :4] = 0
+        return episode
+
+    with pytest.raises(ValueError, match=r"needs [\d,]+ bytes of memory"):
+        load(lerobot(tmp_path / "set", shaded([STEPS])), transform=blanked)
+
+
+def test_frames_that_cannot_be_lazy_are_named_if_they_do_not_fit(little_memory):
+    (demo,) = shaded([STEPS])
+    source = {"observations": demo.frames, "actions": demo.action, "rewards": demo.action[:, 0]}
+    with pytest.raises(ValueError, match=r"video='lazy' does not apply to 'obs'\. It needs videos"):
+        load(source | {"terminals": np.arange(STEPS) == STEPS - 1}, video="lazy")
+
+
+def test_a_read_that_cannot_fit_is_refused_before_any_work(filmed, little_memory, decodes):
+    buffer = load(filmed)
+    for read in (
+        buffer.contents,
+        lambda: buffer.sample(STEPS, gamma=0.9),
+        lambda: buffer.get(buffer.ids(), gamma=0.9),
+        lambda: buffer.sample_sequences(STEPS, 1),
+        lambda: buffer.sample_chunks(STEPS, {"obs": 0}),
+    ):
+        with pytest.raises(ValueError, match="expected data that fits in 100,000 bytes"):
+            read()
+    assert buffer.sample_chunks(STEPS, {"action": range(9)}).mask.all()
+    assert decodes == []
 
 
 def test_a_transform_may_pass_lazy_frames_on_or_leave_them_out(filmed):

@@ -22,13 +22,17 @@ from replaybank.datasets.frames import Frames, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read_with
 from replaybank.datasets.trees import differs, flatten, paths_of, rows_of, tree_map
-from replaybank.datasets.unread_frames import transformed
+from replaybank.datasets.unread_frames import passed_on, transformed
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
 
 _SIDES = ("", "next_")
 """What comes before a path of `obs` to name it there, and in `next_obs`."""
+
+_WHAT_CAN_BE_LAZY = (
+    "It needs videos, Parquet, HDF5 or zarr files, with no separate array of next observations."
+)
 
 _HINT = "A transform returns a Step of [time, ...] arrays, as long as the episode that it is given."
 
@@ -59,7 +63,7 @@ class Feed:
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform: expected a function from Step to Step, got {transform!r}.")
-        self._transform = transform
+        self._transform, self._asks_lazy = transform, lazy
         self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         self.buffer_options = dict(options)
         self._progress = self.buffer_options.pop("progress", None)
@@ -93,7 +97,7 @@ class Feed:
         # `_rows` is the dataset that is streamed. `_sources` are its lazy fields, by their paths before the transform.
         self._rows, self._sources = left_in_files(dataset) if lazy else (dataset, {})
         self._layout: StepLayout | None = None
-        # For each path of `obs` that the transform passed on, the path that it had before.
+        # For each camera that the transform passed on as it came, by its new path, the path that it had before.
         self._origins: dict[str, str] = {}
         self._first = [] if transform is None else [self._transformed(self._rows[0])]
 
@@ -130,16 +134,16 @@ class Feed:
         """Become as if made with `lazy`, and return True. Or return False if that is of no use, or too late."""
         rows, sources = left_in_files(self.dataset)
         if self._transform is not None:
-            passed_on = {path: origin for path, origin in self._origins.items() if origin in sources}
-            if not (self._first and passed_on):
+            kept = {path: origin for path, origin in self._origins.items() if origin in sources}
+            if not (self._first and kept):
                 return False
             # The first episode is not transformed again. See `_steps`.
             numbers = flatten(rows[0])
             numbers = {
-                side + path: numbers[side + origin] for path, origin in passed_on.items() for side in _SIDES
+                side + path: numbers[side + origin] for path, origin in kept.items() for side in _SIDES
             }
             self._first = [_with_leaves(self._first[0], numbers)]
-            self._layout, self._origins = StepLayout.of(self._first[0], axes=1), passed_on
+            self._layout, self._origins = StepLayout.of(self._first[0], axes=1), kept
         self._rows, self._sources = rows, sources
         return bool(sources)
 
@@ -195,9 +199,11 @@ class Feed:
                 ways.append(
                     "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
                 )
+            stuck = [path for path in cameras if self._asks_lazy and path not in self._sources]
+            why = f" video='lazy' does not apply to {stuck[0]!r}. {_WHAT_CAN_BE_LAZY}" if stuck else ""
             raise ValueError(
                 f"{printable(self.dataset.name)}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
-                f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
+                f"memory, and there are {error.available:,}.{why} You can {', or '.join(ways)}."
             ) from None
 
     def writes(self, rows: int | None = None) -> Iterator[tuple[Step, np.ndarray | None]]:
@@ -249,12 +255,17 @@ class Feed:
         """Call the transform, and check its result. It sees the file's extras, also where they are not stored."""
         assert self._transform is not None
         paths, length = flatten(episode.extras).keys(), len(episode.reward)
-        changed, origins = transformed(self._transform, episode, self._sources)
+        if self._sources:
+            changed, origins = transformed(self._transform, episode, self._sources)
+        elif self._layout is None:
+            changed, origins = passed_on(self._transform, episode)
+        else:
+            changed, origins = self._transform(episode), self._origins
         if getattr(changed, "_fields", None) != Step._fields:
             raise TypeError(f"transform: expected it to return a Step, got a {type(changed).__name__}.")
         if self._layout is None:
             self._origins = origins
-        elif self._sources and origins != self._origins:
+        elif origins != self._origins:
             raise ValueError(
                 f"transform: expected lazy frames at the same paths in each episode, {sorted(self._origins)}, got "
                 f"{sorted(origins)}. Treat all episodes alike, or give video='decoded'."

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from replaybank.core.records import Step, Tree
+from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.frames import Frames
 from replaybank.datasets.trees import flatten, paths_of, tree_map
 
@@ -49,24 +51,36 @@ class UnreadFrames(np.lib.mixins.NDArrayOperatorsMixin):
         raise AttributeError(name)
 
 
+def passed_on(transform: Callable[[Step], Step], episode: Step) -> tuple[Any, dict[str, str]]:
+    """Call `transform` on an episode with decoded frames, to learn whether they could be lazy.
+
+    Return its result, and for each path of its `obs` that has a camera's frames as they came, that camera's path.
+    """
+    before = flatten(episode)
+
+    def checksums(path: str) -> list[int]:
+        return [xxh3_64_intdigest(np.ascontiguousarray(before[side + path]).data) for side in ("", "next_")]
+
+    cameras = {
+        id(leaf): (path, checksums(path))
+        for path, leaf in flatten(episode.obs, "obs").items()
+        if height_axis(leaf.shape[1:], leaf.dtype) is not None
+    }
+    after, origins = flatten(changed := transform(episode)), {}
+    for path, leaf in after.items():
+        camera, sums = cameras.get(id(leaf), ("", []))
+        if camera and after.get(f"next_{path}") is before[f"next_{camera}"] and checksums(camera) == sums:
+            origins[path] = camera
+    return changed, origins
+
+
 def transformed(
     transform: Callable[[Step], Step], episode: Step, cameras: Mapping[str, Frames]
 ) -> tuple[Any, dict[str, str]]:
     """Call `transform` on an episode that has frame numbers at the paths of `cameras`.
 
     Return its result, again with numbers, and for each of the result's paths that has them, their camera.
-    Without `cameras`, the paths are those of all leaves of `obs` that the transform passed on as they were.
     """
-    if not cameras:
-        before = flatten(episode)
-        origins = {id(leaf): path for path, leaf in flatten(episode.obs, "obs").items()}
-        after = flatten(changed := transform(episode))
-        found = {path: origins[id(leaf)] for path, leaf in after.items() if id(leaf) in origins}
-        return changed, {
-            path: origin
-            for path, origin in found.items()
-            if after.get(f"next_{path}") is before[f"next_{origin}"]
-        }
 
     def hidden(tree: Tree) -> Tree:
         def hide(leaf: np.ndarray, path: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.exclusion import priority_of
+from replaybank.core.ids import from_words
 from replaybank.core.memory import require_memory
 from replaybank.core.options import Hindsight
 from replaybank.core.records import Transitions, Tree
@@ -24,6 +25,7 @@ from replaybank.host.views.windows import get_windows, sample_windows  # noqa: F
 def sample_transitions(
     engine: Engine, count: int, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
 ) -> Transitions:
+    engine.require_room("batch_size", count)
     if hindsight is None:
         return engine.sample_transitions(count, gamma, n_step, beta)
     return relabelled(engine, lambda: engine.draw(count), gamma, n_step, hindsight, beta)
@@ -32,6 +34,7 @@ def sample_transitions(
 def get_transitions(
     engine: Engine, words: Any, gamma: float, n_step: int, hindsight: Hindsight | None, beta: float | None
 ) -> Transitions:
+    engine.require_room("ids", from_words(words).size)
     if hindsight is None:
         return engine.get_transitions(words, gamma, n_step, beta)
     return relabelled(engine, lambda: engine.checked_ids(words), gamma, n_step, hindsight, beta)

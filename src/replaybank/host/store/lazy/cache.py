@@ -149,7 +149,7 @@ class FrameCache:
         def opener(path: str, flags: int) -> int:
             # A link could lead a write out of the folder, and a named pipe would hang the call.
             careful = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-            return os.open(path, flags | careful | os.O_CREAT * writing, 0o666)
+            return os.open(path, flags | careful | os.O_CREAT * writing, 0o600)
 
         return FileIO(os.path.join(self.folder, name), "r+" if writing else "r", opener=opener)
 
