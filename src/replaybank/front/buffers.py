@@ -387,7 +387,7 @@ class ReplayBuffer(EpisodicBuffer[ArrayT]):
         transform: Callable[[Step], Step] | None = None,
         **options: Any,
     ) -> Self:
-        """Make a buffer that holds a dataset. Writing to it afterwards works as usual.
+        """Make a buffer that holds a dataset. Unless it is lazy, writing to it afterwards works as usual.
 
         If the dataset leaves its episodes' ends in doubt, `sample` and `get` are refused, and name the options
         that decide it. Chunks and windows are served.
@@ -395,13 +395,30 @@ class ReplayBuffer(EpisodicBuffer[ArrayT]):
         On PyTorch, `episode_length="fit"` sizes the room for observations from the data, and is the default if the
         dataset fills the capacity. A number is lowered as far as the data needs, so that no step is dropped.
 
+        A host buffer can be *lazy*: it leaves the cameras' frames in the dataset's files, and decodes those that a
+        read asks for. Its reads equal a decoded buffer's, bit for bit. It takes `update` and priorities, but no new
+        steps and no spare capacity. A `transform` may pass lazy frames on, rename them or leave them out, but not
+        read them. `save` writes the decoded frames, whereas a pickle only names the files. A read of a file that is
+        missing, changed or damaged raises `ValueError`, and the buffer stays usable.
+
         Args:
             source: A path, a `Dataset`, or a mapping of arrays or a data frame.
             capacity: By default the dataset's steps, or with `num_envs` what it takes to keep each episode whole.
                 More than the steps is room for an env's own, so the file's other arrays then become `extras`
                 only if `extras=` asks for them. An `example` without `extras` also leaves them out.
             transform: Maps each episode's `Step` of NumPy arrays before it is stored.
-            **options: For the constructor, or for `datasets.read`.
+            **options: For the constructor, for `datasets.read`, or on the host one of those below.
+
+        Other Parameters:
+            video (str): `"lazy"` or `"decoded"`. By default, frames are lazy only with `cache`, or if the dataset would
+                otherwise be refused for its size. Frames stay decoded unless they are in videos, Parquet, HDF5 or
+                zarr, with no separate array of next observations.
+            threads (int): How many threads decode a batch. By default the cores, which a `DataLoader`'s workers
+                divide among them, and at most 16.
+            cache (str | os.PathLike): A folder for nothing else, which keeps each lazy frame once it is decoded. Later
+                reads, runs and processes then only copy it. The folder may be deleted at any time.
+            cache_bytes (int): The cache stops growing at this size, and always before its disk has less than 5% or
+                10 GiB free, whichever is smaller. Nothing leaves it, not even the frames of a source that has changed.
         """
         return cls._from_dataset(source, capacity, transform, options)
 
