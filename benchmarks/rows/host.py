@@ -108,7 +108,7 @@ def mostly_excluded(run: Run) -> list[Contender]:
     for buffer in (struck, whole):
         buffer.extend(steps)
     struck.exclude(struck.ids(), mask=np.random.default_rng(0).random(len(struck)) < 0.99)
-    check = partial(ours.check, steps=steps, batch=BATCH)
+    check = partial(ours.check, steps=steps, size=BATCH)
     return [
         Contender(ours.NAME, partial(struck.sample, BATCH, gamma=data.GAMMA), "ours", check=check),
         Contender("replaybank, none excluded", partial(whole.sample, BATCH, gamma=data.GAMMA), check=check),
