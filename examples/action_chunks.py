@@ -6,9 +6,11 @@ the first 4, and looks again.
 
 Score: on those demonstrations, it averages -250 or more over 50 fresh episodes (random actions get about -1200).
 With --dataset it reports the error on held-out episodes. It takes actions as continuous, and shrinks frames to 12 x 12.
+A LeRobot folder may have any size, since its videos are decoded as they are drawn. --resume goes on with a stopped run.
 """
 
 import argparse
+import itertools
 import sys
 from collections import deque
 from pathlib import Path
@@ -24,6 +26,7 @@ from tqdm import trange
 import replaybank as rb
 from replaybank import datasets
 from replaybank.integrations.gymnasium import Stepper
+from replaybank.integrations.torch import ReplayDataset, to_torch
 
 ENV = "Pendulum-v1"
 EPISODE_STEPS = 200  # Pendulum's time limit.
@@ -37,7 +40,8 @@ OFFSETS = {"obs": range(1 - HISTORY, 1), "action": range(CHUNK)}
 IMAGE_SIZE = (12, 12)  # Small enough for a network without convolutions.
 UPDATES = 3_000
 BATCH_SIZE = 256
-VALIDATE_EVERY = 100
+SAMPLE_SIZE = 512  # The chunks that give the policy its scales, and those that validate it.
+VALIDATE_EVERY = 100  # The run is saved then too.
 HELD_OUT_EVERY = 10  # One episode in this many is kept out of training.
 GOAL = -250
 
@@ -62,25 +66,25 @@ def record(path: Path, seed: int) -> None:
     datasets.write_d4rl(buffer, path, overwrite=True)
 
 
-def load(path: Path, seed: int) -> list[rb.ReplayBuffer]:
+def load(path: Path, cache: Path, seed: int) -> list[rb.ReplayBuffer]:
     """Return a buffer to train on, and one of held-out episodes."""
     whole = datasets.read(path, extras=False)
-    numbers = np.arange(len(whole))
-    if len(numbers) < 2:
+    if len(whole) < 2:
         sys.exit("This example needs two episodes or more.")
     has_frames = any(name.startswith("obs") and len(field.shape) >= 3 for name, field in whole.fields.items())
-    options = {"extras": False, "image_size": IMAGE_SIZE if has_frames else None}
-    held_out = numbers % HELD_OUT_EVERY == 0
+    # With a cache, videos stay in their files. Each frame is decoded when it is first drawn, and later only copied.
+    options = {"image_size": IMAGE_SIZE, "cache": cache} if has_frames else {}
+    held_out = np.arange(len(whole)) % HELD_OUT_EVERY == 0
     return [
-        rb.ReplayBuffer.from_dataset(datasets.read(path, episodes=numbers[part], **options), seed=seed)
+        rb.ReplayBuffer.from_dataset(whole.select(part), seed=seed, **options)
         for part in (~held_out, held_out)
     ]
 
 
 def flat(tree) -> torch.Tensor:
-    """Make `[batch, time, numbers]` of an array, or of a dict or tuple of them."""
+    """Make `[batch, time, numbers]` of a tensor, or of a dict or tuple of them."""
     parts = [leaf.reshape(*leaf.shape[:2], -1) for leaf in optree.tree_leaves(tree)]
-    return torch.as_tensor(np.concatenate(parts, 2, dtype=np.float32))
+    return torch.cat([part.float() for part in parts], 2)
 
 
 class Policy(nn.Module):
@@ -89,8 +93,10 @@ class Policy(nn.Module):
     def __init__(self, sample: rb.Chunks) -> None:
         super().__init__()
         inputs, actions = self.inputs(flat(sample.data["obs"])), flat(sample.data["action"])[:, 0]
-        self.mean, self.std = inputs.mean(0), inputs.std(0) + 1e-2
-        self.action_mean, self.action_std = actions.mean(0), actions.std(0) + 1e-3
+        self.register_buffer("mean", inputs.mean(0))
+        self.register_buffer("std", inputs.std(0) + 1e-2)
+        self.register_buffer("action_mean", actions.mean(0))
+        self.register_buffer("action_std", actions.std(0) + 1e-3)
         self.net = nn.Sequential(
             *(nn.Linear(inputs.shape[1], 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()),
             *(nn.Linear(128, CHUNK * actions.shape[1]), nn.Unflatten(1, (CHUNK, -1))),
@@ -108,7 +114,7 @@ class Policy(nn.Module):
 def loss_on(policy: Policy, chunks: rb.Chunks) -> torch.Tensor:
     """The mean absolute error, in standard deviations. Actions past an episode's end are padding, and left out."""
     error = (policy(flat(chunks.data["obs"])) - flat(chunks.data["action"])) / policy.action_std
-    return error.abs()[torch.as_tensor(chunks.valid["action"])].mean()
+    return error.abs()[chunks.valid["action"]].mean()
 
 
 @torch.no_grad()
@@ -119,11 +125,26 @@ def evaluate(policy: Policy, seed: int, episodes: int) -> float:
     history, returns = deque([obs[:, :2]] * HISTORY, HISTORY), np.zeros(episodes)
     for t in range(EPISODE_STEPS):
         if t % EXECUTED == 0:
-            chunk = policy(flat(np.stack(history, 1))).numpy()
+            chunk = policy(torch.as_tensor(np.stack(history, 1))).numpy()
         obs, reward, *_ = env.step(np.clip(chunk[:, t % EXECUTED], -2, 2))
         history.append(obs[:, :2])
         returns += reward
     return returns.mean()
+
+
+def save(run: dict, curve: list, path: Path) -> None:
+    """The position in the epoch is saved like the policy. A kill during the write leaves the earlier file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    states = {name: part.state_dict() for name, part in run.items()}
+    torch.save({"curve": curve, **states}, unfinished := path.with_suffix(".tmp"))
+    unfinished.replace(path)
+
+
+def restore(run: dict, path: Path) -> list:
+    saved = torch.load(path, weights_only=True)
+    for name, part in run.items():
+        part.load_state_dict(saved[name])
+    return saved["curve"]
 
 
 def plot(curve: list[tuple[int, float, float]], path: Path) -> None:
@@ -134,7 +155,6 @@ def plot(curve: list[tuple[int, float, float]], path: Path) -> None:
     axes.plot(updates, held_out, label="held-out episodes")
     axes.set(title=f"Chunks of {CHUNK} actions", xlabel="updates", ylabel="error, in standard deviations")
     axes.legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
 
 
@@ -142,7 +162,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dataset", type=Path, help="a file or folder; by default one is recorded")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the plot and recording")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for all that is written")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on from the run that was last saved in --out"
+    )
     parser.add_argument("--brief", action="store_true", help="run a few steps, and do not judge the score")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
@@ -152,18 +175,20 @@ def main() -> None:
     path = args.dataset or args.out / "action_chunks.hdf5"
     if not args.dataset:
         record(path, args.seed)
-    try:
-        buffer, held_out = load(path, args.seed)
-    except ValueError as error:
-        sys.exit(str(error))
-
-    policy, validation = Policy(buffer.sample_chunks(4096, OFFSETS)), held_out.sample_chunks(2048, OFFSETS)
+    buffer, held_out = load(path, args.out / "frames", args.seed)
+    policy = Policy(to_torch(buffer.sample_chunks(SAMPLE_SIZE, OFFSETS)))
+    validation = to_torch(held_out.sample_chunks(SAMPLE_SIZE, OFFSETS))
+    # This reads two observations and eight actions for each row, all from one episode, and nothing else.
+    epochs = ReplayDataset(buffer, BATCH_SIZE, replacement=False, seed=args.seed, offsets=OFFSETS)
     optimizer = torch.optim.Adam(policy.parameters(), 5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
-    curve = []
-    for update in trange(1, updates + 1, desc="chunks"):
-        # This reads two observations and eight actions for each row, all from one episode, and nothing else.
-        loss = loss_on(policy, buffer.sample_chunks(BATCH_SIZE, OFFSETS))
+    run = {"epochs": epochs, "policy": policy, "optimizer": optimizer, "schedule": schedule}
+    run_path = args.out / "action_chunks.pt"
+    curve = restore(run, run_path) if args.resume else []
+
+    batches = itertools.chain.from_iterable(itertools.repeat(epochs))  # Each pass is the next epoch.
+    for update in trange(schedule.last_epoch + 1, updates + 1, desc="chunks"):
+        loss = loss_on(policy, next(batches))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -171,6 +196,7 @@ def main() -> None:
         if update % VALIDATE_EVERY == 0 or update in (1, updates):
             with torch.no_grad():
                 curve.append((update, loss.item(), loss_on(policy, validation).item()))
+            save(run, curve, run_path)
 
     plot_path = args.out / "action_chunks.png"
     plot(curve, plot_path)
@@ -185,4 +211,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ValueError, FileNotFoundError) as error:  # Such as a damaged dataset, or no run to resume.
+        sys.exit(str(error))

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.image import imread
+from support.robot_files import demos, lerobot
 
 FOLDER = Path(__file__).parents[1] / "examples"
 # The Ape-X examples start a cluster, and have tests of their own.
@@ -46,7 +48,32 @@ def test_action_chunks_runs_on_a_given_dataset_with_frames(tmp_path, monkeypatch
 
     runpy.run_path(str(FOLDER / "action_chunks.py"), run_name="__main__")
     assert re.match(r"Held-out error: \d", capsys.readouterr().out)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["action_chunks.png"]
+    assert sorted(path.suffix for path in (tmp_path / "out").glob("*.*")) == [".png", ".pt"]
+
+
+def test_action_chunks_resumes_on_a_lerobot_folder_as_if_it_had_not_stopped(tmp_path, monkeypatch):
+    folder = lerobot(tmp_path / "robot", demos((4, 9, 6, 7)))
+    main = runpy.run_path(str(FOLDER / "action_chunks.py"))["main"]
+    save = main.__globals__["save"]
+    main.__globals__.update(VALIDATE_EVERY=4, BATCH_SIZE=8)
+
+    def train(out, *more):
+        arguments = ["--brief", "--dataset", str(folder), "--out", str(tmp_path / out), *more]
+        monkeypatch.setattr(sys, "argv", ["action_chunks.py", *arguments])
+        main()
+        return torch.load(tmp_path / out / "action_chunks.pt")["curve"]
+
+    def save_or_stop(run, curve, path):
+        if curve[-1][0] == 8:
+            raise KeyboardInterrupt
+        save(run, curve, path)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setitem(main.__globals__, "save", save_or_stop)
+        train("stopped")
+    # With another seed, only a run that has really resumed gets the same batches and training losses.
+    resumed, whole = train("stopped", "--resume", "--seed", "1"), train("whole")
+    assert [point[:2] for point in resumed] == [point[:2] for point in whole] and len(whole) == 4
 
 
 def test_demo_fails_when_it_has_not_learnt(tmp_path, monkeypatch):
