@@ -3,8 +3,9 @@
     python -I benchmarks/chunk_loop.py FOLDER UPDATES replaybank|lerobot WORKERS
 
 LeRobot's own Python runs this file too, so each source imports its library itself. The policy is small: it reads
-two frames of 224 x 224 and the state, and predicts 16 actions. Memory is counted from after the imports, since the two
-environments have different builds of PyTorch. It includes loading the dataset, and a loader's workers.
+two frames of 224 x 224 and the state, and predicts 16 actions. Both sources decode frames as they are drawn.
+Memory is counted from after the imports, since the two environments have different builds of PyTorch.
+It includes loading the dataset, and a loader's workers.
 """
 
 import json
@@ -19,25 +20,26 @@ import torch
 from torch import nn
 
 BATCH, CHUNK, ACTION = 64, 16, 7
+CAMERA = "observation.images.top"
 
-Batches = Iterator[tuple[torch.Tensor, ...]]
-"""Frames as uint8 `[batch, 2, 3, height, width]`, states, actions, and which actions are not padding."""
+Batches = Iterator[dict[str, torch.Tensor]]
+
+
+def _seconds(folder: str) -> dict[str, list[float]]:
+    fps = json.loads(Path(folder, "meta/info.json").read_text())["fps"]
+    return {CAMERA: [-1 / fps, 0], "action": [step / fps for step in range(CHUNK)]}
 
 
 def ours(folder: str) -> Callable[[], Batches]:
     import av  # noqa: F401
     import pyarrow.parquet  # noqa: F401
 
-    import replaybank as rb
-    import replaybank.datasets
+    from replaybank.integrations import lerobot
 
     def batches() -> Batches:
-        buffer = rb.ReplayBuffer.from_dataset(folder)
-        offsets = {"obs/images.top": [-1, 0], "obs/state": [0], "action": range(CHUNK)}
+        epochs = lerobot.Batches(folder, BATCH, _seconds(folder), return_uint8=True)
         while True:
-            chunks = buffer.sample_chunks(BATCH, offsets)
-            frames, *rest = map(torch.from_numpy, (*map(chunks.data.get, offsets), chunks.valid["action"]))
-            yield frames.permute(0, 1, 4, 2, 3), *rest
+            yield from (batch for batch in epochs if len(batch["action"]) == BATCH)
 
     return batches
 
@@ -46,12 +48,9 @@ def theirs(folder: str, workers: int) -> Callable[[], Batches]:
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     def batches() -> Batches:
-        fps, camera = json.loads(Path(folder, "meta/info.json").read_text())["fps"], "observation.images.top"
-        offsets = {camera: [-1 / fps, 0], "action": [step / fps for step in range(CHUNK)]}
-        dataset = LeRobotDataset("local/made", folder, delta_timestamps=offsets, return_uint8=True)
+        dataset = LeRobotDataset("local/made", folder, delta_timestamps=_seconds(folder), return_uint8=True)
         sampler = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
-        for batch in torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=workers):
-            yield batch[camera], batch["observation.state"], batch["action"], ~batch["action_is_pad"]
+        yield from torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=workers)
 
     return batches
 
@@ -84,16 +83,17 @@ def _held() -> int:
 def main(folder: str, updates: int, source: str, workers: int) -> None:
     start_loading = theirs(folder, workers) if source == "lerobot" else ours(folder)
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # The other cores are left to a loader's workers.
+    torch.set_num_threads(1)  # The other cores are left to decoding.
     policy = Policy()
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3, fused=True)
     resident, held, batches = _bytes(os.getpid(), "status", "VmRSS"), _held(), start_loading()
 
     def update() -> None:
-        frames, state, actions, valid = next(batches)
+        batch = next(batches)
+        frames, state, actions = batch[CAMERA], batch["observation.state"], batch["action"]
         assert (frames.dtype, frames.shape) == (torch.uint8, (BATCH, 2, 3, 224, 224))
         optimizer.zero_grad()
-        (policy(frames, state) - actions).abs()[valid].mean().backward()
+        (policy(frames, state) - actions).abs()[~batch["action_is_pad"]].mean().backward()
         optimizer.step()
 
     # Reading the workers' memory takes time, in which they would load for free. So it is read before the clock starts.

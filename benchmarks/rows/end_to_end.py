@@ -71,7 +71,12 @@ ROWS = [
             ("env steps", "s/step"),
             {"group": "extra", "framework": "torch"},
         ),
-        ("Chunked policy on video", chunked_policy, ("updates", "s/step"), {"group": "lerobot"}),
+        (
+            "Chunked policy on video",
+            chunked_policy,
+            ("updates", "s/step"),
+            {"group": "lerobot", "speedup": 1},
+        ),
     )
     for what, unit in (speed, ("peak memory", "B"))
 ]
