@@ -184,7 +184,7 @@ class Feed:
             ways = ["choose some episodes with episodes="]
             if cameras:
                 largest = max(cameras, key=lambda path: observed[path].nbytes)
-                omit = [*self.dataset._catalog.options.omit, largest]
+                omit = [*self.dataset._catalog.options.omit, *self.dataset._catalog.in_source([largest])]
                 ways = ["shrink frames with image_size=", *ways]
                 ways += [f"leave cameras out as in omit={omit!r}"] * (len(observed) > 1)
                 ways += ["store each frame of a stack once with frame_stack="]

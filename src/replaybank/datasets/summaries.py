@@ -1,5 +1,6 @@
 """Exact statistics of values that arrive a block at a time."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -154,13 +155,9 @@ def of_byte_counts(counts: np.ndarray, frames: int, levels: np.ndarray) -> Stats
     values, total = np.arange(256.0), int(counts[0].sum())
     mean = counts @ values / total
     std = np.sqrt((counts * (values - mean[:, None]) ** 2).sum(axis=1) / total)
-    quantiles = [
-        _interpolated(
-            lambda ranks: values[row.searchsorted(ranks, "right")], total, np.append(levels, [0, 1])
-        )  # noqa: B023
-        for row in counts.cumsum(axis=1)
-    ]
-    found = np.transpose(quantiles)
+    levels = np.append(levels, [0, 1])
+    value_of_rank = (functools.partial(row.searchsorted, side="right") for row in counts.cumsum(axis=1))
+    found = np.transpose([_interpolated(each, total, levels) for each in value_of_rank])
     return Stats(frames, mean, std, found[-2], found[-1], found[:-2])
 
 
