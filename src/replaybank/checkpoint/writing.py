@@ -24,7 +24,7 @@ MOST_DEAD_SHARE = 0.2
 
 MOST_SMALL_FILES = 32
 _PRIORITIES_PER_FILE = 1 << 20
-_THREADS = 4  # More than the work needs, because a thread spends most of its time waiting for the disk.
+THREADS = 4  # More than the work needs, because a thread spends most of its time waiting for the disk.
 
 
 class BufferToSave(Protocol):
@@ -44,7 +44,11 @@ Done = Callable[[np.ndarray], None]
 
 
 def save(
-    path: Any, source: BufferToSave, progress: Progress | None = None, done: Done = lambda table: None
+    path: Any,
+    source: BufferToSave,
+    progress: Progress | None = None,
+    done: Done = lambda table: None,
+    threads: int = THREADS,
 ) -> None:
     """Make `path` a checkpoint of `source`. If this raises, it holds what it held before.
 
@@ -53,17 +57,17 @@ def save(
     folder = files.as_folder(path)
     with files.naming_disk_errors(folder, saving=True):
         files.make_folder(folder)
-        _save(folder, source, progress, done)
+        _save(folder, source, progress, done, threads)
 
 
-def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: Done) -> None:
+def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: Done, threads: int) -> None:
     with files.locked(folder, writing=True):
         old = _previous_manifest(folder)
         if old is not None:
             refuse_rounding(folder, old.buffer, source.buffer)
         _delete_leftovers(folder)  # What a killed save left may be what fills the disk.
         try:
-            new = _DataWriter(folder, source, old).write(progress, done)
+            new = _DataWriter(folder, source, old).write(progress, done, threads)
             files.commit(folder, manifest.encode(new))
         except BaseException:
             _delete_leftovers(folder)
@@ -114,10 +118,10 @@ class _DataWriter:
         self.table[:, FILE] = -1
         self.file_bytes = min(max(self.buffer.size * self.width // 32, 1 << 20), 1 << 26)
 
-    def write(self, progress: Progress | None, done: Done) -> Manifest:
+    def write(self, progress: Progress | None, done: Done, threads: int) -> Manifest:
         table, self.done = self.table, done
         self.meter = ProgressMeter(progress, self.buffer.size * self.width)
-        steps = dict(enumerate(self._reuse_old_blocks()))
+        steps = dict(enumerate(self._reuse_old_blocks(min(threads, 2))))
         done(table[table[:, FILE] >= 0])
         self.meter.add(int(table[table[:, FILE] >= 0, COUNT].sum()) * self.width)
 
@@ -134,7 +138,7 @@ class _DataWriter:
             nbytes = self.buffer.records.nbytes(table[chosen])
             table[chosen, FILE], table[chosen, OFFSET] = number, blocks.offsets(nbytes)
 
-        run_all(write_file, enumerate(self._batches(new, self.file_bytes), len(steps)), _THREADS)
+        run_all(write_file, enumerate(self._batches(new, self.file_bytes), len(steps)), threads)
         used, table[:, FILE] = np.unique(table[:, FILE], return_inverse=True)
         return Manifest(
             self.buffer,
@@ -162,7 +166,7 @@ class _DataWriter:
             yield data
             self.meter.add(int(self.table[batch, COUNT].sum()) * self.width)
 
-    def _reuse_old_blocks(self) -> tuple[ArrayFile, ...]:
+    def _reuse_old_blocks(self, threads: int) -> tuple[ArrayFile, ...]:
         """Point blocks at the old files that hold the same bytes, and return those files."""
         if self.old is None or not len(self.table):
             return ()
@@ -174,7 +178,7 @@ class _DataWriter:
             return ()
         found = _find_blocks(self.table, index, max(self.buffer.config.envs, self.old.buffer.config.envs))
         chosen = np.flatnonzero(found >= 0)
-        run_all(self._encode, self._batches(chosen, self.source.batch_bytes), 2)
+        run_all(self._encode, self._batches(chosen, self.source.batch_bytes), threads)
         chosen = chosen[(self.table[chosen, HASH:] == index[found[chosen], HASH:]).all(axis=1)]
         theirs = index[found[chosen]]
         live = np.bincount(

@@ -14,6 +14,7 @@ import numpy.ma  # noqa: F401
 import portalocker  # noqa: F401
 
 from replaybank.checkpoint import files, writing
+from replaybank.checkpoint.workers import cores
 from replaybank.core.arguments import Progress
 from replaybank.core.errors import printable
 from replaybank.host import checkpoints
@@ -97,8 +98,9 @@ class _Save:
         # Python 3.12 starts no thread once the main one has ended. Writers then wait for the whole save.
         with suppress(RuntimeError):
             keeper.start()
+        threads = min(max(cores() - 1, 1), writing.THREADS)  # One core is left to the training loop.
         try:
-            writing.save(self._folder, snapshot, self._progress, snapshot.note_written)
+            writing.save(self._folder, snapshot, self._progress, snapshot.note_written, threads)
         finally:
             over.set()
             if keeper.is_alive():
