@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import HOST, TORCH, Pair, Rows, assert_same, assert_shares
 from support.filled import HISTORIES, filled, rows_of, samplers
+from support.mixtures import mix
 
 import replaybank as rb
 import replaybank.torch as rbt
@@ -152,6 +153,16 @@ def test_contents_gives_the_named_fields_by_path_in_the_order_given(runtime):
 def test_contents_gives_the_named_fields_of_items(runtime):
     pair = three_envs(runtime, "ItemBuffer")
     assert_same(pair.buffer.contents(("state/1",)), {"state/1": pair.model.contents()["state"][1]})
+
+
+def test_a_mixture_gives_each_id_its_age_in_its_own_member(runtime):
+    members = [six_steps(runtime), six_steps(runtime)]
+    mixture = mix(members)
+    windows = mixture.sample(64, 1)
+    members[1].add({"obs": np.int32(6), "action": np.int32(6)})
+    age = np.int32(5 + windows.source - windows.data["obs"][:, 0])
+    assert_same(mixture.age(windows.start), np.where(age < 4, age, -1))
+    assert set(age.tolist()) == {0, 1, 2, 3, 4}
 
 
 def test_a_shared_buffer_counts_what_another_handle_adds():

@@ -97,7 +97,7 @@ class Pair:
     def check_ages(self):
         """Compare the sizes, the id at each age of each env, and the age of every id ever seen."""
         buffer, envs = self.buffer, self.model.envs
-        assert_same(buffer.sizes(), np.int32([len(rows) for rows in envs]).reshape(np.shape(buffer.sizes())))
+        assert_same(buffer.sizes(), np.int32([len(rows) for rows in envs]).reshape(buffer.num_envs or ()))
         age, env = np.indices((self.model.slots + 1, len(envs)))
         ids = buffer.ids_at(age, env)
         expected = [

@@ -179,6 +179,14 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
                 if member in members:
                     self._buffers[member].update_priorities(own, priorities, mask=mask)
 
+    def age(self, ids: ArrayLike) -> ArrayT:
+        """Count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
+        with self._held():
+            first, *others = [self._buffers[m].age(own) for m, own in self._route(ids)[1].items()]
+        for ages in others:
+            first += ages + 1  # A member gives -1 for the ids of the others.
+        return first
+
     def priorities(self, ids: ArrayLike) -> ArrayT:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")

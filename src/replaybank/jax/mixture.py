@@ -258,6 +258,11 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
         return _each_written(state, write)
 
+    def age(self, state: States, ids: ArrayLike) -> jax.Array:
+        """Count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
+        state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        return _sum(self._buffers[m].age(own, _own_ids(ids, m)) + 1 for m, own in enumerate(state)) - 1
+
     def priorities(self, state: States, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
