@@ -55,7 +55,7 @@ class _Decoder:
                 yield next(frames)
             except DamagedFile:
                 # With intra refresh, a picture is whole only some frames after what is marked as a key frame.
-                if not (at := bisect_left(video.keys, key)):  # type: ignore[arg-type]
+                if not (at := bisect_left(video.keys, key)):
                     raise
             else:
                 yield from frames
@@ -118,7 +118,7 @@ def _read(video: Video, start: int) -> Generator[Any, None, None]:
     assert video.layout is not None
     (sizes, firsts, offsets), empty_packet = video.layout, library().Packet
     with open(video.path, "rb", buffering=0) as file:
-        for chunk in range(bisect_right(firsts, start) - 1, len(firsts)):  # type: ignore[arg-type]
+        for chunk in range(bisect_right(firsts, start) - 1, len(firsts)):
             file.seek(int(offsets[chunk]) + int(sizes[firsts[chunk] : start].sum()))
             stop = int(firsts[chunk + 1]) if chunk + 1 < len(firsts) else len(sizes)
             for size in sizes[start:stop]:

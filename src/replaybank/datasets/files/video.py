@@ -79,7 +79,7 @@ class Video:
 
     def key_of(self, frame: int) -> int:
         """The packet with which decoding has to begin to reach a frame."""
-        at = bisect_right(self.keys, self.packets[frame]) - 1  # type: ignore[arg-type]
+        at = bisect_right(self.keys, self.packets[frame]) - 1
         # In an open group of pictures, frames that are shown before their key frame also need the group before.
         while at >= 0 and max(shown := int(self.frames[self.keys[at]]), ~shown) > frame:
             at -= 1

@@ -108,7 +108,7 @@ def _tables(source: Source, options: Options) -> TableSet:
         if not options.format:
             source.format_of = functools.partial(_format_of, options=options)
         table_set = FORMATS[format].tables(source, options)
-        table_set.path = source.path and str(source.path)
+        table_set.path = str(source.path) if source.path else None
         return table_set
 
 
