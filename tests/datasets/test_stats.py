@@ -222,3 +222,12 @@ def test_the_command_prints_what_lerobot_keeps(tmp_path, capsys):
     assert main(["stats", folder, "--quantiles", "50"]) == 2
     assert main(["stats", folder, "--horizon", "2"]) == 3
     assert "Give --relative too" in capsys.readouterr().err
+
+
+def test_the_command_keeps_the_names_that_a_lerobot_dataset_has(tmp_path, capsys):
+    def edit(columns):
+        return {"state": columns.pop("observation.state"), "actions": columns.pop("action")} | columns
+
+    folder = files.lerobot(tmp_path, files.demos(), camera=None, edit=edit)
+    assert main(["stats", str(folder), "--json"]) == 0
+    assert list(json.loads(capsys.readouterr().out)) == ["state", "actions"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,6 +92,10 @@ def test_depths_and_their_statistics_are_in_millimetres(tmp_path):
     (batch,) = batches = Batches(folder, 14, image_transforms=torch.zeros_like)
     torch.testing.assert_close(batch["observation.depth"], torch.full((14, 1, *SIZE), 500.0))
     assert batches.stats["observation.depth"]["mean"].tolist() == [[[500]]]
+    other = shutil.copytree(folder, tmp_path / "other")
+    edit_info(other, features=features | {"observation.depth": depth | {"names": None}})
+    (batch,) = Batches([folder, other], 28, rename={"obs/depth": "obs/range"})
+    torch.testing.assert_close(batch["observation.range"], torch.full((28, 1, *SIZE), 500.0))
 
 
 def test_a_policys_config_gives_the_offsets_and_the_frames_to_drop(folder):
@@ -120,6 +125,46 @@ def test_stats_and_meta_are_those_of_what_is_read(folder):
     assert (batches.meta.fps, batches.meta.camera_keys) == (FPS, [head])
     assert batches.meta.features[head]["shape"] == (16, 24, 3)
     assert next(iter(batches))[head].shape == (4, 3, 16, 24)
+
+
+def test_stats_and_meta_follow_a_transform(folder):
+    def change(step):
+        return step._replace(action=10 * step.action[..., :1], extras=step.extras | {"wide": step.action})
+
+    (batch,) = batches = Batches(folder, 14, transform=change)
+    assert np.array_equal(batch["action"], 10 * ROWS.action[batch["index"], :1])
+    assert np.array_equal(batch["wide"], ROWS.action[batch["index"]])
+    assert batches.stats["action"]["max"].tolist() == [(10 * ROWS.action[:, 0]).max()]
+    assert batches.meta.features["action"]["shape"] == (1,)
+    np.testing.assert_allclose(batches.stats[TOP]["mean"][2], [[220 / 255]], atol=0.03)
+
+
+@pytest.mark.parametrize("extras", [True, ["index"]])
+def test_a_column_that_is_given_a_role_keeps_its_own_name(tmp_path, extras):
+    def edit(columns):
+        return columns | {"action.grip": columns["index"] * 2, "observation.force": columns["index"] * 3}
+
+    keys = {"action": "action.grip", "obs": "force"}
+    (batch,) = Batches(lerobot(tmp_path, EPISODES, camera=None, edit=edit), 14, keys=keys, extras=extras)
+    rows = batch["index"]
+    assert torch.equal(batch["action.grip"], rows * 2) and torch.equal(batch["observation.force"], rows * 3)
+    if extras is True:
+        assert np.array_equal(batch["action"], ROWS.action[rows])
+        assert np.array_equal(batch["observation.state"], ROWS.state[rows])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axes"),
+    [((4, 16, 16), np.uint8, (0, 2, 3)), ((16, 16, 3), np.float32, (0, 1, 2)), ((16, 16), np.uint8, None)],
+)
+def test_stats_normalise_a_column_that_is_shaped_like_frames(tmp_path, shape, dtype, axes):
+    touch = np.random.default_rng(0).integers(0, 200, (9, *shape)).astype(dtype)
+    arrays = {"obs": {"touch": touch}, "action": np.zeros(9)}
+    folder = datasets.write_lerobot(arrays, tmp_path / "set", fps=FPS, format="flat", last_row="keep")
+    (batch,) = batches = Batches(folder, 9)
+    centred = batch["observation.touch"].numpy() - batches.stats["observation.touch"]["mean"]
+    assert centred.shape == touch.shape
+    np.testing.assert_allclose(centred.mean(axes), 0, atol=1e-9)
 
 
 def test_each_row_is_transformed_by_itself(folder):

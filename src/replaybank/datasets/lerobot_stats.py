@@ -1,13 +1,18 @@
 """LeRobot's names for fields, and statistics in the shape of its `meta/stats.json`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank.core.records import Step
 from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.errors import errors_named
+from replaybank.datasets.files.images import height_axis
+from replaybank.datasets.joining import Join
 from replaybank.datasets.statistics import is_camera
 from replaybank.datasets.summaries import Stats
-from replaybank.datasets.trees import ArraySpec
+from replaybank.datasets.trees import ArraySpec, flatten
 
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 """Those that LeRobot stores."""
@@ -26,6 +31,48 @@ def feature_name(path: str, field: ArraySpec) -> str:
     return key or role if role == "extras" else f"next.{role}"
 
 
+class Feature(NamedTuple):
+    """A field as LeRobot knows it. `about` is its entry in `info.json`, with the shape that it is read in."""
+
+    name: str
+    about: dict[str, Any]
+
+    @property
+    def is_filmed(self) -> bool:
+        """Whether LeRobot's loader puts its channels first and its bytes from 0 to 1. Columns stay as they are."""
+        return self.about["dtype"] in ("video", "image")
+
+
+def features_of(dataset: Dataset, fields: Mapping[str, ArraySpec]) -> dict[str, Feature]:
+    """The features of some fields, by path. A column of a LeRobot dataset keeps its name unless it was renamed."""
+    while isinstance(dataset._source, Join):
+        dataset = dataset._source.members[0].dataset
+    origins, columns, features = flatten(dataset._catalog.origins), _columns(dataset), dict[str, Feature]()
+    for path, field in fields.items():
+        name = columns[path] if path in columns and origins[path] == path else feature_name(path, field)
+        if any(name == each.name for each in features.values()):
+            raise ValueError(
+                f"{path!r} and another field would both be {name!r} to LeRobot. Change one with rename=."
+            )
+        about = {"dtype": "video" if is_camera(field) else str(field.dtype), "names": None}
+        about |= dataset.metadata["features"].get(columns[path], {}) if path in columns else {}
+        features[path] = feature = Feature(name, about | {"shape": field.shape or (1,)})
+        if feature.is_filmed:
+            feature.about["names"] = ["height", "width", "channels"]
+    return features
+
+
+def _columns(dataset: Dataset) -> dict[str, str]:
+    """The column or camera that each field of a LeRobot dataset is read from. The flags have none."""
+    if dataset.format != "lerobot":
+        return {}
+    catalog = dataset._catalog
+    with errors_named(dataset.name), catalog.tables() as table_of:
+        table = table_of(int(catalog.starts.searchsorted(dataset._index.last_rows[0], "right")) - 1)
+        arrays = flatten(Step(table.obs, table.action, table.reward, None, None, None, table.extras))
+        return {path: array.name for path, array in arrays.items()}
+
+
 def lerobot_stats(
     dataset: Dataset,
     paths: Collection[str],
@@ -35,24 +82,23 @@ def lerobot_stats(
     horizon: int = 1,
 ) -> dict[str, Entry]:
     """`dataset.stats` by LeRobot's names, as its normalisers take them."""
-    entries: dict[str, Entry] = {}
-    for path, stats in dataset.stats(paths, quantiles=quantiles, relative=relative, horizon=horizon).items():
-        if (name := feature_name(path, dataset.fields[path])) in entries:
-            raise ValueError(
-                f"{path!r} and another field would both be {name!r} to LeRobot. Change one with rename=."
-            )
-        entries[name] = entry(stats, dataset.fields[path], quantiles)
-    return entries
+    found = dataset.stats(paths, quantiles=quantiles, relative=relative, horizon=horizon)
+    features = features_of(dataset, {path: dataset.fields[path] for path in found})
+    return {
+        feature.name: entry(found[path], dataset.fields[path], feature.is_filmed, quantiles)
+        for path, feature in features.items()
+    }
 
 
-def entry(stats: Stats, field: ArraySpec, quantiles: Sequence[float] = QUANTILES) -> Entry:
-    """A feature's `min`, `max`, `mean`, `std`, `count`, `q01`, ... A camera's are `[channels, 1, 1]`, bytes as 0..1."""
+def entry(stats: Stats, field: ArraySpec, is_filmed: bool, quantiles: Sequence[float] = QUANTILES) -> Entry:
+    """A feature's `min`, `max`, `mean`, `std`, `count`, `q01`, ..., which broadcast against what LeRobot loads."""
     values = {name: getattr(stats, name) for name in ("min", "max", "mean", "std")}
     values |= {
         f"q{100 * level:02.10g}": value for level, value in zip(quantiles, stats.quantiles, strict=True)
     }
-    if is_camera(field):
-        scale = 255 if field.dtype == np.uint8 else 1
+    axis = height_axis(field.shape, field.dtype)
+    if axis is not None and (is_filmed or 0 < axis == len(field.shape) - 2):
+        scale = 255 if is_filmed and field.dtype == np.uint8 else 1
         values = {name: value[:, None, None] / scale for name, value in values.items()}
     return {name: np.atleast_1d(value) for name, value in values.items()} | {"count": np.array([stats.count])}
 

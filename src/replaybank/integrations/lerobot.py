@@ -13,10 +13,9 @@ from replaybank.core.hints import Seed
 from replaybank.core.records import Chunks
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.errors import listing
-from replaybank.datasets.lerobot_stats import QUANTILES, entry, feature_name
+from replaybank.datasets.lerobot_stats import QUANTILES, Feature, entry, features_of
 from replaybank.datasets.options import OPTION_NAMES
-from replaybank.datasets.reading import read_with
-from replaybank.datasets.statistics import is_camera
+from replaybank.datasets.reading import read, read_with
 from replaybank.host.prefetch import prefetch
 from replaybank.host.replay import ReplayBuffer
 
@@ -84,14 +83,17 @@ class Batches(ReplayDataset):
         reading = {name: options.pop(name) for name in OPTION_NAMES if name in options}
         reading["keys"] = {**_NO_ROLE, **(reading.get("keys") or {})}
         self._source = path, {**reading, "defers_videos": options["video"] == "lazy"}
-        dataset = self.dataset
-        self._tasks, self._paths = dataset.tasks, _paths_by_key(dataset)
-        self._features = {key: _feature(dataset, key, path) for key, path in self._paths.items()}
+        dataset, self._is_transformed = self.dataset, options.get("transform") is not None
+        self.buffer = ReplayBuffer.from_dataset(dataset, **options)
+        fields = {path: field for path, field in self._served().fields.items() if path not in _NO_ROLE}
+        features = features_of(dataset, fields)
+        self._tasks, self._paths = dataset.tasks, {each.name: path for path, each in features.items()}
+        self._features = {each.name: each for each in features.values()}
         self._steps = {} if config is None else _steps_of_policy(config, self._paths)
         if delta_timestamps is not None:
             self._steps = _steps_of_seconds(delta_timestamps, self._paths, dataset.fps)
         super().__init__(
-            ReplayBuffer.from_dataset(dataset, **options),
+            self.buffer,
             batch_size,
             replacement=False,
             seed=seed,
@@ -116,20 +118,28 @@ class Batches(ReplayDataset):
 
     @cached_property
     def stats(self) -> dict[str, dict[str, np.ndarray]]:
-        """`dataset.stats` of the chosen episodes, as LeRobot's normalisers take them. The first use computes them."""
-        found, stats = self.dataset.stats(self._paths.values(), quantiles=QUANTILES), {}
+        """The statistics of what the batches hold, as LeRobot's normalisers take them. The first use computes them.
+
+        They follow a `transform`, but not `image_transforms`. A camera's are from 0 to 1, also with `return_uint8`.
+        """
+        served, stats = self._served(), {}
+        found = served.stats(self._paths.values(), quantiles=QUANTILES)
         for key, path in self._paths.items():
-            values, scale = entry(found[path], self.dataset.fields[path]), self._depth_scale(key)
+            feature = self._features[key]
+            values, scale = entry(found[path], served.fields[path], feature.is_filmed), _depth_scale(feature)
             stats[key] = {name: each if name == "count" else each * scale for name, each in values.items()}
         return stats
 
     @property
     def meta(self) -> SimpleNamespace:
         """The `features`, `stats`, `fps` and `camera_keys`, for LeRobot's `make_policy(config, ds_meta=...)`."""
-        cameras = [key for key, feature in self._features.items() if _is_filmed(feature)]
-        return SimpleNamespace(
-            features=self._features, stats=self.stats, fps=self.dataset.fps, camera_keys=cameras
-        )
+        features = {key: feature.about for key, feature in self._features.items()}
+        cameras = [key for key, feature in self._features.items() if feature.is_filmed]
+        return SimpleNamespace(features=features, stats=self.stats, fps=self.dataset.fps, camera_keys=cameras)
+
+    def _served(self) -> Dataset:
+        """The steps as the batches have them."""
+        return read(self.buffer) if self._is_transformed else self.dataset
 
     def _delivered(self, batches: Iterator[Chunks]) -> Iterator[dict[str, Any]]:
         loaded = map(self._loaded, batches)
@@ -156,7 +166,7 @@ class Batches(ReplayDataset):
         tensors, tasks = loaded
         batch: dict[str, Any] = {}
         for key, tensor in tensors.items():
-            if _is_filmed(self._features.get(key, {})):
+            if key in self._features and self._features[key].is_filmed:
                 batch[key] = self._frames(key, tensor)
             elif tensor.dtype == torch.bool:
                 batch[key] = tensor
@@ -168,16 +178,13 @@ class Batches(ReplayDataset):
 
     def _frames(self, key: str, frames: torch.Tensor) -> torch.Tensor:
         frames = frames.movedim(-1, -3)
-        if self._features[key]["dtype"] == "video" and len(self._steps.get(key, ())) == 1:
+        if self._features[key].about["dtype"] == "video" and len(self._steps.get(key, ())) == 1:
             frames = frames[:, 0]  # As in LeRobot's loader, whose policies count on it.
         if frames.dtype != torch.uint8:
-            return _as_float(frames).mul_(self._depth_scale(key))
+            return _as_float(frames).mul_(_depth_scale(self._features[key]))
         if not self._keeps_bytes:
             frames = _as_float(frames).div_(255)
         return frames if self._transforms is None else torch.stack(list(map(self._transforms, frames)))
-
-    def _depth_scale(self, key: str) -> int:
-        return 1000 if (self._features[key].get("info") or {}).get("depth_unit") == "m" else 1
 
 
 def _as_float(frames: torch.Tensor) -> torch.Tensor:
@@ -187,28 +194,8 @@ def _as_float(frames: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.empty(frames.shape, np.float32)).copy_(frames)
 
 
-def _is_filmed(feature: Mapping[str, Any]) -> bool:
-    return feature.get("dtype") in ("video", "image")
-
-
-def _paths_by_key(dataset: Dataset) -> dict[str, str]:
-    """Each column's path, by its name in the dataset. A renamed one gets the name that LeRobot would give it."""
-    stored, paths = dataset.metadata.get("features", {}), {}
-    actions = [name for name in stored if re.match("action", name) and f"extras/{name}" not in dataset.fields]
-    for path, field in dataset.fields.items():
-        if path not in _NO_ROLE:
-            usual = feature_name(path, field)
-            own = actions if path == "action" else [path.partition("/")[2]]
-            paths[next((name for name in (usual, *own) if name in stored), usual)] = path
-    return paths
-
-
-def _feature(dataset: Dataset, key: str, path: str) -> dict[str, Any]:
-    """The column's entry in `info.json`, with the shape that it is read in."""
-    field = dataset.fields[path]
-    guessed = {"dtype": "video" if is_camera(field) else str(field.dtype), "names": None}
-    feature = guessed | dataset.metadata.get("features", {}).get(key, {}) | {"shape": field.shape or (1,)}
-    return feature | {"names": ["height", "width", "channels"]} if _is_filmed(feature) else feature
+def _depth_scale(feature: Feature) -> int:
+    return 1000 if (feature.about.get("info") or {}).get("depth_unit") == "m" else 1
 
 
 def _steps_of_policy(config: Any, keys: Mapping[str, str]) -> dict[str, list[int]]:

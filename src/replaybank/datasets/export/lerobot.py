@@ -24,10 +24,9 @@ from replaybank.datasets.export.output import output_path, refuse_existing, stag
 from replaybank.datasets.files import columns, encoder
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.formats.lerobot_meta import INFO
-from replaybank.datasets.lerobot_stats import QUANTILES, as_json, entry, feature_name
+from replaybank.datasets.lerobot_stats import as_json, feature_name, lerobot_stats
 from replaybank.datasets.options import under
 from replaybank.datasets.reading import read
-from replaybank.datasets.statistics import is_camera
 from replaybank.datasets.trees import ArraySpec, flatten
 
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
@@ -118,7 +117,9 @@ def write_lerobot(
             table.replace_schema_metadata({"pandas": json.dumps(_PANDAS)}), stage / "meta/tasks.parquet"
         )
         (stage / INFO).write_text(json.dumps(info, indent=4))
-        (stage / "meta/stats.json").write_text(json.dumps(_stats(read(stage), fields, videos), indent=4))
+        written = read(stage)  # So the statistics are those of the frames as a policy will see them.
+        stored = [path for path in written.fields if path != "reward" or path in paths.values()]
+        (stage / "meta/stats.json").write_text(json.dumps(as_json(lerobot_stats(written, stored)), indent=4))
         _check_folder(folder, overwrite)
     return folder
 
@@ -300,21 +301,3 @@ def _write_steps(
                 files.end(episode, first, length, texts, _rows(final, videos) if has_final[episode] else None)
                 episode, first = episode + 1, at
             start = stop
-
-
-def _stats(written: Dataset, fields: dict[str, ArraySpec], videos: list[str]) -> dict[str, Any]:
-    """The statistics of the files, and so of the frames as a policy will see them."""
-    paths = {feature_name(path, field): path for path, field in written.fields.items()}
-    found, entries = written.stats([paths[name] for name in fields], quantiles=QUANTILES), {}
-    for name, field in fields.items():
-        entries[name] = each = entry(found[paths[name]], field if name in videos else FLAG)
-        # LeRobot gives frames in a column as they are, so their channels' statistics must broadcast against them.
-        if (
-            name not in videos
-            and is_camera(field)
-            and height_axis(field.shape, field.dtype) == len(field.shape) - 2
-        ):
-            each |= {
-                key: value[:, None, None] for key, value in each.items() if key != "count" and len(value) > 1
-            }
-    return as_json(entries)

@@ -152,7 +152,8 @@ class Files(ExitStack):
         self._is_full |= self._data.nbytes / 2**20 > LAYOUT["data_files_size_in_mb"]
         # LeRobot's tools that split a dataset or delete episodes compute its new statistics from these.
         for name, moments in self._moments.items():
-            stats = entry(moments.stats(), self._fields[name], ()) | {"count": np.array([length])}
+            stats = entry(moments.stats(), self._fields[name], name in self._videos, ())
+            stats["count"] = np.array([length])
             row |= {f"stats/{name}/{key}": value for key, value in stats.items()}
         row |= {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
         listed = {key: np.array([value]) for key, value in row.items()}
