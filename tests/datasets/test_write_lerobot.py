@@ -1,6 +1,7 @@
 """`write_lerobot`: what the files hold, by pyarrow and PyAV, and what `read` gives back."""
 
 import json
+import shutil
 import tracemalloc
 
 import av
@@ -154,6 +155,24 @@ def test_chosen_episodes_of_a_lerobot_dataset_keep_their_tasks_and_names(tmp_pat
     assert "next.reward" not in info["features"]
     assert written[1].extras["index"].tolist() == [6, 7, 8]
     files.same_frames(written[1].obs["images.top"], demos[3].frames)
+
+
+def test_a_source_s_own_done_flags_and_unused_rewards_are_kept(tmp_path):
+    def edit(columns):
+        return columns | {"next.done": columns["index"] == 3, "next.reward": columns["index"] / 2}
+
+    source = files.lerobot(tmp_path / "source", files.demos(), camera=None, edit=edit)
+    folder = datasets.write_lerobot(source, tmp_path / "set", keys={"reward": None})
+    written = datasets.read(folder, keys={"terminated": "next.done"})
+    assert written.terminated.tolist() == [True, False, False, False]
+    assert meta(folder, "stats")["next.reward"]["max"] == [6.5]
+
+
+def test_a_supplement_from_before_episodes_were_deleted_gives_no_final_observations(tmp_path):
+    whole = datasets.write_lerobot(recorded(ends=[(3, False, True)] * 3), tmp_path / "whole", fps=10)
+    fewer = datasets.write_lerobot(whole, tmp_path / "fewer", episodes=[1, 2])
+    shutil.copy(whole / "meta/replaybank.parquet", fewer / "meta")
+    assert [episode.next_obs["state"][-1, 0] for episode in datasets.read(fewer)] == [6, 10]
 
 
 def test_tasks_are_numbered_without_gaps(tmp_path):

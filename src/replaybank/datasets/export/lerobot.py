@@ -31,7 +31,7 @@ from replaybank.datasets.trees import ArraySpec, flatten
 
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 
-_COMPUTED = {"next.done": FLAG, "timestamp": ArraySpec((), np.dtype(np.float32))} | dict.fromkeys(
+_COMPUTED = {"timestamp": ArraySpec((), np.dtype(np.float32))} | dict.fromkeys(
     _COUNTERS, ArraySpec((), np.dtype(np.int64))
 )
 """The features that no field of the source gives."""
@@ -61,7 +61,8 @@ def write_lerobot(
 
     Each step is a row. `obs/top` becomes `observation.top`, and a lone array `observation.state` or
     `observation.image`. The reward and flags become `next.reward`, `next.terminated`, `next.truncated` and, for either
-    flag, `next.done`. Extras keep their names, but LeRobot's own counters and `timestamp` are computed anew.
+    flag, `next.done`, unless the extras have their own. Extras keep their names, but LeRobot's counters and `timestamp`
+    are computed anew. A source's columns of text are not copied.
 
     Observations that are RGB frames of uint8 become video, which is lossy: AV1, or H.264 if a side is odd or under 64.
     They are read back with their channels last. All other fields keep their values. Each episode's final observation is
@@ -94,6 +95,7 @@ def write_lerobot(
         {name: np.zeros((0, *field.shape), field.dtype) for name, field in fields.items()}, videos
     )
     fields = {name: ArraySpec(rows.shape[1:], rows.dtype) for name, rows in example.items()} | _COMPUTED
+    fields.setdefault("next.done", FLAG)
     info = {
         "codebase_version": "v3.0",
         "robot_type": dataset.metadata.get("robot_type") if dataset.format == "lerobot" else None,
@@ -288,7 +290,7 @@ def _write_steps(
             stop = min(start + first + length - at, len(piece.reward))
             counted = np.arange(at, at := at + stop - start)
             rows = _rows({name: leaves[path][start:stop] for name, path in paths.items()}, videos)
-            rows["next.done"] = rows["next.terminated"] | rows["next.truncated"]
+            rows.setdefault("next.done", rows["next.terminated"] | rows["next.truncated"])
             rows["timestamp"] = ((counted - first) / fps).astype(np.float32)
             counters = counted - first, np.full_like(counted, episode), counted, task_indices[counted]
             files.add(rows | dict(zip(_COUNTERS, counters, strict=True)))

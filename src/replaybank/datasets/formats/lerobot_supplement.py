@@ -24,6 +24,9 @@ FILE, KEY = "meta/replaybank.parquet", b"replaybank"
 class Supplement:
     """A dataset's supplement. It is empty if there is none, or if the features have been changed since.
 
+    It has no final observations once the dataset has fewer episodes than it lists. LeRobot renumbers those that it
+    keeps, and an upload over the earlier version leaves this file in place.
+
     Attributes:
         roles: The default of `keys=`.
     """
@@ -44,6 +47,9 @@ class Supplement:
                     meta.whole_numbers(columns.array(name), FILE) for name in ("episode_index", "length")
                 )
                 self._rows = {(int(a), int(b)): row for row, (a, b) in enumerate(zip(*episodes, strict=True))}
+                total = meta.as_number(info.get("total_episodes")) or np.inf
+                if any(number >= total for number, _ in self._rows):
+                    self._rows = {}
         except (ValueError, TypeError, KeyError, AttributeError):
             raise DamagedFile(
                 f"{FILE!r} is damaged. Fetch it again, or delete it to do without the final observations."
