@@ -113,10 +113,15 @@ class Dataset:
     def episode_tasks(self) -> np.ndarray:
         """`object[episodes]`: the text of the task of each episode's first step, or `""` if it has none.
 
-        Without a `task_index` among the extras, a dataset's only task is that of every episode.
+        Without a `task_index` among the extras, a dataset's only task is every episode's, and several are an error.
         """
         if (indices := self._task_indices()) is None:
-            return np.full(len(self), next(iter(self.tasks.values())) if len(self.tasks) == 1 else "", object)
+            if len(self.tasks) > 1:
+                raise ValueError(
+                    f"{printable(self.name)}: has {len(self.tasks)} tasks, but no 'task_index' among its extras to "
+                    "tell which an episode has. Read it with that extra, as with extras=['task_index']."
+                )
+            return np.full(len(self), next(iter(self.tasks.values()), ""), object)
         firsts = indices[np.cumsum(self._index.lengths) - self._index.lengths]
         return np.array([self.tasks.get(index, "") for index in firsts.tolist()], object)
 
@@ -124,7 +129,7 @@ class Dataset:
         """The dataset of some episodes, in this one's order. Nothing is read.
 
         Args:
-            mask_or_numbers: `bool[episodes]`, such as `dataset.returns > 0`, or positions in this dataset.
+            mask_or_numbers: `bool[episodes]`, such as `dataset.returns > 0`, or distinct positions in this dataset.
         """
         chosen: Any = mask_or_numbers
         if not isinstance(chosen, range) and (mask := np.asarray(chosen)).dtype == bool:
@@ -138,6 +143,11 @@ class Dataset:
                 )
             chosen = np.flatnonzero(mask)
         wanted = Options(episodes=() if chosen is None else chosen).episodes or ()
+        if not isinstance(chosen, range) and len(wanted) < len(chosen):
+            raise ValueError(
+                f"select: expected each episode once, got {len(chosen):,} numbers of {len(wanted):,} episodes. If "
+                "they are a mask of 0 and 1, give it as bool."
+            )
         with errors_named(self.name):
             positions = sorted(check_episodes(wanted, range(len(self))))
         return self._at(positions)
