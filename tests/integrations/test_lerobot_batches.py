@@ -112,6 +112,12 @@ def test_a_policys_config_gives_the_offsets_and_the_frames_to_drop(folder):
     assert batch[f"{TOP}_is_pad"].shape == (7, 1)
     same_frames(batch[TOP].movedim(1, -1).numpy(), ROWS.frames[batch["index"]])
 
+    config.drop_n_first_frames = 1
+    assert sorted(*indices(Batches(folder, 14, config=config))) == [1, 6, 7, 8]
+    config.image_observation_delta_indices = [-1, 0]
+    with pytest.raises(ValueError, match=r"history of 2 frames.*rename="):
+        Batches(folder, 14, config=config, rename={"obs/images.top": "obs/top"})
+
 
 def test_stats_and_meta_are_those_of_what_is_read(folder):
     chosen = datasets.read(folder, episodes=[0, 2])

@@ -92,6 +92,8 @@ class Batches(ReplayDataset):
         self._steps = {} if config is None else _steps_of_policy(config, self._paths)
         if delta_timestamps is not None:
             self._steps = _steps_of_seconds(delta_timestamps, self._paths, dataset.fps)
+        if margin is None:
+            margin = getattr(config, "drop_n_first_frames", 0), getattr(config, "drop_n_last_frames", 0)
         super().__init__(
             self.buffer,
             batch_size,
@@ -100,7 +102,7 @@ class Batches(ReplayDataset):
             rank=rank,
             world_size=world_size,
             offsets={path: self._steps.get(key, 0) for key, path in self._paths.items()},
-            margin=(0, getattr(config, "drop_n_last_frames", 0)) if margin is None else margin,
+            margin=margin,
         )
         if not self.buffer.can_sample(margin=self.options["margin"]):
             raise ValueError(
@@ -211,6 +213,12 @@ def _steps_of_policy(config: Any, keys: Mapping[str, str]) -> dict[str, list[int
         "action": "action",
         r"next\.reward": "reward",
     }
+    history = getattr(config, "image_observation_delta_indices", None) or ()
+    if len(history) > 1 and not any(key.startswith("observation.image") for key in keys):
+        raise ValueError(
+            f"config: expected a camera named 'observation.image*' for its history of {len(history)} frames, got "
+            f"{listing(keys, 60)}. Give one that name, as with rename={{'obs/top': 'obs/images.top'}}."
+        )
     steps: dict[str, list[int]] = {}
     for pattern, kind in kinds.items():
         if (offsets := getattr(config, f"{kind}_delta_indices", None)) is not None:
