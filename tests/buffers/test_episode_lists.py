@@ -65,6 +65,14 @@ def test_a_partly_evicted_episode_is_what_is_left_of_it_and_a_stale_start_has_no
     assert table(buffer) == [] and buffer.episodes().start.shape == (0, 2)
 
 
+def test_more_episodes_than_fit_in_memory_are_refused(runtime, monkeypatch):
+    buffer = filled(runtime)
+    ids = np.repeat(buffer.ids()[:1], 1000, axis=0)
+    monkeypatch.setattr("replaybank.core.memory.machine_memory", lambda: 20_000)
+    with pytest.raises(ValueError, match="episode_ids: expected data that fits in 20,000 bytes"):
+        buffer.episode_ids(ids)
+
+
 @pytest.mark.parametrize("module", [rb, rbt])
 def test_a_buffer_that_has_no_layout_yet_has_no_episodes(module):
     episodes = module.ReplayBuffer(4).episodes()
@@ -170,6 +178,31 @@ def test_a_mixture_relabels_in_every_member_or_in_none(runtime):
     assert [discounts(member)[-1] for member in members] == [0.5, 0.5]
     relabel(4, 4)
     assert [discounts(member)[-1] for member in members] == [0, 0]
+
+
+@pytest.mark.parametrize("runtime", [TORCH, JAX], ids=lambda runtime: runtime.name)
+def test_a_compiled_mixture_relabels_in_every_member_or_in_none(runtime):
+    members = [filled(runtime), filled(runtime)]
+    mixture = runtime.module.Mixture([member.buffer for member in members], [0.5, 0.5])
+
+    def update(*state_ids_and_mask):
+        return mixture.update(*state_ids_and_mask[:-1], terminated=True, mask=state_ids_and_mask[-1])
+
+    compiled = (
+        jax.jit(update) if runtime.is_jax else torch.compile(update, backend="aot_eager", fullgraph=True)
+    )
+
+    def relabel(*mask):
+        """The first member's newest step, and the second's last two."""
+        arrays = np.column_stack([members[0].ids()[[4, 3, 4]], [0, 1, 1]]).astype(np.int32), np.array(mask)
+        if runtime.is_jax:
+            members[0].state, members[1].state = compiled(tuple(each.state for each in members), *arrays)
+        else:
+            compiled(*(torch.as_tensor(array, device=members[0].device) for array in arrays))
+        return [(discounts(member)[-1], member.ignored_terminations()) for member in members]
+
+    assert relabel(True, True, True) == [(0.5, 0), (0.5, 1)]
+    assert relabel(True, False, False) == [(0, 0), (0.5, 1)]
 
 
 def test_a_label_reaches_an_incremental_save_and_every_runtime(runtime, tmp_path):

@@ -10,6 +10,7 @@ from replaybank.core.arrays import Namespace
 from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import stored_ids, to_words
 from replaybank.core.leaves import BOOL, Field, Shape
+from replaybank.core.memory import require_memory
 from replaybank.core.records import Array, Record, pytree
 from replaybank.core.steps import CUT, TERMINATED, TRUNCATED
 
@@ -76,7 +77,9 @@ def no_episodes(has_rewards: bool) -> Episodes[np.ndarray]:
 
 def whole_episodes(ids: np.ndarray, stored: np.ndarray, behind: np.ndarray, ahead: np.ndarray) -> np.ndarray:
     """Return as words the ids from `behind` steps before to `ahead` steps after each of flat `ids` that is `stored`."""
-    return to_words(stored_ids(ids + ahead + 1, np.where(stored, behind.astype(np.int64) + ahead + 1, 0)))
+    lengths = np.where(stored, behind.astype(np.int64) + ahead + 1, 0)
+    require_memory(3 * 8 * int(lengths.sum()), what="episode_ids")
+    return to_words(stored_ids(ids + ahead + 1, lengths))
 
 
 def label_shape(terminated: Any, lead: Shape, agents: int) -> Shape:

@@ -72,8 +72,8 @@ def update(store: Store, ids: Array, values: dict[int, Array], mask: Array, term
 
 
 def inner_steps(store: Store, ids: Array, mask: Array) -> Array:
-    """Return which of the flattened ids of an update have a later step in their episode."""
-    return labels.inner_steps(store, _locate(store, ids, mask))
+    """Return which ids of an update have a later step in their episode."""
+    return _shaped_like(ids, labels.inner_steps(store, _locate(store, ids, mask)))
 
 
 def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) -> None:

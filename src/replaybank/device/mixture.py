@@ -1,5 +1,7 @@
 """Joining the records of a mixture's members. `core.seating` has the number and the order of their rows."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -77,3 +79,12 @@ def select_future(xp: Backend, parts: dict[int, tuple[Array, Array]], source: Ar
         later = xp.where((source == member)[..., None], parts[member][0], later)
         distance = xp.where(source == member, parts[member][1], distance)
     return xp.concatenate([later, source[..., None]], -1), distance
+
+
+def mask_of_labels(inner: list[Array], mask: Array) -> Array:
+    """Return the mask of a compiled `update(terminated=)`, given each member's `inner_steps`.
+
+    If there are such steps, it keeps only those. So their members count them, and no member changes.
+    """
+    found = functools.reduce(operator.or_, inner)
+    return found | (~found.any() if mask is None else ~found.any() & mask)

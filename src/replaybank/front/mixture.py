@@ -161,8 +161,7 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
         with self._held(changing=True):
             routes = [(self._buffers[member], own) for member, own in self._route(ids, mask)[1].items()]
             if terminated is not None and self._buffers[0]._kind == "ReplayBuffer":
-                for buffer, own in routes:
-                    buffer._require_last_steps(own, mask)
+                mask = self._mask_of_labels(routes, mask)
             # The layouts are equal, so values that the first member takes, all take.
             for buffer, own in routes:
                 buffer.update(own, values, reward=reward, action=action, terminated=terminated, mask=mask)
@@ -211,6 +210,12 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
             routes = self._route(ids, mask)[1]
             for member in self._excludable(method, routes, mask, self._can_read_ids()):
                 getattr(self._buffers[member], method)(routes[member], mask=mask)
+
+    def _mask_of_labels(self, routes: list[tuple[Member, ArrayT]], mask: Any) -> Any:
+        """Refuse an `update(terminated=)` that any member would refuse. Return the mask for the members."""
+        for buffer, own in routes:
+            buffer._require_last_steps(own, mask)
+        return mask
 
     def _can_read_ids(self) -> bool:
         return True

@@ -226,9 +226,11 @@ class Buffer(Configured):
         only_values = reward is None and action is None and terminated is None
         return jitted.update(after_reads(state, ids if only_values else None), ids, arrays, mask, terminated)
 
-    def _require_last_steps(self, state: State, ids: Array, mask: Any) -> None:
-        if not inputs.is_traced(inner := jitted.inner_steps(state, ids, inputs.check_update_mask(mask, ids))):
+    def _require_last_steps(self, state: State, ids: Array, mask: Array) -> Array:
+        """Refuse steps inside an episode. Under `jit`, only return which those are."""
+        if not inputs.is_traced(inner := jitted.inner_steps(state, ids, mask)):
             refuse_inner_steps(np.asarray(inner))
+        return inner
 
     def update_priorities(
         self, state: State, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None

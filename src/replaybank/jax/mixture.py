@@ -25,7 +25,7 @@ from replaybank.core.mixture import (
 from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
 from replaybank.core.seating import roundings
-from replaybank.device.mixture import interleave, seat_tables, select, select_future
+from replaybank.device.mixture import interleave, mask_of_labels, seat_tables, select, select_future
 from replaybank.jax import counts, inputs
 from replaybank.jax.backend import JaxBackend
 from replaybank.jax.compiler import compiled, hand_back
@@ -236,8 +236,12 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Overwrite stored fields, each in the member that its id names."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         if terminated is not None and self._buffers[0]._kind == "ReplayBuffer":
-            for m, buffer in enumerate(self._buffers):
+            mask = inputs.check_update_mask(mask, ids)
+            inner = [
                 buffer._require_last_steps(state[m], _own_ids(ids, m), mask)
+                for m, buffer in enumerate(self._buffers)
+            ]
+            mask = mask_of_labels(inner, mask)
         # The layouts are equal, so any other refusal comes before the first state is used up.
         given = {"reward": reward, "action": action, "terminated": terminated, "mask": mask}
         return _each_written(

@@ -19,7 +19,8 @@ from replaybank.core.mixture import (
     own_ids,
 )
 from replaybank.core.seating import roundings
-from replaybank.device.mixture import interleave, seat_tables, select, select_future
+from replaybank.device.calls import inner_steps
+from replaybank.device.mixture import interleave, mask_of_labels, seat_tables, select, select_future
 from replaybank.front import mixture as front
 from replaybank.torch import inputs
 from replaybank.torch.dtypes import torch_dtype
@@ -104,6 +105,12 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
 
     def _total(self, found: list[Tensor], source: Tensor) -> Tensor:
         return sum(found, torch.zeros_like(source, dtype=torch.float32))
+
+    def _mask_of_labels(self, routes: list[tuple[Any, Tensor]], mask: Any) -> Any:
+        if self._can_read_ids():
+            return super()._mask_of_labels(routes, mask)
+        mask = inputs.check_update_mask(self._backend(self._opened()), mask, routes[0][1])
+        return mask_of_labels([inner_steps(buffer._opened(), own, mask) for buffer, own in routes], mask)
 
     def _can_read_ids(self) -> bool:
         return self._backend(self._opened()).can_loop()
