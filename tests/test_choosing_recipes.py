@@ -38,6 +38,15 @@ def test_the_last_update_draws_evenly_from_the_smallest_window():
     assert_shares(drawn, dict.fromkeys(STEPS[-25:], 1))
 
 
+def test_the_window_is_never_longer_than_a_buffer_that_has_just_begun():
+    variables = {}
+    exec(*SET_UP, variables)
+    variables["played"] = variables["played"][:1]
+    exec(*PAGE["Emphasising recent experience"], variables)
+    assert_shares(steps(variables["batch"].obs), dict.fromkeys(STEPS[:20], 1))
+    assert variables["batch"].mask.all()
+
+
 def test_each_of_dreamers_selectors_draws_full_windows_with_its_own_chances():
     runs, starts = recipe("DreamerV3's mix of selectors", 20), STEPS[:-7]
     assert all(page["windows"].mask.all() for page in runs)

@@ -32,7 +32,7 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
             step is then stored. A dict such as `{"pixels": 4}` says it by key.
         stack_axis: An axis of one observation, or a dict of them by key.
         min_size: Below this size `can_sample` is False.
-        sampler: `Uniform()`, `Prioritized(...)` or `Recent(...)`.
+        sampler: `Uniform()`, `Prioritized(...)`, `Weighted()` or `Recent(...)`.
         example: One `Step`, which fixes shapes and dtypes. The default is the first one added.
         seed: For the buffer's own generator.
         folder: Keep the data in memory-mapped files in this empty or new folder, so that it can exceed memory.

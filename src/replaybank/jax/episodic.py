@@ -45,7 +45,8 @@ class EpisodicBuffer(Buffer):
         Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
         with null ids, which every method ignores.
 
-        With `margin`, the steps that lack it (see `sample_chunks`) are left out, or with `newest` are null.
+        With `margin`, excluded steps and those that lack it (see `sample_chunks`) are left out, or with `newest` are
+        null.
         """
         if margin is None:
             return super().ids(state, newest)
