@@ -4,15 +4,14 @@ import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from replaybank.datasets.errors import DamagedFile
-from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.video import Numbers, Video, decoding, demuxed, library, opened
+from replaybank.datasets.files.video import Video, decoding, demuxed, library, opened
 
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 """FFmpeg's numbers for levels from 16 to 235, and from 0 to 255."""
@@ -48,7 +47,8 @@ class _Decoder:
     def frames(self, video: Video, key: int, stop: int) -> Generator[tuple[int, Any], None, None]:
         """Yield the number and frame of all that the packets `key:stop` give, in the order in which it is shown.
 
-        A frame that is lost or spoilt raises `DamagedFile`, as later ones may be built on it.
+        A frame that is lost or spoilt raises `DamagedFile`, as later ones may be built on it. Video has no checksums,
+        so FFmpeg overlooks some altered bytes in H.264, and most in HEVC.
         """
         with closing(self._checked(video, key, key, stop)) as frames:
             try:
@@ -173,18 +173,18 @@ def _borrowed(video: Video) -> _Decoder:
 
 def picked(video: Video, numbers: list[int], size: Size) -> Iterator[np.ndarray]:
     """Yield the frames of these numbers. No packet is decoded twice, or without need."""
-    if (rising := sorted({*numbers})) != numbers:
+    if (rising := sorted(wanted := set(numbers))) != numbers:
         yield from map(dict(zip(rising, picked(video, rising, size), strict=True)).__getitem__, numbers)
         return
-    runs: list[tuple[int, int, list[int]]] = []
+    runs: list[tuple[int, int]] = []
     for number in numbers:
         key, stop = video.key_of(number), int(video.packets[number]) + 1
         if runs and runs[-1][0] <= key <= runs[-1][1]:
-            runs[-1] = runs[-1][0], max(runs[-1][1], stop), [*runs[-1][2], number]
+            runs[-1] = runs[-1][0], max(runs[-1][1], stop)
         else:
-            runs.append((key, stop, [number]))
+            runs.append((key, stop))
     decoder = _borrowed(video)
-    for key, stop, wanted in runs:
+    for key, stop in runs:
         # A run is followed to its end, because a frame may be built on a damaged one that is shown later.
         for number, frame in decoder.frames(video, key, stop):
             if number in wanted:
@@ -197,7 +197,7 @@ class Player:
 
     def __init__(self, omit: list[str]) -> None:
         """An error advises `omit`, which leaves the camera out."""
-        self._advice = f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
+        self.advice = f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
         self._decoder: _Decoder | None = None
         self._playing: tuple[Video, Generator[tuple[int, Any], None, None]] | None = None
         self._number, self._pixels = -1, np.empty(0)
@@ -207,6 +207,10 @@ class Player:
         if self._playing is not None:
             self._playing[1].close()
         self._playing = None
+
+    def picked(self, video: Video, numbers: list[int], size: Size) -> Iterator[np.ndarray]:
+        """As the function `picked`."""
+        return (self._pixels_of(video, number, size) for number in numbers)
 
     def _pixels_of(self, video: Video, number: int, size: Size) -> np.ndarray:
         if self._playing is None or self._playing[0] is not video or not self._leads_to(video, number):
@@ -226,19 +230,3 @@ class Player:
         return ahead in (0, 1) or (
             ahead > 0 and video.key_of(number) <= video.packets[self._number] + _RESTART_BEYOND
         )
-
-    def array(self, name: str, rows: int, size: Size, find: Callable[[], tuple[Video, Numbers]]) -> LazyArray:
-        """An episode's frames at `size`. `find` gives its video and each row's frame, once a row is read."""
-
-        def read(start: int, stop: int) -> np.ndarray:
-            pixels = np.empty((stop - start, *size, 3), np.uint8)
-            try:
-                video, numbers = find()
-                for row, number in enumerate(numbers[start:stop]):
-                    pixels[row] = self._pixels_of(video, int(number), size)
-            except DamagedFile as error:
-                self.close()
-                raise DamagedFile(f"{error} {self._advice}") from None
-            return pixels
-
-        return LazyArray(name, (rows, *size, 3), np.dtype(np.uint8), read)

@@ -56,25 +56,37 @@ class VideoCamera(ABC):
         """See `Camera`."""
         return [f"{self._folder}/{self.file(episode)}"]
 
-    def picked(self, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
-        """See `Camera`."""
+    def picked(
+        self, episode: int, rows: Sequence[int], player: decoder.Player | None = None
+    ) -> Iterator[np.ndarray]:
+        """See `Camera`. A pass in order gives its `player`."""
         found, numbers = self._frames(episode)
-        return decoder.picked(found, [int(numbers[row]) for row in rows], self._image_size or found.size)
+        pick = player.picked if player else decoder.picked
+        return pick(found, [int(numbers[row]) for row in rows], self._image_size or found.size)
 
     def array(self, episode: int, rows: int, player: decoder.Player) -> LazyArray:
         """An episode's frames, unread, for a pass in order."""
         try:
-            size = self._size(episode)
+            own_size = self._size(episode)
         except DamagedFile as error:
             return damaged(self._name, str(error))
+        size = self._image_size or own_size
 
-        def find() -> tuple[video.Video, video.Numbers]:
-            found, numbers = self._frames(episode)
-            if self._image_size is None and found.size != size:
-                raise DamagedFile(f"{found.name!r}: expected frames of {size}, got {found.size}.")
-            return found, numbers
+        def read(start: int, stop: int) -> np.ndarray:
+            pixels = np.empty((stop - start, *size, 3), np.uint8)
+            try:
+                for row, frame in enumerate(self.picked(episode, range(start, stop), player)):
+                    if frame.shape[:2] != size:
+                        raise DamagedFile(
+                            f"{self.file(episode)!r}: expected frames of {size}, got {frame.shape[:2]}."
+                        )
+                    pixels[row] = frame
+            except DamagedFile as error:
+                player.close()
+                raise DamagedFile(f"{error} {player.advice}") from None
+            return pixels
 
-        return player.array(self._name, rows, self._image_size or size, find)
+        return LazyArray(self._name, (rows, *size, 3), np.dtype(np.uint8), read)
 
     def _size(self, episode: int) -> decoder.Size:
         """The size of an episode's frames. A video that is deferred is taken to be like the first."""
