@@ -129,6 +129,13 @@ def test_the_container_does_not_matter(encoding, has_tables, settings, folder):
     check_every_way(folder)
 
 
+def test_a_video_of_one_frame_is_indexed_by_its_tables(tmp_path):
+    encode(file := own_video(lerobot(tmp_path, demos([1]), 2), 0), "H.264, only key frames", 1)
+    steps, path, frames = lazily(tmp_path)
+    assert video.probe(file, "").layout is not None
+    np.testing.assert_array_equal(read(frames, steps[path]), played(file))
+
+
 def test_an_edit_list_may_trim_the_end(folder):
     encode(path := folder / SHARED_VIDEO, "H.264, open groups", sum(LENGTHS) + 9)
     content = bytearray(path.read_bytes())

@@ -110,7 +110,9 @@ def _track(boxes: dict[bytes, bytes], size: int) -> Track | None:
     described = boxes[b"stsd"]
     if int.from_bytes(described[4:8]) != 1 or described[12:16] not in _CODECS:
         return None
-    (sizes,) = _table(boxes[b"stsz"], at=8)
+    # Packets of one size, as in a video of one frame, have no table.
+    common, count = struct.unpack_from(">II", boxes[b"stsz"], 4)
+    sizes = np.full(count, common) if 0 < count * common <= size else _table(boxes[b"stsz"], at=8)[0]
     (offsets,) = _table(boxes[b"co64"], dtype=">u8") if b"co64" in boxes else _table(boxes[b"stco"])
     first_chunks, packets, _ = _table(boxes[b"stsc"], 3)
     in_chunks = _repeated(packets, np.append(first_chunks[1:], len(offsets) + 1) - first_chunks, len(offsets))
