@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import Chunk, NStep, Pair, Window, assert_same, robot_files, take
-from support.dataset_files import join, save_hdf5
+from support.dataset_files import join, save_hdf5, save_npz
 from support.robot_files import SIZE, demos, lerobot, same_frames
 
 import replaybank as rb
@@ -446,11 +446,46 @@ def test_size_never_makes_frames_lazy_that_a_transform_has_changed_in_place(tmp_
         load(lerobot(tmp_path / "set", shaded([STEPS])), transform=blanked)
 
 
-def test_frames_that_cannot_be_lazy_are_named_if_they_do_not_fit(little_memory):
+def rows_with(**more):
     (demo,) = shaded([STEPS])
-    source = {"observations": demo.frames, "actions": demo.action, "rewards": demo.action[:, 0]}
-    with pytest.raises(ValueError, match=r"video='lazy' does not apply to 'obs'\. It needs videos"):
-        load(source | {"terminals": np.arange(STEPS) == STEPS - 1}, video="lazy")
+    members = {"observations": demo.frames, "actions": demo.action, "rewards": demo.action[:, 0]}
+    members["terminals"] = np.arange(STEPS) == STEPS - 1
+    return members | {name: getattr(demo, field) for name, field in more.items()}
+
+
+def imitation(path):
+    (demo,) = shaded([STEPS + 1])
+    members = {"obs": demo.frames, "acts": demo.action[1:], "indices": np.zeros(0, int)}
+    return save_npz(path, members | {"terminal": np.ones(1, bool)})
+
+
+NEVER_LAZY = {
+    "mapping": lambda path: rows_with(),
+    "npz": lambda path: save_npz(path.with_suffix(".npz"), rows_with()),
+    "npz with episodes": lambda path: imitation(path.with_suffix(".npz")),
+    "next observations": lambda path: save_hdf5(path, rows_with(next_observations="frames")),
+    "extras": lambda path: save_hdf5(path, rows_with(observations="state", wrist="frames")),
+    "join": lambda path: [save_hdf5(path, rows_with()), rows_with()],
+}
+
+
+@pytest.mark.parametrize("write", NEVER_LAZY.values(), ids=NEVER_LAZY)
+def test_frames_that_cannot_be_lazy_are_refused_and_not_decoded_unasked(write, tmp_path):
+    source = write(tmp_path / "set.hdf5")
+    steps = len(load(source, video="decoded"))
+    said = rf"video: .*'(obs|extras/wrist)' of .* {steps * 3 * SIZE[0] * SIZE[1]:,} bytes.*video='decoded'"
+    for options in ({"video": "lazy"}, {"cache": tmp_path / "cache"}):
+        with pytest.raises(ValueError, match=said):
+            load(source, **options)
+
+
+def test_frames_that_are_held_beside_lazy_ones_are_named(tmp_path):
+    source = save_hdf5(tmp_path / "set.hdf5", rows_with(wrist="frames"))
+    with pytest.warns(UserWarning, match=r"Not all frames are lazy: 'extras/wrist'.*omit="):
+        buffer = load(source, video="lazy")
+    assert_lazy(buffer)
+    assert_same(buffer.contents(), load(source).contents())
+    assert_lazy(load(source, video="lazy", omit=["extras/wrist"]))
 
 
 def test_a_read_that_cannot_fit_is_refused_before_any_work(filmed, little_memory, decodes):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.errors import printable
+from replaybank.core.errors import printable, warn
 from replaybank.core.leaves import conform
 from replaybank.core.memory import TooLarge
 from replaybank.core.records import Step
@@ -17,6 +17,7 @@ from replaybank.core.steps import StepLayout
 from replaybank.datasets import dealing, labels
 from replaybank.datasets.episodes import ends
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
+from replaybank.datasets.errors import listing
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.frames import Frames, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
@@ -29,10 +30,6 @@ _POOL_CHUNKS = 8
 
 _SIDES = ("", "next_")
 """What comes before a path of `obs` to name it there, and in `next_obs`."""
-
-_WHAT_CAN_BE_LAZY = (
-    "It needs videos, Parquet, HDF5 or zarr files, with no separate array of next observations."
-)
 
 _HINT = "A transform returns a Step of [time, ...] arrays, as long as the episode that it is given."
 
@@ -63,7 +60,7 @@ class Feed:
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform: expected a function from Step to Step, got {transform!r}.")
-        self._transform, self._asks_lazy = transform, lazy
+        self._transform = transform
         self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
         self.buffer_options = dict(options)
         self._progress = self.buffer_options.pop("progress", None)
@@ -100,6 +97,30 @@ class Feed:
         # For each camera that the transform passed on as it came, by its new path, the path that it had before.
         self._origins: dict[str, str] = {}
         self._first = [] if transform is None else [self._transformed(self._rows[0])]
+        if lazy:
+            self._check_frames_are_lazy()
+
+    def _check_frames_are_lazy(self) -> None:
+        """Refuse to hold all frames in memory when lazy ones were asked for. If it is only some, say which."""
+        step = self._one_written()
+        fields = flatten({"obs": step.obs, "extras": step.extras})
+        held = {
+            path: each for path, each in fields.items() if height_axis(each.shape, each.dtype) is not None
+        }
+        if not held:
+            return
+        nbytes = self.steps * sum(each.nbytes for each in held.values())
+        why = (
+            f"{listing(held)} of {printable(self.dataset.name)} would take {nbytes:,} bytes in the buffer. Frames can "
+            "be lazy only in obs, from videos, HDF5, zarr or Parquet's images, with no separate array of next "
+            "observations."
+        )
+        if self._sources:
+            return warn(f"Not all frames are lazy: {why} To do without, leave them out with omit=.")
+        raise ValueError(
+            f"video: expected frames that can stay in their files, but {why} Give video='decoded' and no cache=. If "
+            "memory is short, add compress=True, folder= or image_size=."
+        )
 
     @property
     def cameras(self) -> dict[str, Frames]:
@@ -199,11 +220,9 @@ class Feed:
                 ways.append(
                     "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
                 )
-            stuck = [path for path in cameras if self._asks_lazy and path not in self._sources]
-            why = f" video='lazy' does not apply to {stuck[0]!r}. {_WHAT_CAN_BE_LAZY}" if stuck else ""
             raise ValueError(
                 f"{printable(self.dataset.name)}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
-                f"memory, and there are {error.available:,}.{why} You can {', or '.join(ways)}."
+                f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
             ) from None
 
     def writes(self, rows: int | None = None) -> Iterator[tuple[Step, np.ndarray | None]]:

@@ -45,14 +45,14 @@ def data_file(path: Path, name: str = "") -> DataFile:
         head = check_file(path)
         if head.startswith(b"PK"):
             return npz.opened(path)
-        if _is_hdf5(path):
+        if is_hdf5(path):
             return hdf5.opened(path)
         raise DamagedFile(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
 
     return DataFile(opened, path, name)
 
 
-def _is_hdf5(path: Path) -> bool:
+def is_hdf5(path: Path) -> bool:
     """The signature is at the start, or after a user block of 512 bytes times a power of two."""
     with path.open("rb") as file:
         for offset in (0, *(512 << power for power in range(16))):
@@ -67,7 +67,7 @@ def holds_arrays(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06") or _is_hdf5(path)
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06") or is_hdf5(path)
 
 
 def members_of(source: Members) -> Members:

@@ -13,7 +13,7 @@ from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import DamagedFile, listing
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.opening import DataFile
+from replaybank.datasets.files.opening import DataFile, is_hdf5
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats.cameras import Camera
 from replaybank.datasets.trees import flatten
@@ -135,7 +135,10 @@ def tables_in_file(
         with file.open() as members:
             yield functools.partial(make, members)
 
-    return TableSet(format, parts, opened, metadata or {}, files=lambda *_: [str(file.path)])
+    table_set = TableSet(format, parts, opened, metadata or {})
+    if file.path and is_hdf5(file.path):  # An npz file's arrays can only be read from their start.
+        table_set.files = lambda *_: [str(file.path)]
+    return table_set
 
 
 @functools.cache
