@@ -4,6 +4,7 @@ import builtins
 import os
 import pickle
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -281,6 +282,22 @@ def test_threads_and_a_forked_child_read_at_once(folder):
             finally:
                 os._exit(2)
         assert all(results) and os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_hang_on_the_decoders_of_an_unfinished_pass(folder):
+    """A failed load leaves them in its traceback, for the child's garbage collector."""
+    player = decoder.Player([])
+    next(player.picked(video.probe(folder / SHARED_VIDEO, ""), [0], (8, 8)))
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(10)
+            del player
+        finally:
+            os._exit(0)
+    player.close()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def swapped(path):

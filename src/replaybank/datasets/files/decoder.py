@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import os
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
+from weakref import WeakSet
 
 import numpy as np
 
@@ -192,6 +194,14 @@ def picked(video: Video, numbers: list[int], size: Size) -> Iterator[np.ndarray]
     _idle.append(decoder)
 
 
+_threaded: WeakSet[_Decoder] = WeakSet()
+_inherited: list[_Decoder] = []
+"""A forked child keeps its parent's threaded decoders for good. To free one, FFmpeg waits for threads that are gone."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_threaded))
+
+
 class Player:
     """Decodes one camera's videos on all cores. It keeps its place, so a pass in order decodes each frame once."""
 
@@ -217,6 +227,7 @@ class Player:
             self.close()
             if self._decoder is None or self._decoder.coding != video.coding:
                 self._decoder = _Decoder(video, 0)
+                _threaded.add(self._decoder)
             self._playing = video, self._decoder.frames(video, video.key_of(number), len(video.frames))
         elif number == self._number:
             return self._pixels
