@@ -63,7 +63,7 @@ class Frames:
     @cached_property
     def _versions(self) -> list[str]:
         versions = []
-        for name in ("av", "pillow"):
+        for name in ("replaybank", "av", "pillow"):
             with suppress(metadata.PackageNotFoundError):
                 versions.append(metadata.version(name))
         return versions
