@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -17,6 +18,7 @@ from support.dataset_files import everything, join, save_hdf5
 from support.robot_files import FPS, TOP, demos, lerobot, same_frames
 
 from replaybank import datasets
+from replaybank.datasets import frames as frames_module
 from replaybank.datasets.files import decoder, video
 from replaybank.datasets.frames import Frames, left_in_files, read_frames
 from replaybank.datasets.reading import read_with
@@ -266,6 +268,18 @@ def test_a_video_is_opened_only_when_needed_and_nothing_grows_with_their_number(
     assert len(video._recent.videos) == 3 and len(files) >= 8 and all(file.closed for file in files)
 
 
+def holds_in_a_child(check):
+    """Whether `check` returns True in a forked process, within 20 seconds."""
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def test_threads_and_a_forked_child_read_at_once(folder):
     steps, path, frames = lazily(folder)
     expected = played(folder / SHARED_VIDEO)
@@ -276,28 +290,39 @@ def test_threads_and_a_forked_child_read_at_once(folder):
 
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(is_right, range(24))
-        if not (child := os.fork()):
-            try:
-                os._exit(0 if is_right(99) else 1)
-            finally:
-                os._exit(2)
-        assert all(results) and os.waitpid(child, 0)[1] == 0
+        assert holds_in_a_child(lambda: is_right(99)) and all(results)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_hang_on_the_decoders_of_an_unfinished_pass(folder):
     """A failed load leaves them in its traceback, for the child's garbage collector."""
-    player = decoder.Player([])
-    next(player.picked(video.probe(folder / SHARED_VIDEO, ""), [0], (8, 8)))
-    if not (child := os.fork()):
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(10)
-            del player
-        finally:
-            os._exit(0)
-    player.close()
-    assert os.waitpid(child, 0)[1] == 0
+    players = [decoder.Player([])]
+    next(players[0].picked(video.probe(folder / SHARED_VIDEO, ""), [0], (8, 8)))
+    assert holds_in_a_child(lambda: not players.clear())
+    players[0].close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_another_threads_first_read_does_not_hang(folder, monkeypatch):
+    steps, path, frames = lazily(folder)
+    fresh, expected, parent = Frames(frames.state), played(folder / SHARED_VIDEO), os.getpid()
+    real, has_begun, has_forked = frames_module.recognise, threading.Event(), threading.Event()
+
+    def slowly(*given):
+        has_begun.set()
+        assert os.getpid() != parent or has_forked.wait(60)
+        return real(*given)
+
+    def is_right():
+        return np.array_equal(read(fresh, steps[path][:3]), expected[:3])
+
+    monkeypatch.setattr(frames_module, "recognise", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        in_parent = pool.submit(is_right)
+        has_begun.wait(60)
+        in_child = holds_in_a_child(is_right)
+        has_forked.set()
+        assert in_child and in_parent.result()
 
 
 def swapped(path):

@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 
+from replaybank.core.caching import cached_property
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.errors import DamagedFile, errors_named

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from replaybank.core.caching import cached_property
 from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import video
 from replaybank.datasets.files.arrays import read_scalars
@@ -177,7 +178,7 @@ class LeRobotVideos(VideoCamera):
             return None
         return _Span(start or 0.0, math.inf if stop is None else stop, rows, number, file)
 
-    @functools.cached_property
+    @cached_property
     def _spans(self) -> dict[str, list[_Span]]:
         """For each video that episodes share, the spans that `meta` lists."""
         spans: dict[str, list[_Span]] = defaultdict(list)
@@ -197,7 +198,7 @@ class LeRobotVideos(VideoCamera):
             raise DamagedFile(f"'meta/episodes' does not say where its frames are, and {why}")
         return spans[number]
 
-    @functools.cached_property
+    @cached_property
     def _end_to_end(self) -> tuple[dict[int, _Span], str]:
         """Lay the episodes over the camera's files in order. Give the sure spans, and why no more are sure."""
         size = int(meta.positive(self._info, "chunks_size", 1000)) or 1

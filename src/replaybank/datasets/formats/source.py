@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
 from pathlib import Path
 
+from replaybank.core.caching import cached_property
 from replaybank.datasets.errors import NeedsOption, UnreadableDataset, errors_named, listing
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, natural_order

@@ -7,12 +7,12 @@ compressed or lazy.
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import optree
 
+from replaybank.core.caching import cached_property
 from replaybank.core.chunks import Paths
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import DONE, Field

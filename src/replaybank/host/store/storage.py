@@ -1,10 +1,10 @@
 """Where a store's large arrays live. `folder.Folder` is the same in files, and `sharing.memory` for processes."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from replaybank.core.caching import cached_property
 from replaybank.core.memory import Growth, require_memory
 
 
