@@ -7,12 +7,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from replaybank.core.caching import cached_property
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import mp4
@@ -21,7 +21,7 @@ from replaybank.datasets.files.opening import Stamp, check_file, stamp_of
 _CONTAINERS = "mov,mp4,matroska,webm,avi"
 """FFmpeg is held to these. Others, such as playlists, would make it open further files or addresses."""
 
-MOST_VIDEOS, MOST_INDEX_BYTES = 1024, 384 << 20
+MOST_VIDEOS, MOST_INDEX_BYTES = 4096, 384 << 20
 """How much of what `probe` learns is kept. One of LeRobot's videos takes about 4 bytes a frame."""
 
 Numbers = range | np.ndarray
