@@ -223,3 +223,12 @@ def test_a_video_that_is_gone_is_named_by_the_batch_that_needs_it(tmp_path):
 def test_bad_options_are_refused(folder, options, error, message):
     with pytest.raises(error, match=message):
         Batches(folder, 4, **options)
+
+
+def test_frames_that_are_columns_of_numbers_need_no_option(tmp_path):
+    grey = ROWS.frames[..., 0]
+    source = {"observations": grey, "actions": ROWS.action, "terminals": np.arange(14) == 13}
+    datasets.write_lerobot(source, tmp_path / "set", fps=FPS, tasks="look")
+    (batch,) = Batches(tmp_path / "set", 14)
+    (frames,) = (value for key, value in batch.items() if key.startswith("observation."))
+    assert np.array_equal(frames, grey[batch["index"]])

@@ -19,7 +19,7 @@ from replaybank.datasets.episodes import ends
 from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
 from replaybank.datasets.errors import listing
 from replaybank.datasets.files.images import height_axis
-from replaybank.datasets.frames import Frames, left_in_files
+from replaybank.datasets.frames import Frames, lazy_sources, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read_with
 from replaybank.datasets.trees import differs, flatten, paths_of, rows_of, tree_map
@@ -216,7 +216,7 @@ class Feed:
                     not self.buffer_options.get("compress")
                 )
                 ways.append("keep the buffer on disk with folder=")
-            if cameras and not self._sources and left_in_files(self.dataset)[1]:
+            if cameras and not self._sources and lazy_sources(self.dataset):
                 ways.append(
                     "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
                 )

@@ -234,20 +234,23 @@ def _digest(*values: object) -> bytes:
     return hashlib.blake2b(ascii(values).encode(), digest_size=16).digest()
 
 
-def left_in_files(dataset: Dataset) -> tuple[Dataset, dict[str, Frames]]:
-    """The dataset with frame numbers in place of frames, and the `Frames` of each such field, by its path.
+def lazy_sources(dataset: Dataset) -> dict[str, list[_Source]]:
+    """By their paths, the sources of the frames that can be lazy.
 
-    A field stays as it is unless every source keeps it in files that can be read at random, with no
-    separate array of next observations.
+    Every source must keep them in files that can be read at random, with no separate array of next observations.
     """
-    catalog, fields = dataset._catalog, flatten(dataset._catalog.spec.obs, "obs")
-    members = list(_members(dataset))
-    found = [_sources(member) for member in members]
-    frames = {
-        path: _frames(catalog, spec, [each[path] for each in found])
-        for path, spec in fields.items()
+    found = [_sources(member) for member in _members(dataset)]
+    return {
+        path: [each[path] for each in found]
+        for path, spec in flatten(dataset._catalog.spec.obs, "obs").items()
         if images.height_axis(spec.shape, spec.dtype) is not None and all(path in each for each in found)
     }
+
+
+def left_in_files(dataset: Dataset) -> tuple[Dataset, dict[str, Frames]]:
+    """The dataset with frame numbers in place of frames, and the `Frames` of each such field, by its path."""
+    catalog, fields = dataset._catalog, flatten(dataset._catalog.spec.obs, "obs")
+    frames = {path: _frames(catalog, fields[path], each) for path, each in lazy_sources(dataset).items()}
     if not frames:
         return dataset, frames
     numbered, paths = copy.copy(catalog), paths_of(catalog.spec._replace(next_obs=None)).obs

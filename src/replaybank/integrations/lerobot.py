@@ -13,6 +13,7 @@ from replaybank.core.hints import Seed
 from replaybank.core.records import Chunks
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.errors import listing
+from replaybank.datasets.frames import lazy_sources
 from replaybank.datasets.lerobot_stats import QUANTILES, Feature, entry, features_of
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read, read_with
@@ -79,11 +80,12 @@ class Batches(ReplayDataset):
             )
         self._transforms, self._keeps_bytes = image_transforms, return_uint8
         self._device = None if device is None else torch.device(device)
-        options = {"video": "lazy", "format": "lerobot", **options}
+        options = {"format": "lerobot", **options}
         reading = {name: options.pop(name) for name in OPTION_NAMES if name in options}
         reading["keys"] = {**_NO_ROLE, **(reading.get("keys") or {})}
-        self._source = path, {**reading, "defers_videos": options["video"] == "lazy"}
+        self._source = path, {**reading, "defers_videos": options.get("video", "lazy") == "lazy"}
         dataset, self._is_transformed = self.dataset, options.get("transform") is not None
+        options.setdefault("video", "lazy" if lazy_sources(dataset) else None)
         self.buffer = ReplayBuffer.from_dataset(dataset, **options)
         fields = {path: field for path, field in self._served().fields.items() if path not in _NO_ROLE}
         features = features_of(dataset, fields)
