@@ -141,6 +141,12 @@ def test_a_camera_gets_each_channel_of_evenly_spaced_frames(monkeypatch, shape, 
     same(datasets.Stats(**vars(found) | {"count": len(pixels)}), pixels)
 
 
+def test_a_camera_s_frames_come_from_the_chosen_episodes():
+    frames = np.broadcast_to(np.arange(10, dtype=np.uint8)[:, None, None, None], (10, 16, 16, 3))
+    found = source(frames, np.zeros(10), [3, 4, 3]).select([1]).stats(["obs"])["obs"]
+    assert (found.count, found.min.tolist(), found.max.tolist()) == (4, [3] * 3, [6] * 3)
+
+
 def test_no_video_is_opened_until_its_statistics_are_used(tmp_path, decoded):
     demos = files.demos()
     folder, whole = files.lerobot(tmp_path / "set", demos), files.join(demos)
@@ -222,6 +228,15 @@ def test_the_command_prints_what_lerobot_keeps(tmp_path, capsys):
     assert main(["stats", folder, "--quantiles", "50"]) == 2
     assert main(["stats", folder, "--horizon", "2"]) == 3
     assert "Give --relative too" in capsys.readouterr().err
+
+
+def test_the_command_subtracts_the_field_that_it_is_given(tmp_path, capsys):
+    states = np.float32([0, 1, 2, 10, 11])
+    np.savez(tmp_path / "arm.npz", obs=states, action=states + 1, episode=[0, 0, 0, 1, 1])
+    relative = ["--relative", "action=obs", "--horizon", "2", "--last-row", "keep"]
+    assert main(["stats", str(tmp_path / "arm.npz"), "action", *relative, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["action"]
+    assert (found["count"], found["mean"]) == ([6], [1.5])
 
 
 def test_the_command_keeps_the_names_that_a_lerobot_dataset_has(tmp_path, capsys):

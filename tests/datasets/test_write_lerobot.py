@@ -88,7 +88,10 @@ def test_the_files_hold_a_row_for_each_step_and_its_statistics(tmp_path):
 
     listed = pq.read_table(folder / "meta/episodes/chunk-000/file-000.parquet").to_pydict()
     assert (listed["dataset_from_index"], listed["tasks"][1]) == ([0, 4, 5, 8], ["dréh"])
+    assert (listed["dataset_to_index"], meta(folder, "info")["total_frames"]) == ([4, 5, 8, 13], 13)
     assert listed["stats/observation.state/mean"][2] == [8, -8]
+    assert listed["stats/observation.top/count"] == [[4], [1], [3], [5]]
+    np.testing.assert_allclose(np.ravel(listed["stats/observation.top/mean"][1]), frame(5)[0, 0] / 255)
     with av.open(folder / "videos/observation.top/chunk-000/file-000.mp4") as video:
         shown = {round(each.time, 4): each.to_ndarray(format="rgb24") for each in video.decode()}
     starts = np.array(listed["videos/observation.top/from_timestamp"])[data["episode_index"]]
@@ -133,6 +136,13 @@ def test_files_roll_over_between_episodes(tmp_path, monkeypatch):
     folder = datasets.write_lerobot(buffer := filmed(), tmp_path / "set", fps=10)
     names = sorted(f"{path.parent.name}/{path.stem}" for path in folder.rglob("*.mp4"))
     assert names == ["chunk-000/file-000", "chunk-000/file-001", "chunk-001/file-000"]
+    same_steps(datasets.read(buffer), datasets.read(folder))
+
+
+def test_data_files_roll_over_by_their_size(tmp_path, monkeypatch):
+    monkeypatch.setitem(lerobot_files.LAYOUT, "data_files_size_in_mb", 1e-6)
+    folder = datasets.write_lerobot(buffer := recorded(), tmp_path / "set", fps=10)
+    assert [pq.read_table(path).num_rows for path in sorted(folder.glob("data/*/*"))] == [4, 1, 3, 5]
     same_steps(datasets.read(buffer), datasets.read(folder))
 
 

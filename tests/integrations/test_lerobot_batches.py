@@ -91,7 +91,8 @@ def test_depths_and_their_statistics_are_in_millimetres(tmp_path):
     edit_info(folder, features=features | {"observation.depth": depth})
     (batch,) = batches = Batches(folder, 14, image_transforms=torch.zeros_like)
     torch.testing.assert_close(batch["observation.depth"], torch.full((14, 1, *SIZE), 500.0))
-    assert batches.stats["observation.depth"]["mean"].tolist() == [[[500]]]
+    stats = batches.stats["observation.depth"]
+    assert (stats["mean"].tolist(), stats["count"].tolist()) == ([[[500]]], [14])
     other = shutil.copytree(folder, tmp_path / "other")
     edit_info(other, features=features | {"observation.depth": depth | {"names": None}})
     (batch,) = Batches([folder, other], 28, rename={"obs/depth": "obs/range"})
@@ -194,9 +195,21 @@ def test_workers_and_copies_give_the_same_batches(folder):
             assert torch.equal(got[TOP], batch[TOP]) and got["task"] == batch["task"]
 
 
-def test_a_rank_that_runs_out_of_rows_gets_a_real_one(folder):
-    *_, last = Batches(folder, 1, rank=3, world_size=4)
+def test_ranks_share_the_rows_and_one_that_runs_out_gets_a_real_one(folder):
+    ranks = [list(Batches(folder, 1, margin=(1, 0), rank=rank, world_size=4)) for rank in range(4)]
+    assert list(map(len, ranks)) == [3] * 4
+    assert set(np.ravel(list(map(indices, ranks)))) == set(range(14)) - set(STARTS)
+    last = ranks[3][-1]
     same_frames(as_bytes(last[TOP]), ROWS.frames[last["index"].numpy()])
+
+
+def test_seconds_go_to_the_nearest_frame_and_lossless_frames_are_exact(tmp_path):
+    (batch,) = Batches(lerobot(tmp_path, EPISODES, camera="image"), 14, {"index": [0, 0.09999, -0.10001]})
+    rows = batch["index"][:, 0].numpy()
+    assert np.array_equal(
+        batch["index"], np.clip(rows[:, None] + [0, 1, -1], STARTS[rows, None], LASTS[rows, None])
+    )
+    assert torch.equal(batch[TOP], torch.tensor(ROWS.frames[rows]).movedim(-1, 1) / 255)
 
 
 def test_a_video_that_is_gone_is_named_by_the_batch_that_needs_it(tmp_path):

@@ -114,6 +114,36 @@ def test_workers_go_on_from_a_position_that_the_main_process_loaded(workers):
     assert resumed.state_dict() == source.state_dict()
 
 
+def test_another_epoch_than_the_loaded_one_begins_at_its_start():
+    source, resumed = dataset(), dataset()
+    rows(source, 3)
+    resumed.load_state_dict(source.state_dict())
+    resumed.set_epoch(1)
+    assert rows(resumed) == passes(dataset(), 2)[1]
+
+
+def test_a_position_belongs_to_the_steps_that_its_epoch_began_with():
+    buffer = numbers(sampler=rb.Weighted())
+    source = dataset(buffer)
+    batches = iter(source)
+    rows(batches, 2)
+    buffer.exclude(buffer.ids()[:1])
+    state, resumed = source.state_dict(), dataset(numbers(sampler=rb.Weighted()))
+    with pytest.raises(ValueError, match="this dataset of 29 steps"):
+        dataset(buffer).load_state_dict(state)
+    resumed.load_state_dict(state)
+    assert rows(resumed) == rows(batches)
+
+
+def test_ranks_that_resume_draws_from_the_position_of_one_draw_different_batches(monkeypatch):
+    state, drawn = dataset(seed=None, num_batches=3).state_dict(), []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        (resumed := dataset(seed=None, num_batches=3)).load_state_dict(state)
+        drawn.append(rows(resumed))
+    assert drawn[0] != drawn[1]
+
+
 def test_the_main_process_does_not_guess_how_far_its_workers_are():
     source = dataset(numbers(400))
     rows(DataLoader(source, None, **WORKERS["new"]), 2)
