@@ -131,11 +131,13 @@ def test_lone_arrays_get_lerobot_s_names_and_frames_their_channels_last(tmp_path
 
 
 def test_files_roll_over_between_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(lerobot_files, "_MOST_SECONDS", 0.35)
+    monkeypatch.setattr(lerobot_files, "_MOST_SECONDS", 0.55)
     monkeypatch.setitem(lerobot_files.LAYOUT, "chunks_size", 2)
     folder = datasets.write_lerobot(buffer := filmed(), tmp_path / "set", fps=10)
     names = sorted(f"{path.parent.name}/{path.stem}" for path in folder.rglob("*.mp4"))
     assert names == ["chunk-000/file-000", "chunk-000/file-001", "chunk-001/file-000"]
+    listed = pq.read_table(folder / "meta/episodes").to_pydict()
+    assert listed["videos/observation.top/to_timestamp"] == [0.4, 0.1, 0.5, 0.5]
     same_steps(datasets.read(buffer), datasets.read(folder))
 
 

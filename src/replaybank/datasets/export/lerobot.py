@@ -67,6 +67,7 @@ def write_lerobot(
     Observations that are RGB frames of uint8 become video, which is lossy: AV1, or H.264 if a side is odd or under 64.
     They are read back with their channels last. All other fields keep their values. Each episode's final observation is
     stored where LeRobot does not look, so `read` gives back every step with its end. LeRobot's editing tools drop it.
+    For a filmed episode of over 17 minutes, LeRobot's loader needs a larger `tolerance_s`.
 
     Args:
         source: Anything that `read` takes.
@@ -287,6 +288,8 @@ def _write_steps(
         leaves, start = flatten(piece), 0
         while start < len(piece.reward):
             length = int(index.lengths[episode])
+            if at == first:
+                files.begin(length)
             stop = min(start + first + length - at, len(piece.reward))
             counted = np.arange(at, at := at + stop - start)
             rows = _rows({name: leaves[path][start:stop] for name, path in paths.items()}, videos)

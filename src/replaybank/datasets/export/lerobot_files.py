@@ -75,7 +75,8 @@ class _Parquet:
 class Files(ExitStack):
     """Takes the rows of one episode after another. Leaving its context finishes the files.
 
-    All cameras and the data begin a new file together, after the episode with which one of them became too large.
+    All cameras and the data begin a new file together, after the episode with which one of them became too large, or
+    before one with which a video would be too long.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Files(ExitStack):
         self._open = self.enter_context(ExitStack())
         self._place = {"chunk_index": 0, "file_index": -1}
         self._is_full = True
+        self._encoders: dict[str, Encoder] = {}
         self._moments: dict[str, Moments] = {}
         self._tasks: dict[int, None] = {}
 
@@ -106,13 +108,19 @@ class Files(ExitStack):
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
         return self._folder / name
 
+    def begin(self, length: int) -> None:
+        """Begin an episode of so many rows."""
+        if self._is_full or any(
+            encoder.frames + length > _MOST_SECONDS * self._fps for encoder in self._encoders.values()
+        ):
+            self._begin_files()
+
     def _begin_files(self) -> None:
         carry, file = divmod(self._place["file_index"] + 1, LAYOUT["chunks_size"])
         self._place = place = {"chunk_index": self._place["chunk_index"] + carry, "file_index": file}
         self._open.close()
         data = _Parquet(self._made(LAYOUT["data_path"].format(**place)), self._empty)
         self._data, self._is_full = self._open.enter_context(closing(data)), False
-        self._encoders: dict[str, Encoder] = {}
         for name in self._videos:
             path = self._made(LAYOUT["video_path"].format(video_key=name, **place))
             encoder = Encoder(path, self._fields[name].shape[0], self._fields[name].shape[1], self._fps)
@@ -120,8 +128,6 @@ class Files(ExitStack):
 
     def add(self, rows: Rows) -> None:
         """Append some rows of the present episode."""
-        if self._is_full:
-            self._begin_files()
         self._data.add(rows)
         self._tasks |= dict.fromkeys(rows["task_index"].tolist())
         for name, values in rows.items():
@@ -146,9 +152,7 @@ class Files(ExitStack):
             if final is not None:
                 encoder.add(final[name])
             megabytes = encoder.path.stat().st_size / 2**20 if encoder.path.exists() else 0
-            self._is_full |= (
-                megabytes > LAYOUT["video_files_size_in_mb"] or encoder.frames > _MOST_SECONDS * self._fps
-            )
+            self._is_full |= megabytes > LAYOUT["video_files_size_in_mb"]
         self._is_full |= self._data.nbytes / 2**20 > LAYOUT["data_files_size_in_mb"]
         # LeRobot's tools that split a dataset or delete episodes compute its new statistics from these.
         for name, moments in self._moments.items():
