@@ -195,6 +195,13 @@ def test_workers_and_copies_give_the_same_batches(folder):
             assert torch.equal(got[TOP], batch[TOP]) and got["task"] == batch["task"]
 
 
+def test_batches_of_a_dataset_can_be_sent_to_another_process(folder):
+    batches = Batches(datasets.read(folder).select([0, 2]), 4, seed=1)
+    copy = pickle.loads(pickle.dumps(batches))
+    assert indices(copy) == indices(batches) and copy.meta.fps == FPS
+    np.testing.assert_equal(copy.stats, batches.stats)
+
+
 def test_ranks_share_the_rows_and_one_that_runs_out_gets_a_real_one(folder):
     ranks = [list(Batches(folder, 1, margin=(1, 0), rank=rank, world_size=4)) for rank in range(4)]
     assert list(map(len, ranks)) == [3] * 4

@@ -83,8 +83,9 @@ class Batches(ReplayDataset):
         options = {"format": "lerobot", **options}
         reading = {name: options.pop(name) for name in OPTION_NAMES if name in options}
         reading["keys"] = {**_NO_ROLE, **(reading.get("keys") or {})}
-        self._source = path, {**reading, "defers_videos": options.get("video", "lazy") == "lazy"}
-        dataset, self._is_transformed = self.dataset, options.get("transform") is not None
+        reading["defers_videos"] = options.get("video", "lazy") == "lazy"
+        self.dataset = dataset = read_with(path, reading, None)
+        self._is_transformed = options.get("transform") is not None
         options.setdefault("video", "lazy" if lazy_sources(dataset) else None)
         self.buffer = ReplayBuffer.from_dataset(dataset, **options)
         fields = {path: field for path, field in self._served().fields.items() if path not in _NO_ROLE}
@@ -117,8 +118,8 @@ class Batches(ReplayDataset):
 
     @cached_property
     def dataset(self) -> Dataset:
-        """The episodes that the batches come from."""
-        return read_with(*self._source, progress=None)
+        """The episodes that the batches come from. A `Dataset` cannot be pickled, so a copy reads its buffer."""
+        return read(self.buffer)
 
     @cached_property
     def stats(self) -> dict[str, dict[str, np.ndarray]]:
