@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import shutil
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,6 +107,7 @@ def test_every_sampler_and_view_reads_what_the_model_does(pictured, sampler):
         pair.include(buffer.ids()[5:7])
     assert_lazy(buffer)
     pair.check_contents()
+    pair.check_ages()
     for view in VIEWS:
         pair.check_sample(view, 256)
         pair.check_get(view, buffer.ids(newest=STEPS + 2))
@@ -173,6 +176,44 @@ def test_reads_copies_and_saves_equal_those_of_a_decoded_buffer(filmed, tmp_path
     if lazy.name:
         assert_reads_alike(rb.attach(lazy.name, seed=1), rb.attach(decoded.name, seed=1))
         assert rb.attach(lazy.name).metadata == decoded.metadata
+
+
+READS = {
+    "age": lambda buffer, ids: buffer.age(ids),
+    "backlog": lambda buffer, ids: buffer.backlog(buffer.cursor()),
+    "can_sample": lambda buffer, ids: buffer.can_sample(margin=(1, 2)),
+    "contents": lambda buffer, ids: buffer.contents(["next_obs", "action"]),
+    "episode_ids": lambda buffer, ids: buffer.episode_ids(ids[0, 0]),
+    "episodes": lambda buffer, ids: buffer.episodes(),
+    "future_ids": lambda buffer, ids: buffer.future_ids(ids, decay=0.5),
+    "get": lambda buffer, ids: buffer.get(ids, gamma=0.9, n_step=3, beta=0.5),
+    "get_chunks": lambda buffer, ids: buffer.get_chunks(ids, {"": [-3, 2]}, pad="zero"),
+    "get_sequences": lambda buffer, ids: buffer.get_sequences(ids, 4, "pad"),
+    "ids": lambda buffer, ids: buffer.ids(margin=(1, 2)),
+    "ids_at": lambda buffer, ids: buffer.ids_at([0, 3, 99], [1, 0, 1]),
+    "is_full": lambda buffer, ids: buffer.is_full(),
+    "priorities": lambda buffer, ids: buffer.priorities(ids),
+    "sample": lambda buffer, ids: buffer.sample(9, gamma=0.9, n_step=2, beta=0.5),
+    "sample_chunks": lambda buffer, ids: buffer.sample_chunks(9, {"obs": [-1, 0]}, margin=(1, 2)),
+    "sample_ids": lambda buffer, ids: buffer.sample_ids(9, 3, "within"),
+    "sample_sequences": lambda buffer, ids: buffer.sample_sequences(9, 3, "align_end"),
+    "sizes": lambda buffer, ids: buffer.sizes(),
+    "unread": lambda buffer, ids: buffer.unread(buffer.cursor(), 20, 4, overlap=1, fill=True)[0],
+}
+NO_READS = {"add", "clear", "cursor", "cut", "exclude", "extend", "from_dataset", "include", "reseed", "save"}
+
+
+def test_every_read_of_a_buffer_equals_a_decoded_buffers(filmed):
+    methods = {name for name, each in inspect.getmembers(rb.ReplayBuffer, callable) if name[0] != "_"}
+    assert methods - NO_READS - {"update", "update_priorities"} == READS.keys()
+    options = {"num_envs": 2, "sampler": rb.Prioritized(), **STACKED}
+    lazy, decoded = (load(filmed, video=video, **options) for video in ("lazy", "decoded"))
+    ids = decoded.ids(newest=STEPS)[::-1]  # `[time, env]`, with null ids.
+    for buffer in (lazy, decoded):
+        buffer.update_priorities(ids, np.arange(2.0 * STEPS).reshape(-1, 2))
+        buffer.exclude(ids[3])
+    for read in READS.values():
+        assert_same(read(lazy, ids), read(decoded, ids))
 
 
 def flat_hdf5(path, episodes):
@@ -278,6 +319,7 @@ def test_mixtures_and_prefetch_give_what_decoded_buffers_do(filmed, pictured, wi
         mixture, offsets = rb.Mixture(members, [0.3, 0.3, 0.4], widen=widen), {"obs": [-1, 0]}
         first = mixture.sample_chunks(7, offsets)
         yield from (first, mixture.get_chunks(first.ids, offsets), mixture.sample(5, gamma=0.9))
+        yield from (mixture.get(first.ids, gamma=0.9), mixture.get_sequences(first.ids, 2, "pad"))
         with rb.prefetch(lambda: mixture.sample_sequences(4, 2)) as drawn:
             yield from itertools.islice(drawn, 3)
 
@@ -372,6 +414,19 @@ def test_loader_workers_give_an_epoch_of_the_right_frames(filmed, tmp_path, meth
         assert_same(batch.data["obs"][CAMERA].numpy(), expected.data["obs"][CAMERA])
         seen += len(batch.ids)
     assert seen == STEPS
+
+
+@pytest.mark.parametrize(("cores", "workers", "threads"), [(8, 0, 8), (8, 3, 2), (2, 4, 1), (96, 0, 16)])
+def test_loader_workers_divide_the_cores_among_them(filmed, monkeypatch, cores, workers, threads):
+    loading = SimpleNamespace(
+        get_worker_info=lambda: SimpleNamespace(num_workers=workers) if workers else None
+    )
+    buffer, asked = load(filmed, video="lazy"), []
+    monkeypatch.setitem(sys.modules, "torch.utils.data", loading)
+    monkeypatch.setattr(lazy_frames, "cores", lambda: cores)
+    monkeypatch.setattr(lazy_frames, "read_frames", lambda requests, threads: asked.append(threads))
+    buffer.contents()
+    assert asked == [threads]
 
 
 @pytest.mark.parametrize("harm", ["delete", "truncate", "replace"])
