@@ -6,14 +6,17 @@ import multiprocessing
 import os
 import shutil
 import time
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import assert_same
-from support.robot_files import SIZE, demos, lerobot
+from support.dataset_files import save_hdf5
+from support.robot_files import SIZE, aloha, demos, lerobot
 
 import replaybank as rb
+from replaybank.core.folders import FolderLock
 from replaybank.host.store.lazy import cache as frame_cache
 from replaybank.host.store.lazy import frames as lazy_frames
 
@@ -74,6 +77,76 @@ def test_other_sizes_and_a_changed_source_get_their_own_frames(tmp_path, decoded
     shutil.rmtree(path)
     lerobot(path, demos((4, 4))[::-1])
     assert decoded_by(load(path, cache=folder), load(path).contents()) == 8
+
+
+def two_cameras(path, frames):
+    demo = {"obs": {"top": frames, "wrist": 255 - frames}, "actions": frames[:, 0, 0]}
+    return save_hdf5(path, {"data": {"demo_0": demo}})
+
+
+def test_cameras_that_share_a_file_get_their_own_frames(tmp_path):
+    frames = demos([12])[0].frames
+    buffer = load(two_cameras(tmp_path / "set.hdf5", frames), cache=tmp_path / "cache")
+    for rows in map(np.array, ([2], [2], [3, 8])):  # Cold, warm, and partly warm.
+        data = buffer.get_chunks(buffer.ids()[rows], {"obs/top": [-2, -1, 0], "obs/wrist": 0}).data
+        assert_same(data["obs/top"], frames[rows[:, None] + [-2, -1, 0]])
+        assert_same(data["obs/wrist"], 255 - frames[rows])
+
+
+def test_a_source_that_was_changed_with_its_size_and_mtime_kept_gets_its_own_frames(tmp_path):
+    frames, path = demos([4])[0].frames, tmp_path / "set.hdf5"
+    for written in (frames, frames // 2):
+        os.utime(two_cameras(path, written), (1, 1))
+        assert_same(load(path, cache=tmp_path / "cache", last_row="keep").contents().obs["top"], written)
+
+
+def test_each_order_of_channels_gets_its_own_frames(tmp_path):
+    path = aloha(tmp_path / "set", [demo := demos([3])[0]])
+    for channels, expected in (("rgb", demo.frames), ("bgr", demo.frames[..., ::-1])):
+        buffer = load(path, cache=tmp_path / "cache", channels=channels)
+        assert_same(buffer.contents().obs["images"]["top"], expected)
+
+
+@pytest.mark.parametrize("library", ["replaybank", "av", "pillow"])
+def test_another_version_of_a_decoder_gets_its_own_frames(
+    path, expected, tmp_path, decoded_by, monkeypatch, library
+):
+    for version in "12":
+        monkeypatch.setattr(metadata, "version", lambda name, version=version: version * (name == library))
+        assert decoded_by(load(path, cache=tmp_path), expected) == sum(LENGTHS)
+
+
+def test_a_save_does_not_take_room_in_it_too(path, tmp_path):
+    load(path, cache=tmp_path / "cache").save(tmp_path / "saved")
+    assert bytes_in(tmp_path / "cache") == 0
+
+
+def test_its_indices_count_towards_cache_bytes(path, tmp_path):
+    """One frame of each episode is read first, so that later reads find all the indices there."""
+    buffer = load(path, cache=tmp_path, cache_bytes=(most := 4096 * len(LENGTHS) + 10 * FRAME_BYTES))
+    buffer.get_chunks(buffer.episodes().start, {"obs": 0})
+    buffer.contents()
+    held = sum(file.stat().st_size + -file.stat().st_size % 4096 for file in tmp_path.glob("*.frames.*"))
+    assert most - 2 * FRAME_BYTES < held + (tmp_path / "replaybank.frames").stat().st_size <= most
+
+
+def test_a_stopped_process_that_holds_its_lock_stops_no_read(
+    path, expected, tmp_path, decoded_by, monkeypatch
+):
+    buffer, lock = load(path, cache=tmp_path), FolderLock(tmp_path / "replaybank.frames.lock")
+    monkeypatch.setattr(frame_cache, "_LOCK_SECONDS", 0)
+    assert [decoded_by(buffer, expected) for _ in range(2)] == [sum(LENGTHS)] * 2
+    lock.release()
+    assert [decoded_by(buffer, expected) for _ in range(2)] == [sum(LENGTHS), 0]
+
+
+def test_it_never_writes_through_a_link(path, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/replaybank.frames").symlink_to(tmp_path / "notes.txt")
+    with pytest.raises(OSError, match="cache: expected a folder that can be written to"):
+        load(path, cache=tmp_path / "cache").contents()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("most", [0, 5000, 60_000])

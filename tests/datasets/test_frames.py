@@ -6,6 +6,7 @@ import pickle
 import shutil
 import signal
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -268,6 +269,14 @@ def test_a_video_is_opened_only_when_needed_and_nothing_grows_with_their_number(
     assert len(video._recent.videos) == 3 and len(files) >= 8 and all(file.closed for file in files)
 
 
+def test_the_indices_of_videos_stay_within_their_bytes(tmp_path, monkeypatch):
+    folder = lerobot(tmp_path, episodes := demos([6] * 8), 2)
+    steps, path, frames = lazily(folder)
+    monkeypatch.setattr(video, "MOST_INDEX_BYTES", most := 3 * video.probe(own_video(folder, 0), "").nbytes)
+    same_frames(read(frames, steps[path]), join(episodes).frames)
+    assert 0 < sum(each.nbytes for each in video._recent.videos.values()) <= most
+
+
 def holds_in_a_child(check):
     """Whether `check` returns True in a forked process, within 20 seconds."""
     if not (child := os.fork()):
@@ -323,6 +332,34 @@ def test_a_child_that_is_forked_during_another_threads_first_read_does_not_hang(
         in_child = holds_in_a_child(is_right)
         has_forked.set()
         assert in_child and in_parent.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_opens_a_zip_file_anew(tmp_path, monkeypatch):
+    """Both processes would otherwise move one position in it."""
+    steps, path, frames = lazily(SOURCES["zipped zarr"](tmp_path / "a", demos()))
+    expected, real, opened = read(frames, steps[path]), zipfile.ZipFile, []
+    monkeypatch.setattr(zipfile, "ZipFile", lambda *a, **k: opened.append(a) or real(*a, **k))
+    assert holds_in_a_child(lambda: np.array_equal(read(frames, steps[path]), expected) and opened)
+    assert np.array_equal(read(frames, steps[path]), expected) and not opened
+
+
+def test_a_video_that_stood_in_for_a_while_leaves_no_trace(tmp_path):
+    folder = lerobot(tmp_path / "a", episodes := demos(), 2)
+    steps, path, frames = lazily(folder)
+    (file := own_video(folder, 2)).rename(tmp_path / "kept")
+    robots.save_video(file, episodes[2].frames.repeat(2, axis=0), rate=2 * FPS)
+    with pytest.raises(ValueError, match="has changed"):
+        read(frames, steps[path])
+    (tmp_path / "kept").replace(file)
+    same_frames(read(frames, steps[path]), join(episodes).frames)
+
+
+def test_a_pass_in_order_refuses_a_video_that_has_become_another_size(tmp_path):
+    dataset = datasets.read(folder := lerobot(tmp_path, episodes := demos(), 2))
+    robots.save_video(own_video(folder, 3), episodes[3].frames[:, :16])
+    with pytest.raises(ValueError, match=r"episode_000003.mp4': expected frames of \(32, 48\), got \(16, 48"):
+        dataset[3]
 
 
 def swapped(path):
