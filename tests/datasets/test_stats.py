@@ -48,7 +48,6 @@ def blocks(request, monkeypatch):
     if request.param != "held whole":
         monkeypatch.setattr(statistics, "BLOCK", 256)
         monkeypatch.setattr(statistics, "HELD_BYTES", 40_000)
-        monkeypatch.setattr(summaries, "_EDGES", 32)
 
 
 @pytest.fixture

@@ -3,11 +3,9 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
-
-_EDGES = 2048
-"""`_Cells` counts the values between this many edges."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,31 +92,34 @@ def of_blocks(blocks: Callable[[], Iterable[np.ndarray]], sample: np.ndarray, le
 class _Cells:
     """Finds the values of given ranks, and keeps only those that lie near them.
 
-    Some of a sample's values become edges. They cut the number line into cells: below the first edge, on it, between it
-    and the second, and so on. All values are counted by cell, and kept in the cells where the sample puts the quantiles
-    `levels`. A sample that misleads costs a second pass, and never a wrong result.
+    A sample gives two edges around each of the quantiles `levels`. They cut the number line into cells: below the first
+    edge, on it, between it and the second, and so on. All values are counted by cell, and kept if they lie between a
+    quantile's edges. A sample that misleads costs a second pass, and never a wrong result.
     """
 
     def __init__(self, sample: np.ndarray, levels: np.ndarray) -> None:
-        sample = np.sort(sample)
-        self._edges = np.unique(sample[:: max(len(sample) // _EDGES, 1)])
-        self._restart(np.zeros(2 * len(self._edges) + 1, bool))
         margin = 2 * np.sqrt(len(sample))  # Four standard errors of the median's rank in the sample.
-        for level in levels:
-            ranks = np.clip(level * len(sample) + np.array([-margin, margin]), 0, len(sample) - 1).astype(int)
-            low, high = self._edges.searchsorted(sample[ranks])
-            self._wanted[2 * low : 2 * high + 3 : 2] = True
+        ranks = np.clip(levels[:, None] * len(sample) + [-margin, margin], -1, len(sample)).astype(int)
+        around = np.concatenate([[-np.inf], np.sort(sample), [np.inf]])[ranks + 1]
+        self._edges = np.unique(around)
+        self._restart(np.zeros(2 * len(self._edges) + 1, bool))
+        for low, high in self._edges.searchsorted(around):
+            self._wanted[2 * low + 2 : 2 * high + 1 : 2] = True
 
     def _restart(self, wanted: np.ndarray) -> None:
         self._wanted, self._counts = wanted, np.zeros(len(wanted), np.int64)
         self._kept: list[np.ndarray] = []
 
     def add(self, block: np.ndarray) -> None:
-        block = np.sort(block)
-        borders = np.stack([block.searchsorted(self._edges, side) for side in ("left", "right")], axis=1)
-        counts = np.diff(borders.ravel(), prepend=0, append=len(block))
-        self._counts += counts
-        self._kept.append(block[np.repeat(self._wanted, counts)])
+        # Comparing with a few edges is several times faster than sorting the block.
+        before, is_kept = np.zeros(len(block), bool), np.zeros(len(block), bool)
+        tests = (test(block, edge) for edge in self._edges for test in (np.less, np.less_equal))
+        for cell, so_far in enumerate(chain(tests, [~before])):
+            inside, before = so_far ^ before, so_far
+            self._counts[cell] += np.count_nonzero(inside)
+            if self._wanted[cell]:
+                is_kept |= inside
+        self._kept.append(block[is_kept])
 
     def values_at(self, ranks: np.ndarray, blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
         """The values of these ranks among all that were added, which `blocks()` gives again."""
