@@ -127,7 +127,23 @@ def test_excluded_steps_are_never_drawn_but_keep_their_ages(runtime, sampler):
 
 def test_the_ids_of_items_are_those_that_sample_would_draw(runtime):
     one, other = (three_envs(runtime, "ItemBuffer").buffer for _ in range(2))
-    assert_same(one.sample_ids(64), other.sample(64).ids)
+    for _ in range(2):
+        assert_same(one.sample_ids(64), other.sample(64).ids)
+
+
+def test_the_host_refuses_more_ids_than_fit_in_memory(monkeypatch):
+    buffer = six_steps(HOST)
+    monkeypatch.setattr("replaybank.core.memory.machine_memory", lambda: 1000)
+    with pytest.raises(ValueError, match="batch_size: expected data that fits in 1,000 bytes"):
+        buffer.sample_ids(1000)
+
+
+def test_the_host_warns_before_drawing_starts_among_steps_that_do_not_follow_each_other():
+    buffer, obs = rb.ReplayBuffer(2000), np.arange(2000)
+    buffer.extend(rb.Step(obs, obs, np.zeros(2000), -obs, np.zeros(2000, bool)))
+    buffer.add(rb.Step(-1999, 0, 0.0, 0, False))
+    with pytest.warns(UserWarning, match="obs was not the next_obs"):
+        buffer.sample_ids(1, 2, "within")
 
 
 def test_with_no_such_window_no_id_is_drawn(runtime):

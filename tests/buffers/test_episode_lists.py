@@ -122,6 +122,22 @@ def test_false_restores_the_bootstrap_but_neither_ends_nor_joins_episodes(runtim
     assert table(buffer) == [(3, 3, False, True), (3, 3, False, False)]
 
 
+def test_a_label_on_an_earlier_episode_leaves_a_cut_and_the_running_episode_alone(runtime):
+    buffer = filled(runtime)
+    buffer.cut()
+    buffer.add(step(12, 13, 1))
+    buffer.update(buffer.ids()[[2, 4]], terminated=[True, False])
+    buffer.add(step(13, 14, 1))
+    assert table(buffer) == [(3, 3, True, True), (2, 2, False, True), (2, 2, False, False)]
+    assert_same(buffer.episode_ids(buffer.ids_at(0)), buffer.ids()[5:])
+
+
+def test_the_episodes_of_more_than_a_thousand_steps_are_listed(runtime):
+    buffer, rows = runtime.SequenceBuffer(1500, example=np.int32(0)), np.arange(1025, dtype=np.int32)
+    buffer.extend(rows, done=rows % 400 == 399)
+    assert buffer.episodes().length.tolist() == [400, 400, 225]
+
+
 def test_of_repeated_ids_the_last_wins_and_a_truncation_stays(runtime):
     buffer = filled(runtime)
     buffer.update(buffer.ids()[[4, 4]], terminated=[True, False])

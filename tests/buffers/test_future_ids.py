@@ -40,7 +40,7 @@ def test_every_slot_draws_as_in_the_model_whatever_the_sampler(runtime, kind, de
 @pytest.mark.parametrize(("decay", "shares"), [(0.5, {0: 2, 1: 1, 2: 1}), (1, {2: 1}), (0, {0: 1})])
 def test_clip_moves_a_distance_past_the_episodes_end_to_that_end(runtime, decay, shares):
     buffer = rows_of(runtime, range(3), range(10, 11))
-    later, distance = buffer.future_ids(buffer.ids()[np.zeros(2000, int)], decay=decay, overflow="clip")
+    later, distance = buffer.future_ids(buffer.ids()[np.zeros(20_000, int)], decay=decay, overflow="clip")
     assert distance.dtype == np.int32 and (buffer.get(later, 1).data["obs"][:, 0] == distance).all()
     assert_shares(distance, shares)
 

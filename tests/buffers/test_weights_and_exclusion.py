@@ -1,6 +1,8 @@
 """`Weighted`, `exclude` and `include`, in cases that are worked by hand. The state machines do the rest."""
 
 import copy
+import functools
+import itertools
 import pickle
 
 import jax
@@ -10,6 +12,7 @@ from support.mixtures import mix
 from support.runtimes import HOST, JAX, TORCH
 from support.statistics import assert_shares
 from support.streams import step
+from support.torch_faults import out_of_memory
 
 import replaybank as rb
 from replaybank import Prioritized, Weighted, cli, datasets
@@ -97,6 +100,22 @@ def test_there_is_nothing_to_draw_when_every_step_is_excluded_or_has_weight_0(ru
     assert_shares(draw(buffer).obs, {4: 1})
 
 
+def test_include_gives_no_mass_to_a_step_off_the_period(runtime):
+    buffer, ids = steps_2_to_5(runtime, Weighted(period=2))
+    buffer.exclude(ids[2:])
+    buffer.include(ids[2:])
+    assert_shares(draw(buffer).obs, {2: 1, 4: 1})
+
+
+def test_the_hosts_tree_of_starts_follows_an_exclusion():
+    buffer, rows = rb.SequenceBuffer(64, sampler=Weighted(), seed=0), np.arange(64)
+    buffer.extend(rows, done=rows % 16 == 15)
+    for change, starts in (buffer.exclude, [0, 32, 48]), (buffer.include, [0, 16, 32, 48]):
+        buffer.sample(1, 1, "episode")
+        change(buffer.ids()[16])
+        assert_shares(buffer.sample(1024, 1, "episode").data[:, 0], dict.fromkeys(starts, 1))
+
+
 @pytest.mark.parametrize("sampler", [rb.Uniform(), rb.Recent(newest=4)], ids=repr)
 @pytest.mark.parametrize("method", ["exclude", "include"])
 def test_a_sampler_without_masses_refuses_exclusion(runtime, sampler, method):
@@ -175,6 +194,16 @@ def test_copies_keep_exclusion(runtime, twin):
     assert_3_and_4_excluded(buffer, ids)
 
 
+def test_a_failed_update_of_an_excluded_step_leaves_no_priority_above_the_default():
+    saved, ids = with_3_and_4_excluded(TORCH, PROPORTIONAL)
+    for point in itertools.count():
+        buffer = copy.deepcopy(saved.buffer)
+        if not out_of_memory(functools.partial(buffer.update_priorities, ids[3:4], [100.0]), point):
+            break
+        add(buffer, 6)
+        assert buffer.priorities(buffer.ids_at([3, 0])).tolist() in ([9, 9], [100, 100])
+
+
 def test_a_state_dict_keeps_exclusion():
     saved, ids = with_3_and_4_excluded(TORCH, Weighted())
     buffer = TORCH.ReplayBuffer(4, example=step(0, 0), sampler=Weighted())
@@ -243,6 +272,16 @@ def test_converting_a_checkpoint_keeps_exclusion(tmp_path, capsys):
     buffer = rb.load(tmp_path / "out")
     assert len(buffer) == 5
     assert_shares(draw(buffer).obs, {0: 1, 2: 1, 20: 1, 21: 1})
+
+
+def test_converting_keeps_exclusion_when_episodes_are_dealt_to_envs_in_turn(tmp_path):
+    buffer = rb.ReplayBuffer(8, sampler=Weighted())
+    for n in (0, 1, 10, 11, 20, 21, 30, 31):
+        buffer.add(step(n, n + 1, terminated=n % 10 == 1))
+    buffer.exclude(buffer.ids()[[2, 5]])
+    buffer.save(tmp_path / "saved")
+    assert cli.main(["convert", str(tmp_path / "saved"), str(tmp_path / "out"), "--num-envs", "2"]) == 0
+    assert_shares(draw(rb.load(tmp_path / "out")).obs, dict.fromkeys([0, 1, 11, 20, 30, 31], 1))
 
 
 def test_an_epoch_of_the_loader_skips_excluded_steps():

@@ -19,6 +19,7 @@ CHANGES = {
     "extend": lambda buffer: buffer.extend(np.ones(4, int)),
     "update": lambda buffer: buffer.update(buffer.ids(), np.ones(4, int)),
     "priorities": lambda buffer: buffer.update_priorities(buffer.ids(), np.arange(4.0)),
+    "exclude": lambda buffer: buffer.exclude(buffer.ids_at(0)),
     "clear": lambda buffer: buffer.clear(),
 }
 
