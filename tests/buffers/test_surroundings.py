@@ -19,7 +19,7 @@ from replaybank.core import memory
 
 
 def test_jax_buffer_that_is_full_below_its_min_size_can_sample():
-    buffer = rbx.ReplayBuffer(32, min_size=30)
+    buffer = rbx.ReplayBuffer(32, min_size=30, episode_length=16)
     state = buffer.extend(buffer.init(step(0, 1)), stack([step(10 * n, 10 * n + 1) for n in range(40)]))
     assert buffer.size(state) < 30 and buffer.is_full(state) and buffer.can_sample(state)
 

@@ -200,8 +200,8 @@ def test_data_larger_than_memory_is_refused_with_the_options_that_help(monkeypat
     with pytest.raises(
         ValueError, match=r"\d bytes.*image_size=.*omit=\['obs/images.top'\].*compress=.*folder="
     ):
-        rb.ReplayBuffer.from_dataset(folder)
-    assert len(rb.ReplayBuffer.from_dataset(folder, image_size=(8, 8))) == 40
+        rb.ReplayBuffer.from_dataset(folder, video="decoded")
+    assert len(rb.ReplayBuffer.from_dataset(folder, video="decoded", image_size=(8, 8))) == 40
 
 
 def test_a_compressed_buffer_is_not_refused_for_its_decoded_size(monkeypatch, tmp_path):

@@ -35,7 +35,8 @@ def test_colours_follow_the_videos_own_tags(tag, red, blue, full_range, size, tm
     planes = np.repeat(np.round(levels), [1024, 256, 256]).astype(np.uint8).reshape(48, 32)
     with av.open(str(lerobot(tmp_path, demos([1]), 2) / OWN_VIDEO), "w") as file:
         stream = file.add_stream("libx264", FPS, options={"crf": "1"})
-        stream.height, stream.width, stream.pix_fmt = 32, 32, "yuv420p"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 32, 32, "yuv420p"
         frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
         stream.codec_context.colorspace = frame.colorspace = tag
         stream.codec_context.color_range = frame.color_range = 1 + full_range

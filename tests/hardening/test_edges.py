@@ -131,8 +131,8 @@ class TestForgedCheckpoints:
         index[index[:, blocks.OFFSET].argmax(), blocks.OFFSET] -= 1
         self.check_refused(tmp_path, document, document["index"], index)
 
-    @pytest.mark.parametrize("priority", [-1e-30, 1.001, np.nan])
-    def test_priorities_lie_between_zero_and_the_largest(self, priority, document, tmp_path):
+    @pytest.mark.parametrize("priority", [-1.001, 1.001, np.nan])
+    def test_no_priority_is_past_the_largest_even_if_its_step_is_excluded(self, priority, document, tmp_path):
         self.check_refused(tmp_path, document, document["priorities"][0], np.float32([1, 1, 1, priority]))
 
 

@@ -53,7 +53,8 @@ def save_video(path, frames, codec="libx264", rate=FPS, pixels="yuv420p", times=
     settings = {"crf": "5", "x264-params": "bframes=2:b-adapt=0:keyint=12:scenecut=0"}
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate, options=settings if codec == "libx264" else {"crf": "5"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *frames.shape[1:3], pixels
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         for number, array in enumerate(frames):

@@ -75,7 +75,7 @@ class Replay:
     def __init__(self, form: Form, given: list[Any]) -> None:
         self.is_checked = False
         self._form, device = form, form.device
-        self._inputs = [torch.empty_like(as_tensor(value, device).contiguous()) for value in given]
+        self._inputs = [as_tensor(value, device).detach().contiguous().clone() for value in given]
         self._floats = {place: None for place, value in enumerate(given) if type(value) is float}
         self._copies = _by_dtype(
             self._inputs, [place for place in range(len(given)) if place not in self._floats]
