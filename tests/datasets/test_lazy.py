@@ -633,3 +633,13 @@ def test_an_example_that_would_convert_the_frames_is_refused(filmed):
 def test_device_buffers_refuse_the_options_and_name_the_host(filmed, runtime, option):
     with pytest.raises(ValueError, match=r"only for a host buffer.*replaybank\.ReplayBuffer\.from_dataset"):
         pytest.importorskip(f"replaybank.{runtime}").ReplayBuffer.from_dataset(filmed, **option)
+
+
+def test_choosing_steps_decodes_only_the_frames_that_are_named(pictured, decodes):
+    buffer = load(pictured, video="lazy")
+    decodes.clear()
+    assert buffer.age(buffer.ids_at(range(3))).tolist() == [0, 1, 2] and len(buffer.sample_ids(5)) == 5
+    assert_same(buffer.contents(["action"])["action"], np.concatenate([demo.action for demo in shaded()]))
+    assert not decodes
+    (frames,) = buffer.contents([f"obs/{CAMERA}"]).values()
+    assert_same(frames, np.concatenate([demo.frames for demo in shaded()]))
