@@ -154,7 +154,7 @@ def test_short_episodes_from_the_host_all_fit_on_jax(tmp_path):
     buffer.save(tmp_path)
     loaded = load(JAX, tmp_path)
     assert_same(loaded.contents(), buffer.contents())
-    assert loaded.episode_length == 1
+    assert load(JAX, tmp_path, episode_length="fit").episode_length == 1
 
 
 @pytest.mark.parametrize("kind", VIEWS)

@@ -107,6 +107,8 @@ class Noted(rb.ItemBuffer):
 
 
 def pools_and_queues(method):
+    import pytest
+
     context, runs = multiprocessing.get_context(method), []
     with context.Pool(1) as pool:
         for _ in range(2):
@@ -118,8 +120,9 @@ def pools_and_queues(method):
         assert (
             runs[0] == runs[1] and len({str(draws) for draws, _ in runs[0]}) == 3 and runs[0][0][1] == "kept"
         )
-        unshared = Noted(100, example=0)
-        assert pool.apply(add_to, [unshared]) == ([7] * 8, None) and len(unshared) == 0
+        refused = pool.map_async(add_to, [Noted(100, example=0)])
+        with pytest.raises(RuntimeError, match="shared=True"):
+            refused.get(60)
     finish(started(context, add_to, Noted(100, example=0, shared=True)))  # This process drops it at once.
 
 
@@ -466,7 +469,7 @@ def saves_without_importing(folder, compress):
 
 
 def refill_and_save(buffer, folder):
-    buffer.extend(np.zeros((4000, 1000)))
+    buffer.update(buffer.ids(), np.zeros((4000, 1000)))
     buffer.save(folder, background=True).result(60)
     assert not rb.load(folder).contents().any()
 
