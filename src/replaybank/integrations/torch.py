@@ -134,7 +134,8 @@ class ReplayDataset(IterableDataset):
         batch_size: The rows in each batch.
         num_batches: How many batches one pass has, over all workers. By default it never ends.
         replacement: If False, a pass is an epoch: each step that `margin`, `boundaries` and the sampler's period
-            allow comes once, in random order. The steps are divided among workers and ranks.
+            allow comes once, in random order, unless it was excluded before the epoch began. The steps are
+            divided among workers and ranks.
         seed: With the epoch it fixes the batches, whatever the number of workers. By default an epoch's order
             follows from the buffer's seed, and draws with replacement use the buffer's own generator.
         rank: For epochs: this process's number. The default is that in `torch.distributed`.
