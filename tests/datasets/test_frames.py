@@ -437,6 +437,7 @@ def test_zeros_that_a_download_left_inside_a_frame_are_refused(encoding, ends_in
     np.testing.assert_array_equal(read(frames, steps[path][:20]), expected[:20])
 
 
+@pytest.mark.skipif(av.__version__.startswith("14."), reason="It cannot write the padded packets.")
 def test_zeros_that_pad_an_hevc_packet_are_no_damage(folder, tmp_path_factory):
     encode(plain := tmp_path_factory.mktemp("plain") / "a.mp4", "HEVC, closed groups", sum(LENGTHS))
     with av.open(str(plain)) as source, av.open(str(folder / SHARED_VIDEO), "w") as file:

@@ -402,7 +402,7 @@ def test_child_processes_read_the_same_frames(filmed, tmp_path, monkeypatch, met
 
 @pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1)])
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
-def test_loader_workers_give_an_epoch_of_the_right_frames(filmed, tmp_path, method, workers):
+def test_torch_loader_workers_give_an_epoch_of_the_right_frames(filmed, tmp_path, method, workers):
     from torch.utils.data import DataLoader
 
     from replaybank.integrations.torch import ReplayDataset

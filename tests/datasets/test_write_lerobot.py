@@ -1,7 +1,10 @@
 """`write_lerobot`: what the files hold, by pyarrow and PyAV, and what `read` gives back."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import av
@@ -60,7 +63,7 @@ def meta(folder, name):
 
 
 @pytest.mark.parametrize(("shape", "fps"), [((64, 66, 3), 30), ((17, 24, 3), 29.97), ((64, 64, 3), 500)])
-def test_a_buffer_comes_back_with_every_step_and_end(tmp_path, chunking, shape, fps, capfd):
+def test_a_buffer_comes_back_with_every_step_and_end(tmp_path, chunking, shape, fps):
     buffer = filmed(shape)
     written = datasets.read(datasets.write_lerobot(buffer, tmp_path / "set", fps=fps))
     same_steps(datasets.read(buffer), written)
@@ -68,7 +71,22 @@ def test_a_buffer_comes_back_with_every_step_and_end(tmp_path, chunking, shape, 
     again = rb.ReplayBuffer.from_dataset(written)
     discounts = again.get(again.ids(), gamma=0.5).discount
     assert discounts.tolist() == [0.5, 0.5, 0.5, 0, 0.5, 0.5, 0.5, 0, 0.5, 0.5, 0.5, 0.5, 0.5]
-    assert not capfd.readouterr().err
+
+
+def test_encoding_prints_nothing(tmp_path):
+    """In a new process, since SVT-AV1 reads its log level only once."""
+    program = """
+import sys, numpy as np, replaybank as rb, replaybank.datasets
+buffer, frame = rb.ReplayBuffer(1), {"top": np.zeros((64, 64, 3), np.uint8)}
+buffer.add(rb.Step(frame, np.zeros(2, np.float32), 0.0, frame, True))
+rb.datasets.write_lerobot(buffer, sys.argv[1], fps=30)
+"""
+    settings = {name: value for name, value in os.environ.items() if name != "SVT_LOG"}
+    result = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "set"], env=settings, capture_output=True
+    )
+    assert (result.returncode, result.stdout + result.stderr) == (0, b"")
+    assert list(tmp_path.rglob("*.mp4"))
 
 
 def test_the_files_hold_a_row_for_each_step_and_its_statistics(tmp_path):
