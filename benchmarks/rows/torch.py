@@ -178,7 +178,9 @@ def one_step_rows(name: str, compiled: bool, over_torchrl: float) -> list[Row]:
 ROWS = [
     row(
         "PyTorch: bytes a step, with episode_length",
-        partial(memory, episode_length=data.EPISODE_LENGTHS[0]),
+        partial(
+            memory, episode_length=32
+        ),  # An env of the tape either ends an episode in each lap, or never.
         unit="B",
         speedup=1 / 0.6,
     ),
