@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 import replaybank as rb
 from benchmarks import data
 from benchmarks.data import BATCH, FULL, GAMMA
@@ -38,12 +40,18 @@ def warm_atari(run: Run) -> list[Contender]:
     return _against_memory(run, steps, 32, capacity=capacity, frame_stack=4)
 
 
+def _advise(buffer: rb.ReplayBuffer, advice: int) -> None:
+    memory = engine_of(buffer).store.rows
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    memory.advise(advice)
+
+
 def _evict(buffer: rb.ReplayBuffer, folder: Path) -> None:
     """Drop the rows from the page cache, as the system would for a buffer far larger than memory."""
-    mapping = engine_of(buffer).store.rows.base
-    mapping.flush()
-    mapping.madvise(mmap.MADV_DONTNEED)
+    _advise(buffer, mmap.MADV_DONTNEED)
     with open(folder / "storage.rows", "rb") as file:
+        os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -51,7 +59,7 @@ def _cold(run: Run, steps: rb.Step, batch: int, **options: object) -> list[Conte
     folder = run.folder()
     buffer = ours.filled(steps, folder=folder, **options)
     # What the library does by itself for a file of over half the machine's memory.
-    engine_of(buffer).store.rows.base.madvise(mmap.MADV_RANDOM)
+    _advise(buffer, mmap.MADV_RANDOM)
     return [
         Contender(
             ours.NAME,
