@@ -72,8 +72,10 @@ def load(path: Path, cache: Path, seed: int) -> list[rb.ReplayBuffer]:
     if len(whole) < 2:
         sys.exit("This example needs two episodes or more.")
     has_frames = any(name.startswith("obs") and len(field.shape) >= 3 for name, field in whole.fields.items())
-    # With a cache, videos stay in their files. Each frame is decoded when it is first drawn, and later only copied.
-    options = {"image_size": IMAGE_SIZE, "cache": cache} if has_frames else {}
+    options = {"image_size": IMAGE_SIZE} if has_frames else {}
+    if has_frames and whole.format == "lerobot":
+        # With a cache, videos stay in their files. Each frame is decoded when it is first drawn, and later only copied.
+        options["cache"] = cache
     held_out = np.arange(len(whole)) % HELD_OUT_EVERY == 0
     return [
         rb.ReplayBuffer.from_dataset(whole.select(part), seed=seed, **options)

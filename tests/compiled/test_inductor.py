@@ -68,7 +68,9 @@ def test_compiling_is_silent_and_keeps_the_users_settings_and_random_numbers_apa
     monkeypatch.setattr(compile_fx, "compile_fx_inner", while_another_thread_draws)
     buffer = rbt.ItemBuffer(4, example=torch.tensor(1j), seed=0, compiled=True)
     torch.manual_seed(0)
-    with config.patch({"triton.cudagraphs": True}), warnings.catch_warnings(action="error"):
+    # A graph that an earlier run has cached would not be compiled.
+    settings = {"triton.cudagraphs": True, "force_disable_caches": True}
+    with config.patch(settings), warnings.catch_warnings(action="error"):
         buffer.sample(2)
     drawn.append(torch.rand(()).item())
     assert checked_forms(buffer) == ["sample_items"] and sys.getrecursionlimit() == limit
