@@ -68,7 +68,18 @@ def main() -> int:
     subprocess.run([*install, *pins.values(), "cloudpickle", "pandas"], check=True)
     borrowed.write_text(f"{ROOT / 'src'}\n{sysconfig.get_path('purelib')}\n")
 
-    tests = [python, "-m", "pytest", "-p", "scripts.lowest_plugin", *(sys.argv[1:] or SUBSET)]
+    tests = [
+        python,
+        "-m",
+        "pytest",
+        "-p",
+        "scripts.lowest_plugin",
+        "--numprocesses",
+        "2",
+        "--dist",
+        "worksteal",
+    ]
+    tests += sys.argv[1:] or SUBSET
     return subprocess.run(tests, cwd=ROOT).returncode
 
 

@@ -34,6 +34,9 @@ def test_a_released_pickle_of_a_compressed_buffer_opens_whole_and_goes_on():
     check_whole(unpickle("0.2.0", "compressed.5"), RECIPES[STACKS], saved_ids("0.2.0", "host", STACKS))
 
 
+@pytest.mark.skipif(
+    np.__version__ < "2", reason="A new process with NumPy 1 cannot open the arrays of NumPy 2."
+)
 def test_what_reads_pickles_of_0_1_is_imported_only_when_one_is_opened():
     program = """
 import pickle, sys, replaybank
