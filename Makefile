@@ -28,7 +28,8 @@ examples: setup
 # Most of these files' time goes to JAX's compiler. Without them `make test` takes about ten minutes on two cores.
 SLOW := $(addprefix tests/,test_examples.py test_migration.py test_recipes.py test_sharding.py released/test_released_orbax.py \
 	buffers/test_combinations.py buffers/test_counters.py buffers/test_device_interrupts.py buffers/test_host_interrupts.py \
-	buffers/test_jax_memory.py checkpoint/test_resume.py \
+	buffers/test_episodes_and_periods.py buffers/test_jax_memory.py buffers/test_state_machines.py \
+	onpolicy/test_advantage_peers.py checkpoint/test_resume.py \
 	checkpoint/test_training_states.py hardening/test_leaks.py hardening/test_races.py hardening/test_soak.py \
 	processes/test_programs.py)
 
