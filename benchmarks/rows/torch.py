@@ -178,9 +178,8 @@ def one_step_rows(name: str, compiled: bool, over_torchrl: float) -> list[Row]:
 ROWS = [
     row(
         "PyTorch: bytes a step, with episode_length",
-        partial(
-            memory, episode_length=32
-        ),  # An env of the tape either ends an episode in each lap, or never.
+        # An env of the tape either ends an episode in each lap of 32 steps, or never.
+        partial(memory, episode_length=32),
         unit="B",
         speedup=1 / 0.6,
     ),
