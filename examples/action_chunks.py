@@ -72,10 +72,8 @@ def load(path: Path, cache: Path, seed: int) -> list[rb.ReplayBuffer]:
     if len(whole) < 2:
         sys.exit("This example needs two episodes or more.")
     has_frames = any(name.startswith("obs") and len(field.shape) >= 3 for name, field in whole.fields.items())
-    options = {"image_size": IMAGE_SIZE} if has_frames else {}
-    if has_frames and whole.format == "lerobot":
-        # With a cache, videos stay in their files. Each frame is decoded when it is first drawn, and later only copied.
-        options["cache"] = cache
+    # With a cache, frames stay in their files. Each is decoded when it is first drawn, and later only copied.
+    options = {"image_size": IMAGE_SIZE, "video": "lazy_if_possible", "cache": cache} if has_frames else {}
     held_out = np.arange(len(whole)) % HELD_OUT_EVERY == 0
     return [
         rb.ReplayBuffer.from_dataset(whole.select(part), seed=seed, **options)

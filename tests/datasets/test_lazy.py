@@ -593,6 +593,15 @@ def test_a_transform_that_reads_or_changes_lazy_frames_is_refused(filmed, transf
         load(filmed, transform=transform, video="lazy")
 
 
+def test_lazy_if_possible_decodes_only_what_cannot_stay_in_its_files(filmed, tmp_path):
+    assert "video='lazy'" in repr(load(filmed, video="lazy_if_possible"))
+    frames = join(shaded()).frames
+    arrays = {"observations": frames, "actions": np.zeros(STEPS), "terminals": np.zeros(STEPS)}
+    buffer = load(save_npz(tmp_path / "a.npz", arrays), video="lazy_if_possible", cache=tmp_path / "cache")
+    assert "lazy" not in repr(buffer)
+    assert_same(buffer.contents().obs, frames)
+
+
 def test_new_steps_are_refused_and_change_nothing(filmed):
     buffer = load(filmed, video="lazy")
     steps = buffer.contents()

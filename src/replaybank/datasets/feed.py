@@ -56,8 +56,9 @@ class Feed:
         transform: Callable[[Step], Step] | None,
         num_envs: int | None,
         options: dict[str, Any],
-        lazy: bool = False,
+        video: str | None = None,
     ) -> None:
+        lazy = video in ("lazy", "lazy_if_possible")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform: expected a function from Step to Step, got {transform!r}.")
         self._transform = transform
@@ -97,7 +98,7 @@ class Feed:
         # For each camera that the transform passed on as it came, by its new path, the path that it had before.
         self._origins: dict[str, str] = {}
         self._first = [] if transform is None else [self._transformed(self._rows[0])]
-        if lazy:
+        if self._sources or video == "lazy":
             self._check_frames_are_lazy()
 
     def _check_frames_are_lazy(self) -> None:
@@ -324,7 +325,8 @@ class Feed:
 def _refuse_lazy_options(options: dict[str, Any]) -> None:
     """The host has taken these out by now. Other runtimes accept only what asks for decoded frames."""
     for name in ("video", "threads", "cache", "cache_bytes"):
-        if (value := options.pop(name, None)) is not None and (name, value) != ("video", "decoded"):
+        value = options.pop(name, None)
+        if value is not None and not (name == "video" and value in ("decoded", "lazy_if_possible")):
             raise ValueError(
                 f"{name}: expected only for a host buffer, since JAX and PyTorch buffers hold all their frames, got "
                 f"{value!r}. Leave it out, or use replaybank.ReplayBuffer.from_dataset and move each batch to the "

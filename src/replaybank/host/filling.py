@@ -24,7 +24,7 @@ def from_dataset(
     """`ReplayBuffer.from_dataset`, for the class `make`."""
     num_envs = options.pop("num_envs", None)
     video, reading = _video_options(options)
-    feed = Feed(source, capacity, transform, num_envs, options, lazy=video == "lazy")
+    feed = Feed(source, capacity, transform, num_envs, options, video)
     if feed.cameras and feed.has_room:
         raise ValueError(
             f"capacity: expected none with video='lazy' or cache=, as such a buffer takes no new steps, got "
@@ -46,7 +46,7 @@ def _video_options(options: dict[str, Any]) -> tuple[str | None, dict[str, Any]]
         options.pop(name, None) for name in ("video", "threads", "cache", "cache_bytes")
     )
     if video is not None:
-        one_of("video", video, ("lazy", "decoded"))
+        one_of("video", video, ("lazy", "decoded", "lazy_if_possible"))
     if threads is not None:
         threads = whole_number("threads", threads)
     if cache_bytes is not None:
@@ -62,7 +62,7 @@ def _video_options(options: dict[str, Any]) -> tuple[str | None, dict[str, Any]]
             raise ValueError(
                 "cache: expected none with video='decoded', which keeps all frames in the buffer."
             )
-        video, cache = "lazy", os.path.abspath(os.path.expanduser(os.fsdecode(cache)))
+        video, cache = video or "lazy", os.path.abspath(os.path.expanduser(os.fsdecode(cache)))
         FrameCache(cache, cache_bytes).check_folder()
     return video, {"threads": threads, "cache": cache, "cache_bytes": cache_bytes}
 

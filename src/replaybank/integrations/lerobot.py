@@ -13,7 +13,6 @@ from replaybank.core.hints import Seed
 from replaybank.core.records import Chunks
 from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.errors import listing
-from replaybank.datasets.frames import lazy_sources
 from replaybank.datasets.lerobot_stats import QUANTILES, Feature, entry, features_of
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read, read_with
@@ -53,7 +52,7 @@ class Batches(ReplayDataset):
         rank: See `ReplayDataset`.
         world_size: See `ReplayDataset`.
         **options: For `ReplayBuffer.from_dataset`, such as `episodes`, `image_size` and `cache`. By default
-            `video` is `"lazy"`.
+            `video` is `"lazy_if_possible"`.
     """
 
     buffer: ReplayBuffer
@@ -80,13 +79,12 @@ class Batches(ReplayDataset):
             )
         self._transforms, self._keeps_bytes = image_transforms, return_uint8
         self._device = None if device is None else torch.device(device)
-        options = {"format": "lerobot", **options}
+        options = {"format": "lerobot", "video": "lazy_if_possible", **options}
         reading = {name: options.pop(name) for name in OPTION_NAMES if name in options}
         reading["keys"] = {**_NO_ROLE, **(reading.get("keys") or {})}
-        reading["defers_videos"] = options.get("video", "lazy") == "lazy"
+        reading["defers_videos"] = options["video"] in ("lazy", "lazy_if_possible")
         self.dataset = dataset = read_with(path, reading, None)
         self._is_transformed = options.get("transform") is not None
-        options.setdefault("video", "lazy" if lazy_sources(dataset) else None)
         self.buffer = ReplayBuffer.from_dataset(dataset, **options)
         fields = {path: field for path, field in self._served().fields.items() if path not in _NO_ROLE}
         features = features_of(dataset, fields)
