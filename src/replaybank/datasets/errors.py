@@ -30,10 +30,11 @@ class damage(ContextDecorator):
 
     h5py and zipfile meet damage with built-in errors such as KeyError, which a fault of ours could raise
     too. So an error that our own code raised passes unchanged, whatever its kind.
+    The message begins with `subject` and ends with `advice`.
     """
 
-    def __init__(self, *kinds: type[Exception]) -> None:
-        self._kinds = kinds
+    def __init__(self, *kinds: type[Exception], subject: str = "", advice: str = "") -> None:
+        self._kinds, self._subject, self._advice = kinds, subject, advice
 
     def __enter__(self) -> None:
         pass
@@ -42,7 +43,8 @@ class damage(ContextDecorator):
         if isinstance(error, self._kinds):
             *_, (frame, _line) = traceback.walk_tb(trace)
             if frame.f_globals.get("__name__", "").partition(".")[0] != "replaybank":
-                raise DamagedFile(f"damaged or cut off ({kind.__name__}: {error}).") from error
+                cause = f"damaged or cut off ({kind.__name__}: {str(error)[:200]})."
+                raise DamagedFile(f"{self._subject} {cause} {self._advice}".strip()) from error
 
 
 @contextmanager
