@@ -412,7 +412,8 @@ class ReplayBuffer(EpisodicBuffer[ArrayT]):
         Other Parameters:
             video (str): `"lazy"` or `"decoded"`. By default, frames are lazy only with `cache`, or if the dataset would
                 otherwise be refused for its size. Lazy frames must be in `obs`, and in videos, HDF5, zarr or Parquet's
-                images, with no separate array of next observations. A source whose frames are all elsewhere is refused.
+                images, with no separate array of next observations. A source whose frames are all elsewhere is refused,
+                unless you give `"lazy_if_possible"`, which then decodes them.
             threads (int): How many threads decode a batch. By default the cores, which a `DataLoader`'s workers
                 divide among them, and at most 16.
             cache (str | os.PathLike): A folder for nothing else, which keeps each lazy frame once it is decoded. Later
