@@ -3,8 +3,8 @@
     python -m benchmarks.td3_loop replaybank|FastTD3-style ITERATIONS DEVICE
 
 The env and the networks are those of examples/td3_torch.py. There are 1,024 envs, one batch of 2,048 three-step
-transitions for each step of them, and a buffer that the run just fills. The networks are not compiled. Our buffer
-compiles its calls after a thousand iterations, on the clock.
+transitions for each step of them, and a buffer that the run just fills. The networks are not compiled. On a GPU our
+buffer compiles its calls after a thousand iterations, on the clock.
 """
 
 import copy

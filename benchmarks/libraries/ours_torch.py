@@ -34,7 +34,7 @@ def transitions(
 
     inputs = torch_loop.one_by_one(tape)
     return torch_loop.Buffer(
-        NAME, inputs, iteration, lambda got: _check(got, tape, batch), "ours", buffer.nbytes
+        NAME, inputs, iteration, lambda got: _check(got, tape, batch), "ours", buffer.nbytes, small=not envs
     )
 
 

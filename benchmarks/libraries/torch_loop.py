@@ -14,8 +14,8 @@ from replaybank import Step
 
 GPU_ITERATIONS = 16
 """Iterations between two waits for a GPU. A training loop also queues work ahead, and seldom waits."""
-WARM_UP = 1100
-"""Our calls compile themselves after a thousand repeats, which a training loop passes in its first seconds."""
+WARM_UP, LONG_WARM_UP = 1010, 30_010
+"""Our calls compile themselves after a thousand repeats, but small ones on a CPU only after 30,000."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Buffer:
         iteration: The timed work. Returns the batches that it drew.
         check: Raises if one of those batches is wrong.
         nbytes: The bytes of its tensors.
+        small: Its calls are small, and so take long to compile themselves.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Buffer:
     check: Callable[[Any], object]
     role: Role = "peer"
     nbytes: int = 0
+    small: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,10 @@ def expect(got: Mapping[str, Any], like: Mapping[str, Any], *lead: int) -> None:
     )
 
 
-def warm_up(call: Callable[[], Any], run: Run, repeats: int = 1) -> None:
+def warm_up(call: Callable[[], Any], run: Run, repeats: int = 1, small: bool = True) -> None:
     """Run as a training loop begins, until our calls are compiled. One `call` makes each of them `repeats` times."""
-    for _ in range(0 if run.quick else WARM_UP // repeats):
+    count = LONG_WARM_UP if small and run.device == "cpu" else WARM_UP
+    for _ in range(0 if run.quick else count // repeats + 1):
         call()
 
 
@@ -136,7 +139,7 @@ def timed(
 def _looping(buffer: Buffer, iteration: Callable[[Any], list[Any]], manner: str, run: Run) -> Contender:
     following = data.looped(buffer.inputs)
     if buffer.role == "ours":
-        warm_up(lambda: iteration(following()), run)
+        warm_up(lambda: iteration(following()), run, small=buffer.small and iteration is buffer.iteration)
     return timed(
         buffer.name + manner,
         lambda: iteration(following()),

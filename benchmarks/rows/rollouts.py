@@ -53,7 +53,7 @@ def speed(run: Run) -> list[Contender | Absent]:
     def contender(learner: "Learner") -> Contender:
         call = partial(_iterate, learner)
         if learner.role == "ours":
-            torch_loop.warm_up(call, run, repeats=EPOCHS * BATCHES)
+            torch_loop.warm_up(call, run, repeats=EPOCHS * BATCHES, small=False)
         return torch_loop.timed(
             learner.name,
             call,

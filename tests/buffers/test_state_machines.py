@@ -313,7 +313,7 @@ def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
 @pytest.mark.parametrize("name", ["prioritized rows", "steps", "stacks in little room"])
 def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
     without_a_compiler(monkeypatch, graphs=True)
-    monkeypatch.setattr("replaybank.torch.calling.REPEATS", 3)
+    monkeypatch.setattr("replaybank.torch.calling.repeats_needed", lambda *_: 3)
     options = settings(max_examples=settings().max_examples // 20 + 1, stateful_step_count=50)
     run_state_machine_as_test(machine(TORCH, (ON_HOST | SMALL_ROOM)[name]), settings=options)
 

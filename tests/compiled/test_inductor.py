@@ -43,7 +43,8 @@ def test_chunks_cursors_and_future_steps_that_compile_themselves_do_what_plain_o
 @pytest.mark.parametrize(
     "sampler", [rbt.Uniform(), rbt.Recent(half_life=3000), rbt.Prioritized()], ids=lambda s: type(s).__name__
 )
-def test_a_default_buffer_draws_the_same_steps_before_and_after_it_compiles_itself(sampler):
+def test_a_default_buffer_draws_the_same_steps_before_and_after_it_compiles_itself(sampler, monkeypatch):
+    monkeypatch.setattr("replaybank.torch.calling.repeats_needed", lambda *_: 1000)
     items = torch.rand(20_000, 17, device=DEVICE)
     plain, buffer = (rbt.ItemBuffer(20_000, sampler=sampler, seed=0, compiled=c) for c in (False, None))
     for each in plain, buffer:

@@ -60,14 +60,30 @@ def test_compiled_chunks_cursors_and_future_steps_are_those_of_plain_calls(repla
     assert {"sample_chunks", "get_chunks", "future_ids", "read_unread"} <= set(checked_forms(buffer))
 
 
-def test_a_call_compiles_itself_once_it_has_come_a_thousand_times(forms):
-    buffer = rbt.ItemBuffer(4, example=torch.tensor(0.0))
+def test_a_large_call_compiles_itself_once_it_has_come_a_thousand_times(forms):
+    buffer, item = rbt.ItemBuffer(2), torch.zeros(2**19)
     for _ in range(999):
-        buffer.sample(2)
+        buffer.add(item), buffer.sample_ids(2)
     assert checked_forms(buffer) == []
     for _ in range(2):
-        buffer.sample(2)
-    assert checked_forms(buffer) == ["sample_items"]
+        buffer.add(item), buffer.sample_ids(2)
+    assert checked_forms(buffer) == ["_write_one_env"]
+
+
+@pytest.mark.parametrize(
+    ("device", "batch_size", "repeats"),
+    [("cuda", 2, 1000), ("cpu", 256, 30_000), ("cpu", 2048, 10_000), ("cpu", 2**16, 1000)],
+)
+def test_a_cpu_compiles_a_small_call_later_than_a_large_one(device, batch_size, repeats):
+    assert calling.repeats_needed(torch.device(device), (batch_size, 0.99, None), [0.99]) == repeats
+
+
+@pytest.mark.parametrize("shorter", [0, 1], ids=["equally full", "one has less"])
+def test_a_large_batch_is_drawn_evenly_from_many_envs(forms, shorter):
+    buffer, items = rbt.ItemBuffer(64, 16, seed=0, compiled=True), torch.arange(48).reshape(3, 16)
+    buffer.extend(items, items < 48 - shorter)
+    for _ in range(3):
+        assert_drawn_evenly(buffer.sample(4096).data.numpy(), range(48 - shorter))
 
 
 @pytest.mark.parametrize("width", [3, 40_000], ids=["narrow", "wide"])
@@ -93,7 +109,7 @@ def test_annealing_gamma_and_beta_compiles_nothing_anew(forms):
 
 
 def test_ever_changing_batch_sizes_stay_plain_and_take_bounded_memory(forms, monkeypatch):
-    monkeypatch.setattr(calling, "REPEATS", 3)
+    monkeypatch.setattr(calling, "repeats_needed", lambda *_: 3)
     buffer = rbt.ItemBuffer(4, example=torch.tensor(0.0))
     for size in [*range(1, 300)] * 3:
         buffer.sample(size)

@@ -29,6 +29,20 @@ def _memory_of(device: torch.device) -> float:
     return (machine_memory() if device.type == "cpu" else None) or math.inf
 
 
+@torch.library.custom_op("replaybank::search", mutates_args=())
+def _search_on_cpu(totals: Tensor, values: Tensor) -> Tensor:
+    """Divide if the totals are evenly spaced, as those of equally full envs are. A search takes ten times as long.
+
+    It is an operator so that compiled code can make that choice too.
+    """
+    if (first := int(totals[0])) > 0 and bool((totals.diff() == first).all()):
+        return torch.div(values, first, rounding_mode="trunc").clamp_(0, len(totals) - 1)
+    return torch.searchsorted(totals[:-1], values, right=True)
+
+
+_search_on_cpu.register_fake(lambda totals, values: torch.empty_like(values))
+
+
 class TorchBackend:
     """The operations of one buffer, on its device. Some are written a second way, which suits a compiler better.
 
@@ -285,6 +299,8 @@ class TorchBackend:
         return same if same.ndim == axes else same.all(tuple(range(axes, same.ndim)))
 
     def search(self, totals: Tensor, values: Tensor) -> Tensor:
+        if self._type == "cpu" and values.numel() >= 1024:
+            return _search_on_cpu(totals, values)
         return torch.searchsorted(totals[:-1], values, right=True)
 
     def choose_child(self, level: Tensor, node: Tensor | None, share: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from replaybank.torch.changes import Changes, writes_of
 from replaybank.torch.random import Random
 
 REPEATS = 1000
-"""A call that has come this often is likely to come often enough to repay the seconds that compiling takes."""
+"""The fewest repeats after which a default buffer compiles a call."""
 MOST_FORMS = 16
 _MOST_COUNTED = 256
 
@@ -41,7 +41,7 @@ class Caller:
     def __init__(self, store: Store, counter: Tensor, changes: Changes, compiled: bool | None) -> None:
         self._store, self._counter, self._changes = store, counter, changes
         self._compiles = compiled is not False and counter.device.type in ("cpu", "cuda")
-        self._repeats = 1 if compiled else REPEATS
+        self._at_once = bool(compiled)
         self._counts: dict[Any, int] = {}
         self._forms: dict[Any, Any] = {}  # None for a call that stays plain.
         self._has_warned = False
@@ -55,7 +55,7 @@ class Caller:
                     return self._changes.make(self._store, form, given)
                 if (result := form(given)) is not None:
                     return result
-            elif form is not None or (key is not None and self._is_due(key)):
+            elif form is not None or (key is not None and self._is_due(key, args, given)):
                 return self._try_form(kind, function, args, key, given)
         return self.call_plainly(kind, function, args)
 
@@ -70,14 +70,14 @@ class Caller:
         random.finish()
         return result
 
-    def _is_due(self, key: Any) -> bool:
+    def _is_due(self, key: Any, args: tuple[Any, ...], given: list[Any]) -> bool:
         if key in self._forms or len(self._forms) >= MOST_FORMS:
             return False
         # The call that came longest ago is forgotten first.
         self._counts[key] = count = self._counts.pop(key, 0) + 1
         if len(self._counts) > _MOST_COUNTED:
             del self._counts[next(iter(self._counts))]
-        return count >= self._repeats
+        return self._at_once or count >= repeats_needed(self._counter.device, args, given)
 
     def _try_form(
         self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], key: Any, given: list[Any]
@@ -124,6 +124,22 @@ class Caller:
                 f"A repeated call ({function.__name__.strip('_')}) could not be compiled, so it stays slower. "
                 f"{type(error).__name__}: {reason} With compiled=False the buffer does not try."
             )
+
+
+def repeats_needed(device: torch.device, args: tuple[Any, ...], given: list[Any]) -> int:
+    """Return after how many repeats a plain call has taken some seconds in all, which is what compiling it takes.
+
+    This is an estimate from sizes. With a clock, two runs with one seed would compile at different steps, and
+    round their sums differently.
+    """
+    if (
+        device.type == "cuda"
+    ):  # Launching a plain call's kernels takes a millisecond or more, whatever its size.
+        return REPEATS
+    # On a CPU a small call takes about 0.1 ms, and as much again for each 1,024 rows drawn or 64 KiB given.
+    rows = sum(abs(arg) for arg in args if type(arg) is int)
+    nbytes = sum(value.nbytes for value in given if type(value) is not float)
+    return max(REPEATS, 30 * REPEATS // (1 + rows // 2**10 + nbytes // 2**16))
 
 
 @contextmanager

@@ -35,8 +35,9 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[Tensor]):
             of them before it is compiled or captured.
         seed: For the buffer's own draws. The default is taken from PyTorch's global generator.
         device: Where the data lies. The default is the device of the example or first write.
-        compiled: By default a call compiles itself once it has come a thousand times with the same shapes, and on CUDA
-            is replayed as a graph. True does that at once, and False never. Only the time differs.
+        compiled: By default a call compiles itself once it has often come with the same shapes: 1,000 times on CUDA,
+            where it is then replayed as a graph, and on a CPU from 1,000 times for a large call to 30,000 for a small
+            one. True compiles at once, and False never. Only the time differs.
     """
 
     def __init__(
