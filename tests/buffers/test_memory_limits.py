@@ -48,7 +48,7 @@ def test_buffer_larger_than_the_limit_of_the_job_is_refused(runtime, system, tmp
     for name, content in SYSTEMS[system].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
-    monkeypatch.setattr(memory, "Path", lambda path: tmp_path / path.lstrip("/"))
+    monkeypatch.setattr(memory, "_ROOT", str(tmp_path))
     memory.machine_memory.cache_clear()
     request.addfinalizer(memory.machine_memory.cache_clear)
     with pytest.raises(ValueError, match="fits in 1,000,000 bytes"):
@@ -77,7 +77,7 @@ def test_shared_buffer_larger_than_the_memory_that_is_left_is_refused(system, tm
     for name, content in CROWDED[system].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
-    monkeypatch.setattr(memory, "Path", lambda path: tmp_path / path.lstrip("/"))
+    monkeypatch.setattr(memory, "_ROOT", str(tmp_path))
     memory.machine_memory.cache_clear()
     request.addfinalizer(memory.machine_memory.cache_clear)
     example = np.zeros(MILLION, np.uint8)
@@ -102,12 +102,12 @@ class Job:
         counts = memory._counts
 
         def counts_now(path):
-            if path.name != "memory.stat":
+            if not path.endswith("memory.stat"):
                 return counts(path)
             self.looks += 1
             return {"anon": self.other + self.used()}
 
-        monkeypatch.setattr(memory, "Path", lambda path: root / path.lstrip("/"))
+        monkeypatch.setattr(memory, "_ROOT", str(root))
         monkeypatch.setattr(memory, "_counts", counts_now)
 
     def fill_until_refused(self, buffer, entry):
@@ -184,5 +184,5 @@ def test_only_the_swap_that_a_job_may_use_counts_as_spare(files, tmp_path, monke
     for name, content in (files | {"proc/meminfo": "SwapFree: 9000000 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
-    monkeypatch.setattr(memory, "Path", lambda path: tmp_path / path.lstrip("/"))
+    monkeypatch.setattr(memory, "_ROOT", str(tmp_path))
     assert memory.spare_memory() == 45 * MILLION

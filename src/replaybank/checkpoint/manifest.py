@@ -23,7 +23,7 @@ from replaybank.core.metadata import checked_metadata
 from replaybank.core.options import KEEPS_PRIORITIES, Prioritized, Recent, Uniform, Weighted
 from replaybank.core.records import Tree
 from replaybank.core.seeds import process_rank
-from replaybank.core.steps import StepLayout
+from replaybank.core.steps import infer_layout
 
 FORMAT = "replaybank checkpoint"
 VERSION = 3
@@ -113,15 +113,9 @@ class Manifest:
         return (self.index, *self.steps, *self.priorities)
 
 
-def layout_of(kind: str, config: Config, example: Tree) -> Layout:
-    if kind == "ReplayBuffer":
-        return StepLayout.of(example, config.frame_stack, config.stack_axis)
-    return Layout.infer("item" if kind == "ItemBuffer" else "row", example)
-
-
 def in_types_of(example: Tree, kind: str, config: Config, layout: Layout) -> tuple[Config, Tree]:
     """Return a config and an example with the containers and keys of the user's `example`, or else the stand-ins."""
-    given = layout if example is None else layout_of(kind, Config(1), example)
+    given = layout if example is None else infer_layout(kind, Config(1), example)
     keys = structure.check_example(layout, given)
     config = dataclasses.replace(
         config,
@@ -307,7 +301,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
 
 def _decode_layout(kind: str, config: Config, node: Any) -> Layout:
     example = structure.decode_tree(node)
-    layout = layout_of(kind, config, example)
+    layout = infer_layout(kind, config, example)
     if structure.example_of(layout) != example:
         raise ValueError(f"layout: its fields are not those of a {kind}")
     return layout

@@ -28,33 +28,9 @@ class Layout:
 
     @classmethod
     def infer(
-        cls,
-        name: str,
-        tree: Tree,
-        axes: int = 0,
-        hint: str = "",
-        canonical: Canonical = np.dtype,
-        *,
-        first_axis: int | None = None,
+        cls, name: str, tree: Tree, axes: int = 0, hint: str = "", canonical: Canonical = np.dtype
     ) -> "Layout":
-        """Read the layout off an example, or off a write whose leaves have `axes` leading axes.
-
-        Args:
-            name: What the tree is called in messages.
-            tree: The example or the first write.
-            axes: How many leading axes (time, env) are not part of an entry.
-            hint: Explains those axes in an error.
-            canonical: Gives the stored dtype for a leaf's.
-            first_axis: The length of the first of those axes, if it is fixed: `num_envs`, in `add`. A list
-                of another length cannot have been meant as that axis, so it is read as a container.
-        """
-        layout = Layout.of_leaves(name, tree, axes, hint, canonical)
-        check_lists(name, tree, axes, first_axis)
-        return layout
-
-    @staticmethod
-    def of_leaves(name: str, tree: Tree, axes: int, hint: str, canonical: Canonical) -> "Layout":
-        """Like `infer`, without `check_lists`. For a part of a write, whose caller checks the whole."""
+        """Read the layout off a tree that messages call `name`. `steps.infer_layout` explains the other arguments."""
         leaves, structure = flatten(tree)
         if not leaves:
             raise ValueError(f"{name}: expected at least one array, got {tree!r}.")
@@ -131,13 +107,12 @@ def check_lists(name: str, tree: Tree, axes: int, first_axis: int | None = None)
     lists = list(_lists_of_alike(structure, name, shapes))
     for path, entries in lists:
         if len({shape[:axes] for entry in entries for shape in entry}) > 1:
-            for entry in entries:
-                for one, other in zip(entries[0], entry, strict=True):
-                    if one != other:
-                        raise ValueError(
-                            f"{path}: expected an array, got a list of entries of varying size, with the "
-                            f"shapes {list(one)} and {list(other)}. {ONE_SHAPE}"
-                        )
+            pairs = (pair for entry in entries for pair in zip(entries[0], entry, strict=True))
+            if uneven := next((pair for pair in pairs if pair[0] != pair[1]), None):
+                raise ValueError(
+                    f"{path}: expected an array, got a list of entries of varying size, with the "
+                    f"shapes {list(uneven[0])} and {list(uneven[1])}. {ONE_SHAPE}"
+                )
     # Had a list been meant as the time axis, its arrays would lead with the env axis, so with two leading
     # axes both readings are valid only if those are equally long.
     if len(leads) != 1 or len(set(lead := leads.pop())) != 1:

@@ -3,7 +3,8 @@
 import functools
 import os
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+
+_ROOT = ""  # Put before the paths of /proc and /sys. They are strings, as pathlib would slow every start.
 
 _LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
 """The file that holds a control group's memory limit, by the type of its file system: version 2 or 1."""
@@ -25,7 +26,7 @@ class TooLarge(ValueError):
 @functools.cache
 def machine_memory() -> int | None:
     """Return the bytes of memory of the machine, container or job, or None where that is not known."""
-    limits = list(cgroup_limits(Path("/")).values())
+    limits = list(_cgroup_limits().values())
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(limits, default=None)
@@ -33,20 +34,19 @@ def machine_memory() -> int | None:
 
 def spare_memory() -> int | None:
     """Return the most bytes that could be taken now without a kill, or None. Caches and free swap count as spare."""
-    root = Path("/")
-    machine = _counts(root / "proc/meminfo")  # In KiB.
+    machine = _counts(f"{_ROOT}/proc/meminfo")  # In KiB.
     swap, spare = 1024 * machine.get("SwapFree", 0), []
     if "MemTotal" in machine:
         held = sum(machine.get(name, 0) for name in ("AnonPages", "Shmem", "PageTables", "SUnreclaim"))
         spare.append(1024 * (machine["MemTotal"] - held) + swap)
-    for folder, limit in cgroup_limits(root).items():
-        used = _counts(folder / "memory.stat")
+    for folder, limit in _cgroup_limits().items():
+        used = _counts(f"{folder}/memory.stat")
         if "anon" in used:
             names: tuple[str, ...] = ("anon", "shmem", "pagetables", "slab_unreclaimable")
-            own_swap = _number(folder / "memory.swap.max", swap) - _number(folder / "memory.swap.current", 0)
+            own_swap = _number(f"{folder}/memory.swap.max", swap) - _number(f"{folder}/memory.swap.current")
         else:
             names = ("total_rss", "total_shmem")
-            both = _number(folder / "memory.memsw.limit_in_bytes", limit + swap)
+            both = _number(f"{folder}/memory.memsw.limit_in_bytes", limit + swap)
             own_swap = both - limit - used.get("total_swap", 0)
         spare.append(limit - sum(used.get(name, 0) for name in names) + max(0, min(swap, own_swap)))
     return min(spare, default=None)
@@ -72,9 +72,8 @@ class Growth:
 
     def _look(self, wanted: int) -> None:
         most, spare = machine_memory() or 1 << 62, spare_memory()
-        if (
-            spare != self._spare
-        ):  # The system's counts lag. If they have not moved, they lack what was taken since.
+        # The system's counts lag. If they have not moved, they lack what was taken since the last look.
+        if spare != self._spare:
             self._spare, self._taken_then = spare, self.taken
         if spare is not None:
             # The rest of the program needs some memory too, if only to handle the error and save the buffer.
@@ -84,47 +83,50 @@ class Growth:
         self._next_look = wanted + (most - wanted) // 16
 
 
-def _number(path: Path, default: int) -> int:
+def _number(path: str, default: int = 0) -> int:
     words = _lines(path)
     return int(words[0]) if words and words[0].isdecimal() else default
 
 
-def _counts(path: Path) -> dict[str, int]:
+def _counts(path: str) -> dict[str, int]:
     rows = (line.replace(":", " ").split() for line in _lines(path))
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
-def cgroup_limits(root: Path) -> dict[Path, int]:
-    """Return the memory limits of this process's control group and its ancestors, by folder, on the system at `root`.
+def _cgroup_limits() -> dict[str, int]:
+    """Return the memory limits of this process's control group and its ancestors, by folder.
 
     Slurm and systemd put a job in a nested group, and often set the limit on a group above the process's own.
     """
-    groups = dict.fromkeys(_LIMIT_FILES, PurePosixPath("/"))
-    for line in _lines(root / "proc/self/cgroup"):
+    groups = dict.fromkeys(_LIMIT_FILES, "/")
+    for line in _lines(f"{_ROOT}/proc/self/cgroup"):
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+            groups["cgroup" if controllers else "cgroup2"] = group
 
     # Each mount is its type, its place, and the group at its top. A container's top is its own group.
     mounts = {("cgroup2", "/sys/fs/cgroup"): "/", ("cgroup", "/sys/fs/cgroup/memory"): "/"}
-    for line in _lines(root / "proc/self/mountinfo"):
+    for line in _lines(f"{_ROOT}/proc/self/mountinfo"):
         mount, _, file_system = (part.split(" ") for part in line.partition(" - "))
         if file_system[0] in _LIMIT_FILES:
             mounts[file_system[0], mount[4]] = mount[3]
 
     limits = {}
     for (kind, place), top in mounts.items():
-        own = groups[kind].relative_to(top) if groups[kind].is_relative_to(top) else PurePosixPath()
-        for folder in (own, *own.parents):
-            path = root / place.lstrip("/") / folder
-            with suppress(OSError, ValueError):  # A group without a limit has no such file, or "max" in it.
-                limits[path] = int((path / _LIMIT_FILES[kind]).read_text())
+        group, top = (f"{path.rstrip('/')}/" for path in (groups[kind], top))
+        names = group.removeprefix(top).split("/")[:-1] if group.startswith(top) else []
+        for depth in range(len(names) + 1):
+            folder = "/".join([_ROOT + place, *names[:depth]])
+            # A group without a limit has no such file, or "max" in it.
+            if (limit := _number(f"{folder}/{_LIMIT_FILES[kind]}", -1)) >= 0:
+                limits[folder] = limit
     return limits
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: str) -> list[str]:
     try:
-        return [line for line in path.read_text(errors="surrogateescape").split("\n") if line]
+        with open(path, errors="surrogateescape") as stream:
+            return [line for line in stream.read().split("\n") if line]
     except OSError:
         return []
 

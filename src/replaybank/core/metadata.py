@@ -8,7 +8,7 @@ import numpy as np
 _MOST_DEPTH = 100
 
 
-def json_copy(path: str, value: Any, depth: int = 0) -> Any:
+def _json_copy(path: str, value: Any, depth: int = 0) -> Any:
     """Copy a value as JSON gives it back: tuples become lists, and NumPy's scalars Python's. Refuse all else."""
     if depth > _MOST_DEPTH:
         raise ValueError(
@@ -21,7 +21,7 @@ def json_copy(path: str, value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [json_copy(f"{path}[{i}]", item, depth + 1) for i, item in enumerate(value)]
+        return [_json_copy(f"{path}[{i}]", item, depth + 1) for i, item in enumerate(value)]
     if not isinstance(value, dict):
         raise TypeError(
             f"{path}: expected a JSON value (a str, number, bool, None, or a list or dict of those), got a "
@@ -31,11 +31,11 @@ def json_copy(path: str, value: Any, depth: int = 0) -> Any:
     for key, _ in items:
         if not isinstance(key, str):
             raise TypeError(f"{path}: expected keys that are str, as JSON has no others, got {key!r}.")
-    return {str(key): json_copy(f"{path}[{key!r}]", item, depth + 1) for key, item in items}
+    return {str(key): _json_copy(f"{path}[{key!r}]", item, depth + 1) for key, item in items}
 
 
 def checked_metadata(value: Any) -> dict[str, Any]:
     """Return a copy of a whole `metadata`, or refuse it."""
     if not isinstance(value, dict):
         raise TypeError(f"metadata: expected a dict, got a {type(value).__name__}.")
-    return json_copy("metadata", value)
+    return _json_copy("metadata", value)

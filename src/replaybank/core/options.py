@@ -18,16 +18,21 @@ def set_frozen(frozen: Any, **values: Any) -> None:
         object.__setattr__(frozen, name, value)
 
 
-def _sampler_repr(sampler: Any) -> str:
-    """Show a sampler as a dataclass would, but leave out a period of 1."""
-    names = [each.name for each in fields(sampler) if each.repr] + ["period"] * (sampler.period != 1)
-    return (
-        f"{type(sampler).__qualname__}({', '.join(f'{name}={getattr(sampler, name)!r}' for name in names)})"
-    )
+class _Periodic:
+    """The base of the samplers, which all have a `period`."""
+
+    period: int
+
+    def __post_init__(self) -> None:
+        set_frozen(self, period=whole_number("period", self.period))
+
+    def __repr__(self: Any) -> str:
+        names = [each.name for each in fields(self) if each.name != "period" or self.period != 1]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
-@dataclass(frozen=True)
-class Uniform:
+@dataclass(frozen=True, repr=False)
+class Uniform(_Periodic):
     """Draw every stored step equally often.
 
     Attributes:
@@ -35,16 +40,11 @@ class Uniform:
     """
 
     # A sampler that release 0.1.0 pickled has no period of its own, and finds this default in its class.
-    period: int = field(default=1, kw_only=True, repr=False)
-
-    __repr__ = _sampler_repr
-
-    def __post_init__(self) -> None:
-        set_frozen(self, period=whole_number("period", self.period))
+    period: int = field(default=1, kw_only=True)
 
 
-@dataclass(frozen=True)
-class Prioritized:
+@dataclass(frozen=True, repr=False)
+class Prioritized(_Periodic):
     """Draw a step in proportion to its mass, `(priority + eps) ** alpha` (Schaul et al. 2016).
 
     Attributes:
@@ -57,22 +57,20 @@ class Prioritized:
     alpha: float = 0.6
     beta: float = 0.4
     eps: float = 1e-6
-    period: int = field(default=1, kw_only=True, repr=False)
-
-    __repr__ = _sampler_repr
+    period: int = field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         set_frozen(
             self,
             alpha=real_number("alpha", self.alpha),
             beta=fraction("beta", self.beta),
             eps=real_number("eps", self.eps),
-            period=whole_number("period", self.period),
         )
 
 
-@dataclass(frozen=True)
-class Weighted:
+@dataclass(frozen=True, repr=False)
+class Weighted(_Periodic):
     """Draw a step in proportion to its own number, given by `priority=` and `update_priorities`.
 
     A new step has 1, and one with 0 is never drawn. The bias is taken as intended, so a batch's `weight` is 1.
@@ -81,16 +79,11 @@ class Weighted:
         period: Draw only steps whose number in their episode, counted from 0, is a multiple of this.
     """
 
-    period: int = field(default=1, kw_only=True, repr=False)
-
-    __repr__ = _sampler_repr
-
-    def __post_init__(self) -> None:
-        set_frozen(self, period=whole_number("period", self.period))
+    period: int = field(default=1, kw_only=True)
 
 
-@dataclass(frozen=True)
-class Recent:
+@dataclass(frozen=True, repr=False)
+class Recent(_Periodic):
     """Favour new steps. Give `newest`, `half_life` or both.
 
     Like `capacity`, both count the steps of all envs together, and each env takes an equal part. For
@@ -105,14 +98,12 @@ class Recent:
 
     newest: int | None = None
     half_life: float | None = None
-    period: int = field(default=1, kw_only=True, repr=False)
-
-    __repr__ = _sampler_repr
+    period: int = field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.newest is None and self.half_life is None:
             raise ValueError("Recent: expected newest=, half_life= or both, got neither.")
-        set_frozen(self, period=whole_number("period", self.period))
+        super().__post_init__()
         if self.newest is not None:
             set_frozen(self, newest=whole_number("newest", self.newest))
         if self.half_life is not None:

@@ -13,12 +13,8 @@ def process_rank() -> int:
     if torch and torch.is_available() and torch.is_initialized():
         rank = torch.get_rank()
     # `process_index` would start JAX's backends, which takes GPU memory and forbids `jax.distributed.initialize`.
-    if (
-        not rank
-        and jax
-        and backends
-        and (jax.distributed.is_initialized() or backends.backends_are_initialized())
-    ):
+    jax_runs = jax and backends and (jax.distributed.is_initialized() or backends.backends_are_initialized())
+    if jax and jax_runs and not rank:
         rank = jax.process_index()
     given = os.environ.get("RANK", "").strip()
     return min(rank or (int(given) if given.isdecimal() else 0), INDEX_LIMIT)
@@ -31,7 +27,7 @@ def is_spawning() -> bool:
 
 
 def is_parent(process: int | None) -> bool:
-    """Whether `multiprocessing` started this process from that one. False while its arguments are unpickled."""
+    """Whether `multiprocessing` started this process from `process`. False while its arguments are unpickled."""
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing and multiprocessing.parent_process()
     return parent is not None and parent.pid == process

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from replaybank.core.config import PerKey
+from replaybank.core.config import Config, PerKey
 from replaybank.core.layout import Canonical, Layout, check_lists, flatten
 from replaybank.core.leaves import (
     BOOL,
@@ -21,7 +22,7 @@ from replaybank.core.leaves import (
     check_shape,
     describe,
 )
-from replaybank.core.records import NAMESPACE, Step
+from replaybank.core.records import NAMESPACE, Step, Tree
 
 # The bits of a stored step's flags. The user gives the first two. The buffer sets CUT where an episode ends
 # without either: at `cut()`, or when the next step's `obs` is not this one's `next_obs`.
@@ -30,7 +31,7 @@ TRUNCATED = 2
 CUT = 4
 ENDS = TERMINATED | TRUNCATED | CUT
 # Set on the newest row of each running episode of a restored `SequenceBuffer`, whose rows never terminate. The next
-# row begins a new episode, but until that is written this one still reads as running. So writes need no case for it.
+# row begins a new episode, as after any flag. Until that row is written, reads still show the episode as running.
 PAUSED = TERMINATED
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -59,29 +60,22 @@ class StepLayout(Layout):
         axes: int = 0,
         hint: str = "",
         canonical: Canonical = np.dtype,
-        *,
         first_axis: int | None = None,
     ) -> "StepLayout":
-        """Read the layout off an example or a first write. The last four arguments are `Layout.infer`'s."""
+        """Read the layout off an example or a first write. `infer_layout` explains the last four arguments."""
         if getattr(step, "_fields", None) != Step._fields:
             raise TypeError(f"step: expected a replaybank.Step, got a {type(step).__name__}.")
         reward_shape, reward_dtype = describe("step.reward", step.reward)
         if len(reward_shape) > axes + 1:
             came = array_type(reward_dtype, reward_shape)
             raise ValueError(f"step.reward: expected a scalar or a vector for each step, got {came}. {hint}")
-        obs = Layout.of_leaves("step.obs", step.obs, axes, hint, canonical)
-        scalar = np.zeros((1,) * axes)
-        plain = Layout.of_leaves(
-            "step",
-            Step(step.obs, step.action, scalar, step.obs, scalar, scalar, step.extras),
-            axes,
-            hint,
-            canonical,
-        )
-        # Rewards and flags are arrays even when they come as lists.
-        alone = np.broadcast_to(0, reward_shape)
+        obs = Layout.infer("step.obs", step.obs, axes, hint, canonical)
+        # Rewards and flags are arrays even when they come as lists, so arrays stand in for them here.
+        scalar, reward = np.zeros((1,) * axes), np.broadcast_to(0, reward_shape)
+        outline = Step(step.obs, step.action, scalar, step.obs, scalar, scalar, step.extras)
+        plain = Layout.infer("step", outline, axes, hint, canonical)
         check_lists(
-            "step", Step(step.obs, step.action, alone, None, None, None, step.extras), axes, first_axis
+            "step", Step(step.obs, step.action, reward, None, None, None, step.extras), axes, first_axis
         )
         stacks = tuple(
             _stack(field, _for_leaf(frame_stack, keys, 1), _for_leaf(stack_axis, keys, 0))
@@ -187,12 +181,24 @@ class StepLayout(Layout):
         }
 
 
+def infer_layout(
+    kind: str, config: Config, tree: Tree, axes: int = 0, hint: str = "", first_axis: int | None = None
+) -> Layout:
+    """Return the layout that an example or a first write gives a buffer whose class is named `kind`.
+
+    `tree` has `axes` leading axes (time, env), which `hint` explains in an error. `first_axis` is the length of the
+    first if that is fixed, as `num_envs` is in `add`. A list of another length is then read as a container.
+    """
+    if kind == "ReplayBuffer":
+        return StepLayout.of(tree, config.frame_stack, config.stack_axis, axes, hint, first_axis=first_axis)
+    layout = Layout.infer("item" if kind == "ItemBuffer" else "row", tree, axes, hint)
+    check_lists(layout.name, tree, axes, first_axis)
+    return layout
+
+
 def _numbers(layout: Layout) -> Step:
-    ranges, start = [], 0
-    for child in layout.structure.children():
-        ranges.append(range(start, start + child.num_leaves))
-        start += child.num_leaves
-    return Step._make(ranges)
+    edges = accumulate((child.num_leaves for child in layout.structure.children()), initial=0)
+    return Step._make(range(start, stop) for start, stop in pairwise(edges))
 
 
 def _flag_shape(step: Step, reward: Shape, axes: int) -> Shape:

@@ -20,7 +20,7 @@ from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
 from replaybank.core.seeds import is_parent
 from replaybank.core.starts import ANY_STEP, Starts
-from replaybank.front.layouts import infer_layout
+from replaybank.core.steps import infer_layout
 from replaybank.host.calls import CompiledCalls
 from replaybank.host.metadata import Metadata
 from replaybank.host.samplers import drawing

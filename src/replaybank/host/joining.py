@@ -9,6 +9,7 @@ from typing import Any, cast
 from replaybank.checkpoint import manifest, structure
 from replaybank.core.config import Config
 from replaybank.core.records import Tree
+from replaybank.core.steps import infer_layout
 from replaybank.host import forks, pickles
 from replaybank.host.engine import Engine
 from replaybank.host.saving.guard import SaveGuard
@@ -112,7 +113,7 @@ def attach(name: Any, example: Tree, seed: Any) -> Engine:
             f"{description['release']}. Run all processes in one environment."
         )
     kind, config = description["kind"], manifest.decode_options(description["options"])
-    layout = manifest.layout_of(kind, config, structure.decode_tree(description["layout"]))
+    layout = infer_layout(kind, config, structure.decode_tree(description["layout"]))
     return _joined(memory, *manifest.in_types_of(example, kind, config, layout), seed)
 
 

@@ -19,12 +19,12 @@ from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
 from replaybank.core.starts import Starts
+from replaybank.core.steps import infer_layout
 from replaybank.device import calls
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
 from replaybank.device.views import episodes, unread
 from replaybank.front import buffers as front
-from replaybank.front.layouts import infer_layout
 from replaybank.torch import inputs, saving
 from replaybank.torch.changes import change_in_graph
 from replaybank.torch.dtypes import described

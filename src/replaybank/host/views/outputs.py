@@ -69,7 +69,12 @@ def stored(row_format: RowFormat) -> Tree:
 @cache  # The engine keeps a reader for each function.
 def numbered(numbers: tuple[int, ...]) -> Callable[[RowFormat], Tree]:
     """Choose fields by their numbers in the layout. -2 is `FIRST`, and -1 `DONE`."""
-    return lambda row_format: [(_by_number(row_format) | {-2: FIRST, -1: DONE})[number] for number in numbers]
+
+    def choose(row_format: RowFormat) -> Tree:
+        outputs = _by_number(row_format) | {-2: FIRST, -1: DONE}
+        return [outputs[number] for number in numbers]
+
+    return choose
 
 
 @cache
