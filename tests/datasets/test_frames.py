@@ -305,7 +305,7 @@ def test_threads_and_a_forked_child_read_at_once(folder):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_hang_on_the_decoders_of_an_unfinished_pass(folder):
     """A failed load leaves them in its traceback, for the child's garbage collector."""
-    players = [decoder.Player([])]
+    players = [decoder.Player()]
     next(players[0].picked(video.probe(folder / SHARED_VIDEO, ""), [0], (8, 8)))
     assert holds_in_a_child(lambda: not players.clear())
     players[0].close()

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank.datasets.files import arrays, columns
 from replaybank.datasets.files.encoder import Encoder
-from replaybank.datasets.formats import lerobot_supplement as supplement
+from replaybank.datasets.formats.lerobot_meta import SUPPLEMENT, SUPPLEMENT_KEY
 from replaybank.datasets.lerobot_stats import entry
 from replaybank.datasets.summaries import Moments
 from replaybank.datasets.trees import ArraySpec
@@ -94,7 +94,7 @@ class Files(ExitStack):
         empty = {name: self._empty[name] for name in ("episode_index", *roles["obs"]) if name not in videos}
         empty["length"] = empty["episode_index"]
         self._finals = self.enter_context(
-            closing(_Parquet(self._made(supplement.FILE), empty, {supplement.KEY: said}))
+            closing(_Parquet(self._made(SUPPLEMENT), empty, {SUPPLEMENT_KEY: said}))
         )
         self._episodes: _Parquet | None = None
         self._open = self.enter_context(ExitStack())

@@ -11,7 +11,7 @@ import numpy as np
 from replaybank.core.leaves import array_type, kind_of
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import DamagedFile, listing
-from replaybank.datasets.trees import flatten
+from replaybank.datasets.trees import flatten, tree_map
 
 CHUNK_BYTES = 4 << 20
 """How much is read at once: small enough to stay in the cache between reading and storing."""
@@ -90,6 +90,11 @@ def damaged(name: str, cause: str) -> LazyArray:
     return dataclasses.replace(unreadable(name, "it is damaged"), damage=cause)
 
 
+def trimmed(tree: Tree, rows: int, start: int, stop: int) -> Tree:
+    """The rows `start:stop` of those of a tree's arrays that have `rows` rows. The others stay whole."""
+    return tree_map(lambda array: array.part(start, stop) if array.rows == rows else array, tree)
+
+
 def concatenated(first: LazyArray, second: LazyArray) -> LazyArray:
     """The rows of two arrays, one after the other, still unread."""
     if first.shape[1:] != second.shape[1:] or min(first.rows, second.rows) < 0:
@@ -132,7 +137,9 @@ def read_ahead(read: Callable[[int, int], np.ndarray], rows: int, band: int) -> 
 
 
 def read_flags(array: Tree, rows: int) -> np.ndarray:
-    """Read an array of `rows` booleans or 0/1 numbers, `(rows,)` or `(rows, 1)`, as `bool[rows]`."""
+    """Read an array of one boolean or 0/1 number a row, as `bool[rows]`. For None, no flag is set."""
+    if array is None:
+        return np.zeros(rows, bool)
     values = read_scalars(array, rows)
     # A damaged file can hold booleans whose byte is neither 0 nor 1. Comparing the bytes gives valid ones.
     flags = (values.view(np.uint8) if values.dtype == bool else values) != 0

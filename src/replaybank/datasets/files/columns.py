@@ -1,21 +1,23 @@
-"""The columns of one Parquet or Arrow file, whose cells may be numbers or nested lists of them."""
+"""The columns of Parquet and Arrow files, whose cells may be numbers or nested lists of them."""
 
+import functools
+import math
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
-from replaybank.datasets.errors import DamagedFile
+from replaybank.datasets.errors import DamagedFile, damage, listing
 from replaybank.datasets.files.arrays import LazyArray, in_memory, unreadable
 from replaybank.datasets.files.opening import check_file
 
 _BATCH_ROWS = 8
 
 
+@functools.cache
 def library() -> Any:
     """Import pyarrow, with its Parquet reader."""
     with needs_extra("datasets", "An Arrow or Parquet file"):
@@ -25,22 +27,17 @@ def library() -> Any:
 
 
 class Columns:
-    """A file's columns. Each is read whole when it is first asked for, and kept.
+    """The columns of the file `name` in `folder`. Each is read whole when it is first asked for, and kept."""
 
-    Attributes:
-        names: The columns' names, in the file's order.
-        schema: Arrow's description of them.
-        rows: The number of rows.
-    """
-
-    def __init__(self, path: Path, name: str) -> None:
-        pa, self._name = library(), name
-        self._parquet = self._table = None
+    def __init__(self, folder: Path, name: str) -> None:
+        pa, self.name = library(), name
+        self._damage = damage(pa.ArrowException, OSError, UnicodeDecodeError, subject=f"{name!r} is")
+        self._parquet: Any = None
         self._cells: dict[str, Any] = {}
         self._arrays: dict[str, LazyArray] = {}
-        head = check_file(path, name)
-        with self._reading():
-            source = pa.memory_map(str(path))
+        head = check_file(folder / name, name)
+        with self._damage:
+            source = pa.memory_map(str(folder / name))
             if head.startswith(b"PAR1"):
                 self._parquet = pa.parquet.ParquetFile(source)
                 self.schema, self.rows = self._parquet.schema_arrow, self._parquet.metadata.num_rows
@@ -50,26 +47,16 @@ class Columns:
                 self.schema, self.rows = self._table.schema, self._table.num_rows
             self.names: list[str] = self.schema.names
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (library().ArrowException, OSError, UnicodeDecodeError) as error:
-            raise DamagedFile(f"{self._name!r} is damaged or cut off ({str(error)[:120]!r}).") from None
-
     def cells(self, name: str) -> Any:
         """A column as Arrow holds it."""
         if name not in self._cells:
-            with self._reading():
-                table: Any = self._table
-                if self._parquet is not None:
-                    table = self._parquet.read([name], use_threads=False)
+            with self._damage:
+                table = self._parquet.read([name], use_threads=False) if self._parquet else self._table
                 column = table.column(name)
-                # Arrow trusts the offsets in a file unless told to check them.
-                column.validate(full=True)
+                column.validate(full=True)  # Arrow trusts the offsets in a file unless told to check them.
             if len(column) != self.rows:
                 raise DamagedFile(
-                    f"{self._name!r} is damaged: {name!r} has {len(column)} of {self.rows} rows."
+                    f"{self.name!r} is damaged: {name!r} has {len(column)} of {self.rows} rows."
                 )
             self._cells[name] = column
         return self._cells[name]
@@ -80,7 +67,7 @@ class Columns:
             return [self.cells(name)[row].as_py() for row in rows]
         cells: list[Any] = []
         stop = 0
-        with self._reading():
+        with self._damage:
             for group in range(self._parquet.num_row_groups):
                 at, stop = stop, stop + self._parquet.metadata.row_group(group).num_rows
                 batches = self._parquet.iter_batches(_BATCH_ROWS, [group], [name], use_threads=False)
@@ -90,7 +77,7 @@ class Columns:
                     cells += [batch.column(0)[row - at].as_py() for row in wanted]
                     at += len(batch)
         if len(cells) < len(rows):
-            raise DamagedFile(f"{self._name!r} is damaged: {name!r} has no row {rows[len(cells)]}.")
+            raise DamagedFile(f"{self.name!r} is damaged: {name!r} has no row {rows[len(cells)]}.")
         return cells
 
     def holds_numbers(self, name: str) -> bool:
@@ -101,27 +88,26 @@ class Columns:
         """A column as rows of numbers. Text and bytes are not read, so a pickle in a cell is never seen."""
         if name not in self._arrays:
             if not self.holds_numbers(name):
-                self._arrays[name] = unreadable(name, "it holds no numbers")
-            else:
-                self._arrays[name] = as_array(name, self.cells(name).combine_chunks())
-                del self._cells[name]
+                return unreadable(name, "it holds no numbers")
+            self._arrays[name] = as_array(name, self.cells(name).combine_chunks())
+            del self._cells[name]
         return self._arrays[name]
 
 
 def _is_list(kind: Any) -> bool:
-    from pyarrow import types
+    pa = library()
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+def _is_number(kind: Any) -> bool:
+    types = library().types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
 def _holds_numbers(kind: Any) -> bool:
-    from pyarrow import types
-
     # Hugging Face's Array2D to Array5D are extension types around nested lists.
     kind = getattr(kind, "storage_type", kind)
-    if _is_list(kind):
-        return _holds_numbers(kind.value_type)
-    return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    return _holds_numbers(kind.value_type) if _is_list(kind) else _is_number(kind)
 
 
 def as_array(name: str, values: Any) -> LazyArray:
@@ -142,3 +128,51 @@ def as_array(name: str, values: Any) -> LazyArray:
         shape.append(size)
         values = values.flatten()
     return unreadable(name, "it has null values")
+
+
+def joined_members(parts: Sequence[Columns]) -> dict[str, Any]:
+    """The columns of several files, end to end and still unread. Structs become dicts."""
+    if any(part.schema != parts[0].schema for part in parts):
+        raise ValueError(f"expected the same columns in {listing(part.name for part in parts)}.")
+
+    @functools.cache
+    def whole(name: str) -> Any:
+        chunks = [chunk for part in parts for chunk in part.cells(name).chunks]
+        return chunks[0] if len(chunks) == 1 else library().concat_arrays(chunks)
+
+    return _members(parts[0].schema, "", sum(part.rows for part in parts), whole)
+
+
+def _members(fields: Any, prefix: str, rows: int, load: Callable[[str], Any]) -> dict[str, Any]:
+    """The fields of a schema or a struct. `load` gives the cells of a field's name."""
+    return {
+        field.name: _member(field, prefix + field.name, rows, functools.partial(load, field.name))
+        for field in fields
+    }
+
+
+def _member(field: Any, name: str, rows: int, load: Callable[[], Any]) -> Any:
+    pa, kind = library(), field.type
+    if pa.types.is_struct(kind):
+        return _members(kind, f"{name}/", rows, lambda inner: load().field(inner))
+    is_vector = pa.types.is_fixed_size_list(kind)
+    scalar = kind.value_type if is_vector else kind
+    if not _is_number(scalar):
+        return LazyArray(name, (rows,), np.dtype("O"), lambda a, b: np.fromiter(load()[a:b].to_pylist(), "O"))
+    shape: tuple[int, ...] = (kind.list_size,) if is_vector else ()
+    # Minari notes the shape of an info here, as no space gives it.
+    if is_vector and (noted := (field.metadata or {}).get(b"shape")) is not None:
+        shape = tuple(int(size) for size in noted.split(b",") if size)
+        if math.prod(shape) != kind.list_size:
+            raise ValueError(
+                f"{name!r} declares the shape {list(shape)} for rows of {kind.list_size} values."
+            )
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if (array := as_array(name, load()[start:stop])).objection:
+            raise ValueError(
+                f"{name!r} has null values. If it is an extra, leave it out with omit= or extras=."
+            )
+        return array.reshaped(shape).read(0, array.rows)
+
+    return LazyArray(name, (rows, *shape), np.dtype(scalar.to_pandas_dtype()), read)

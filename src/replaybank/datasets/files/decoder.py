@@ -205,9 +205,7 @@ if hasattr(os, "register_at_fork"):
 class Player:
     """Decodes one camera's videos on all cores. It keeps its place, so a pass in order decodes each frame once."""
 
-    def __init__(self, omit: list[str]) -> None:
-        """An error advises `omit`, which leaves the camera out."""
-        self.advice = f"Read with omit={omit!r} to do without, or with episodes= to pass over a bad episode."
+    def __init__(self) -> None:
         self._decoder: _Decoder | None = None
         self._playing: tuple[Video, Generator[tuple[int, Any], None, None]] | None = None
         self._number, self._pixels = -1, np.empty(0)

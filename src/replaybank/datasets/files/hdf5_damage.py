@@ -7,8 +7,8 @@ also fills as much memory as a value's stated length asks for before it looks at
 import functools
 import os
 import struct
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,31 +23,40 @@ _REACH = 64 << 20
 """Heaps cannot be listed, only searched for. A large file is searched this far from each of its ends."""
 
 
-def check_heaps(path: str) -> None:
-    """Refuse a file with a heap that HDF5 would never finish reading."""
-    status = os.stat(path)
-    _check(path, status.st_size, status.st_ctime_ns)
-
-
-def check_lengths(path: str, references: Iterable[bytes]) -> None:
-    """Refuse values longer than their file. A reference is 16 bytes, of which the first 4 are a length."""
-    size = os.path.getsize(path)
-    for block in references:
-        longest = np.frombuffer(block, "<u4", len(block) // 16 * 4)[::4].max(initial=0)
-        if longest > size:
-            raise DamagedFile(
-                f"damaged: a string or an image declares {longest:,} bytes, more than the file has."
-            )
-
-
-def check_type(encoded: bytes) -> None:
-    """Refuse a type of variable length that is neither a sequence nor a string, on which HDF5 crashes."""
-    if encoded[2] & 15 == 9 and encoded[3] & 15 > 1:
+def check_strings(h5py: Any, handle: Any) -> None:
+    """Refuse an attribute or a dataset of variable length that HDF5 could not read safely."""
+    encoded = handle.get_type().encode()
+    if encoded[2] & 15 == 9 and encoded[3] & 15 > 1:  # HDF5 crashes if it is neither a sequence nor a string.
         raise DamagedFile("damaged: a string or an image has an impossible type.")
+    file = h5py.h5i.get_file_id(handle)
+    if file.get_create_plist().get_sizes() != (8, 8) or not os.path.isfile(path := os.fsdecode(file.name)):
+        return
+    status = os.stat(path)
+    _check_heaps(path, status.st_size, status.st_ctime_ns)
+    if isinstance(handle, h5py.h5d.DatasetID) and h5py.check_vlen_dtype(handle.dtype):
+        for block in _references(h5py, handle, path):
+            # A reference is 16 bytes, of which the first 4 are the length of its value.
+            longest = np.frombuffer(block, "<u4", len(block) // 16 * 4)[::4].max(initial=0)
+            if longest > status.st_size:
+                raise DamagedFile(
+                    f"damaged: a string or an image declares {longest:,} bytes, more than the file has."
+                )
+
+
+def _references(h5py: Any, handle: Any, path: str) -> Iterator[Any]:
+    """The stored bytes of a dataset of strings, unless they are compressed or kept in its header."""
+    settings = handle.get_create_plist()
+    if (offset := handle.get_offset()) is not None and (size := handle.get_storage_size()):
+        with open(path, "rb") as file:
+            file.seek(offset)
+            yield file.read(min(size, os.path.getsize(path)))
+    elif settings.get_layout() == h5py.h5d.CHUNKED and not settings.get_nfilters():
+        for number in range(handle.get_num_chunks()):
+            yield handle.read_direct_chunk(handle.get_chunk_info(number).chunk_offset)[1]
 
 
 @functools.lru_cache(maxsize=8)
-def _check(path: str, size: int, changed: int) -> None:
+def _check_heaps(path: str, size: int, changed: int) -> None:
     with open(path, "rb") as file:
         for start in _heaps(file, size):
             file.seek(start)

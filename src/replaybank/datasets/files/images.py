@@ -1,16 +1,16 @@
 """Frames: recognising them by their shape, decoding PNG and JPEG, and resizing."""
 
+import functools
 import io
 import math
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
-from replaybank.datasets.errors import DamagedFile, damage
+from replaybank.datasets.errors import damage
 from replaybank.datasets.files import arrays
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.trees import ArraySpec
@@ -22,6 +22,7 @@ _DEEP_MODES = {"I;16": np.uint16, "I;16B": np.uint16, "I": np.int32, "F": np.flo
 """Pillow's modes of more than 8 bits a pixel, such as depth, whose values are kept as they are."""
 
 
+@functools.cache
 def _pillow() -> Any:
     with needs_extra("datasets", "Decoding or resizing images"):
         from PIL import Image
@@ -45,18 +46,10 @@ def height_axis(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int | None:
     return axis if is_frame else None
 
 
-@contextmanager
-def _decoding(name: str) -> Iterator[None]:
-    try:
-        # Pillow meets a damaged image with errors of these kinds.
-        with damage(
-            OSError, SyntaxError, ValueError, EOFError, struct.error, _pillow().DecompressionBombError
-        ):
-            yield
-    except DamagedFile as error:
-        raise DamagedFile(
-            f"{name!r}: expected PNG or JPEG images, got one that is {error} Leave it out with omit=."
-        ) from None
+def _decoding(name: str) -> damage:
+    kinds = OSError, SyntaxError, ValueError, EOFError, struct.error, _pillow().DecompressionBombError
+    subject = f"{name!r}: expected PNG or JPEG images, got one that is"
+    return damage(*kinds, subject=subject, advice="Leave it out with omit=.")
 
 
 def _open(encoded: Any, keeps_grey: bool) -> tuple[Any, ArraySpec]:

@@ -30,15 +30,11 @@ class Layout(NamedTuple):
 
 
 class Track(NamedTuple):
-    """A video's packets, in the order of decoding. Each holds one frame.
+    """A video's packets, in the order of decoding. Each holds one frame. `video.Video` explains the other fields.
 
     Attributes:
         ticks: When each packet's frame is shown, by the track's own clock.
-        tick: The seconds in one tick.
         shown: For each packet: no edit list hides its frame.
-        keys: The numbers of the packets of key frames.
-        layout: Where the packets are, or None if only a demuxer can find them.
-        coding: Tracks that have this in common can share a decoder.
     """
 
     ticks: np.ndarray

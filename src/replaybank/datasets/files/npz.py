@@ -4,6 +4,7 @@ import math
 import tokenize
 import zipfile
 import zlib
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -34,27 +35,18 @@ def opened(path: Path) -> Iterator[Mapping[str, Any]]:
         yield _Members(archive, stack, path.stat().st_size)
 
 
-class _Members(Mapping[str, Any]):
+class _Members(UserDict[str, Any]):
     """The arrays of an archive. Their names are known at once; a header is read when it is asked for."""
 
     def __init__(self, archive: zipfile.ZipFile, stack: ExitStack, size: int) -> None:
         self._archive, self._stack, self._size = archive, stack, size
         arrays = (entry for entry in archive.infolist() if entry.filename.endswith(".npy"))
-        self._tree = nest({entry.filename.removesuffix(".npy"): entry for entry in arrays})
+        self.data = nest({entry.filename.removesuffix(".npy"): entry for entry in arrays})
         self._opened: dict[str, Any] = {}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tree)
-
-    def __len__(self) -> int:
-        return len(self._tree)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._tree
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._opened:
-            self._opened[key] = self._open(self._tree[key])
+            self._opened[key] = self._open(self.data[key])
         return self._opened[key]
 
     @zip_damage
@@ -81,21 +73,22 @@ def _array(name: str, stream: IO[bytes], size: int) -> LazyArray:
             f"but holds {size - origin:,}."
         )
 
+    def piece(left: int) -> bytes:
+        if len(content := stream.read(min(left, CHUNK_BYTES))) < min(left, CHUNK_BYTES):
+            raise DamagedFile(f"{name!r} is cut off.")
+        return content
+
     @zip_damage
     def take(offset: int, shape: tuple[int, ...]) -> np.ndarray:
         if stream.tell() > origin + offset:
             stream.seek(0)
         # zipfile stops testing a stored member's checksum after a seek forward, so skip by reading.
         while gap := origin + offset - stream.tell():
-            if not stream.read(min(gap, CHUNK_BYTES)):
-                raise DamagedFile(f"{name!r} is cut off.")
+            piece(gap)
         array = np.empty(shape, dtype)
         into = array.reshape(-1).view(np.uint8).data
         for at in range(0, len(into), CHUNK_BYTES):
-            wanted = min(CHUNK_BYTES, len(into) - at)
-            if len(piece := stream.read(wanted)) < wanted:
-                raise DamagedFile(f"{name!r} is cut off.")
-            into[at : at + wanted] = piece
+            into[at : at + CHUNK_BYTES] = piece(len(into) - at)
         return array
 
     if not shape:

@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,33 +23,23 @@ Members = Mapping[str, Any]
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DataFile:
-    """A file that can be opened any number of times, or a mapping that stands in for one.
+    """An npz or HDF5 file, or `members` that stand in for one. `name` is its path within the folder that is read."""
 
-    Attributes:
-        open: Gives a context that holds the members.
-        path: None for a mapping.
-        name: Its path within the folder that is read, or "" if it is read by itself.
-    """
-
-    open: Callable[[], AbstractContextManager[Any]]
-    path: Path | None = None
+    path: Path | None
     name: str = ""
+    members: Members | None = None
 
-
-def data_file(path: Path, name: str = "") -> DataFile:
-    """An npz or HDF5 file. Its first bytes say which."""
-
-    def opened() -> AbstractContextManager[Any]:
-        head = check_file(path)
-        if head.startswith(b"PK"):
-            return npz.opened(path)
-        if is_hdf5(path):
-            return hdf5.opened(path)
+    def open(self) -> AbstractContextManager[Any]:
+        """A context that holds the members. The file's first bytes say which kind it is."""
+        if self.path is None:
+            return nullcontext(self.members)
+        if (head := check_file(self.path)).startswith(b"PK"):
+            return npz.opened(self.path)
+        if is_hdf5(self.path):
+            return hdf5.opened(self.path)
         raise DamagedFile(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
-
-    return DataFile(opened, path, name)
 
 
 def is_hdf5(path: Path) -> bool:
@@ -121,6 +111,11 @@ def _member(name: str, value: Any) -> Any:
 def natural_order(name: str) -> list[Any]:
     """The key that sorts `run_2` before `run_10`."""
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def numbered(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that match a pattern in which `#` stands for a number, in the order of those numbers."""
+    return sorted(filter(re.compile(pattern.replace("#", "[0-9]+")).fullmatch, names), key=natural_order)
 
 
 class Stamp(NamedTuple):

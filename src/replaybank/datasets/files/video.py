@@ -1,5 +1,6 @@
 """What is known of a video file without decoding it: its frames' times, and the packets that each needs."""
 
+import functools
 import os
 import threading
 from bisect import bisect_right
@@ -14,7 +15,7 @@ import numpy as np
 
 from replaybank.core.caching import cached_property
 from replaybank.core.errors import needs_extra
-from replaybank.datasets.errors import DamagedFile
+from replaybank.datasets.errors import DamagedFile, damage
 from replaybank.datasets.files import mp4
 from replaybank.datasets.files.opening import Stamp, check_file, stamp_of
 
@@ -32,8 +33,7 @@ class Video:
     """A video's index. Frames are numbered as they are shown, and packets as they are decoded.
 
     Attributes:
-        path: The file.
-        name: What messages call it.
+        path: The file, which messages call `name`.
         stamp: The file's, when it was indexed.
         size: The frames' height and width.
         is_depth: It is grey with more than 8 bits a pixel.
@@ -86,6 +86,7 @@ class Video:
         return int(self.keys[at]) if at >= 0 else 0
 
 
+@functools.cache
 def library() -> Any:
     """Import PyAV."""
     with needs_extra("video", "Decoding video"):
@@ -93,15 +94,9 @@ def library() -> Any:
     return av
 
 
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
+def decoding(name: str) -> damage:
     """Report FFmpeg's errors as damage to the video `name`."""
-    try:
-        yield
-    except library().FFmpegError as error:
-        raise DamagedFile(
-            f"{name!r} cannot be decoded: it is damaged or cut off ({error.strerror})."
-        ) from None
+    return damage(library().FFmpegError, subject=f"{name!r} cannot be decoded: it is")
 
 
 @contextmanager

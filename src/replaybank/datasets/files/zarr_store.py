@@ -9,12 +9,10 @@ import operator
 import os
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -33,40 +31,45 @@ _CODECS = {
     *("crc32", "crc32c", "adler32", "fletcher32"),
 }
 _IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpegxl", "jpeg2k", "jpeg", "png", "webp", "avif")}
+_CHUNK = re.compile(r"(.+?)/(c[./])?[0-9]+([./][0-9]+)*")
 _MOST_UNWRITTEN = 64 << 20
 _MOST_DESCRIPTION = 1 << 20
-_zarr_damage = damage(Exception)
-"""zarr and its codecs meet a bad description or chunk with errors of nearly every kind."""
 
 
-@dataclass(frozen=True)
 class Chunks:
-    """Which rows of an array can be read.
+    """Which of an array's chunks have a whole file. A band is all the chunks that hold the same `rows` rows."""
 
-    Attributes:
-        rows: The rows in a chunk.
-        bands: The numbers, along the first axis, of the chunks that are all there. None if all are.
-        cut_off: By that number, a sentence on a chunk that is cut off.
-        absent: How many chunks have no file.
-        cause: A sentence on those.
-        files: By their number along the first axis, the names of the chunks that are there.
-    """
+    def __init__(self, path: str, rows: int, counts: list[int], files: dict[str, str], fill: bool) -> None:
+        """`counts` are the chunks along each axis. `files` gives each file's damage, or "" if it is whole."""
+        self.rows, self.total, self._in_band = rows, math.prod(counts), math.prod(counts[1:])
+        self._path, self._fill = path, fill
+        self._bands: dict[int, dict[tuple[int, ...], str]] = {}
+        self._cut_off: dict[int, str] = {}
+        for name, why in files.items():
+            place = tuple(map(int, re.findall("[0-9]+", name[len(path) :])))
+            # An array that was shortened may have left chunks behind.
+            if len(place) == len(counts) and all(map(operator.lt, place, counts)):
+                self._bands.setdefault(place[0], {})[place] = name
+                self._cut_off |= {place[0]: why} if why else {}
+        self.absent = self.total - sum(map(len, self._bands.values()))
 
-    rows: int
-    bands: set[int] | None
-    cut_off: dict[int, str]
-    absent: int
-    cause: str
-    files: dict[int, list[str]]
+    def _holding(self, start: int, stop: int) -> range:
+        return range(start // self.rows, -(-stop // self.rows) if stop > start else 0)
+
+    def files(self, start: int, stop: int) -> list[str]:
+        """The files that hold these rows."""
+        bands = (self._bands.get(band, {}) for band in self._holding(start, stop))
+        return [name for band in bands for name in sorted(band.values())]
 
     def damage(self, start: int, stop: int) -> str:
         """Why these rows cannot be read, or "" if they can."""
-        if self.cut_off or self.bands is not None:
-            bands = range(start // self.rows, -(-stop // self.rows) if stop > start else 0)
-            if self.bands is not None and not all(band in self.bands for band in bands):
-                return self.cause
-            return next((why for band, why in self.cut_off.items() if band in bands), "")
-        return ""
+        bands, may_lack = self._holding(start, stop), self.absent and not self._fill
+        if may_lack and any(len(self._bands.get(band, ())) < self._in_band for band in bands):
+            return (
+                f"{self.absent:,} of the {self.total:,} chunks of {self._path!r} have no file. Copy the store again. "
+                "Or if zarr 3 left them out because they hold only its fill value, read with missing='fill'."
+            )
+        return next((why for band, why in self._cut_off.items() if band in bands), "")
 
 
 @zip_damage
@@ -80,53 +83,62 @@ def file_names(path: Path) -> list[str]:
 
 
 class ZarrStore:
-    """A store's files, listed once.
+    """A store's files, listed and checked once.
 
     Attributes:
-        arrays: The paths of its arrays.
+        arrays: By each array's path, its descriptions.
         undescribed: The folders that hold chunks but no description.
         chunks: For each array that has been opened: which of its chunks are there.
     """
 
     @zip_damage
-    def __init__(self, path: Path, names: list[str], fill: bool) -> None:
+    def __init__(self, path: Path, fill: bool) -> None:
         """With `fill`, a chunk that has no file is no damage: it holds only the array's fill value."""
         self._path, self._fill = path, fill
-        self._descriptions: dict[str, list[dict[str, Any]]] = {}
-        self.chunks: dict[str, Chunks] = {}
-        with ExitStack() as stack:
-            archive = None if path.is_dir() else stack.enter_context(zipfile.ZipFile(path))
-            for name in sorted(name for name in names if name.rpartition("/")[2] in DESCRIPTIONS):
-                with self._file(archive, name)[0] as file:
-                    described = parse_object(file.read(_MOST_DESCRIPTION), repr(name))
-                if described.get("node_type") != "group":
-                    self._descriptions.setdefault(name.rpartition("/")[0], []).append(described)
-        self.arrays = list(self._descriptions)
-        self._files: dict[str, list[str]] = {array: [] for array in self.arrays}
+        self.arrays: dict[str, list[dict[str, Any]]] = {}
         self.undescribed: set[str] = set()
-        for name in names:
-            if match := re.fullmatch(r"(.+?)/(c[./])?[0-9]+([./][0-9]+)*", name):
+        self.chunks: dict[str, Chunks] = {}
+        names = sorted(name for name in file_names(path) if not name.startswith("__MACOSX/"))
+        with nullcontext() if path.is_dir() else zipfile.ZipFile(path) as archive:
+            for name in (name for name in names if name.rpartition("/")[2] in DESCRIPTIONS):
+                described = parse_object(self._head(archive, name, _MOST_DESCRIPTION)[0], repr(name))
+                if described.get("node_type") != "group":
+                    self.arrays.setdefault(name.rpartition("/")[0], []).append(described)
+            is_blosc = {
+                each: _codec_names(found[-1])[-1:] == ["blosc"] for each, found in self.arrays.items()
+            }
+            self._files: dict[str, dict[str, str]] = {array: {} for array in self.arrays}
+            for match in filter(None, map(_CHUNK.fullmatch, names)):
                 # An array's own name may be a number, which the pattern takes for part of a chunk's.
-                owners = [match[1], *(name[: m.start()] for m in re.finditer("/", name))]
-                if owner := next((owner for owner in owners if owner in self._files), None):
-                    self._files[owner].append(name)
+                owners = [match[1], *(match[0][: slash.start()] for slash in re.finditer("/", match[0]))]
+                if owner := next((owner for owner in owners if owner in self.arrays), None):
+                    self._files[owner][match[0]] = self._chunk_damage(archive, match[0], is_blosc[owner])
                 else:
                     self.undescribed.add(match[1])
+
+    @zip_damage
+    def _head(self, archive: zipfile.ZipFile | None, name: str, count: int) -> tuple[bytes, int]:
+        """A file's first `count` bytes, and its size."""
+        path = os.path.join(self._path, name)
+        if archive is None and not os.path.isfile(path):
+            raise DamagedFile(f"{name!r} is not a regular file.")
+        with archive.open(name) if archive else open(path, "rb", buffering=0) as file:
+            return file.read(count), archive.getinfo(name).file_size if archive else os.path.getsize(path)
+
+    def _chunk_damage(self, archive: zipfile.ZipFile | None, name: str, is_blosc: bool) -> str:
+        """Blosc reads as many bytes as a chunk's header states, also past the end of a cut-off chunk."""
+        try:
+            head, size = self._head(archive, name, 16 * is_blosc)
+        except DamagedFile as error:
+            return str(error)
+        is_whole = size and (not is_blosc or size == int.from_bytes(head[12:], "little"))
+        return "" if is_whole else f"{name!r} is damaged or cut off: it has {size:,} bytes."
 
     def files(self, path: str, start: int, stop: int) -> list[str]:
         """The files that hold some rows of an array that has been opened."""
         if not self._path.is_dir():
             return [str(self._path)]
-        chunks = self.chunks[path]
-        bands = range(start // chunks.rows, -(-stop // chunks.rows))
-        return [f"{self._path}/{name}" for band in bands for name in sorted(chunks.files.get(band, ()))]
-
-    def _file(self, archive: zipfile.ZipFile | None, name: str) -> tuple[IO[bytes], int]:
-        if archive is not None:
-            return archive.open(name), archive.getinfo(name).file_size
-        if not os.path.isfile(path := os.path.join(self._path, name)):
-            raise DamagedFile(f"{name!r} is not a regular file.")
-        return open(path, "rb", buffering=0), os.path.getsize(path)
+        return [f"{self._path}/{name}" for name in self.chunks[path].files(start, stop)]
 
     @contextmanager
     def opened(self, paths: list[str]) -> Iterator[dict[str, LazyArray]]:
@@ -135,30 +147,16 @@ class ZarrStore:
             import zarr
         with ExitStack() as stack:
             store: Any = str(self._path)
-            archive = None
             if not self._path.is_dir():
-                archive = stack.enter_context(zip_damage(zipfile.ZipFile)(self._path))
-                store = zarr.storage.ZipStore(store, mode="r")
+                store = zip_damage(zarr.storage.ZipStore)(store, mode="r")
                 # zarr 3 opens the file on first use, and cannot close a store that it has not opened.
                 stack.callback(lambda: getattr(store, "_is_open", True) and store.close())
             elif hasattr(zarr.storage, "LocalStore"):
                 store = self._path  # As text, a name with "::" in it would be taken for an address.
-            arrays = {}
-            for path in paths:
-                if why := self._objection(path):
-                    arrays[path] = unreadable(path, why)
-                    continue
-                try:
-                    with _zarr_damage:
-                        array = zarr.open_array(store=store, path=path, mode="r")
-                except DamagedFile as error:
-                    arrays[path] = unreadable(path, f"its description is {str(error)[:200].rstrip('.')}")
-                else:
-                    arrays[path] = self._array(path, array, archive)
-            yield arrays
+            yield {path: self._array(zarr, store, path) for path in paths}
 
     def _objection(self, path: str) -> str | None:
-        for described in self._descriptions[path]:
+        for described in self.arrays[path]:
             for codec in _codec_names(described):
                 if codec in _IMAGE_CODECS:
                     if not _register_image_codec(codec):
@@ -171,7 +169,15 @@ class ZarrStore:
                 return "it holds no numbers"
         return None
 
-    def _array(self, path: str, array: Any, archive: zipfile.ZipFile | None) -> LazyArray:
+    def _array(self, zarr: Any, store: Any, path: str) -> LazyArray:
+        if why := self._objection(path):
+            return unreadable(path, why)
+        try:
+            # zarr and its codecs meet a bad description or chunk with errors of nearly every kind.
+            with damage(Exception, subject="its description is"):
+                array = zarr.open_array(store=store, path=path, mode="r")
+        except DamagedFile as error:
+            return unreadable(path, str(error).rstrip("."))
         shape, dtype = tuple(array.shape), np.dtype(array.dtype)
         chunks = tuple(getattr(array, "shards", None) or array.chunks)
         if not all(type(size) is int and size >= 0 for size in shape + chunks):  # zarr 2 takes any value.
@@ -183,55 +189,23 @@ class ZarrStore:
             return unreadable(path, f"it declares chunks of {chunk_bytes:,} bytes of memory")
         counts = [-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True)]
         if path not in self.chunks:
-            self.chunks[path] = self._survey(path, chunks[0], counts, archive)
-        absent = self.chunks[path].absent
-        if self._fill and min(absent * chunk_bytes, math.prod(shape) * dtype.itemsize) > _MOST_UNWRITTEN:
+            self.chunks[path] = Chunks(path, chunks[0], counts, self._files[path], self._fill)
+        found = self.chunks[path]
+        if (
+            self._fill
+            and min(found.absent * chunk_bytes, math.prod(shape) * dtype.itemsize) > _MOST_UNWRITTEN
+        ):
             return unreadable(
-                path, f"{absent:,} of its {math.prod(counts):,} chunks have no file; copy it again"
+                path, f"{found.absent:,} of its {found.total:,} chunks have no file; copy it again"
             )
 
         def read(start: int, stop: int) -> np.ndarray:
-            if why := self.chunks[path].damage(start, stop):
+            if why := found.damage(start, stop):
                 raise DamagedFile(why)
-            try:
-                with _zarr_damage, zip_damage:
-                    return np.asarray(array[start:stop])
-            except DamagedFile as error:
-                raise DamagedFile(f"{path!r}, rows {start} to {stop}: {error}") from None
+            with damage(Exception, subject=f"{path!r}, rows {start} to {stop}:"):
+                return np.asarray(array[start:stop])
 
         return LazyArray(path, shape, dtype, read_ahead(read, shape[0], chunks[0]))
-
-    @zip_damage
-    def _check_chunk(self, archive: zipfile.ZipFile | None, name: str, is_blosc: bool) -> None:
-        """Blosc reads as many bytes as a chunk's header states, also past the end of a cut-off chunk."""
-        file, size = self._file(archive, name)
-        with file:
-            stated = int.from_bytes(file.read(16)[12:], "little") if is_blosc else size
-        if not size or stated != size:
-            raise DamagedFile(f"{name!r} is damaged or cut off: it has {size:,} bytes.")
-
-    def _survey(self, path: str, rows: int, counts: list[int], archive: zipfile.ZipFile | None) -> Chunks:
-        """Find the chunks that are absent or cut off. `counts` says how many there are along each axis."""
-        is_blosc = _codec_names(self._descriptions[path][-1])[-1:] == ["blosc"]
-        places, cut_off = set(), {}
-        files: dict[int, list[str]] = {}
-        for name in self._files[path]:
-            place = tuple(map(int, re.findall("[0-9]+", name[len(path) :])))
-            # An array that was shortened may have left chunks behind.
-            if len(place) == len(counts) and all(map(operator.lt, place, counts)):
-                places.add(place)
-                files.setdefault(place[0], []).append(name)
-                try:
-                    self._check_chunk(archive, name, is_blosc)
-                except DamagedFile as error:
-                    cut_off[place[0]] = str(error)
-        absent, in_band = math.prod(counts) - len(places), Counter(place[0] for place in places)
-        bands = {band for band, count in in_band.items() if count == math.prod(counts[1:])}
-        cause = (
-            f"{absent:,} of the {math.prod(counts):,} chunks of {path!r} have no file. Copy the store again. Or "
-            "if zarr 3 left them out because they hold only its fill value, read with missing='fill'."
-        )
-        return Chunks(rows, bands if absent and not self._fill else None, cut_off, absent, cause, files)
 
 
 def _codec_names(described: Any) -> list[str]:

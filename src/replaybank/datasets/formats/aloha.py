@@ -10,13 +10,12 @@ from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.findings import note
-from replaybank.datasets.formats import overlooked, roles
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import Table, TableSet, last_row, require
+from replaybank.datasets.formats import roles, spellings
+from replaybank.datasets.formats.source import Source, require
+from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import Options, under
 from replaybank.datasets.trees import flatten, nest
 
-OPTIONS = ("keys", "channels")
 _IMAGES = "observations/images"
 
 
@@ -27,11 +26,8 @@ def recognises(source: Source, options: Options) -> bool:
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each episode's file."""
     table_set = source.tables("aloha", lambda members: table(members, options))
     table_set.keeps_last_row = True
-    paths = {part: [str(file.path)] for part, file in zip(table_set.parts, source.files, strict=True)}
-    table_set.files = lambda part, *_: paths[part]
     if "base_action" in source.members and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}
         message = "'base_action', which drives the robot's base, is among the extras."
@@ -58,7 +54,7 @@ def table(members: Members, options: Options) -> Table:
             omitted = any(under(path.replace("observations", "obs", 1), name) for name in options.omit)
             columns[path] = array if omitted else _pixels(array, options.channels)
     others = [path for path, array in columns.items() if array.shape and not under(path, "observations")]
-    overlooked.check_rewards(others, keys, options.keys or {})
+    spellings.check_rewards(others, keys, options.keys or {})
     return roles.table(nest(columns), keys, last_row, lambda name: name.removeprefix("observations/"))
 
 

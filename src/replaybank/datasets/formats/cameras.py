@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
@@ -17,24 +17,31 @@ _LEAST_VIDEO_BYTES = 256
 """A smaller file is no video. A Git LFS pointer takes about 130 bytes."""
 
 
-class Camera(Protocol):
+class Camera(ABC):
     """One field's frames. Several threads may use it at once. Episodes go by the source's own numbers."""
 
+    def __init__(self, folder: Path, name: str, options: Options) -> None:
+        self._folder, self._name, self._options = folder, name, options
+        self._omit = [*options.omit, f"obs/{name.removeprefix('observation.')}"]
+
+    @abstractmethod
     def files(self, episode: int) -> Sequence[str]:
         """The absolute paths of the files that hold an episode's frames."""
 
+    @abstractmethod
     def placing(self, episode: int) -> object:
         """All else that decides which frame a row gets. Its `repr` is the same in every process."""
 
+    @abstractmethod
     def picked(self, episode: int, rows: list[int]) -> Iterator[np.ndarray]:
         """Yield the frames of an episode's rising `rows`, at the `image_size` of the options."""
 
 
-class VideoCamera(ABC):
-    """A `Camera` whose frames are in videos. A format says which file an episode has, and which frame a row."""
+class VideoCamera(Camera):
+    """A camera whose frames are in videos. A format says which file an episode has, and which frame a row."""
 
     def __init__(self, folder: Path, name: str, options: Options) -> None:
-        self._folder, self._name, self._image_size = folder, name, options.image_size
+        super().__init__(folder, name, options)
         # Which episodes are whole shows only in the videos' headers.
         self._defers = options.defers_videos and options.missing != "skip"
         self._first_size: decoder.Size | None = None
@@ -48,21 +55,13 @@ class VideoCamera(ABC):
     def _numbers(self, episode: int, found: video.Video) -> np.ndarray:
         """The number of each row's frame in the episode's video."""
 
-    @abstractmethod
-    def placing(self, episode: int) -> object:
-        """See `Camera`."""
-
     def files(self, episode: int) -> Sequence[str]:
-        """See `Camera`."""
         return [f"{self._folder}/{self.file(episode)}"]
 
-    def picked(
-        self, episode: int, rows: Sequence[int], player: decoder.Player | None = None
-    ) -> Iterator[np.ndarray]:
-        """See `Camera`. A pass in order gives its `player`."""
+    def picked(self, episode: int, rows: Sequence[int], pick: Any = decoder.picked) -> Iterator[np.ndarray]:
+        """A pass in order gives its player's method as `pick`."""
         found, numbers = self._frames(episode)
-        pick = player.picked if player else decoder.picked
-        return pick(found, [int(numbers[row]) for row in rows], self._image_size or found.size)
+        return pick(found, [int(numbers[row]) for row in rows], self._options.image_size or found.size)
 
     def array(self, episode: int, rows: int, player: decoder.Player) -> LazyArray:
         """An episode's frames, unread, for a pass in order."""
@@ -70,12 +69,12 @@ class VideoCamera(ABC):
             own_size = self._size(episode)
         except DamagedFile as error:
             return damaged(self._name, str(error))
-        size = self._image_size or own_size
+        size = self._options.image_size or own_size
 
         def read(start: int, stop: int) -> np.ndarray:
             pixels = np.empty((stop - start, *size, 3), np.uint8)
             try:
-                for row, frame in enumerate(self.picked(episode, range(start, stop), player)):
+                for row, frame in enumerate(self.picked(episode, range(start, stop), player.picked)):
                     if frame.shape[:2] != size:
                         raise DamagedFile(
                             f"{self.file(episode)!r}: expected frames of {size}, got {frame.shape[:2]}."
@@ -83,7 +82,8 @@ class VideoCamera(ABC):
                     pixels[row] = frame
             except DamagedFile as error:
                 player.close()
-                raise DamagedFile(f"{error} {player.advice}") from None
+                advice = f"Read with omit={self._omit!r} to do without, or with episodes= to pass over a bad episode."
+                raise DamagedFile(f"{error} {advice}") from None
             return pixels
 
         return LazyArray(self._name, (rows, *size, 3), np.dtype(np.uint8), read)
@@ -107,3 +107,8 @@ class VideoCamera(ABC):
             compact = video.compact(numbers) if len(numbers) else numbers
             known = self._known[episode] = hash(found.stamp), found.size, compact
         return found, known[2]
+
+
+def nearest(times: np.ndarray, seconds: np.ndarray | float) -> np.ndarray:
+    """For each of `seconds`, the number of the frame that is shown nearest to it. `times` rise."""
+    return np.asarray(np.searchsorted((times[1:] + times[:-1]) / 2, seconds))

@@ -7,44 +7,33 @@ from replaybank.datasets import labels
 from replaybank.datasets.files.arrays import read_flags
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import Members
-from replaybank.datasets.formats import flat, overlooked, roles, spellings
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    other_arrays,
-    require,
-)
+from replaybank.datasets.formats import flat, roles, spellings
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet
 from replaybank.datasets.options import Options
 
-OPTIONS = ()
-
-
-def has_names(members: Members) -> bool:
-    """Whether the members include those that every D4RL file has."""
-    return all(key in members for key in ("observations", "actions", "terminals"))
+NAMES = ("observations", "actions", "terminals")
+"""The members that every D4RL file has."""
 
 
 def recognises(source: Source, options: Options) -> bool:
     """With `keys=`, the caller names the roles, and D4RL's names decide nothing."""
-    return has_names(source.members) and options.keys is None
+    return all(name in source.members for name in NAMES) and options.keys is None
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each file."""
     table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
-    require(members := source.members, "d4rl", "observations", "actions", "terminals")
+    require(members := source.members, "d4rl", *NAMES)
     keys, names = _roles(members), [name for name in members if name != "metadata"]
     if len(names) > len(keys):
         with flat.proposing_keys(source, options):
             arrays = {name: roles.member(members, name) for name in names}
-            overlooked.check(arrays, keys, {}, is_one_episode=len(source.files) > 1)
-    if isinstance(source.members, Group):
+            spellings.check_unused(arrays, keys, {}, is_one_episode=len(source.files) > 1)
+    if isinstance(members, Group):
         # `write_d4rl` leaves this attribute. Other writers' attributes may hold anything.
         with suppress(KeyError, TypeError, ValueError):
             table_set.tasks, table_set.fps = labels.from_metadata(
-                json.loads(source.members.attributes()["metadata"])
+                json.loads(members.attributes()["metadata"])
             )
     return table_set
 
@@ -66,15 +55,15 @@ def _roles(members: Members) -> dict[str, str]:
 
 def table(members: Members) -> Table:
     """Row t holds an observation, the action chosen on it, and that action's reward and flags."""
-    require(members, "d4rl", "observations", "actions", "terminals")
+    require(members, "d4rl", *NAMES)
     keys = _roles(members)
-    found = {role: members[name] for role, name in keys.items()}
+    obs, action, reward, next_obs, terminals, timeouts = (
+        members[keys[role]] if role in keys else None
+        for role in ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    )
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        truncated = read_flags(found["truncated"], rows) if "truncated" in found else None
-        return StoredFlags(read_flags(found["terminated"], rows), truncated)
+        return StoredFlags(read_flags(terminals, rows), read_flags(timeouts, rows))
 
     extras = other_arrays(members, *keys.values(), "metadata")
-    return Table(
-        found["obs"], found["action"], found.get("reward"), read_stored_flags, found.get("next_obs"), extras
-    )
+    return Table(obs, action, reward, read_stored_flags, next_obs, extras)

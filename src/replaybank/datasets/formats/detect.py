@@ -34,10 +34,6 @@ from replaybank.datasets.options import Options
 class Format(Protocol):
     """What a format's module has."""
 
-    @property
-    def OPTIONS(self) -> tuple[str, ...]:
-        """The options that it takes, of those that only some formats have."""
-
     def recognises(self, source: Source, options: Options, /) -> bool:
         """Whether the source is of this format, going by the names of its files and members."""
 
@@ -61,6 +57,14 @@ FORMATS: dict[str, Format] = {
     "flat": flat,
 }
 """A format comes before those whose names it shares: d3rlpy's and OGBench's files have D4RL's too."""
+
+_TAKERS = {
+    "channels": ("aloha",),
+    "keys": ("lerobot", "zarr", "aloha", "flat"),
+    "obs_key": ("npz", "libero", "robomimic", "maniskill"),
+    "split": ("libero", "robomimic"),
+}
+"""The options that only some formats take."""
 
 _NOT_READ = (
     "RLDS, RLlib's offline data, pickles, and CSV or Parquet logs are not read: load them in Python, and give "
@@ -128,7 +132,6 @@ def _format_of(source: Source, options: Options) -> str:
 def _check_options(format: str, options: Options) -> None:
     if options.format not in (None, format):
         raise ValueError(f"cannot be read as {options.format}: it is a {format}.")
-    for option in sorted({option for each in FORMATS.values() for option in each.OPTIONS}):
-        takers = [name for name, each in FORMATS.items() if option in each.OPTIONS]
+    for option, takers in _TAKERS.items():
         if getattr(options, option) is not None and format not in takers:
             raise ValueError(f"{option}= applies to {', '.join(takers)}, not to {format}.")

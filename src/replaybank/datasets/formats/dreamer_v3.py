@@ -6,18 +6,16 @@ row of the next chunk. A file is named `<time>-<its id>-<its successor's id>-<ro
 """
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import DamagedFile
-from replaybank.datasets.files.arrays import LazyArray, concatenated, read_flags
+from replaybank.datasets.files.arrays import LazyArray, concatenated, read_flags, trimmed
 from replaybank.datasets.files.opening import DataFile, Members
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, other_arrays, require
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, following, nest
 
@@ -42,23 +40,16 @@ def is_chunk(members: Members) -> bool:
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each chunk, stream after stream."""
     streams, damage = _whole_streams(source.files)
-    pairs = [pair for stream in streams for pair in zip(stream, [*stream[1:], None], strict=True)]
+    pairs = [stream[at : at + 2] for stream in streams for at in range(len(stream))]
 
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        with ExitStack() as files:
+    def make(part: int, *opened: Members) -> Table:
+        own, *after = map(_written_rows, opened, (chunk.rows for chunk in pairs[part]))
+        return _table(own, after[0] if after else None, options.obs_key)
 
-            def table_of(part: int) -> Table:
-                files.close()
-                chunk, successor = pairs[part]
-                members, after = files.enter_context(chunk.file.open()), None
-                if successor:
-                    after = _written_rows(files.enter_context(successor.file.open()), successor.rows)
-                return _table(_written_rows(members, chunk.rows), after, options.obs_key)
-
-            yield table_of
-
-    return TableSet("npz", [chunk.file.name for chunk, _ in pairs], opened, damage=damage)
+    parts = {pair[0].file.name: [chunk.file for chunk in pair] for pair in pairs}
+    table_set = source.tables_in_files("npz", parts, make)
+    table_set.damage = damage
+    return table_set
 
 
 def _whole_streams(files: list[DataFile]) -> tuple[list[list[_Chunk]], list[str]]:
@@ -116,13 +107,9 @@ def _written_rows(members: Members, rows: int | None) -> dict[str, Tree]:
             "expected a DreamerV3 chunk, as the other files are, but it has no 'stepid' or 'id'."
         )
     total = count_rows(members["action"], "actions")
-    marks = [
-        "is_first",
-        "is_last",
-        "is_terminal",
-        "reward",
-        *(() if "stepid" in members else ("id", "reset")),
-    ]
+    marks = ("is_first", "is_last", "is_terminal", "reward") + (
+        () if "stepid" in members else ("id", "reset")
+    )
     for key in (key for key in marks if key in members):
         if not isinstance(members[key], LazyArray) or count_rows(members[key], repr(key)) != total:
             raise ValueError(f"expected {key!r} to be an array of {total} rows, as 'action' is.")
@@ -130,8 +117,7 @@ def _written_rows(members: Members, rows: int | None) -> dict[str, Tree]:
         rows = total if "stepid" in members else _count_written_rows(members, total)
     if rows > total:
         raise DamagedFile(f"its name declares {rows} rows, but it holds {total}.")
-    arrays = other_arrays(members)
-    return nest({key: array.part(0, rows) if array.rows == total else array for key, array in arrays.items()})
+    return nest(trimmed(other_arrays(members), total, 0, rows))
 
 
 def _count_written_rows(members: Members, total: int) -> int:
@@ -173,9 +159,7 @@ def _table(members: dict[str, Tree], after: dict[str, Tree] | None, obs_key: str
     def read_stored_flags(rows: int) -> StoredFlags:
         def flags(key: str) -> tuple[np.ndarray, np.ndarray]:
             """A flag of each row, and of the row after it."""
-            if key not in members:
-                return np.zeros(rows, bool), np.zeros(rows, bool)
-            both = read_flags(with_next_row(key), rows + (after is not None))
+            both = read_flags(with_next_row(key) if key in members else None, rows + (after is not None))
             return both[:rows], following(both)[:rows]
 
         (is_last, next_is_last), next_is_first = flags("is_last"), flags("is_first")[1]
@@ -187,24 +171,14 @@ def _table(members: dict[str, Tree], after: dict[str, Tree] | None, obs_key: str
         final_only = is_last | (next_is_first & next_is_last)
         return StoredFlags(terminated, truncated, end, final_only, same_episode & ~end, after is not None)
 
-    observed = [obs_key] if obs_key else [key for key in members if _is_observed(key, members[key])]
-    obs = {key: with_next_row(key) for key in observed}
+    names = [obs_key] if obs_key else observed(members, *_BOOKKEEPING, *_AGENT_OUTPUTS)
+    obs = with_next_row(obs_key) if obs_key else {key: with_next_row(key) for key in names}
     # The agent's outputs belong to the observation that it acted on, and the env's logs to the reward.
-    extras = {
-        path: from_next_row(path, array) if _is_log(path) else array
-        for path, array in other_arrays(members, *_BOOKKEEPING, *observed).items()
-    }
-    reward = members.get("reward")
-    if isinstance(reward, LazyArray):
-        reward = from_next_row("reward", reward)
-    return Table(
-        obs[obs_key] if obs_key else obs,
-        members["action"],
-        reward,
-        read_stored_flags,
-        extras=extras,
-        may_hold_final=after is not None,
-    )
+    extras = other_arrays(members, *_BOOKKEEPING, *names)
+    extras |= {path: from_next_row(path, array) for path, array in extras.items() if _is_log(path)}
+    action, reward = members["action"], members.get("reward")
+    reward = reward and from_next_row("reward", reward)
+    return Table(obs, action, reward, read_stored_flags, extras=extras, may_hold_final=after is not None)
 
 
 def _episode_goes_on(members: dict[str, Tree], after: dict[str, Tree], rows: int) -> bool:
@@ -218,7 +192,9 @@ def _is_log(path: str) -> bool:
     return path == "log" or path.startswith(("log/", "log_"))
 
 
-def _is_observed(key: str, member: Tree) -> bool:
-    if key in _BOOKKEEPING or key in _AGENT_OUTPUTS or _is_log(key):
-        return False
-    return not isinstance(member, LazyArray) or (member.numeric and member.rows >= 0)
+def observed(members: Members, *never: str) -> list[str]:
+    """The names of the groups and the arrays of numbers, but for the env's logs and those in `never`."""
+    found = {key: members[key] for key in members if key not in never and not _is_log(key)}
+    return [
+        key for key, each in found.items() if isinstance(each, dict | tuple) or (each.numeric and each.shape)
+    ]

@@ -19,14 +19,12 @@ from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.findings import Finding, note
-from replaybank.datasets.formats import overlooked, roles, spellings
+from replaybank.datasets.formats import roles, spellings
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.spellings import Undecided
-from replaybank.datasets.formats.table import Table, TableSet, last_row, tables_in_file
+from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import ROLES, Keys, Options
 from replaybank.datasets.trees import flatten, tree_map
-
-OPTIONS = ("keys",)
 
 _MOST_TRIALS = 60
 _SAMPLES = 16
@@ -89,15 +87,14 @@ def _tables(source: Source, options: Options) -> TableSet:
     keys, episodes, account = _layout(source.members, options)
     picks = list(episodes.values())
     for members in [pick(source.members) for pick in picks[:_SAMPLES]] or [source.members]:
-        overlooked.check(members, keys, given, is_one_episode=is_folder or bool(picks))
+        spellings.check_unused(members, keys, given, is_one_episode=is_folder or bool(picks))
 
     def table(members: Members) -> Table:
-        overlooked.check_later(members, keys)
+        spellings.check_later(members, keys)
         return roles.table(members, keys, last_row if picks else None)
 
     if episodes:
-        file = source.only_file("flat")
-        table_set = tables_in_file("flat", file, list(episodes), lambda root, i: table(picks[i](root)))
+        table_set = source.tables_in_file("flat", list(episodes), lambda i, root: table(picks[i](root)))
     else:
         table_set = source.episode_tables("flat", table, joins=bool(options.format))
         if is_folder:

@@ -3,32 +3,23 @@
 Its `infos` are pickles or jsonpickle text, and are never read.
 """
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from replaybank.core.records import Tree
 from replaybank.datasets.errors import DamagedFile, listing
-from replaybank.datasets.files.arrays import read_flags, read_scalars
+from replaybank.datasets.files.arrays import read_flags, read_scalars, trimmed
 from replaybank.datasets.files.columns import Columns, as_array
 from replaybank.datasets.files.opening import Members, check_file, natural_order
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    count_rows,
-    last_row,
-    require,
-    tables_in_file,
-)
+from replaybank.datasets.formats.source import Source, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import tree_map
 
-OPTIONS = ()
 _KEYS = {"obs", "acts", "terminal"}
 
 
@@ -42,26 +33,29 @@ def _shards(source: Source) -> list[Path]:
     if source.files or source.path is None:
         return []
     paths = [source.path]
-    if source.path.is_dir():
+    if (folder := source.path).is_dir():
         patterns = ("*.arrow", "train/*.arrow", "*.parquet", "data/*.parquet")
         found = (
-            [p for p in source.path.glob(each) if not p.name.startswith((".", "cache-"))] for each in patterns
+            [p for p in folder.glob(each) if not p.name.startswith((".", "cache-"))] for each in patterns
         )
         paths = sorted(next(filter(None, found), []), key=lambda path: natural_order(path.name))
     is_table = paths and check_file(paths[0]).startswith((b"PAR1", b"\xff\xff\xff\xff"))
-    return paths if is_table and set(Columns(paths[0], paths[0].name).names) >= _KEYS else []
+    return paths if is_table and set(_columns(paths[0]).names) >= _KEYS else []
+
+
+def _columns(path: Path) -> Columns:
+    return Columns(path.parent, path.name)
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each trajectory."""
     shards = _shards(source)
     return _arrow_tables(shards) if shards else _npz_tables(source)
 
 
 def _npz_tables(source: Source) -> TableSet:
     """An npz file joins the trajectories, and lists the cuts in `indices`."""
-    file, members = source.only_file("imitation"), source.members
-    require(members, "imitation", "obs", "acts", "terminal", "indices")
+    source.only_file("imitation")
+    require(members := source.members, "imitation", "obs", "acts", "terminal", "indices")
     steps, episodes = count_rows(members["acts"], "actions"), count_rows(members["terminal"], "flags")
     if not episodes:
         raise ValueError("holds no steps.")
@@ -76,16 +70,13 @@ def _npz_tables(source: Source) -> TableSet:
     if "rews" in members and (rows := count_rows(members["rews"], "rewards")) != steps:
         raise ValueError(f"'rews': expected {steps} rows, as 'acts' has, got {rows}.")
 
-    def part(tree: Tree, start: int, stop: int) -> Tree:
-        return tree_map(lambda array: array.part(start, stop), tree)
-
-    def make(members: Members, k: int) -> Table:
+    def make(k: int, members: Members) -> Table:
         start, stop = int(cuts[k]), int(cuts[k + 1])
-        reward = part(members.get("rews"), start, stop)
-        obs = part(members["obs"], start + k, stop + k + 1)
-        return _table(obs, part(members["acts"], start, stop), reward, terminal[k])
+        obs = trimmed(members["obs"], steps + episodes, start + k, stop + k + 1)
+        action, reward = trimmed((members["acts"], members.get("rews")), steps, start, stop)
+        return _table(obs, action, reward, terminal[k])
 
-    return tables_in_file("imitation", file, [f"episode {k}" for k in range(episodes)], make)
+    return source.tables_in_file("imitation", [f"episode {k}" for k in range(episodes)], make)
 
 
 def _arrow_tables(paths: Sequence[Path]) -> TableSet:
@@ -94,28 +85,21 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
     damage = []
     for path in paths:
         try:
-            places += [(path, row) for row in range(Columns(path, path.name).rows)]
+            places += [(path, row) for row in range(_columns(path).rows)]
         except DamagedFile as error:
             damage.append(str(error))
 
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        current: dict[Path, Columns] = {}
+    def table_of(columns_of: Callable[[Path], Columns], part: int) -> Table:
+        path, row = places[part]
+        require(dict.fromkeys((columns := columns_of(path)).names), "imitation", *sorted(_KEYS))
+        obs, action, reward = (
+            as_array(name, columns.cells(name)[row].values) if name in columns.names else None
+            for name in ("obs", "acts", "rews")
+        )
+        return _table(obs, action, reward, read_flags(columns.array("terminal").part(row, row + 1), 1)[0])
 
-        def table_of(part: int) -> Table:
-            path, row = places[part]
-            if path not in current:
-                current.clear()
-                current[path] = Columns(path, path.name)
-            columns = current[path]
-            require(dict.fromkeys(columns.names), "imitation", *sorted(_KEYS))
-            obs, action, reward = (
-                as_array(name, columns.cells(name)[row].values) if name in columns.names else None
-                for name in ("obs", "acts", "rews")
-            )
-            return _table(obs, action, reward, read_flags(columns.array("terminal").part(row, row + 1), 1)[0])
-
-        yield table_of
+    def opened() -> AbstractContextManager[Callable[[int], Table]]:
+        return nullcontext(functools.partial(table_of, functools.lru_cache(1)(_columns)))
 
     # A file's name says how many there are, as in `data-00000-of-00003.arrow`.
     declared = re.search(r"-of-([0-9]+)", paths[0].name)
@@ -126,7 +110,6 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
 
 def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:
     def read_stored_flags(rows: int) -> StoredFlags:
-        end = last_row(rows)
-        return StoredFlags(end & terminal, end & (not terminal), end, may_be_limits=True)
+        return StoredFlags.of_episodes(last_row(rows) & terminal, may_be_limits=True)
 
     return Table(obs, action, reward, read_stored_flags, may_hold_final=True)

@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +22,7 @@ _MOST_UNLISTED = 1_000_000
 """`total_episodes` is believed up to this number, where no table lists the episodes."""
 
 
-@dataclass(frozen=True)
-class Episode:
+class Episode(NamedTuple):
     """Where an episode's rows are: `start:stop` of a data file, named relative to the dataset's folder."""
 
     number: int
@@ -51,7 +49,7 @@ class Episodes:
     """
 
     def __init__(self, folder: Path, info: dict[str, Any]) -> None:
-        self._folder, self._info = folder, info
+        self.folder, self.info = folder, info
         self.damage: list[str] = []
         self.bad_files: dict[str, str] = {}
         self.stamps: dict[str, tuple[int, ...]] = {}
@@ -73,14 +71,14 @@ class Episodes:
         self.numbers = sorted(numbers)
 
     def _read_table(self) -> None:
-        for file in meta.files_under(self._folder, "meta/episodes/**/*.parquet") or ["meta/episodes.jsonl"]:
-            path, is_v2 = self._folder / file, file.endswith(".jsonl")
+        for file in meta.files_under(self.folder, "meta/episodes/**/*.parquet") or ["meta/episodes.jsonl"]:
+            path, is_v2 = self.folder / file, file.endswith(".jsonl")
             try:
-                rows = json_files.read_lines(path, file) if is_v2 else _table_rows(Columns(path, file))
+                rows = json_files.read_lines(path, file) if is_v2 else _table_rows(Columns(self.folder, file))
             except DamagedFile as error:
                 self.damage.append(str(error))
                 continue
-            for number, row in meta.numbered(rows, "episode_index", file):
+            for number, row in meta.with_numbers(rows, "episode_index", file):
                 # v2's recorder appends a line for an episode that is recorded again, and the last counts.
                 if self.listed.get(number, row) != row and not is_v2:
                     self._listed_twice.add(number)
@@ -91,12 +89,12 @@ class Episodes:
 
         If the last file does not open, as after a crash, give the reason.
         """
-        top = str(self._info.get("data_path")).partition("/")[0]
-        top = top if re.fullmatch(r"[-\w]+", top) and (self._folder / top).is_dir() else "data"
-        for file in meta.files_under(self._folder, f"{top}/**/*.parquet"):
-            columns, self.stamps[file] = None, stamp_of(self._folder / file)[:2]
+        top = str(self.info.get("data_path")).partition("/")[0]
+        top = top if re.fullmatch(r"[-\w]+", top) and (self.folder / top).is_dir() else "data"
+        for file in meta.files_under(self.folder, f"{top}/**/*.parquet"):
+            columns, self.stamps[file] = None, stamp_of(self.folder / file)[:2]
             try:
-                columns = Columns(self._folder / file, file)
+                columns = Columns(self.folder, file)
                 for episode in _episodes_in(columns, file):
                     self.stored[episode.number].append(episode)
             except DamagedFile as error:
@@ -112,11 +110,13 @@ class Episodes:
         if number in self._listed_twice:
             raise DamagedFile("'meta/episodes' has different rows for it. Remove those that do not belong.")
         if len(places) != 1 or self.bad_files:
-            file = self._info.get("data_path") and meta.listed_path(self._info, "data_path", "", number, row)
+            file = self.info.get("data_path") and meta.Template(self.info, "data_path").listed(
+                "", number, row
+            )
             places = [place for place in places if place.file == file] or places
             if file in self.bad_files:
                 raise DamagedFile(self.bad_files[file])
-            if not places and file and not (self._folder / file).exists():
+            if not places and file and not (self.folder / file).exists():
                 raise DamagedFile(f"{file!r} is missing.")
         if not places:
             raise DamagedFile(next(iter(self.bad_files.values()), "No data file holds its rows."))
@@ -142,24 +142,16 @@ class Episodes:
         """What the data files hold beside the listed episodes, and totals that those do not come to."""
         if self.listed and self._total == len(self.listed):
             lengths = [meta.as_number(row.get("length")) for row in self.listed.values()]
-            yield from wrong_total("'total_frames'", self._info.get("total_frames"), lengths)
+            yield from wrong_total("'total_frames'", self.info.get("total_frames"), lengths)
         unlisted = sorted(self.stored.keys() - set(self.numbers))
         used = {place.file for number in self.numbers for place in self.stored.get(number, ())}
         doubled = [number for number in self.numbers if len(self.stored.get(number, ())) > 1]
-        copies = {
-            place.file
-            for episode in self.whole(doubled)
-            for place in self.stored[episode.number]
-            if place != episode
-        }
-        others = (
-            copies | self.bad_files.keys() | ({self.stored[number][0].file for number in unlisted} - used)
-        )
-        said = (
-            [f"Episodes that 'meta' does not list, and are not read: {as_ranges(unlisted)}."]
-            if unlisted
-            else []
-        )
+        others = self.bad_files.keys() | ({self.stored[number][0].file for number in unlisted} - used)
+        for episode in self.whole(doubled):
+            others |= {place.file for place in self.stored[episode.number] if place != episode}
+        said = []
+        if unlisted:
+            said.append(f"Episodes that 'meta' does not list, and are not read: {as_ranges(unlisted)}.")
         if others:
             said.append(f"Data files that are not read: {listing(sorted(others), 5)}.")
         if (lacking := self._total - len(self.numbers)) > 0:
@@ -179,14 +171,14 @@ class Episodes:
 def _table_rows(columns: Columns) -> list[dict[str, Any]]:
     """The rows of a file of v3's table, without the statistics. Some writers put a number in a list of one."""
     names = [name for name in columns.names if re.match("episode_index$|length$|(videos|data)[/_]", name)]
-    cells = zip(*(columns.cells(name).to_pylist() for name in names), strict=True)
-    return [
-        {
-            name: cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
-            for name, cell in zip(names, row, strict=True)
-        }
-        for row in cells
-    ]
+    cells = (
+        [
+            cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+            for cell in columns.cells(name).to_pylist()
+        ]
+        for name in names
+    )
+    return [dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
 def _episodes_in(columns: Columns, file: str) -> list[Episode]:

@@ -1,21 +1,19 @@
 """LIBERO: robomimic's layout, but a row's observation is the one that its action led to."""
 
-import dataclasses
 import json
+import re
 from contextlib import suppress
 
 import numpy as np
 
-from replaybank.datasets.files.arrays import in_memory
+from replaybank.datasets.files.arrays import in_memory, trimmed
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.findings import note
 from replaybank.datasets.formats import robomimic
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, unequal
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import flatten, tree_map
-
-OPTIONS = robomimic.OPTIONS
+from replaybank.datasets.trees import flatten
 
 
 def recognises(source: Source, options: Options) -> bool:
@@ -32,9 +30,8 @@ def tables(source: Source, options: Options) -> TableSet:
     if not isinstance(root, Group) or not root.names_in("data"):
         raise source.mismatch("libero", "an HDF5 file with demonstrations in 'data'")
     with suppress(KeyError, TypeError, ValueError):  # Files that others wrote may hold anything here.
-        tasks[0] = "".join(
-            json.loads(root.group("data").attributes()["problem_info"])["language_instruction"]
-        )
+        problem = json.loads(root.group("data").attributes()["problem_info"])
+        tasks[0] = "".join(problem["language_instruction"])
 
     def make(demo: Group) -> Table:
         table = robomimic.table(demo, options.obs_key)
@@ -62,20 +59,10 @@ def _shifted(table: Table, rows: int) -> Table:
             raise unequal(array, table.action)
 
     def read_stored_flags(steps: int) -> StoredFlags:
-        stored = table.read_stored_flags(rows)
-        return StoredFlags(
-            *tree_map(lambda flags: flags[1:], (stored.terminated, stored.truncated, stored.end))
-        )
+        return StoredFlags.of_episodes(table.read_stored_flags(rows).terminated[1:])
 
-    action, reward = tree_map(lambda array: array.part(1, rows), (table.action, table.reward))
     # `robot_states` is made from the row's observation. `states` and any other extras go with the action.
-    extras = {
-        path: array.part(0, rows - 1)
-        if path == "robot_states" or path.startswith("obs/")
-        else array.part(1, rows)
-        for path, array in table.extras.items()
-        if array.rows == rows
-    }
-    return dataclasses.replace(
-        table, action=action, reward=reward, read_stored_flags=read_stored_flags, extras=table.extras | extras
-    )
+    observed = {path: each for path, each in table.extras.items() if re.match("robot_states$|obs/", path)}
+    action, reward, extras = trimmed((table.action, table.reward, table.extras), rows, 1, rows)
+    extras |= trimmed(observed, rows, 0, rows - 1)
+    return Table(table.obs, action, reward, read_stored_flags, extras=extras, may_hold_final=True)

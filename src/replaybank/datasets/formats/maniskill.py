@@ -1,42 +1,20 @@
 """ManiSkill: a group `traj_<id>` for each episode, with T actions and T+1 observations and states."""
 
-import re
-from collections.abc import Iterable
-
-import numpy as np
-
 from replaybank.datasets.errors import DamagedFile, NeedsOption, listing
-from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.files.arrays import read_flags, trimmed
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.json_files import read_object
+from replaybank.datasets.files.opening import numbered
 from replaybank.datasets.formats import spellings
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    check_length,
-    count_rows,
-    last_row,
-    other_arrays,
-    require,
-    tables_in_file,
-)
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
-
-OPTIONS = ("obs_key",)
-
-
-def _episode_names(root: Iterable[str]) -> list[str]:
-    return sorted(
-        (name for name in root if re.fullmatch(r"traj_[0-9]+", name)), key=lambda name: int(name[5:])
-    )
 
 
 def recognises(source: Source, options: Options) -> bool:
     """Whether the groups are ManiSkill's: home-made files call theirs `traj_<id>` too."""
-    if not isinstance(root := source.members, Group) or not (names := _episode_names(root)):
+    if not isinstance(root := source.members, Group) or not (names := numbered(root, "traj_#")):
         return False
     keys = set(root.names_in(names[0]))
     return "actions" in keys and ("env_states" in keys or {"obs", "terminated", "truncated"} <= keys)
@@ -44,7 +22,7 @@ def recognises(source: Source, options: Options) -> bool:
 
 def tables(source: Source, options: Options) -> TableSet:
     """A table for each episode. The JSON file of the same stem, if there is one, is the metadata."""
-    file, names = source.only_file("maniskill"), _episode_names(source.members)
+    file, names = source.only_file("maniskill"), numbered(source.members, "traj_#")
     if not isinstance(source.members, Group) or not names:
         raise source.mismatch("maniskill", "HDF5 groups named 'traj_<id>'")
     beside = file.path and file.path.with_suffix(".json")
@@ -55,17 +33,21 @@ def tables(source: Source, options: Options) -> TableSet:
         for entry in (entries if isinstance(entries, list) else ())
         if isinstance(entry, dict)
     }
-    parts = _episode_names({*names, *listed})
+    parts = numbered({*names, *listed}, "traj_#")
 
-    def make(root: Group, part: int) -> Table:
+    def make(part: int, root: Group) -> Table:
         if parts[part] not in root:
             raise DamagedFile("is absent, although the JSON file lists it.")
-        return _table(root.group(parts[part]), options.obs_key, listed.get(parts[part]))
+        return _table(root.group(parts[part]), options.obs_key).check_length(
+            "'elapsed_steps'", listed.get(parts[part])
+        )
 
-    return tables_in_file("maniskill", file, parts, make, metadata)
+    table_set = source.tables_in_file("maniskill", parts, make)
+    table_set.metadata = metadata
+    return table_set
 
 
-def _table(episode: Group, obs_key: str | None, declared_steps: object) -> Table:
+def _table(episode: Group, obs_key: str | None) -> Table:
     key = obs_key or "obs"
     obs = episode.get(key)
     if not obs_key and not any(array.shape and all(array.shape[1:]) for array in flatten(obs).values()):
@@ -77,16 +59,12 @@ def _table(episode: Group, obs_key: str | None, declared_steps: object) -> Table
     require(episode, "maniskill", key, "actions")
     action = episode["actions"]
     steps, rewards = count_rows(action, "actions"), spellings.usual("reward", "rewards", episode)
-    check_length("'elapsed_steps'", declared_steps, steps)
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        terminated, truncated = (
-            read_flags(episode[name], rows) if name in episode else np.zeros(rows, bool)
-            for name in ("terminated", "truncated")
-        )
+        terminated, truncated = (read_flags(episode.get(name), rows) for name in ("terminated", "truncated"))
         return StoredFlags(terminated, truncated, last_row(rows))
 
     # Of T+1 simulator states, a step takes the one in which its action was chosen.
     extras = other_arrays(episode, key, "obs", "actions", rewards, "terminated", "truncated")
-    extras = {path: each.part(0, steps) if each.rows == steps + 1 else each for path, each in extras.items()}
+    extras = trimmed(extras, steps + 1, 0, steps)
     return Table(obs, action, episode.get(rewards), read_stored_flags, extras=extras, may_hold_final=True)

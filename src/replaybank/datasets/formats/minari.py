@@ -1,7 +1,7 @@
 """Minari: episodes of T steps and T+1 observations, in one HDF5 file or in a folder each."""
 
-import re
-from collections.abc import Mapping
+import math
+import os
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -11,27 +11,14 @@ import numpy as np
 from replaybank.core.records import Tree
 from replaybank.datasets import labels
 from replaybank.datasets.errors import DamagedFile, listing
-from replaybank.datasets.files import arrow, hdf5, images
-from replaybank.datasets.files.arrays import LazyArray, read_flags, text_array
+from replaybank.datasets.files import columns, hdf5, images
+from replaybank.datasets.files.arrays import LazyArray, read_flags, text_array, trimmed
 from replaybank.datasets.files.json_files import parse_object
-from replaybank.datasets.files.opening import DataFile, data_file
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    check_length,
-    count_rows,
-    last_row,
-    other_arrays,
-    require,
-    tables_in_file,
-    wrong_total,
-)
+from replaybank.datasets.files.opening import DataFile, Members, numbered
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row, wrong_total
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import tree_map
 
-OPTIONS = ()
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
 _KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -41,13 +28,6 @@ _JPEG = b"\xff\xd8\xff"
 
 Space = dict[str, Any]
 """A space as Minari serialises it. Empty if the dataset does not give it."""
-
-
-def _episode_names(root: Mapping[str, Any]) -> list[str]:
-    """The episodes of an HDF5 file, in order."""
-    return sorted(
-        (name for name in root if re.fullmatch(r"episode_\d+", name)), key=lambda name: int(name[8:])
-    )
 
 
 def _load_json(path: Path) -> dict[str, Any]:
@@ -76,7 +56,7 @@ def recognises(source: Source, options: Options) -> bool:
         return True
     if not isinstance(root := source.members, hdf5.Group):
         return False
-    names = _episode_names(root)
+    names = numbered(root, "episode_#")
     if source.path is not None and source.path.name == MAIN_FILE:
         return bool(names) or not root
     inner = root.names_in(names[0]) if names else []
@@ -84,72 +64,75 @@ def recognises(source: Source, options: Options) -> bool:
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each episode."""
-    if (data := _data_folder(source.path)) is None:
-        table_set = _hdf5_tables(source.only_file("minari"))
-    elif (data / MAIN_FILE).exists():
-        table_set = _hdf5_tables(data_file(data / MAIN_FILE))
-    else:
-        table_set = _arrow_tables(data)
+    data = _data_folder(source.path)
+    if data and (data / MAIN_FILE).exists():
+        source.files, data = [DataFile(data / MAIN_FILE)], None
+    table_set, lengths = _arrow_tables(data) if data else _hdf5_tables(source)
+    if len(lengths) == len(table_set.parts):  # Otherwise the absent episodes explain any wrong total.
+        for key, counts in (("total_episodes", [1] * len(lengths)), ("total_steps", lengths)):
+            table_set.notes += wrong_total(repr(key), table_set.metadata.get(key), counts)
     table_set.tasks, table_set.fps = labels.from_metadata(table_set.metadata)
     return table_set
 
 
-def _hdf5_tables(file: DataFile) -> TableSet:
-    """Up to Minari 0.4.3 the file's root attributes hold the metadata."""
-    with file.open() as root:
-        if not isinstance(root, hdf5.Group) or file.path is None:
-            raise ValueError(f"cannot be read as minari, which is an HDF5 layout; found {listing(root)}.")
-        names = _episode_names(root)
-        if len(root) and not names:
-            raise ValueError(f"the minari format needs groups named 'episode_<i>'; found {listing(root)}.")
-        metadata = root.attributes() | _load_json(file.path.with_name(METADATA_FILE))
-        lengths = {name: root.group(name).number_attribute("total_steps") for name in names}
+def _hdf5_tables(source: Source) -> tuple[TableSet, list[Any]]:
+    """The tables, and the steps that each episode in the file declares."""
+    path, root = source.only_file("minari").path, source.members
+    if not isinstance(root, hdf5.Group) or path is None:
+        raise source.mismatch("minari", "an HDF5 file")
+    if not (names := numbered(root, "episode_#")) and len(root):
+        raise source.mismatch("minari", "groups named 'episode_<i>'")
+    # Up to Minari 0.4.3 the file's root attributes hold the metadata.
+    metadata = root.attributes() | _load_json(path.with_name(METADATA_FILE))
+    lengths = {name: root.group(name).number_attribute("total_steps") for name in names}
     parts, spaces = _with_absent(names, "episode_", metadata), declared_spaces(metadata)
 
-    def make(root: hdf5.Group, part: int) -> Table:
+    def make(part: int, root: hdf5.Group) -> Table:
         if parts[part] not in root:
             raise DamagedFile(_ABSENT)
-        table = _table(root.group(parts[part]), *spaces)
-        check_length("'total_steps'", lengths[parts[part]], count_rows(table.action, "actions"))
-        return table
+        return _table(root.group(parts[part]), *spaces).check_length("'total_steps'", lengths[parts[part]])
 
-    return _with_totals_checked(tables_in_file("minari", file, parts, make, metadata), [*lengths.values()])
+    table_set = source.tables_in_file("minari", parts, make)
+    table_set.metadata = metadata
+    return table_set, list(lengths.values())
 
 
-def _arrow_tables(folder: Path) -> TableSet:
-    """A table for each episode of a `data` folder in the arrow or parquet layout."""
-    metadata = _load_json(folder / METADATA_FILE)
-    held = sorted((child.name for child in folder.iterdir() if re.fullmatch(r"[0-9]+", child.name)), key=int)
+def _arrow_tables(folder: Path) -> tuple[TableSet, list[Any]]:
+    """The same for a `data` folder in the arrow or parquet layout, which has a folder for each episode."""
+    metadata, held = _load_json(folder / METADATA_FILE), numbered(os.listdir(folder), "#")
     names, spaces = _with_absent(held, "", metadata), declared_spaces(metadata)
-
-    def table_of(part: int) -> Table:
-        episode = folder / names[part]
-        if not episode.exists():
-            raise DamagedFile(_ABSENT)
-        members = arrow.episode_members(episode)
-        members.pop("episode_id", None)
-        require(members, "minari", "observations", "actions", "terminations", "truncations")
-        rows = count_rows(members["terminations"], "flags")
-        steps = _load_json(episode / METADATA_FILE).get("total_steps")
-        if steps is None:
-            flagged = rows and any(read_flags(members[key], rows)[-1] for key in _KEYS[3:])
-            steps = rows if flagged else max(rows - 1, 0)
-        # The last row normally holds only the final observation, with padding in the other arrays. If that
-        # observation was not recorded, every row is a step.
-        if steps not in (rows - 1, rows):
-            raise DamagedFile(f"declares {steps!r} steps, but holds {rows} rows.")
-        for key in _KEYS[1:]:
-            members[key] = tree_map(lambda array: array.part(0, int(steps)), members.get(key))
-        return _table(members, *spaces)
-
     lengths = []
     for name in held:
         with suppress(DamagedFile):  # The episode's table reports it.
             lengths.append(_load_json(folder / name / METADATA_FILE).get("total_steps"))
+
+    def table_of(part: int) -> Table:
+        return _table(_arrow_members(folder / names[part]), *spaces)
+
     table_set = TableSet("minari", names, lambda: nullcontext(table_of), metadata)
     table_set.files = lambda part, *_: sorted(map(str, (folder / part).glob("part-*")))
-    return _with_totals_checked(table_set, lengths)
+    return table_set, lengths
+
+
+def _arrow_members(episode: Path) -> Members:
+    """The members of an episode's folder, as an HDF5 group would have them."""
+    if not episode.exists():
+        raise DamagedFile(_ABSENT)
+    held = [child.name for child in episode.glob("*")]
+    if not (parts := numbered(held, r"part-#\.\w+")):
+        raise DamagedFile(f"expected 'part-0.arrow' or 'part-0.parquet', found {listing(held)}.")
+    members = columns.joined_members([columns.Columns(episode, part) for part in parts])
+    members.pop("episode_id", None)
+    require(members, "minari", "observations", "actions", "terminations", "truncations")
+    rows = count_rows(members["terminations"], "flags")
+    if (steps := _load_json(episode / METADATA_FILE).get("total_steps")) is None:
+        flagged = rows and any(read_flags(members[key], rows)[-1] for key in _KEYS[3:])
+        steps = rows if flagged else max(rows - 1, 0)
+    # The last row normally holds only the final observation, with padding in the other arrays. If that
+    # observation was not recorded, every row is a step.
+    if steps not in (rows - 1, rows):
+        raise DamagedFile(f"declares {steps!r} steps, but holds {rows} rows.")
+    return members | {key: trimmed(members.get(key), rows, 0, int(steps)) for key in _KEYS[1:]}
 
 
 def _with_absent(names: list[str], prefix: str, metadata: dict[str, Any]) -> list[str]:
@@ -159,16 +142,7 @@ def _with_absent(names: list[str], prefix: str, metadata: dict[str, Any]) -> lis
         return names
     if not names or declared > _MOST_ABSENT:
         raise ValueError(f"declares {declared} episodes, but holds {len(names)}: it is incomplete.")
-    every = {*names, *(f"{prefix}{number}" for number in range(declared))}
-    return sorted(every, key=lambda name: int(name.removeprefix(prefix)))
-
-
-def _with_totals_checked(table_set: TableSet, lengths: list[Any]) -> TableSet:
-    """Note totals that the episodes do not come to, unless absent episodes explain that."""
-    if len(lengths) == len(table_set.parts):
-        for key, counts in (("total_episodes", [1] * len(lengths)), ("total_steps", lengths)):
-            table_set.notes += wrong_total(repr(key), table_set.metadata.get(key), counts)
-    return table_set
+    return numbered({*names, *(f"{prefix}{number}" for number in range(declared))}, f"{prefix}#")
 
 
 def declared_spaces(metadata: dict[str, Any]) -> tuple[Space, Space]:
@@ -199,7 +173,7 @@ def _checked(space: Any) -> Space:
     return space
 
 
-def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) -> Table:
+def _table(members: Members, obs_space: Space, action_space: Space) -> Table:
     require(members, "minari", "observations", "actions", "terminations", "truncations")
     obs, action = _decoded(members["observations"], obs_space), _decoded(members["actions"], action_space)
     steps = count_rows(action, "actions")
@@ -209,8 +183,7 @@ def _table(members: Mapping[str, Any], obs_space: Space, action_space: Space) ->
         return StoredFlags(terminated, truncated, end=last_row(rows))
 
     # The first of T+1 infos comes from the reset. A step takes the one that it returned.
-    extras = other_arrays(members, *_KEYS)
-    extras = {key: c.part(1, c.rows) if c.rows == steps + 1 else c for key, c in extras.items()}
+    extras = trimmed(other_arrays(members, *_KEYS), steps + 1, 1, steps + 1)
     return Table(obs, action, members.get("rewards"), read_stored_flags, extras=extras, may_hold_final=True)
 
 
@@ -230,21 +203,18 @@ def _decoded(member: Any, space: Space) -> Tree:
     if array.rows <= 0:
         return array if array.numeric else LazyArray(array.name, array.shape, np.dtype(np.uint8), array.read)
     shape = space_shape(space)
+    fits = shape is not None and math.prod(shape) == math.prod(array.shape[1:])
     # `jpeg_encoding` is missing from older data, whose pixels are raw, so the stored form decides.
     maybe_image = shape is None or len(shape) > 1
     if not array.numeric or (maybe_image and array.dtype == np.uint8 and len(array.shape) == 2):
         first = array.read(0, 1)[0]
         head = first[:3] if isinstance(first, bytes | np.ndarray) else b""
-        if bytes(head) == _JPEG and (shape is None or np.prod(shape) != np.prod(array.shape[1:])):
+        if bytes(head) == _JPEG and not fits:
             return _frames(array, shape)
         if isinstance(first, str | bytes) and kind != "Box":
             return text_array(array.name, array.read(0, array.rows))
-    return array if shape is None or shape == array.shape[1:] or not array.numeric else _fit(array, shape)
-
-
-def _fit(array: LazyArray, shape: tuple[int, ...]) -> LazyArray:
-    """Unflatten an array. Data that its space does not describe is read as it is stored."""
-    return array.reshaped(shape) if np.prod(shape) == np.prod(array.shape[1:]) else array
+    # Values may be stored flat. Those that their space does not describe are read as they are stored.
+    return array.reshaped(shape or ()) if fits and array.numeric and shape != array.shape[1:] else array
 
 
 def space_shape(space: Space) -> tuple[int, ...] | None:

@@ -2,30 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from replaybank.datasets.errors import DamagedFile
-from replaybank.datasets.files.arrays import LazyArray, read_flags, read_scalars
-from replaybank.datasets.files.opening import DataFile, data_file
+from replaybank.datasets.files.arrays import read_flags, read_scalars, trimmed
+from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats import dreamer_v3, flat, spellings
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    count_rows,
-    other_arrays,
-    require,
-    unequal,
-)
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import flatten, following, tree_map
+from replaybank.datasets.trees import flatten, following
 
-OPTIONS = ("obs_key",)
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
 _SAMPLES = 8
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
@@ -60,10 +49,10 @@ def _with_absent(files: list[DataFile]) -> list[DataFile]:
         return files
     held, folder = dict(zip(numbers, files, strict=True)), files[0].path.parent
     absent = {number: f"*_{number}_*.npz" for number in range(numbers[0], numbers[-1] + 1)}
-    return [held.get(number) or data_file(folder / name, name) for number, name in absent.items()]
+    return [held.get(number) or DataFile(folder / name, name) for number, name in absent.items()]
 
 
-def _check_dummy_rows(members: Mapping[str, Any]) -> None:
+def _check_dummy_rows(members: Members) -> None:
     """Refuse episodes that begin with a real action, as RLDS's do: each action would be read a row off."""
     for action in flatten(members.get("action")).values():
         rows = count_rows(action, "actions")
@@ -78,24 +67,20 @@ def _check_dummy_rows(members: Mapping[str, Any]) -> None:
                 )
 
 
-def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
+def table(members: Members, obs_key: str | None) -> Table:
     """The table of one episode's file, or of several episodes joined with their dummy rows."""
     require(members, "npz", "action", *([obs_key] if obs_key else []))
     if dreamer_v3.is_chunk(members):
         raise ValueError("is a chunk of DreamerV3, among files of episodes. Keep them in separate folders.")
-    total = count_rows(members["action"], "actions")
     rewards = spellings.usual("reward", "reward", members)
-    if rewards in members and count_rows(members[rewards], "rewards") != total:
-        raise unequal(members[rewards], members["action"])
+    action, reward = members["action"], members.get(rewards)
+    total = count_rows((action, reward), "actions and rewards")
     if obs_key or ("observation" in members and "is_first" not in members):
         observed = [obs_key or "observation"]
         obs = members[observed[0]]
     else:
-        observed = [key for key in members if key != rewards and _is_observed(key, members[key])]
+        observed = dreamer_v3.observed(members, rewards, *_BOOKKEEPING, *_NEVER_OBSERVED)
         obs = {key: members[key] for key in observed}
-
-    def shifted(tree: Any) -> Any:
-        return tree_map(lambda array: array.part(1, total) if array.rows == total else array, tree)
 
     def read_stored_flags(rows: int) -> StoredFlags:
         first, last = np.zeros(total, bool), np.zeros(total, bool)
@@ -110,20 +95,11 @@ def table(members: Mapping[str, Any], obs_key: str | None) -> Table:
             last = read_flags(members["is_last"], total)
         end = last | following(first)
         end[-1] = True
-        if "is_terminal" in members:
-            terminated = read_flags(members["is_terminal"], total)
-        elif "discount" in members:
+        terminated = read_flags(members.get("is_terminal"), total)
+        if "discount" in members and "is_terminal" not in members:
             terminated = read_scalars(members["discount"], total) == 0
-        else:
-            terminated = np.zeros(total, bool)
-        return StoredFlags(terminated[1:], (end & ~terminated)[1:], end[1:], final_only=end[:-1])
+        return StoredFlags.from_next_rows(terminated, end)
 
-    extras = shifted(other_arrays(members, *_BOOKKEEPING, rewards, *observed))
-    action, reward = shifted(members["action"]), shifted(members.get(rewards))
+    extras = other_arrays(members, *_BOOKKEEPING, rewards, *observed)
+    action, reward, extras = trimmed((action, reward, extras), total, 1, total)
     return Table(obs, action, reward, read_stored_flags, extras=extras, may_hold_final=True)
-
-
-def _is_observed(key: str, member: Any) -> bool:
-    if key in _BOOKKEEPING or key in _NEVER_OBSERVED or key.startswith("log_") or key == "log":
-        return False
-    return not isinstance(member, LazyArray) or (member.numeric and member.rows >= 0)

@@ -1,20 +1,18 @@
 """OGBench: D4RL's key names, but `terminals` only marks where a trajectory stops."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import read_flags
+from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import d4rl, spellings
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, require
+from replaybank.datasets.formats.source import Source, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
 from replaybank.datasets.options import Options
 
-OPTIONS = ()
 _OWN_KEYS = {"masks", "valids"}
 
 
@@ -29,7 +27,6 @@ def recognises(source: Source, options: Options) -> bool:
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each file."""
     if not options.format and not _is_certain(source):
         raise NeedsOption(
             f"cannot tell D4RL from OGBench by the keys {listing(source.members)}. Pass format='d4rl' if "
@@ -55,9 +52,9 @@ def _is_certain(source: Source) -> bool:
     return not len(lengths) or lengths.min() == lengths.max() >= len(stops) - lengths.sum()
 
 
-def table(members: Mapping[str, Any], keeps_masks: bool) -> Table:
+def table(members: Members, keeps_masks: bool) -> Table:
     """The table of a raw file, or of the arrays that OGBench's regular or compact load gives."""
-    require(members, "ogbench", "observations", "actions", "terminals")
+    require(members, "ogbench", *d4rl.NAMES)
 
     def read_stored_flags(rows: int) -> StoredFlags:
         stops = read_flags(members["terminals"], rows)

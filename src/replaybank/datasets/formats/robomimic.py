@@ -1,9 +1,8 @@
 """robomimic and Isaac Lab: a group for each demonstration, whose `dones` never split it."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,12 @@ from replaybank.core.records import Tree
 from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files.arrays import LazyArray, concatenated, in_memory, read_flags
 from replaybank.datasets.files.hdf5 import Group
+from replaybank.datasets.files.opening import Members, numbered
 from replaybank.datasets.formats import spellings
-from replaybank.datasets.formats.source import Source
-from replaybank.datasets.formats.table import (
-    StoredFlags,
-    Table,
-    TableSet,
-    check_length,
-    count_rows,
-    last_row,
-    other_arrays,
-    require,
-    wrong_total,
-)
+from replaybank.datasets.formats.source import Source, other_arrays, require
+from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, wrong_total
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, nest
-
-OPTIONS = ("obs_key", "split")
 
 
 def recognises(source: Source, options: Options) -> bool:
@@ -36,11 +24,10 @@ def recognises(source: Source, options: Options) -> bool:
     if not isinstance(root := source.members, Group) or "data" not in root:
         return False
     names = root.names_in("data")
-    return any(re.fullmatch(r"demo_\d+", name) for name in names) if names else set(root) <= {"data", "mask"}
+    return bool(numbered(names, "demo_#")) if names else set(root) <= {"data", "mask"}
 
 
 def tables(source: Source, options: Options) -> TableSet:
-    """A table for each demonstration."""
     return demonstrations(source, options, "robomimic", lambda demo: table(demo, options.obs_key))
 
 
@@ -49,7 +36,22 @@ def demonstrations(source: Source, options: Options, format: str, make: Callable
     file, root = source.only_file(format), source.members
     if not isinstance(root, Group):
         raise source.mismatch(format, "an HDF5 file")
-    names = _demos(root, options.split)
+    require(root, "robomimic", "data")
+    data, splits = root.group("data"), root.group("mask") if "mask" in root else {}
+    lengths, success = {}, {}
+    for name in _chosen(data, splits, options.split):
+        length = (demo := data.group(name)).number_attribute("num_samples")
+        # Isaac Lab writes a demonstration that ended before its first action with no `actions` at all.
+        if "actions" in demo or length != 0:
+            lengths[name] = length
+            if (outcome := demo.number_attribute("success")) is not None:
+                success[name] = bool(outcome)
+    names = list(lengths)
+    metadata: dict[str, Any] = {"splits": list(splits)} | ({"success": success} if success else {})
+    if isinstance(text := data.attributes().get("env_args"), str):
+        metadata["env_args"] = text
+        with suppress(ValueError):
+            metadata["env_args"] = json.loads(text)
 
     @contextmanager
     def opened() -> Iterator[Callable[[int], Table]]:
@@ -57,54 +59,24 @@ def demonstrations(source: Source, options: Options, format: str, make: Callable
             data = root.group("data")
             yield lambda part: make(data.group(names[part]))
 
-    table_set = TableSet(format, names, opened, _metadata(root, names), files=lambda *_: [str(file.path)])
+    table_set = TableSet(format, names, opened, metadata, files=lambda *_: [str(file.path)])
     if options.split is None:
-        data = root.group("data")
-        samples = [data.group(name).number_attribute("num_samples") for name in names]
-        table_set.notes += wrong_total("'total'", data.number_attribute("total"), samples)
+        table_set.notes += wrong_total("'total'", data.number_attribute("total"), list(lengths.values()))
     return table_set
 
 
-def _demos(root: Group, split: str | None) -> list[str]:
+def _chosen(data: Group, splits: Members, split: str | None) -> list[str]:
     """The names of the demonstrations in order, or of those that `mask/<split>` lists."""
-    require(root, "robomimic", "data")
-    data = root.group("data")
-    names = sorted((name for name in data if re.fullmatch(r"demo_\d+", name)), key=lambda name: int(name[5:]))
-    if len(data) and not names:
+    if not (names := numbered(data, "demo_#")) and len(data):
         raise ValueError(f"expected groups named 'demo_<i>' in 'data', found {listing(data)}.")
     if split is None:
-        return _with_steps(data, names)
-    masks = root.group("mask") if "mask" in root else {}
-    if split not in masks or not isinstance(array := masks[split], LazyArray) or len(array.shape) != 1:
-        raise ValueError(f"split: expected one of {listing(masks)}, got {split!r}.")
+        return names
+    if not isinstance(array := splits.get(split), LazyArray) or len(array.shape) != 1:
+        raise ValueError(f"split: expected one of {listing(splits)}, got {split!r}.")
     listed = {name.decode() if isinstance(name, bytes) else name for name in array.read(0, array.rows)}
     if missing := listed.difference(names):
         raise ValueError(f"split {split!r} lists {listing(missing)}, which the file does not hold.")
-    return _with_steps(data, [name for name in names if name in listed])
-
-
-def _with_steps(data: Group, names: list[str]) -> list[str]:
-    """Isaac Lab writes a demonstration that ended before its first action with no `actions` at all."""
-
-    def is_empty(demo: Group) -> bool:
-        return "actions" not in demo and demo.number_attribute("num_samples") == 0
-
-    return [name for name in names if not is_empty(data.group(name))]
-
-
-def _metadata(root: Group, names: list[str]) -> dict[str, Any]:
-    """The env's arguments, the names of the splits, and which of Isaac Lab's demonstrations succeeded."""
-    found: dict[str, Any] = {"splits": list(root.group("mask")) if "mask" in root else []}
-    data = root.group("data")
-    outcomes = {name: data.group(name).number_attribute("success") for name in names}
-    if success := {name: bool(outcome) for name, outcome in outcomes.items() if outcome is not None}:
-        found["success"] = success
-    if isinstance(text := data.attributes().get("env_args"), str):
-        try:
-            found["env_args"] = json.loads(text)
-        except ValueError:
-            found["env_args"] = text
-    return found
+    return [name for name in names if name in listed]
 
 
 def table(demo: Group, obs_key: str | None) -> Table:
@@ -119,19 +91,17 @@ def table(demo: Group, obs_key: str | None) -> Table:
     require(demo, "robomimic", key, "actions")
 
     def read_stored_flags(rows: int) -> StoredFlags:
-        end = last_row(rows)
-        dones = read_flags(demo["dones"], rows) if "dones" in demo else np.zeros(rows, bool)
-        return StoredFlags(dones, end & ~dones, end)
+        return StoredFlags.of_episodes(read_flags(demo.get("dones"), rows))
 
     action, next_obs = demo["actions"], demo.get(f"next_{key}") or None
     rows, rewards = count_rows(action, "actions"), spellings.usual("reward", "rewards", demo)
-    check_length("'num_samples'", demo.number_attribute("num_samples"), rows)
     extras = other_arrays(demo, key, f"next_{key}", "next_obs", "actions", rewards, "dones", "initial_state")
     if (success := demo.number_attribute("success")) is not None and "success" not in extras:
         extras["success"] = in_memory("success", np.broadcast_to(bool(success), rows))
     if key == "states" and next_obs is None and _is_isaac_lab(demo, obs):
         obs = _states_from_reset(demo, obs)
-    return Table(obs, action, demo.get(rewards), read_stored_flags, next_obs, extras, may_hold_final=True)
+    found = Table(obs, action, demo.get(rewards), read_stored_flags, next_obs, extras, may_hold_final=True)
+    return found.check_length("'num_samples'", demo.number_attribute("num_samples"))
 
 
 def _is_isaac_lab(demo: Group, states: Tree) -> bool:

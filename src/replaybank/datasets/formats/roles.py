@@ -22,11 +22,8 @@ def is_done(name: str | None) -> bool:
 
 def is_negated(name: str | None) -> bool:
     """Whether a flag is 0 where the episode ends, as are TD3's `not_done` and jaxrl's `masks`."""
-    return bool(
-        re.fullmatch(
-            r"(expert_)?(no[tn]_?(done|terminal|terminated)|mask|discount)s?", name or "", re.IGNORECASE
-        )
-    )
+    spelling = r"(expert_)?(no[tn]_?(done|terminal|terminated)|mask|discount)s?"
+    return bool(re.fullmatch(spelling, name or "", re.IGNORECASE))
 
 
 def names_of(value: Any) -> tuple[str, ...]:
@@ -101,9 +98,7 @@ def table(
 
     def read_stored_flags(rows: int) -> StoredFlags:
         terminated, truncated = (
-            np.zeros(rows, bool)
-            if marks[role] is None
-            else read_flags(marks[role], rows) != is_negated(keys[role])
+            read_flags(marks[role], rows) != is_negated(keys.get(role))
             for role in ("terminated", "truncated")
         )
         if is_done(keys.get("truncated")):

@@ -1,15 +1,18 @@
 """A path or a mapping, as the formats see it while they decide whose it is."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from replaybank.core.caching import cached_property
 from replaybank.datasets.errors import NeedsOption, UnreadableDataset, errors_named, listing
+from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
-from replaybank.datasets.files.opening import DataFile, Members, data_file, holds_arrays, natural_order
+from replaybank.datasets.files.opening import DataFile, Members, holds_arrays, natural_order
 from replaybank.datasets.formats.table import Table, TableSet, count_rows
+from replaybank.datasets.trees import flatten
 
 _SUFFIXES = (".npz", ".hdf5", ".h5")
 
@@ -28,17 +31,17 @@ class Source(ExitStack):
         self.name = name
         self.format_of: Callable[[Source], str] | None = None
         self.path = place if isinstance(place, Path) else None
-        if self.path is None:
-            self.files = [DataFile(lambda: nullcontext(place))]
+        if not isinstance(place, Path):
+            self.files = [DataFile(None, members=place)]
 
     @cached_property
     def files(self) -> list[DataFile]:
         """The HDF5 and npz files in order: the file itself, a folder's, or one in each numbered subfolder."""
         assert self.path is not None
         if not self.path.is_dir():
-            return [data_file(self.path)] if holds_arrays(self.path) else []
+            return [DataFile(self.path)] if holds_arrays(self.path) else []
         paths = _array_files(self.path) or _one_in_each_subfolder(self.path)
-        return [data_file(path, path.relative_to(self.path).as_posix()) for path in paths]
+        return [DataFile(path, path.relative_to(self.path).as_posix()) for path in paths]
 
     @cached_property
     def members(self) -> Members:
@@ -76,31 +79,48 @@ class Source(ExitStack):
             raise NeedsOption(f"each file is a whole {format} dataset, not an episode. {self.give_one()}.")
         return self.files[0]
 
-    def tables(self, format: str, make: Callable[[Members], Table]) -> TableSet:
-        """A table for each file. Only one is open at a time."""
-        files = self.files or [self.only_file(format)]
+    def tables_in_files(
+        self, format: str, parts: Mapping[str, Sequence[DataFile]], make: Callable[..., Table]
+    ) -> TableSet:
+        """A table for each part, by its name. `make` gets a part's number and the members of each of its files."""
+        files = list(parts.values())
 
         @contextmanager
         def opened() -> Iterator[Callable[[int], Table]]:
-            with ExitStack() as current:
+            held: dict[DataFile, Members] = {}
 
-                def table_of(part: int) -> Table:
-                    current.close()
-                    members = current.enter_context(files[part].open())
-                    found = self.format_of(Source(members, self.name)) if part and self.format_of else format
-                    if found != format:
-                        raise ValueError(
-                            f"is laid out as {found}, but others as {format}. {self.give_one()}."
-                        )
-                    return make(members)
+            def table_of(part: int) -> Table:
+                if list(held) != list(files[part]):
+                    held.clear()
+                    stack.close()
+                    held.update({file: stack.enter_context(file.open()) for file in files[part]})
+                return make(part, *held.values())
 
+            with ExitStack() as stack:
                 yield table_of
 
-        paths = {file.name if len(files) > 1 else "": str(file.path) for file in files}
-        table_set = TableSet(format, list(paths), opened)
-        if isinstance(self.members, Group):  # An npz file may be compressed as a whole.
-            table_set.files = lambda part, *_: [paths[part]]
+        table_set = TableSet(format, list(parts), opened)
+        if isinstance(self.members, Group):  # An npz file's arrays can only be read from their start.
+            table_set.files = lambda part, *_: [str(file.path) for file in parts[part]]
         return table_set
+
+    def tables_in_file(
+        self, format: str, parts: Sequence[str], make: Callable[[int, Any], Table]
+    ) -> TableSet:
+        """The tables of a format that keeps all its parts in one file."""
+        return self.tables_in_files(format, dict.fromkeys(parts, (self.only_file(format),)), make)
+
+    def tables(self, format: str, make: Callable[[Members], Table]) -> TableSet:
+        """A table for each file."""
+        files = self.files or [self.only_file(format)]
+        parts = {file.name if len(files) > 1 else "": [file] for file in files}
+
+        def checked(part: int, members: Members) -> Table:
+            if part and self.format_of and (found := self.format_of(Source(members, self.name))) != format:
+                raise ValueError(f"is laid out as {found}, but others as {format}. {self.give_one()}.")
+            return make(members)
+
+        return self.tables_in_files(format, parts, checked)
 
     def episode_tables(self, format: str, make: Callable[[Members], Table], joins: bool) -> TableSet:
         """Like `tables`, but each of several files must be one episode, unless the caller `joins` them.
@@ -109,19 +129,33 @@ class Source(ExitStack):
         """
         if joins or len(self.files) < 2:
             return self.tables(format, make)
-        refusal = (
-            f"is a whole {format} dataset, not an episode. {self.give_one()}, "
-            f"or read with format={format!r} to join them."
-        )
 
         def one_episode(members: Members) -> Table:
             table = make(members)
             flagged = table.read_stored_flags(count_rows(table.action, "actions")).flagged
             if (flagged[:-1] & ~flagged[1:]).any():  # An episode may end in a run of flags.
-                raise NeedsOption(refusal)
+                raise NeedsOption(
+                    f"is a whole {format} dataset, not an episode. {self.give_one()}, "
+                    f"or read with format={format!r} to join them."
+                )
             return table
 
         return self.tables(format, one_episode)
+
+
+def require(members: Members, format: str, *keys: str) -> None:
+    """Refuse members that lack one of `keys`."""
+    if missing := [key for key in keys if key not in members]:
+        raise ValueError(
+            f"cannot be read as {format}, which needs {listing(missing)}; found {listing(members)}."
+        )
+
+
+def other_arrays(members: Members, *used: str) -> dict[str, LazyArray]:
+    """The arrays of all members but `used`, by path."""
+    arrays = flatten({key: members[key] for key in members if key not in used})
+    # An export puts extras in the group `infos`, so an extra named `infos` comes back as `infos/infos`.
+    return {"infos" if path == "infos/infos" else path: array for path, array in arrays.items()}
 
 
 def _children(folder: Path) -> list[Path]:

@@ -1,19 +1,18 @@
 """What a format's module hands over: tables of unread arrays, and the flags as the file has them."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.memory import machine_memory
 from replaybank.core.records import Tree
-from replaybank.datasets.errors import DamagedFile, listing
+from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.files.opening import DataFile, is_hdf5
 from replaybank.datasets.findings import Finding
 from replaybank.datasets.formats.cameras import Camera
 from replaybank.datasets.trees import flatten
@@ -44,6 +43,17 @@ class StoredFlags:
     lacks_next_obs: np.ndarray | None = None
     may_be_limits: bool = False
 
+    @classmethod
+    def of_episodes(cls, terminated: np.ndarray, end: np.ndarray | None = None, **more: Any) -> Self:
+        """The flags of episodes that stop at `end`, or at the last row. Those that do not terminate are truncated."""
+        end = last_row(len(terminated)) if end is None else end
+        return cls(terminated, end & ~terminated, end, **more)
+
+    @classmethod
+    def from_next_rows(cls, terminated: np.ndarray, end: np.ndarray) -> Self:
+        """For a file that has each step's flags in the row after it, so that an episode's last row is no step."""
+        return cls.of_episodes(terminated[1:], end[1:], final_only=end[:-1])
+
     @property
     def flagged(self) -> np.ndarray:
         """The row is terminated or truncated."""
@@ -73,6 +83,13 @@ class Table:
     extras: Tree = field(default_factory=dict)
     may_hold_final: bool = False
     has_damage: bool = False
+
+    def check_length(self, what: str, declared: Any) -> Self:
+        """Refuse an episode that is not as long as any metadata declares. Some writers count the final observation."""
+        steps = count_rows(self.action, "actions")
+        if isinstance(declared, int | float) and declared - steps not in (0, 1):
+            raise DamagedFile(f"holds {steps:,} steps, but its {what} is {declared:,.0f}.")
+        return self
 
 
 @dataclass(slots=True, eq=False)
@@ -121,26 +138,6 @@ class TableSet:
     files: Callable[[str, str, int, int], Sequence[str]] | None = None
 
 
-def tables_in_file(
-    format: str,
-    file: DataFile,
-    parts: Sequence[str],
-    make: Callable[[Any, int], Table],
-    metadata: dict[str, Any] | None = None,
-) -> TableSet:
-    """Tables that share a file. `make(members, number)` gives the table of `parts[number]`."""
-
-    @contextmanager
-    def opened() -> Iterator[Callable[[int], Table]]:
-        with file.open() as members:
-            yield functools.partial(make, members)
-
-    table_set = TableSet(format, parts, opened, metadata or {})
-    if file.path and is_hdf5(file.path):  # An npz file's arrays can only be read from their start.
-        table_set.files = lambda *_: [str(file.path)]
-    return table_set
-
-
 @functools.cache
 def _most_rows() -> int:
     """The most rows that can be indexed, at the 16 bytes of flags that each takes meanwhile."""
@@ -176,15 +173,6 @@ def unequal(one: Tree, other: Tree) -> DamagedFile:
     return DamagedFile(f"columns of unequal length: {first.describe()} and {second.describe()}.")
 
 
-def check_length(what: str, declared: Any, steps: int) -> None:
-    """Refuse an episode whose length is not the one that the metadata declares, if it declares one.
-
-    Some writers count the final observation, so one more is allowed.
-    """
-    if isinstance(declared, int | float) and declared - steps not in (0, 1):
-        raise DamagedFile(f"holds {steps:,} steps, but its {what} is {declared:,.0f}.")
-
-
 def wrong_total(what: str, declared: Any, lengths: Sequence[Any]) -> list[Finding]:
     """A finding if the episodes' declared lengths do not come to the declared total."""
     are_numbers = all(isinstance(number, int | float) for number in (declared, *lengths))
@@ -193,18 +181,3 @@ def wrong_total(what: str, declared: Any, lengths: Sequence[Any]) -> list[Findin
     message = f"The episodes come to {sum(lengths):,.0f}, but the metadata's {what} is {declared:,.0f}."
     remedy = "If none were removed or added on purpose, fetch the dataset again."
     return [Finding(kind="wrong_total", count=1, message=message, remedy=remedy)]
-
-
-def require(members: Mapping[str, Any], format: str, *keys: str) -> None:
-    """Refuse members that lack one of `keys`."""
-    if missing := [key for key in keys if key not in members]:
-        raise ValueError(
-            f"cannot be read as {format}, which needs {listing(missing)}; found {listing(members)}."
-        )
-
-
-def other_arrays(members: Mapping[str, Any], *used: str) -> dict[str, LazyArray]:
-    """The arrays of all members but `used`, by path."""
-    arrays = flatten({key: members[key] for key in members if key not in used})
-    # An export puts extras in the group `infos`, so an extra named `infos` comes back as `infos/infos`.
-    return {"infos" if path == "infos/infos" else path: array for path, array in arrays.items()}

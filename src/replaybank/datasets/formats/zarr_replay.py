@@ -14,12 +14,11 @@ from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files import decoder, images, zarr_store
 from replaybank.datasets.files.arrays import LazyArray, damaged, read_scalars, unreadable
 from replaybank.datasets.findings import Finding, note
-from replaybank.datasets.formats import overlooked, roles, spellings, zarr_video
+from replaybank.datasets.formats import roles, spellings, zarr_video
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, count_rows, last_row
 from replaybank.datasets.options import Options
 
-OPTIONS = ("keys",)
 _ENDS = "meta/episode_ends"
 _UMI_ACTION = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _RECORDING = "replay_buffer.zarr"
@@ -113,10 +112,7 @@ class _Replay:
     def opened(self) -> Iterator[Callable[[int], Table]]:
         """Give the function from a part's number to its table."""
         with self._store.opened(list(self._paths.values())) as arrays, ExitStack() as stack:
-            players = {
-                name: stack.enter_context(closing(decoder.Player([*self._options.omit, f"obs/{name}"])))
-                for name in self.videos
-            }
+            players = {name: stack.enter_context(closing(decoder.Player())) for name in self.videos}
 
             def table_of(part: int) -> Table:
                 members = {
@@ -185,8 +181,7 @@ def _bounds(ends: LazyArray, chunks: zarr_store.Chunks | None) -> tuple[list[int
 
 def _store(path: Path, options: Options) -> tuple[zarr_store.ZarrStore, str]:
     """The store, and the folder within it that holds `data` and `meta`: a zip file may have one."""
-    names = [name for name in zarr_store.file_names(path) if not name.startswith("__MACOSX/")]
-    store = zarr_store.ZarrStore(path, names, fill=options.missing == "fill")
+    store = zarr_store.ZarrStore(path, fill=options.missing == "fill")
     if lost := sorted(name for name in store.undescribed if re.search(rf"(^|/)(data/|{_ENDS}$)", name)):
         raise ValueError(
             f"is a zarr store without its dot-files: {listing(lost)} have no '.zarray'. "
@@ -228,7 +223,7 @@ def _roles(names: list[str], options: Options) -> tuple[dict[str, Any], list[str
         # `done` is also set at time limits, so it stays an extra.
         if role not in keys and len(found) == 1 and found[0] not in named and not roles.is_done(found[0]):
             keys[role] = found[0]
-    overlooked.check_rewards(names, keys, options.keys or {})
+    spellings.check_rewards(names, keys, options.keys or {})
     if not keys.get("obs"):
         keys["obs"] = tuple(name for name in names if name not in named.union(*outcomes.values()))
     return keys, joined
@@ -239,8 +234,6 @@ def _side_by_side(parts: list[LazyArray]) -> LazyArray:
         return damaged("action", why)
     rows = count_rows(parts, "a robot's pose")
     parts = [part.reshaped((int(np.prod(part.shape[1:])),)) for part in parts]
-    shape, dtype = (
-        (rows, sum(part.shape[1] for part in parts)),
-        np.result_type(*(part.dtype for part in parts)),
-    )
+    shape = rows, sum(part.shape[1] for part in parts)
+    dtype = np.result_type(*(part.dtype for part in parts))
     return LazyArray("action", shape, dtype, lambda a, b: np.hstack([part.read(a, b) for part in parts]))

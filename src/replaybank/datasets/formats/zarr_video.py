@@ -12,8 +12,7 @@ from replaybank.datasets.errors import DamagedFile
 from replaybank.datasets.files import video
 from replaybank.datasets.files.arrays import LazyArray, read_scalars
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats.cameras import VideoCamera
-from replaybank.datasets.formats.row_frames import nearest
+from replaybank.datasets.formats.cameras import VideoCamera, nearest
 from replaybank.datasets.options import Options, as_ranges
 
 _MOST_REPEATS = 10
@@ -54,7 +53,6 @@ class RecordedVideos(VideoCamera):
                 self._size(episode)  # This counts its repeats.
 
     def file(self, episode: int) -> str:
-        """The episode's video, relative to the dataset's folder."""
         return f"videos/{episode}/{self._name.removeprefix('camera_')}.mp4"
 
     def placing(self, episode: int) -> object:
