@@ -7,9 +7,9 @@ A block is a record for each step, and then its whole observations. A *table* de
 of an int64 `[blocks, COLUMNS]` array. A checkpoint's *index* is the table of all its blocks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Final
+from typing import Final, TypeAlias
 
 import numpy as np
 import xxhash
@@ -42,8 +42,15 @@ _MANY_RANGES = 64
 
 INCONSISTENT = "a block's flags do not agree with the index"
 
+BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
+"""Takes the row numbers of some blocks in a larger table, their own table, and the bytes that its offsets refer to.
 
-class Records:
+It returns False if the records' flags do not agree with the table. A file's checksum is known only once all of
+it is read, so the function must be safe with any bytes.
+"""
+
+
+class RecordFormat:
     """Where everything lies in the bytes of a step.
 
     Attributes:
@@ -100,6 +107,16 @@ class Records:
             return None
         return records, wholes.reshape(whole_counts(table).sum(), self.whole_width)
 
+    def splitting(self, visit: Callable[[np.ndarray, np.ndarray, np.ndarray], object]) -> BlockSink:
+        """Return a sink that calls `visit` with the blocks' row numbers, their records and their whole observations."""
+
+        def sink(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
+            if (parts := self.split(table, data)) is not None:
+                visit(numbers, *parts)
+            return parts is not None
+
+        return sink
+
 
 def _copy_ranges(
     target: np.ndarray, to: np.ndarray, source: np.ndarray, starts: np.ndarray, lengths: np.ndarray
@@ -155,9 +172,13 @@ def _count_wholes(table: np.ndarray, records: np.ndarray) -> np.ndarray:
 
 def steps_of(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each step's env, and how many steps that env had written before it."""
-    counts = table[:, COUNT]
-    before = np.repeat(table[:, START] - offsets(counts), counts)
-    return np.repeat(table[:, ENV], counts), before + np.arange(len(before))
+    return np.repeat(table[:, ENV], table[:, COUNT]), ranges(table[:, START], table[:, COUNT])
+
+
+def new_table(envs: np.ndarray, starts: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
+    table = np.zeros((len(envs), COLUMNS), np.int64)
+    table[:, ENV], table[:, START], table[:, COUNT] = envs, starts, counts
+    return table
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -165,14 +186,21 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
 
 
-def _consecutive_slices(lengths: np.ndarray) -> Iterator[slice]:
-    """Yield consecutive slices of these lengths."""
-    return (slice(*pair) for pair in pairwise([0, *np.cumsum(lengths).tolist()]))
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return the integers of all ranges with these starts and lengths, one range after the other."""
+    return np.repeat(starts - offsets(lengths), lengths) + np.arange(lengths.sum())
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Like `np.unique` for integers of 0 or more. That is many times slower, and first imports `numpy.ma`."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) > 0]
 
 
 def batches(positions: np.ndarray, size: int) -> list[slice]:
-    """Divide ascending positions into slices, one for each value of `position // size`."""
-    return list(_consecutive_slices(np.unique(positions // size, return_counts=True)[1]))
+    """Divide ascending positions of 0 or more into slices, one for each value of `position // size`."""
+    starts = np.flatnonzero(np.diff(positions // size, prepend=-1)).tolist()
+    return [slice(*pair) for pair in pairwise([*starts, len(positions)])]
 
 
 def divide_into_blocks(written: np.ndarray, sizes: np.ndarray, slots: int, width: int) -> np.ndarray:
@@ -193,7 +221,7 @@ def divide_into_blocks(written: np.ndarray, sizes: np.ndarray, slots: int, width
     end = written[envs]
     first = end - sizes[envs]
     cells = (end - 1) // grid - first // grid + 1
-    on_grid = (np.repeat(first // grid - offsets(cells), cells) + np.arange(cells.sum())) * grid
+    on_grid = ranges(first // grid, cells) * grid
     on_halves = end[:, None] - end[:, None] % halves
     # Number the stored steps through, env after env, so that one sort orders the beginnings of all blocks.
     before, total = offsets(sizes[envs]), sizes.sum()
@@ -201,12 +229,9 @@ def divide_into_blocks(written: np.ndarray, sizes: np.ndarray, slots: int, width
         np.maximum(on_grid - np.repeat(first, cells), 0) + np.repeat(before, cells),
         (np.maximum(on_halves - first[:, None], 0) + before[:, None]).reshape(-1),
     ]
-    edges = np.unique(np.concatenate([*beginnings, [total]]))
+    edges = distinct(np.concatenate([*beginnings, [total]]))
     owner = np.searchsorted(before, edges[:-1], side="right") - 1
-    table = np.zeros((len(owner), COLUMNS), np.int64)
-    table[:, ENV], table[:, COUNT] = envs[owner], np.diff(edges)
-    table[:, START] = edges[:-1] + (first - before)[owner]
-    return table
+    return new_table(envs[owner], edges[:-1] + (first - before)[owner], np.diff(edges))
 
 
 def hashes(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:

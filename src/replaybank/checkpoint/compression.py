@@ -5,15 +5,17 @@ lets a reader pass over a part, and bounds what it unpacks. It is itself a frame
 so any decoder turns the whole array into the bytes that the index's offsets count.
 """
 
+import functools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaybank.checkpoint import files
-from replaybank.checkpoint.files import ArrayFile, damaged
+from replaybank.checkpoint.files import ArrayFile, ReadRange, damaged
 from replaybank.core.errors import needs_extra
 from replaybank.core.memory import machine_memory
 
@@ -21,6 +23,7 @@ MOST_PART_BYTES = 1 << 22
 MOST_RATIO = 1 << 15
 """Zstandard needs at least 4 bytes for every 128 KiB, so no file unpacks to more than this many times its size."""
 
+_WRONG_SIZES = "the sizes of its compressed parts do not agree with the manifest"
 _LEVEL = 1
 _SKIPPABLE = struct.pack("<II", 0x184D2A50, 8)
 _PREFIX = struct.Struct("<8sII")  # `_SKIPPABLE`, the bytes of the frame, and the bytes that it unpacks to.
@@ -50,7 +53,7 @@ def write_steps(folder: Path, pieces: Iterable[np.ndarray]) -> ArrayFile:
 
 
 def room_for_blocks(path: Path, nbytes: int) -> np.ndarray:
-    """Return an empty array. With compression, the size of a file no longer shows that its blocks fit in memory."""
+    """Return an empty array. A small compressed file may claim blocks that do not fit in memory."""
     if (available := machine_memory()) is not None and nbytes > available:
         raise files.CheckpointError(
             f"{path}: expected blocks that fit in {available:,} bytes of memory, got {nbytes:,} bytes. It is "
@@ -59,87 +62,52 @@ def room_for_blocks(path: Path, nbytes: int) -> np.ndarray:
     return np.empty(nbytes, np.uint8)
 
 
-class UnpackingStream:
-    """Like `files.CheckedStream`, for the unpacked bytes. Only the parts that a read touches are unpacked."""
+def _parts(path: Path, file: ArrayFile, read: ReadRange) -> Iterator[tuple[range, Callable[[], np.ndarray]]]:
+    """Yield for each part which of the unpacked bytes it holds, and a function that returns them."""
+    library = _zstandard()
+    decompress = library.ZstdDecompressor().decompress
 
-    def __init__(self, folder: Path, file: ArrayFile) -> None:
-        self.path, self._file, self._stored = folder / file.name, file, files.CheckedStream(folder, file)
-        self._zstandard = _zstandard()
-        self._decompressor = self._zstandard.ZstdDecompressor()
-        # The current part: where its frame lies in the file, and which of the unpacked bytes it holds.
-        self._frame, self._holds = range(0), range(0)
-        self._unpacked: np.ndarray | None = None
+    def unpack() -> np.ndarray:
+        data = read(frame.start, frame.stop).data
+        try:
+            # The decoder allocates as much as the frame declares, and refuses a frame that holds more or less.
+            if library.frame_content_size(data) != len(held):
+                raise damaged(path, _WRONG_SIZES)
+            return np.frombuffer(decompress(data, allow_extra_data=False), np.uint8)
+        except library.ZstdError as error:
+            raise damaged(path, f"a part of it cannot be unpacked ({error})") from None
 
-    def __enter__(self) -> "UnpackingStream":
-        self._stored.__enter__()
-        return self
+    frame = held = range(0)
+    while (start := frame.stop + _PREFIX.size) <= file.length:
+        mark, size, raw_size = _PREFIX.unpack(read(frame.stop, start).data)
+        frame, held = range(start, start + size), range(held.stop, held.stop + raw_size)
+        is_sound = mark == _SKIPPABLE and 0 < raw_size <= min(MOST_PART_BYTES, MOST_RATIO * size)
+        if not is_sound or frame.stop > file.length or held.stop > file.block_bytes:
+            raise damaged(path, _WRONG_SIZES)
+        yield held, functools.cache(unpack)
+    if (frame.stop, held.stop) != (file.length, file.block_bytes):
+        raise damaged(path, _WRONG_SIZES)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Return a range of the unpacked bytes that lies past the last one."""
-        out, position = room_for_blocks(self.path, stop - start), start
+
+@contextmanager
+def open_compressed(folder: Path, file: ArrayFile) -> Iterator[ReadRange]:
+    """Like `files.open_array`, for the unpacked bytes. Only the parts that a read touches are unpacked."""
+    path, held = folder / file.name, range(0)
+    unpack: Callable[[], np.ndarray]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        nonlocal held, unpack
+        out, position = room_for_blocks(path, stop - start), start
         while position < stop:
-            while position >= self._holds.stop:
-                self._next_part()
-            if self._unpacked is None:
-                self._unpacked = self._unpack()
-            piece = self._unpacked[position - self._holds.start : stop - self._holds.start]
+            while position >= held.stop:
+                held, unpack = next(parts)
+            piece = unpack()[position - held.start : stop - held.start]
             out[position - start :][: len(piece)] = piece
             position += len(piece)
         return out
 
-    def _next_part(self) -> None:
-        start = self._frame.stop + _PREFIX.size
-        if start > self._file.length:
-            raise self._wrong_sizes()
-        mark, size, raw_size = _PREFIX.unpack(self._stored.read(self._frame.stop, start).data)
-        self._frame, self._unpacked = range(start, start + size), None
-        self._holds = range(self._holds.stop, self._holds.stop + raw_size)
-        if (
-            mark != _SKIPPABLE
-            or not 0 < raw_size <= min(MOST_PART_BYTES, MOST_RATIO * size)
-            or self._frame.stop > self._file.length
-            or self._holds.stop > self._file.block_bytes
-        ):
-            raise self._wrong_sizes()
-
-    def _unpack(self) -> np.ndarray:
-        frame = self._stored.read(self._frame.start, self._frame.stop).data
-        try:
-            # The decoder allocates as much as the frame declares, and refuses a frame that holds more or less.
-            if self._zstandard.frame_content_size(frame) != len(self._holds):
-                raise self._wrong_sizes()
-            return np.frombuffer(self._decompressor.decompress(frame, allow_extra_data=False), np.uint8)
-        except self._zstandard.ZstdError as error:
-            raise damaged(self.path, f"a part of it cannot be unpacked ({error})") from None
-
-    def _wrong_sizes(self) -> files.CheckpointError:
-        return damaged(self.path, "the sizes of its compressed parts do not agree with the manifest")
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        try:
-            while kind is None and self._frame.stop < self._file.length:
-                self._next_part()
-            if kind is None and self._holds.stop != self._file.block_bytes:
-                raise self._wrong_sizes()
-        except BaseException as error:
-            kind = type(error)
-            raise
-        finally:
-            self._stored.__exit__(kind)
-
-
-def open_steps(folder: Path, file: ArrayFile) -> files.CheckedStream | UnpackingStream:
-    """Return a stream of the blocks in a steps file, compressed or not."""
-    return (files.CheckedStream if file.raw_length is None else UnpackingStream)(folder, file)
-
-
-def read_ranges(
-    folder: Path, file: ArrayFile, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
-) -> None:
-    """Like `files.read_ranges`, for a steps file that may be compressed."""
-    if file.raw_length is None:
-        files.read_ranges(folder, file, starts, lengths, out)
-        return
-    with UnpackingStream(folder, file) as stream:
-        ranges = zip(starts.tolist(), lengths.tolist(), strict=True)
-        np.concatenate([stream.read(start, start + length) for start, length in ranges], out=out)
+    with files.open_array(folder, file) as read_stored:
+        parts = _parts(path, file, read_stored)
+        yield read
+        for _ in parts:  # Checks the sizes of the parts that no read reached.
+            pass

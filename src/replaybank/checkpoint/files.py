@@ -1,16 +1,16 @@
 """A checkpoint's folder: which files are its own, and how they are locked, written and checked."""
 
 import errno
-import io
+import json
 import os
 import re
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -31,12 +31,16 @@ PIECE_BYTES = 1 << 20
 
 _ARRAY_NAME = re.compile(r"(steps|index|priorities)-([0-9a-f]{32})\.npy")
 _TEMPORARY_NAME = re.compile(r"replaybank-[0-9a-f]{32}\.tmp")
+_RESTORE = " Restore it from a copy, or save again."
 _NO_ROOM = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is used up",
     errno.EFBIG: "a file would be larger than the system allows",
 }
 _held: set[tuple[int, int, str]] = set()  # The process, thread and folder of each `locked` block in progress.
+
+ReadRange: TypeAlias = Callable[[int, int], np.ndarray]
+"""`read(start, stop)` returns a range of bytes that lies past the last one. The next call may overwrite them."""
 
 
 class CheckpointError(Escaped, ValueError):
@@ -47,8 +51,12 @@ class BrokenLink(CheckpointError, FileNotFoundError):
     """A checkpoint's path is a symbolic link to nothing."""
 
 
+class NotOverwritable(CheckpointError):
+    """The manifest is a newer release's, or no plain file, so a save must leave it alone."""
+
+
 @contextmanager
-def naming_disk_errors(folder: Path, saving: bool = False) -> Iterator[None]:
+def _naming_disk_errors(folder: Path, saving: bool) -> Iterator[None]:
     """Add the path to a disk's errors. The system gives none with those of `read`, `write` and `fsync`."""
     try:
         yield
@@ -66,7 +74,13 @@ def naming_disk_errors(folder: Path, saving: bool = False) -> Iterator[None]:
 
 
 def damaged(path: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {reason.rstrip('.')}. Restore it from a copy, or save again.")
+    return CheckpointError(f"{path} is damaged: {reason.rstrip('.')}.{_RESTORE}")
+
+
+def left_alone(error: CheckpointError) -> CheckpointError:
+    """Return the refusal of a save that could not read what it would replace."""
+    reason = str(error).removesuffix(_RESTORE)
+    return CheckpointError(f"{reason} It was left alone: save to another path, or delete it.")
 
 
 def as_folder(path: Any) -> Path:
@@ -140,7 +154,7 @@ def file_named_for(kind: str, checksum: str, length: int) -> ArrayFile:
 
 
 def commit(folder: Path, content: bytes, name: str = MANIFEST) -> None:
-    """Replace the file that says what `folder` holds. Until the last line that is the old save, and then the new."""
+    """Replace the file that says what `folder` holds. The rename switches from the old save to the new in one step."""
     with _temporary(folder, name) as (stream, path):
         stream.write(content)
     sync_folder(folder)
@@ -157,9 +171,9 @@ def is_synced(folder: Path) -> bool:
     return True
 
 
-def make_folder(folder: Path) -> None:
+def _make_folder(folder: Path) -> None:
     """Create a save's folder, if it is new, so that a power cut will not lose it."""
-    refuse_broken_link(folder)
+    _refuse_broken_link(folder)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder}: expected a folder or a new name, got a file. It was left alone.")
     made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
@@ -208,7 +222,7 @@ def check_present(folder: Path, file: ArrayFile) -> os.stat_result:
         raise CheckpointError(not_plain(path, "a plain file"))
     if status.st_size != size:
         if status.st_size < 1024:
-            refuse_lfs_pointer(path, path.read_bytes())
+            _refuse_lfs_pointer(path, path.read_bytes())
         raise damaged(path, f"expected {size:,} bytes, got {status.st_size:,}")
     return status
 
@@ -224,7 +238,7 @@ def not_plain(path: Path, expected: str) -> str:
     return f"{path}: expected {expected}, got {got}. Restore the checkpoint from a copy."
 
 
-def refuse_broken_link(folder: Path) -> None:
+def _refuse_broken_link(folder: Path) -> None:
     """Refuse a path that is, or leads through, a link to nothing, as when a scratch disk is not mounted."""
     for path in (folder, *folder.parents):
         if path.exists():
@@ -237,7 +251,7 @@ def refuse_broken_link(folder: Path) -> None:
 
 def require_folder(folder: Path) -> None:
     """Raise the real reason if there is no checkpoint to look into at `folder`."""
-    refuse_broken_link(folder)
+    _refuse_broken_link(folder)
     if not folder.exists():
         raise FileNotFoundError(f"{printable(folder)}: there is no such checkpoint.")
     # A folder that may not be entered would otherwise look like one without a manifest.
@@ -245,95 +259,82 @@ def require_folder(folder: Path) -> None:
         os.lstat(folder / MANIFEST)
 
 
-def refuse_lfs_pointer(path: Path, content: bytes) -> None:
+def _refuse_lfs_pointer(path: Path, content: bytes) -> None:
     if content.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
-def _check_header(stream: BinaryIO, path: Path, file: ArrayFile) -> None:
-    stream.seek(0)
-    if stream.read(HEADER_BYTES) != _header(file.kind, file.length):
-        raise damaged(path, "its header is not that of the array which the manifest lists")
-
-
-def read_ranges(
-    folder: Path, file: ArrayFile, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
-) -> None:
-    """Read ascending ranges of an array's bytes into `out`, joined. The caller must check them for damage."""
-    stops = starts + lengths
-    after_gap = np.append(True, starts[1:] != stops[:-1])
-    filled = 0
-    with open(folder / file.name, "rb") as stream:
-        _check_header(stream, folder / file.name, file)
-        for start, stop in zip(
-            starts[after_gap].tolist(), stops[np.roll(after_gap, -1)].tolist(), strict=True
-        ):
-            stream.seek(HEADER_BYTES + start)
-            filled += stream.readinto(out.data[filled : filled + stop - start])
-    if filled < len(out):
-        raise damaged(folder / file.name, "it ends early")
-
-
-class CheckedStream:
-    """Reads a file from front to back. Leaving the `with` block reads the rest and checks the checksum."""
-
-    def __init__(self, folder: Path, file: ArrayFile) -> None:
-        self.path, self._file = folder / file.name, file
-        self._checksum, self._position = xxhash.xxh3_128(), 0
-        self._buffer = np.empty(0, np.uint8)
-
-    def __enter__(self) -> "CheckedStream":
-        self._stream = io.FileIO(self.path)
-        return self
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Return a range of the data's bytes that lies past the last one. The next call overwrites it."""
-        if self._position == 0:
-            _check_header(self._stream, self.path, self._file)
-        while self._position < start:
-            self._next(min(PIECE_BYTES, start - self._position))
-        return self._next(stop - start)
-
-    def _next(self, size: int) -> np.ndarray:
-        if len(self._buffer) < size:
-            self._buffer = np.empty(size + size // 4, np.uint8)
-        piece, filled = self._buffer[:size], 0
-        while filled < size:
-            count = self._stream.readinto(piece[filled:].data)
-            if not count:
-                raise damaged(self.path, "it ends early")
-            filled += count
-        self._checksum.update(piece.data)
-        self._position += size
-        return piece
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        with self._stream:
-            if kind is None:
-                self.read(self._file.nbytes, self._file.nbytes)
-                found = file_named_for(self._file.kind, self._checksum.hexdigest(), self._file.length)
-                if found.name != self._file.name:
-                    raise damaged(self.path, "its checksum does not match its name")
-
-
-def read_array(folder: Path, file: ArrayFile) -> np.ndarray:
-    with CheckedStream(folder, file) as scan:
-        data = scan.read(0, file.nbytes)
-    return data.view(DTYPES[file.kind])
+def read_document(path: Path, format: str, newest: int, most_bytes: int) -> dict[str, Any]:
+    """Read a JSON object that names its `format`, and a version no higher than `newest`."""
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise NotOverwritable(not_plain(path, "a plain file"))
+    if status.st_size > most_bytes:
+        raise NotOverwritable(f"{path}: expected at most {most_bytes:,} bytes, got {status.st_size:,}.")
+    _refuse_lfs_pointer(path, text := path.read_bytes())
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})" if text else "it is empty") from None
+    if not isinstance(document, dict) or document.get("format") != format:
+        raise CheckpointError(f"{path} is not the manifest of a replaybank checkpoint.")
+    if type(version := document.get("version")) is int and version > newest:
+        raise NotOverwritable(
+            f"{path} has format version {version}, newer than the {newest} that this release knows. "
+            "Upgrade replaybank."
+        )
+    return document
 
 
 @contextmanager
-def locked(folder: Path, writing: bool) -> Iterator[None]:
-    """Wait for the folder: one writer, or any number of readers. The system frees a killed process's lock."""
+def open_array(folder: Path, file: ArrayFile) -> Iterator[ReadRange]:
+    """Read an array's bytes from front to back. Leaving the block reads the rest, and checks the checksum."""
+    path, checksum, buffer = folder / file.name, xxhash.xxh3_128(), np.empty(0, np.uint8)
+
+    def take(size: int) -> np.ndarray:
+        nonlocal buffer
+        if len(buffer) < size:
+            buffer = np.empty(size + size // 4, np.uint8)
+        if stream.readinto(buffer[:size].data) < size:
+            raise damaged(path, "it ends early")
+        checksum.update(buffer[:size].data)
+        return buffer[:size]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        while (gap := HEADER_BYTES + start - stream.tell()) > 0:
+            take(min(gap, PIECE_BYTES))
+        return take(stop - start)
+
+    with path.open("rb") as stream:
+        if stream.read(HEADER_BYTES) != _header(file.kind, file.length):
+            raise damaged(path, "its header is not that of the array which the manifest lists")
+        yield read
+        read(file.nbytes, file.nbytes)
+    if file_named_for(file.kind, checksum.hexdigest(), file.length).name != file.name:
+        raise damaged(path, "its checksum does not match its name")
+
+
+def read_array(folder: Path, file: ArrayFile) -> np.ndarray:
+    with open_array(folder, file) as read:
+        return read(0, file.nbytes).view(DTYPES[file.kind])
+
+
+@contextmanager
+def locked(path: Any, saving: bool) -> Iterator[Path]:
+    """Wait for a folder, and give it to one save, which creates it, or to any number of readers."""
+    folder = as_folder(path)
     holder = os.getpid(), threading.get_ident(), os.path.realpath(folder)
     if holder in _held:
         raise RuntimeError(
             f"{printable(folder)} is in use by a save or load that this call interrupted. Let it finish."
         )
-    lock = FolderLock(folder / LOCK, shared=not writing)
-    try:
-        _held.add(holder)
-        yield
-    finally:
-        _held.discard(holder)
-        lock.release()
+    with _naming_disk_errors(folder, saving):
+        if saving:
+            _make_folder(folder)
+        lock = FolderLock(folder / LOCK, shared=not saving)
+        try:
+            _held.add(holder)
+            yield folder
+        finally:
+            _held.discard(holder)
+            lock.release()

@@ -3,8 +3,7 @@
 import dataclasses
 import json
 import os
-import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 import xxhash
 
 from replaybank.checkpoint import compression, files, shards, structure
-from replaybank.checkpoint.blocks import Records
-from replaybank.checkpoint.files import MANIFEST, ArrayFile, CheckpointError, damaged, refuse_lfs_pointer
+from replaybank.checkpoint.blocks import RecordFormat
+from replaybank.checkpoint.files import MANIFEST, ArrayFile, CheckpointError, damaged
 from replaybank.core.arguments import INDEX_LIMIT, one_of, real_number, whole_number
 from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
@@ -35,12 +34,9 @@ _ADDED_KEYS: dict[int, dict[str, Any]] = {
     2: {"noticed_cuts": 0},
     3: {"evicted_early": 0, "rank": 0, "metadata": {}, "doubt": None},
 }
+_PER_ENV = ("written", "sizes", "next_since", "lapped")
 _MOST_BYTES = 1 << 26
 _MOST_PRIORITY = float(np.finfo(np.float32).max)
-
-
-class NotOverwritable(CheckpointError):
-    """The manifest is a newer release's, or no plain file, so a save must leave it alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +49,10 @@ class Description:
         sizes: `[env]`: how many of those are stored.
         next_since: `[env]`: the steps of the episode in progress, 0 if the next step begins one.
         lapped: `[env]`: on JAX or PyTorch, the env has dropped steps early, for lack of room for first observations.
-        generator: The state of the host's or PyTorch's generator. None from JAX.
         noticed_cuts: How many steps did not follow from the one before, with no flag between.
         evicted_early: How many steps have ever been dropped as `lapped` says.
-        rank: That of the process that saves, in a distributed job.
+        generator: The state of the host's or PyTorch's generator. None from JAX.
+        rank: The rank of the process that saves, in a distributed job.
         metadata: The user's own JSON values.
         doubt: Why a critic's read is refused, if the steps came from a dataset that left its episodes' ends in doubt.
     """
@@ -70,21 +66,73 @@ class Description:
     lapped: np.ndarray
     largest_priority: float = 1.0
     ignored_priorities: int = 0
-    generator: int | None = None
     noticed_cuts: int = 0
     evicted_early: int = 0
+    generator: int | None = None
     rank: int = dataclasses.field(default_factory=process_rank)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     doubt: str | None = None
 
+    @classmethod
+    def empty(cls, kind: str, config: Config, **others: Any) -> "Description":
+        """Describe a buffer that has no layout yet."""
+        none = np.zeros(config.envs, np.int64)
+        return cls(kind, config, None, none, none, none, none, **others)
+
+    def to_values(self) -> dict[str, Any]:
+        """Return the fields from `written` on as built-in values, as a manifest and a pickle hold them."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)[3:]}
+        return values | {name: values[name].astype(np.int64).tolist() for name in _PER_ENV}
+
+    @classmethod
+    def from_values(
+        cls, kind: str, config: Config, layout: Layout | None, values: dict[str, Any], most_written: int
+    ) -> "Description":
+        """Undo `to_values`. The engines find rows by these counts, so refuse any that no buffer can have."""
+
+        def per_env(name: str, most: int) -> np.ndarray:
+            counts = values[name]
+            if len(counts) != config.envs:
+                raise ValueError(f"{name}: expected {config.envs} numbers, got {len(counts)}")
+            # With very many envs, checking each would take longer than the data. For ints the extremes are enough.
+            for count in (min(counts), max(counts)) if set(map(type, counts)) == {int} else counts:
+                whole_number(name, count, 0, most)
+            return np.array(counts, np.int64)
+
+        def number(name: str, least: int = 0, most: int = INDEX_LIMIT) -> int:
+            return whole_number(name, values[name], least, most)
+
+        buffer = cls(
+            kind,
+            config,
+            layout,
+            written=per_env("written", 0 if layout is None else most_written),
+            sizes=per_env("sizes", config.slots),
+            next_since=per_env("next_since", INDEX_LIMIT),
+            lapped=per_env("lapped", 1).astype(bool),
+            largest_priority=real_number("largest_priority", values["largest_priority"], 1, _MOST_PRIORITY),
+            ignored_priorities=number("ignored_priorities", least=-INDEX_LIMIT - 1),
+            noticed_cuts=number("noticed_cuts", most=2**63 - 1),
+            evicted_early=number("evicted_early", most=2**63 - 1),
+            generator=None if values["generator"] is None else number("generator", most=2**64 - 1),
+            rank=number("rank"),
+            metadata=checked_metadata(values["metadata"]),
+            doubt=values["doubt"],
+        )
+        if not isinstance(buffer.doubt, str | None):
+            raise ValueError(f"doubt: expected a text or null, got a {type(buffer.doubt).__name__}")
+        if (buffer.sizes > buffer.written).any() or buffer.next_since[buffer.sizes == 0].any():
+            raise ValueError("an env's counts contradict each other")
+        return buffer
+
     @cached_property
-    def records(self) -> Records:
+    def records(self) -> RecordFormat:
         assert self.layout is not None
-        return Records(self.layout, self.kind != "ItemBuffer")
+        return RecordFormat(self.layout, self.kind != "ItemBuffer")
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those of the buffer's constructor that all runtimes take."""
+        """The arguments of the buffer's constructor that all runtimes take."""
         config = self.config
         arguments = {name: getattr(config, name) for name in ("capacity", "num_envs", "min_size", "sampler")}
         if self.kind == "ReplayBuffer":
@@ -132,9 +180,7 @@ def checksum(document: dict[str, Any]) -> str:
 
 def encode_options(config: Config) -> dict[str, Any]:
     sampler = next(name for name, cls in _SAMPLERS.items() if isinstance(config.sampler, cls))
-    settings = {
-        field.name: getattr(config.sampler, field.name) for field in dataclasses.fields(_SAMPLERS[sampler])
-    }
+    settings = {field.name: getattr(config.sampler, field.name) for field in fields(_SAMPLERS[sampler])}
     if settings["period"] == 1:
         del settings["period"]
     options = {
@@ -173,18 +219,8 @@ def encode(manifest: Manifest) -> bytes:
         "kind": buffer.kind,
         "options": encode_options(buffer.config),
         "layout": buffer.layout and structure.encode_tree(structure.example_of(buffer.layout)),
-        "written": buffer.written.tolist(),
-        "sizes": buffer.sizes.tolist(),
-        "next_since": buffer.next_since.tolist(),
-        "lapped": buffer.lapped.astype(int).tolist(),
-        "largest_priority": buffer.largest_priority,
-        "ignored_priorities": buffer.ignored_priorities,
-        "noticed_cuts": buffer.noticed_cuts,
-        "evicted_early": buffer.evicted_early,
+        **buffer.to_values(),
         "generator": None if buffer.generator is None else f"{buffer.generator:016x}",
-        "rank": buffer.rank,
-        "metadata": buffer.metadata,
-        "doubt": buffer.doubt,
         "index": _encode_file(manifest.index),
         "steps": [_encode_file(file) for file in manifest.steps],
         "priorities": [_encode_file(file) for file in manifest.priorities],
@@ -215,27 +251,8 @@ def read(folder: Path) -> Manifest:
         raise CheckpointError(
             f"{folder} is not a checkpoint: expected a folder with {MANIFEST}, as a finished save leaves it."
         )
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise NotOverwritable(files.not_plain(path, "a plain file"))
-    if status.st_size > _MOST_BYTES:
-        raise NotOverwritable(f"{path}: expected at most {_MOST_BYTES:,} bytes, got {status.st_size:,}.")
-    text = path.read_bytes()
-    refuse_lfs_pointer(path, text)
-    try:
-        document = json.loads(text)
-        intact = isinstance(document, dict) and document.get("checksum") == checksum(document)
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it is not JSON ({error})" if text else "it is empty") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is not the manifest of a replaybank checkpoint.")
-    version = document.get("version")
-    if type(version) is int and version > VERSION:
-        raise NotOverwritable(
-            f"{path} has format version {version}, newer than the {VERSION} that this release knows. "
-            "Upgrade replaybank."
-        )
-    if not intact:
+    document = files.read_document(path, FORMAT, VERSION, _MOST_BYTES)
+    if document.get("checksum") != checksum(document):
         raise damaged(path, "its checksum does not match")
     try:
         return _decode(document)
@@ -252,41 +269,12 @@ def _decode(document: dict[str, Any]) -> Manifest:
         if version < added_in:
             document = document | values
     kind, config = one_of("kind", document["kind"], KINDS), decode_options(document["options"])
-
-    def per_env(name: str, most: int) -> np.ndarray:
-        if len(document[name]) != config.envs:
-            raise ValueError(f"{name}: expected {config.envs} numbers, got {len(document[name])}")
-        values = document[name]
-        # With very many envs, a call for each would take longer than the data. Of plain ints, the extremes do.
-        for value in (min(values), max(values)) if set(map(type, values)) == {int} else values:
-            whole_number(name, value, 0, most)
-        return np.array(values, np.int64)
-
-    generator = document["generator"]
-    buffer = Description(
-        kind,
-        config,
-        None if document["layout"] is None else _decode_layout(kind, config, document["layout"]),
-        # A step's id holds its count. At most half of that range may be used up, so that writing can go on.
-        written=per_env("written", 0 if document["layout"] is None else 1 << env_shift(config.envs) - 1),
-        sizes=per_env("sizes", config.slots),
-        next_since=per_env("next_since", INDEX_LIMIT),
-        lapped=per_env("lapped", 1).astype(bool),
-        largest_priority=real_number("largest_priority", document["largest_priority"], 1, _MOST_PRIORITY),
-        ignored_priorities=whole_number(
-            "ignored_priorities", document["ignored_priorities"], -INDEX_LIMIT - 1
-        ),
-        generator=None if generator is None else whole_number("generator", int(generator, 16), 0, 2**64 - 1),
-        noticed_cuts=whole_number("noticed_cuts", document["noticed_cuts"], 0, 2**63 - 1),
-        evicted_early=whole_number("evicted_early", document["evicted_early"], 0, 2**63 - 1),
-        rank=whole_number("rank", document["rank"], 0),
-        metadata=checked_metadata(document["metadata"]),
-        doubt=document["doubt"],
-    )
-    if not isinstance(buffer.doubt, str | None):
-        raise ValueError(f"doubt: expected a text or null, got a {type(buffer.doubt).__name__}")
-    if (buffer.sizes > buffer.written).any() or buffer.next_since[buffer.sizes == 0].any():
-        raise ValueError("an env's counts contradict each other")
+    layout = None if document["layout"] is None else _decode_layout(kind, config, document["layout"])
+    values = document | {
+        "generator": None if document["generator"] is None else int(document["generator"], 16)
+    }
+    # A step's id holds its count. At most half of that range may be used up, so that writing can go on.
+    buffer = Description.from_values(kind, config, layout, values, 1 << env_shift(config.envs) - 1)
     manifest = Manifest(
         buffer,
         _decode_file("index", document["index"]),

@@ -8,7 +8,7 @@ import numpy as np
 from replaybank.checkpoint import blocks
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.checkpoint.manifest import Description
-from replaybank.checkpoint.reading import Reader
+from replaybank.checkpoint.reading import Checkpoint
 from replaybank.checkpoint.structure import NARROWED
 from replaybank.core.leaves import Field
 
@@ -42,11 +42,9 @@ def refuse_rounding(folder: Path, old: Description, new: Description) -> None:
                         "save to another path, or set jax_enable_x64 before the load."
                     )
 
-    def sink(_: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
-        if (parts := records.split(table, data)) is not None:
-            check(parts[0], payload + records.frames)
-            check(parts[1], records.wholes)
-        return parts is not None
+    def visit(_: np.ndarray, rows: np.ndarray, wholes: np.ndarray) -> None:
+        check(rows, payload + records.frames)
+        check(wholes, records.wholes)
 
     with suppress(CheckpointError):  # A damaged checkpoint has no values to keep, and the save repairs it.
-        Reader(folder, None, None, cut=False).pour(sink, None, 1)
+        Checkpoint(folder, None, None, cut=False).pour(records.splitting(visit), None, 1)

@@ -1,20 +1,21 @@
 """Opening a checkpoint, checking it and handing out its blocks."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from replaybank.checkpoint import blocks, compression, files, manifest
+from replaybank.checkpoint import blocks, files, manifest
 from replaybank.checkpoint.blocks import COUNT, ENV, FILE, OFFSET, START, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT
+from replaybank.checkpoint.compression import open_compressed
 from replaybank.checkpoint.files import damaged
 from replaybank.checkpoint.manifest import Description, Manifest
-from replaybank.checkpoint.shrinking import RebuiltBlocks, keep_newest
+from replaybank.checkpoint.shrinking import keep_newest
 from replaybank.checkpoint.workers import ProgressMeter, run_all
 from replaybank.core.arguments import Progress, flag, whole_number
 from replaybank.core.memory import TooLarge
@@ -22,31 +23,28 @@ from replaybank.core.records import Tree
 from replaybank.core.seeds import state_for_rank
 from replaybank.core.steps import PAUSED
 
-BlockSink: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], bool]
-"""Takes the numbers of some blocks in `Reader.table`, a table of them, and the bytes that its offsets refer to.
-
-It returns False if the records' flags do not agree with the table. A file's checksum is known only once all of
-it is read, so the function must be safe with any bytes.
-"""
-
 
 def read_index(folder: Path, saved: Manifest) -> np.ndarray:
     """Return the table of blocks, checked to cover the stored steps exactly and to lie within its files."""
     buffer, path = saved.buffer, folder / saved.index.name
     files.check_present(folder, saved.index)
     count, rest = divmod(saved.index.length, blocks.COLUMNS)
-    if rest or count > buffer.size or (buffer.size and not count):
+    if rest or count > buffer.size:
         raise damaged(path, f"it does not list the blocks of {buffer.size:,} steps")
     table = files.read_array(folder, saved.index).reshape(count, blocks.COLUMNS)
-    if count and not (covers_stored_steps(table, buffer) and _lies_within_files(table, saved)):
+    if not covers_stored_steps(table, buffer) or (count and not _lies_within_files(table, saved)):
         raise damaged(path, "its blocks do not agree with the manifest")
     return table
 
 
 def covers_stored_steps(table: np.ndarray, buffer: Description) -> bool:
-    """Whether a table of one block or more lists each stored step once, in order."""
-    counts, envs = table[:, COUNT], table[:, ENV]
+    """Whether a table lists each stored step once and in order, with no more whole observations than it can have."""
+    if not len(table):
+        return buffer.size == 0
+    counts, envs, wholes = table[:, COUNT], table[:, ENV], table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]]
     if counts.min() < 1 or counts.max() > buffer.config.slots or counts.sum() != buffer.size:
+        return False
+    if wholes.min() < 0 or (wholes > counts[:, None] * (buffer.records.depth > np.arange(2))).any():
         return False
     # Each block must lie where it would if the stored steps were numbered through, env after env.
     ends, before = np.cumsum(buffer.sizes), blocks.offsets(counts)
@@ -58,32 +56,25 @@ def covers_stored_steps(table: np.ndarray, buffer: Description) -> bool:
 
 
 def _lies_within_files(table: np.ndarray, saved: Manifest) -> bool:
-    records, numbers = saved.buffer.records, table[:, FILE]
-    wholes = table[:, [WHOLE_OBS_COUNT, WHOLE_NEXT_COUNT]]
+    records, numbers, most_steps = saved.buffer.records, table[:, FILE], int(table[:, COUNT].max())
     if (
-        table[:, : blocks.HASH].min() < 0
-        or (wholes > table[:, [COUNT]] * [records.depth > 0, records.depth > 1]).any()
+        table[:, [FILE, OFFSET]].min() < 0
         or numbers.max() >= len(saved.steps)
         or table[:, OFFSET].max() > 1 << 48
-        or int(table[:, COUNT].max()) * (records.width + 2 * records.whole_width) > 1 << 60
-    ):
-        return False
-    # A small compressed file could otherwise claim a block of any size, and a block is unpacked whole.
-    if saved.buffer.config.compress and table[:, COUNT].max() > max(
-        files.PIECE_BYTES // max(records.width, 1), 1
+        or most_steps * (records.width + 2 * records.whole_width) > 1 << 60
+        # A small compressed file could otherwise claim a block of any size, and a block is unpacked whole.
+        or (saved.buffer.config.compress and most_steps > max(files.PIECE_BYTES // max(records.width, 1), 1))
     ):
         return False
     ordered = table[np.lexsort((table[:, OFFSET], numbers))]
-    ends, lengths = (
-        ordered[:, OFFSET] + records.nbytes(ordered),
-        np.array([f.block_bytes for f in saved.steps]),
-    )
+    ends = ordered[:, OFFSET] + records.nbytes(ordered)
+    lengths = np.array([file.block_bytes for file in saved.steps])
     overlaps = (ends[:-1] > ordered[1:, OFFSET]) & (np.diff(ordered[:, FILE]) == 0)
     return not overlaps.any() and bool((ends <= lengths[ordered[:, FILE]]).all())
 
 
-class Reader:
-    """A checkpoint, as the buffer that `load` is to make of it.
+class Checkpoint:
+    """An open checkpoint, as the buffer that `load` is to make of it.
 
     Attributes:
         buffer: With the capacity asked for and the steps that fit it. Its layout has the saved dtypes.
@@ -100,8 +91,7 @@ class Reader:
         if saved.layout is not None:
             config, self.example = manifest.in_types_of(example, saved.kind, saved.config, saved.layout)
             self.buffer = replace(saved, config=config)
-        self.table = self._index = read_index(folder, self.saved)
-        self._rebuilt: list[RebuiltBlocks] = []
+        self.table = read_index(folder, self.saved)
         if capacity is not None and whole_number("capacity", capacity) != saved.config.capacity:
             self._resize(whole_number("capacity", capacity))
         self._pauses = (saved.next_since > 0) & (cut and saved.kind == "SequenceBuffer")
@@ -125,7 +115,8 @@ class Reader:
         config = replace(old.config, capacity=capacity, min_size=min(old.config.min_size, capacity))
         sizes = np.minimum(old.sizes, config.slots)
         self.buffer = replace(old, config=config, sizes=sizes, lapped=np.zeros_like(old.lapped))
-        self.table, self._rebuilt = keep_newest(self.folder, self.saved, self._index, sizes)
+        if (sizes < old.sizes).any():
+            self.table, self._rebuilt = keep_newest(self.folder, self.saved, self.table, sizes, self._read)
 
     @contextmanager
     def allocating(self) -> Iterator[None]:
@@ -142,48 +133,59 @@ class Reader:
             raise ValueError(f"{error} This stopped the load of {self.folder}.") from error
 
     def pour(
-        self, sink: BlockSink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES
+        self, sink: blocks.BlockSink, progress: Progress | None, threads: int, size: int = files.PIECE_BYTES
     ) -> None:
-        """Give every block to `sink`, in any order, about `size` bytes at a time."""
-        table = self.table
-        if not len(table):
+        """Give every block of `table` to `sink`, in any order, about `size` bytes at a time."""
+        if not len(self.table):
             return
-        records, in_file = self.buffer.records, np.ones(len(table), bool)
-        nbytes = records.nbytes(table)
-        meter = ProgressMeter(progress, int(nbytes.sum()))
-        is_oldest = np.diff(table[:, ENV], prepend=-1) != 0
-        pauses = (np.diff(table[:, ENV], append=-1) != 0) & self._pauses[table[:, ENV]]
+        records, envs = self.buffer.records, self.table[:, ENV]
+        meter = ProgressMeter(progress, int(records.nbytes(self.table).sum()))
+        pauses = (np.diff(envs, append=-1) != 0) & self._pauses[envs]
 
-        def give(numbers: np.ndarray, data: np.ndarray, base: int, path: Path) -> None:
-            part = table[numbers]
-            part[:, OFFSET] -= base
-            newest = part[pauses[numbers]]
+        def give(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
+            newest = table[pauses[numbers]]
             data[newest[:, OFFSET] + (newest[:, COUNT] - 1) * records.width + blocks.FLAGS] |= PAUSED
-            firsts = part[is_oldest[numbers], OFFSET]
-            begins_whole = not records.depth or (data[firsts + blocks.FLAGS] & blocks.WHOLE_OBS).all()
-            if not begins_whole or not sink(numbers, part, data):
-                raise damaged(path, blocks.INCONSISTENT)
-            meter.add(int(nbytes[numbers].sum()))
+            if is_sound := sink(numbers, table, data):
+                meter.add(int(records.nbytes(table).sum()))
+            return is_sound
+
+        self._read(self.table, give, threads, size)
+
+    def _read(
+        self, table: np.ndarray, sink: blocks.BlockSink, threads: int = 1, size: int = files.PIECE_BYTES
+    ) -> None:
+        """Give a table's blocks to `sink`, file by file."""
+        saved = self.saved.buffer
+        ends = table[:, OFFSET] + saved.records.nbytes(table)
+        # An env's oldest step has no earlier frames to make its `obs` of.
+        begins_whole = (table[:, START] == (saved.written - saved.sizes)[table[:, ENV]]) & (
+            saved.records.depth > 0
+        )
 
         def read_file(numbers: np.ndarray) -> None:
-            with compression.open_steps(self.folder, self.saved.steps[table[numbers[0], FILE]]) as file:
+            file, opening = self._open(table[numbers[0], FILE])
+            with opening as read:
                 for batch in blocks.batches(table[numbers, OFFSET], size):
-                    first, last = numbers[batch][[0, -1]]
-                    start, stop = table[first, OFFSET], table[last, OFFSET] + nbytes[last]
-                    give(numbers[batch], file.read(start, stop), start, file.path)
+                    part = table[numbers[batch]]
+                    data = read(part[0, OFFSET], ends[numbers[batch][-1]])
+                    part[:, OFFSET] -= part[0, OFFSET]
+                    flags = data[part[begins_whole[numbers[batch]], OFFSET] + blocks.FLAGS]
+                    if not (flags & blocks.WHOLE_OBS).all() or not sink(numbers[batch], part, data):
+                        raise damaged(self.folder / file.name, blocks.INCONSISTENT)
 
-        for numbers, data in self._rebuilt:
-            in_file[numbers] = False
-            path = self.folder / self.saved.steps[table[numbers[0], FILE]].name
-            for batch in blocks.batches(table[numbers, OFFSET], size):
-                give(numbers[batch], data, 0, path)
         order = np.lexsort((table[:, OFFSET], table[:, FILE]))
-        order = order[in_file[order]]
         jobs = [order[batch] for batch in blocks.batches(table[order, FILE], 1)]
         # Neighbouring files fill neighbouring memory. Two threads that first touch the same huge page each have
         # the system zero a copy, so the jobs are ordered for threads to work far apart.
         stride = -(-len(jobs) // threads)
         run_all(read_file, (job for first in range(stride) for job in jobs[first::stride]), threads)
+
+    def _open(self, number: int) -> tuple[files.ArrayFile, AbstractContextManager[files.ReadRange]]:
+        """Open a steps file. The number after the last stands for the blocks that `keep_newest` has rebuilt."""
+        if number == len(self.saved.steps):
+            return self.saved.index, nullcontext(lambda start, stop: self._rebuilt[start:stop])
+        file = self.saved.steps[number]
+        return file, (files.open_array if file.raw_length is None else open_compressed)(self.folder, file)
 
     def priorities(self) -> np.ndarray:
         """Return the priorities of the steps to load, oldest first, env after env. An excluded step's is negative."""
@@ -201,11 +203,10 @@ class Reader:
 @contextmanager
 def opened(
     path: Any, capacity: int | None = None, example: Tree = None, cut: bool = False
-) -> Iterator[Reader]:
+) -> Iterator[Checkpoint]:
     """Open a checkpoint, with the arguments of `load`. No save changes it until the block ends."""
-    folder, cut = files.as_folder(path), flag("cut", cut)
-    with files.naming_disk_errors(folder), files.locked(folder, writing=False):
-        yield Reader(folder, capacity, example, cut)
+    with files.locked(path, saving=False) as folder:
+        yield Checkpoint(folder, capacity, example, flag("cut", cut))
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
@@ -250,7 +251,8 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
     Raises:
         CheckpointError: Names the first file found damaged.
     """
-    with opened(path) as reader:
-        reader.pour(lambda _, table, data: reader.buffer.records.split(table, data) is not None, progress, 2)
-        if reader.buffer.prioritized:
-            reader.priorities()
+    with opened(path) as checkpoint:
+        if checkpoint.buffer.size:
+            checkpoint.pour(checkpoint.buffer.records.splitting(lambda *_: None), progress, 2)
+        if checkpoint.buffer.prioritized:
+            checkpoint.priorities()

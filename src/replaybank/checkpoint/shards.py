@@ -8,14 +8,13 @@ import json
 import math
 import os
 import re
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaybank.checkpoint import files
-from replaybank.checkpoint.files import CheckpointError, damaged
+from replaybank.checkpoint.files import CheckpointError, damaged, left_alone
 from replaybank.core.folders import copy_access
 
 POINTER = "replaybank-shards.json"
@@ -61,23 +60,10 @@ def _read(root: Path) -> tuple[list[Path], Arrangement]:
     if not is_sharded(root):
         hint = " It is one buffer's: use load." if os.path.lexists(root / files.MANIFEST) else ""
         raise CheckpointError(f"{root} is not a sharded checkpoint: expected a folder with {POINTER}.{hint}")
-    status = os.lstat(pointer)
-    if not stat.S_ISREG(status.st_mode):
-        raise CheckpointError(files.not_plain(pointer, "a plain file"))
-    if status.st_size > _MOST_POINTER_BYTES:
-        raise damaged(pointer, f"expected at most {_MOST_POINTER_BYTES:,} bytes, got {status.st_size:,}")
-    files.refuse_lfs_pointer(pointer, text := pointer.read_bytes())
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        document = None
+    document = files.read_document(pointer, FORMAT, VERSION, _MOST_POINTER_BYTES)
     match document:
-        case {"format": str(format), "version": int(version)} if format == FORMAT and version > VERSION:
-            raise CheckpointError(
-                f"{pointer} has format version {version}, newer than {VERSION}. Upgrade replaybank."
-            )
-        case {"format": str(format), "save": str(name), "shards": int(count)} if (
-            format == FORMAT and _SAVE_NAME.fullmatch(name) and 0 < count <= _MOST_SHARDS
+        case {"save": str(name), "shards": int(count)} if (
+            _SAVE_NAME.fullmatch(name) and 0 < count <= _MOST_SHARDS
         ):
             found = [root / name / f"shard-{number}" for number in range(count)]
         case _:
@@ -99,8 +85,7 @@ def _read(root: Path) -> tuple[list[Path], Arrangement]:
 @contextmanager
 def opened(path: Any) -> Iterator[list[Path]]:
     """Give `folders`. No save changes them until the block ends."""
-    root = files.as_folder(path)
-    with files.locked(root, writing=False):
+    with files.locked(path, saving=False) as root:
         yield folders(root)
 
 
@@ -111,20 +96,11 @@ def save(
     root, arranged = files.as_folder(path), arranged or Arrangement((count,), 1)
     if os.path.lexists(root / files.MANIFEST):
         raise CheckpointError(f"{root} is one buffer's checkpoint. Save shards to another path.")
-    with files.naming_disk_errors(root, saving=True):
-        files.make_folder(root)
-        _save(root, count, save_shard, arranged)
-
-
-def _save(root: Path, count: int, save_shard: Callable[[int, Path], None], arranged: Arrangement) -> None:
-    with files.locked(root, writing=True):
+    with files.locked(root, saving=True):
         try:
             old = folders(root) if is_sharded(root) else []
         except CheckpointError as error:
-            reason = str(error).removesuffix(" Restore it from a copy, or save again.")
-            raise CheckpointError(
-                f"{reason} It was left alone: save to another path, or delete it."
-            ) from None
+            raise left_alone(error) from None
         _delete_old_saves(root)
         new = root / f"save-{os.urandom(8).hex()}"
         try:

@@ -4,77 +4,62 @@ An env's new oldest step usually lies inside a block, and its `obs` is stored on
 it. So that block is rebuilt in memory. All envs are handled together, as there may be tens of thousands.
 """
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from replaybank.checkpoint import blocks, compression, files
-from replaybank.checkpoint.blocks import COUNT, ENV, FILE, FLAGS, HASH, OFFSET, START, WHOLE_OBS, Records
-from replaybank.checkpoint.files import damaged
+from replaybank.checkpoint import blocks
+from replaybank.checkpoint.blocks import COUNT, ENV, FILE, FLAGS, OFFSET, START, WHOLE_OBS, RecordFormat
+from replaybank.checkpoint.compression import room_for_blocks
 from replaybank.checkpoint.manifest import Manifest
 
-
-class RebuiltBlocks(NamedTuple):
-    """Blocks that lie in `data` rather than in a file, by their row `numbers` in a table."""
-
-    numbers: np.ndarray
-    data: np.ndarray
+ReadBlocks = Callable[[np.ndarray, blocks.BlockSink], None]
 
 
 def keep_newest(
-    folder: Path, saved: Manifest, index: np.ndarray, sizes: np.ndarray
-) -> tuple[np.ndarray, list[RebuiltBlocks]]:
-    """Return the table of each env's newest `sizes` steps, and those of its blocks that had to be rebuilt."""
-    envs, starts = index[:, ENV], index[:, START]
+    folder: Path, saved: Manifest, index: np.ndarray, sizes: np.ndarray, read: ReadBlocks
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the table of each env's newest `sizes` steps, and the bytes of its blocks that had to be rebuilt.
+
+    Their `FILE` follows the checkpoint's last. `read` gives the blocks of a part of `index` to a sink.
+    """
+    envs, starts, records = index[:, ENV], index[:, START], saved.buffer.records
     stops, oldest = starts + index[:, COUNT], (saved.buffer.written - sizes)[envs]
-    is_kept, shrinks = stops > oldest, (sizes < saved.buffer.sizes)[envs]
-    table = index[is_kept]
-    if not shrinks.any():
-        return table, []
-
+    is_kept, reaches_back = stops > oldest, (sizes < saved.buffer.sizes)[envs] & (starts <= oldest)
     # The block that holds the new oldest step, and any earlier ones that hold frames of its `obs`.
-    records = saved.buffer.records
-    needed = index[shrinks & (starts <= oldest) & (stops > oldest - records.depth)]
-    numbers = np.flatnonzero((shrinks & (starts <= oldest))[is_kept])
-    table[numbers, COUNT] = (stops - oldest)[is_kept][numbers]
-    table[numbers, START] = oldest[is_kept][numbers]
-
-    # The rows of `needed` from `bounds[i]` to `bounds[i + 1]` make the block `numbers[i]`.
-    bounds = np.append(np.searchsorted(needed[:, ENV], table[numbers, ENV]), len(needed))
-    rebuilt = []
-    for batch in blocks.batches(blocks.offsets(records.nbytes(needed))[bounds[:-1]], 2 * files.PIECE_BYTES):
-        old, new = needed[bounds[batch.start] : bounds[batch.stop]], table[numbers[batch]]
-        ends = np.cumsum(old[:, COUNT])[bounds[1:][batch] - bounds[batch.start] - 1]
-        steps = _drop_oldest(records, *_read(folder, saved, old), ends, new[:, COUNT])
-        data = records.join(new, *steps)
-        new[:, OFFSET] = blocks.offsets(records.nbytes(new))
-        table[numbers[batch]] = new
-        rebuilt.append(RebuiltBlocks(numbers[batch], data))
-    return table, rebuilt
+    needed = index[reaches_back & (stops > oldest - records.depth)]
+    is_cut = reaches_back & is_kept
+    new = blocks.new_table(envs[is_cut], oldest[is_cut], (stops - oldest)[is_cut])
+    ends = np.cumsum(needed[:, COUNT])[np.searchsorted(needed[:, ENV], new[:, ENV], side="right") - 1]
+    data = records.join(
+        new, *_drop_oldest(records, *_gather(folder, records, needed, read), ends, new[:, COUNT])
+    )
+    new[:, FILE], new[:, OFFSET] = len(saved.steps), blocks.offsets(records.nbytes(new))
+    table = index[is_kept]
+    table[is_cut[is_kept]] = new
+    return table, data
 
 
-def _read(folder: Path, saved: Manifest, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the records and the whole observations of some blocks, each checked by its own hash."""
-    records, table = saved.buffer.records, table.copy()
-    order, nbytes = np.lexsort((table[:, OFFSET], table[:, FILE])), records.nbytes(table)
-    groups = [order[batch] for batch in blocks.batches(table[order, FILE], 1)]
-    by_file = [(saved.steps[table[rows[0], FILE]], rows) for rows in groups]
-    data, in_file = compression.room_for_blocks(folder, int(nbytes.sum())), table[:, OFFSET].copy()
-    table[order, OFFSET] = blocks.offsets(nbytes[order])
-    for file, rows in by_file:
-        piece = data[table[rows[0], OFFSET] :][: nbytes[rows].sum()]
-        compression.read_ranges(folder, file, in_file[rows], nbytes[rows], piece)
-        if (blocks.hashes(piece, nbytes[rows]) != table[rows, HASH:]).any():
-            raise damaged(folder / file.name, "the checksum of a block does not match")
-    if (steps := records.split(table, data)) is None:
-        file = next(file for file, rows in by_file if records.split(table[rows], data) is None)
-        raise damaged(folder / file.name, blocks.INCONSISTENT)
-    return steps
+def _gather(folder: Path, records: RecordFormat, table: np.ndarray, read: ReadBlocks) -> list[np.ndarray]:
+    """Return the records and the whole observations of a table's blocks, in its order."""
+    counts, widths = (table[:, COUNT], blocks.whole_counts(table)), (records.width, records.whole_width)
+    firsts = [blocks.offsets(each) for each in counts]
+    arrays = [
+        room_for_blocks(folder, int(each.sum()) * width).reshape(each.sum(), width)
+        for each, width in zip(counts, widths, strict=True)
+    ]
+
+    def keep(numbers: np.ndarray, *parts: np.ndarray) -> None:
+        for array, first, count, part in zip(arrays, firsts, counts, parts, strict=True):
+            array[blocks.ranges(first[numbers], count[numbers])] = part
+
+    read(table, records.splitting(keep))
+    return arrays
 
 
 def _drop_oldest(
-    records: Records, rows: np.ndarray, wholes: np.ndarray, ends: np.ndarray, counts: np.ndarray
+    records: RecordFormat, rows: np.ndarray, wholes: np.ndarray, ends: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Keep the last `counts` steps of each env, whose `rows` stop at `ends`. Make the first one's `obs` whole."""
     firsts = ends - counts
@@ -91,7 +76,7 @@ def _drop_oldest(
 
 
 def _observations(
-    records: Records,
+    records: RecordFormat,
     rows: np.ndarray,
     wholes: np.ndarray,
     owners: np.ndarray,

@@ -54,18 +54,14 @@ def save(
 
     `done` is called with each table of blocks that `source` will not be asked for again, roughly oldest first.
     """
-    folder = files.as_folder(path)
-    with files.naming_disk_errors(folder, saving=True):
-        files.make_folder(folder)
-        _save(folder, source, progress, done, threads)
-
-
-def _save(folder: Path, source: BufferToSave, progress: Progress | None, done: Done, threads: int) -> None:
-    with files.locked(folder, writing=True):
+    with files.locked(path, saving=True) as folder:
         old = _previous_manifest(folder)
-        if old is not None:
+        # What a killed save left may be what fills the disk, so it is deleted first.
+        if old is None:
+            _delete_leftovers(folder)
+        else:
             refuse_rounding(folder, old.buffer, source.buffer)
-        _delete_leftovers(folder)  # What a killed save left may be what fills the disk.
+            files.delete_unlisted(folder, old.files)
         try:
             new = _DataWriter(folder, source, old).write(progress, done, threads)
             files.commit(folder, manifest.encode(new))
@@ -83,8 +79,8 @@ def _previous_manifest(folder: Path) -> Manifest | None:
     try:
         return manifest.read(folder)
     except CheckpointError as error:
-        if isinstance(error, manifest.NotOverwritable) or not files.own_files(folder):
-            raise CheckpointError(f"{error} It was left alone: save to another path, or delete it.") from None
+        if isinstance(error, files.NotOverwritable) or not files.own_files(folder):
+            raise files.left_alone(error) from None
         return None
 
 
@@ -139,7 +135,8 @@ class _DataWriter:
             table[chosen, FILE], table[chosen, OFFSET] = number, blocks.offsets(nbytes)
 
         run_all(write_file, enumerate(self._batches(new, self.file_bytes), len(steps)), threads)
-        used, table[:, FILE] = np.unique(table[:, FILE], return_inverse=True)
+        used = blocks.distinct(table[:, FILE])
+        table[:, FILE] = np.searchsorted(used, table[:, FILE])
         return Manifest(
             self.buffer,
             self._write_if_changed("index", table.reshape(-1)),
@@ -208,7 +205,7 @@ class _DataWriter:
         try:
             changed = files.check_present(self.folder, file).st_ctime_ns
             if changed >= os.stat(self.folder / files.MANIFEST).st_mtime_ns:
-                with files.CheckedStream(self.folder, file):
+                with files.open_array(self.folder, file):
                     pass
         except CheckpointError:
             return False

@@ -43,7 +43,7 @@ class Episodes:
     fps: float | None = None
 
 
-def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
+def _scan(reader: reading.Checkpoint, visit: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
     """Call `visit(rows, records, whole observations)` on every piece. Rows count as in `contents()`."""
     counts = reader.table[:, blocks.COUNT]
     firsts = blocks.offsets(counts)
@@ -59,7 +59,7 @@ def _scan(reader: reading.Reader, visit: Callable[[np.ndarray, np.ndarray, np.nd
         reader.pour(sink, progress, 1)
 
 
-def _payload(reader: reading.Reader) -> list[tuple[Field, int]]:
+def _payload(reader: reading.Checkpoint) -> list[tuple[Field, int]]:
     """The fields that records keep as they came, with their offsets. A step's reward is the first."""
     layout = reader.buffer.layout
     return [(layout.fields[n], at) for n, at in reader.buffer.records.payload.items()] if layout else []

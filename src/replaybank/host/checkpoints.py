@@ -33,17 +33,12 @@ class EngineToSave:
 
     def __init__(self, engine: Engine, decodes: bool = True) -> None:
         self._engine, self._first_ids = engine, first_ids(engine.config.envs)
-        none, store = np.zeros(engine.config.envs, np.int64), engine.store
-        self.buffer = Description(
+        store, metadata = engine.store, checked_metadata(engine.metadata.current())
+        self.buffer = Description.empty(
             engine.kind,
             engine.config,
-            None,
-            none,
-            none,
-            none,
-            none,
             generator=engine.generator.state,
-            metadata=checked_metadata(engine.metadata.current()),
+            metadata=metadata,
             doubt=engine.doubt,
         )
         if store is not None:
@@ -80,7 +75,7 @@ def check_room(engine: Engine, path: Any) -> None:
     if not engine.is_lazy:
         return
     folder = files.as_folder(path).absolute()
-    needed = engine.size * blocks.Records(engine.opened().layout, True).width
+    needed = engine.size * blocks.RecordFormat(engine.opened().layout, True).width
     free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
     # An earlier save's files serve again, where their steps have not changed.
     held = sum((folder / name).stat().st_size for name in files.own_files(folder)) if folder.is_dir() else 0
@@ -100,7 +95,7 @@ def save(engine: Engine, path: Any, progress: Progress | None) -> None:
         writing.save(path, EngineToSave(engine), progress)
 
 
-class Filling:
+class BlockLoader:
     """Fills a new engine with the blocks of `table`: give each to `take`, in any order, and then call `finish`."""
 
     def __init__(self, engine: Engine, saved: Description, table: np.ndarray) -> None:
@@ -113,7 +108,7 @@ class Filling:
         self._converter = RecordConverter(store, store.row_format.given_layout) if store.logs else None
 
     def take(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
-        """A `checkpoint.reading.BlockSink`."""
+        """A `checkpoint.blocks.BlockSink`."""
         if self._converter:
             if (converted := self._converter.compress(table, data)) is None:
                 return False
@@ -131,9 +126,9 @@ class Filling:
             sampler.raise_largest_priority(self._saved.largest_priority)
 
 
-def fill(engine: Engine, reader: reading.Reader, progress: Progress | None) -> None:
+def fill(engine: Engine, checkpoint: reading.Checkpoint, progress: Progress | None) -> None:
     """Give a new engine the steps of a checkpoint."""
-    with reader.allocating():
-        filling = Filling(engine, reader.buffer, reader.table)
-    reader.pour(filling.take, progress, min(4, cores()))
-    filling.finish(reader.priorities)
+    with checkpoint.allocating():
+        loader = BlockLoader(engine, checkpoint.buffer, checkpoint.table)
+    checkpoint.pour(loader.take, progress, min(4, cores()))
+    loader.finish(checkpoint.priorities)

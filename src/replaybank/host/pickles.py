@@ -8,7 +8,7 @@ Lazy frames stay handles, and `lazy` names their files. So a worker that is sent
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.reading import covers_stored_steps
 from replaybank.checkpoint.structure import Leaf
-from replaybank.core.arguments import INDEX_LIMIT
 from replaybank.core.config import Config, thaw
 from replaybank.core.ids import env_shift
 from replaybank.core.layout import Layout, flatten
@@ -26,14 +25,14 @@ from replaybank.core.memory import require_memory
 from replaybank.core.records import Tree
 from replaybank.core.seeds import is_parent, is_spawning, state_for_rank
 from replaybank.host import forks
-from replaybank.host.checkpoints import EngineToSave, Filling
+from replaybank.host.checkpoints import BlockLoader, EngineToSave
 from replaybank.host.engine import Engine
 from replaybank.host.store.compression.blobs import Codec
 from replaybank.host.store.storage import Memory
 
 VERSION = 2
 
-_MOST_PRIORITY = float(np.finfo(np.float32).max)
+_DEVICE_ONLY = ("lapped", "ignored_priorities", "evicted_early")
 
 
 def to_form(engine: Engine) -> dict[str, Any]:
@@ -42,7 +41,7 @@ def to_form(engine: Engine) -> dict[str, Any]:
         source = EngineToSave(engine, decodes=False)
         saved = source.buffer
         if saved.layout is None:
-            return make_form(saved, None, [], None) | _origin(engine)
+            return make_form(saved) | _origin(engine)
         records = saved.records
         table = blocks.divide_into_blocks(saved.written, saved.sizes, saved.config.slots, records.width)
         codec = Codec() if saved.config.compress else None
@@ -78,9 +77,9 @@ def _origin(engine: Engine) -> dict[str, Any]:
 
 def make_form(
     saved: Description,
-    table: np.ndarray | None,
-    pieces: list[tuple[int, int, bytes]],
-    priorities: np.ndarray | None,
+    table: np.ndarray | None = None,
+    pieces: Sequence[tuple[int, int, bytes]] = (),
+    priorities: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Each piece is a range of the table's rows, and the bytes of those blocks one after the other.
 
@@ -90,17 +89,9 @@ def make_form(
         "version": VERSION,
         "kind": saved.kind,
         **blueprint(saved.config, saved.layout),
-        "written": saved.written.tolist(),
-        "sizes": saved.sizes.tolist(),
-        "next_since": saved.next_since.tolist(),
-        "noticed_cuts": saved.noticed_cuts,
-        "largest_priority": saved.largest_priority,
-        "generator": saved.generator,
-        "rank": saved.rank,
-        "metadata": saved.metadata,
-        "doubt": saved.doubt,
+        **{name: value for name, value in saved.to_values().items() if name not in _DEVICE_ONLY},
         "table": b"" if table is None else table.astype("<i8").tobytes(),
-        "pieces": pieces,
+        "pieces": list(pieces),
         "priorities": b"" if priorities is None else priorities.astype("<f4").tobytes(),
     }
 
@@ -134,21 +125,21 @@ def from_form(form: dict[str, Any]) -> Engine:
             f"This buffer was pickled in version {form['version']} of the form, newer than the {VERSION} that this "
             "release knows. Upgrade replaybank."
         )
-    if form["version"] < 2:
-        form = form | {"rank": 0, "metadata": {}, "doubt": None}
     storage = Memory()
     if "lazy" in form:
         storage.lazy = lazy_frames(form["lazy"])
     engine = Engine(form["kind"], *from_blueprint(form), storage=storage)
-    engine.has_seed, engine.doubt = form.get("has_seed", False), form["doubt"]
+    layout = None if engine.store is None else engine.store.row_format.given_layout
+    saved = described(engine.kind, engine.config, layout, form)
+    engine.has_seed, engine.doubt = form.get("has_seed", False), saved.doubt
     # Without a seed, the workers of a pool that are sent one buffer each keep the new engine's random generator.
     if engine.has_seed or not is_parent(form.get("process")):
-        engine.generator.state = state_for_rank(form["generator"], form["rank"])
-    engine.metadata.update(form["metadata"])
+        engine.generator.state = state_for_rank(form["generator"], saved.rank)
+    engine.metadata.update(saved.metadata)
     engine.pickled_by = form.get("process", os.getpid())
     engine.is_copy = engine.pickled_by != os.getpid()
     if engine.store is not None:
-        _fill(engine, form, form["pieces"])
+        _fill(engine, saved, form)
         if form.get("pauses"):
             engine.store.pause()
     return engine
@@ -158,50 +149,29 @@ def damaged(fault: str) -> ValueError:
     return ValueError(f"This pickled buffer is damaged: {fault}.")
 
 
-def checked_counts(config: Config, written: Any, sizes: Any, next_since: Any) -> list[np.ndarray]:
-    """Return the envs' counts as int64. The core finds rows by them, so refuse any that no buffer can have."""
-    counts = [np.asarray(values) for values in (written, sizes, next_since)]
-    # A checkpoint may have used up half of the ids, and its buffer more. Some must be left, so that writing can go on.
-    limits = [3 << env_shift(config.envs) - 2, config.slots, INDEX_LIMIT]
-    for values, most in zip(counts, limits, strict=True):
-        if values.shape != (config.envs,) or not ((values >= 0) & (values <= most)).all():
-            raise damaged("its counts of steps are out of range")
-    if (counts[1] > counts[0]).any() or counts[2][counts[1] == 0].any():
-        raise damaged("an env's counts contradict each other")
-    return [values.astype(np.int64) for values in counts]
+def described(kind: str, config: Config, layout: Layout | None, form: dict[str, Any]) -> Description:
+    """Check a form's counts. Those that it lacks, as earlier versions did, get their defaults."""
+    defaults = Description.empty(kind, config, rank=0).to_values()
+    try:
+        # A checkpoint may have used up half of the ids, and its buffer more. A quarter must be left for new steps.
+        return Description.from_values(kind, config, layout, defaults | form, 3 << env_shift(config.envs) - 2)
+    except (TypeError, ValueError) as error:
+        raise damaged(str(error).rstrip(".")) from None
 
 
 def _checked_table(data: bytes, saved: Description) -> np.ndarray:
     if len(data) % (8 * blocks.COLUMNS) == 0:
         table = np.frombuffer(data, "<i8").reshape(-1, blocks.COLUMNS).astype(np.int64)
-        wholes = table[:, [blocks.WHOLE_OBS_COUNT, blocks.WHOLE_NEXT_COUNT]]
-        covers = covers_stored_steps(table, saved) if len(table) else saved.size == 0
-        if covers and ((wholes >= 0) & (wholes <= table[:, [blocks.COUNT]])).all():
+        if covers_stored_steps(table, saved):
             return table
     raise damaged("its blocks do not agree with its counts of steps")
 
 
-def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int, bytes]]) -> None:
-    written, sizes, next_since = checked_counts(
-        engine.config, form["written"], form["sizes"], form["next_since"]
-    )
-    if not (1 <= form["largest_priority"] <= _MOST_PRIORITY and 0 <= form["noticed_cuts"] < 2**63):
-        raise damaged("its largest priority or its count of cuts is out of range")
-    saved = Description(
-        engine.kind,
-        engine.config,
-        engine.opened().row_format.given_layout,
-        written,
-        sizes,
-        next_since,
-        lapped=np.zeros(len(sizes), bool),
-        largest_priority=form["largest_priority"],
-        noticed_cuts=form["noticed_cuts"],
-    )
+def _fill(engine: Engine, saved: Description, form: dict[str, Any]) -> None:
     table = _checked_table(form["table"], saved)
-    filling, missing = Filling(engine, saved, table), np.ones(len(table), bool)
+    loader, missing = BlockLoader(engine, saved, table), np.ones(len(table), bool)
     codec = Codec() if engine.config.compress else None
-    for start, stop, data in pieces:
+    for start, stop, data in form["pieces"]:
         if not (0 <= start < stop <= len(table) and missing[start:stop].all()):
             raise damaged("its pieces do not agree with its blocks")
         missing[start:stop] = False
@@ -209,11 +179,11 @@ def _fill(engine: Engine, form: dict[str, Any], pieces: Iterable[tuple[int, int,
         table[start:stop, blocks.OFFSET] = blocks.offsets(nbytes)
         if codec:
             data = codec.decompress(data, int(nbytes.sum()))
-        if not filling.take(np.arange(start, stop), table[start:stop], np.frombuffer(data, np.uint8)):
+        if not loader.take(np.arange(start, stop), table[start:stop], np.frombuffer(data, np.uint8)):
             raise damaged(blocks.INCONSISTENT)
     if missing.any() or len(form["priorities"]) != 4 * saved.size * saved.prioritized:
         raise damaged("some of its steps or priorities are missing")
     priorities = np.frombuffer(form["priorities"], "<f4").astype(np.float32)
     if not np.isfinite(priorities).all():
         raise damaged("a priority is not finite")
-    filling.finish(lambda: priorities)
+    loader.finish(lambda: priorities)

@@ -19,7 +19,7 @@ from replaybank.checkpoint import blocks
 from replaybank.checkpoint.manifest import Description
 from replaybank.core.config import Config
 from replaybank.core.ids import first_ids
-from replaybank.host.pickles import checked_counts, damaged, make_form
+from replaybank.host.pickles import damaged, described, make_form
 
 _OLD_ATTRIBUTES = ("_config", "_generator", "_lock", "_sampler", "_storage", "_store")
 
@@ -30,10 +30,7 @@ def upgraded(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     config, store = state["_config"], state.get("_store")
     generator = int(state["_generator"][0]) if "_generator" in state else 0
     if store is None:
-        none = np.zeros(config.envs, np.int64)
-        empty = Description(kind, config, None, none, none, none, none, generator=generator)
-        return rest | {"_engine": make_form(empty, None, [], None)}
-
+        return rest | {"_engine": make_form(Description.empty(kind, config, generator=generator))}
     try:
         return rest | {"_engine": _form(kind, config, store, state.get("_sampler"), generator)}
     except IndexError:
@@ -48,13 +45,15 @@ def _form(kind: str, config: Config, store: Any, sampler: Any, generator: int) -
     ):
         raise damaged("its arrays do not fit its capacity")
     heads, sizes, next_since = (store.cursors[:, column] for column in (0, 1, 5))
-    written, sizes, next_since = checked_counts(config, heads - first_ids(config.envs), sizes, next_since)
     largest = float(sampler.settings[2]) if hasattr(sampler, "settings") else 1.0
-    none = np.zeros(config.envs, np.int64)
-    saved = Description(
-        kind, config, store.layout, written, sizes, next_since, none, largest, generator=generator
+    counts = {"written": heads - first_ids(config.envs), "sizes": sizes, "next_since": next_since}
+    saved = described(
+        kind, config, store.layout, counts | {"largest_priority": largest, "generator": generator}
     )
-    table, pieces = blocks.divide_into_blocks(written, sizes, config.slots, saved.records.width), []
+    table, pieces = (
+        blocks.divide_into_blocks(saved.written, saved.sizes, config.slots, saved.records.width),
+        [],
+    )
     for number in range(len(table)):
         block = table[number : number + 1]
         pieces.append(

@@ -9,7 +9,7 @@ from replaybank.checkpoint import blocks
 from replaybank.checkpoint.blocks import COUNT, ENV, WHOLE_NEXT_COUNT, WHOLE_OBS_COUNT, column
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
-from replaybank.checkpoint.reading import Reader
+from replaybank.checkpoint.reading import Checkpoint
 from replaybank.core import leaves
 from replaybank.core.arguments import Progress
 from replaybank.core.ids import first_ids, to_words
@@ -37,7 +37,7 @@ def _frames_by_env(buffer: Description, table: np.ndarray) -> np.ndarray:
 
 
 def options_for(
-    reader: Reader, episode_length: Any, format_for: Callable[[dict[str, Any]], Format]
+    reader: Checkpoint, episode_length: Any, format_for: Callable[[dict[str, Any]], Format]
 ) -> dict[str, Any]:
     """Return the constructor's arguments for a checkpoint, with room for all its frames.
 
@@ -69,7 +69,7 @@ def options_for(
     return options
 
 
-def _has_its_room(reader: Reader) -> bool:
+def _has_its_room(reader: Checkpoint) -> bool:
     """Whether a buffer with fixed room saved the checkpoint, and that room is known and has not been resized."""
     saved = reader.saved.buffer
     # JAX, which alone saves no generator, used to leave its default episode_length out.
@@ -135,7 +135,7 @@ class StoreFiller:
         most_count: The largest count that the store can hold.
     """
 
-    def __init__(self, reader: Reader, format: Format, write: Write, most_count: int) -> None:
+    def __init__(self, reader: Checkpoint, format: Format, write: Write, most_count: int) -> None:
         self._reader, self._format, self._write, self._most_count = reader, format, write, most_count
         self._saved, self._records = reader.buffer, reader.buffer.records
         self._batch_bytes = batch_bytes(reader.buffer)

@@ -38,7 +38,7 @@ class SaveGuard:
         self.wanted, self.heads = storage.bookkeeping(16 * config.envs).view(np.int64).reshape(2, -1)
         self.counts = storage.bookkeeping(_COUNTS.itemsize).view(_COUNTS)[0]
         # An update can change a record from its flags to its first frame.
-        records = blocks.Records(store.layout, store.row_format.header_bytes > 0)
+        records = blocks.RecordFormat(store.layout, store.row_format.header_bytes > 0)
         first, stop = (
             blocks.FLAGS * records.episodic,
             records.frames[0][1] if records.frames else records.width,
@@ -106,7 +106,7 @@ class SaveGuard:
             return len(still_needed()) <= max(0, min(self._room - count, self.spare_bytes // size))
 
         count, size = int(self.counts["kept"]), self._entry.itemsize
-        new = np.unique(ids[ids >= 0])
+        new = blocks.distinct(ids[ids >= 0])
         new = new[self._find(new, count) < 0]
         self._wait_until(fits)
         new = still_needed()
@@ -115,9 +115,7 @@ class SaveGuard:
         if not count:
             self._index.reserve(0, len(self._index.array))
         self._entries.reserve(count * size, (count + len(new)) * size)
-        table = np.zeros((len(new), blocks.COLUMNS), np.int64)
-        table[:, blocks.ENV], table[:, blocks.START] = divmod(new, 1 << self._shift)
-        table[:, blocks.COUNT] = 1
+        table = blocks.new_table(*divmod(new, 1 << self._shift), 1)
         entries = self._entries.array.view(self._entry)[count : count + len(new)]
         records, _ = EngineToSave(engine, decodes=False).steps(table)
         entries["id"], entries["old"] = new, records[:, self._columns]

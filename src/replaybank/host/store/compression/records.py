@@ -31,8 +31,8 @@ class RecordConverter:
     def __init__(self, store: Store, layout: Layout) -> None:
         episodic = store.row_format.header_bytes > 0
         fields, stored_fields = layout.fields, store.row_format.stored_layout.fields
-        self.plain = plain = blocks.Records(layout, episodic)
-        self.stored = stored = blocks.Records(store.row_format.stored_layout, episodic)
+        self.plain = plain = blocks.RecordFormat(layout, episodic)
+        self.stored = stored = blocks.RecordFormat(store.row_format.stored_layout, episodic)
         self._logs = {number: log for number, log in store.logs.items() if fields[number] is log.field}
         self._first_ids, self._lock = first_ids(store.config.envs), threading.Lock()
 
