@@ -8,7 +8,7 @@ from support import dataset_files as files
 from support import robot_files as robots
 
 import replaybank as rb
-from replaybank.cli import inspect, main, plot, ranges, traces
+from replaybank.cli import inspect, main, plot, previews, ranges
 
 
 def facts_of(capsys, *arguments):
@@ -78,7 +78,7 @@ def test_without_rewards_the_plot_has_the_state_and_action_in_place_of_returns(t
 
 
 def test_a_long_episode_is_traced_at_evenly_spaced_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(traces, "_MOST_POINTS", 10)
+    monkeypatch.setattr(previews, "_MOST_POINTS", 10)
     monkeypatch.setattr("replaybank.datasets.files.arrays.CHUNK_BYTES", 100)
     path = files.save_hdf5(tmp_path / "a.h5", files.counting(range(70), [69], rewards=np.zeros(70)))
     assert drawn(path)[0]["obs"].lines[0].get_xydata().tolist() == [[step, step] for step in range(0, 70, 7)]

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Sequence
 
-from replaybank.cli.status import Status
 from replaybank.core.errors import needs_extra
 
 
@@ -18,5 +17,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         if "--json" in arguments:
             print(json.dumps({"error": str(error)}, indent=2))
-        return Status.FAILED
+        return 3  # `Status.FAILED`, whose module needs the extra.
     return run(arguments)

@@ -1,21 +1,37 @@
 """The commands' arguments, and how their results and failures become exit statuses."""
 
+import functools
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import click
 
-from replaybank.cli import audit, convert, inspect, stats, terminal, verify
-from replaybank.cli.reader_options import flag, is_reader_flag, pairs, with_flags, with_reader_options
-from replaybank.cli.status import Status
+from replaybank.cli import audit, convert, inspect, reader_options, sources, stats, terminal, verify
+from replaybank.cli.reader_options import flag, pairs, with_flags
+from replaybank.datasets.lerobot_stats import lerobot_stats
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+Facts = dict[str, Any]
+"""What `--json` prints."""
+
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace an output that exists.")
-_path = click.argument("path", type=click.Path(readable=False))
+_UNWRITABLE = (".npz", ".npy", ".pkl", ".parquet", ".arrow", ".csv", ".json", ".pt", ".zip")
+_COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
+
+
+class Status(IntEnum):
+    """Exit statuses. `app` explains them."""
+
+    OK = 0
+    FOUND = 1
+    USAGE = 2
+    FAILED = 3
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
 
 
 class _Command(click.Command):
@@ -32,13 +48,12 @@ class _Command(click.Command):
             return super().parse_args(ctx, ["--plot=" if word == "--plot" else word for word in args])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        records = {param.name: param.get_help_record(ctx) for param in flags}
         for title, shared in (("Options", False), ("Reader options", True)):
-            flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-            chosen = (param for param in flags if is_reader_flag(param.name) == shared)
+            rows = [row for name, row in records.items() if row and (name in reader_options.FLAGS) == shared]
             with formatter.section(title):
-                formatter.write_dl(
-                    [row for param in chosen if (row := param.get_help_record(ctx))], col_max=22
-                )
+                formatter.write_dl(rows, col_max=22)
 
 
 def _by_key(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -51,8 +66,7 @@ def _by_key(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
         raise click.BadParameter(f"expected one N, or KEY=N for each key, got {' '.join(values)}.") from None
 
 
-def _print(facts: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
-    (terminal.show_json if as_json else show)(facts)
+_BY_KEY: dict[str, Any] = {"multiple": True, "callback": _by_key, "metavar": "[KEY=]N"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -72,8 +86,27 @@ def app() -> None:
     """
 
 
-@app.command("inspect", cls=_Command)
-@_path
+def _command(show: Callable[[Facts], None], ok: Callable[[Facts], bool] = bool) -> Callable[..., None]:
+    """Make a command of a function that takes PATH, the reader options as a dict and its own flags, and gives facts."""
+
+    def register(function: Callable[..., Facts]) -> None:
+        @functools.wraps(function)
+        def callback(path: str, as_json: bool, **given: Any) -> Status:
+            facts = function(path, reader_options.taken_from(given), **given)
+            (terminal.show_json if as_json else show)(facts)
+            return Status.OK if ok(facts) else Status.FOUND
+
+        path = click.Argument(["path"], type=click.Path(readable=False))
+        command = app.command(function.__name__.removeprefix("_"), cls=_Command, params=[path])(callback)
+        command.params.append(
+            click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+        )
+        command.params += [click.Option([flag(name)], **each) for name, each in reader_options.FLAGS.items()]
+
+    return register
+
+
+@_command(inspect.show)
 @click.option(
     "--plot",
     is_flag=False,
@@ -83,35 +116,18 @@ def app() -> None:
     "file, by default NAME.png here.",
 )
 @_overwrite
-@_json
-@with_reader_options
-def _inspect(path: str, plot: str | None, overwrite: bool, as_json: bool, options: dict[str, Any]) -> Status:
+def _inspect(path: str, options: dict[str, Any], plot: str | None, overwrite: bool) -> Facts:
     """Show the fields with their ranges, the frame rate, episodes and returns."""
-    if plot is not None:
-        from replaybank.cli import plot as plotting
+    if plot is None:
+        return inspect.describe(path, options)[0]
+    from replaybank.cli import plot as plotting
 
-        source = Path(os.path.abspath(path))
-        target = Path(plot or f"{source.name if source.is_dir() else source.stem}.png").expanduser()
-        plotting.check_target(target, overwrite)
-    facts, episodes = inspect.describe(path, options, plot=plot is not None)
-    if plot is not None:
-        if episodes is None:
-            raise ValueError(f"{path}: holds no episodes to plot. Leave out --plot.")
-        plotting.draw(episodes, source.name, target, overwrite)
-        facts["plot"] = str(target)
-    _print(facts, as_json, inspect.show)
-    if plot is not None and not as_json:
-        terminal.say()
-        terminal.say(f"Plot: {target}")
-    return Status.OK
+    return plotting.described_and_drawn(path, options, plot, overwrite)
 
 
-@app.command("audit", cls=_Command)
-@_path
+@_command(audit.show, ok=lambda facts: not facts["suspicious"])
 @click.option("--quick", is_flag=True, help="Check only the flags, and do not read the values.")
-@_json
-@with_reader_options
-def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> Status:
+def _audit(path: str, options: dict[str, Any], quick: bool) -> Facts:
     """Find what would silently hurt learning.
 
     Reports time limits stored as terminals, runs of flags, unflagged resets, shuffled rows, NaN or infinite
@@ -119,13 +135,10 @@ def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> St
     the remedy. Exits with 1 if any is suspicious. Give a remedy's options here to see its effect, and to
     convert to apply it.
     """
-    facts = audit.examine(path, options, not quick)
-    _print(facts, as_json, audit.show)
-    return Status.FOUND if facts["suspicious"] else Status.OK
+    return audit.examine(path, options, not quick)
 
 
-@app.command("stats", cls=_Command)
-@_path
+@_command(stats.show)
 @click.argument("fields", nargs=-1)
 @click.option(
     "--quantiles",
@@ -140,94 +153,57 @@ def _audit(path: str, quick: bool, as_json: bool, options: dict[str, Any]) -> St
     metavar="FIELD=BASE",
     help="As in action=obs/state: each chunk of actions, less the state at its start. Repeatable.",
 )
-@click.option(
-    "--horizon", type=click.IntRange(1), default=1, metavar="N", help="The steps in a relative chunk."
-)
-@_json
-@with_reader_options
-def _stats(
-    path: str, fields: tuple[str, ...], as_json: bool, options: dict[str, Any], **asked: Any
-) -> Status:
+@click.option("--horizon", **_COUNT, default=1, help="The steps in a relative chunk.")
+def _stats(path: str, options: dict[str, Any], fields: tuple[str, ...], **asked: Any) -> Facts:
     """Compute exact means, deviations, ranges and quantiles.
 
     FIELDS are paths such as action or obs/state. By default they are the observations and the action. A camera
     gets statistics for each channel, from a sample of frames. --json prints what LeRobot keeps in meta/stats.json.
     """
-    _print(stats.compute(path, fields, options, **asked), as_json, stats.show)
-    return Status.OK
+    return lerobot_stats(sources.dataset(path, options), fields or ["obs", "action"], **asked)
 
 
-@app.command("convert", cls=_Command)
-@_path
+@_command(convert.show)
 @click.argument("output", type=click.Path(readable=False))
 @click.option(
     "--to",
     type=click.Choice(convert.TARGETS),
     help="The output's format. By default d4rl for a .hdf5 or .h5 name, and otherwise checkpoint.",
 )
-@click.option("--capacity", type=click.IntRange(1), metavar="N", help="Checkpoint: the buffer's capacity.")
-@click.option(
-    "--num-envs", type=click.IntRange(1), metavar="N", help="Checkpoint: the envs that will write on."
-)
-@click.option(
-    "--frame-stack",
-    multiple=True,
-    callback=_by_key,
-    metavar="[KEY=]N",
-    help="Checkpoint: observations are stacks of N frames, so store each frame once.",
-)
-@click.option(
-    "--stack-axis", multiple=True, callback=_by_key, metavar="[KEY=]N", help="Checkpoint: the stack's axis."
-)
-@click.option(
-    "--compress", is_flag=True, default=None, help="Checkpoint: keep frames compressed, without loss."
-)
-@click.option(
-    "--fps", type=float, metavar="N", help="LeRobot: the steps in a second. By default the source's."
-)
-@click.option(
-    "--tasks", metavar="TEXT", help="LeRobot: the task of all episodes. By default the source's texts."
-)
+@click.option("--capacity", **_COUNT, help="Checkpoint: the buffer's capacity.")
+@click.option("--num-envs", **_COUNT, help="Checkpoint: the envs that will write on.")
+@click.option("--frame-stack", **_BY_KEY, help="Checkpoint: observations stack N frames, so store each once.")
+@click.option("--stack-axis", **_BY_KEY, help="Checkpoint: the stack's axis.")
+@click.option("--compress", is_flag=True, default=None, help="Checkpoint: compress frames, without loss.")
+@click.option("--fps", type=float, metavar="N", help="LeRobot: steps in a second. By default the source's.")
+@click.option("--tasks", metavar="TEXT", help="LeRobot: the task of all episodes. By default the source's.")
 @_overwrite
-@_json
-@with_reader_options
 def _convert(
-    path: str,
-    output: str,
-    to: str | None,
-    overwrite: bool,
-    as_json: bool,
-    options: dict[str, Any],
-    **given: Any,
-) -> Status:
+    path: str, options: dict[str, Any], output: str, to: Any, overwrite: bool, **given: Any
+) -> Facts:
     """Write a checkpoint, or a Minari, D4RL or LeRobot dataset.
 
     OUTPUT appears whole or not at all. The reader options apply the remedies that audit names.
     """
     if not output:
         raise click.UsageError("OUTPUT is empty.")
-    if not (to := to or convert.default_target(output)):
+    if (suffix := Path(output).suffix.lower()) in _UNWRITABLE and not to:
         raise click.UsageError(f"{output}: cannot write such a file. Give --to {'|'.join(convert.TARGETS)}.")
+    to = to or ("d4rl" if suffix in (".hdf5", ".h5") else "checkpoint")
     shape = {name: value for name, value in given.items() if value is not None}
     for name in shape:
         if to != (taker := "lerobot" if name in ("fps", "tasks") else "checkpoint"):
             raise click.UsageError(f"{flag(name)} applies to --to {taker}, not to {to}.")
-    _print(convert.convert(path, output, to, options, shape, overwrite), as_json, convert.show)
-    return Status.OK
+    return convert.convert(path, output, to, options, shape, overwrite)
 
 
-@app.command("verify", cls=_Command)
-@_path
-@_json
-@with_reader_options
-def _verify(path: str, as_json: bool, options: dict[str, Any]) -> Status:
+@_command(verify.show, ok=lambda facts: facts["ok"])
+def _verify(path: str, options: dict[str, Any]) -> Facts:
     """Check a checkpoint's checksums, or read all of a dataset.
 
     Exits with 1, and names the file, if something is damaged.
     """
-    facts = verify.verify(path, options)
-    _print(facts, as_json, verify.show)
-    return Status.OK if facts["ok"] else Status.FOUND
+    return verify.verify(path, options)
 
 
 def _explain(error: Exception) -> str:

@@ -5,8 +5,9 @@ import shlex
 from typing import Any
 
 from replaybank import checkpoint
-from replaybank.cli import saved_steps, sources, terminal
+from replaybank.cli import sources, terminal
 from replaybank.cli.reader_options import as_arguments, with_flags
+from replaybank.cli.saved_steps import SavedSteps
 from replaybank.cli.terminal import counted, say
 from replaybank.datasets import Dataset, read
 from replaybank.datasets.findings import Finding, example_of
@@ -18,15 +19,16 @@ def examine(path: str, options: dict[str, Any], deep: bool) -> dict[str, Any]:
     summary = checkpoint.summary(folder) if folder else {}
     if folder and not options and (summary["kind"] != "ReplayBuffer" or not summary["size"]):
         format, steps = "checkpoint", summary["size"]
-        findings = saved_steps.value_findings(folder) if deep else []
+        findings = SavedSteps(folder).findings() if deep else []
         mending = options
     else:
-        with sources.dataset(path, options) as dataset, terminal.progress("Auditing") as progress:
+        dataset = sources.dataset(path, options)
+        with terminal.progress("Auditing") as progress:
             findings = dataset.report(deep=deep, progress=progress)
             mending = _with_remedies(dataset, options, findings)
         format, steps = "checkpoint" if folder else dataset.format, dataset.num_steps
         if folder:
-            findings += saved_steps.cut_findings(folder)
+            findings += SavedSteps(folder).findings()
     return {
         "path": path,
         "format": format,

@@ -9,99 +9,78 @@ from rich import filesize
 
 from replaybank import checkpoint
 from replaybank.checkpoint import manifest
-from replaybank.cli import ranges, saved_steps, sources, strips, terminal, traces
-from replaybank.cli.saved_steps import Episodes
+from replaybank.cli import previews, ranges, sources, terminal
+from replaybank.cli.saved_steps import Episodes, SavedSteps
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset, labels
-from replaybank.datasets.trees import ArraySpec, flatten
+from replaybank.datasets.trees import flatten
 
-_STATISTICS: dict[str, Any] = {
-    "mean": np.mean,
-    "std": np.std,
-    "min": np.min,
-    "median": np.median,
-    "max": np.max,
-}
+_STATISTICS = ("mean", "std", "min", "median", "max")
 _MOST_RETURN_ROWS = 8
 _MOST_TASKS = 10
 
+Description = tuple[dict[str, Any], Episodes | None]
 
-def describe(
-    path: str, options: dict[str, Any], plot: bool = False
-) -> tuple[dict[str, Any], Episodes | None]:
+
+def describe(path: str, options: dict[str, Any], plot: bool = False) -> Description:
     """Return the facts that `--json` prints, and the episodes. For a `plot`, those have frames and traces."""
     folder = sources.checkpoint_folder(path)
     if folder and not options:
-        facts, episodes = _checkpoint(folder), saved_steps.episodes(folder)
+        facts, episodes = _checkpoint(folder)
     else:
-        with sources.dataset(path, options) as dataset:
-            facts = _dataset(dataset) | ({"format": "checkpoint"} if folder else {})
-            with terminal.progress("Summing rewards"):
-                returns = dataset.returns if facts["has_rewards"] else np.zeros(len(dataset))
-            with terminal.progress("Decoding frames") as progress:
-                frames = strips.first_episode(dataset, progress) if plot else {}
-            # Returns that are all 0 say nothing, also where an export has stored the zeros.
-            lines = traces.some_episodes(dataset) if plot and not returns.any() else {}
-            numbers, partial = dataset.episode_numbers, np.zeros(len(dataset), bool)
-            episodes = Episodes(
-                numbers, dataset.lengths, returns, dataset.terminated, partial, frames, lines, facts["fps"]
-            )
+        facts, episodes = _dataset(sources.dataset(path, options), plot)
+    facts["format"] = "checkpoint" if folder else facts["format"]
     return {"path": path, **facts, **_episodes(episodes)}, episodes
 
 
-def _field(path: str, field: ArraySpec, steps: int, extremes: dict[str, Any] | None) -> dict[str, Any]:
-    return {
+def _field(path: str, field: Any, steps: int, extremes: dict[str, Any] | None) -> dict[str, Any]:
+    about = {
         "path": path,
         "dtype": field.dtype.name,
         "shape": list(field.shape),
         "bytes": steps * field.nbytes,
-        "min": None,
-        "max": None,
-        "sampled": False,
-    } | (extremes or {})
+    }
+    return about | (extremes or {"min": None, "max": None, "sampled": False})
 
 
-def _dataset(dataset: Dataset) -> dict[str, Any]:
+def _dataset(dataset: Dataset, plot: bool) -> Description:
+    steps, has_rewards = dataset.num_steps, dataset._catalog.has_rewards
     with terminal.progress("Reading") as progress:
-        found, steps = ranges.of_dataset(dataset, progress), dataset.num_steps
-    return {
+        found = ranges.of_dataset(dataset, progress)
+        returns = dataset.returns if has_rewards else np.zeros(len(dataset))
+        strips = previews.strips(dataset) if plot else {}
+        # Returns that are all 0 say nothing, also where an export has stored the zeros.
+        traces = previews.traces(dataset) if plot and not returns.any() else {}
+    facts = {
         "format": dataset.format,
         "steps": steps,
         "dropped": dataset.dropped,
         "bytes": dataset.nbytes,
         "fps": dataset.fps,
-        "has_rewards": len(dataset._catalog.rewardless)
-        < int(np.count_nonzero(np.diff(dataset._catalog.starts))),
+        "has_rewards": has_rewards,
         "fields": [_field(path, field, steps, found.get(path)) for path, field in dataset.fields.items()],
         "metadata": dataset.metadata,
         "tasks": dataset.tasks,
     }
+    each = dataset.episode_numbers, dataset.lengths, returns, dataset.terminated, np.zeros(len(dataset), bool)
+    return facts, Episodes(*each, strips, traces, dataset.fps)
 
 
-def _checkpoint(folder: Path) -> dict[str, Any]:
-    summary = checkpoint.summary(folder)
+def _checkpoint(folder: Path) -> Description:
+    summary, saved = checkpoint.summary(folder), SavedSteps(folder)
     steps, layout = summary.pop("size"), manifest.read(folder).buffer.layout
     del summary["fields"]
-    stored = layout.fields if layout else ()
-    numbers = {field.path: number for number, field in enumerate(stored)}
+    stored = {field.path: field for field in layout.fields} if layout else {}
     if isinstance(layout, StepLayout):
         # Named as in a dataset, which is how --omit takes them.
-        numbers = flatten(layout.join(numbers.values())._replace(next_obs=None))
-    found = saved_steps.ranges(folder)
-    fields = [
-        _field(path, ArraySpec(stored[n].shape, stored[n].dtype), steps, found.get(stored[n].path))
-        for path, n in numbers.items()
-    ]
+        paths = flatten(layout.join(stored)._replace(next_obs=None))
+        stored = {path: stored[own] for path, own in paths.items()}
+    fields = [_field(path, field, steps, saved.ranges.get(field.path)) for path, field in stored.items()]
     nbytes = sum(field["bytes"] for field in fields)
     facts = {"format": "checkpoint", "steps": steps, "dropped": 0, "bytes": nbytes, "fields": fields}
     tasks, fps = labels.from_metadata(summary["metadata"])
-    return facts | {"fps": fps, "tasks": tasks, "checkpoint": summary}
-
-
-def whole(episodes: Episodes) -> np.ndarray:
-    """Say which episodes count in the statistics: the whole ones, unless there are none."""
-    return episodes.partial if episodes.partial.all() else ~episodes.partial
+    return facts | {"fps": fps, "tasks": tasks, "checkpoint": summary}, saved.episodes()
 
 
 def _episodes(episodes: Episodes | None) -> dict[str, Any]:
@@ -110,7 +89,9 @@ def _episodes(episodes: Episodes | None) -> dict[str, Any]:
 
     def statistics(values: np.ndarray) -> dict[str, Any]:
         with np.errstate(all="ignore"):
-            return {name: of(values[whole(episodes)], axis=0).tolist() for name, of in _STATISTICS.items()}
+            return {
+                name: getattr(np, name)(values[episodes.counted], axis=0).tolist() for name in _STATISTICS
+            }
 
     return {
         "episodes": len(episodes.lengths),
@@ -129,9 +110,7 @@ def _number(value: float) -> str:
 
 def _settings(options: dict[str, Any]) -> str:
     defaults = {"num_envs": None, "min_size": 1, "frame_stack": 1, "stack_axis": 0, "episode_length": None}
-    shown = {
-        name: value for name, value in options.items() if name not in defaults or value != defaults[name]
-    }
+    shown = {name: value for name, value in options.items() if (name, value) not in defaults.items()}
     sampler = dict(shown["sampler"])
     shown["sampler"] = f"{sampler.pop('type')}({', '.join(f'{k}={v}' for k, v in sampler.items())})"
     return ", ".join(f"{name}={value}" for name, value in shown.items())
@@ -168,6 +147,9 @@ def show(facts: dict[str, Any]) -> None:
         terminal.table([("task_index", "task"), *tasks[:_MOST_TASKS]], header=True)
         if len(tasks) > _MOST_TASKS:
             say(f"The first {_MOST_TASKS} of {len(tasks):,} tasks. --json gives all.", indent=2)
+    if "plot" in facts:
+        say()
+        say(f"Plot: {facts['plot']}")
 
 
 def _show_fields(fields: list[dict[str, Any]]) -> None:

@@ -1,17 +1,19 @@
 """`inspect --plot`: returns or traces, episode lengths and frames."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaybank.cli.inspect import whole
+from replaybank.cli.inspect import describe
+from replaybank.cli.previews import MOST_ELEMENTS, Traces
 from replaybank.cli.saved_steps import Episodes
 from replaybank.cli.terminal import counted
-from replaybank.cli.traces import MOST_ELEMENTS, Traces
 from replaybank.core.errors import needs_extra, printable
 from replaybank.datasets.export.output import refuse_existing, staged
+from replaybank.datasets.trees import as_matrix
 
 with needs_extra("cli", "--plot"):
     from matplotlib import color_sequences
@@ -25,10 +27,20 @@ _COLOURS = color_sequences["tab20"][::2] + color_sequences["tab20"][1::2]
 _SMALL_LEGEND = {"fontsize": "x-small", "title_fontsize": "x-small", "handlelength": 1, "columnspacing": 0.8}
 
 
-def check_target(target: Path, overwrite: bool) -> None:
+def described_and_drawn(path: str, options: dict[str, Any], file: str, overwrite: bool) -> dict[str, Any]:
+    """Return the facts of `inspect`, and draw the plot to `file`, which by default is named after the source."""
+    source = Path(os.path.abspath(path))
+    target = Path(file or f"{source.name if source.is_dir() else source.stem}.png").expanduser()
     if target.suffix.lower() not in _FORMATS or target.is_dir():
         raise ValueError(f"--plot: expected a file that ends in {', '.join(_FORMATS)}, got {target}.")
     refuse_existing(target, overwrite)
+    facts, episodes = describe(path, options, plot=True)
+    if episodes is None:
+        raise ValueError(f"{path}: holds no episodes to plot. Leave out --plot.")
+    with staged(target.absolute(), overwrite) as stage, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure(episodes, source.name).savefig(stage, format=target.suffix[1:].lower())
+    return facts | {"plot": str(target)}
 
 
 def figure(episodes: Episodes, name: str) -> Figure:
@@ -36,7 +48,7 @@ def figure(episodes: Episodes, name: str) -> Figure:
 
     Traces, if there are any, go above in place of the returns. A strip of frames for each camera goes below.
     """
-    kept = whole(episodes)
+    kept = episodes.counted
     rows = {"return": None if episodes.traces else episodes.returns, "length (steps)": episodes.lengths}
     shown = {label: values[kept] for label, values in rows.items() if values is not None}
     heights = [0.8 + 1.7 * len(episodes.traces)] * bool(episodes.traces)
@@ -53,27 +65,21 @@ def figure(episodes: Episodes, name: str) -> Figure:
     drawing.suptitle(f"{printable(name)}: {counted(int(kept.sum()), 'episode')}{left_out}", parse_math=False)
     grid = bands[0].subplots(len(shown), 2, sharey="row", width_ratios=[3, 1], squeeze=False)
     for (course, spread), (label, values) in zip(grid, shown.items(), strict=True):
-        _panel(
-            course, spread, label, episodes.numbers[kept], values.reshape(len(values), -1)[:, :_MOST_SERIES]
-        )
+        _panel(course, spread, label, episodes.numbers[kept], as_matrix(values)[:, :_MOST_SERIES])
     return drawing
 
 
 def _traces(band: Any, traces: Traces, fps: float | None) -> None:
     """A row for each field, a column for each episode, and a line for each element."""
-    grid = band.subplots(
-        len(traces), len(next(iter(traces.values()))), sharex="col", sharey="row", squeeze=False
-    )
+    columns = len(next(iter(traces.values())))
+    grid = band.subplots(len(traces), columns, sharex="col", sharey="row", squeeze=False)
     for row, (path, episodes) in zip(grid, traces.items(), strict=True):
         for axes, (number, steps, values) in zip(row, episodes, strict=True):
             axes.set_prop_cycle(color=_COLOURS)
-            style = "-" if len(steps) > 1 else "."
-            lines = axes.plot(
-                steps / (fps or 1), np.where(_drawable(values), values, np.nan), style, linewidth=1
-            )
-            axes.set(
-                title=f"episode {number}" if axes in grid[0] else "", xlabel="seconds" if fps else "step"
-            )
+            values = np.where(_drawable(values), values, np.nan)
+            lines = axes.plot(steps / (fps or 1), values, "-" if len(steps) > 1 else ".", linewidth=1)
+            axes.set_title(f"episode {number}" if axes in grid[0] else "")
+            axes.set_xlabel("seconds" if fps else "step")
             axes.label_outer()
             _tidy(axes)
         row[0].set_ylabel(printable(path), parse_math=False, fontsize="small")
@@ -97,9 +103,8 @@ def _tidy(axes: Any) -> None:
 
 def _strip(band: Any, title: str, frames: dict[int, np.ndarray]) -> None:
     band.suptitle(title, x=0.01, ha="left", fontsize="medium", parse_math=False)
-    for axes, (step, frame) in zip(
-        band.subplots(1, len(frames), squeeze=False)[0], frames.items(), strict=True
-    ):
+    (row,) = band.subplots(1, len(frames), squeeze=False)
+    for axes, (step, frame) in zip(row, frames.items(), strict=True):
         axes.imshow(frame, cmap="gray")
         axes.set(xticks=[], yticks=[])
         axes.set_xlabel(f"step {step}", fontsize="small")
@@ -121,18 +126,10 @@ def _panel(course: Any, spread: Any, label: str, numbers: np.ndarray, values: np
         spread.hist(series[ok], bins, orientation="horizontal", alpha=0.6 if several else 1)
     if several:
         course.legend(ncols=5, fontsize="small")
-    if not finite.all():
-        course.set_title(
-            f"{(~finite).any(axis=1).sum():,} not finite, left out", loc="left", fontsize="small"
-        )
+    if lost := (~finite).any(axis=1).sum():
+        course.set_title(f"{lost:,} not finite, left out", loc="left", fontsize="small")
     course.set(xlabel="episode", ylabel=label)
     spread.set(xlabel="episodes")
     for axes in (course, spread):
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         _tidy(axes)
-
-
-def draw(episodes: Episodes, name: str, target: Path, overwrite: bool) -> None:
-    with staged(target.absolute(), overwrite) as stage, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure(episodes, name).savefig(stage, format=target.suffix[1:].lower())

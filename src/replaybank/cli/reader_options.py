@@ -1,17 +1,15 @@
 """The options of `datasets.read` as flags, in both directions."""
 
 import ast
-import functools
 import re
 import shlex
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from replaybank.datasets.formats.detect import FORMATS
 from replaybank.datasets.formats.roles import names_of
-from replaybank.datasets.options import CHOICES, LAST_ROW, OPTION_NAMES, ROLES, as_ranges
+from replaybank.datasets.options import CHOICES, OPTION_NAMES, ROLES, as_ranges
 
 _MOST_EPISODES = 10_000_000
 
@@ -19,14 +17,11 @@ _MOST_EPISODES = 10_000_000
 def _keys(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
     r"""Parse `obs=a,b,action=u`. Several names, or one with a comma after it, are a list. `\,` is part of a name."""
     keys: dict[str, Any] = {}
-    for entry in (
-        part for value in values for part in re.split(rf"(?<!\\),(?=(?:{'|'.join(ROLES)})=)", value)
-    ):
+    before_role = rf"(?<!\\),(?=(?:{'|'.join(ROLES)})=)"
+    for entry in (part for value in values for part in re.split(before_role, value)):
         role, equals, names = entry.partition("=")
         if not equals or role not in ROLES:
-            raise click.BadParameter(
-                f"expected ROLE=NAME, with a role among {', '.join(ROLES)}; got {entry!r}."
-            )
+            raise click.BadParameter(f"expected ROLE=NAME, with one of {', '.join(ROLES)}; got {entry!r}.")
         listed = [name.replace(r"\,", ",") for name in re.split(r"(?<!\\),", names)]
         keys[role] = [name for name in listed if name] if len(listed) > 1 else listed[0] or None
     return keys or None
@@ -60,61 +55,40 @@ def _image_size(ctx: click.Context, param: click.Parameter, value: str | None) -
     return int(match[1]), int(match[2])
 
 
-_FLAGS: dict[str, dict[str, Any]] = {
-    "format": {
-        "type": click.Choice(list(FORMATS)),
-        "help": "The source's format, if its content does not decide.",
-    },
+def _choice(name: str, help: str) -> dict[str, Any]:
+    return {"type": click.Choice(CHOICES[name]), "help": help}
+
+
+def _repeated(metavar: str, help: str, parse: Any = None) -> dict[str, Any]:
+    return {"multiple": True, "metavar": metavar, "callback": parse, "help": f"{help} Repeatable."}
+
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "format": {"type": click.Choice(list(FORMATS)), "help": "The format, if the content does not decide."},
     "time_limit": {
         "type": click.IntRange(1),
         "metavar": "N",
-        "help": "An episode's Nth step is a truncation, whatever its flags say.",
+        "help": "An episode's Nth step is a truncation.",
     },
-    "terminals": {
-        "help": "Confirm that the flags are terminations, or read them as truncations or as no flag."
-    },
-    "flag_runs": {"help": "Of consecutive terminations, end at the first and drop the rest, or at the last."},
-    "inner_flags": {"help": "Whether a flag inside one of the file's episodes ends it."},
-    "resets": {"help": "End an episode at each jump that audit finds too, or not even at a proven reset."},
-    "nonfinite": {"help": "Whether to leave out steps with a NaN or an infinite value."},
-    "omit": {
-        "multiple": True,
-        "metavar": "FIELD",
-        "help": "Leave out a field, such as obs/image. Repeatable.",
-    },
-    "rename": {
-        "multiple": True,
-        "callback": pairs,
-        "metavar": "FIELD=NEW",
-        "help": "Give a field another path, as in obs/cam_high=obs/top. Repeatable.",
-    },
-    "extras": {"multiple": True, "metavar": "NAME", "help": "Keep only this extra array. Repeatable."},
+    "terminals": _choice("terminals", "Confirm the terminations, or read them as truncations or no flag."),
+    "flag_runs": _choice("flag_runs", "Of consecutive terminations, end at the first or at the last."),
+    "inner_flags": _choice("inner_flags", "Whether a flag inside one of the file's episodes ends it."),
+    "resets": _choice("resets", "End an episode at each jump that audit finds too, or at no reset at all."),
+    "nonfinite": _choice("nonfinite", "Whether to leave out steps with a NaN or an infinite value."),
+    "omit": _repeated("FIELD", "Leave out a field, such as obs/image."),
+    "rename": _repeated("FIELD=NEW", "Give a field another path, as in obs/cam_high=obs/top.", pairs),
+    "extras": _repeated("NAME", "Keep only this extra array."),
     "no_extras": {"is_flag": True, "help": "Keep none of the extra arrays."},
-    "split": {
-        "metavar": "NAME",
-        "help": "robomimic and LIBERO: only the demonstrations that mask/NAME lists.",
-    },
+    "split": {"metavar": "NAME", "help": "robomimic and LIBERO: the demonstrations that mask/NAME lists."},
     "obs_key": {"metavar": "NAME", "help": "robomimic, LIBERO, ManiSkill and npz: the observation's member."},
-    "keys": {
-        "multiple": True,
-        "callback": _keys,
-        "metavar": "ROLE=NAME",
-        "help": f"The member that has a role: {', '.join(ROLES)}. NAME,NAME gives a dict. Repeatable.",
-    },
-    "last_row": {
-        "type": click.Choice(LAST_ROW),
-        "help": "What becomes of an unterminated last row that has no next observation.",
-    },
-    "episodes": {
-        "multiple": True,
-        "callback": _episodes,
-        "metavar": "N,M-K",
-        "help": "Read only these episodes, by the source's own numbers.",
-    },
+    "keys": _repeated("ROLE=NAME", f"The member for a role: {', '.join(ROLES)}. NAME,NAME is a dict.", _keys),
+    "last_row": _choice("last_row", "What becomes of an unterminated last row with no next observation."),
+    "episodes": _repeated("N,M-K", "Read only these episodes, by the source's own numbers.", _episodes),
     "image_size": {"callback": _image_size, "metavar": "HxW", "help": "Resize frames as they are read."},
-    "missing": {"help": "Of an incomplete source: read the whole episodes, or fill zarr's absent chunks."},
-    "channels": {"help": "ALOHA: the order of the colours in its files."},
+    "missing": _choice("missing", "If incomplete: read the whole episodes, or fill zarr's absent chunks."),
+    "channels": _choice("channels", "ALOHA: the order of the colours in its files."),
 }
+"""The settings of each `click.Option`, which every command has."""
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _KEYWORD = re.compile(
@@ -128,28 +102,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def with_reader_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the flags to a command, which gets those that were given as the dict `options`."""
-
-    @functools.wraps(command)
-    def gather(**arguments: Any) -> Any:
-        values = {name: arguments.pop(name) for name in _FLAGS}
-        options = {name: value for name, value in values.items() if value not in (None, (), False)}
-        if options.pop("no_extras", False):
-            if "extras" in options:
-                raise click.UsageError("Give --extras or --no-extras, not both.")
-            options["extras"] = False
-        return command(options=options, **arguments)
-
-    decorated: Any = gather
-    for name, settings in reversed(_FLAGS.items()):
-        choices: dict[str, Any] = {"type": click.Choice(CHOICES[name])} if name in CHOICES else {}
-        decorated = click.option(flag(name), **choices, **settings)(decorated)
-    return decorated
-
-
-def is_reader_flag(name: str | None) -> bool:
-    return name in _FLAGS
+def taken_from(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Take the flags out of a command's arguments, and return those that were given as options of `read`."""
+    options = {name: value for name in FLAGS if (value := arguments.pop(name)) not in (None, (), False)}
+    if options.pop("no_extras", False):
+        if "extras" in options:
+            raise click.UsageError("Give --extras or --no-extras, not both.")
+        options["extras"] = False
+    return options
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:

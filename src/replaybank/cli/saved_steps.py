@@ -1,8 +1,9 @@
-"""Passes over a checkpoint's records, a piece at a time, so that the buffer need not fit in memory."""
+"""A pass over a checkpoint's records, a piece at a time, so that the buffer need not fit in memory."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from replaybank.checkpoint import blocks, reading
 from replaybank.cli import terminal
+from replaybank.cli.previews import Strips, Traces
 from replaybank.cli.ranges import Ranges, widen
-from replaybank.cli.traces import Traces
-from replaybank.core.leaves import Field, kind_of
+from replaybank.core.leaves import kind_of
 from replaybank.core.steps import CUT, ENDS, PAUSED, TERMINATED, StepLayout
-from replaybank.datasets import Finding
+from replaybank.datasets.findings import Finding, on_rows
+from replaybank.datasets.trees import as_matrix
 
 _REWARD = re.compile(r"row(\.rewards?|\['rewards?'\])")
 
@@ -28,7 +30,6 @@ class Episodes:
         returns: None if there are no rewards.
         terminated: None if the source does not tell terminations from truncations.
         partial: Its beginning has been overwritten, or it is still running.
-        strips: For each camera's path, some frames of the first episode by the number of their step.
         traces: The state and the action in some episodes, which a plot shows in place of the returns.
         fps: The steps in a second, if the source says.
     """
@@ -38,131 +39,109 @@ class Episodes:
     returns: np.ndarray | None
     terminated: np.ndarray | None
     partial: np.ndarray
-    strips: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
+    strips: Strips = dataclasses.field(default_factory=dict)
     traces: Traces = dataclasses.field(default_factory=dict)
     fps: float | None = None
 
+    @property
+    def counted(self) -> np.ndarray:
+        """Which episodes count in the statistics: the whole ones, unless there are none."""
+        return self.partial if self.partial.all() else ~self.partial
 
-def _scan(reader: reading.Checkpoint, visit: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
-    """Call `visit(rows, records, whole observations)` on every piece. Rows count as in `contents()`."""
-    counts = reader.table[:, blocks.COUNT]
-    firsts = blocks.offsets(counts)
 
-    def sink(numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
-        if (parts := reader.buffer.records.split(table, data)) is None:
+class SavedSteps:
+    """Reads all of a checkpoint. Rows count as in `contents()`.
+
+    Attributes:
+        ranges: The range of each field, by its path in the buffer's layout.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        with reading.opened(folder) as reader, terminal.progress("Reading") as progress:
+            self._saved = saved = reader.buffer
+            self._holds_steps = isinstance(saved.layout, StepLayout)
+            # The fields that records keep as they came, with their offsets. A step's reward is the first.
+            fields, offsets = (saved.layout.fields, saved.records.payload) if saved.layout else ((), {})
+            self._payload = [(fields[number], at) for number, at in offsets.items()]
+            real = [field for field, _ in self._payload if kind_of(field.dtype) != "c"]
+            rewards = (
+                real if self._holds_steps else [field for field in real if _REWARD.fullmatch(field.path)]
+            )
+            self._reward = rewards[0] if rewards else None
+            self._rewards = np.zeros((saved.size, *self._reward.shape) if self._reward else 0)
+            self._ends, self._is_first = np.zeros(saved.size, np.uint8), np.zeros(saved.size, bool)
+            self._nonfinite: dict[str, list[np.ndarray]] = defaultdict(list)
+            self._constant: dict[str, np.ndarray | None] = {}
+            self.ranges: Ranges = {}
+            self._counts = reader.table[:, blocks.COUNT]
+            self._first_rows = blocks.offsets(self._counts)
+            with np.errstate(all="ignore"):
+                reader.pour(self._add, progress, 1)
+
+    def _add(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
+        """Take in the blocks with these `numbers`, and say whether they are sound."""
+        places, counts = self._saved.records, self._counts[numbers]
+        if (parts := places.split(table, data)) is None:
             return False
-        own = counts[numbers]
-        visit(np.repeat(firsts[numbers] - blocks.offsets(own), own) + np.arange(own.sum()), *parts)
+        records, wholes = parts
+        rows = np.repeat(self._first_rows[numbers] - blocks.offsets(counts), counts) + np.arange(counts.sum())
+        if self._saved.kind != "ItemBuffer":
+            self._ends[rows], self._is_first[rows] = (
+                records[:, blocks.FLAGS] & ENDS,
+                blocks.since(records) == 0,
+            )
+        for fields, held in (([*self._payload, *places.frames], records), (places.wholes, wholes)):
+            for field, at in fields:
+                widen(self.ranges, field.path, blocks.column(held, field, at))
+        for field, at in self._payload:
+            values = blocks.column(records, field, at)
+            if self._reward and field.path == self._reward.path:
+                self._rewards[rows] = values
+            if self._holds_steps:  # A dataset's report checks the values of steps.
+                continue
+            if kind_of(field.dtype) in "fc":
+                self._nonfinite[field.path].append(rows[~np.isfinite(as_matrix(values)).all(axis=1)])
+            first = self._constant.setdefault(field.path, values[0].copy())
+            if first is not None and (values != first).any():
+                self._constant[field.path] = None
         return True
 
-    with terminal.progress("Reading") as progress, np.errstate(all="ignore"):
-        reader.pour(sink, progress, 1)
-
-
-def _payload(reader: reading.Checkpoint) -> list[tuple[Field, int]]:
-    """The fields that records keep as they came, with their offsets. A step's reward is the first."""
-    layout = reader.buffer.layout
-    return [(layout.fields[n], at) for n, at in reader.buffer.records.payload.items()] if layout else []
-
-
-def episodes(folder: Path) -> Episodes | None:
-    """Return the episodes, env after env, or None if there are none. A row's `reward` gives returns too."""
-    with reading.opened(folder) as reader:
-        saved = reader.buffer
-        if saved.kind == "ItemBuffer" or not saved.size:
+    def episodes(self) -> Episodes | None:
+        """The episodes, env after env, or None if there are none. A row's `reward` gives returns too."""
+        if self._saved.kind == "ItemBuffer" or not self._saved.size:
             return None
-        steps, payload = isinstance(saved.layout, StepLayout), _payload(reader)
-        named = (
-            pair for pair in payload if _REWARD.fullmatch(pair[0].path) and kind_of(pair[0].dtype) != "c"
-        )
-        reward = payload[0] if steps else next(named, None)
-        flags, first = np.zeros(saved.size, np.uint8), np.zeros(saved.size, bool)
-        rewards = np.zeros((saved.size, *reward[0].shape)) if reward else None
+        ends, env_stops = self._ends.copy(), np.cumsum(self._saved.sizes[self._saved.sizes > 0])
+        if not self._holds_steps:  # An episode that a load paused is still running until a row follows.
+            ends[env_stops - 1] &= ENDS ^ PAUSED
+        stops = np.union1d(np.flatnonzero(ends) + 1, env_stops)
+        starts, last = np.append(0, stops[:-1]), ends[stops - 1]
+        with np.errstate(all="ignore"):
+            returns = np.add.reduceat(self._rewards, starts) if self._reward else None
+        terminated = last & TERMINATED != 0 if self._holds_steps else None
+        partial = ~self._is_first[starts] | (last == 0)
+        return Episodes(np.arange(len(stops)), stops - starts, returns, terminated, partial)
 
-        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
-            flags[rows] = records[:, blocks.FLAGS] & ENDS
-            first[rows] = blocks.since(records) == 0
-            if reward and rewards is not None:
-                rewards[rows] = blocks.column(records, *reward)
-
-        _scan(reader, visit)
-    env_stops = np.cumsum(saved.sizes[saved.sizes > 0])
-    if not steps:  # An episode that a load paused is still running until a row follows.
-        flags[env_stops - 1] &= ENDS ^ PAUSED
-    stops = np.union1d(np.flatnonzero(flags) + 1, env_stops)
-    starts, last = np.append(0, stops[:-1]), flags[stops - 1]
-    with np.errstate(all="ignore"):
-        returns = None if rewards is None else np.add.reduceat(rewards, starts)
-    terminated = last & TERMINATED != 0 if steps else None
-    return Episodes(np.arange(len(stops)), stops - starts, returns, terminated, ~first[starts] | (last == 0))
-
-
-def ranges(folder: Path) -> Ranges:
-    """The range of each field, by its path in the buffer's layout."""
-    found: Ranges = {}
-    with reading.opened(folder) as reader:
-        if not reader.buffer.size:
-            return found
-        places = reader.buffer.records
-
-        def visit(_: np.ndarray, records: np.ndarray, wholes: np.ndarray) -> None:
-            for fields, rows in (([*_payload(reader), *places.frames], records), (places.wholes, wholes)):
-                for field, at in fields:
-                    widen(found, field.path, blocks.column(rows, field, at))
-
-        _scan(reader, visit)
-    return found
-
-
-def cut_findings(folder: Path) -> list[Finding]:
-    """Tell of the cuts between stored steps, which read as truncations and so show in no dataset's report."""
-    with reading.opened(folder) as reader:
-        cuts = np.zeros(reader.buffer.size, bool)
-
-        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
-            cuts[rows] = records[:, blocks.FLAGS] & ENDS == CUT
-
-        _scan(reader, visit)
-        cuts[np.cumsum(reader.buffer.sizes) - 1] = False
-    if not (count := int(cuts.sum())):
-        return []
-    message = f"Unflagged resets and calls of cut(), which the buffer treats as truncations: {count:,}."
-    remedy = "If there should be none, check that each step's obs is the next_obs of the step before."
-    row = int(cuts.argmax())
-    return [Finding(kind="cuts", suspicious=False, count=count, row=row, message=message, remedy=remedy)]
-
-
-def value_findings(folder: Path) -> list[Finding]:
-    """Find the NaNs, infinite values and constant fields among items or rows."""
-    with reading.opened(folder) as reader:
-        payload, size = _payload(reader), reader.buffer.size
-        bad = {field.path: (0, size) for field, _ in payload}
-        constant = {field.path for field, _ in payload if field.nbytes and size > 1}
-        firsts: dict[str, np.ndarray] = {}
-
-        def visit(rows: np.ndarray, records: np.ndarray, _: np.ndarray) -> None:
-            for field, at in payload:
-                path, values = field.path, blocks.column(records, field, at).reshape(len(rows), -1)
-                if kind_of(field.dtype) in "fc":
-                    found, (count, example) = rows[~np.isfinite(values).all(axis=1)], bad[path]
-                    bad[path] = count + len(found), int(found.min(initial=example))
-                if path in constant and (values != firsts.setdefault(path, values[0].copy())).any():
-                    constant.remove(path)
-
-        _scan(reader, visit)
-    findings = []
-    for field, _ in payload:
-        path, (count, row) = field.path, bad[field.path]
-        if count:
-            message = f"Rows with NaN or infinite values in {path}: {count:,}."
+    def findings(self) -> list[Finding]:
+        """What no dataset's report shows: the cuts between steps, and the odd values among items or rows."""
+        cuts = np.setdiff1d(np.flatnonzero(self._ends == CUT), np.cumsum(self._saved.sizes) - 1)
+        message = "Unflagged resets and calls of cut(), which the buffer treats as truncations"
+        remedy = "If there should be none, check that each step's obs is the next_obs of the step before."
+        found = [on_rows("cuts", cuts, message, remedy, suspicious=False)] if self._holds_steps else []
+        for field, _ in self._payload:
+            path, rows = field.path, np.sort(np.concatenate([cuts[:0], *self._nonfinite[field.path]]))
             remedy = "Find what wrote them, and overwrite them with buffer.update(ids, values)."
-            findings.append(
-                Finding(kind="nonfinite", count=count, row=row, field=path, message=message, remedy=remedy)
+            found.append(
+                on_rows("nonfinite", rows, f"Rows with NaN or infinite values in {path}", remedy, field=path)
             )
-        if path in constant:
-            message, remedy = f"{path} has the same value in every row.", "Check how the data was recorded."
-            count = int(np.prod(field.shape))
-            findings.append(
-                Finding(kind="constant_field", count=count, row=0, field=path, message=message, remedy=remedy)
-            )
-    return findings
+            if self._constant.get(path) is not None and self._saved.size > 1:
+                message, remedy = (
+                    f"{path} has the same value in every row.",
+                    "Check how the data was recorded.",
+                )
+                count = math.prod(field.shape)
+                found.append(
+                    Finding(
+                        kind="constant_field", count=count, row=0, field=path, message=message, remedy=remedy
+                    )
+                )
+        return [finding for finding in found if finding.count]

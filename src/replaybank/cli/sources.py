@@ -1,8 +1,6 @@
 """Opening what a path holds: a dataset or a checkpoint."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +26,13 @@ def checkpoint_folder(path: str) -> Path | None:
         )
     if folder.name == files.MANIFEST:
         return folder.parent
-    return folder if folder.is_dir() and has_saves(folder) else None
+    return folder if has_saves(folder) else None
 
 
 def has_saves(folder: Path) -> bool:
     """Whether a folder holds a checkpoint, or what a killed save left."""
+    if not folder.is_dir():
+        return False
     return (
         checkpoint.is_checkpoint(folder) or bool(files.own_files(folder)) or names_in(folder) == [files.LOCK]
     )
@@ -43,20 +43,17 @@ def load(folder: Path, capacity: int | None = None) -> Any:
         return rb.load(folder, capacity=capacity, cut=False, progress=progress)
 
 
-@contextmanager
-def dataset(path: str, options: dict[str, Any]) -> Iterator[datasets.Dataset]:
-    """Read a dataset, or the steps of a `ReplayBuffer`'s checkpoint. Errors in the block name `path`."""
-    source: str | Loaded = path
-    if folder := checkpoint_folder(path):
-        if (kind := checkpoint.summary(folder)["kind"]) != "ReplayBuffer":
-            what = (
-                f"{as_arguments(options)[0]} and the other reader options"
-                if options
-                else "exports and statistics"
-            )
-            came = f"an {kind}" if kind == "ItemBuffer" else f"a {kind}"
-            raise ValueError(f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of {came}.")
-        source = Loaded(path, load(folder))
+def dataset(path: str, options: dict[str, Any]) -> datasets.Dataset:
+    """Read a dataset, or the steps of a `ReplayBuffer`'s checkpoint."""
+    folder = checkpoint_folder(path)
+    if folder and (kind := checkpoint.summary(folder)["kind"]) != "ReplayBuffer":
+        what = (
+            f"{as_arguments(options)[0]} and the other reader options"
+            if options
+            else "exports and statistics"
+        )
+        came = f"an {kind}" if kind == "ItemBuffer" else f"a {kind}"
+        raise ValueError(f"{path}: {what} need a ReplayBuffer's steps, and this checkpoint is of {came}.")
+    source = Loaded(path, load(folder)) if folder else path
     with terminal.progress("Indexing") as progress:
-        opened = datasets.read(source, progress=progress, **options)
-    yield opened
+        return datasets.read(source, progress=progress, **options)

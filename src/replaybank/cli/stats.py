@@ -6,8 +6,8 @@ from typing import Any
 import click
 import numpy as np
 
-from replaybank.cli import sources, terminal
-from replaybank.datasets.lerobot_stats import QUANTILES, as_json, lerobot_stats
+from replaybank.cli import terminal
+from replaybank.datasets.lerobot_stats import QUANTILES
 
 _MOST_LINES = 64
 """A field with more elements is cut short in the table."""
@@ -26,20 +26,12 @@ def levels(ctx: click.Context, param: click.Parameter, value: str | None) -> Seq
     return found
 
 
-def compute(path: str, fields: Sequence[str], options: dict[str, Any], **asked: Any) -> dict[str, Any]:
-    """Return what `--json` prints. `asked` has the keywords of `Dataset.stats`."""
-    with sources.dataset(path, options) as dataset:
-        return as_json(lerobot_stats(dataset, fields or ["obs", "action"], **asked))
-
-
 def show(facts: dict[str, Any]) -> None:
     for name, entry in facts.items():
         columns = {key: np.ravel(values) for key, values in entry.items() if key != "count"}
         size = len(columns["mean"])
         terminal.say(f"{name} (count {entry['count'][0]:,})", "bold")
-        rows = [
-            [at, *(f"{each[at]:.5g}" for each in columns.values())] for at in range(min(size, _MOST_LINES))
-        ]
+        rows = [[at, *(f"{each[at]:.5g}" for each in columns.values())] for at in range(size)[:_MOST_LINES]]
         terminal.table([["", *columns], *rows], right=range(len(columns) + 1), header=True)
         if size > _MOST_LINES:
             terminal.say(f"and {size - _MOST_LINES:,} more elements, which --json gives", indent=2)

@@ -41,12 +41,10 @@ def _read_all(path: str, options: dict[str, Any]) -> dict[str, Any]:
             return _checkpoints(folders) | {"shards": len(folders)}
     if folder := sources.checkpoint_folder(path):
         return _checkpoints([folder])
-    with sources.dataset(path, options) as dataset, terminal.progress("Verifying") as progress:
-        done = 0
-        for chunk in dataset.chunks():
-            done += len(chunk.reward)
-            progress(done, dataset.num_steps)
-    return {"format": dataset.format, "steps": done, "bytes": dataset.nbytes}
+    dataset = sources.dataset(path, options)
+    with terminal.progress("Verifying") as progress:
+        steps = sum(len(piece["row"]) for piece in dataset._pieces(progress=progress))
+    return {"format": dataset.format, "steps": steps, "bytes": dataset.nbytes}
 
 
 def _checkpoints(folders: list[Path]) -> dict[str, Any]:
@@ -64,10 +62,8 @@ def show(facts: dict[str, Any]) -> None:
         return
     held = f"{counted(facts['steps'], 'step')}, {filesize.decimal(facts['bytes'])}"
     if facts["format"] == "checkpoint":
-        say(
-            f"{facts['path']}: ok. The checksums of {counted(facts['files'], 'file')} match ({held}).",
-            "green",
-        )
+        files = counted(facts["files"], "file")
+        say(f"{facts['path']}: ok. The checksums of {files} match ({held}).", "green")
     else:
         say(f"{facts['path']}: ok. All of this {facts['format']} dataset can be read ({held}).", "green")
         say("A changed value shows only where the file has checksums of its own.", wrap=True)

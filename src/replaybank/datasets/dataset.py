@@ -1,28 +1,28 @@
 """A dataset that has been recognised and indexed."""
 
-import copy
+import dataclasses
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from replaybank.core.arguments import Progress, whole_number
+from replaybank.core.caching import cached_property
 from replaybank.core.errors import printable
 from replaybank.core.records import Step, Tree
 from replaybank.datasets import statistics
 from replaybank.datasets.audit.report import findings
-from replaybank.datasets.audit.scan import TASK_PATHS, Scan, scan
-from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.audit.scan import Scan
+from replaybank.datasets.episodes.catalog import TASK_PATHS, Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import chunk_rows, one_ahead, pieces, regrouped, step_bytes
+from replaybank.datasets.episodes.stream import Piece, as_step, chunk_rows, pieces, regrouped, step_bytes
 from replaybank.datasets.errors import errors_named
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.options import Options, check_episodes
+from replaybank.datasets.options import check_episodes, sorted_episodes
 from replaybank.datasets.summaries import Stats
-from replaybank.datasets.trees import ArraySpec, flatten
+from replaybank.datasets.trees import ArraySpec
 
 
 class Dataset:
@@ -53,23 +53,26 @@ class Dataset:
         nbytes: The bytes of all steps once unpacked, each observation counted once.
     """
 
-    def __init__(self, source: Any, catalog: Catalog, index: StepIndex, numbers: np.ndarray) -> None:
+    def __init__(self, source: Any, catalog: Catalog, index: StepIndex) -> None:
         self._source, self._catalog, self._index = source, catalog, index
+        self._scan: Scan | None = None
         self.name: str = catalog.name
         self.format: str = catalog.table_set.format
         self.metadata: dict[str, Any] = catalog.table_set.metadata
         self.tasks: dict[int, str] = dict(catalog.table_set.tasks)
         self.fps: float | None = catalog.table_set.fps
-        self._scan: Scan | None = None
-        self.episode_numbers: np.ndarray = numbers
-        self.lengths: np.ndarray = index.lengths.copy()
+        self.lengths: np.ndarray = index.lengths
         self.terminated: np.ndarray = index.terminated[index.last_rows]
-        self.num_steps: int = int(index.lengths.sum())
-        self.num_episodes: int = len(index.lengths)
+        self.num_steps: int = index.num_steps
+        self.num_episodes: int = len(self.lengths)
         self.dropped: int = sum(map(len, index.dropped.values()))
-        stored = catalog.spec._replace(next_obs=None)
-        self.fields: dict[str, ArraySpec] = flatten(stored)
-        self.nbytes: int = self.num_steps * step_bytes(stored)
+        self.fields: dict[str, ArraySpec] = dict(catalog.fields)
+        self.nbytes: int = self.num_steps * step_bytes(catalog.fields)
+        self.episode_numbers: np.ndarray = np.arange(self.num_episodes)
+        if (numbers := catalog.table_set.numbers) is not None:
+            self.episode_numbers = np.array(numbers)[
+                catalog.starts.searchsorted(index.last_rows, "right") - 1
+            ]
 
     def __repr__(self) -> str:
         counts = f"{self.num_episodes} episodes, {self.num_steps} steps"
@@ -79,34 +82,31 @@ class Dataset:
         return self.num_episodes
 
     def __iter__(self) -> Iterator[Step]:
-        return regrouped(self._pieces(), self._index.lengths)
+        return regrouped(self._steps(), self._index.lengths)
 
     def __getitem__(self, index: int) -> Step:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(
                 f"episode {index} is out of range: {printable(self.name)} has {len(self)} episodes."
             )
-        stop, length = int(self._index.last_rows[index]) + 1, int(self._index.lengths[index])
-        (episode,) = regrouped(pieces(self._catalog, self._index, stop - length, stop), [length])
+        start, stop = self._index.first_rows[index], self._index.last_rows[index] + 1
+        (episode,) = regrouped(self._steps(start=start, stop=stop), [stop - start])
         return episode
 
     def chunks(self, size: int | None = None) -> Iterator[Step]:
         """Yield all steps in order, `size` at a time (default: a few MB), across the ends of episodes."""
         size = chunk_rows(self._catalog.spec) if size is None else whole_number("size", size)
-        return regrouped(self._pieces(), repeat(min(size, self.num_steps)))
+        return regrouped(self._steps(), repeat(min(size, self.num_steps)))
 
     @cached_property
     def returns(self) -> np.ndarray:
         """`float64[episodes]`: undiscounted sums of rewards, with one more axis for vector rewards."""
-        spec = self._catalog.spec._replace(obs=None, action=None, next_obs=None, extras=None)
-        sums = np.zeros((len(self), *spec.reward.shape))
-        episode = 0
-        for piece in pieces(self._catalog, self._index, spec=spec):
-            done = piece.terminated | piece.truncated
-            starts = np.append(0, np.flatnonzero(done[:-1]) + 1)
+        sums = np.zeros((len(self), *self._catalog.spec.reward.shape))
+        for piece in self._pieces(["reward"]):
+            starts = np.append(0, np.flatnonzero((piece["terminated"] | piece["truncated"])[:-1]) + 1)
+            episodes = self._index.last_rows.searchsorted(piece["row"][starts])
             with np.errstate(all="ignore"):
-                sums[episode : episode + len(starts)] += np.add.reduceat(piece.reward, starts, dtype=float)
-            episode += int(done.sum())
+                sums[episodes] += np.add.reduceat(piece["reward"], starts, dtype=float)
         return sums
 
     @cached_property
@@ -142,7 +142,7 @@ class Dataset:
                     f"select: the mask is False for all {len(self)} episodes. Choose one or more."
                 )
             chosen = np.flatnonzero(mask)
-        wanted = Options(episodes=() if chosen is None else chosen).episodes or ()
+        wanted = sorted_episodes(chosen)
         if not isinstance(chosen, range) and len(wanted) < len(chosen):
             raise ValueError(
                 f"select: expected each episode once, got {len(chosen):,} numbers of {len(wanted):,} episodes. If "
@@ -197,7 +197,7 @@ class Dataset:
             progress: Called as `progress(done, total)`.
         """
         if deep and self._scan is None:
-            self._scan = scan(self._catalog, self._index, progress)
+            self._scan = Scan(self._catalog, self._index, progress)
         return findings(self._catalog, self._index, self._scan if deep else None, self.episode_numbers)
 
     @cached_property
@@ -206,34 +206,26 @@ class Dataset:
 
     def _at(self, positions: list[int]) -> "Dataset":
         """The episodes at these rising positions."""
-        catalog, index = copy.copy(self._catalog), copy.deepcopy(self._index)
-        catalog.choose(index.select(positions))
-        return Dataset(self._source, catalog, index, self.episode_numbers[positions])
+        chosen, flags = self._index.rows_in(positions), self._catalog.flags
+        # The other rows' flags must say nothing, so that a report is of these episodes alone.
+        flags = flags._replace(inner=flags.inner & chosen, left_out=flags.left_out | ~chosen)
+        part = Dataset(
+            self._source, dataclasses.replace(self._catalog, flags=flags), self._index.within(chosen)
+        )
+        part.episode_numbers = self.episode_numbers[positions]
+        return part
 
     def _task_indices(self) -> np.ndarray | None:
         """`int64[steps]`: each step's `task_index`, or None if the steps have none."""
         for path in sorted(TASK_PATHS & self.fields.keys()):
             if self.fields[path].shape in ((), (1,)):
-                parts = statistics.values_of(self._catalog, self._index, [path])
-                return np.concatenate([part[path].ravel() for part in parts]).astype(np.int64)
+                return np.concatenate([piece[path].ravel() for piece in self._pieces([path])]).astype(
+                    np.int64
+                )
         return None
 
-    def _pieces(
-        self, progress: Progress | None = None, spec: Step | None = None, skip: int = 0
-    ) -> Iterator[Step]:
-        """The steps after the first `skip` episodes, in arrays that must not be changed.
+    def _pieces(self, *arguments: Any, **options: Any) -> Iterator[Piece]:
+        return pieces(self._catalog, self._index, *arguments, **options)
 
-        Fields that are None in `spec` are not read.
-        """
-        done, start = (
-            int(self._index.lengths[:skip].sum()),
-            int(self._index.last_rows[skip - 1]) + 1 if skip else 0,
-        )
-        if progress and done:
-            progress(done, self.num_steps)
-        parts = pieces(self._catalog, self._index, start, spec=spec)
-        for piece in one_ahead(parts) if self._catalog.table_set.has_video else parts:
-            yield piece
-            done += len(piece.reward)
-            if progress:
-                progress(done, self.num_steps)
+    def _steps(self, **options: Any) -> Iterator[Step]:
+        return (as_step(self._catalog.paths, piece) for piece in self._pieces(**options))

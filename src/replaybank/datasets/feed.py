@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,21 +15,18 @@ from replaybank.core.memory import TooLarge
 from replaybank.core.records import Step
 from replaybank.core.steps import StepLayout
 from replaybank.datasets import dealing, labels
-from replaybank.datasets.episodes import ends
-from replaybank.datasets.episodes.stream import chunk_rows, gathered, regrouped, spans, taken
+from replaybank.datasets.episodes.catalog import is_camera
+from replaybank.datasets.episodes.ends import about_last_rows
+from replaybank.datasets.episodes.stream import as_step, chunk_rows, gathered, regrouped, with_next
 from replaybank.datasets.errors import listing
-from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.frames import Frames, lazy_sources, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
 from replaybank.datasets.reading import read_with
-from replaybank.datasets.trees import differs, flatten, paths_of, rows_of, tree_map
+from replaybank.datasets.trees import differs, flatten, paths_of, rows_of, taken, tree_map
 from replaybank.datasets.unread_frames import passed_on, transformed
 
 _POOL_CHUNKS = 8
 """With envs, this many chunks are read before they are dealt out, so that few entries are padding."""
-
-_SIDES = ("", "next_")
-"""What comes before a path of `obs` to name it there, and in `next_obs`."""
 
 _HINT = "A transform returns a Step of [time, ...] arrays, as long as the episode that it is given."
 
@@ -105,10 +102,7 @@ class Feed:
         """Refuse to hold all frames in memory when lazy ones were asked for. If it is only some, say which."""
         step = self._one_written()
         fields = flatten({"obs": step.obs, "extras": step.extras})
-        held = {
-            path: each for path, each in fields.items() if height_axis(each.shape, each.dtype) is not None
-        }
-        if not held:
+        if not (held := {path: each for path, each in fields.items() if is_camera(each)}):
             return
         nbytes = self.steps * sum(each.nbytes for each in held.values())
         why = (
@@ -127,29 +121,24 @@ class Feed:
     def cameras(self) -> dict[str, Frames]:
         if self._transform is None:
             return self._sources
-        return {
-            path: self._sources[origin] for path, origin in self._origins.items() if origin in self._sources
-        }
+        return {path: self._sources[old] for path, old in self._origins.items() if old in self._sources}
 
     @property
-    def _spec(self) -> Step:
-        spec = self._rows._catalog.spec
-        return spec._replace(extras=None) if self._drops_extras and self._transform is None else spec
+    def _paths(self) -> Step:
+        """What is read. A transform sees the file's extras, also where they are not stored."""
+        paths = self._rows._catalog.paths
+        return paths._replace(extras=None) if self._drops_extras and self._transform is None else paths
 
     @cached_property
     def example(self) -> Step:
-        step = self._one_written()
-        frames = {
-            side + path: np.zeros(source.spec.shape, source.spec.dtype)
-            for path, source in self.cameras.items()
-            for side in _SIDES
-        }
-        return _with_leaves(step, frames)
+        frames = {path: np.zeros(each.spec.shape, each.spec.dtype) for path, each in self.cameras.items()}
+        return _with_leaves(self._one_written(), frames | {f"next_{path}": frames[path] for path in frames})
 
     def _one_written(self) -> Step:
         """Zeros like one step of a write."""
         if self._layout is None:
-            return tree_map(lambda spec: np.zeros(spec.shape, spec.dtype), self._spec)
+            fields = as_step(self._paths, flatten(self._rows._catalog.spec))
+            return tree_map(lambda field: np.zeros(field.shape, field.dtype), fields)
         return self._layout.join(np.zeros(field.shape, field.dtype) for field in self._layout.fields)
 
     def leave_frames_in_files(self) -> bool:
@@ -160,10 +149,10 @@ class Feed:
             if not (self._first and kept):
                 return False
             # The first episode is not transformed again. See `_steps`.
-            numbers = flatten(rows[0])
-            numbers = {
-                side + path: numbers[side + origin] for path, origin in kept.items() for side in _SIDES
-            }
+            first = flatten(rows[0])
+            numbers = dict(
+                zip(with_next(kept), map(first.__getitem__, with_next(kept.values())), strict=True)
+            )
             self._first = [_with_leaves(self._first[0], numbers)]
             self._layout, self._origins = StepLayout.of(self._first[0], axes=1), kept
         self._rows, self._sources = rows, sources
@@ -189,9 +178,7 @@ class Feed:
         index, last_row = self.dataset._index, self.dataset._catalog.options.last_row
         # Rewards that a transform computes raise the same doubt as stored ones.
         is_open = self._transform_gives_rewards and self._transform_leaves_ends_open and last_row is None
-        return ends.doubt(index) or (
-            ends.about_last_rows().text if is_open and len(index.kept_last) else None
-        )
+        return index.doubt or (about_last_rows().text if is_open and len(index.kept_last) else None)
 
     @contextmanager
     def advising_on_size(self, host: bool) -> Iterator[None]:
@@ -199,25 +186,20 @@ class Feed:
         try:
             yield
         except TooLarge as error:
-            observed = flatten(self.dataset._catalog.spec.obs, "obs")
-            cameras = [
-                path for path, each in observed.items() if height_axis(each.shape, each.dtype) is not None
-            ]
-            ways = ["choose some episodes with episodes="]
-            if cameras:
-                largest = max(cameras, key=lambda path: observed[path].nbytes)
-                omit = [*self.dataset._catalog.options.omit, *self.dataset._catalog.in_source([largest])]
+            catalog, ways = self.dataset._catalog, ["choose some episodes with episodes="]
+            if cameras := [path for path in catalog.cameras if path in catalog.observed]:
+                largest = max(cameras, key=lambda path: catalog.fields[path].nbytes)
+                omit = [*catalog.options.omit, *catalog.in_source([largest])]
                 ways = ["shrink frames with image_size=", *ways]
-                ways += [f"leave cameras out as in omit={omit!r}"] * (len(observed) > 1)
+                ways += [f"leave cameras out as in omit={omit!r}"] * (len(catalog.observed) > 1)
                 ways += ["store each frame of a stack once with frame_stack="]
             if self.has_room:
                 ways.append("lower the capacity")
+            if host and not self.buffer_options.get("compress"):
+                ways.append("store frames compressed with compress=True")
             if host:
-                ways += ["store frames compressed with compress=True"] * (
-                    not self.buffer_options.get("compress")
-                )
                 ways.append("keep the buffer on disk with folder=")
-            if cameras and not self._sources and lazy_sources(self.dataset):
+            if not self._sources and lazy_sources(self.dataset):
                 ways.append(
                     "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
                 )
@@ -238,8 +220,9 @@ class Feed:
         size = chunk_rows(self._one_written())
         if self._num_envs is not None:
             yield from self._dealt(self._num_envs, rows, size)
-        elif rows is None and self._transform is None and len(self.dataset._catalog.table_set.parts) == 1:
-            yield from self._masked()
+        elif rows is None and self._transform is None:
+            for piece in self._rows._pieces(flatten(self._paths), self._progress, masked=True):
+                yield as_step(self._paths, piece), piece["keep"]
         elif rows is None:
             yield from ((steps, None) for steps in gathered(self._steps(size), max(size // 2, 1)))
         else:
@@ -247,32 +230,25 @@ class Feed:
                 mask = np.arange(rows) < len(steps.reward)
                 yield (steps if mask[-1] else taken(steps, np.arange(rows) * mask)), mask
 
-    def _masked(self) -> Iterator[tuple[Step, np.ndarray]]:
-        """A flat source's rows as they are stored, with dropped ones masked. That saves a copy of the rest."""
-        done = 0
-        for steps, keep in spans(self._rows._catalog, self._rows._index, spec=self._spec):
-            yield steps, keep
-            done += int(np.count_nonzero(keep))
-            if self._progress:
-                self._progress(done, self.steps)
-
     def _steps(self, size: int) -> Iterator[Step]:
-        if self._transform is None:
-            yield from self._rows._pieces(self._progress, self._spec)
-            return
         # The first episode was transformed to get the example. It is not transformed again, because a
         # transform may keep a count or draw random numbers.
-        skip = len(self._first)
+        skip, index, paths = len(self._first), self.dataset._index, self._paths
         if skip:
             yield from _in_pieces(self._first.pop(), size)
-        episodes = regrouped(
-            self._rows._pieces(self._progress, self._spec, skip), self.dataset._index.lengths[skip:]
+        pieces = self._rows._pieces(
+            flatten(paths), self._progress, start=index.last_rows[0] + 1 if skip else 0
         )
+        steps = map(partial(as_step, paths), pieces)
+        if self._transform is None:
+            yield from steps
+            return
         # No variable here may hold an episode, since `_in_pieces` frees half of a large one.
-        yield from chain.from_iterable(map(_in_pieces, map(self._transformed, episodes), repeat(size)))
+        episodes = map(self._transformed, regrouped(steps, index.lengths[skip:]))
+        yield from chain.from_iterable(map(_in_pieces, episodes, repeat(size)))
 
     def _transformed(self, episode: Step) -> Step:
-        """Call the transform, and check its result. It sees the file's extras, also where they are not stored."""
+        """Call the transform, and check its result."""
         assert self._transform is not None
         paths, length = flatten(episode.extras).keys(), len(episode.reward)
         if self._sources:
@@ -293,16 +269,14 @@ class Feed:
         if (
             self._drops_extras
             and changed.extras is episode.extras
-            and flatten(changed.extras).keys() == paths
+            and paths == flatten(changed.extras).keys()
         ):
             changed = changed._replace(extras=None)
         self._layout = layout = self._layout or StepLayout.of(changed, axes=1, hint=_HINT)
         pairs = zip(layout.fields, layout.split(changed), strict=True)
         checked: Step = layout.join([conform(field, leaf, (length,), _HINT) for field, leaf in pairs])
-        self._transform_gives_rewards = self._transform_gives_rewards or bool(checked.reward.any())
-        self._transform_leaves_ends_open = (
-            self._transform_leaves_ends_open or not checked.terminated[-1].all()
-        )
+        self._transform_gives_rewards |= bool(checked.reward.any())
+        self._transform_leaves_ends_open |= not checked.terminated[-1].all()
         return checked
 
     def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:

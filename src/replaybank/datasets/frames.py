@@ -4,7 +4,6 @@ A step then holds a frame number in place of each frame. Numbers count the rows 
 one more after each table for a final observation. A clip is one table's share of them.
 """
 
-import copy
 import dataclasses
 import hashlib
 import os
@@ -19,21 +18,24 @@ import numpy as np
 
 from replaybank.core.caching import cached_property
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.catalog import Arrays, Catalog
 from replaybank.datasets.errors import DamagedFile, errors_named
 from replaybank.datasets.files import images
-from replaybank.datasets.files.arrays import LazyArray
+from replaybank.datasets.files.arrays import LazyArray, in_memory
 from replaybank.datasets.files.opening import stamp_of
 from replaybank.datasets.formats.detect import recognise
 from replaybank.datasets.formats.table import Table, TableSet
-from replaybank.datasets.joining import Join
+from replaybank.datasets.joining import sources_of
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import ArraySpec, flatten, paths_of, tree_map
+from replaybank.datasets.trees import ArraySpec, flatten, tree_map
 
 _NUMBER = ArraySpec((), np.dtype(np.int64))
 
 _ZARR_BLOCK = 32
 """A block is the rows whose files are checked together before a read. It is a whole clip, except in zarr."""
+
+Targets = dict[int, list[np.ndarray]]
+"""By rising frame numbers, the arrays that each frame is copied to."""
 
 
 class Frames:
@@ -68,18 +70,19 @@ class Frames:
                 versions.append(metadata.version(name))
         return versions
 
-    def _jobs(self, numbers: np.ndarray, outs: Any) -> Iterator[Callable[[], None]]:
-        """A function for each block, which fills in the frames that are wanted of it."""
-        if len(numbers) and numbers.max() >= self.starts[-1]:
+    def blocks(self, numbers: np.ndarray, outs: Any) -> dict[int, Targets]:
+        """For each block that has some of the frames with these `numbers`, where those go."""
+        if len(numbers := np.asarray(numbers)) and numbers.max() >= self.starts[-1]:
             raise IndexError(f"expected frame numbers below {self.starts[-1]}, got {numbers.max()}.")
-        wanted: dict[int, dict[int, list[np.ndarray]]] = {}
+        wanted: dict[int, Targets] = {}
         order = np.argsort(numbers)[np.count_nonzero(numbers < 0) :]
         blocks = self.state["blocks"].searchsorted(numbers[order], "right") - 1
         for at, number, block in zip(order.tolist(), numbers[order].tolist(), blocks.tolist(), strict=True):
             wanted.setdefault(block, {}).setdefault(number, []).append(outs[at])
-        return (self._job(block, targets) for block, targets in wanted.items())
+        return wanted
 
-    def _job(self, block: int, targets: dict[int, list[np.ndarray]]) -> Callable[[], None]:
+    def fill(self, block: int, targets: Targets) -> None:
+        """Decode some frames of one block."""
         start, stop = self.state["blocks"][block : block + 2].tolist()
         clip = int(self.starts.searchsorted(start, "right")) - 1
         member = int(self._first_clips.searchsorted(clip, "right")) - 1
@@ -87,37 +90,21 @@ class Frames:
         label = source.state["parts"][clip - self._first_clips[member]]
         with errors_named(source.state["name"], label):
             part = source.part(label)
-
-        def check() -> None:
-            files, seal, _ = source.sealed(part, start - first, stop - first)
-            if seal != self.state["seals"][block]:
-                lost = [file for file in files if stamp_of(file).size < 0]
-                what = (
-                    f"{source.named(lost[:1])} is missing" if lost else f"{source.behind(files)} has changed"
-                )
-                raise DamagedFile(
-                    f"{what} since the dataset was loaded. Put it back, or load the dataset again."
-                )
-
-        def job() -> None:
-            with errors_named(source.state["name"], label):
-                # A file is checked afterwards, so that a change in the middle of the read is noticed too.
-                try:
-                    frames = source.picked(part, [number - first for number in targets])
-                    for outs, frame in zip(targets.values(), frames, strict=True):
-                        if frame.shape != self.spec.shape:
-                            raise DamagedFile(
-                                f"expected frames of {self.spec} throughout, got {list(frame.shape)} in "
-                                f"{source.named(source.sealed(part, 0, 1)[0][:1])}. Give all one size with image_size=."
-                            )
-                        for out in outs:
-                            out[...] = frame
-                except Exception:
-                    check()
-                    raise
-                check()
-
-        return job
+            try:
+                frames = source.picked(part, [number - first for number in targets])
+                for outs, frame in zip(targets.values(), frames, strict=True):
+                    if frame.shape != self.spec.shape:
+                        raise DamagedFile(
+                            f"expected frames of {self.spec} throughout, got {list(frame.shape)} in "
+                            f"{source.named(source.sealed(part, 0, 1)[0][:1])}. Give all one size with image_size=."
+                        )
+                    for out in outs:
+                        out[...] = frame
+            except Exception:
+                source.check(part, start - first, stop - first, self.state["seals"][block])
+                raise
+            # The files are checked afterwards, so that a change in the middle of the read is noticed too.
+            source.check(part, start - first, stop - first, self.state["seals"][block])
 
 
 def read_frames(requests: Sequence[tuple[Frames, np.ndarray, Any]], threads: int) -> None:
@@ -131,12 +118,16 @@ def read_frames(requests: Sequence[tuple[Frames, np.ndarray, Any]], threads: int
     Raises:
         ValueError: A file is missing, changed or damaged. The message names it and the episode.
     """
-    jobs = deque(job for frames, numbers, outs in requests for job in frames._jobs(np.asarray(numbers), outs))
+    jobs = deque(
+        (frames, *block)
+        for frames, numbers, outs in requests
+        for block in frames.blocks(numbers, outs).items()
+    )
 
     def work() -> None:
         try:
             while job := _taken(jobs):
-                job()
+                Frames.fill(*job)
         finally:
             jobs.clear()  # After an error or Ctrl-C, the other threads stop too.
 
@@ -200,10 +191,14 @@ class _Source:
         ordered = sorted(files, key=lambda file: -stamp_of(file).touched)
         return " or ".join(repr(file.removeprefix(self.state["path"] + os.sep)) for file in ordered[:2])
 
-    def behind(self, files: Sequence[str]) -> str:
-        """For a message, what `sealed` covers."""
-        is_described = self.state["array"] in self.table_set.cameras
-        return self.named(files) + ", or what the dataset says of it," * is_described
+    def check(self, part: int, start: int, stop: int, seal: int) -> None:
+        """Refuse rows whose files are no longer as they were when `sealed` gave `seal`."""
+        files, now, _ = self.sealed(part, start, stop)
+        if now != seal:
+            lost = [file for file in files if stamp_of(file).size < 0]
+            also = ", or what the dataset says of it," * (self.state["array"] in self.table_set.cameras)
+            what = f"{self.named(lost[:1])} is missing" if lost else f"{self.named(files)}{also} has changed"
+            raise DamagedFile(f"{what} since the dataset was loaded. Put it back, or load the dataset again.")
 
     def picked(self, part: int, rows: list[int]) -> Iterator[np.ndarray]:
         tables = self.table_set
@@ -215,10 +210,8 @@ class _Source:
             opened = os.getpid(), (stack := ExitStack()), stack.enter_context(tables.open())
         with ExitStack() as on_error:
             on_error.push(opened[1])
-            array, size = (
-                flatten(opened[2](part).obs)[self.state["field"]],
-                self.state["options"]["image_size"],
-            )
+            array = flatten(opened[2](part).obs)[self.state["field"]]
+            size = self.state["options"]["image_size"]
             array = (size and images.resized(array, size)) or array
             yield from (array.read(row, row + 1)[0] for row in rows)
             on_error.pop_all()
@@ -239,80 +232,42 @@ def lazy_sources(dataset: Dataset) -> dict[str, list[_Source]]:
 
     Every source must keep them in files that can be read at random, with no separate array of next observations.
     """
-    found = [_sources(member) for member in _members(dataset)]
-    return {
-        path: [each[path] for each in found]
-        for path, spec in flatten(dataset._catalog.spec.obs, "obs").items()
-        if images.height_axis(spec.shape, spec.dtype) is not None and all(path in each for each in found)
-    }
+    found = [_sources(each._catalog) for each in sources_of(dataset)]
+    lazy = (path for path in dataset._catalog.cameras if all(path in each for each in found))
+    return {path: [each[path] for each in found] for path in lazy}
 
 
 def left_in_files(dataset: Dataset) -> tuple[Dataset, dict[str, Frames]]:
     """The dataset with frame numbers in place of frames, and the `Frames` of each such field, by its path."""
-    catalog, fields = dataset._catalog, flatten(dataset._catalog.spec.obs, "obs")
-    frames = {path: _frames(catalog, fields[path], each) for path, each in lazy_sources(dataset).items()}
+    catalog = dataset._catalog
+    frames = {
+        path: _frames(catalog, catalog.fields[path], each) for path, each in lazy_sources(dataset).items()
+    }
     if not frames:
         return dataset, frames
-    numbered, paths = copy.copy(catalog), paths_of(catalog.spec._replace(next_obs=None)).obs
-    obs = tree_map(lambda spec, path: _NUMBER if path in frames else spec, catalog.spec.obs, paths)
-    numbered.spec = catalog.spec._replace(obs=obs, next_obs=obs)
-    numbered.table_set = dataclasses.replace(catalog.table_set, has_video=False)
+
+    def numbers(part: int) -> LazyArray:
+        first, stop = (catalog.starts[part : part + 2] + part).tolist()
+        return in_memory("frame numbers", np.arange(first, stop + 1))
 
     @contextmanager
-    def tables() -> Iterator[Callable[[int], Table]]:
-        def with_numbers(part: int) -> Table:
-            table, first = table_of(part), int(catalog.starts[part]) + part
+    def tables() -> Iterator[Callable[[int], Arrays]]:
+        with catalog.tables() as arrays_of:
+            yield lambda part: arrays_of(part) | dict.fromkeys(frames, numbers(part))
 
-            def numbers(array: LazyArray) -> LazyArray:
-                return LazyArray(
-                    array.name, (array.rows,), _NUMBER.dtype, lambda a, b: np.arange(a, b) + first
-                )
-
-            table.obs = tree_map(
-                lambda each, path: numbers(each) if path in frames else each, table.obs, paths
-            )
-            return table
-
-        with catalog.tables() as table_of:
-            yield with_numbers
-
-    numbered.tables = tables  # type: ignore[method-assign]
-    twin = copy.copy(dataset)
-    Dataset.__init__(twin, dataset._source, numbered, dataset._index, dataset.episode_numbers)
-    return twin, frames
+    obs = tree_map(lambda path: _NUMBER if path in frames else catalog.fields[path], catalog.paths.obs)
+    numbered = dataclasses.replace(catalog, spec=catalog.spec._replace(obs=obs, next_obs=obs), tables=tables)
+    return Dataset(dataset._source, numbered, dataset._index), frames
 
 
-def _members(dataset: Dataset) -> Iterator[Dataset]:
-    """The datasets that a join is made of, at any depth, or else the dataset itself."""
-    if isinstance(dataset._source, Join):
-        for member in dataset._source.members:
-            yield from _members(member.dataset)
-    else:
-        yield dataset
-
-
-def _sources(dataset: Dataset) -> dict[str, _Source]:
+def _sources(catalog: Catalog) -> dict[str, _Source]:
     """By their paths, the observations of one source that can be read at random."""
-    catalog, table_set = dataset._catalog, dataset._catalog.table_set
-    if table_set.path is None or catalog.has_next:
-        return {}
-    part = int(np.flatnonzero(np.diff(catalog.starts))[0])
-    with errors_named(catalog.name, table_set.parts[part]):
-        with table_set.open() as table_of:
-            fields = {array.name: field for field, array in flatten(table_of(part).obs).items()}
-        with catalog.tables() as table_of:
-            names = {path: array.name for path, array in flatten(table_of(part).obs, "obs").items()}
+    table_set, sources = catalog.table_set, dict[str, _Source]()
     options = vars(catalog.options) | {"episodes": None}
-    shared = {
-        "path": table_set.path,
-        "name": catalog.name,
-        "options": options,
-        "parts": list(table_set.parts),
-    }
-    sources = {}
-    for path, name in names.items():
-        if name in table_set.cameras or table_set.files:
-            sources[path] = _Source(shared | {"array": name, "field": fields[name]})
+    state = {"path": table_set.path, "name": catalog.name, "options": options, "parts": list(table_set.parts)}
+    for path in catalog.observed if table_set.path and not catalog.has_next else ():
+        if (name := catalog.names[path]) in table_set.cameras or table_set.files:
+            sources[path] = _Source(state | {"array": name, "field": catalog.origins[path].partition("/")[2]})
             sources[path].table_set = table_set
     return sources
 
@@ -323,25 +278,18 @@ def _frames(catalog: Catalog, spec: ArraySpec, sources: list[_Source]) -> Frames
     blocks, seals, identities = [], [], bytearray()
     clips = ((source, part) for source in sources for part in range(len(source.table_set.parts)))
     for (source, part), first, rows in zip(clips, starts.tolist(), np.diff(starts).tolist(), strict=False):
-        state, tables = source.state, source.table_set
-        size = _ZARR_BLOCK if tables.format == "zarr" and state["array"] not in tables.cameras else rows
+        array, tables = source.state["array"], source.table_set
+        size = _ZARR_BLOCK if tables.format == "zarr" and array not in tables.cameras else rows
         digests = []
         for start in range(0, rows, size):
             _, seal, digest = source.sealed(part, start, min(start + size, rows))
             blocks.append(first + start)
             seals.append(seal)
             digests.append(digest)
-        identities += _digest(digests, state["array"], state["options"]["channels"])
-    frames = Frames(
-        {
-            "shape": spec.shape,
-            "dtype": spec.dtype.str,
-            "starts": starts,
-            "blocks": np.array([*blocks, starts[-1]]),
-            "seals": np.array(seals),
-            "identities": np.frombuffer(bytes(identities), np.uint8).reshape(-1, 16),
-            "sources": [source.state for source in sources],
-        }
-    )
+        identities += _digest(digests, array, source.state["options"]["channels"])
+    state: dict[str, Any] = {"shape": spec.shape, "dtype": spec.dtype.str}
+    state["sources"] = [source.state for source in sources]
+    state |= {"starts": starts, "blocks": np.array([*blocks, starts[-1]]), "seals": np.array(seals)}
+    frames = Frames(state | {"identities": np.frombuffer(bytes(identities), np.uint8).reshape(-1, 16)})
     frames._sources = sources
     return frames

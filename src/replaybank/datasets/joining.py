@@ -1,56 +1,37 @@
 """Several datasets as one. Each keeps its own reading, and their rows are laid end to end."""
 
-import copy
 import dataclasses
-from bisect import bisect_left
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.leaves import kind_of
 from replaybank.core.records import Step
-from replaybank.datasets.audit.scan import TASK_PATHS
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.catalog import Catalog
-from replaybank.datasets.episodes.index import StepIndex, join_flags
-from replaybank.datasets.episodes.stream import only, pieces
+from replaybank.datasets.episodes.catalog import TASK_PATHS, Arrays, Catalog
+from replaybank.datasets.episodes.index import join_flags, join_indices
 from replaybank.datasets.errors import UnreadableDataset, listing
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.findings import Finding
-from replaybank.datasets.formats.table import Table, TableSet
+from replaybank.datasets.formats.table import TableSet
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import ArraySpec, flatten, paths_of, tree_map
+from replaybank.datasets.trees import ArraySpec, tree_map
 
 
-@dataclass(frozen=True)
-class Member:
-    """One source of a join.
-
-    Attributes:
-        label: Its place in the list and its name, for messages.
-        dataset: The source, read.
-        renumbered: The join's index of each of the source's tasks, in the order of the source's indices.
-    """
+class Member(NamedTuple):
+    """One source of a join. `renumbered` has the join's index of each of the source's tasks, by rising index."""
 
     label: str
     dataset: Dataset
     renumbered: dict[int, int]
 
 
-@dataclass(frozen=True)
-class Join:
-    """The source of a joined `Dataset`. `tasks` stay as they are when only some members are chosen later."""
-
-    members: Sequence[Member]
-    tasks: dict[int, str]
-
-
-def join_of(datasets: dict[int, Dataset]) -> Join:
-    """Number the tasks of datasets, given by their place in the list. Tasks with one text become one task."""
+def join(datasets: dict[int, Dataset]) -> Dataset:
+    """Join datasets, given by their place in the list. Tasks with one text become one task."""
     members: list[Member] = []
     tasks: dict[int, str] = {}
     has_texts, free = any(dataset.tasks for dataset in datasets.values()), 0
@@ -65,151 +46,116 @@ def join_of(datasets: dict[int, Dataset]) -> Join:
             if text is not None:
                 tasks[new] = text
         members.append(Member(f"source {place} ({dataset.name})", dataset, renumbered))
-    return Join(members, tasks)
+    return JoinedDataset(members, tasks)
 
 
 def _task_indices(dataset: Dataset) -> list[int]:
     """The indices that have a text or a step, sorted."""
-    found, catalog = set(dataset.tasks), dataset._catalog
+    found = set(dataset.tasks)
     for path in TASK_PATHS & dataset.fields.keys():
-        for piece in pieces(
-            catalog, dataset._index, spec=only(catalog.spec, lambda each, _: each in TASK_PATHS)
-        ):
-            found.update(np.unique(flatten(piece)[path].astype(np.int64)).tolist())
+        for piece in dataset._pieces([path]):
+            found.update(np.unique(piece[path].astype(np.int64)).tolist())
     return sorted(found)
 
 
-def joined(join: Join) -> Dataset:
-    """The dataset of all members' episodes."""
-    catalog = _JoinedCatalog(join)
-    datasets = [member.dataset for member in join.members]
-    numbers = np.concatenate([dataset.episode_numbers for dataset in datasets])
-    return _JoinedDataset(
-        join, catalog, _joined_index([each._index for each in datasets], catalog.first_rows), numbers
-    )
+def sources_of(dataset: Dataset) -> list[Dataset]:
+    """The datasets that a join is made of, at any depth, or else the dataset itself."""
+    if not isinstance(dataset, JoinedDataset):
+        return [dataset]
+    return [source for member in dataset.members for source in sources_of(member.dataset)]
 
 
-class _JoinedDataset(Dataset):
+class JoinedDataset(Dataset):
+    """The episodes of all `members`. Their headers have been read already, and are not read again."""
+
+    def __init__(self, members: Sequence[Member], tasks: dict[int, str]) -> None:
+        super().__init__(
+            None, _catalog(members, tasks), join_indices([each.dataset._index for each in members])
+        )
+        self.members = members
+        self.episode_numbers = np.concatenate([member.dataset.episode_numbers for member in members])
+
+    def of(self, datasets: Sequence[Dataset | None]) -> Dataset:
+        """The same join with another dataset, or none, in each member's place. The tasks keep their indices."""
+        pairs = zip(self.members, datasets, strict=True)
+        members = [member._replace(dataset=each) for member, each in pairs if each is not None]
+        return JoinedDataset(members, self._catalog.table_set.tasks)
+
     def _at(self, positions: list[int]) -> Dataset:
-        members, first = [], 0
-        for member in self._source.members:
-            stop = first + len(member.dataset)
-            if own := positions[bisect_left(positions, first) : bisect_left(positions, stop)]:
-                members.append(
-                    dataclasses.replace(member, dataset=member.dataset._at([at - first for at in own]))
-                )
-            first = stop
-        return joined(Join(members, self._source.tasks))
+        stops = np.cumsum([len(member.dataset) for member in self.members])
+        shares = np.split(np.isin(np.arange(len(self)), positions), stops[:-1])
+        pairs = zip(self.members, shares, strict=True)
+        return self.of([member.dataset.select(share) if share.any() else None for member, share in pairs])
 
     def report(self, *, deep: bool = True, progress: Progress | None = None) -> list[Finding]:
         """The findings of the whole, and those that only one source's own flags and headers show."""
         found = super().report(deep=deep, progress=progress)
         kinds, own = {finding.kind for finding in found}, {}
-        for member in self._source.members:
-            for finding in member.dataset.report(deep=False):
-                if finding.kind not in kinds and finding.message not in own:
+        for member in self.members:
+            for each in member.dataset.report(deep=False):
+                if each.kind not in kinds and each.message not in own:
                     # Options on a join would change the other sources too.
-                    remedy = finding.remedy + " Do that for this source alone, and join again." * bool(
-                        finding.options
+                    remedy = each.remedy + " Do that for this source alone, and join again." * bool(
+                        each.options
                     )
-                    message = f"In {member.label}: {finding.message}"
-                    own[finding.message] = dataclasses.replace(
-                        finding, message=message, remedy=remedy, options={}
-                    )
+                    message = f"In {member.label}: {each.message}"
+                    own[each.message] = dataclasses.replace(each, message=message, remedy=remedy, options={})
         return sorted([*found, *own.values()], key=lambda finding: not finding.suspicious)
 
 
-def _joined_index(indices: Sequence[StepIndex], first_rows: np.ndarray) -> StepIndex:
-    """An index holds `lengths`, and otherwise masks over the rows, row numbers, and dicts of row numbers."""
+def _catalog(members: Sequence[Member], tasks: dict[int, str]) -> Catalog:
+    catalogs = [member.dataset._catalog for member in members]
+    names = list(dict.fromkeys(catalog.name for catalog in catalogs))
+    sets = [catalog.table_set for catalog in catalogs]
+    places = [(member, part) for member, each in zip(members, sets, strict=True) for part in each.parts]
+    table_set = TableSet(
+        sets[0].format if len({each.format for each in sets}) == 1 else "joined",
+        [f"{member.label}, {part}" if part else member.label for member, part in places],
+        sets[0].open,  # Never called, as the members' catalogs open their own tables.
+        _shared([each.metadata for each in sets]),
+        marks_success=all(each.marks_success for each in sets),
+        has_video=any(each.has_video for each in sets),
+        tasks=tasks,
+        fps=_one_frame_rate(members),
+    )
+    return dataclasses.replace(
+        catalogs[0],
+        name=" + ".join(names if len(names) <= 3 else [names[0], f"{len(members) - 1} more"]),
+        options=Options(**_shared([vars(catalog.options) for catalog in catalogs])),
+        table_set=table_set,
+        tables=functools.partial(_tables, members, np.cumsum([0, *(len(each.parts) for each in sets)])),
+        starts=np.append(0, np.cumsum(np.concatenate([np.diff(each.starts) for each in catalogs]))),
+        flags=join_flags([catalog.flags for catalog in catalogs]),
+        spec=_spec(members),
+        skipped={path: why for catalog in catalogs for path, why in catalog.skipped.items()},
+        has_next=all(catalog.has_next for catalog in catalogs),
+    )
 
-    def shifted(parts: Sequence[Any]) -> Any:
-        if isinstance(parts[0], dict):
-            keys = dict.fromkeys(key for part in parts for key in part)
-            return {key: shifted([part.get(key, first_rows[:0]) for part in parts]) for key in keys}
-        if parts[0].dtype == bool:
-            return np.concatenate(parts)
-        return np.concatenate([part + first for part, first in zip(parts, first_rows, strict=True)])
 
-    whole = copy.copy(indices[0])
-    for name in vars(indices[0]):
-        parts = [getattr(index, name) for index in indices]
-        setattr(whole, name, np.concatenate(parts) if name == "lengths" else shifted(parts))
-    return whole
+@contextmanager
+def _tables(members: Sequence[Member], first_parts: np.ndarray) -> Iterator[Callable[[int], Arrays]]:
+    """See `Catalog.tables`."""
 
+    @functools.lru_cache(maxsize=1)
+    def opened(number: int) -> Callable[[int], Arrays]:
+        stack.close()  # One member is open at a time.
+        return stack.enter_context(members[number].dataset._catalog.tables())
 
-class _JoinedCatalog(Catalog):
-    """The tables of all members, in turn. Their headers have been read already, and are not read again."""
+    def arrays_of(part: int) -> Arrays:
+        number = int(first_parts.searchsorted(part, "right")) - 1
+        arrays, renumbered = opened(number)(part - int(first_parts[number])), members[number].renumbered
+        for path in TASK_PATHS & arrays.keys() if renumbered else ():
+            arrays[path] = _renumbered(arrays[path], renumbered)
+        return arrays
 
-    def __init__(self, join: Join) -> None:
-        self._members = members = join.members
-        catalogs = [member.dataset._catalog for member in members]
-        sets = [catalog.table_set for catalog in catalogs]
-        names = list(dict.fromkeys(catalog.name for catalog in catalogs))
-        self.name = " + ".join(names if len(names) <= 3 else [names[0], f"{len(members) - 1} more"])
-        self.options = Options(**_shared([vars(catalog.options) for catalog in catalogs]))
-        self.spec = _joined_spec(members)
-        self.origins = catalogs[0].origins
-        self.flags = join_flags([catalog.flags for catalog in catalogs])
-        self.starts = np.append(0, np.cumsum(np.concatenate([np.diff(each.starts) for each in catalogs])))
-        self._first_parts = np.cumsum([0, *(len(each.parts) for each in sets[:-1])])
-        self.first_rows = self.starts[self._first_parts]
-        self.skipped = {key: why for catalog in catalogs for key, why in catalog.skipped.items()}
-        self.rewardless = [
-            int(first) + part
-            for first, catalog in zip(self._first_parts, catalogs, strict=True)
-            for part in catalog.rewardless
-        ]
-        self.has_next = all(catalog.has_next for catalog in catalogs)
-        self.chosen = np.concatenate(
-            [np.ones(each.starts[-1], bool) if each.chosen is None else each.chosen for each in catalogs]
-        )
-        self.table_set = TableSet(
-            sets[0].format if len({each.format for each in sets}) == 1 else "joined",
-            [
-                f"{member.label}, {part}" if part else member.label
-                for member, each in zip(members, sets, strict=True)
-                for part in each.parts
-            ],
-            self.tables,
-            _shared([each.metadata for each in sets]),
-            marks_success=all(each.marks_success for each in sets),
-            has_video=any(each.has_video for each in sets),
-            tasks=join.tasks,
-            fps=_one_frame_rate(members),
-        )
-
-    @contextmanager
-    def tables(self) -> Iterator[Callable[[int], Table]]:
-        """Like `Catalog.tables`. One member is open at a time."""
-        opened: dict[int, Callable[[int], Table]] = {}
-        paths = paths_of(self.spec)
-
-        def table_of(part: int) -> Table:
-            number = int(np.searchsorted(self._first_parts, part, "right")) - 1
-            member = self._members[number]
-            if number not in opened:
-                stack.close()
-                opened.clear()
-                opened[number] = stack.enter_context(member.dataset._catalog.tables())
-            table = opened[number](part - int(self._first_parts[number]))
-            # One source may nest its fields where another has keys such as "infos/qpos".
-            arrays = flatten(Step(table.obs, table.action, None, table.next_obs, None, None, table.extras))
-            for path in TASK_PATHS & arrays.keys() if member.renumbered else ():
-                arrays[path] = _renumbered(arrays[path], member.renumbered)
-            found = tree_map(arrays.get, paths)
-            table.obs, table.action, table.extras = found.obs, found.action, found.extras
-            table.next_obs = None if table.next_obs is None else found.next_obs
-            return table
-
-        with ExitStack() as stack:
-            yield table_of
+    with ExitStack() as stack:
+        yield arrays_of
 
 
 def _shared(mappings: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The entries that all have."""
-    return {
-        key: value for key, value in mappings[0].items() if all(each.get(key) == value for each in mappings)
-    }
+    first, *others = mappings
+    return {key: value for key, value in first.items() if all(each.get(key) == value for each in others)}
 
 
 def _renumbered(indices: LazyArray, renumbered: dict[int, int]) -> LazyArray:
@@ -221,7 +167,7 @@ def _renumbered(indices: LazyArray, renumbered: dict[int, int]) -> LazyArray:
     return LazyArray(indices.name, indices.shape, new.dtype, read)
 
 
-def _joined_spec(members: Sequence[Member]) -> Step:
+def _spec(members: Sequence[Member]) -> Step:
     """The fields that all members have. Floats of two widths become the wider, and so do integers."""
     first = members[0]
     fields = dict(first.dataset.fields)
@@ -230,11 +176,8 @@ def _joined_spec(members: Sequence[Member]) -> Step:
         if odd := sorted(fields.keys() ^ theirs.keys()):
             way_out = "Read each source with rename=, omit= or keys= first, so that their fields agree."
             if all(path.startswith("extras") for path in odd):
-                shared = [
-                    p.removeprefix("extras/")
-                    for p in fields
-                    if p.startswith("extras/") and all(p in each.dataset.fields for each in members)
-                ]
+                everywhere = (path for path in fields if all(path in each.dataset.fields for each in members))
+                shared = [path.removeprefix("extras/") for path in everywhere if path.startswith("extras/")]
                 way_out = f"Read with extras={shared or False!r} to keep only the extras that all have."
             raise UnreadableDataset(
                 f"{member.label}: expected the same fields as {first.label}, but only one has {listing(odd)}. {way_out}"
@@ -250,7 +193,7 @@ def _joined_spec(members: Sequence[Member]) -> Step:
     for path in TASK_PATHS & fields.keys():
         if most and np.array(most).astype(fields[path].dtype) != most:
             fields[path] = ArraySpec(fields[path].shape, np.dtype(np.int64))
-    paths = paths_of(first.dataset._catalog.spec)
+    paths = first.dataset._catalog.paths
     return tree_map(fields.__getitem__, paths._replace(next_obs=paths.obs))
 
 

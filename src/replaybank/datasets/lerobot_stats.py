@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.core.records import Step
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.errors import errors_named
+from replaybank.datasets.episodes.catalog import is_camera
 from replaybank.datasets.files.images import height_axis
-from replaybank.datasets.joining import Join
-from replaybank.datasets.statistics import is_camera
+from replaybank.datasets.joining import sources_of
 from replaybank.datasets.summaries import Stats
-from replaybank.datasets.trees import ArraySpec, flatten
+from replaybank.datasets.trees import ArraySpec
 
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 """Those that LeRobot stores."""
@@ -45,64 +43,40 @@ class Feature(NamedTuple):
 
 def features_of(dataset: Dataset, fields: Mapping[str, ArraySpec]) -> dict[str, Feature]:
     """The features of some fields, by path. A column of a LeRobot dataset keeps its name unless it was renamed."""
-    while isinstance(dataset._source, Join):
-        dataset = dataset._source.members[0].dataset
-    origins, columns, features = flatten(dataset._catalog.origins), _columns(dataset), dict[str, Feature]()
+    catalog, features = sources_of(dataset)[0]._catalog, dict[str, Feature]()
+    columns = catalog.names if catalog.table_set.format == "lerobot" else {}
     for path, field in fields.items():
-        name = columns[path] if path in columns and origins[path] == path else feature_name(path, field)
+        name = (
+            columns[path] if path in columns and catalog.origins[path] == path else feature_name(path, field)
+        )
         if any(name == each.name for each in features.values()):
             raise ValueError(
                 f"{path!r} and another field would both be {name!r} to LeRobot. Change one with rename=."
             )
         about = {"dtype": "video" if is_camera(field) else str(field.dtype), "names": None}
-        about |= dataset.metadata["features"].get(columns[path], {}) if path in columns else {}
+        about |= catalog.table_set.metadata["features"].get(columns[path], {}) if path in columns else {}
         features[path] = feature = Feature(name, about | {"shape": field.shape or (1,)})
         if feature.is_filmed:
             feature.about["names"] = ["height", "width", "channels"]
     return features
 
 
-def _columns(dataset: Dataset) -> dict[str, str]:
-    """The column or camera that each field of a LeRobot dataset is read from. The flags have none."""
-    if dataset.format != "lerobot":
-        return {}
-    catalog = dataset._catalog
-    with errors_named(dataset.name), catalog.tables() as table_of:
-        table = table_of(int(catalog.starts.searchsorted(dataset._index.last_rows[0], "right")) - 1)
-        arrays = flatten(Step(table.obs, table.action, table.reward, None, None, None, table.extras))
-        return {path: array.name for path, array in arrays.items()}
-
-
-def lerobot_stats(
-    dataset: Dataset,
-    paths: Collection[str],
-    *,
-    quantiles: Sequence[float] = QUANTILES,
-    relative: Mapping[str, str] | None = None,
-    horizon: int = 1,
-) -> dict[str, Entry]:
-    """`dataset.stats` by LeRobot's names, as its normalisers take them."""
-    found = dataset.stats(paths, quantiles=quantiles, relative=relative, horizon=horizon)
-    features = features_of(dataset, {path: dataset.fields[path] for path in found})
-    return {
-        feature.name: entry(found[path], dataset.fields[path], feature.is_filmed, quantiles)
-        for path, feature in features.items()
-    }
+def lerobot_stats(dataset: Dataset, paths: Collection[str], **asked: Any) -> dict[str, dict[str, Any]]:
+    """`dataset.stats(paths, **asked)` as JSON values under LeRobot's names, by default with LeRobot's quantiles."""
+    quantiles, entries = asked.setdefault("quantiles", QUANTILES), {}
+    found = dataset.stats(paths, **asked)
+    for path, feature in features_of(dataset, {path: dataset.fields[path] for path in found}).items():
+        arrays = entry(found[path], dataset.fields[path], feature.is_filmed, quantiles)
+        entries[feature.name] = {key: array.tolist() for key, array in arrays.items()}
+    return entries
 
 
 def entry(stats: Stats, field: ArraySpec, is_filmed: bool, quantiles: Sequence[float] = QUANTILES) -> Entry:
     """A feature's `min`, `max`, `mean`, `std`, `count`, `q01`, ..., which broadcast against what LeRobot loads."""
     values = {name: getattr(stats, name) for name in ("min", "max", "mean", "std")}
-    values |= {
-        f"q{100 * level:02.10g}": value for level, value in zip(quantiles, stats.quantiles, strict=True)
-    }
+    values |= zip((f"q{100 * level:02.10g}" for level in quantiles), stats.quantiles, strict=True)
     axis = height_axis(field.shape, field.dtype)
     if axis is not None and (is_filmed or 0 < axis == len(field.shape) - 2):
         scale = 255 if is_filmed and field.dtype == np.uint8 else 1
         values = {name: value[:, None, None] / scale for name, value in values.items()}
     return {name: np.atleast_1d(value) for name, value in values.items()} | {"count": np.array([stats.count])}
-
-
-def as_json(entries: Mapping[str, Entry]) -> dict[str, dict[str, list[float]]]:
-    """The same with lists for arrays."""
-    return {name: {key: value.tolist() for key, value in each.items()} for name, each in entries.items()}

@@ -16,14 +16,13 @@ ROLES = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "firs
 Keys = Mapping[str, Any]
 """For each of some `ROLES`: a member's name, a tuple of names, or None for no member."""
 
-LAST_ROW = ("keep", "drop", "terminate", "terminate_if_rewarded")
-
 CHOICES = {
     "terminals": ("terminate", "truncate", "ignore"),
     "flag_runs": ("keep", "first", "last"),
     "inner_flags": ("ignore", "split"),
     "resets": ("keep", "truncate"),
     "nonfinite": ("keep", "drop"),
+    "last_row": ("keep", "drop", "terminate", "terminate_if_rewarded"),
     "missing": ("refuse", "skip", "fill"),
     "channels": ("rgb", "bgr"),
 }
@@ -67,18 +66,24 @@ class Options:
         for name in ("split", "obs_key"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"{name}: expected a name, got {getattr(self, name)!r}.")
-        if self.last_row is not None:
-            one_of("last_row", self.last_row, LAST_ROW)
         if self.keys is not None:
             if self.obs_key is not None:
                 raise ValueError("keys: expected it or obs_key, got both. Name the observation in keys.")
             set_frozen(self, keys=_keys(self.keys))
         if self.episodes is not None:
-            set_frozen(self, episodes=_episodes(self.episodes))
+            set_frozen(self, episodes=sorted_episodes(self.episodes))
         if self.image_size is not None:
             if not isinstance(self.image_size, tuple | list) or len(self.image_size) != 2:
                 raise TypeError(f"image_size: expected (height, width), got {self.image_size!r}.")
             set_frozen(self, image_size=tuple(whole_number("image_size", side) for side in self.image_size))
+
+    def wants(self, path: str) -> bool:
+        """Whether `omit` and `extras` leave a field in. `obs` and `action` cannot be omitted whole."""
+        if any(under(path, name) for name in self.omit if "/" in name or name == "extras"):
+            return False
+        if not under(path, "extras") or self.extras is True:
+            return True
+        return any(under(path, f"extras/{name}") for name in self.extras or ())
 
 
 class ReadOptions(TypedDict, total=False):
@@ -131,7 +136,7 @@ def _keys(given: Any) -> Keys:
     return keys
 
 
-def _episodes(given: Any) -> Sequence[int]:
+def sorted_episodes(given: Any) -> Sequence[int]:
     """Sorted numbers. A range stays one, as it may be far too long to spell out."""
     if isinstance(given, range):
         numbers: Sequence[int] = given if given.step > 0 else given[::-1]

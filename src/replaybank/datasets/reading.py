@@ -7,16 +7,17 @@ from typing import Any, Unpack
 import numpy as np
 
 from replaybank.core.arguments import Progress, check_progress
-from replaybank.core.errors import printable
 from replaybank.core.records import Step
+from replaybank.datasets.audit import resets
+from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.catalog import Catalog
-from replaybank.datasets.episodes.index import StepIndex
+from replaybank.datasets.episodes.catalog import Catalog, catalog_of
+from replaybank.datasets.episodes.ends import step_index
+from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.formats.detect import recognise
 from replaybank.datasets.formats.steps import Episodes
-from replaybank.datasets.indexing import episode_numbers, indexed
-from replaybank.datasets.joining import Join, join_of, joined
+from replaybank.datasets.joining import JoinedDataset, join
 from replaybank.datasets.options import OPTION_NAMES, Options, ReadOptions
 from replaybank.datasets.trees import following
 
@@ -81,7 +82,7 @@ def read(
 def read_with(
     source: Any, given: dict[str, Any], progress: Progress | None, for_buffer: bool = False
 ) -> Dataset:
-    """`read`, with its options as a dict. `indexed` explains `for_buffer`."""
+    """`read`, with its options as a dict. `_indexed` explains `for_buffer`."""
     check_progress(progress)
     settings = Options(**given)
     more = {name: getattr(settings, name) for name in given if name != "episodes"}
@@ -89,10 +90,10 @@ def read_with(
         dataset = _again(source, more, progress)
     elif (sources := _listed(source)) is not None:
         datasets = {place: read_with(each, more, progress) for place, each in sources.items()}
-        dataset = datasets[0] if len(datasets) == 1 else joined(join_of(datasets))
+        dataset = datasets[0] if len(datasets) == 1 else join(datasets)
     else:
-        catalog = Catalog(*recognise(source, settings), settings, progress)
-        dataset = _whole(source, catalog, indexed(catalog, progress, for_buffer))
+        catalog = catalog_of(*recognise(source, settings), settings, progress)
+        dataset = Dataset(source, catalog, _indexed(catalog, progress, for_buffer))
         if catalog.table_set.numbers is not None:  # The catalog has only the chosen episodes.
             return dataset
     return _without_excluded(dataset if settings.episodes is None else dataset.select(settings.episodes))
@@ -102,12 +103,10 @@ def _without_excluded(dataset: Dataset) -> Dataset:
     """Leave out the episodes of a buffer whose steps are all excluded. The others keep their numbers."""
     if (excluded := dataset._catalog.table_set.excluded) is None:
         return dataset
-    left_out = np.logical_and.reduceat(
-        excluded[dataset._index.keep], np.cumsum(dataset.lengths) - dataset.lengths
-    )
+    left_out = np.logical_and.reduceat(excluded | ~dataset._index.keep, dataset._index.first_rows)
     if left_out.all():
         raise UnreadableDataset(
-            f"{printable(dataset.name)}: all {dataset.num_steps:,} steps to read are excluded. Include some first."
+            f"{dataset.name}: all {dataset.num_steps:,} steps to read are excluded. Include some first."
         )
     return dataset.select(~left_out) if left_out.any() else dataset
 
@@ -127,17 +126,10 @@ def _listed(source: Any) -> dict[int, Any] | None:
     return sources
 
 
-def _whole(source: Any, catalog: Catalog, index: StepIndex) -> Dataset:
-    return Dataset(source, catalog, index, episode_numbers(catalog, index))
-
-
 def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) -> Dataset:
     """The same rows of a dataset's source, read with `more` options added to its own."""
-    if more and isinstance(join := dataset._source, Join):
-        members = [
-            dataclasses.replace(each, dataset=_again(each.dataset, more, progress)) for each in join.members
-        ]
-        return joined(Join(members, join.tasks))
+    if more and isinstance(dataset, JoinedDataset):
+        return dataset.of([_again(member.dataset, more, progress) for member in dataset.members])
     before = dataset._catalog
     own = before.options
     omit = tuple(dict.fromkeys([*own.omit, *before.in_source(more.get("omit", ()))]))
@@ -149,18 +141,64 @@ def _again(dataset: Dataset, more: dict[str, Any], progress: Progress | None) ->
     options = dataclasses.replace(dataclasses.replace(own, **more), omit=omit, keys=keys, rename=rename)
     if options == own:
         return dataset
-    catalog = Catalog(*recognise(dataset._source, options), options, progress)
-    if (chosen := before.chosen) is None:
-        return _whole(dataset._source, catalog, indexed(catalog, progress))
+    source, chosen = dataset._source, ~before.flags.left_out
+    catalog = catalog_of(*recognise(source, options), options, progress)
+    if chosen.all():
+        return Dataset(source, catalog, _indexed(catalog, progress))
     if catalog.table_set.parts != before.table_set.parts or not np.array_equal(catalog.starts, before.starts):
         raise UnreadableDataset(
-            f"{printable(dataset.name)}: has other rows under these options, so its chosen episodes cannot be found "
+            f"{dataset.name}: has other rows under these options, so its chosen episodes cannot be found "
             "again. Give the options and episodes= to a read of the source itself."
         )
     # The options may split or join episodes, which changes their numbers. So the choice goes by rows, and an
     # episode ends wherever the chosen rows begin or stop.
-    catalog.flags.end |= (chosen != following(chosen)) & ~catalog.flags.final_only
-    whole = _whole(dataset._source, catalog, indexed(catalog, progress))
-    if not (kept := np.flatnonzero(chosen[whole._index.last_rows]).tolist()):
+    borders = (chosen != following(chosen)) & ~catalog.flags.final_only
+    catalog.flags = catalog.flags._replace(end=catalog.flags.end | borders)
+    whole = Dataset(source, catalog, _indexed(catalog, progress))
+    if not (kept := chosen[whole._index.last_rows]).any():
         raise UnreadableDataset(f"{dataset.name}: its chosen episodes hold no steps under these options.")
     return whole.select(kept)
+
+
+def _indexed(catalog: Catalog, progress: Progress | None, for_buffer: bool = False) -> StepIndex:
+    """The index of all of the catalog's episodes, after the passes over the data that its options need.
+
+    By default, stored next observations are read to find the resets that they prove. A buffer cuts at such a
+    reset by itself, so `for_buffer` spares that pass for a source that marks the ends of its episodes.
+    """
+    flags, options = catalog.flags, catalog.options
+    found: dict[str, np.ndarray] = {}
+    if options.flag_runs != "keep":
+        runs, as_stored = run_rows(flags.terminated, flags.truncated, flags), StepIndex(flags, Options())
+        # 'last' bootstraps from a run's next observations, so they must be real. 'first' uses none of them.
+        found["true_ends"] = resets.proven(catalog, as_stored, runs, repeats=options.flag_runs == "last")
+    index, refusal = step_index(catalog, **found)
+    breaks = shuffled = index.shuffled
+    # A buffer, as a source, has flagged its own cuts.
+    is_trusted = catalog.table_set.format == "buffer" or (for_buffer and _marks_its_ends(catalog))
+    if options.resets == "truncate":
+        breaks = resets.unflagged_breaks(catalog, index, catalog.observed, progress)
+        breaks = np.union1d(breaks, resets.unflagged_jumps(catalog, index))
+    elif options.resets is None and not is_trusted:
+        breaks = resets.unflagged_breaks(catalog, index, resets.state_paths(catalog), progress)
+        if resets.is_unordered(index, breaks):
+            breaks, shuffled = breaks[:0], breaks
+    if len(breaks):
+        found["resets"] = breaks
+        index, refusal = step_index(catalog, **found)
+    if options.nonfinite == "drop":
+        index, refusal = step_index(catalog, **found, nonfinite=Scan(catalog, index, progress).nonfinite_rows)
+    if refusal:
+        raise UnreadableDataset(f"{catalog.name}: {refusal}")
+    index.shuffled = shuffled
+    return index
+
+
+def _marks_its_ends(catalog: Catalog) -> bool:
+    """Whether it flags truncations or keeps episodes apart, and a reset would make no ignored flag a termination."""
+    flags = catalog.flags
+    if flags.inner_terminated.any():
+        runs_on = following(flags.inner_terminated | flags.terminated)
+        if (flags.inner_terminated & ~runs_on).any():
+            return False
+    return len(catalog.table_set.parts) > 1 or bool(flags.truncated.any())

@@ -32,20 +32,20 @@ def checked(given: Any) -> Renames:
     return given
 
 
-def origins(paths: Step, renames: Renames, left_out: Collection[str]) -> Step:
+def origins(paths: Step, renames: Renames, known: Collection[str]) -> Step:
     """The renamed structure of a step, whose leaves are the source's paths.
 
     Args:
         paths: The source's structure, with each leaf's path in its place.
         renames: What to rename. A field may have its new name already, as in one source of a join.
-        left_out: Paths that the source has too. Renaming them is no error.
+        known: All the source's paths. Renaming one that is left out is no error.
     """
-    known = [*flatten(paths._replace(reward=None, next_obs=None, terminated=None, truncated=None)), *left_out]
     for rename in renames:
         for old, new in rename.items():
             if not any(_holder(path, (old, new)) for path in known):
-                found = listing(dict.fromkeys(known), 60)
-                raise ValueError(f"rename: expected fields or groups among {found}, got {old!r}.")
+                raise ValueError(
+                    f"rename: expected fields or groups among {listing(known, 60)}, got {old!r}."
+                )
         known = [_moved(path, rename) for path in known]
         paths = paths._replace(**{role: _renamed(getattr(paths, role), role, rename) for role in _ROLES})
     return paths._replace(next_obs=paths.obs)

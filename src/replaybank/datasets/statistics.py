@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,16 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import sliding_window_view
 
 from replaybank.core.arguments import whole_number
-from replaybank.core.records import Step, Tree
+from replaybank.core.records import Tree
 from replaybank.datasets import summaries
-from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.catalog import Catalog, is_camera
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import only, pieces
-from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.episodes.stream import pieces, values_at
+from replaybank.datasets.errors import listing
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.options import under
 from replaybank.datasets.summaries import Moments, Stats
-from replaybank.datasets.trees import ArraySpec, as_matrix, flatten, paths_of, tree_map
+from replaybank.datasets.trees import ArraySpec, as_matrix, storable, tree_map
 
 SAMPLED_FRAMES = 500
 """A camera's statistics are over this many frames, evenly spaced, or over all if there are fewer."""
@@ -30,26 +29,30 @@ HELD_BYTES = 1 << 29
 """Quantiles need all values of an element. Fields larger than this are read again for each share of their elements."""
 
 BLOCK = 1 << 17
-"""How many values are sorted at once: few enough to stay in the cache."""
-
-
-def is_camera(field: ArraySpec) -> bool:
-    """Whether a step's value is a frame, or a stack of frames."""
-    return height_axis(field.shape, field.dtype) is not None
+"""How many values are worked on at once: few enough to stay in the cache."""
 
 
 def stats(
     catalog: Catalog, index: StepIndex, paths: Any, quantiles: Any, relative: Any, horizon: Any
 ) -> dict[str, Stats]:
     """See `Dataset.stats`."""
-    fields = flatten(catalog.spec._replace(next_obs=None))
-    paths, levels, horizon = _expanded(paths, fields), _levels(quantiles), whole_number("horizon", horizon)
+    fields, horizon = catalog.fields, whole_number("horizon", horizon)
+    paths, levels = _expanded(paths, fields), _levels(quantiles)
     relative = _checked_relative(relative, paths, fields, horizon, int(index.lengths.max()))
-    cameras = [path for path in paths if is_camera(fields[path])]
+    cameras = [path for path in paths if path in catalog.cameras]
     held = [path for path in paths if path not in cameras and (path in relative or len(levels))]
-    found = _streamed(catalog, index, {path: fields[path] for path in paths if path not in (*cameras, *held)})
-    found |= _by_element(catalog, index, fields, held, levels, relative, horizon)
-    found |= {path: _of_camera(catalog, index, path, fields[path], levels) for path in cameras}
+    found = _streamed(catalog, index, [path for path in paths if path not in (*cameras, *held)])
+    starts = _chunk_starts(index.lengths, horizon) if relative else index.first_rows
+    parts = {path: list[Stats]() for path in held}
+    for share in _shares(catalog, index, [*held, *relative.values()]):
+        for path in relative.keys() & share.keys():
+            pairs = zip(share[path], share[relative[path]], strict=True)
+            parts[path] += [_of_chunks(values, bases, starts, horizon, levels) for values, bases in pairs]
+        # These come last, as they are sorted in place.
+        for path in parts.keys() & share.keys() - relative.keys():
+            parts[path].append(summaries.of_elements(share[path], levels, BLOCK))
+    found |= {path: summaries.stacked(parts[path], fields[path].shape) for path in held}
+    found |= {path: _of_camera(catalog, index, path, levels) for path in cameras}
     return {path: found[path] for path in paths}
 
 
@@ -73,9 +76,7 @@ def _levels(given: Any) -> np.ndarray:
     if levels.ndim != 1 or levels.dtype.kind not in "iuf":
         raise TypeError(f"quantiles: expected a list of numbers such as [0.01, 0.99], got {given!r:.200}.")
     if not ((levels >= 0) & (levels <= 1)).all():
-        raise ValueError(
-            f"quantiles: expected numbers from 0 to 1, such as 0.99 for 99%, got {given!r:.200}."
-        )
+        raise ValueError(f"quantiles: expected numbers from 0 to 1, such as 0.99, got {given!r:.200}.")
     return levels.astype(np.float64)
 
 
@@ -99,90 +100,41 @@ def _checked_relative(
                 f"from the other. Give a field of the same shape: there is {listing(fitting)}."
             )
     if horizon > 1 and not relative:
-        raise ValueError(
-            f"horizon: {horizon} is the length of relative chunks. Give relative= too, or leave it out."
-        )
+        raise ValueError(f"horizon: {horizon} is the length of relative chunks. Give relative= too.")
     if horizon > longest:
         raise ValueError(f"horizon: expected at most {longest}, the longest episode's steps, got {horizon}.")
     return relative
 
 
-def values_of(catalog: Catalog, index: StepIndex, paths: Collection[str]) -> Iterator[dict[str, np.ndarray]]:
-    """Yield all steps of these fields, a piece at a time. No other field is read."""
-    for piece in (
-        pieces(catalog, index, spec=only(catalog.spec, lambda path, _: path in paths)) if paths else ()
-    ):
-        leaves = flatten(piece)
-        yield {path: leaves[path] for path in paths}
-
-
-def _streamed(catalog: Catalog, index: StepIndex, fields: dict[str, ArraySpec]) -> dict[str, Stats]:
+def _streamed(catalog: Catalog, index: StepIndex, paths: list[str]) -> dict[str, Stats]:
     """Statistics without quantiles, for which nothing need be held."""
-    moments = {path: Moments(field.shape) for path, field in fields.items()}
-    for piece in values_of(catalog, index, fields):
-        for path, rows in piece.items():
-            moments[path].add(rows)
+    moments = {path: Moments(catalog.fields[path].shape) for path in paths}
+    for piece in pieces(catalog, index, paths) if paths else ():
+        for path, each in moments.items():
+            each.add(piece[path])
     return {path: each.stats() for path, each in moments.items()}
 
 
-def _by_element(
-    catalog: Catalog,
-    index: StepIndex,
-    fields: dict[str, ArraySpec],
-    paths: list[str],
-    levels: np.ndarray,
-    relative: dict[str, str],
-    horizon: int,
-) -> dict[str, Stats]:
-    """Hold the values in their own dtype, and go through one element after another."""
-    sizes = {path: math.prod(fields[path].shape) for path in (*paths, *relative.values())}
-    steps, found = int(index.lengths.sum()), {path: list[Stats]() for path in paths}
-    starts = _chunk_starts(index.lengths, horizon) if relative else index.lengths[:0]
-    first = 0
-    while left := {path: size - first for path, size in sizes.items() if size > first}:
-        width = max(left.values())
-        while (
-            width > 1
-            and steps * sum(min(n, width) * fields[p].dtype.itemsize for p, n in left.items()) > HELD_BYTES
-        ):
-            width = (width + 1) // 2
-        held = {
-            path: np.empty((min(count, width), steps), fields[path].dtype) for path, count in left.items()
-        }
-        at = 0
-        for piece in values_of(catalog, index, held):
-            for path, rows in piece.items():
-                held[path][:, at : at + len(rows)] = as_matrix(rows)[:, first : first + width].T
-            at += len(rows)
-        for path in found.keys() & held.keys():
-            for element, values in enumerate(held[path]):
-                if path in relative:
-                    found[path].append(
-                        _of_chunks(values, held[relative[path]][element], starts, horizon, levels)
-                    )
-                else:
-                    found[path].append(_of_values(values, levels))
-        first += width
+def _shares(catalog: Catalog, index: StepIndex, paths: list[str]) -> Iterator[dict[str, np.ndarray]]:
+    """Yield `[elements, steps]` of these fields: in each pass, as many of their next elements as can be held."""
+    sizes, first = {path: math.prod(catalog.fields[path].shape) for path in paths}, 0
+    while dtypes := {path: storable(catalog.fields[path].dtype) for path in sizes if sizes[path] > first}:
+        steps, at = index.num_steps, 0
+        width = max(HELD_BYTES // (steps * sum(dtype.itemsize for dtype in dtypes.values())), 1)
+        held = {path: np.empty((min(sizes[path] - first, width), steps), dtypes[path]) for path in dtypes}
+        for piece in pieces(catalog, index, held):
+            span = slice(at, at := at + len(piece["row"]))
+            for path in held:
+                held[path][:, span] = as_matrix(piece[path])[:, first : first + width].T
+        yield held
         held.clear()
-    return {path: summaries.stacked(parts, fields[path].shape) for path, parts in found.items()}
+        first += width
 
 
 def _chunk_starts(lengths: np.ndarray, horizon: int) -> np.ndarray:
     """The steps from which `horizon` steps lie within the episode."""
     stops = np.repeat(np.cumsum(lengths), lengths)
     return np.flatnonzero(np.arange(horizon, len(stops) + horizon) <= stops)
-
-
-def _of_values(values: np.ndarray, levels: np.ndarray) -> Stats:
-    if len(values) <= BLOCK:
-        return summaries.of_rows(values, levels)
-
-    def blocks() -> Iterator[np.ndarray]:
-        return (values[at : at + BLOCK].astype(np.float64) for at in range(0, len(values), BLOCK))
-
-    return summaries.of_blocks(
-        blocks, np.random.default_rng(0).choice(values, BLOCK).astype(np.float64), levels
-    )
 
 
 def _of_chunks(
@@ -199,47 +151,32 @@ def _of_chunks(
 
     with np.errstate(all="ignore"):
         if len(starts) <= size:
-            return summaries.of_rows(next(blocks()), levels)
+            return summaries.of_elements(next(blocks())[None], levels, BLOCK)
         rng = np.random.default_rng(0)
         chosen = rng.choice(starts, BLOCK)
-        return summaries.of_blocks(
-            blocks, windows[chosen, rng.integers(horizon, size=BLOCK)] - bases[chosen], levels
-        )
+        sample = windows[chosen, rng.integers(horizon, size=BLOCK)] - bases[chosen]
+        return summaries.of_blocks(blocks, sample, levels)
 
 
-def _of_camera(catalog: Catalog, index: StepIndex, path: str, field: ArraySpec, levels: np.ndarray) -> Stats:
+def _of_camera(catalog: Catalog, index: StepIndex, path: str, levels: np.ndarray) -> Stats:
     """Each channel's statistics over all pixels of some frames. Bytes are counted, and other values held."""
-    rows = np.flatnonzero(index.keep)
+    field, rows = catalog.fields[path], np.flatnonzero(index.keep)
     count = min(len(rows), SAMPLED_FRAMES)
     if field.dtype != np.uint8:
         count = min(count, max(HELD_BYTES // (2 * field.nbytes), 1))
     rows = rows[np.linspace(0, len(rows) - 1, count).round().astype(np.int64)]
-    frames = map(_channels_last, _values_at(catalog, path, rows, field))
+    frames = map(_planes, values_at(catalog, path, rows))
     if field.dtype == np.uint8:
-        counts = functools.reduce(np.add, map(summaries.byte_counts, frames))
-        return summaries.of_byte_counts(counts, count, levels)
-    planes = np.moveaxis(np.stack(list(frames)), -1, 0)
-    found = summaries.stacked([_of_values(plane.ravel(), levels) for plane in planes], (len(planes),))
-    return dataclasses.replace(found, count=count)
+        return dataclasses.replace(summaries.of_bytes(frames, levels), count=count)
+    return dataclasses.replace(summaries.of_elements(np.hstack(list(frames)), levels, BLOCK), count=count)
 
 
-def _channels_last(frame: np.ndarray) -> np.ndarray:
+def _planes(frame: np.ndarray) -> np.ndarray:
+    """A frame, or a stack of frames, as `[channels, pixels]`."""
     if frame.ndim == 2:
-        return frame[..., None]
-    return frame if height_axis(frame.shape, frame.dtype) == frame.ndim - 3 else np.moveaxis(frame, -3, -1)
-
-
-def _values_at(catalog: Catalog, path: str, rows: np.ndarray, field: ArraySpec) -> Iterator[np.ndarray]:
-    """Yield one field's value in each of the rising `rows`."""
-    with catalog.tables() as table_of:
-        for part, run in groupby(
-            rows.tolist(), lambda row: int(catalog.starts.searchsorted(row, "right")) - 1
-        ):
-            with errors_named(catalog.name, catalog.table_set.parts[part]):
-                table, first = table_of(part), int(catalog.starts[part])
-                array = flatten(Step(table.obs, table.action, None, None, None, None, table.extras))[path]
-                for row in run:
-                    yield array.read(row - first, row - first + 1)[0].astype(field.dtype, copy=False)
+        return frame.reshape(1, -1)
+    channels_are_last = height_axis(frame.shape, frame.dtype) == frame.ndim - 3
+    return np.ascontiguousarray(as_matrix(np.moveaxis(frame, -1 if channels_are_last else -3, 0)))
 
 
 class _Deferred(NDArrayOperatorsMixin):
@@ -274,13 +211,12 @@ class _Deferred(NDArrayOperatorsMixin):
 
 def obs_moments(catalog: Catalog, index: StepIndex) -> tuple[Tree, Tree]:
     """The mean and standard deviation of each element of `obs`. Those of a video wait until they are used."""
-    fields = flatten(catalog.spec.obs, "obs")
-    videos = {path for path, field in fields.items() if catalog.table_set.has_video and is_camera(field)}
-    found = _streamed(catalog, index, {path: fields[path] for path in fields if path not in videos})
+    fields, videos = catalog.fields, catalog.cameras if catalog.table_set.has_video else []
+    found = _streamed(catalog, index, [path for path in catalog.observed if path not in videos])
 
     def computed(name: str, path: str) -> np.ndarray:
         if path not in found:
-            found.update(_streamed(catalog, index, {path: fields[path]}))
+            found.update(_streamed(catalog, index, [path]))
         return np.asarray(getattr(found[path], name))
 
     def leaf(name: str, path: str) -> Any:
@@ -288,5 +224,5 @@ def obs_moments(catalog: Catalog, index: StepIndex) -> tuple[Tree, Tree]:
         value = _Deferred(functools.partial(computed, name, path), fields[path].shape, dtype)
         return value if path in videos else np.asarray(value)
 
-    paths = paths_of(catalog.spec).obs
+    paths = catalog.paths.obs
     return tree_map(functools.partial(leaf, "mean"), paths), tree_map(functools.partial(leaf, "std"), paths)

@@ -1,9 +1,9 @@
 """Exact statistics of values that arrive a block at a time."""
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class Moments:
         """Take in one or more rows."""
         count, total = len(rows), self._count + len(rows)
         with np.errstate(all="ignore"):
-            values = rows.astype(np.float64)
+            # NumPy is slow along a short last axis, so the longer one is laid contiguously.
+            values = rows.astype(np.float64, order="F" if count**2 > rows.size else "C")
             np.minimum(self._min, values.min(axis=0), out=self._min)
             np.maximum(self._max, values.max(axis=0), out=self._max)
             # Deviations are summed about each block's own mean: raw squares cancel when the mean is large.
@@ -51,9 +52,8 @@ class Moments:
             centre = values.mean(axis=0)
             values -= centre
             shift = first + centre - self._mean
-            self._squares += np.square(values, out=values).sum(axis=0) + shift**2 * (
-                self._count * count / total
-            )
+            self._squares += np.square(values, out=values).sum(axis=0)
+            self._squares += shift**2 * (self._count * count / total)
             self._mean += shift * (count / total)
         self._count = total
 
@@ -68,12 +68,14 @@ class Moments:
         return Stats(self._count, mean, std, self._min, self._max, quantiles)
 
 
-def of_rows(rows: np.ndarray, levels: np.ndarray) -> Stats:
-    """The statistics of an array that is small enough to copy as float64."""
-    moments = Moments(rows.shape[1:])
-    moments.add(rows)
-    with np.errstate(all="ignore"):
-        return moments.stats(np.quantile(rows.astype(np.float64), levels, axis=0))
+def of_elements(values: np.ndarray, levels: np.ndarray, block: int) -> Stats:
+    """The statistics of each row of `[elements, count]`, which is sorted in place. About `block` values are copied."""
+    moments, size = Moments(values.shape[:1]), max(block // len(values), 256)
+    for at in range(0, values.shape[1], size):
+        moments.add(values[:, at : at + size].T)
+    values.sort(axis=1, kind="stable" if values.itemsize == 1 else None)  # For bytes that is a radix sort.
+    found = _interpolated(lambda ranks: values.T[ranks].astype(np.float64), values.shape[1], levels)
+    return moments.stats(np.where(np.isnan(values[:, -1]), np.nan, found.reshape(len(levels), len(values))))
 
 
 def of_blocks(blocks: Callable[[], Iterable[np.ndarray]], sample: np.ndarray, levels: np.ndarray) -> Stats:
@@ -135,37 +137,33 @@ class _Cells:
         return values
 
 
-def _interpolated(
-    values_at: Callable[[np.ndarray], np.ndarray], count: int, levels: np.ndarray
-) -> np.ndarray:
+def _interpolated(values_at: Callable[[Any], Any], count: int, levels: np.ndarray) -> np.ndarray:
     """Quantiles, from the values of the two ranks around each. NumPy interpolates, so that the bits are its own."""
     places = (count - 1) * levels
     below = np.floor(places).astype(np.int64)
     pairs = values_at(np.stack([below, np.minimum(below + 1, count - 1)], axis=1))
     with np.errstate(all="ignore"):
-        return np.array([np.quantile(pair, part) for pair, part in zip(pairs, places - below, strict=True)])
+        return np.array([np.quantile(*each, axis=0) for each in zip(pairs, places - below, strict=True)])
 
 
-def byte_counts(pixels: np.ndarray) -> np.ndarray:
-    """`int64[channels, 256]`: how often each value occurs in `uint8[..., channels]`."""
-    return np.stack([np.bincount(plane.ravel(), minlength=256) for plane in np.moveaxis(pixels, -1, 0)])
-
-
-def of_byte_counts(counts: np.ndarray, frames: int, levels: np.ndarray) -> Stats:
-    """Each channel's statistics, from the `byte_counts` of so many frames."""
+def of_bytes(frames: Iterable[np.ndarray], levels: np.ndarray) -> Stats:
+    """The statistics of each row of some `uint8[channels, pixels]`, from how often each value occurs."""
+    counts: Any = sum(np.stack([np.bincount(plane, minlength=256) for plane in frame]) for frame in frames)
     values, total = np.arange(256.0), int(counts[0].sum())
     mean = counts @ values / total
     std = np.sqrt((counts * (values - mean[:, None]) ** 2).sum(axis=1) / total)
-    levels = np.append(levels, [0, 1])
-    value_of_rank = (functools.partial(row.searchsorted, side="right") for row in counts.cumsum(axis=1))
-    found = np.transpose([_interpolated(each, total, levels) for each in value_of_rank])
-    return Stats(frames, mean, std, found[-2], found[-1], found[:-2])
+    ranked = counts.cumsum(axis=1)
+    found = _interpolated(
+        lambda ranks: (ranked <= ranks[..., None, None]).sum(-1), total, np.r_[levels, 0, 1]
+    )
+    return Stats(total, mean, std, found[-2], found[-1], found[:-2])
 
 
 def stacked(parts: list[Stats], shape: tuple[int, ...]) -> Stats:
-    """The statistics of single elements as those of a value of this shape."""
+    """The statistics of a value of this shape, from those of its elements, singly or in runs."""
+    names = "mean", "std", "min", "max"
     mean, std, least, most = (
-        np.reshape([getattr(part, name) for part in parts], shape) for name in ("mean", "std", "min", "max")
+        np.hstack([getattr(part, name) for part in parts]).reshape(shape) for name in names
     )
-    quantiles = np.stack([part.quantiles for part in parts], axis=1)
+    quantiles = np.column_stack([part.quantiles for part in parts])
     return Stats(parts[0].count, mean, std, least, most, quantiles.reshape(len(quantiles), *shape))

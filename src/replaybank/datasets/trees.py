@@ -29,6 +29,11 @@ class ArraySpec:
         return array_type(self.dtype, self.shape)
 
 
+def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """HDF5, Arrow and NumPy's sort have no bfloat16 or float8, and float32 holds their values exactly."""
+    return np.dtype(np.float32) if dtype.type.__module__ == "ml_dtypes" else dtype
+
+
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """The leaves of a tree by their paths, such as `obs/pixels`."""
     if isinstance(tree, Mapping):
@@ -37,7 +42,7 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
         children = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
     elif tree is None:
         return {}
-    elif isinstance(tree, ArraySpec | np.ndarray) or optree.tree_is_leaf(tree, namespace=NAMESPACE):
+    elif optree.tree_is_leaf(tree, namespace=NAMESPACE):
         return {prefix: tree}
     else:
         level = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
@@ -80,9 +85,14 @@ def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def rows_of(tree: Tree, start: int, stop: int) -> Tree:
+def rows_of(tree: Tree, start: int, stop: int | None) -> Tree:
     """Views of the rows `start:stop` of every array."""
     return tree_map(lambda leaf: leaf[start:stop], tree)
+
+
+def taken(tree: Tree, rows: np.ndarray) -> Tree:
+    """Copies of these rows of every array. The axes of `rows` lead."""
+    return tree_map(lambda leaf: leaf.take(rows, axis=0), tree)
 
 
 def joined(trees: Sequence[Tree]) -> Tree:
@@ -109,18 +119,13 @@ def _any_in_row(flags: np.ndarray) -> np.ndarray:
 
 def as_matrix(leaf: np.ndarray) -> np.ndarray:
     """The same values as `[rows, elements]`."""
-    return leaf.reshape(len(leaf), int(np.prod(leaf.shape[1:])))
+    return leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))
 
 
 def _bits(leaf: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(as_matrix(leaf)).view(f"u{leaf.itemsize if leaf.itemsize <= 8 else 8}")
+    return np.ascontiguousarray(as_matrix(leaf)).view(f"u{min(leaf.itemsize, 8)}")
 
 
 def following(flags: np.ndarray) -> np.ndarray:
     """For each row, the flag of the row after it."""
     return np.append(flags[1:], False)
-
-
-def preceding(flags: np.ndarray) -> np.ndarray:
-    """For each row, the flag of the row before it."""
-    return np.append(False, flags[:-1])

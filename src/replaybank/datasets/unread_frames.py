@@ -6,8 +6,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from replaybank.core.records import Step, Tree
-from replaybank.datasets.files.images import height_axis
+from replaybank.core.records import Step
+from replaybank.datasets.episodes.catalog import is_camera
 from replaybank.datasets.frames import Frames
 from replaybank.datasets.trees import flatten, paths_of, tree_map
 
@@ -61,11 +61,8 @@ def passed_on(transform: Callable[[Step], Step], episode: Step) -> tuple[Any, di
     def checksums(path: str) -> list[int]:
         return [xxh3_64_intdigest(np.ascontiguousarray(before[side + path]).data) for side in ("", "next_")]
 
-    cameras = {
-        id(leaf): (path, checksums(path))
-        for path, leaf in flatten(episode.obs, "obs").items()
-        if height_axis(leaf.shape[1:], leaf.dtype) is not None
-    }
+    observed = flatten(episode.obs, "obs").items()
+    cameras = {id(leaf): (path, checksums(path)) for path, leaf in observed if is_camera(leaf[0])}
     after, origins = flatten(changed := transform(episode)), {}
     for path, leaf in after.items():
         camera, sums = cameras.get(id(leaf), ("", []))
@@ -82,13 +79,11 @@ def transformed(
     Return its result, again with numbers, and for each of the result's paths that has them, their camera.
     """
 
-    def hidden(tree: Tree) -> Tree:
-        def hide(leaf: np.ndarray, path: str) -> Any:
-            return UnreadFrames(path, leaf, cameras[path]) if path in cameras else leaf
+    def hidden(path: str, leaf: np.ndarray) -> Any:
+        camera = path.removeprefix("next_")
+        return UnreadFrames(camera, leaf, cameras[camera]) if camera in cameras else leaf
 
-        return tree_map(hide, tree, paths_of(episode).obs)
-
-    changed = transform(episode._replace(obs=hidden(episode.obs), next_obs=hidden(episode.next_obs)))
+    changed = transform(tree_map(hidden, paths_of(episode), episode))
     if getattr(changed, "_fields", None) != Step._fields:
         return changed, {}
     found = {path: leaf.camera for path, leaf in flatten(changed).items() if type(leaf) is UnreadFrames}

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.audit.resets import is_unordered, likely_resets, moves_smoothly, proven_resets
+from replaybank.datasets.audit import resets
 from replaybank.datasets.audit.scan import Scan
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.ends import pile
 from replaybank.datasets.episodes.index import StepIndex, run_rows
 from replaybank.datasets.findings import Finding, on_rows
-from replaybank.datasets.trees import following, leaves_of, preceding
+from replaybank.datasets.trees import following
 
 
 def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) -> Iterator[Finding]:
     """Time limits, runs of flags, flags inside episodes, and resets that disagree with the flags."""
-    if scan and is_unordered(index, scan.breaks):
+    if scan and resets.is_unordered(index, scan.breaks):
         # The other findings here compare a row with the next, which then means nothing.
         yield on_rows(
             "unordered_rows",
@@ -33,18 +33,18 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
         return
     runs, by_chance = _runs(catalog, index)
     if by_chance and scan and not _is_discrete(catalog):
-        by_chance = not moves_smoothly(catalog, index)
+        by_chance = not resets.moves_smoothly(catalog, index)
     inner = np.flatnonzero(catalog.flags.inner & ~_final_runs(catalog))
-    continued, resets = runs[:0], None
+    continued, reset_rows = runs[:0], None
     if scan:
         continued = scan.continued[(index.terminated & ~catalog.flags.goes_on)[scan.continued]]
         # If the row after a flag was dropped, the next step is another episode's, and proves nothing.
         doubted = np.union1d(np.union1d(runs, continued), inner[following(index.keep)[inner]])
-        resets = np.union1d(likely_resets(catalog, index, doubted), scan.breaks)
-        runs = runs[:0] if _mostly(np.isin(runs, resets)) else runs
+        reset_rows = np.union1d(resets.likely(catalog, index, doubted), scan.breaks)
+        runs = runs[:0] if _mostly(np.isin(runs, reset_rows)) else runs
     # Many writers, and D4RL's qlearning_dataset, store the next episode's first observation as a last
     # step's next one. That looks like an episode going on, but for the size of the change.
-    reset_as_next = resets is not None and _mostly(np.isin(continued, resets))
+    reset_as_next = reset_rows is not None and _mostly(np.isin(continued, reset_rows))
 
     yield from _time_limits(catalog, index, runs, continued if reset_as_next else continued[:0])
     yield on_rows(
@@ -56,7 +56,7 @@ def about_episode_ends(catalog: Catalog, index: StepIndex, scan: Scan | None) ->
         options={"flag_runs": "last"},
     )
     yield from _success_runs(catalog, index)
-    yield from _inner_flags(catalog, inner, resets)
+    yield from _inner_flags(catalog, inner, reset_rows)
     if scan:
         yield from _unflagged_resets(scan)
         if not reset_as_next:
@@ -69,17 +69,17 @@ def _mostly(flags: np.ndarray) -> bool:
 
 def _is_discrete(catalog: Catalog) -> bool:
     """Whether observations are whole numbers. Two can then be equal by chance, and a reset need be no jump."""
-    return all(leaf.dtype.kind in "biu" for leaf in leaves_of(catalog.spec.obs))
+    return all(catalog.fields[path].dtype.kind in "biu" for path in catalog.observed)
 
 
 def _runs(catalog: Catalog, index: StepIndex) -> tuple[np.ndarray, bool]:
     """The terminations that another follows with no proven reset between, and whether chance explains them."""
     rows = run_rows(index.terminated, index.truncated, catalog.flags)
     rows = rows[~catalog.flags.goes_on[rows]]  # Those are `_success_runs`.
-    proven = proven_resets(catalog, index, rows)
+    proven = resets.proven(catalog, index, rows)
     # If many episodes are short, as in blackjack, or the rows are shuffled, terminations often meet by
     # chance. True runs make that more frequent, by over two standard deviations.
-    expected = int(index.terminated.sum()) ** 2 / int(index.lengths.sum())
+    expected = int(index.terminated.sum()) ** 2 / index.num_steps
     by_chance = expected >= 3 and 0 < len(rows) <= expected + 2 * expected**0.5
     return np.setdiff1d(rows, proven), by_chance and (not len(proven) or _is_discrete(catalog))
 
@@ -108,18 +108,17 @@ def _time_limits(
         return
     # A time limit flags one row, or in d3rlpy 1.x the last two of every episode. Any other run comes from the task.
     last_two = flags.inner[longest - 1].all() and not flags.inner[longest - 2].any()
-    if ((flags.terminated | flags.inner)[longest - 1].any() and not last_two) or _mostly(
-        np.isin(longest, runs)
-    ):
+    follows_a_flag = (flags.terminated | flags.inner)[longest - 1].any()
+    if (follows_a_flag and not last_two) or _mostly(np.isin(longest, runs)):
         return
     remedy = f"Read with time_limit={limit} to bootstrap through them."
     options: dict[str, Any] = {"time_limit": limit}
     if np.isin(longest, reset_as_next).any():
-        remedy, options = (
+        remedy = (
             "Their stored next observations are those after the reset, and must not be bootstrapped from. "
-            "Remove the next observations from the source, and audit it again.",
-            {},
+            "Remove the next observations from the source, and audit it again."
         )
+        options = {}
     message = f"Episodes that terminate on step {limit}, which none outlasts, as if by a time limit"
     yield on_rows("time_limit_terminals", longest, message, remedy, options=options)
 
@@ -135,16 +134,16 @@ def _final_runs(catalog: Catalog) -> np.ndarray:
     return final
 
 
-def _inner_flags(catalog: Catalog, inside: np.ndarray, resets: np.ndarray | None) -> Iterator[Finding]:
+def _inner_flags(catalog: Catalog, inside: np.ndarray, reset_rows: np.ndarray | None) -> Iterator[Finding]:
     """`inside` are the inner flags that are not part of a run at an episode's end."""
     rows = np.flatnonzero(catalog.flags.inner)
     message = "Flags inside an episode, which were ignored as the format marks its ends in another way"
     options = {}
     if not len(inside):
         remedy = "Nothing needs mending: they only repeat the flag of the episode's last row."
-    elif resets is None:
+    elif reset_rows is None:
         remedy = "The full audit, which reads the observations, tells whether the env was reset there."
-    elif np.isin(rows, resets).all():
+    elif np.isin(rows, reset_rows).all():
         remedy = "The observation jumps after each. Read with inner_flags='split' to end an episode there."
         options = {"inner_flags": "split"}
     else:
@@ -163,7 +162,8 @@ def _unflagged_resets(scan: Scan) -> Iterator[Finding]:
 
 def _flags_without_reset(catalog: Catalog, index: StepIndex, continued: np.ndarray) -> Iterator[Finding]:
     # Terminations in a run are reported as flag_runs. The last step has no successor to compare with.
-    single = index.terminated & ~following(index.terminated) & ~preceding(index.terminated)
+    single = index.terminated & ~following(index.terminated)
+    single[1:] &= ~index.terminated[:-1]
     single[index.last_rows[-1]] = False
     rows = continued[single[continued]]
     sound = int(single.sum()) - len(rows)

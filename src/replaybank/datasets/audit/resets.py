@@ -3,18 +3,17 @@
 A flag alone cannot say whether it ends an episode or only marks success, and the right remedy depends on it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.core.arguments import Progress
-from replaybank.core.records import Step, Tree
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import chunk_rows, gathered, only, pieces, taken
-from replaybank.datasets.files.images import height_axis
-from replaybank.datasets.trees import as_matrix, differs, leaves_of, rows_of
+from replaybank.datasets.episodes.stream import chunk_rows, gathered, pieces, with_next
+from replaybank.datasets.trees import as_matrix, differs, rows_of, taken
 
 _RESET_SIZE = 3.0
 """A change of the observation this many times as large as an ordinary step's is taken for a reset."""
@@ -29,76 +28,90 @@ A collision throws a few velocities far, while a reset moves most elements.
 """
 
 
-def state_spec(catalog: Catalog) -> Step:
-    """The observations alone. Cameras are left unread if a state of floats can show a reset instead."""
-    spec = catalog.spec._replace(action=None, extras=None)
-    state = only(spec, lambda _, field: height_axis(field.shape, field.dtype) is None)
-    return state if _has_floats(state) else spec
+class _Moves(NamedTuple):
+    """Some steps' row numbers, and lists of the leaves of their observations."""
+
+    rows: np.ndarray
+    obs: list[np.ndarray]
+    next_obs: list[np.ndarray]
 
 
-def _has_floats(spec: Step) -> bool:
-    return any(field.dtype.kind == "f" and field.nbytes for field in leaves_of(spec.obs))
+def _moves(
+    catalog: Catalog, index: StepIndex, paths: list[str], **more: Any
+) -> Generator[_Moves, None, None]:
+    for piece in pieces(catalog, index, with_next(paths), **more):
+        yield _Moves(piece["row"], [piece[path] for path in paths], [piece[f"next_{path}"] for path in paths])
 
 
-def unflagged_breaks(catalog: Catalog, index: StepIndex, spec: Step, progress: Progress | None) -> np.ndarray:
-    """The steps with no flag whose stored next observation is not the following step's observation."""
-    found, total, done = [index.last_rows[:0]], int(index.lengths.sum()), 1
-    for numbers, steps, following_obs in _neighbours(catalog, index, spec=spec) if catalog.has_next else ():
-        found.append(numbers[differs(steps.next_obs, following_obs) & ~steps.terminated & ~steps.truncated])
-        done += len(numbers)
-        if progress:
-            progress(done, total)
-    return np.concatenate(found)
+def _with_following(parts: Iterator[_Moves]) -> Iterator[tuple[_Moves, list[np.ndarray]]]:
+    """Yield all steps but the last, with the observation of the step that follows each."""
+    last = None
+    for part in parts:
+        if last is not None:
+            yield last, rows_of(part.obs, 0, 1)
+        if len(part.rows) > 1:
+            yield rows_of(part, 0, -1), rows_of(part.obs, 1, None)
+        last = rows_of(part, -1, None)
+
+
+def state_paths(catalog: Catalog) -> list[str]:
+    """The observations. Cameras are left out if a state of floats can show a reset instead."""
+    state = [path for path in catalog.observed if path not in catalog.cameras]
+    return state if _floats(catalog, state) else catalog.observed
+
+
+def _floats(catalog: Catalog, paths: list[str]) -> list[str]:
+    return [path for path in paths if catalog.fields[path].dtype.kind == "f" and catalog.fields[path].nbytes]
+
+
+def unflagged_breaks(
+    catalog: Catalog, index: StepIndex, paths: list[str], progress: Progress | None
+) -> np.ndarray:
+    """The steps with no flag whose stored next observation, at `paths`, is not the following step's observation."""
+    pairs = _with_following(_moves(catalog, index, paths, progress=progress)) if catalog.has_next else ()
+    apart = (steps.rows[differs(steps.next_obs, following)] for steps, following in pairs)
+    rows = np.concatenate([index.last_rows[:0], *apart])
+    return rows[~index.terminated[rows] & ~index.truncated[rows]]
 
 
 def is_unordered(index: StepIndex, breaks: np.ndarray) -> bool:
     """Whether so many steps break off that the rows must be shuffled, and the breaks are no resets."""
-    return len(breaks) >= 3 and 2 * len(breaks) > int(index.lengths.sum()) - len(index.lengths)
+    return len(breaks) >= 3 and 2 * len(breaks) > index.num_steps - len(index.last_rows)
 
 
 def unflagged_jumps(catalog: Catalog, index: StepIndex) -> np.ndarray:
     """The steps with no flag whose observation leaps, where no next observation is stored to prove a reset."""
-    spec, rows = state_spec(catalog), np.flatnonzero(index.keep)
-    if catalog.has_next or not _has_floats(spec):
-        return rows[:0]
-    is_last = (index.terminated | index.truncated)[rows]
-    is_first = np.roll(is_last, 1)
-
-    def distances() -> Iterator[tuple[slice, np.ndarray]]:
-        at = 0
-        for piece in pieces(catalog, index, spec=spec):
-            steps = slice(at, at + len(piece.reward))
-            yield steps, _distances(piece, is_first[steps])
-            at = steps.stop
+    if catalog.has_next or not (paths := _floats(catalog, state_paths(catalog))):
+        return index.last_rows[:0]
+    is_first = np.zeros_like(index.keep)
+    is_first[index.first_rows] = True
 
     def leaps(ordinary: np.ndarray) -> np.ndarray:
-        """`bool[steps]`: the observation moves far more than in the `ordinary` steps, and in its neighbours."""
+        """`bool[rows]`: the observation moves far more than in the `ordinary` rows, and in the neighbouring steps."""
         travel, moves = np.zeros(1), np.zeros(1)
-        for steps, moved in distances():
-            moved[~ordinary[steps]] = 0
+        for steps in _moves(catalog, index, paths):
+            moved = _distances(steps, is_first[steps.rows])
+            moved[~ordinary[steps.rows]] = 0
             travel, moves = travel + moved.sum(axis=0), moves + np.count_nonzero(moved, axis=0)
-        usual = travel / np.maximum(moves, 1)
-        moving = usual > 0
+        usual, parts = travel / np.maximum(moves, 1), []
+        for steps in _moves(catalog, index, paths):
+            parts.append(
+                _scores(_distances(steps, is_first[steps.rows]), usual) / max(np.count_nonzero(usual), 1)
+            )
         # The scores have a 0 at either end, so that every step has two neighbours.
-        scores = np.zeros(len(rows) + 2, np.float32)
-        for steps, moved in distances():
-            with np.errstate(all="ignore"):
-                ratios = np.minimum(moved[:, moving] / usual[moving], _CAP)
-            scores[1:-1][steps] = ratios.sum(axis=1) / max(moving.sum(), 1)
+        scores, found = np.concatenate([[0], *parts, [0]], dtype=np.float32), np.zeros_like(ordinary)
         neighbours = np.maximum(scores[:-2], scores[2:])
-        return (scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * neighbours)) & ~is_last
+        found[index.keep] = scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * neighbours)
+        return found & ~index.terminated & ~index.truncated
 
-    found = leaps(np.ones_like(is_last))
+    found = leaps(index.keep)
     # Resets make the usual move seem larger than it is. Measured without those found, the lesser ones show too.
-    return rows[found | leaps(~found) if found.any() else found]
+    return np.flatnonzero(found | leaps(~found) if found.any() else found)
 
 
-def _distances(piece: Step, is_first: np.ndarray) -> np.ndarray:
-    """`[rows, elements]`: how far each float element of the observation moves in each step."""
-    before, after = (
-        np.concatenate([as_matrix(leaf) for leaf in leaves_of(obs) if leaf.dtype.kind == "f"], 1, dtype=float)
-        for obs in (piece.obs, piece.next_obs)
-    )
+def _distances(steps: _Moves, is_first: np.ndarray) -> np.ndarray:
+    """`[rows, elements]`: how far each element of the observation moves in each step."""
+    before, after = _matrix(steps.obs), _matrix(steps.next_obs)
     with np.errstate(all="ignore"):
         moves, mirrored = np.abs(after - before), np.abs(after + before)
         # An angle that wraps from pi to -pi, or a quaternion that changes its sign, has hardly moved.
@@ -108,39 +121,44 @@ def _distances(piece: Step, is_first: np.ndarray) -> np.ndarray:
     return _summable(moves)
 
 
-def proven_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
+def _scores(moves: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """`[rows]`: the sum of the elements' moves, each as a multiple of its usual one."""
+    with np.errstate(all="ignore"):
+        return np.asarray(
+            np.minimum(moves / np.where(usual > 0, usual, np.inf), _CAP).sum(axis=1), np.float32
+        )
+
+
+def proven(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
     """Those of the sorted `rows` whose stored next observation is not the following row's observation.
 
     Without `repeats`, a next observation that only repeats its row's own is no proof.
     """
     found = [rows[:0]]
     if catalog.has_next and len(rows):
-        for numbers, steps, following_obs in _neighbours(catalog, index, int(rows[0]), int(rows[-1]) + 2):
-            apart = differs(steps.next_obs, following_obs)
-            found.append(numbers[apart if repeats else apart & differs(steps.next_obs, steps.obs)])
+        parts = _moves(catalog, index, catalog.observed, start=rows[0], stop=rows[-1] + 2)
+        for steps, following in _with_following(parts):
+            apart = differs(steps.next_obs, following)
+            found.append(steps.rows[apart if repeats else apart & differs(steps.next_obs, steps.obs)])
     return np.intersect1d(rows, np.concatenate(found))
 
 
-def likely_resets(catalog: Catalog, index: StepIndex, rows: np.ndarray) -> np.ndarray:
+def likely(catalog: Catalog, index: StepIndex, rows: np.ndarray) -> np.ndarray:
     """Those of `rows` after which the observation jumps, or returns to the dataset's first one."""
-    if not len(rows):
-        return rows
     ordinary = index.keep & ~index.terminated & ~index.truncated
     ordinary[rows] = False
-    usual, count, start = 0.0, 0, None
-    for numbers, steps, following_obs in _neighbours(catalog, index):
-        start = rows_of(steps.obs, 0, 1) if start is None else start
-        usual = usual + _changes(steps.obs, following_obs)[ordinary[numbers]].sum(axis=0)
-        count += int(ordinary[numbers].sum())
-    if not count:
+    if not len(rows) or not ordinary.any():
         return rows
-    usual = np.divide(usual, count)
+    usual, start = np.zeros(1), None
+    for steps, following in _with_following(_moves(catalog, index, catalog.observed)):
+        start = start or rows_of(steps.obs, 0, 1)
+        usual = usual + _changes(steps.obs, following)[ordinary[steps.rows]].sum(axis=0)
+    usual /= np.count_nonzero(ordinary)
     sizes, restarts = np.zeros(len(ordinary), np.float32), np.zeros(len(ordinary), bool)
-    for numbers, steps, following_obs in _neighbours(catalog, index):
-        changes = _changes(steps.obs, following_obs)
-        with np.errstate(all="ignore"):
-            sizes[numbers] = np.minimum(changes[:, usual > 0] / usual[usual > 0], _CAP).sum(axis=1)
-        restarts[numbers] = changes.any(axis=1) & ~differs(following_obs, start)
+    for steps, following in _with_following(_moves(catalog, index, catalog.observed)):
+        changes = _changes(steps.obs, following)
+        sizes[steps.rows] = _scores(changes, usual)
+        restarts[steps.rows] = changes.any(axis=1) & ~differs(following, start)
     return rows[(sizes[rows] > _RESET_SIZE * sizes[ordinary].mean()) | restarts[rows]]
 
 
@@ -149,42 +167,25 @@ def moves_smoothly(catalog: Catalog, index: StepIndex) -> bool:
 
     Only then does the lack of a jump show that there was no reset.
     """
-    spec = catalog.spec._replace(action=None, extras=None)
-    with closing(pieces(catalog, index, spec=spec)) as stream:
-        steps = next(gathered(stream, min(max(chunk_rows(spec), 64), 4096)))
-    ordinary = ~(steps.terminated | steps.truncated)
-    others = taken(steps, np.random.default_rng(0).permutation(len(ordinary)))
-    spread = _changes(steps.obs, others.obs).mean(axis=0)
+    with closing(_moves(catalog, index, catalog.observed)) as parts:
+        steps = next(gathered(parts, min(max(chunk_rows(catalog.spec), 64), 4096)))
+    ordinary = ~index.terminated[steps.rows] & ~index.truncated[steps.rows]
+    others = taken(steps.obs, np.random.default_rng(0).permutation(len(ordinary)))
+    spread = _changes(steps.obs, others).mean(axis=0)
     if not ordinary.any() or not spread.any():
         return False
     usual = _changes(steps.obs, steps.next_obs)[ordinary].mean(axis=0)
     return bool(_RESET_SIZE * np.mean(usual[spread > 0] / spread[spread > 0]) < 1)
 
 
-def _neighbours(
-    catalog: Catalog, index: StepIndex, start: int = 0, stop: int | None = None, spec: Step | None = None
-) -> Iterator[tuple[np.ndarray, Step, Tree]]:
-    """Yield the row numbers of steps, their observations, and the observation of the step after each."""
-    numbers = np.flatnonzero(index.keep[start:stop])
-    numbers += start
-    stop = min(stop or len(index.keep), len(index.keep))
-    at = 0
-    spec = (spec or catalog.spec)._replace(action=None, extras=None)
-    last = None
-    for piece in pieces(catalog, index, start, stop, spec):
-        if last is not None:
-            yield numbers[at - 1 : at], last, rows_of(piece.obs, 0, 1)
-        if (count := len(piece.reward)) > 1:
-            yield numbers[at : at + count - 1], rows_of(piece, 0, count - 1), rows_of(piece.obs, 1, count)
-        at, last = at + count, rows_of(piece, count - 1, count)
+def _matrix(leaves: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([as_matrix(leaf).real for leaf in leaves], axis=1, dtype=float, casting="unsafe")
 
 
-def _changes(before: Tree, after: Tree) -> np.ndarray:
+def _changes(before: list[np.ndarray], after: list[np.ndarray]) -> np.ndarray:
     """`[rows, elements]`: how far each element moves."""
-    pairs = zip(leaves_of(before), leaves_of(after), strict=True)
     with np.errstate(all="ignore"):
-        moves = [as_matrix(b).real.astype(float) - as_matrix(a).real.astype(float) for a, b in pairs]
-    return _summable(np.abs(np.concatenate(moves, axis=1)))
+        return _summable(np.abs(_matrix(after) - _matrix(before)))
 
 
 def _summable(moves: np.ndarray) -> np.ndarray:

@@ -8,19 +8,15 @@ A critic needs to know whether to bootstrap from an episode's last step. Two kin
 Until an option decides, such ends are in doubt. The steps can be read, but a buffer refuses a critic's read of them.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from replaybank.core.errors import printable
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import Doubt, RowFlags, StepIndex
-from replaybank.datasets.errors import errors_named
+from replaybank.datasets.episodes.stream import pieces
+from replaybank.datasets.errors import UnreadableDataset
 from replaybank.datasets.trees import as_matrix
-
-_REWARD_ROWS = 1 << 16
-"""How many rewards are read at a time."""
 
 _WHEN = {
     "terminate_if_rewarded": "if the rewarded ones terminated",
@@ -48,31 +44,24 @@ def step_index(catalog: Catalog, **found: np.ndarray) -> tuple[StepIndex, str | 
     elif len(terminations := last_rows.terminations(choice)):
         index = StepIndex(flags, options, terminations=terminations, keeps_last_row=False, **found)
 
+    if not index.num_steps:
+        why = "are not finite or have" if len(index.dropped["nonfinite"]) else "have"
+        count = sum(map(len, index.dropped.values()))
+        raise UnreadableDataset(
+            f"{catalog.name}: holds no steps: its {count} rows {why} no next observation."
+        )
     if options.last_row is None and len(rows := np.intersect1d(index.kept_last, last_rows.with_rewards)):
         index.doubts[about_last_rows(last_rows.choices())] = rows
     says_what_flags_mean = options.terminals is not None or options.time_limit is not None
-    if not says_what_flags_mean and len(catalog.rewardless) < len(table_set.parts):
-        limit, rows = pile(flags, index) if flags.may_be_limit[index.closed].any() else (0, index.closed[:0])
+    if not says_what_flags_mean and catalog.has_rewards and flags.may_be_limit[index.closed].any():
+        limit, rows = pile(flags, index)
         if len(rows := rows[flags.may_be_limit[rows]]):
             index.doubts[_about_limit(limit)] = rows
     # A buffer's steps may no longer show its doubt, after a transform or later writes.
     is_decided = says_what_flags_mean or options.last_row == "keep" or len(last_rows.rows)
     if table_set.doubt and not index.doubts and not is_decided:
-        index.doubts[Doubt("source", table_set.doubt)] = index.last_rows
+        index.doubts[Doubt(table_set.doubt)] = index.last_rows
     return index, refusal
-
-
-def doubt(index: StepIndex) -> str | None:
-    """What is in doubt about the episodes' ends, and the options that decide it. None if nothing is."""
-    return " ".join(each.text for each, rows in index.doubts.items() if len(rows)) or None
-
-
-def refuse_doubt(catalog: Catalog, index: StepIndex, layout: str) -> None:
-    """Refuse to export ends that are in doubt as flags, which every later reader would take for facts."""
-    if text := doubt(index):
-        raise ValueError(
-            f"{printable(catalog.name)}: {layout} cannot record that an episode's end is in doubt. {text}"
-        )
 
 
 def about_last_rows(choices: tuple[str, ...] = ("terminate", "drop", "keep")) -> Doubt:
@@ -80,7 +69,7 @@ def about_last_rows(choices: tuple[str, ...] = ("terminate", "drop", "keep")) ->
     cause = (
         "The dataset has no observation after an episode's last row, and does not say whether it terminated."
     )
-    return Doubt("last_row", f"{cause} {_advice(choices)}", choices)
+    return Doubt(f"{cause} {_advice(choices)}", choices)
 
 
 def _advice(choices: tuple[str, ...]) -> str:
@@ -89,10 +78,9 @@ def _advice(choices: tuple[str, ...]) -> str:
 
 def _about_limit(limit: int) -> Doubt:
     return Doubt(
-        "time_limit",
         f"The dataset's flags pile up on step {limit} of its episodes, and time limits set such flags too. "
         f"Read it with time_limit={limit} if that is the env's limit, or with terminals='terminate' if the "
-        "episodes did terminate there.",
+        "episodes did terminate there."
     )
 
 
@@ -111,8 +99,9 @@ def pile(flags: RowFlags, index: StepIndex) -> tuple[int, np.ndarray]:
 
 def _stored_lengths(flags: RowFlags, index: StepIndex) -> np.ndarray:
     """For each row of `index.closed`, the length of its episode before any row was dropped."""
-    # An episode begins after the last row of the one before, or after that one's final observation.
-    borders = np.union1d(index.closed, np.flatnonzero(flags.final_only))
+    # An episode begins after the last row of the one before, after that one's final observation, or after rows that
+    # were not selected.
+    borders = np.union1d(index.closed, np.flatnonzero(flags.final_only | flags.left_out))
     return np.diff(borders, prepend=-1)[np.isin(borders, index.closed)]
 
 
@@ -127,8 +116,7 @@ class _LastRows:
     def __init__(self, catalog: Catalog, index: StepIndex) -> None:
         self._catalog, self._index = catalog, index
         self.rows = np.union1d(index.kept_last, index.dropped["no_next_obs"])
-        parts = np.searchsorted(catalog.starts, self.rows, "right") - 1
-        self.with_rewards = self.rows[~np.isin(parts, catalog.rewardless)]
+        self.with_rewards = self.rows[~catalog.flags.lacks_reward[self.rows]]
 
     def choices(self) -> tuple[str, ...]:
         """The values of `last_row` that are worth offering."""
@@ -164,38 +152,17 @@ class _LastRows:
         """If all rows but the episodes' last have one reward: the last rows with more, and those with less."""
         if not len(self.with_rewards):
             return None
-        # Most rewards vary from the start, which spares opening the source again.
-        if (first := self._catalog.first_rewards) is not None:
-            closed = self._index.closed[: len(first)]
-            earlier = first[np.setdiff1d(np.flatnonzero(self._index.keep[: len(first)]), closed)]
-            if (earlier != earlier[:1]).any():
-                return None
+        closed, usual, last_rewards = self._index.closed, None, []
         is_last = np.zeros(len(self._index.keep), bool)
-        is_last[self._index.closed] = True
-        usual, last_rewards = None, []
-        for rows, rewards in _rewards(self._catalog):
-            earlier = rewards[self._index.keep[rows] & ~is_last[rows]]
+        is_last[closed] = True
+        for piece in pieces(self._catalog, self._index, ["reward"], keep=self._index.keep | is_last):
+            rewards, are_last = as_matrix(piece["reward"]), is_last[piece["row"]]
+            earlier = rewards[~are_last]
             usual = earlier[0] if usual is None and len(earlier) else usual
             if usual is not None and (earlier != usual).any():
                 return None
-            last_rewards.append(rewards[is_last[rows]])
+            last_rewards.append(rewards[are_last])
         if usual is None:
             return None
         last = np.concatenate(last_rewards)
-        return self._index.closed[(last > usual).any(axis=1)], self._index.closed[(last < usual).any(axis=1)]
-
-
-def _rewards(catalog: Catalog) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield spans of all the source's rows, whether they are steps or not, with their `[rows, elements]` rewards."""
-    field = catalog.spec.reward
-    with catalog.tables() as table_of:
-        for part in np.flatnonzero(np.diff(catalog.starts)).tolist():
-            first, end = catalog.starts[part : part + 2].tolist()
-            with errors_named(catalog.name, catalog.table_set.parts[part]):
-                array = table_of(part).reward
-            for start in range(first, end, _REWARD_ROWS):
-                stop = min(start + _REWARD_ROWS, end)
-                with errors_named(catalog.name, catalog.table_set.parts[part]):
-                    values = np.zeros((stop - start, *field.shape))
-                    values = values if array is None else array.read(start - first, stop - first)
-                yield slice(start, stop), as_matrix(values)
+        return closed[(last > usual).any(axis=1)], closed[(last < usual).any(axis=1)]

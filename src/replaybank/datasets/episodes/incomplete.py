@@ -10,6 +10,9 @@ from replaybank.datasets.findings import note
 from replaybank.datasets.formats.table import Table, TableSet
 from replaybank.datasets.options import Options, as_ranges, check_episodes
 
+Damage = dict[int, DamagedFile]
+"""The error of each damaged table, by its part's number."""
+
 _MOST_CAUSES = 3
 _MOST_LISTED = 100
 """More episodes than this are not spelled out as a list."""
@@ -42,8 +45,14 @@ def chosen(table_set: TableSet, options: Options) -> TableSet:
     return _only(table_set, [part for part, number in enumerate(table_set.numbers) if number in wanted])
 
 
-def whole(table_set: TableSet, damaged: dict[int, DamagedFile], options: Options) -> TableSet:
-    """The tables that are not `damaged`, if the options allow for doing without the others."""
+def whole(table_set: TableSet, damaged: Damage, are_episodes: bool, options: Options) -> TableSet:
+    """The tables that are not `damaged`, if the options allow for doing without the others.
+
+    `are_episodes` says that each whole table is one episode. Then so is a damaged one, and `episodes=` counts tables.
+    """
+    if table_set.numbers is None and len(table_set.parts) > 1 and are_episodes:
+        table_set = chosen(dataclasses.replace(table_set, numbers=range(len(table_set.parts))), options)
+        damaged = {part: damaged[old] for part, old in enumerate(table_set.numbers or ()) if old in damaged}
     if not damaged and not table_set.damage:
         return table_set
     good = [part for part in range(len(table_set.parts)) if part not in damaged]
@@ -61,7 +70,7 @@ def whole(table_set: TableSet, damaged: dict[int, DamagedFile], options: Options
     return dataclasses.replace(_only(table_set, good), notes=[*table_set.notes, said])
 
 
-def _ways_out(table_set: TableSet, good: list[int], damaged: dict[int, DamagedFile], options: Options) -> str:
+def _ways_out(table_set: TableSet, good: list[int], damaged: Damage, options: Options) -> str:
     ways = []
     if good:
         remedy = "missing='skip'"

@@ -1,14 +1,14 @@
 """From a file's flags to steps: which rows are kept, and where episodes end."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from replaybank.datasets.formats.table import StoredFlags
+from replaybank.datasets.formats.table import Table
 from replaybank.datasets.options import Options
-from replaybank.datasets.trees import following
+from replaybank.datasets.trees import following, tree_map
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -16,20 +16,15 @@ _NO_ROWS = np.zeros(0, np.int64)
 class Doubt(NamedTuple):
     """An open question about some episodes' ends.
 
-    Attributes:
-        about: `"last_row"` or `"time_limit"`, or `"source"` for one that a buffer brought along.
-        text: The cause, and the options that decide it.
-        choices: The values of `last_row` among those options.
+    `text` has the cause and the options that decide it. If those are values of `last_row`, `choices` lists them.
     """
 
-    about: str
     text: str
     choices: tuple[str, ...] = ()
 
 
-@dataclass(slots=True, eq=False)
-class RowFlags:
-    """The flags of all tables, joined. Each is `bool[rows]`.
+class RowFlags(NamedTuple):
+    """What is known of each row of one or more tables. Each is `bool[rows]`, and must not be changed.
 
     Attributes:
         terminated: Terminations that count.
@@ -41,6 +36,8 @@ class RowFlags:
         inner: A flag was set inside an episode whose ends the file marks in another way.
         inner_terminated: That flag is a termination.
         may_be_limit: The row's termination is a flag that time limits set too.
+        lacks_reward: The row's table stores no rewards.
+        left_out: The row belongs to an episode that was not selected.
     """
 
     terminated: np.ndarray
@@ -52,50 +49,44 @@ class RowFlags:
     inner: np.ndarray
     inner_terminated: np.ndarray
     may_be_limit: np.ndarray
+    lacks_reward: np.ndarray
+    left_out: np.ndarray
 
 
-def table_flags(stored: StoredFlags, has_next: bool, has_final: bool, options: Options) -> RowFlags:
-    """Complete the stored flags of a table that has at least one row.
-
-    Args:
-        stored: The flags as the file has them.
-        has_next: The table stores next observations in arrays of their own.
-        has_final: Its observations have one row more than its actions.
-        options: Those of `read`.
-    """
-    nowhere = np.zeros(len(stored.terminated), bool)
+def table_flags(table: Table, rows: int, has_final: bool, options: Options) -> RowFlags:
+    """Read and complete the flags of a table of one or more `rows`. With `has_final`, its `obs` has one row more."""
+    stored, nowhere = table.read_stored_flags(rows), np.zeros(rows, bool)
     final_only = nowhere if stored.final_only is None else stored.final_only
     goes_on = nowhere if stored.goes_on is None else stored.goes_on
     terminated, truncated = stored.terminated, nowhere if stored.truncated is None else stored.truncated
-    end = np.zeros(len(nowhere), bool) if stored.end is None else stored.end.copy()
-    has_next_obs = np.ones_like(end) if has_next else np.zeros(len(end), bool)
+    end = np.zeros(rows, bool) if stored.end is None else stored.end.copy()
+    has_next_obs = np.full(rows, table.next_obs is not None)
     if stored.final_only is not None:
         before_final = following(final_only) & ~final_only
         terminated, truncated = terminated & ~final_only, truncated & ~final_only
         end = end & ~final_only | before_final
         has_next_obs |= before_final
-    if stored.goes_on is not None:
-        has_next_obs[:-1] |= goes_on[:-1]
+    has_next_obs[:-1] |= goes_on[:-1]
     has_next_obs[-1] |= has_final
     if stored.lacks_next_obs is not None:
         has_next_obs &= ~stored.lacks_next_obs
-    inner = inner_terminated = nowhere
+    inner = nowhere, nowhere
     if stored.end is not None and options.inner_flags == "ignore":
-        inner, inner_terminated = (terminated | truncated) & ~end, terminated & ~end
+        inner = (terminated | truncated) & ~end, terminated & ~end
         terminated, truncated = terminated & end, truncated & end
     if not stored.continues:
         end[-1] = not final_only[-1]
-    may_be_limit = terminated if stored.may_be_limits else nowhere
-    return RowFlags(
-        terminated, truncated, end, final_only, has_next_obs, goes_on, inner, inner_terminated, may_be_limit
-    )
+    unknown = terminated if stored.may_be_limits else nowhere, ~nowhere if table.reward is None else nowhere
+    return RowFlags(terminated, truncated, end, final_only, has_next_obs, goes_on, *inner, *unknown, nowhere)
 
 
 def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
     """The flags of several tables, one after another."""
     if len(parts) == 1:
         return parts[0]
-    return RowFlags(*(np.concatenate([getattr(part, name) for part in parts]) for name in RowFlags.__slots__))
+    # Most sources never set most of the flags, and fresh zeros take no memory.
+    columns = map(np.concatenate, zip(*parts, strict=True))
+    return RowFlags(*(column if column.any() else np.zeros(len(column), bool) for column in columns))
 
 
 def run_rows(terminated: np.ndarray, truncated: np.ndarray, flags: RowFlags) -> np.ndarray:
@@ -106,20 +97,26 @@ def run_rows(terminated: np.ndarray, truncated: np.ndarray, flags: RowFlags) -> 
 class StepIndex:
     """What becomes of each row under some options.
 
+    Args:
+        flags: The flags of all rows.
+        options: Those of `read`.
+        true_ends: The terminations that a reset follows, so that a flag on the next row makes no run.
+        resets: Rows with no flag that also end an episode, as the observations show.
+        nonfinite: Rows to leave out.
+        terminations: Last rows that terminate, whatever their flags say.
+        keeps_last_row: Any other last row with no next observation is a step too.
+
     Attributes:
-        keep: `bool[rows]`: the row is a step.
-        terminated: `bool[rows]`.
-        truncated: `bool[rows]`.
-        repeats_obs: The numbers of the steps with no next observation, whose `next_obs` repeats `obs`.
-        kept_last: Those of them that did not terminate, and are kept by `last_row`.
-        closed: The numbers of the rows that ended an episode before any was dropped.
-        unflagged: The numbers of the rows on which an episode stops with no flag in the file.
-        resets: The numbers of the rows that end an episode only because the observations show a reset.
-        shuffled: Where the rows are not in time order, the numbers of those that the next does not go on from.
-        dropped: The numbers of the rows left out, by the reason.
-        doubts: The numbers of the last rows that are in doubt, by the question. `ends` fills it in.
-        last_rows: The row of each episode's last step.
-        lengths: The steps in each episode.
+        keep: `bool[rows]`: the row is a step. `terminated` and `truncated` are masks too, and all others row numbers.
+        repeats_obs: The steps with no next observation, whose `next_obs` repeats `obs`.
+        kept_last: Those of `repeats_obs` that did not terminate, and are kept by `last_row`.
+        closed: The rows that ended an episode before any row was dropped.
+        unflagged: The rows on which an episode stops with no flag in the file.
+        shuffled: If the rows are not in time order, those that the next row does not go on from.
+        dropped: The rows left out, by the reason.
+        doubts: The last rows that are in doubt, by the question. `ends` fills it in.
+        first_rows: The first step of each episode.
+        last_rows: The last step of each episode. All rows between the two are steps.
     """
 
     def __init__(
@@ -132,17 +129,6 @@ class StepIndex:
         terminations: np.ndarray = _NO_ROWS,
         keeps_last_row: bool = False,
     ) -> None:
-        """The arrays hold row numbers, found by reading the observations or rewards.
-
-        Args:
-            flags: The flags of all rows.
-            options: Those of `read`.
-            true_ends: Terminations that a reset follows, so that a flag on the next row makes no run.
-            resets: Rows with no flag that also end an episode.
-            nonfinite: Rows to leave out.
-            terminations: Last rows that terminate, whatever their flags say.
-            keeps_last_row: Any other last row with no next observation is a step too.
-        """
         terminated, truncated = flags.terminated.copy(), flags.truncated.copy()
         # Ends are few, so most of the work is on their row numbers. Temporary arrays as long as the
         # source, with their page faults, took a third as long as reading all of a D4RL file.
@@ -193,24 +179,53 @@ class StepIndex:
         terminated[gaps] = truncated[gaps] = False
         self.keep, self.terminated, self.truncated = keep, terminated, truncated
         self.last_rows = np.flatnonzero(terminated | truncated)
-        self.lengths = np.diff(self.last_rows + 1 - np.searchsorted(gaps, self.last_rows), prepend=0)
+        steps_so_far = self.last_rows + 1 - np.searchsorted(gaps, self.last_rows)
+        self.first_rows = self.last_rows + 1 - np.diff(steps_so_far, prepend=0)
 
-    def select(self, episodes: list[int]) -> np.ndarray:
-        """Keep only these episodes, in order. Give `bool[rows]`: the row belongs to one of them."""
-        # A row that is no step goes with the episode before it, whose dropped last row it usually is.
-        firsts = np.flatnonzero(self.keep)[np.cumsum(self.lengths) - self.lengths]
-        spans = np.diff(np.append(firsts[1:], len(self.keep)), prepend=0)
-        chosen = np.repeat(np.isin(np.arange(len(spans)), episodes), spans)
-        for flags in (self.keep, self.terminated, self.truncated):
-            flags &= chosen
-        self.repeats_obs, self.kept_last, self.closed, self.unflagged = (
-            rows[chosen[rows]] for rows in (self.repeats_obs, self.kept_last, self.closed, self.unflagged)
+    @property
+    def lengths(self) -> np.ndarray:
+        """The steps in each episode."""
+        return self.last_rows + 1 - self.first_rows
+
+    @property
+    def num_steps(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def doubt(self) -> str | None:
+        """What is in doubt about the episodes' ends, and the options that decide it. None if nothing is."""
+        return " ".join(each.text for each, rows in self.doubts.items() if len(rows)) or None
+
+    def rows_in(self, episodes: list[int]) -> np.ndarray:
+        """`bool[rows]`: the row is in one of these episodes. A row that is no step goes with the episode before it."""
+        spans = np.diff(np.append(self.first_rows[1:], len(self.keep)), prepend=0)
+        return np.repeat(np.isin(np.arange(len(spans)), episodes), spans)
+
+    def within(self, chosen: np.ndarray) -> Self:
+        """The index of only the episodes whose rows are `chosen`."""
+        index = copy.copy(self)
+        arrays = tree_map(
+            lambda each: each & chosen if each.dtype == bool else each[chosen[each]], vars(self)
         )
-        self.resets, self.shuffled = (rows[chosen[rows]] for rows in (self.resets, self.shuffled))
-        self.dropped = {reason: rows[chosen[rows]] for reason, rows in self.dropped.items()}
-        self.doubts = {doubt: rows[chosen[rows]] for doubt, rows in self.doubts.items()}
-        self.last_rows, self.lengths = self.last_rows[episodes], self.lengths[episodes]
-        return chosen
+        vars(index).update(arrays)
+        return index
+
+
+def join_indices(indices: Sequence[StepIndex]) -> StepIndex:
+    """The index of several sources whose rows are laid end to end."""
+    offsets = np.cumsum([0, *(len(index.keep) for index in indices[:-1])])
+
+    def shifted(parts: Sequence[Any]) -> Any:
+        if isinstance(parts[0], dict):
+            keys = dict.fromkeys(key for part in parts for key in part)
+            return {key: shifted([part.get(key, _NO_ROWS) for part in parts]) for key in keys}
+        if parts[0].dtype == bool:
+            return np.concatenate(parts)
+        return np.concatenate([part + offset for part, offset in zip(parts, offsets, strict=True)])
+
+    whole = copy.copy(indices[0])
+    vars(whole).update(shifted([vars(index) for index in indices]))
+    return whole
 
 
 def _limits(end: np.ndarray, limit: int) -> np.ndarray:

@@ -6,21 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.core.arguments import Progress
-from replaybank.core.records import Step
 from replaybank.datasets import labels
-from replaybank.datasets.episodes.ends import refuse_doubt
-from replaybank.datasets.episodes.stream import chunk_rows, gathered
-from replaybank.datasets.export.output import (
-    as_infos,
-    check_keys,
-    output_path,
-    refuse_existing,
-    staged,
-    storable,
-)
+from replaybank.datasets.export import output
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.reading import read
-from replaybank.datasets.trees import flatten
+from replaybank.datasets.trees import flatten, storable
 
 _NAMES = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
@@ -48,29 +38,27 @@ def write_d4rl(
     Returns:
         The file's path.
     """
-    h5py, target = hdf5.library(), output_path(path)
+    h5py, target = hdf5.library(), output.checked_path(path)
     if target.exists() and not target.is_file():
         raise ValueError(f"{target}: expected the path of a file to write, got a folder or a device.")
-    refuse_existing(target, overwrite)
+    output.refuse_existing(target, overwrite)
     dataset = read(source, **options)
-    refuse_doubt(dataset._catalog, dataset._index, "D4RL")
-    spec = dataset._catalog.spec
-    check_keys(spec.obs, "obs")
-    check_keys(spec.action, "action")
-    with staged(target, overwrite) as stage, h5py.File(stage, "w") as file:
+    output.refuse_doubt(dataset, "D4RL")
+    paths = dataset._catalog.paths
+    output.check_keys(paths.obs, "obs")
+    output.check_keys(paths.action, "action")
+    members = flatten(dict(zip(_NAMES, paths, strict=False))) | output.as_infos(paths.extras)
+    with output.staged(target, overwrite) as stage, h5py.File(stage, "w") as file:
         if metadata := labels.as_metadata(dataset.tasks, dataset.fps):
             file.attrs["metadata"] = json.dumps(metadata)
-        arrays = {
-            name: file.create_dataset(name, (dataset.num_steps, *field.shape), storable(field.dtype))
-            for name, field in _members(spec).items()
-        }
-        at = 0
-        for steps in gathered(dataset._pieces(progress), chunk_rows(spec)):
-            for name, values in _members(steps).items():
-                arrays[name][at : at + len(values)] = values.astype(arrays[name].dtype, copy=False)
-            at += len(steps.reward)
+        arrays, at = {}, 0
+        for name, source in members.items():
+            field = dataset.fields[source.removeprefix("next_")]
+            arrays[source] = file.create_dataset(
+                name, (dataset.num_steps, *field.shape), storable(field.dtype)
+            )
+        for piece in dataset._pieces(progress=progress):
+            span = slice(at, at := at + len(piece["row"]))
+            for source, array in arrays.items():
+                array[span] = piece[source].astype(array.dtype, copy=False)
     return target
-
-
-def _members(steps: Step) -> dict[str, Any]:
-    return flatten(dict(zip(_NAMES, steps, strict=False))) | as_infos(steps.extras)

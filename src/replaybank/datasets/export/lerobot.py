@@ -11,39 +11,32 @@ import numpy as np
 
 from replaybank.core.arguments import Progress, check_progress
 from replaybank.core.errors import printable
-from replaybank.core.folders import names_in
 from replaybank.core.records import Step
 from replaybank.datasets.audit.resets import unflagged_breaks
-from replaybank.datasets.audit.scan import TASK_PATHS
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.catalog import FLAG
-from replaybank.datasets.episodes.ends import refuse_doubt
+from replaybank.datasets.episodes.catalog import FLAG, TASK_PATHS
 from replaybank.datasets.errors import errors_named, listing
+from replaybank.datasets.export import output
 from replaybank.datasets.export.lerobot_files import LAYOUT, Files, Rows
-from replaybank.datasets.export.output import output_path, refuse_existing, staged, storable
 from replaybank.datasets.files import columns, encoder
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.formats.lerobot_meta import INFO
-from replaybank.datasets.lerobot_stats import as_json, feature_name, lerobot_stats
+from replaybank.datasets.lerobot_stats import feature_name, lerobot_stats
 from replaybank.datasets.options import under
 from replaybank.datasets.reading import read
-from replaybank.datasets.trees import ArraySpec, flatten
+from replaybank.datasets.trees import ArraySpec, rows_of, storable
 
 _COUNTERS = ("frame_index", "episode_index", "index", "task_index")
 
-_COMPUTED = {"timestamp": ArraySpec((), np.dtype(np.float32))} | dict.fromkeys(
-    _COUNTERS, ArraySpec((), np.dtype(np.int64))
-)
+_COMPUTED = {"timestamp": ArraySpec((), np.dtype(np.float32))}
+_COMPUTED |= dict.fromkeys(_COUNTERS, ArraySpec((), np.dtype(np.int64)))
 """The features that no field of the source gives."""
 
-_PANDAS = {
-    "index_columns": ["task"],
-    "column_indexes": [],
-    "columns": [
-        {"name": "task_index", "field_name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
-        {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object"},
-    ],
-}
+_TASK_COLUMNS = [
+    {"name": "task_index", "field_name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
+    {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object"},
+]
+_PANDAS = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": _TASK_COLUMNS})}
 """LeRobot reads the tasks with pandas, and expects their texts as the index."""
 
 
@@ -82,7 +75,7 @@ def write_lerobot(
     Returns:
         The dataset's folder.
     """
-    arrow, folder = columns.library(), output_path(path)
+    arrow, folder = columns.library(), output.checked_path(path)
     check_progress(progress)
     _check_folder(folder, overwrite)
     dataset = read(source, **options)
@@ -91,10 +84,8 @@ def write_lerobot(
         texts, task_indices = _tasks(dataset, tasks)
     _check_ends(dataset)
     videos = [name for name, path in paths.items() if under(path, "obs") and _is_rgb(dataset.fields[path])]
-    fields = {name: dataset.fields[path] for name, path in paths.items()}
-    example = _rows(
-        {name: np.zeros((0, *field.shape), field.dtype) for name, field in fields.items()}, videos
-    )
+    empty = {path: np.zeros((0, *field.shape), field.dtype) for path, field in dataset.fields.items()}
+    example = _rows(empty, paths, videos)
     fields = {name: ArraySpec(rows.shape[1:], rows.dtype) for name, rows in example.items()} | _COMPUTED
     fields.setdefault("next.done", FLAG)
     info = {
@@ -112,17 +103,15 @@ def write_lerobot(
             for name, field in fields.items()
         },
     }
-    with staged(folder, overwrite=True) as stage:
+    with output.staged(folder, overwrite=True) as stage:
         with Files(stage, fields, videos, _roles(paths), fps) as files:
-            _write_steps(files, dataset, paths, videos, fps, texts, task_indices, progress)
-        table = arrow.table({"task_index": np.arange(len(texts)), "task": texts})
-        arrow.parquet.write_table(
-            table.replace_schema_metadata({"pandas": json.dumps(_PANDAS)}), stage / "meta/tasks.parquet"
-        )
+            _write_steps(files, dataset, paths, texts, task_indices, progress)
+        table = arrow.table({"task_index": np.arange(len(texts)), "task": texts}, metadata=_PANDAS)
+        arrow.parquet.write_table(table, stage / "meta/tasks.parquet")
         (stage / INFO).write_text(json.dumps(info, indent=4))
         written = read(stage)  # So the statistics are those of the frames as a policy will see them.
         stored = [path for path in written.fields if path != "reward" or path in paths.values()]
-        (stage / "meta/stats.json").write_text(json.dumps(as_json(lerobot_stats(written, stored)), indent=4))
+        (stage / "meta/stats.json").write_text(json.dumps(lerobot_stats(written, stored), indent=4))
         _check_folder(folder, overwrite)
     return folder
 
@@ -132,22 +121,17 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
         raise ValueError(
             f"{printable(folder)}: is a mount point, which cannot be replaced. Name a folder in it."
         )
-    if folder.exists() and not (folder.is_dir() and not names_in(folder)):
-        refuse_existing(folder, overwrite)
-        if not (folder / INFO).is_file():
-            raise ValueError(
-                f"{printable(folder)}: is not a LeRobot dataset, so it is not replaced. Choose another path."
-            )
+    output.check_folder(folder, overwrite, "LeRobot dataset", (folder / INFO).is_file())
 
 
 def _check_ends(dataset: Dataset) -> None:
     """Refuse steps that rows of one observation each cannot hold."""
     catalog, index = dataset._catalog, dataset._index
     # An episode without a final observation raises the doubt about its last row again when it is read.
-    if any(len(rows) and doubt.about != "last_row" for doubt, rows in index.doubts.items()):
-        refuse_doubt(catalog, index, "LeRobot")
+    if any(len(rows) and not doubt.choices for doubt, rows in index.doubts.items()):
+        output.refuse_doubt(dataset, "LeRobot")
     is_trusted = dataset.format == "buffer" and not catalog.options.terminals
-    if not is_trusted and len(breaks := unflagged_breaks(catalog, index, catalog.spec, None)):
+    if not is_trusted and len(breaks := unflagged_breaks(catalog, index, catalog.observed, None)):
         raise ValueError(
             f"{printable(dataset.name)}: LeRobot keeps one chain of observations for each episode, but after "
             f"{len(breaks):,} steps with no flag the next observation is not the following step's. Read it with "
@@ -157,9 +141,7 @@ def _check_ends(dataset: Dataset) -> None:
 
 def _rate(fps: Any) -> float:
     if fps is None:
-        raise ValueError(
-            "does not say how many steps it has in a second, which LeRobot needs. Give fps= for that."
-        )
+        raise ValueError("does not say how many steps it has in a second, which LeRobot needs. Give fps=.")
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0.01 <= float(fps) <= 10_000:
         raise ValueError(f"fps: expected a number from 0.01 to 10,000, got {fps!r:.200}.")
     return int(float(fps)) if float(fps).is_integer() else float(fps)
@@ -167,11 +149,10 @@ def _rate(fps: Any) -> float:
 
 def _paths(dataset: Dataset) -> dict[str, str]:
     """The path of each field that is written, by LeRobot's name for it."""
-    catalog, paths = dataset._catalog, dict[str, str]()
-    replaced = set(TASK_PATHS)
+    paths, replaced = dict[str, str](), set(TASK_PATHS)
     if all(f"extras/{name}" in dataset.fields for name in _COUNTERS) or dataset.format == "lerobot":
         replaced |= {f"extras/{name}" for name in _COMPUTED}
-    if len(catalog.rewardless) == np.count_nonzero(np.diff(catalog.starts)):
+    if not dataset._catalog.has_rewards:
         replaced.add("reward")
     for path, field in dataset.fields.items():
         if path in replaced:
@@ -217,45 +198,37 @@ def _tasks(dataset: Dataset, given: Any) -> tuple[list[str], np.ndarray]:
                 f"tasks: expected a text, a dict, or a text for each of {len(dataset)} episodes, got {given!r:.200}."
             )
         known, indices = dict(enumerate(listed)), np.repeat(np.arange(len(dataset)), dataset.lengths)
-    if not all(
-        isinstance(index, numbers.Integral) and isinstance(text, str) for index, text in known.items()
-    ):
+    if not all(isinstance(key, numbers.Integral) and isinstance(text, str) for key, text in known.items()):
         raise TypeError(f"tasks: expected texts, in a dict by whole numbers, got {given!r:.200}.")
     used, places = np.unique(indices, return_inverse=True)
     if lacking := [index for index in used.tolist() if index not in known]:
         raise ValueError(f"has no text for the task_index {listing(lacking)}. Give tasks= for that.")
     # LeRobot looks a text up by its row, and a number by its text. So both must be without gaps or repeats.
-    number_of = {
-        text: n for n, text in enumerate(dict.fromkeys(str(known[index]) for index in sorted(known)))
-    }
-    return list(number_of), np.array([number_of[known[index]] for index in used.tolist()], np.int64)[places]
+    texts = list(dict.fromkeys(str(known[index]) for index in sorted(known)))
+    number_of = {text: number for number, text in enumerate(texts)}
+    return texts, np.array([number_of[known[index]] for index in used.tolist()], np.int64)[places]
 
 
 def _is_rgb(field: ArraySpec) -> bool:
-    axis = height_axis(field.shape, field.dtype)
-    return (
-        field.dtype == np.uint8 and len(field.shape) == 3 and axis is not None and field.shape[axis - 1] == 3
-    )
+    axis = height_axis(field.shape, field.dtype) if field.dtype == np.uint8 else None
+    return axis is not None and len(field.shape) == 3 and field.shape[axis - 1] == 3
 
 
-def _rows(values: Rows, videos: list[str]) -> Rows:
-    """Values as they are stored: the frames of videos with their channels last."""
-    return {
-        name: np.moveaxis(rows, 1, 3)
-        if name in videos and height_axis(rows.shape[1:], rows.dtype)
-        else rows.astype(storable(rows.dtype), copy=False)
-        for name, rows in values.items()
+def _rows(values: Rows, paths: dict[str, str], videos: list[str]) -> Rows:
+    """The values at `paths` by their features' names, as they are stored: a video's frames with the channels last."""
+    rows = {
+        name: values[path].astype(storable(values[path].dtype), copy=False) for name, path in paths.items()
     }
+    channels_first = (name for name in videos if height_axis(rows[name].shape[1:], rows[name].dtype))
+    return rows | {name: np.moveaxis(rows[name], 1, 3) for name in channels_first}
 
 
 def _video(field: ArraySpec, fps: float) -> dict[str, Any]:
     names = ["height", "width", "channels"]
     codec, pixels = encoder.coding(*field.shape[:2])
     about = dict(zip(names, field.shape, strict=True)) | {"codec": codec, "pix_fmt": pixels, "fps": fps}
-    info = {f"video.{key}": value for key, value in about.items()} | {
-        "has_audio": False,
-        "is_depth_map": False,
-    }
+    info = {f"video.{key}": value for key, value in about.items()}
+    info |= {"has_audio": False, "is_depth_map": False}
     return {"dtype": "video", "shape": field.shape, "names": names, "info": info}
 
 
@@ -268,41 +241,25 @@ def _column(name: str, field: ArraySpec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _write_steps(
-    files: Files,
-    dataset: Dataset,
-    paths: dict[str, str],
-    videos: list[str],
-    fps: float,
-    texts: list[str],
-    task_indices: np.ndarray,
-    progress: Progress | None,
+    files: Files, dataset: Dataset, paths: dict[str, str], texts: list[str], tasks: np.ndarray, progress: Any
 ) -> None:
-    index = dataset._index
+    """`tasks` has the place of each step's text among `texts`."""
+    index, lengths, at = dataset._index, dataset._index.lengths, 0
     # A final observation that only repeats the last one is written if it settles how a critic reads the end.
-    unknown = (
-        [index.last_rows[:0], *index.doubts.values()] if "reward" in paths.values() else [index.repeats_obs]
-    )
-    has_final = ~np.isin(index.last_rows, np.concatenate(unknown))
-    at = episode = first = 0
-    for piece in dataset._pieces(progress):
-        leaves, start = flatten(piece), 0
-        while start < len(piece.reward):
-            length = int(index.lengths[episode])
-            if at == first:
-                files.begin(length)
-            stop = min(start + first + length - at, len(piece.reward))
-            counted = np.arange(at, at := at + stop - start)
-            rows = _rows({name: leaves[path][start:stop] for name, path in paths.items()}, videos)
-            rows.setdefault("next.done", rows["next.terminated"] | rows["next.truncated"])
-            rows["timestamp"] = ((counted - first) / fps).astype(np.float32)
-            counters = counted - first, np.full_like(counted, episode), counted, task_indices[counted]
-            files.add(rows | dict(zip(_COUNTERS, counters, strict=True)))
-            if at == first + length:
-                final = {
-                    name: leaves[f"next_{path}"][stop - 1 : stop]
-                    for name, path in paths.items()
-                    if under(path, "obs")
-                }
-                files.end(episode, first, length, texts, _rows(final, videos) if has_final[episode] else None)
-                episode, first = episode + 1, at
-            start = stop
+    unknown = index.doubts.values() if "reward" in paths.values() else [index.repeats_obs]
+    has_final = ~np.isin(index.last_rows, np.concatenate([index.last_rows[:0], *unknown]))
+    next_paths = {name: f"next_{path}" for name, path in paths.items() if under(path, "obs")}
+    for piece in dataset._pieces(progress=progress):
+        rows, next_obs = _rows(piece, paths, files.videos), _rows(piece, next_paths, files.videos)
+        ends, episodes = piece["terminated"] | piece["truncated"], index.last_rows.searchsorted(piece["row"])
+        frames, counted = piece["row"] - index.first_rows[episodes], np.arange(at, at := at + len(ends))
+        rows |= zip(_COUNTERS, (frames, episodes, counted, tasks[counted]), strict=True)
+        rows["timestamp"] = (frames / files.fps).astype(np.float32)
+        rows.setdefault("next.done", ends)
+        for start, stop in output.runs(ends):
+            number = int(episodes[start])
+            if not frames[start]:
+                files.begin(number, int(counted[start]), int(lengths[number]))
+            files.add(rows_of(rows, start, stop))
+            if ends[stop - 1]:
+                files.end(texts, rows_of(next_obs, stop - 1, stop) if has_final[number] else None)

@@ -1,7 +1,7 @@
 """The Parquet files and videos of a LeRobot v3 dataset, written a few steps at a time."""
 
 import json
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ _MOST_HELD = 1000
 Rows = dict[str, np.ndarray]
 
 
-class _Parquet:
+class _Parquet(AbstractContextManager["_Parquet"]):
     """A Parquet file whose row groups take a few MB."""
 
     def __init__(self, path: Path, empty: Rows, metadata: dict[bytes, str] | None = None) -> None:
@@ -67,7 +67,7 @@ class _Parquet:
             joined = {name: np.concatenate([rows[name] for rows in held]) for name in held[0]}
             self._writer.write_table(self._table(joined))
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._writer:
             self._flush()
 
@@ -84,46 +84,39 @@ class Files(ExitStack):
     ) -> None:
         """`fields` has all features by name. Those in `videos` have their channels last."""
         super().__init__()
-        self._folder, self._fields, self._videos, self._fps = folder, fields, videos, fps
-        self._empty = {
-            name: np.zeros((0, *field.shape), field.dtype)
-            for name, field in fields.items()
-            if name not in videos
-        }
+        self._folder, self._fields, self.videos, self.fps = folder, fields, videos, fps
+        tabled = {name: field for name, field in fields.items() if name not in videos}
+        self._empty = {name: np.zeros((0, *field.shape), field.dtype) for name, field in tabled.items()}
         said = json.dumps({"roles": roles, "shapes": {name: field.shape for name, field in fields.items()}})
         empty = {name: self._empty[name] for name in ("episode_index", *roles["obs"]) if name not in videos}
         empty["length"] = empty["episode_index"]
-        self._finals = self.enter_context(
-            closing(_Parquet(self._made(SUPPLEMENT), empty, {SUPPLEMENT_KEY: said}))
-        )
+        self._finals = self.enter_context(_Parquet(self._made(SUPPLEMENT), empty, {SUPPLEMENT_KEY: said}))
         self._episodes: _Parquet | None = None
         self._open = self.enter_context(ExitStack())
         self._place = {"chunk_index": 0, "file_index": -1}
         self._is_full = True
         self._encoders: dict[str, Encoder] = {}
-        self._moments: dict[str, Moments] = {}
-        self._tasks: dict[int, None] = {}
 
     def _made(self, name: str) -> Path:
         (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
         return self._folder / name
 
-    def begin(self, length: int) -> None:
-        """Begin an episode of so many rows."""
-        if self._is_full or any(
-            encoder.frames + length > _MOST_SECONDS * self._fps for encoder in self._encoders.values()
-        ):
-            self._begin_files()
-
-    def _begin_files(self) -> None:
+    def begin(self, number: int, start: int, length: int) -> None:
+        """Begin an episode, whose rows are `start:start + length` of the dataset's."""
+        self._episode = number, start, length
+        self._moments: dict[str, Moments] = {}
+        self._tasks: dict[int, None] = {}
+        frames = max((encoder.frames + length for encoder in self._encoders.values()), default=0)
+        if not self._is_full and frames <= _MOST_SECONDS * self.fps:
+            return
         carry, file = divmod(self._place["file_index"] + 1, LAYOUT["chunks_size"])
         self._place = place = {"chunk_index": self._place["chunk_index"] + carry, "file_index": file}
         self._open.close()
         data = _Parquet(self._made(LAYOUT["data_path"].format(**place)), self._empty)
-        self._data, self._is_full = self._open.enter_context(closing(data)), False
-        for name in self._videos:
+        self._data, self._is_full = self._open.enter_context(data), False
+        for name in self.videos:
             path = self._made(LAYOUT["video_path"].format(video_key=name, **place))
-            encoder = Encoder(path, self._fields[name].shape[0], self._fields[name].shape[1], self._fps)
+            encoder = Encoder(path, self._fields[name].shape[0], self._fields[name].shape[1], self.fps)
             self._encoders[name] = self._open.enter_context(closing(encoder))
 
     def add(self, rows: Rows) -> None:
@@ -140,15 +133,16 @@ class Files(ExitStack):
                 self._moments[name] = Moments(values.shape[1:])
             self._moments[name].add(values)
 
-    def end(self, number: int, start: int, length: int, tasks: list[str], final: Rows | None) -> None:
-        """List the present episode, whose rows are `start:start + length` of the dataset's."""
+    def end(self, tasks: list[str], final: Rows | None) -> None:
+        """List the present episode, with its final observation if that is known."""
+        number, start, length = self._episode
         row: dict[str, Any] = {"episode_index": number, "tasks": None, "length": length}
         row |= {f"data/{key}": value for key, value in self._place.items()}
         row |= {"dataset_from_index": start, "dataset_to_index": start + length}
         for name, encoder in self._encoders.items():
             span = {"from_timestamp": encoder.frames - length, "to_timestamp": encoder.frames}
             row |= {f"videos/{name}/{key}": value for key, value in self._place.items()}
-            row |= {f"videos/{name}/{key}": frames / self._fps for key, frames in span.items()}
+            row |= {f"videos/{name}/{key}": frames / self.fps for key, frames in span.items()}
             if final is not None:
                 encoder.add(final[name])
             megabytes = encoder.path.stat().st_size / 2**20 if encoder.path.exists() else 0
@@ -156,7 +150,7 @@ class Files(ExitStack):
         self._is_full |= self._data.nbytes / 2**20 > LAYOUT["data_files_size_in_mb"]
         # LeRobot's tools that split a dataset or delete episodes compute its new statistics from these.
         for name, moments in self._moments.items():
-            stats = entry(moments.stats(), self._fields[name], name in self._videos, ())
+            stats = entry(moments.stats(), self._fields[name], name in self.videos, ())
             stats["count"] = np.array([length])
             row |= {f"stats/{name}/{key}": value for key, value in stats.items()}
         row |= {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
@@ -164,8 +158,7 @@ class Files(ExitStack):
         listed["tasks"][0] = [tasks[index] for index in self._tasks]
         if self._episodes is None:
             table = _Parquet(self._made("meta/episodes/chunk-000/file-000.parquet"), listed)
-            self._episodes = self.enter_context(closing(table))
+            self._episodes = self.enter_context(table)
         self._episodes.add(listed)
         if final is not None:
             self._finals.add(final | listed)
-        self._moments, self._tasks = {}, {}

@@ -1,10 +1,9 @@
 """Export to Minari's HDF5 layout."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator
-from itertools import pairwise
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +11,16 @@ import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.core.errors import printable
-from replaybank.core.folders import names_in
-from replaybank.core.records import Step, Tree
+from replaybank.core.records import Tree
 from replaybank.datasets import labels
 from replaybank.datasets.dataset import Dataset
-from replaybank.datasets.episodes.ends import refuse_doubt
-from replaybank.datasets.episodes.stream import pieces
-from replaybank.datasets.export import minari_ids, spaces
-from replaybank.datasets.export.output import (
-    as_infos,
-    check_keys,
-    output_path,
-    refuse_existing,
-    staged,
-    storable,
-)
+from replaybank.datasets.export import output, spaces
 from replaybank.datasets.files import hdf5
-from replaybank.datasets.formats.minari import (
-    MAIN_FILE,
-    METADATA_FILE,
-    Space,
-    declared_spaces,
-    describes_dataset,
-)
+from replaybank.datasets.formats import minari
 from replaybank.datasets.reading import read
-from replaybank.datasets.trees import ArraySpec, differs, rows_of
+from replaybank.datasets.trees import ArraySpec, differs, rows_of, storable
 
+_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 _LISTS = ("author", "author_email")
 _INHERITED = (
     *("env_spec", "eval_env_spec", "requirements", "ref_min_score", "ref_max_score"),
@@ -80,24 +63,20 @@ def write_minari(
     Returns:
         The dataset's folder.
     """
-    h5py, folder = hdf5.library(), output_path(path)
+    h5py, folder = hdf5.library(), output.checked_path(path)
     data = folder / "data"
-    if folder.exists() and not (folder.is_dir() and not names_in(folder)):
-        refuse_existing(folder, overwrite)
-        if not (describes_dataset(data) or (data / MAIN_FILE).is_file()):
-            raise ValueError(
-                f"{printable(folder)}: is not a Minari dataset, so it is not replaced. Choose another path."
-            )
-    dataset_id = minari_ids.dataset_id(dataset_id, Path(path))
+    is_minari = minari.describes_dataset(data) or (data / minari.MAIN_FILE).is_file()
+    output.check_folder(folder, overwrite, "Minari dataset", is_minari)
+    dataset_id = _dataset_id(dataset_id, Path(path))
     entries = json.loads(json.dumps(metadata or {})) | {"dataset_id": dataset_id}
     dataset = read(source, **options)
-    refuse_doubt(dataset._catalog, dataset._index, "Minari")
+    output.refuse_doubt(dataset, "Minari")
     described = _described(dataset, env)
     # Minari refuses a dataset that is marked newer than itself.
     version = max(spaces.oldest_minari(described[f"{name}_space"]) for name in ("observation", "action"))
-    with staged(data, overwrite) as stage:
+    with output.staged(data, overwrite) as stage:
         stage.mkdir()
-        with h5py.File(stage / MAIN_FILE, "w", track_order=True) as file:
+        with h5py.File(stage / minari.MAIN_FILE, "w", track_order=True) as file:
             episodes = _write_episodes(file, dataset, progress)
         entries = {
             **described,
@@ -109,25 +88,28 @@ def write_minari(
             "data_format": "hdf5",
             "jpeg_encoding": False,
             "minari_version": version,
-            "dataset_size": round((stage / MAIN_FILE).stat().st_size / 1e6, 1),
+            "dataset_size": round((stage / minari.MAIN_FILE).stat().st_size / 1e6, 1),
         }
         # Minari makes a set of these, which would take a lone string apart.
         entries |= {key: [entries[key]] for key in _LISTS if isinstance(entries.get(key), str)}
-        (stage / METADATA_FILE).write_text(json.dumps(entries))
-    minari_ids.mark_namespaces(dataset_id, Path(path))
+        (stage / minari.METADATA_FILE).write_text(json.dumps(entries))
+    # This file makes a namespace of each folder between Minari's root and the dataset.
+    for namespace in Path(dataset_id).parents[:-1] if _place(Path(path)) == dataset_id else ():
+        with suppress(FileExistsError), (_root() / namespace / "namespace_metadata.json").open("x") as file:
+            file.write("{}")
     return folder
 
 
 def _described(dataset: Dataset, env: Any) -> dict[str, Any]:
     """The spaces, the env's spec, and what a Minari source says about itself."""
     spec = dataset._catalog.spec
-    check_keys(spec.obs, "obs")
-    check_keys(spec.action, "action")
+    output.check_keys(spec.obs, "obs")
+    output.check_keys(spec.action, "action")
     entries: dict[str, Any] = {}
-    declared: tuple[Space, Space] = ({}, {})
+    declared: tuple[minari.Space, minari.Space] = ({}, {})
     if dataset.format == "minari":
         entries = {key: dataset.metadata[key] for key in _INHERITED if key in dataset.metadata}
-        declared = declared_spaces(dataset.metadata)
+        declared = minari.declared_spaces(dataset.metadata)
     if env is not None:
         if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
             raise TypeError(f"env: expected a Gymnasium env, got {env!r}.")
@@ -135,81 +117,88 @@ def _described(dataset: Dataset, env: Any) -> dict[str, Any]:
         obs, action = (getattr(env, f"{prefix}{name}_space") for name in ("observation", "action"))
         declared = spaces.serialised(obs), spaces.serialised(action)
         # As in Minari, an env whose spec holds a function is described by its spaces alone.
-        with contextlib.suppress(AttributeError, TypeError, ValueError):
+        with suppress(AttributeError, TypeError, ValueError):
             entries["env_spec"] = env.spec.to_json()
     entries["observation_space"] = spaces.fitted(spec.obs, declared[0], "obs", env is not None)
     entries["action_space"] = spaces.fitted(spec.action, declared[1], "action", env is not None)
     is_scalar = isinstance(spec.action, ArraySpec) and not spec.action.shape
     if not declared[1] and is_scalar and spec.action.dtype.kind in "iu":
-        entries["action_space"] = _discrete(dataset)
+        low = high = 0
+        for piece in dataset._pieces(["action"]):
+            low, high = min(low, int(piece["action"].min())), max(high, int(piece["action"].max()))
+        entries["action_space"] = {"type": "Discrete", "dtype": "int64", "start": low, "n": high + 1 - low}
     return entries
-
-
-def _discrete(dataset: Dataset) -> Space:
-    """The smallest Discrete space that holds 0 and every action."""
-    catalog, low, high = dataset._catalog, 0, 0
-    for piece in pieces(catalog, dataset._index, spec=catalog.spec._replace(obs=None, extras=None)):
-        low, high = min(low, int(piece.action.min())), max(high, int(piece.action.max()))
-    return {"type": "Discrete", "dtype": "int64", "start": low, "n": high + 1 - low}
 
 
 def _write_episodes(file: Any, dataset: Dataset, progress: Progress | None) -> int:
     """Write every step, and count the episodes that they made."""
+    paths = dataset._catalog.paths
+    observed, infos = _members(paths.obs, "observations"), output.as_infos(paths.extras)
+    members = _members(paths.next_obs, "observations") | _members(paths.action, "actions") | infos
+    members |= {"rewards": "reward", "terminations": "terminated", "truncations": "truncated"}
     episodes, group, last = 0, None, None
-    for run, ends in _runs(dataset, progress):
-        if group is not None and differs(last, rows_of(run.obs, 0, 1))[0]:
-            group["truncations"][-1] = True
-            group = None
-        members = {
-            **_paths(run.next_obs, "observations"),
-            **_paths(run.action, "actions"),
-            **as_infos(run.extras),
-            "rewards": run.reward,
-            "terminations": run.terminated,
-            "truncations": run.truncated,
-        }
-        if group is None:
-            group = file.create_group(f"episode_{episodes}")
-            group.attrs["id"] = episodes
-            episodes += 1
-            firsts = _paths(rows_of(run.obs, 0, 1), "observations")
-            firsts |= {name: np.zeros_like(values[:1]) for name, values in as_infos(run.extras).items()}
-            for name, values in members.items():
-                values = np.concatenate([firsts[name], values]) if name in firsts else values
-                # An episode that goes on in the next chunk has to grow.
-                room = None if ends else (None, *values.shape[1:])
-                group.create_dataset(
-                    name, data=values.astype(storable(values.dtype), copy=False), maxshape=room
-                )
-        else:
-            for name, values in members.items():
-                array = group[name]
-                array.resize(len(array) + len(values), axis=0)
-                array[-len(values) :] = values.astype(array.dtype, copy=False)
-        group.attrs["total_steps"] = len(group["rewards"])
-        count = len(run.reward)
-        group, last = None if ends else group, rows_of(run.next_obs, count - 1, count)
+    for piece in dataset._pieces(progress=progress):
+        piece = {path: values.astype(storable(values.dtype), copy=False) for path, values in piece.items()}
+        obs, next_obs = ([piece[side + path] for path in observed.values()] for side in ("", "next_"))
+        if group is not None and differs(last, rows_of(obs, 0, 1))[0]:
+            group["truncations"][-1], group = True, None
+        broken = np.append(differs(rows_of(next_obs, 0, -1), rows_of(obs, 1, None)), False)
+        piece["truncated"] = piece["truncated"] | (broken & ~piece["terminated"])
+        ends, last = piece["terminated"] | piece["truncated"], rows_of(next_obs, -1, None)
+        for start, stop in output.runs(ends):
+            run = {name: piece[path][start:stop] for name, path in members.items()}
+            if group is None:
+                group = file.create_group(f"episode_{episodes}")
+                group.attrs["id"] = episodes
+                episodes += 1
+                firsts = {name: piece[path][start : start + 1] for name, path in observed.items()}
+                firsts |= {name: np.zeros_like(run[name][:1]) for name in infos}
+                run |= {name: np.concatenate([firsts[name], run[name]]) for name in firsts}
+                for name, values in run.items():
+                    # An episode that goes on in the next chunk has to grow.
+                    room = None if ends[stop - 1] else (None, *values.shape[1:])
+                    group.create_dataset(name, data=values, maxshape=room)
+            else:
+                for name, values in run.items():
+                    group[name].resize(len(group[name]) + len(values), axis=0)
+                    group[name][-len(values) :] = values
+            group.attrs["total_steps"] = len(group["rewards"])
+            group = None if ends[stop - 1] else group
     return episodes
 
 
-def _runs(dataset: Dataset, progress: Progress | None) -> Iterator[tuple[Step, bool]]:
-    """Yield runs of steps whose observations form a chain, and whether each is known to end its episode."""
-    for piece in dataset._pieces(progress):
-        count = len(piece.reward)
-        broken = np.append(
-            differs(rows_of(piece.next_obs, 0, count - 1), rows_of(piece.obs, 1, count)), False
-        )
-        piece = piece._replace(truncated=piece.truncated | (broken & ~piece.terminated))
-        done = piece.terminated | piece.truncated
-        for start, stop in pairwise([0, *(np.flatnonzero(done[:-1]) + 1), count]):
-            yield rows_of(piece, start, stop), bool(done[stop - 1])
-
-
-def _paths(tree: Tree, path: str) -> dict[str, np.ndarray]:
-    level = spaces.children(tree)
-    if level is None:
-        return {path: tree}
+def _members(paths: Tree, name: str) -> dict[str, str]:
+    """Each field's path by the name of its array in an episode's group, for a tree that is stored as `name`."""
+    if (level := spaces.children(paths)) is None:
+        return {name: paths}
     named = level if isinstance(level, dict) else {f"_index_{i}": child for i, child in enumerate(level)}
-    return {
-        name: leaf for key, child in named.items() for name, leaf in _paths(child, f"{path}/{key}").items()
-    }
+    return dict(pair for key, child in named.items() for pair in _members(child, f"{name}/{key}").items())
+
+
+def _dataset_id(given: str | None, path: Path) -> str:
+    """The id for a dataset at `path`, as the caller gave it. Minari lists only ids that equal their `_place`."""
+    if given is not None and not (isinstance(given, str) and _ID.fullmatch(given)):
+        raise ValueError(f"dataset_id: expected a name such as 'cartpole/random-v0', got {given!r}.")
+    place = _place(path)
+    name = re.sub(r"[^-\w]", "_", path.expanduser().resolve().name)
+    candidates = (given, place, path.as_posix(), name, f"{name}-v0")
+    chosen = next(text for text in candidates if text and _ID.fullmatch(text))
+    if place not in (None, chosen):
+        raise ValueError(
+            f"{printable(path)}: Minari would not list this dataset, as its id {chosen!r} is not its place under "
+            f"{printable(_root())}. Write it to {printable(_root() / chosen)}."
+        )
+    return chosen
+
+
+def _root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+
+
+def _place(path: Path) -> str | None:
+    """The path relative to Minari's root, with or without following links. None if it lies elsewhere."""
+    for absolute in (os.path.abspath, os.path.realpath):
+        folder, root = Path(absolute(path.expanduser())), Path(absolute(_root()))
+        if root in folder.parents:
+            return folder.relative_to(root).as_posix()
+    return None

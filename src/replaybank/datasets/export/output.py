@@ -1,18 +1,20 @@
-"""Outputs that appear whole or not at all, and arrays as HDF5 can hold them."""
+"""What the exports share: outputs that appear whole or not at all, and checks of what a layout can hold."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaybank.core.errors import Escaped
-from replaybank.core.folders import copy_access
+from replaybank.core.errors import Escaped, printable
+from replaybank.core.folders import copy_access, names_in
 from replaybank.core.records import Tree
+from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.trees import flatten
 
 
@@ -20,7 +22,7 @@ class OutputExists(Escaped, FileExistsError, ValueError):
     """Something is at an output's path already."""
 
 
-def output_path(path: Any) -> Path:
+def checked_path(path: Any) -> Path:
     """Check the `path` argument of an export."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path: expected a path, got a {type(path).__name__}.")
@@ -31,6 +33,16 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
     """Refuse a path that is taken, unless `overwrite` allows it."""
     if os.path.lexists(path) and not overwrite:
         raise OutputExists(f"{path}: exists already. Choose another path, or pass overwrite=True.")
+
+
+def check_folder(folder: Path, overwrite: bool, kind: str, is_that_kind: bool) -> None:
+    """Refuse a folder to write, unless it is absent or empty, or may be overwritten and is of the same `kind`."""
+    if not (folder.is_dir() and not names_in(folder)):
+        refuse_existing(folder, overwrite)
+        if os.path.lexists(folder) and not is_that_kind:
+            raise ValueError(
+                f"{printable(folder)}: is not a {kind}, so it is not replaced. Choose another path."
+            )
 
 
 @contextmanager
@@ -63,9 +75,17 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """HDF5 has no bfloat16 or float8, and float32 holds their values exactly."""
-    return np.dtype(np.float32) if dtype.type.__module__ == "ml_dtypes" else dtype
+def refuse_doubt(dataset: Dataset, layout: str) -> None:
+    """Refuse to export ends that are in doubt as flags, which every later reader would take for facts."""
+    if text := dataset._index.doubt:
+        raise ValueError(
+            f"{printable(dataset.name)}: {layout} cannot record that an episode's end is in doubt. {text}"
+        )
+
+
+def runs(ends: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The start and stop of each run of rows, given the rows that are flagged as `ends`. The last run may go on."""
+    return pairwise([0, *(np.flatnonzero(ends[:-1]) + 1).tolist(), len(ends)])
 
 
 def check_keys(tree: Tree, path: str) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from replaybank.core.records import Tree
-from replaybank.datasets.export.output import storable
 from replaybank.datasets.formats.minari import Space, space_shape
-from replaybank.datasets.trees import ArraySpec
+from replaybank.datasets.trees import ArraySpec, storable
 
 
 def children(tree: Tree) -> dict[str, Tree] | list[Tree] | None:
-    """One level of a tree as a Dict or a Tuple space would have it, or None for a leaf."""
-    if isinstance(tree, ArraySpec | np.ndarray):
+    """One level of a tree of fields or paths as a Dict or a Tuple space would have it, or None for a leaf."""
+    if isinstance(tree, ArraySpec | str):
         return None
     if isinstance(tree, Mapping):
         return {str(key): child for key, child in tree.items() if child is not None}

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.datasets.episodes.catalog import Catalog
+from replaybank.datasets.episodes.catalog import catalog_of
 from replaybank.datasets.errors import NeedsOption
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
@@ -60,7 +60,7 @@ def proposing_keys(source: Source, options: Options) -> Iterator[None]:
         try:
             trial = dataclasses.replace(options, format=options.format and "flat", keys=keys, obs_key=None)
             found = _tables(source, trial)
-            Catalog(source.name, dataclasses.replace(found, parts=found.parts[:1]), trial, None)
+            catalog_of(source.name, dataclasses.replace(found, parts=found.parts[:1]), trial, None)
         except Undecided as more:
             return next(filter(None, (completed({**keys, **choice}) for choice in more.choices)), None)
         except ValueError as error:
