@@ -7,6 +7,7 @@ import operator
 import os
 import re
 import stat
+import threading
 import time
 import weakref
 from contextlib import suppress
@@ -82,9 +83,10 @@ class FolderLock:
     _descriptor: int | None = None
 
     def __init__(self, path: Path, *, shared: bool = False, timeout: float = math.inf) -> None:
-        # Imported here, as it would add to every `import replaybank`. It is the one library that has shared
-        # locks of the system's kind: filelock's need a writable folder.
-        import portalocker
+        # Imported here, as it is slow to import. It is the one library that has shared locks of the system's kind:
+        # filelock's need a writable folder.
+        with _IMPORTING:
+            import portalocker
 
         self._library, self._path, self._shared = portalocker, path, shared
         deadline = time.monotonic() + timeout
@@ -100,52 +102,38 @@ class FolderLock:
 
     def _try_to_lock(self, blocking: bool) -> bool:
         """Return False if the caller must try again."""
-        library = self._library
-        self._descriptor = self._open()
-        if self._descriptor is None:
-            return True
+        library, path = self._library, self._path
+        # Without O_NONBLOCK, a named pipe in the file's place would hang the call.
+        mode = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+        try:
+            self._descriptor = os.open(
+                path, mode | (os.O_RDONLY if self._shared else os.O_RDWR | os.O_CREAT), 0o666
+            )
+        except OSError:
+            if self._shared:
+                return True
+            if path.is_symlink():
+                message = "expected a plain lock file, got a symbolic link. Delete it: it holds no data."
+                raise LinkedLock(errno.ELOOP, f"{path}: {message}") from None
+            raise
         _OPEN_LOCKS.add(self)
         flags = library.LOCK_SH if self._shared else library.LOCK_EX
         try:
             library.lock(self._descriptor, flags if blocking else flags | library.LOCK_NB)
-        except library.AlreadyLocked:
+            # The last holder may have deleted the file while this one waited, and a newcomer would lock another.
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(path))
+        except (library.AlreadyLocked, FileNotFoundError):
             return False
         except library.LockException as error:
             cause = error.__cause__ if isinstance(error.__cause__, OSError) else OSError(str(error))
-            if cause.errno not in _NO_LOCKS:
-                raise OSError(cause.errno, cause.strerror or str(cause), str(self._path)) from None
-            if not self._shared:
-                warn(
-                    f"{self._path.parent} cannot be locked ({cause.strerror}): use it from one process at a time."
-                )
-                # Holders within this process can still be told apart.
-                return not any(other is not self and other._has_file_of(self) for other in list(_OPEN_LOCKS))
+        if cause.errno not in _NO_LOCKS:
+            raise OSError(cause.errno, cause.strerror or str(cause), str(path))
+        if self._shared:
             return True
-        # The last holder may have deleted the file while this one waited, and a newcomer would lock another.
-        try:
-            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
-        except FileNotFoundError:
-            return False
-
-    def _has_file_of(self, other: "FolderLock") -> bool:
-        return os.path.realpath(self._path) == os.path.realpath(other._path)
-
-    def _open(self) -> int | None:
-        # Without O_NONBLOCK, a named pipe in the file's place would hang the call.
-        flags = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
-        try:
-            return os.open(
-                self._path, flags | (os.O_RDONLY if self._shared else os.O_RDWR | os.O_CREAT), 0o666
-            )
-        except OSError:
-            if self._shared:
-                return None
-            if self._path.is_symlink():
-                raise LinkedLock(
-                    errno.ELOOP,
-                    f"{self._path}: expected a plain lock file, got a symbolic link. Delete it: it holds no data.",
-                ) from None
-            raise
+        warn(f"{path.parent} cannot be locked ({cause.strerror}): use it from one process at a time.")
+        # Holders within this process can still be told apart.
+        others = (os.path.realpath(other._path) for other in list(_OPEN_LOCKS) if other is not self)
+        return os.path.realpath(path) not in others
 
     def release(self) -> None:
         """Give the folder up. A second call, or one in a forked process, does nothing."""
@@ -157,15 +145,13 @@ class FolderLock:
         finally:
             self._close()
 
-    def __del__(self) -> None:
-        if self._descriptor is not None:
-            self._close()
-
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
-        _OPEN_LOCKS.discard(self)
         if descriptor is not None:
+            _OPEN_LOCKS.discard(self)
             os.close(descriptor)
+
+    __del__ = _close
 
 
 class LinkedLock(Escaped, OSError, ValueError):
@@ -173,13 +159,18 @@ class LinkedLock(Escaped, OSError, ValueError):
 
 
 _OPEN_LOCKS: weakref.WeakSet[FolderLock] = weakref.WeakSet()
+_IMPORTING = threading.RLock()
+"""A fork waits for this. During another thread's import, it would leave the child that module's lock held for good."""
 
 
-def _close_inherited_locks() -> None:
+def _after_fork() -> None:
     """A child shares its parent's locks, and would keep them after the parent was killed."""
+    _IMPORTING.release()
     for lock in list(_OPEN_LOCKS):
         lock._close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_locks)
+    os.register_at_fork(
+        before=_IMPORTING.acquire, after_in_parent=_IMPORTING.release, after_in_child=_after_fork
+    )

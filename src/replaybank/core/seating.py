@@ -4,8 +4,7 @@ import functools
 import heapq
 import itertools
 import math
-from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +30,10 @@ class Seating(NamedTuple):
     rows: list[np.ndarray]
 
 
-def _exact(shares: tuple[float, ...]) -> list[Fraction]:
-    """Read 0.1 as a tenth, so that a part which is meant to be whole is so."""
+def _exact(shares: tuple[float, ...]) -> list[Any]:
+    """Read 0.1 as a tenth, so that a part which is meant to be whole is whole."""
+    from fractions import Fraction  # Imported here to keep `import replaybank` quick.
+
     fractions = [Fraction(share).limit_denominator(10**12) for share in shares]
     total = sum(fractions)
     return [fraction / total for fraction in fractions]

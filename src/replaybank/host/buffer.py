@@ -6,18 +6,19 @@ The code for checkpoints, pickles and sharing is imported where it is used, to k
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast, overload
 
 import numpy as np
 
 from replaybank.core.arguments import Progress, flag
-from replaybank.core.config import Config
+from replaybank.core.config import UNIFORM, Config
 from replaybank.core.cursors import Cursor
 from replaybank.core.episodes import Episodes, refuse_inner_steps
 from replaybank.core.hints import Seed
 from replaybank.core.ids import to_words
 from replaybank.core.metadata import checked_metadata
+from replaybank.core.options import Sampler
 from replaybank.core.records import Tree
 from replaybank.core.starts import Starts
 from replaybank.front import buffers as front
@@ -56,7 +57,7 @@ class EngineOwner:
 
     _kind: ClassVar[str]
 
-    def __init__(
+    def _start(
         self, config: Config, example: Tree, seed: Seed = None, folder: Any = None, shared: Any = False
     ) -> None:
         self._config, self._engine = config, make_engine(self._kind, config, example, seed, folder, shared)
@@ -105,6 +106,24 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
     """A replay buffer on the host engine."""
 
     _calls = reads
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int | None = None,
+        *,
+        min_size: int = 1,
+        sampler: Sampler = UNIFORM,
+        example: Tree = None,
+        seed: Seed = None,
+        folder: str | os.PathLike[str] | None = None,
+        compress: bool | Sequence[str] = False,
+        shared: bool = False,
+    ) -> None:
+        config = Config(capacity, num_envs, min_size, sampler, compress=compress)
+        self._start(
+            config.for_items() if self._kind == "ItemBuffer" else config, example, seed, folder, shared
+        )
 
     def __len__(self) -> int:
         """The number of stored steps, over all envs."""
@@ -196,9 +215,8 @@ class Buffer(EngineOwner, front.Buffer[np.ndarray]):
             RuntimeError: This call came from the `progress` of another save of this buffer.
         """
         from replaybank.host import checkpoints
-        from replaybank.host.saving.progress import checked_progress
 
-        progress = checked_progress(self._engine, progress)
+        progress = checkpoints.checked_progress(self._engine, progress)
         checkpoints.check_room(self._engine, path)
         if not flag("background", background):
             checkpoints.save(self._engine, path, progress)

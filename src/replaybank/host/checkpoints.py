@@ -1,7 +1,9 @@
 """An engine as the blocks of a checkpoint, and back. Pickles hold the same blocks."""
 
 import errno
+import os
 import shutil
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +14,7 @@ from replaybank.checkpoint import blocks, files, reading, writing
 from replaybank.checkpoint.files import PIECE_BYTES
 from replaybank.checkpoint.manifest import Description
 from replaybank.checkpoint.workers import cores
-from replaybank.core.arguments import Progress
+from replaybank.core.arguments import Progress, check_progress
 from replaybank.core.exclusion import priority_of
 from replaybank.core.ids import first_ids
 from replaybank.core.memory import require_memory
@@ -21,6 +23,9 @@ from replaybank.host.engine import Engine
 from replaybank.host.store.blocks import Decoder, Moment, encode
 from replaybank.host.store.compression.records import RecordConverter
 from replaybank.host.store.folder import NoRoom
+
+_reporting: set[tuple[int, int, object]] = set()
+"""The process, thread and buffer of each call of a `progress` function that is under way."""
 
 
 class EngineToSave:
@@ -86,6 +91,29 @@ def check_room(engine: Engine, path: Any) -> None:
             "of a lazy buffer. Save to a larger disk, or pickle the buffer, which keeps all else and names the "
             "dataset's files.",
         )
+
+
+def checked_progress(engine: Engine, progress: Progress | None) -> Progress | None:
+    """Refuse a save that a `progress` function makes of its own buffer. Return the function for this save to call."""
+
+    def caller() -> tuple[int, int, object]:
+        # The turn stands for the buffer, since `attach` gives a shared buffer more engines with the same turn.
+        return os.getpid(), threading.get_ident(), engine.save_turn
+
+    def report(done: int, total: int) -> None:
+        try:
+            _reporting.add(caller())
+            progress(done, total)  # type: ignore[misc]
+        finally:
+            _reporting.discard(caller())
+
+    check_progress(progress)
+    if caller() in _reporting:
+        raise RuntimeError(
+            "save: called from the progress function of a save of the same buffer, so each save would wait for the "
+            "other. Save again after the first save has ended."
+        )
+    return None if progress is None else report
 
 
 def save(engine: Engine, path: Any, progress: Progress | None) -> None:

@@ -67,7 +67,7 @@ class Engine(CompiledCalls):
             memory-mapped buffer, whose parent shares the files and no lock. It does not take the lock.
     """
 
-    # Without a dict, Python finds a method sooner.
+    # Without an instance dict, Python looks a method up faster.
     __slots__ = (
         "__weakref__",
         "check_not_torn",
@@ -141,8 +141,6 @@ class Engine(CompiledCalls):
             raise RuntimeError(_TAKES_NO_STEPS)
         config, given_priority = self.config, priority
         envs = None if env is None else checked_envs(config, env)
-        if envs is not None and not envs.size:
-            return self._check_write_to_no_env(tree, mask, priority, done, extending)
         axes = config if envs is None else ChosenEnvs(envs.shape)
         with self.lock if self.store is None else _UNLOCKED:
             store = self.store
@@ -159,13 +157,14 @@ class Engine(CompiledCalls):
                 arrays = [array[None] for array in checker.arrays(leaves)]
             if priority is not None:
                 priority = checked_priorities(config, priority, arrays[-1] if extending else arrays[-1][0])
+            if envs is not None and not envs.size:  # A write with `env=[]` is checked, but fixes no layout.
+                return
             if self.is_copy:
                 self.check_not_parents()
             if self.store is None:
                 self.open(store)
-            elif (
-                store is not self.store
-            ):  # Converting a leaf ran user code, which made the first write itself.
+            elif store is not self.store:
+                # Converting a leaf ran user code, which made the first write itself.
                 return self.write(tree, mask, given_priority, done, env, extending)
             if store.save_guard is not None:  # Without the lock, which would keep samplers out meanwhile.
                 store.save_guard.wait_to_write(slice(None) if envs is None else envs, len(arrays[-1]))
@@ -181,23 +180,6 @@ class Engine(CompiledCalls):
             logs[number].put_handles(leaves)
         with self.lock:
             self.append_arrays(checker, checker.arrays(leaves, checker.time_length(leaves)))
-
-    def _check_write_to_no_env(
-        self, tree: Tree, mask: Any, priority: Any, done: Any, extending: bool
-    ) -> None:
-        """Refuse a write with `env=[]` that has entries or does not fit. It stores nothing, and fixes no layout."""
-        axes = ChosenEnvs((0,))
-        if self.store is not None:
-            checker = self.store.checker_for(axes.env_axis)
-        elif extending and isinstance(tree, list) and not tree:
-            return
-        else:
-            layout = infer_layout(self.kind, self.config, tree, extending + 1, axes.hint(extending), 0)
-            checker = Checker(axes, RowFormat(layout, self.kind != "ItemBuffer", self.config.compress))
-        leaves = checker.split(tree, done, mask)
-        arrays = checker.arrays(leaves, checker.time_length(leaves)) if extending else checker.arrays(leaves)
-        if priority is not None:
-            checked_priorities(self.config, priority, arrays[-1])
 
     def append_arrays(
         self,
@@ -265,9 +247,8 @@ class Engine(CompiledCalls):
     def update(self, words: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
         with self.lock:
             ids = self.checked_ids(words, mask)
-            self.overwrite(
-                ids, self.opened().layout.split_update(values, reward, action, terminated), terminated
-            )
+            leaves = self.opened().layout.split_update(values, reward, action, terminated)
+            self.overwrite(ids, leaves, terminated)
 
     def update_priorities(self, words: Any, priorities: Any, mask: Any) -> None:
         with self.lock:
@@ -355,9 +336,8 @@ class Engine(CompiledCalls):
 
     def require_room(self, what: str, steps: int) -> None:
         """Refuse a read of more steps than fit in memory, with their ids."""
-        require_memory(
-            steps * (8 + (0 if self.store is None else self.store.row_format.step_bytes)), what=what
-        )
+        step_bytes = 0 if self.store is None else self.store.row_format.step_bytes
+        require_memory(steps * (8 + step_bytes), what=what)
 
     def nothing_to_draw(self, what: str) -> NotEnoughData:
         condition = self.sampler.condition if self.size else ""

@@ -73,10 +73,10 @@ def _filled(make: Callable[..., B], feed: Feed, num_envs: int | None, reading: d
     if lazy is not None and options["example"] is None:
         options["example"] = feed.example
     if lazy is not None or (options.get("compress") and "shared" in options):
-        options["shared"] = placing.while_loading(options.get("shared", False), lazy)
+        options["shared"] = placing.Loading(options.get("shared", False), lazy)
     buffer: Any = make(feed.capacity, num_envs, **options)
     engine = engine_of(buffer)
-    try:
+    with placing.filling(engine):
         if not (feed.has_room or engine.storage.on_disk or engine.storage.name):
             Growth().take(engine.nbytes)  # Now, and not after minutes of decoding.
         for steps, mask in feed.writes():
@@ -84,11 +84,7 @@ def _filled(make: Callable[..., B], feed: Feed, num_envs: int | None, reading: d
                 buffer.extend(steps, mask)
             else:
                 engine.load_lazy(steps, mask)
-    except BaseException:
-        engine.storage.release()  # The traceback would keep the folder from a second try.
-        raise
-    buffer.cut()
-    buffer.metadata.update(feed.metadata)
-    engine.doubt = feed.doubt
-    placing.finish_loading(engine)
+        buffer.cut()
+        buffer.metadata.update(feed.metadata)
+        engine.doubt = feed.doubt
     return buffer

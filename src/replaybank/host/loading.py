@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from replaybank.core.arguments import Progress
+from replaybank.core.arguments import Progress, flag
 from replaybank.core.hints import Seed
 from replaybank.core.records import Tree
 from replaybank.host import placing
@@ -69,31 +69,27 @@ def load(
     from replaybank.checkpoint import reading
     from replaybank.host import checkpoints
 
-    loading = placing.while_loading(shared)
-    with reading.opened(path, capacity, example, cut) as reader:
-        saved = reader.buffer
+    loading = placing.Loading(flag("shared", shared))
+    with reading.opened(path, capacity, example, cut) as checkpoint:
+        saved = checkpoint.buffer
         compress = saved.config.compress if compress is None else compress
-        with reader.allocating():
+        with checkpoint.allocating():
             buffer = _CLASSES[saved.kind](
                 **saved.arguments,
-                example=reader.example,
+                example=checkpoint.example,
                 seed=seed,
                 folder=folder,
                 compress=compress,
                 shared=loading,
             )
         engine = engine_of(buffer)
-        try:
+        with placing.filling(engine):
             if seed is None:
-                engine.generator.state = reader.generator
+                engine.generator.state = checkpoint.generator
             engine.metadata.update(saved.metadata)
             engine.doubt = saved.doubt
             if saved.layout is not None:
-                checkpoints.fill(engine, reader, progress)
-            placing.finish_loading(engine)
-        except BaseException:
-            engine.storage.release()  # The traceback would keep the folder from a second try.
-            raise
+                checkpoints.fill(engine, checkpoint, progress)
         return buffer
 
 

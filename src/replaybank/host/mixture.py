@@ -12,12 +12,7 @@ from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
-from replaybank.core.mixture import (
-    ID_WIDTH,
-    merge,
-    own_ids,
-    select,
-)
+from replaybank.core.mixture import ID_WIDTH, merge, own_ids, select
 from replaybank.core.records import Array
 from replaybank.core.seating import roundings, seating
 from replaybank.front import mixture as front
@@ -115,9 +110,8 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         if not opened:
             raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
         if mask is not None:
-            ids = np.where(
-                update_mask(mask, source.shape)[..., None], ids, np.array([NULL, NULL, opened[0]], np.int32)
-            )
+            null = np.array([NULL, NULL, opened[0]], np.int32)
+            ids = np.where(update_mask(mask, source.shape)[..., None], ids, null)
             source = ids[..., 2].copy()
         named = np.unique(source).tolist() or opened[:1]
         for member in named:

@@ -1,5 +1,7 @@
 """From `folder=` and `shared=` to the engine of a new buffer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from replaybank.core.arguments import flag
@@ -10,26 +12,19 @@ from replaybank.host.engine import Engine
 from replaybank.host.store.storage import Memory
 
 
-class _Loading(NamedTuple):
-    shared: bool
-    lazy: Any
+class Loading(NamedTuple):
+    """The `shared=` of a buffer that the caller will fill under `filling`. It also brings the storage its `lazy`."""
+
+    shared: Any
+    lazy: Any = None
 
 
 def make_engine(kind: str, config: Config, example: Tree, seed: Any, folder: Any, shared: Any) -> Engine:
-    loading = shared if isinstance(shared, _Loading) else None
-    is_shared = flag("shared", shared) if loading is None else loading.shared
-    storage = _make_storage(config, example, folder, is_shared, loading is not None)
-    storage.lazy = loading and loading.lazy
-    if storage.name is None:
-        return Engine(kind, config, example, seed, storage)
-    from replaybank.host.joining import shared_engine
-
-    return shared_engine(kind, config, example, seed, storage)
-
-
-def _make_storage(config: Config, example: Tree, folder: Any, shared: bool, is_loading: bool) -> Memory:
-    # The other kinds are imported where they are used, to keep `import replaybank` quick.
-    if shared:
+    is_loading = isinstance(shared, Loading)
+    shared, lazy = shared if is_loading else Loading(shared)
+    # The other kinds of storage are imported where they are used, to keep `import replaybank` quick.
+    if flag("shared", shared):
+        from replaybank.host.joining import shared_engine
         from replaybank.host.sharing.memory import SharedMemory
 
         if example is None:
@@ -42,24 +37,26 @@ def _make_storage(config: Config, example: Tree, folder: Any, shared: bool, is_l
                 "compress: expected False with shared=True, as processes cannot write compressed frames together. "
                 "from_dataset and load take both, and give a buffer that can only be read."
             )
-        return SharedMemory.create(folder)
-    if folder is None:
-        return Memory()
-    from replaybank.host.store.folder import Folder
+        storage: Memory = SharedMemory.create(folder)
+    elif folder is None:
+        storage = Memory()
+    else:
+        from replaybank.host.store.folder import Folder
 
-    return Folder(folder)
-
-
-def while_loading(shared: Any, lazy: Any = None) -> Any:
-    """Return the `shared=` of a buffer that the caller will fill, and then give to `finish_loading`.
-
-    It also carries `lazy` to the buffer's storage.
-    """
-    return _Loading(bool(shared), lazy) if flag("shared", shared) or lazy else False
+        storage = Folder(folder)
+    storage.lazy = lazy
+    return (shared_engine if shared else Engine)(kind, config, example, seed, storage)
 
 
-def finish_loading(engine: Engine) -> None:
-    if engine.storage.name is not None:
-        from replaybank.host.joining import publish_loaded
+@contextmanager
+def filling(engine: Engine) -> Iterator[None]:
+    """Wrap the filling of a new engine. Other processes can join a shared one once the block has ended."""
+    try:
+        yield
+        if engine.storage.name is not None:
+            from replaybank.host.joining import publish_loaded
 
-        publish_loaded(engine)
+            publish_loaded(engine)
+    except BaseException:
+        engine.storage.release()  # The traceback would keep the folder from a second try.
+        raise

@@ -56,13 +56,8 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[np.ndarray]):
         compress: bool | Sequence[str] = False,
         shared: bool = False,
     ) -> None:
-        super().__init__(
-            Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, compress=compress),
-            example,
-            seed,
-            folder,
-            shared,
-        )
+        config = Config(capacity, num_envs, min_size, sampler, frame_stack, stack_axis, compress=compress)
+        self._start(config, example, seed, folder, shared)
 
     def __repr__(self) -> str:
         shown = super().__repr__()

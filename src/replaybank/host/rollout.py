@@ -46,7 +46,7 @@ class RolloutBuffer(RolloutFront[np.ndarray], EngineOwner):
         example: Step | None = None,
     ) -> None:
         capacity = capacity_of(num_steps, num_envs)
-        super().__init__(Config(capacity, num_envs, frame_stack=frame_stack, stack_axis=stack_axis), example)
+        self._start(Config(capacity, num_envs, frame_stack=frame_stack, stack_axis=stack_axis), example)
         # One entry for each call of `add`. The store skips masked steps, so it cannot tell their rows.
         self._masks: list[np.ndarray] = []
         self._values: list[np.ndarray] = []

@@ -39,20 +39,14 @@ class SaveGuard:
         self.counts = storage.bookkeeping(_COUNTS.itemsize).view(_COUNTS)[0]
         # An update can change a record from its flags to its first frame.
         records = blocks.RecordFormat(store.layout, store.row_format.header_bytes > 0)
-        first, stop = (
-            blocks.FLAGS * records.episodic,
-            records.frames[0][1] if records.frames else records.width,
-        )
-        self._columns, self._entry = (
-            slice(first, stop),
-            np.dtype([("id", "i8"), ("old", "u1", (stop - first,))]),
-        )
+        first = blocks.FLAGS * records.episodic
+        stop = records.frames[0][1] if records.frames else records.width
+        self._columns = slice(first, stop)
+        self._entry = np.dtype([("id", "i8"), ("old", "u1", (stop - first,))])
         steps = config.envs * config.slots
         self._room = min(steps, _budget(steps * records.width) // self._entry.itemsize + 1)
-        self._entries, self._index = (
-            storage.sparse(self._room * self._entry.itemsize),
-            storage.sparse(4 * steps),
-        )
+        self._entries = storage.sparse(self._room * self._entry.itemsize)
+        self._index = storage.sparse(4 * steps)  # For each slot, the uint32 number of its entry.
 
     def begin(self, nbytes: int) -> None:
         """Guard all that is stored, in a buffer of `nbytes`. The caller has the turn to save, and the lock."""
@@ -144,9 +138,7 @@ class SaveGuard:
         """Return each id's place among the first `count` entries, or -1. The index may hold an earlier save's."""
         if not count:
             return np.full(len(ids), -1)
-        places = np.minimum(
-            self._index.array.view(np.uint32)[self._slots_of(ids)].astype(np.int64), count - 1
-        )
+        places = self._index.array.view(np.uint32)[self._slots_of(ids)].astype(np.int64).clip(max=count - 1)
         return np.where(self._entries.array.view(self._entry)["id"][places] == ids, places, -1)
 
 

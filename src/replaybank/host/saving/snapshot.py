@@ -7,7 +7,6 @@ import numpy as np
 
 from replaybank.checkpoint import blocks
 from replaybank.checkpoint.blocks import COUNT, ENV, START
-from replaybank.core.ids import first_ids
 from replaybank.core.steps import ENDS
 from replaybank.host.checkpoints import EngineToSave
 from replaybank.host.engine import Engine
@@ -37,21 +36,21 @@ class Snapshot(EngineToSave):
 
     batch_bytes = _COPY_BYTES
 
-    def __init__(self, engine: Engine, guard: SaveGuard) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        saved = self.buffer
-        self._guard, self._cursors, self._slots = guard, engine.opened().cursors, saved.config.slots
+        saved, store = self.buffer, engine.opened()
+        store.save_guard = store.save_guard or SaveGuard(store, engine.save_turn)
+        self._guard, self._cursors, self._slots = store.save_guard, store.cursors, saved.config.slots
         self._priorities = engine.sampler.priority_table() if saved.prioritized else None
-        self._heads = first_ids(saved.config.envs) + saved.written
-        # Earlier steps are in `_copies`, or in the checkpoint.
+        self._heads = self._first_ids + saved.written
+        # For each env, the first id that is read from the store. Earlier steps are in `_copies`, or already written.
         self._in_store_from = self._heads - saved.sizes
         self._copies: list[_Copy] = []
-        self._lead = max(
-            1, min(_COPY_BYTES // max(1, saved.records.width * len(self._heads)), self._slots // 64)
-        )
+        row_bytes = max(1, saved.records.width * saved.config.envs)
+        self._lead = max(1, min(_COPY_BYTES // row_bytes, self._slots // 64))  # An env's steps in one copy.
         self._written: list[np.ndarray] = []
         self._lock = threading.Lock()  # Keeps a step from being given up while another thread reads it.
-        guard.begin(engine.nbytes)
+        self._guard.begin(engine.nbytes)
 
     def priorities(self, table: np.ndarray) -> np.ndarray:
         assert self._priorities is not None
@@ -60,10 +59,8 @@ class Snapshot(EngineToSave):
 
     def steps(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
-            starts = self._first_ids[table[:, ENV]] + table[:, START]
-            gone = np.clip(self._in_store_from[table[:, ENV]] - starts, 0, table[:, COUNT])
-            rest = table.copy()
-            rest[:, START], rest[:, COUNT] = table[:, START] + gone, table[:, COUNT] - gone
+            gone = np.clip(self._in_store_from[table[:, ENV]] - self._starts(table), 0, table[:, COUNT])
+            rest = blocks.new_table(table[:, ENV], table[:, START] + gone, table[:, COUNT] - gone)
             stored = self._from_store(rest[rest[:, COUNT] > 0])
             if not gone.any():
                 return stored
@@ -77,12 +74,15 @@ class Snapshot(EngineToSave):
         self._guard.undo_updates(table, records)
         # An episode that was running at the moment of the save may have been cut since.
         envs = table[:, ENV]
-        running = (table[:, START] + table[:, COUNT] == self.buffer.written[envs]) & (
-            self.buffer.next_since[envs] > 0
-        )
-        if running.any():
+        is_newest = table[:, START] + table[:, COUNT] == self.buffer.written[envs]
+        running = is_newest & (self.buffer.next_since[envs] > 0)
+        if running.any():  # Items have no flags to clear.
             records[np.cumsum(table[:, COUNT])[running] - 1, blocks.FLAGS] &= 0xFF ^ ENDS
         return records, wholes
+
+    def _starts(self, table: np.ndarray) -> np.ndarray:
+        """Return the id of each block's first step."""
+        return self._first_ids[table[:, ENV]] + table[:, START]
 
     def _whole_places(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.buffer.records.depth:
@@ -107,7 +107,7 @@ class Snapshot(EngineToSave):
         wholes, whole_ids = np.empty((len(owners), self.buffer.records.whole_width), np.uint8), ids[owners]
         wholes[in_store[owners]] = stored[1]
         for copy in copies:
-            # A step with two has that of `obs` first.
+            # If a step stores two whole observations, `obs` comes before `next_obs`.
             first = np.searchsorted(copy.whole_ids, whole_ids, "left")
             stop = np.searchsorted(copy.whole_ids, whole_ids, "right")
             wholes[first < stop] = copy.wholes[np.where(is_next, stop - 1, first)[first < stop]]
@@ -118,16 +118,15 @@ class Snapshot(EngineToSave):
         self._written.append(table)
 
     def keep_ahead(self, over: threading.Event) -> None:
-        """Until the save is `over`, give up the steps that it has written, and copy aside those that writers near."""
+        """Until the save is `over`, free the steps that it has written, and copy aside those about to be pushed out."""
         saved, guard = self.buffer, self._guard
         table = blocks.divide_into_blocks(saved.written, saved.sizes, self._slots, saved.records.width)
-        starts = self._first_ids[table[:, ENV]] + table[:, START]
+        starts = self._starts(table)
         is_needed, needed_from = np.ones(len(table), bool), self._in_store_from
         while not over.is_set():
             if self._written:
                 while self._written:
-                    part = self._written.pop()
-                    is_needed[np.searchsorted(starts, self._first_ids[part[:, ENV]] + part[:, START])] = False
+                    is_needed[np.searchsorted(starts, self._starts(self._written.pop()))] = False
                 needed = np.append(starts[is_needed], NOTHING_NEEDED)
                 needed_from = np.minimum(needed[np.searchsorted(needed, self._first_ids)], self._heads)
             reached = np.maximum(self._cursors["head"] - self._slots, guard.wanted)
@@ -150,12 +149,9 @@ class Snapshot(EngineToSave):
         envs = np.flatnonzero(counts)
         if not len(envs):
             return False
-        table = np.zeros((len(envs), blocks.COLUMNS), np.int64)
-        table[:, ENV], table[:, START], table[:, COUNT] = envs, (first - self._first_ids)[envs], counts[envs]
+        table = blocks.new_table(envs, (first - self._first_ids)[envs], counts[envs])
         records, wholes = self._from_store(table)
-        ids = np.repeat(first[envs] - blocks.offsets(counts[envs]), counts[envs]) + np.arange(len(records))
-        copy = _Copy(
-            ids, records, ids[self._whole_places(records)[0]], wholes, (first + counts) * (counts > 0)
-        )
+        ids, ends = blocks.ranges(first, counts), (first + counts) * (counts > 0)
+        copy = _Copy(ids, records, ids[self._whole_places(records)[0]], wholes, ends)
         self._copies, self._in_store_from = [*self._copies, copy], first + counts
         return True
