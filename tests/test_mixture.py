@@ -1,6 +1,7 @@
 """Mixture: exact shares, and ids that find their way back."""
 
 import copy
+import dataclasses
 import pickle
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HOST, JAX, Steps, assert_drawn_evenly, assert_same, assert_shares, chain, stack, step
+from support.checkpoints import load
 from support.mixtures import mix
 
 import replaybank as rb
@@ -330,3 +332,22 @@ def test_jax_state_must_be_the_tuple_of_the_members():
     for state, error in (first, TypeError), ((first,), ValueError), ((second, first), ValueError):
         with pytest.raises(error, match="state: expected"):
             mixed.buffer.can_sample(state)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Pose:
+    y: np.int32
+    x: np.int32
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("runtime", [HOST, JAX], ids=["host", "jax"])
+def test_a_dataclass_mixes_with_the_named_tuple_that_a_load_makes_of_it(runtime, order, tmp_path):
+    live = runtime.ItemBuffer(4, example=Pose(np.int32(0), np.int32(0)))
+    live.add(Pose(np.int32(1), np.int32(2)))
+    live.save(tmp_path)
+    mixture = mix([live, load(runtime, tmp_path)][::order], HALVES)
+    batch = mixture.sample(2)
+    for data in batch.data, mixture.get(batch.ids).data:
+        assert (data.y.tolist(), data.x.tolist()) == ([1, 1], [2, 2])

@@ -15,6 +15,7 @@ from replaybank.core.config import PerKey
 from replaybank.core.errors import needs_extra
 from replaybank.core.layout import Layout, flatten
 from replaybank.core.leaves import Field, Shape, array_type, kind_of
+from replaybank.core.nesting import key_paths
 from replaybank.core.records import NAMESPACE, Step, Tree
 
 _NUMPY_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdgFDG"}
@@ -166,7 +167,7 @@ def make_record(name: str, fields: tuple[str, ...], items: Any) -> Any:
 
 def check_example(saved: Layout, given: Layout) -> dict[Any, Any]:
     """Refuse an example that is not of the saved layout. Map the saved keys to the example's."""
-    mine, theirs = _key_paths(saved), _key_paths(given)
+    mine, theirs = key_paths(saved.structure), key_paths(given.structure)
     keys = {a: b for one, other in zip(mine, theirs, strict=False) for a, b in zip(one, other, strict=False)}
     opaque = {key: own for key, own in keys.items() if _is_opaque(key) and _is_opaque(own)}
     if [tuple(opaque.get(key, key) for key in path) for path in mine] != theirs:
@@ -184,17 +185,6 @@ def check_example(saved: Layout, given: Layout) -> dict[Any, Any]:
 
 
 def _is_opaque(key: Any) -> bool:
-    encoded = encode_key(key)
-    return (
-        any(map(_is_opaque, key))
-        if isinstance(key, tuple)
-        else isinstance(encoded, dict) and "repr" in encoded
-    )
-
-
-def _key_paths(layout: Layout) -> list[tuple[Any, ...]]:
-    """Return each leaf's keys, with the fields of NamedTuples by name."""
-    return [
-        tuple(entry.field if isinstance(entry, optree.NamedTupleEntry) else entry.entry for entry in accessor)
-        for accessor in layout.structure.accessors()
-    ]
+    if isinstance(key, tuple):
+        return any(map(_is_opaque, key))
+    return isinstance(encoded := encode_key(key), dict) and "repr" in encoded

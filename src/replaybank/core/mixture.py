@@ -3,11 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
-
-import optree
 
 from replaybank.core.arguments import fraction
 from replaybank.core.arrays import Namespace
@@ -15,8 +13,9 @@ from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import MASK, Field, array_type, conform, to_numpy
+from replaybank.core.nesting import map_with_optree
 from replaybank.core.options import KEEPS_PRIORITIES, Prioritized, Sampler, set_frozen
-from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Tree, Windows, pytree
+from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
 
 ID_WIDTH = 3
@@ -93,14 +92,6 @@ class WidenedChunks(MixedChunks[ArrayT]):
 _MIXED = {Batch: MixedBatch, Transitions: MixedTransitions, Windows: MixedWindows, Chunks: MixedChunks}
 
 
-def merge(xp: Namespace, parts: Sequence[Any], combine: Callable[..., Array], source: Array) -> Any:
-    """Make one record of the members' records. `combine` gets one leaf of each and returns the joint leaf."""
-    flat = [optree.tree_flatten(part, namespace=NAMESPACE) for part in parts]
-    structure = flat[0][1]
-    leaves = [own if other == structure else _in_order(own, other, structure) for own, other in flat]
-    return mixed_record(xp, structure.unflatten(map(combine, *leaves)), source)
-
-
 def mixed_record(xp: Namespace, record: Any, source: Array) -> Any:
     """Give a record of joint leaves its `source`, and put that into its ids too."""
     values = []
@@ -111,15 +102,6 @@ def mixed_record(xp: Namespace, record: Any, source: Array) -> Any:
             value = xp.concatenate([value, member], axis=-1)
         values.append(value)
     return _MIXED[type(record)](*values, source)
-
-
-def _in_order(leaves: list[Any], own: optree.PyTreeSpec, wanted: optree.PyTreeSpec) -> list[Any]:
-    """Reorder `leaves` by path, from the structure `own` to `wanted`.
-
-    Members with the same fields may flatten in different orders, as a dict and an OrderedDict do.
-    """
-    by_path = dict(zip(own.paths(), leaves, strict=True))
-    return [by_path[path] for path in wanted.paths()]
 
 
 def own_ids(xp: Namespace, ids: Array, member: int) -> Array:
@@ -139,21 +121,18 @@ def select(xp: Namespace, parts: Mapping[int, Any], source: Array) -> Any:
             joint = xp.where(with_trailing_axes(source == member, leaf), leaf, joint)
         return joint
 
-    return merge(xp, list(parts.values()), combine, source)
+    return mixed_record(xp, map_with_optree(combine, *parts.values()), source)
 
 
 def check_layouts(layouts: Mapping[int, Layout], hint: str = "") -> None:
     """Refuse members, given by their numbers, whose fields differ in name, shape or dtype."""
 
     def show(field: Field | None) -> str:
-        return (
-            "no more fields" if field is None else f"{field.path} as {array_type(field.dtype, field.shape)}"
-        )
+        return f"{field.path} as {array_type(field.dtype, field.shape)}" if field else "no more fields"
 
-    for (one, left), (other, right) in itertools.pairwise(layouts.items()):
-        for expected, came in itertools.zip_longest(
-            *(sorted(x.fields, key=lambda f: f.path) for x in (left, right))
-        ):
+    ordered = {member: sorted(each.fields, key=lambda field: field.path) for member, each in layouts.items()}
+    for one, other in itertools.pairwise(ordered):
+        for expected, came in itertools.zip_longest(ordered[one], ordered[other]):
             if expected != came:
                 raise ValueError(
                     f"buffers[{other}]: expected the layout of buffers[{one}], with {show(expected)}, got "

@@ -12,7 +12,8 @@ from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
-from replaybank.core.mixture import ID_WIDTH, merge, own_ids, select
+from replaybank.core.mixture import ID_WIDTH, mixed_record, own_ids, select
+from replaybank.core.nesting import map_with_optree
 from replaybank.core.records import Array
 from replaybank.core.seating import roundings, seating
 from replaybank.front import mixture as front
@@ -26,6 +27,7 @@ from replaybank.host.store.lazy.deferring import decoding_after
 from replaybank.host.updates import check_priorities, update_mask
 
 _IDS = Field("ids", (ID_WIDTH,), INT32)
+_SMALL_BYTES = 1 << 16
 
 
 class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarray]):
@@ -151,14 +153,21 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
     def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         parts, rounding = self._finished(self._draw_parts, method, batch_size, args, options)
         source, rows = seating(self._shares, rounding)
+        order, first = np.empty(len(source), np.intp), 0  # Where each row lies in the parts, laid end to end.
+        for member, part in parts.items():
+            order[rows[member]] = np.arange(first, first + rounding[member])
+            first += len(part.weight)
 
         def interleave(*leaves: np.ndarray) -> np.ndarray:
+            # For short rows this is several times faster. For a large leaf, the second copy would cost more.
+            if leaves[0].nbytes * len(source) < _SMALL_BYTES * len(leaves[0]):
+                return np.concatenate(leaves).take(order, axis=0)
             joint = np.empty(source.shape + leaves[0].shape[1:], leaves[0].dtype)
             for member, leaf in zip(parts, leaves, strict=True):
                 joint[rows[member]] = leaf  # A draw that has no row is broadcast to none.
             return joint
 
-        return merge(np, list(parts.values()), interleave, source.copy())
+        return mixed_record(np, map_with_optree(interleave, *parts.values()), source.copy())
 
     def _select(self, parts: dict[int, Any], source: np.ndarray) -> Any:
         return select(np, parts, source)
