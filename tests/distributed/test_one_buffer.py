@@ -250,3 +250,17 @@ def test_mass_of_starts_is_that_of_a_list(sampler):
                     total += masses[start] if sampler == LINEAR else by_age
         log_mass = log_start_mass(engine.store, engine.sampler, Starts.of_windows(length, boundaries))
         assert np.exp(log_mass) == pytest.approx(total, rel=1e-6)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_batches_whose_replies_come_in_pieces_are_whole_and_do_not_overlap(serve, shards):
+    rows = np.arange(8, dtype=np.int32)[:, None] + np.arange(1001, dtype=np.int32)
+    service = serve(rb.ItemBuffer, 8, example=rows[0], writers=2, shards=shards)
+    for number in range(2):
+        with service.writer(number) as writer:
+            writer.extend(rows[4 * number : 4 * number + 4])
+    for _ in range(10):
+        batch = service.sample(33)
+        np.testing.assert_array_equal(batch.data, batch.data[:, :1] + np.arange(1001))
+        np.testing.assert_array_equal(batch.data, service.get(batch.ids).data)
+        batch.data[:] = -1

@@ -27,7 +27,9 @@ class Actor:
         self.instance = self.make()
 
     def __getattr__(self, name):
-        return SimpleNamespace(remote=functools.partial(self.submit, name))
+        method = SimpleNamespace(remote=functools.partial(self.submit, name))
+        method.options = lambda num_returns: method  # One reference stands for all the results.
+        return method
 
     def submit(self, name, *args):
         reference = self.run(name, args)

@@ -1,7 +1,6 @@
 """The calls that a client makes on a running service. `service.py` has how it starts, is handed out and ends."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -13,48 +12,60 @@ from replaybank.core.chunks import Offsets, Pad
 from replaybank.core.config import Configured
 from replaybank.core.hindsight import Overflow, clips
 from replaybank.core.hints import ArrayLike, Seed
-from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import PRIORITIES, conform
-from replaybank.core.options import Boundaries, Hindsight
+from replaybank.core.options import Boundaries, Hindsight, Prioritized
 from replaybank.core.records import NAMESPACE, Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.distributed import queries
 from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import Actors
-from replaybank.distributed.limiter import recount
+from replaybank.distributed.limiter import Allowance, RateLimiter, recount
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import Call, Remote, ask_all, results
+from replaybank.distributed.queries import Query
+from replaybank.distributed.remote import Call, ask_all, results
+from replaybank.distributed.routes import Routes
 from replaybank.distributed.sender import Sender
 from replaybank.distributed.settings import Settings
-from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.samplers.making import generator_state
 from replaybank.host.sequences import SequenceBuffer
 from replaybank.host.updates import check_priorities
 
-_READS: dict[Any, Callable[..., tuple[queries.Query, float | None]]] = {
-    ItemBuffer: queries.items,
-    ReplayBuffer: queries.transitions,
-    SequenceBuffer: queries.windows,
-}
 
-
-def split_seed(seed: Seed, shards: int) -> np.ndarray:
+def split_seed(seed: Seed, shards: int) -> list[int]:
     """Return a seed for each shard, and last one for the client."""
-    return np.random.SeedSequence(generator_state(seed)).generate_state(shards + 1)
+    return np.random.SeedSequence(generator_state(seed)).generate_state(shards + 1).tolist()
 
 
 class Client(Configured):
-    """The buffer's methods of a `ReplayService`, which sets these attributes."""
+    """The buffer's methods of a `ReplayService`. That sets these attributes, which are all that a copy gets."""
 
     _settings: Settings
     _actors: Actors
-    _shards: list[Remote]
+    _limiter: RateLimiter | None
+    _prefetch: int
     _folder: Path | None
     _number: int | None  # The writer that this client is, if any.
     _metered: bool
-    _sender: Sender | None  # None without `_number`.
-    _drawer: Drawer
-    _priorities: Priorities
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Client.__annotations__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect()
+
+    def _connect(self) -> None:
+        settings, gate, shards = self._settings, self._actors.gate, self._actors.shards
+        self._config, self._shards, self._owner = settings.config, shards, False
+        self._priorities, self._sender = Priorities(shards), None
+        if self._number is not None:
+            inserts = Allowance(gate if self._metered else None, shards, inserting=True)
+            shard = shards[settings.locate(self._number)[0]]
+            self._sender = Sender(settings, self._number, shard, inserts, self._priorities)
+        wait_for = self._limiter.min_size if self._limiter else None
+        samples = Allowance(gate, shards, inserting=False)
+        nudge = self._sender.nudge if self._sender else lambda: None
+        self._drawer = Drawer(settings, shards, self._prefetch, wait_for, samples, self._priorities, nudge)
 
     @property
     def num_envs(self) -> int | None:
@@ -76,10 +87,10 @@ class Client(Configured):
                 f"{what}: expected a service of {expected}, got one of {self._settings.kind.__name__}."
             )
 
-    def _done(self, done: Array) -> tuple[Array, ...]:
+    def _done(self, done: Array) -> Array:
         if done is not False:
             self._require("done", SequenceBuffer)
-        return (done,) if self._settings.kind is SequenceBuffer else ()
+        return done if self._settings.kind is SequenceBuffer else None
 
     def _note_interrupt(self) -> None:
         if self._sender is not None:
@@ -99,7 +110,7 @@ class Client(Configured):
         not at all, and the writer's episodes are cut before its next write.
         """
         try:
-            self._writing().add(x, mask, priority, *self._done(done))
+            self._writing().add(x, mask, priority, self._done(done))
         except (KeyboardInterrupt, SystemExit):
             self._note_interrupt()
             raise
@@ -114,7 +125,7 @@ class Client(Configured):
     ) -> None:
         """Like `add`, with one more leading axis on every argument."""
         try:
-            self._writing().extend(xs, mask, priority, *self._done(done))
+            self._writing().extend(xs, mask, priority, self._done(done))
         except (KeyboardInterrupt, SystemExit):
             self._note_interrupt()
             raise
@@ -143,37 +154,34 @@ class Client(Configured):
         if not self._metered:
             recount(self._actors.gate, self._shards)
 
-    def _nudge(self) -> None:
-        if self._sender is not None:
-            self._sender.nudge()
+    def _count(self, name: str) -> int:
+        self._drawer.nudge()
+        return sum(ask_all(self._shards, "count", name))
 
     def __len__(self) -> int:
         """The number of steps that the shards hold."""
-        self._nudge()
-        return sum(ask_all(self._shards, "size"))
+        return self._count("size")
 
     @property
     def nbytes(self) -> int:
         """The bytes of memory that the shards' buffers hold."""
-        return sum(ask_all(self._shards, "nbytes"))
+        return self._count("nbytes")
 
     @property
     def num_added(self) -> int:
         """The number of steps that the shards ever stored, less those that a crash lost."""
-        self._nudge()
-        return sum(ask_all(self._shards, "num_added"))
+        return self._count("num_added")
 
     @property
     def noticed_cuts(self) -> int:
         """How many of those did not follow from the step before, with no flag between."""
-        self._nudge()
-        return sum(ask_all(self._shards, "noticed_cuts"))
+        return self._count("noticed_cuts")
 
     def reseed(self, seed: Seed) -> None:
         """Draw from here on as a service made with this `seed` would. The shards' draws change for all clients."""
-        seeds = split_seed(seed, len(self._shards)).tolist()
-        self._drawer.reseed(seeds[-1])
-        results([Call(shard, "reseed", own) for shard, own in zip(self._shards, seeds, strict=False)])
+        *seeds, own = split_seed(seed, len(self._shards))
+        self._drawer.reseed(own)
+        results([Call(shard, "change", "reseed", x) for shard, x in zip(self._shards, seeds, strict=True)])
 
     def is_full(self) -> bool:
         """Whether every env of every writer has used all its slots."""
@@ -187,20 +195,11 @@ class Client(Configured):
         margin: tuple[int, int] | None = None,
     ) -> bool:
         """Whether the shards hold `min_size` steps, and a step, such a window or a step with `margin` can be drawn."""
-        for name, given in (
-            ("length", length),
-            ("margin", margin),
-            ("boundaries", boundaries == "episode" or None),
-        ):
+        episodic = {"length": length, "margin": margin, "boundaries": boundaries == "episode" or None}
+        for name, given in episodic.items():
             if given is not None:
                 self._require(name, SequenceBuffer, ReplayBuffer)
-        self._config.starts(length, boundaries, margin)
-        if margin is None:
-            query, _ = queries.windows(self._settings, 1 if length is None else length, boundaries)
-        else:
-            query = queries.with_margin(self._settings, margin)
-        self._nudge()
-        size, log_masses = self._drawer.survey(query)
+        size, log_masses = self._drawer.survey(Query("", {}, self._config.starts(length, boundaries, margin)))
         return size >= self.min_size and bool(log_masses.max() > -np.inf)
 
     @overload
@@ -223,14 +222,12 @@ class Client(Configured):
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any: ...
     def sample(self, batch_size: int, *args: Any, **options: Any) -> Any:
         """Draw from all shards as from one buffer. Takes and returns what `kind.sample` does."""
-        query, beta = _READS[self._settings.kind](self._settings, *args, **options)
-        return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
+        return self._sample(batch_size, *self._query(queries.OF_KIND[self._settings.kind], *args, **options))
 
     def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> Windows[np.ndarray]:
         """Draw windows, as `ReplayBuffer.sample_sequences` does."""
         self._require("sample_sequences", ReplayBuffer)
-        query, beta = queries.windows(self._settings, *args, **options)
-        return self._drawer.sample(whole_number("batch_size", batch_size), query, beta, self._nudge)
+        return self._sample(batch_size, *self._query(queries.windows, *args, **options))
 
     @overload
     def get(
@@ -252,12 +249,12 @@ class Client(Configured):
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for the given ids. The limiter does not count these."""
-        return self._get(ids, *_READS[self._settings.kind](self._settings, *args, **options))
+        return self._get(ids, *self._query(queries.OF_KIND[self._settings.kind], *args, **options))
 
     def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> Windows[np.ndarray]:
         """Like `sample_sequences`, from the given starts."""
         self._require("get_sequences", ReplayBuffer)
-        return self._get(ids, *queries.windows(self._settings, *args, **options))
+        return self._get(ids, *self._query(queries.windows, *args, **options))
 
     def sample_chunks(
         self,
@@ -271,16 +268,28 @@ class Client(Configured):
         """Draw chunks, as `ReplayBuffer.sample_chunks` does. Only the fields that are asked for travel."""
         self._require("sample_chunks", SequenceBuffer, ReplayBuffer)
         count = whole_number("batch_size", batch_size)
-        query, beta = queries.chunks(self._settings, "batch_size", count, offsets, pad, margin, beta)
-        return self._drawer.sample(count, query, beta, self._nudge)
+        query, beta = self._query(queries.chunks, "batch_size", count, offsets, pad, beta=beta)
+        return self._sample(count, queries.with_margin(self._settings, query, margin), beta)
 
     def get_chunks(
         self, ids: ArrayLike, offsets: Offsets, *, pad: Pad = "edge", beta: float | None = None
     ) -> Chunks[np.ndarray]:
         """Like `sample_chunks`, for the given ids."""
         self._require("get_chunks", SequenceBuffer, ReplayBuffer)
-        count = math.prod(batch_shape(stacked_ids(ids), queries.ID_WIDTH))
-        return self._get(ids, *queries.chunks(self._settings, "ids", count, offsets, pad, (0, 0), beta))
+        count = len(Routes(self._shards, ids).ids)
+        return self._get(ids, *self._query(queries.chunks, "ids", count, offsets, pad, beta=beta))
+
+    def _query(self, make: Any, *args: Any, beta: Any = None, **options: Any) -> tuple[Query, float | None]:
+        """Check a read. `beta` stays out of the query, so that batches drawn ahead serve whatever it is."""
+        has_beta = beta is not None or isinstance(self.sampler, Prioritized)
+        return make(self._settings, *args, **options), self._config.beta(beta) if has_beta else None
+
+    def _sample(self, batch_size: int, query: Query, beta: float | None) -> Any:
+        return queries.weighed(self._drawer.sample(whole_number("batch_size", batch_size), query), beta)
+
+    def _get(self, ids: Array, query: Query, beta: float | None) -> Any:
+        leaves = Routes(self._shards, ids).read("get", query)
+        return queries.weighed(queries.structure(self._settings, query).unflatten(leaves), beta)
 
     def future_ids(
         self, ids: ArrayLike, *, decay: float | None = None, overflow: Overflow = "redraw"
@@ -289,22 +298,8 @@ class Client(Configured):
         self._require("future_ids", SequenceBuffer, ReplayBuffer)
         decay = None if decay is None else fraction("decay", decay)
         clips(overflow, decay)
-        flat, shape, positions = queries.route(ids, len(self._shards))
-        calls = [
-            Call(self._shards[s], "future_ids", flat[where], decay, overflow)
-            for s, where in positions.items()
-        ]
-        later, distance = (
-            queries.interleave(parts, list(positions.values())) for parts in zip(*results(calls), strict=True)
-        )
-        return later.reshape(*shape, queries.ID_WIDTH), distance.reshape(shape)
-
-    def _get(self, ids: Array, query: queries.Query, beta: float | None) -> Any:
-        flat, shape, positions = queries.route(ids, len(self._shards))
-        parts = results([Call(self._shards[s], "get", flat[where], query) for s, where in positions.items()])
-        return queries.join(
-            queries.structure(self._settings, query), parts, list(positions.values()), shape, beta
-        )
+        later, distance = Routes(self._shards, ids).read("future_ids", decay, overflow)
+        return later, distance
 
     def update(
         self,
@@ -316,35 +311,28 @@ class Client(Configured):
         mask: ArrayLike | None = None,
     ) -> None:
         """Overwrite stored fields, as the host buffer does, and wait until that is done."""
-        flat, shape, positions = queries.route(ids, len(self._shards), mask)
-        layout, hint = self._settings.layout, "Each value needs the leading axes of the ids."
-        arrays = {}
-        for number, value in layout.split_update(values, reward, action).items():
+        routes, layout = Routes(self._shards, ids, mask), self._settings.layout
+        given, columns = layout.split_update(values, reward, action), []
+        for number, value in given.items():
             field = layout.fields[number]
-            arrays[number] = conform(field, value, shape, hint).reshape(len(flat), *field.shape)
-        calls = [
-            Call(self._shards[shard], "update", flat[where], {n: array[where] for n, array in arrays.items()})
-            for shard, where in positions.items()
-        ]
-        results(calls)
+            array = conform(field, value, routes.shape, "Each value needs the leading axes of the ids.")
+            columns.append(array.reshape(len(routes.ids), *field.shape))
+        results(routes.calls("update", list(given), columns=columns))
 
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
     ) -> None:
         """Send each priority to its shard, without waiting. Stale ids are skipped, as are those not in `mask`."""
         self._config.prioritized("update_priorities")
-        flat, shape, positions = queries.route(ids, len(self._shards), mask)
-        values = conform(PRIORITIES, priorities, shape, "Give one for each id.").reshape(-1)
-        for where in positions.values():
-            check_priorities("priorities", values[where])
-        self._priorities.send(flat, values, positions)
+        routes = Routes(self._shards, ids, mask)
+        values = conform(PRIORITIES, priorities, routes.shape, "Give one for each id.").reshape(-1)
+        check_priorities("priorities", values[routes.chosen])
+        self._priorities.send(routes.calls("reweigh", "update_priorities", columns=[values]))
 
     def priorities(self, ids: ArrayLike) -> np.ndarray:
         """Return the priorities of `ids` as float32, 0 for a stale one."""
         self._config.prioritized("priorities")
-        flat, shape, positions = queries.route(ids, len(self._shards))
-        parts = results([Call(self._shards[s], "priorities", flat[where]) for s, where in positions.items()])
-        return queries.interleave(parts, list(positions.values())).reshape(shape)
+        return Routes(self._shards, ids).read("priorities")[0]
 
     def exclude(self, ids: ArrayLike, *, mask: ArrayLike | None = None) -> None:
         """Bar steps from draws, as the host buffer does, and wait until that is done.
@@ -359,11 +347,8 @@ class Client(Configured):
 
     def _set_excluded(self, method: str, ids: Any, mask: Any) -> None:
         self._config.prioritized(method)
-        flat, _, positions = queries.route(ids, len(self._shards), mask)
         try:
-            results(
-                [Call(self._shards[s], "set_excluded", method, flat[where]) for s, where in positions.items()]
-            )
+            results(Routes(self._shards, ids, mask).calls("reweigh", method))
         finally:
             self._drawer.forget()
 
@@ -379,9 +364,8 @@ class Client(Configured):
         newest = None if newest is None else whole_number("newest", newest, 0)
         self.flush()
         if newest is None or self._number is None:
-            return np.concatenate(
-                ask_all(self._shards, "ids", newest, slice(None), margin), axis=int(newest is not None)
-            )
+            parts = ask_all(self._shards, "ids", newest, slice(None), margin)
+            return np.concatenate(parts, axis=0 if newest is None else 1)
         shard, envs = self._settings.locate(self._number)
         return self._shards[shard].ask("ids", newest, envs if self.num_envs else envs.start, margin).copy()
 
@@ -398,7 +382,7 @@ class Client(Configured):
     def clear(self) -> None:
         """Flush, and empty every shard."""
         self.flush()
-        ask_all(self._shards, "clear")
+        ask_all(self._shards, "change", "clear")
         recount(self._actors.gate, self._shards)
 
     def _require_folder(self, what: str) -> None:

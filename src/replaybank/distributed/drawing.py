@@ -5,16 +5,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import optree
 
 from replaybank.core.errors import NotEnoughData
 from replaybank.distributed import queries
 from replaybank.distributed.limiter import Allowance
 from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.queries import Query, Rows
-from replaybank.distributed.remote import Call, Remote, results, send_all
+from replaybank.distributed.queries import Query
+from replaybank.distributed.remote import Call, Remote, ask_all, results, send_all
+from replaybank.distributed.routes import interleaved, positions_by_shard
 from replaybank.distributed.settings import Settings
 
 AHEAD_BYTES = 1 << 26
@@ -26,73 +29,54 @@ _MOST_PIPELINES = 4
 _POLL_SECONDS = 0.02
 
 
-_Batch = tuple[list[Rows], list[np.ndarray]]
-"""The rows that some shards gave, and their positions in the batch."""
-
-
+@dataclass
 class _Order:
-    """A request to the shards for some batches. `row_shards[batch, row]` is the shard that gives each row.
+    """A request for `count` batches. `row_shards` has the shard that gives each row, batch after batch."""
 
-    Each row's shard is drawn independently, so every batch is a fair sample by itself.
+    count: int
+    row_shards: np.ndarray
+    calls: list[Call]
+    expires: float
+    batches: list[list[np.ndarray]] = field(default_factory=list)  # The leaves of those not yet given out.
+
+
+@dataclass
+class _Pipeline:
+    """The orders for calls with the same arguments, and what the shards last reported."""
+
+    query: Query
+    batch_size: int
+    structure: optree.PyTreeSpec
+    orders: deque[_Order] = field(default_factory=deque)
+    size: int = 0
+    log_masses: Any = None
+    row_bytes: int = 0
+
+
+@dataclass
+class Drawer:
+    """A client's sampling.
+
+    Attributes:
+        wait_for: The size that a draw waits for, or None if it never waits.
+        nudge: Sends the client's own gathered writes. It is called before any wait for writers.
     """
 
-    def __init__(self, row_shards: np.ndarray, calls: list[Call]) -> None:
-        self.row_shards, self.calls = row_shards, calls
-        self.expires = time.monotonic() + FRESH_SECONDS
-        self.batches: deque[_Batch] | None = None  # None until the shards have answered.
+    settings: Settings
+    shards: list[Remote]
+    prefetch: int
+    wait_for: int | None
+    _allowance: Allowance
+    priorities: Priorities
+    nudge: Callable[[], object]
 
-    @property
-    def left(self) -> int:
-        """How many of the batches have not been given out."""
-        return len(self.row_shards if self.batches is None else self.batches)
-
-    def split(self, replies: list[Any]) -> deque[_Batch]:
-        taken, batches = [0] * len(replies), deque[_Batch]()
-        for row_shards in self.row_shards:
-            parts, positions = [], queries.positions_by_shard(row_shards, len(replies))
-            for shard, where in positions.items():
-                leaves, masses = replies[shard]
-                rows = slice(taken[shard], taken[shard] + len(where))
-                parts.append(Rows([leaf[rows] for leaf in leaves], None if masses is None else masses[rows]))
-                taken[shard] = rows.stop
-            batches.append((parts, list(positions.values())))
-        return batches
-
-
-class _Pipeline:
-    """The orders for calls with the same arguments, and the size and masses that the shards last reported."""
-
-    def __init__(self, settings: Settings, query: Query, batch_size: int) -> None:
-        self.query, self.batch_size = query, batch_size
-        self.structure = queries.structure(settings, query)
-        self.orders: deque[_Order] = deque()
-        self.size, self.log_masses = 0, np.empty(0)
-        # How many batches to prefetch. It stays 0 until the call is repeated, because batches for arguments
-        # that change every time would never be used.
-        self.ahead = 0
-
-
-class Drawer:
-    """A client's sampling. `wait_for` is the size that a draw waits for, or None if it never waits."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        shards: list[Remote],
-        prefetch: int,
-        wait_for: int | None,
-        allowance: Allowance,
-        priorities: Priorities,
-        seed: Any,
-    ) -> None:
-        self._settings, self._shards, self._prefetch, self._wait_for = settings, shards, prefetch, wait_for
-        self._allowance, self._priorities = allowance, priorities
-        self._random, self._lock = np.random.default_rng(seed), threading.RLock()
-        self._pipelines: deque[_Pipeline] = deque(maxlen=_MOST_PIPELINES)
+    def __post_init__(self) -> None:
+        self._random, self._lock = np.random.default_rng(), threading.RLock()
+        self.forget()
 
     def forget(self) -> None:
         """Drop what was drawn ahead."""
-        self._pipelines = deque(maxlen=_MOST_PIPELINES)
+        self._pipelines: deque[_Pipeline] = deque(maxlen=_MOST_PIPELINES)
 
     def reseed(self, seed: int) -> None:
         """Drop what was drawn ahead, and choose the rows' shards from a new seed."""
@@ -102,106 +86,113 @@ class Drawer:
 
     def survey(self, query: Query) -> tuple[int, np.ndarray]:
         """Return the service's size, and the log of each shard's mass."""
-        return self._summarize(results(self._ask(query, [0] * len(self._shards))))
-
-    def _ask(self, query: Query, counts: list[int]) -> list[Call]:
-        largest = self._priorities.largest
-        return [
-            Call(shard, "draw", query, count, largest)
-            for shard, count in zip(self._shards, counts, strict=True)
-        ]
+        self.nudge()
+        return self._summarize(ask_all(self.shards, "draw", query, 0, self.priorities.largest))
 
     def _summarize(self, replies: list[Any]) -> tuple[int, np.ndarray]:
         sizes, log_masses, largest, _ = zip(*replies, strict=True)
-        self._priorities.note_largest(max(largest))
+        self.priorities.note_largest(max(largest))
         return sum(sizes), np.array(log_masses)
 
-    def sample(self, batch_size: int, query: Query, beta: float | None, nudge: Callable[[], object]) -> Any:
-        """Return the next batch. `nudge` is called before any wait for writers."""
+    def sample(self, batch_size: int, query: Query) -> Any:
+        """Return the next batch, as `queries.weighed` takes it."""
         began = time.monotonic()  # All waits share one timeout, including the wait for the lock.
         with self._lock:
             pipelines = self._pipelines
             pipeline = next((x for x in pipelines if x.batch_size == batch_size and x.query == query), None)
-            repeated = pipeline is not None
+            is_repeated = pipeline is not None
             if pipeline is None:
-                pipelines.append(pipeline := _Pipeline(self._settings, query, batch_size))
+                pipeline = _Pipeline(query, batch_size, queries.structure(self.settings, query))
+                pipelines.append(pipeline)
             if not pipeline.orders and self._allowance.left < batch_size:
                 # Wait for data first: credit taken before then would count as samples that were drawn.
-                self._await_data(pipeline, nudge, began)
-            self._allowance.secure(batch_size, nudge, began)
-            parts, positions = self._next(pipeline, nudge, began)
+                self._await_data(pipeline, began)
+            self._allowance.secure(batch_size, self.nudge, began)
+            leaves = self._next(pipeline, began)
             self._allowance.left -= batch_size
-            if repeated and self._prefetch:
-                if not pipeline.ahead:
-                    nbytes = sum(leaf.nbytes for part in parts for leaf in part.leaves)
-                    pipeline.ahead = max(1, min(self._prefetch, AHEAD_BYTES // nbytes))
-                # Two orders of half the batches each: one travels while the other is used, in few calls.
-                batches = max(1, pipeline.ahead // 2)
-                while (
-                    self._ready(pipeline)
-                    and sum(order.left for order in pipeline.orders) + batches <= pipeline.ahead
-                ):
-                    self._order(pipeline, batches)
-        return queries.join(pipeline.structure, parts, positions, (batch_size,), beta)
+            # Batches for arguments that change every time would never be used.
+            if is_repeated and self.prefetch:
+                self._order_ahead(pipeline)
+        return pipeline.structure.unflatten(leaves)
 
     def _ready(self, pipeline: _Pipeline) -> bool:
-        return pipeline.size >= (self._wait_for or 1) and pipeline.log_masses.max() > -math.inf
+        return pipeline.size >= (self.wait_for or 1) and pipeline.log_masses.max() > -math.inf
 
-    def _await_data(self, pipeline: _Pipeline, nudge: Callable[[], object], began: float) -> None:
-        timeout = self._allowance.patience
-        deadline = began + timeout
+    def _await_data(self, pipeline: _Pipeline, began: float) -> None:
+        timeout, what = self._allowance.patience, pipeline.query.wanted
         while True:
-            nudge()
             pipeline.size, pipeline.log_masses = self.survey(pipeline.query)
             if self._ready(pipeline):
                 return
-            what = pipeline.query.wanted
-            if self._wait_for is None:
+            if self.wait_for is None:
                 raise NotEnoughData(
                     f"sample: expected a stored {what} that can be drawn, got none among {pipeline.size} steps. "
                     "Wait for can_sample(), or give the service a RateLimiter."
                 )
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + timeout:
                 raise TimeoutError(
-                    f"sample: waited {timeout:g} s for {self._wait_for} steps and a {what} that can be drawn, "
+                    f"sample: waited {timeout:g} s for {self.wait_for} steps and a {what} that can be drawn, "
                     f"and there are {pipeline.size} steps. Call again, or raise timeout=."
                 )
             time.sleep(_POLL_SECONDS)
 
-    def _order(self, pipeline: _Pipeline, batches: int) -> None:
-        totals = np.cumsum(np.exp(pipeline.log_masses - pipeline.log_masses.max()))
-        row_shards = np.searchsorted(
-            totals / totals[-1], self._random.random((batches, pipeline.batch_size)), "right"
-        )
-        counts = np.bincount(row_shards.ravel(), minlength=len(totals)).tolist()
-        order = _Order(row_shards, self._ask(pipeline.query, counts))
-        send_all(order.calls)
-        pipeline.orders.append(order)
+    def _order_ahead(self, pipeline: _Pipeline) -> None:
+        """Keep two orders of half the batches each: one travels while the other is used, in few calls."""
+        ahead = max(1, min(self.prefetch, AHEAD_BYTES // (pipeline.row_bytes * pipeline.batch_size)))
+        room = ahead - sum(len(order.batches) or order.count for order in pipeline.orders)
+        count = max(1, ahead // 2)
+        for _ in range(room // count):
+            self._order(pipeline, count)
 
-    def _next(self, pipeline: _Pipeline, nudge: Callable[[], object], began: float) -> _Batch:
+    def _order(self, pipeline: _Pipeline, count: int) -> None:
+        """Draw each row's shard independently, so that every batch is a fair sample by itself."""
+        totals = np.cumsum(np.exp(pipeline.log_masses - pipeline.log_masses.max()))
+        shares = self._random.random(count * pipeline.batch_size)
+        row_shards = np.searchsorted(totals / totals[-1], shares, "right")
+        calls = [
+            Call(
+                shard, "draw", pipeline.query, rows, self.priorities.largest, nbytes=rows * pipeline.row_bytes
+            )
+            for shard, rows in zip(
+                self.shards, np.bincount(row_shards, minlength=len(totals)).tolist(), strict=True
+            )
+        ]
+        send_all(calls)
+        pipeline.orders.append(_Order(count, row_shards, calls, time.monotonic() + FRESH_SECONDS))
+
+    def _next(self, pipeline: _Pipeline, began: float) -> list[np.ndarray]:
         while True:
             if pipeline.orders and pipeline.orders[0].expires < time.monotonic():
                 pipeline.orders.clear()
             if not pipeline.orders:
-                self._await_data(pipeline, nudge, began)
+                self.nudge()
+                if len(self.shards) > 1 or not self._ready(
+                    pipeline
+                ):  # A single shard's share needs no survey.
+                    self._await_data(pipeline, began)
                 self._order(pipeline, 1)
             order = pipeline.orders[0]
-            if order.batches is None:
-                try:
-                    replies = results(order.calls)
-                except Exception:
-                    pipeline.orders.clear()
-                    raise
-                pipeline.size, pipeline.log_masses = self._summarize(replies)
-                rows = [reply[-1] for reply in replies]
-                asked = np.bincount(order.row_shards.ravel(), minlength=len(rows))
-                if not self._ready(pipeline) or any(
-                    n and part is None for n, part in zip(asked, rows, strict=True)
-                ):
-                    pipeline.orders.clear()  # A shard has lost its data since it last answered.
-                    continue
-                order.batches = order.split(rows)
-            # A used-up order goes before its last batch does, so that an interrupt cannot leave it empty.
-            if order.left == 1:
-                pipeline.orders.popleft()
-            return order.batches.popleft()
+            if order.batches or self._receive(pipeline):
+                # A used-up order goes before its last batch does, so that an interrupt cannot leave it empty.
+                if len(order.batches) == 1:
+                    pipeline.orders.popleft()
+                return order.batches.pop(0)
+
+    def _receive(self, pipeline: _Pipeline) -> bool:
+        """Wait for the oldest order's batches. If a shard has lost its data, drop all orders and return False."""
+        order = pipeline.orders[0]
+        try:
+            replies = results(order.calls)
+        except Exception:
+            pipeline.orders.clear()
+            raise
+        pipeline.size, pipeline.log_masses = self._summarize(replies)
+        positions = positions_by_shard(order.row_shards)
+        parts = [replies[shard][-1] for shard in positions]
+        if not (self._ready(pipeline) and all(parts)):
+            pipeline.orders.clear()
+            return False
+        leaves, size = interleaved(parts, list(positions.values())), pipeline.batch_size
+        pipeline.row_bytes = sum(leaf[0].nbytes for leaf in leaves)
+        order.batches = [[leaf[i * size : (i + 1) * size] for leaf in leaves] for i in range(order.count)]
+        return True

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 
 from replaybank.distributed.limiter import Gate, RateLimiter, recount
 from replaybank.distributed.placement import Options, place_shards, warn_unreserved
 from replaybank.distributed.remote import Remote, ask_all
-from replaybank.distributed.resuming import check_folder
 from replaybank.distributed.settings import Settings
+from replaybank.distributed.shard import Shard
+from replaybank.distributed.shard_folder import check_folder
 
 # Actors ask for no CPU: shards that held the last CPUs would keep their writers from starting, and the other
 # way round. Ray retries no call, because its retries run out of order. Clients repeat calls themselves.
@@ -41,16 +41,13 @@ class Actors:
 def launch(
     settings: Settings,
     limiter: RateLimiter | None,
-    seeds: np.ndarray,
+    seeds: list[int],
     folder: Path | None,
     save_every: float | None,
     options: list[Options],
     timeout: float,
 ) -> Actors:
     """Start the actors, on a new local Ray if there is no cluster to join, and wait until they serve."""
-    # Imported here, because clients do without the host engine's compiled code, which this loads.
-    from replaybank.distributed.shard import Shard
-
     if not ray.is_initialized():
         ray.init(include_dashboard=False)
     start_timeout = max(timeout, _START_SECONDS)
@@ -60,7 +57,7 @@ def launch(
     def start_shard(number: int, added: Options) -> Remote:
         chosen = {**_DEFAULTS, "scheduling_strategy": "SPREAD", **options[number], **added}
         maker: Any = ray.remote(Shard).options(**chosen)
-        actor = maker.remote(settings, number, int(seeds[number]), folder, save_every, new_id)
+        actor = maker.remote(settings, number, seeds[number], folder, save_every, new_id)
         return Remote(actor, f"Shard {number}", start_timeout)
 
     actors = Actors([], None)
@@ -80,7 +77,7 @@ def launch(
                 warn_unreserved([number], nbytes)
                 actors.shards[number] = start_shard(number, {**added, "memory": None})
         saved_id = folder and check_folder(folder, ask_all(actors.shards, "inspect_folder"))
-        ask_all(actors.shards, "start")
+        ask_all(actors.shards, "count", "size")  # A shard makes or loads its buffer at this first use.
         if folder:  # Only now that every shard has loaded, so that a refused folder stays as it was.
             ask_all(actors.shards, "join_service", saved_id or new_id)
         recount(actors.gate, actors.shards)

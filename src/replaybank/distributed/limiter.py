@@ -62,12 +62,8 @@ class Gate:
 
     def __init__(self, limiter: RateLimiter, writers: int) -> None:
         assert limiter.samples_per_insert is not None and limiter.tolerance is not None
-        self._min_size, self._rate, self._tolerance = (
-            limiter.min_size,
-            limiter.samples_per_insert,
-            limiter.tolerance,
-        )
-        self._writers = writers
+        self._rate, self._tolerance = limiter.samples_per_insert, limiter.tolerance
+        self._min_size, self._writers = limiter.min_size, writers
         self._balance = 0.0  # Samples earned and not yet taken.
         self._missing: int | None = None  # Steps short of `min_size`.
         self._changed = asyncio.Event()
@@ -117,7 +113,7 @@ class Gate:
 
 def recount(gate: Remote | None, shards: list[Remote]) -> None:
     if gate is not None:
-        gate.ask("recount", sum(ask_all(shards, "size")))
+        gate.ask("recount", sum(ask_all(shards, "count", "size")))
 
 
 class Allowance:
@@ -134,9 +130,8 @@ class Allowance:
             return
         need, seconds, deadline = int(count - self.left), 0.0, began + self.patience
         while True:
-            call = Call(
-                self._gate, "take", self._inserting, need, int(_ADVANCE_OF_PAST * self._granted), seconds
-            )
+            spare = int(_ADVANCE_OF_PAST * self._granted)
+            call = Call(self._gate, "take", self._inserting, need, spare, seconds)
             if granted := call.result(time.monotonic() + seconds + self._gate.timeout):
                 self.left += granted
                 self._granted += granted

@@ -3,8 +3,6 @@
 import threading
 from collections import deque
 
-import numpy as np
-
 from replaybank.distributed.remote import Call, Remote, results, send_all
 
 _UNDER_WAY = 4  # An update waits while each shard has about this many that it has not acknowledged.
@@ -19,11 +17,7 @@ class Priorities:
         self._announcements: list[Call] = []
         self.largest = 1.0
 
-    def send(self, ids: np.ndarray, values: np.ndarray, positions: dict[int, np.ndarray]) -> None:
-        calls = [
-            Call(self._shards[shard], "update_priorities", ids[where], values[where])
-            for shard, where in positions.items()
-        ]
+    def send(self, calls: list[Call]) -> None:
         with self._lock:
             self._await_replies(_UNDER_WAY * len(self._shards))
             # One operation, so an interrupt queues the update for all shards or for none. What it leaves

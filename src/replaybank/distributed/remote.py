@@ -1,11 +1,11 @@
 """Calls to Ray actors that outlast a restart, and end within a timeout."""
 
+import pickle
 import secrets
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
@@ -15,6 +15,10 @@ _PAUSE_SECONDS = 0.1
 # For a poll just before the deadline, so that a slow disk is not taken for silence.
 _LAST_ANSWER_SECONDS = 1.0
 _DEATHS = 3  # Ray can report one death for an actor that it goes on to restart.
+# Ray puts a result of more than 100 kB in its object store, at the cost of several calls. So a reply of middling
+# size comes as several results.
+_PIECE_BYTES = 96_000
+_MOST_PIECES = 16
 
 
 @dataclass(frozen=True)
@@ -51,18 +55,28 @@ class Call:
     Making a `Call` sends nothing. So a client can first record it and then `send` it, and an interrupt
     between the two leaves a call that is still to be sent, never one that was sent and forgotten.
 
+    Args:
+        nbytes: For a call of a shard: about how large the reply will be, if that is known.
+
     Attributes:
         refused: The actor ran the call and raised an error, so sending it again would not help.
     """
 
-    def __init__(self, remote: Remote, method: str, *args: Any) -> None:
+    def __init__(self, remote: Remote, method: str, *args: Any, nbytes: int = 0) -> None:
         self.remote, self._method, self._args = remote, getattr(remote.actor, method), args
+        pieces = -(-nbytes // _PIECE_BYTES)
+        self._is_in_pieces = 1 < pieces <= _MOST_PIECES
+        if self._is_in_pieces:
+            self._method, self._args = (
+                remote.actor.in_pieces.options(num_returns=pieces),
+                (pieces, method, *args),
+            )
         self._reply: Any = None
         self.refused = False
 
-    def send(self) -> None:
+    def send(self, again: bool = False) -> None:
         """Hand the call to Ray, unless that is done."""
-        if self._reply is None:
+        if again or self._reply is None:
             self._reply = self._method.remote(*self._args)
 
     def result(self, deadline: float | None = None) -> Any:
@@ -76,7 +90,8 @@ class Call:
         self.send()
         while True:
             try:
-                return ray.get(self._reply, timeout=max(deadline - time.monotonic(), 1e-3))
+                reply = ray.get(self._reply, timeout=max(deadline - time.monotonic(), 1e-3))
+                return pickle.loads(b"".join(reply)) if self._is_in_pieces else reply
             except RayTaskError as error:
                 self.refused = not isinstance(error.cause, ConnectionError)
                 if self.refused or time.monotonic() + _PAUSE_SECONDS > deadline:
@@ -93,7 +108,7 @@ class Call:
                         "a checkpoint: try again, or raise timeout=."
                     ) from error
             time.sleep(_PAUSE_SECONDS)
-            self._reply = self._method.remote(*self._args)
+            self.send(again=True)
 
 
 def finish_if_interrupted(action: Callable[[], object]) -> None:
@@ -122,37 +137,36 @@ def ask_all(remotes: list[Remote], method: str, *args: Any) -> list[Any]:
     return results([Call(remote, method, *args) for remote in remotes])
 
 
-def poll_all(remotes: list[Remote], method: str, *args: Any) -> list[Any]:
-    """Have shards do a job of `DiskWork`, and wait for all of them, with one timeout. Then raise the first error.
+def poll_all(shards: list[Remote], job: str, *args: Any) -> list[Any]:
+    """Have shards do a job on their disks, and wait for all of them, with one timeout. Then raise the first error.
 
     An actor answers calls one at a time, so a call that waited for the job would keep all others out.
     """
     ticket, start = secrets.token_hex(16), time.monotonic()
-    outcomes: dict[int, Any] = {}
+    calls = [Call(shard, "poll", ticket, job, *args) for shard in shards]
+    finish_if_interrupted(lambda: send_all(calls))
+    outcomes, errors = [], []
+    for call in calls:
+        try:
+            outcomes.append(_polled(call, start))
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return outcomes
+
+
+def _polled(call: Call, start: float) -> Any:
+    deadline, asked = start + call.remote.timeout, start
     while True:
-        calls = {
-            n: Call(remote, method, ticket, *args) for n, remote in enumerate(remotes) if n not in outcomes
-        }
-        finish_if_interrupted(partial(send_all, calls.values()))
-        answer_by = time.monotonic() + _LAST_ANSWER_SECONDS
-        for number, call in calls.items():
-            deadline = start + call.remote.timeout
-            try:
-                has_ended, result = call.result(max(deadline, answer_by))
-            except Exception as error:
-                has_ended, result = True, error
-            if has_ended:
-                outcomes[number] = result
-            elif time.monotonic() > deadline:
-                outcomes[number] = ConnectionError(
-                    f"{call.remote.name} did not finish saving within {call.remote.timeout:g} s, and is still at "
-                    "it. Try again, or raise timeout=."
-                )
-        if len(outcomes) == len(remotes):
-            break
-        time.sleep(min(max((time.monotonic() - start) / 8, 1e-3), _PAUSE_SECONDS))
-    ordered = [outcomes[number] for number in range(len(remotes))]
-    for outcome in ordered:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return ordered
+        has_ended, outcome = call.result(max(deadline, asked + _LAST_ANSWER_SECONDS))
+        if has_ended:
+            return outcome
+        if asked > deadline:
+            raise ConnectionError(
+                f"{call.remote.name} did not finish saving within {call.remote.timeout:g} s, and is still at it. "
+                "Try again, or raise timeout=."
+            )
+        time.sleep(min(max((asked - start) / 8, 1e-3), _PAUSE_SECONDS))
+        asked = time.monotonic()
+        call.send(again=True)

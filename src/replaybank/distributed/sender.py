@@ -1,10 +1,9 @@
 """A writer's side of its stream: checking writes, gathering them, and sending them until acknowledged.
 
 A session is one client's time as the holder of a writer's envs. It sends numbered messages, and the shard
-stores each number once, so sending a message twice does no harm. A message is a `Header` and a list of
-pieces. A piece is a method of `part.Part` with its arguments.
-A message with no pieces only asks how many steps were lost. It takes no number, because the shard would
-cut the episodes at the gap if that message were itself lost.
+stores each number once, so sending a message twice does no harm. A message is a header and a list of pieces,
+which `Shard.write` describes. A message with no pieces only asks how many steps were lost. It takes no number,
+because the shard would cut the episodes at the gap if that message were itself lost.
 
 Ctrl-C can stop any line. So a write is taken, and a draft becomes a message, in a single statement each,
 and a message is recorded before it is sent. Python runs signal handlers only at calls and at the ends of
@@ -18,20 +17,20 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from replaybank.core.leaves import MASK, PRIORITY, conform
+from replaybank.core.leaves import MASK, conform
 from replaybank.core.records import Tree
 from replaybank.distributed.limiter import Allowance
 from replaybank.distributed.priorities import Priorities
 from replaybank.distributed.remote import Call, Remote, poll_all, send_all
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
-from replaybank.host.updates import check_priorities
+from replaybank.host.updates import checked_priorities
 
 MESSAGE_BYTES = 1 << 20
 """Gathered writes are sent when they reach this size."""
@@ -45,20 +44,9 @@ UNDER_WAY = 4
 _PIECE_BYTES = 128  # What Python needs to keep a piece, besides its data.
 
 
-class Header(NamedTuple):
-    """A message's place in its session. Its `serial` is its own, even if it is empty and shares a `number`."""
-
-    writer: int
-    session: int
-    number: int
-    steps_before: int
-    steps: int
-    serial: int
-
-
 @dataclass
 class _Message:
-    header: Header
+    header: tuple[int, ...]
     pieces: Any  # A list, or a reference to one in Ray's object store.
     call: Call
 
@@ -93,8 +81,8 @@ class Sender:
     ) -> None:
         self._settings, self._writer, self._shard = settings, writer, shard
         self._allowance, self._priorities = allowance, priorities
-        self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
-        self._envs = settings.num_envs or 1
+        self._checker = settings.one_writer.checker
+        self._env_axis, self._envs = self._checker.env_axis, self._checker.envs
         self._row_bytes = self._envs * (1 + sum(field.nbytes for field in settings.layout.fields))
         # Three locks, taken in this order, so that one kind of wait does not hold up other threads: a
         # learner must be able to flush while a write waits for the limiter, and to sample while it waits for
@@ -119,55 +107,48 @@ class Sender:
                 stacklevel=1,
             )
 
-    def add(self, tree: Tree, mask: Any, priority: Any, done: Any = None) -> None:
-        data = self._settings.packer.one(tree, mask, done)
+    def add(self, tree: Tree, mask: Any, priority: Any, done: Any) -> None:
+        data = self._checker.check(tree, done, mask).pack()
         # The packed data ends with the mask, one byte for each env.
         steps = self._envs if mask is None else self._envs - data.count(0, -self._envs)
-        pieces: list[Any] = [("write", data)]
+        pieces: list[Any] = [("packed", data)]
         if priority is not None:
-            written = np.ones(self._env_axis, bool) if mask is None else conform(MASK, mask, self._env_axis)
-            pieces.append(("prioritize", written.copy(), self._check_priority(priority, written)[written]))
+            written = self._env_mask(mask)
+            values = checked_priorities(self._settings.config, priority, written)
+            pieces.append(("priorities", written, values))
         self._write(steps, self._gather, pieces, steps, len(data))
 
-    def extend(self, tree: Tree, mask: Any, priority: Any, done: Any = None) -> None:
-        packer = self._settings.packer
-        arrays = packer.check_many(tree, mask, done)
+    def extend(self, tree: Tree, mask: Any, priority: Any, done: Any) -> None:
+        leaves = self._checker.split(tree, done, mask)
+        arrays = self._checker.arrays(leaves, self._checker.time_length(leaves))
         written = arrays[-1]
-        values = None if priority is None else self._check_priority(priority, written)
-
-        def priorities(rows: slice) -> list[Any]:
-            return (
-                [] if values is None else [("prioritize", written[rows].copy(), values[rows][written[rows]])]
-            )
-
+        values = None if priority is None else checked_priorities(self._settings.config, priority, written)
         steps, nbytes = int(np.count_nonzero(written)), len(written) * self._row_bytes
-        if nbytes < MESSAGE_BYTES:
-            pieces: list[Any] = [("write", packer.many(arrays))]
-            self._write(steps, self._gather, pieces + priorities(slice(None)), steps, nbytes)
-            return
+        if nbytes >= MESSAGE_BYTES:
+            return self._write(steps, self._send_in_parts, arrays, values)
+        pieces: list[Any] = [("packed", self._checker.check_leaves(arrays, len(written)).pack())]
+        if values is not None:
+            pieces.append(("priorities", written.copy(), values))
+        self._write(steps, self._gather, pieces, steps, nbytes)
 
-        def send_in_parts() -> None:
-            length = max(1, LONGEST_BYTES // self._row_bytes)
-            parts = [slice(start, start + length) for start in range(0, len(written), length)]
-            # The copy in Ray's store is the only one made here, and serves for sending again too. The store
-            # may be full, so no part is sent until all are in it.
-            stored = [ray.put([("arrays", [a[rows] for a in arrays]), *priorities(rows)]) for rows in parts]
-            counts = [int(np.count_nonzero(written[rows])) for rows in parts]
-            self._send_draft(*zip(stored, counts, strict=True))
-
-        self._write(steps, send_in_parts)
+    def _send_in_parts(self, arrays: list[np.ndarray], priorities: np.ndarray | None) -> None:
+        length, parts = max(1, LONGEST_BYTES // self._row_bytes), []
+        for start in range(0, len(arrays[-1]), length):
+            part = [array[start : start + length] for array in arrays]
+            steps = int(np.count_nonzero(part[-1]))
+            own, priorities = (None, None) if priorities is None else np.split(priorities, [steps])
+            # The copy in Ray's store is the only one made here, and serves for sending again too.
+            parts.append((ray.put([("arrays", part, own)]), steps))
+        self._send_draft(*parts)  # Only now, since the store may have been too full for some.
 
     def cut(self, mask: Any) -> None:
-        packed = self._settings.packer.env_mask(mask)
+        packed = self._env_mask(mask).tobytes()
         with self._reply_lock:
             self._prepare_write()
             self._gather([("cut", packed)], 0, len(packed))
 
-    def _check_priority(self, priority: Any, written: np.ndarray) -> np.ndarray:
-        self._settings.config.prioritized("priority")
-        values = conform(PRIORITY, priority, written.shape, "Give one for each entry.")
-        check_priorities("priority", values[written])
-        return values
+    def _env_mask(self, mask: Any) -> np.ndarray:
+        return np.ones(self._env_axis, bool) if mask is None else conform(MASK, mask, self._env_axis).copy()
 
     def _write(self, steps: int, take: Callable[..., None], *args: Any) -> None:
         """Wait for the limiter and the shard, either of which can fail, and only then `take` the write."""
@@ -186,8 +167,7 @@ class Sender:
             self._await_replies(UNDER_WAY - 1)
         if self.needs_cut:
             if self._settings.kind is not ItemBuffer:
-                with self._queue_lock:
-                    self._draft.writes.append(([("cut", None)], 0))
+                self._gather([("cut", self._env_mask(None).tobytes())], 0, 0)
             self.needs_cut = False
 
     def _gather(self, pieces: list[Any], steps: int, nbytes: int) -> None:
@@ -206,7 +186,7 @@ class Sender:
             number, before = draft.number, draft.steps_before
             for pieces, steps in [(gathered, draft.steps), *more] if gathered else more:
                 assert self._session is not None
-                header = Header(self._writer, self._session, number, before, steps, next(self._serials))
+                header = self._writer, self._session, number, before, steps, next(self._serials)
                 messages.append(_Message(header, pieces, self._call(header, pieces, is_oldest=not messages)))
                 number, before = number + bool(pieces), before + steps
                 self._due = time.monotonic() + LINGER_SECONDS
@@ -216,8 +196,8 @@ class Sender:
             with suppress(RayError):
                 send_all(message.call for message in messages)
 
-    def _call(self, header: Header, pieces: Any, is_oldest: bool) -> Call:
-        return Call(self._shard, "write", tuple(header), is_oldest, pieces)
+    def _call(self, header: tuple[int, ...], pieces: Any, is_oldest: bool) -> Call:
+        return Call(self._shard, "write", header, is_oldest, pieces)
 
     def _await_replies(self, most_left: int) -> None:
         while len(self._messages) > most_left:

@@ -5,34 +5,33 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import optree
+
 from replaybank.checkpoint.files import as_folder
 from replaybank.core.arguments import real_number, whole_number
-from replaybank.core.config import UNIFORM
+from replaybank.core.config import UNIFORM, Config
 from replaybank.core.errors import printable
 from replaybank.core.hints import Seed
 from replaybank.core.options import Sampler
-from replaybank.core.records import Step, Tree
+from replaybank.core.records import NAMESPACE, Step, Tree
+from replaybank.datasets.feed import Feed
+from replaybank.datasets.options import OPTION_NAMES
 from replaybank.distributed.client import Client, split_seed
-from replaybank.distributed.drawing import Drawer
 from replaybank.distributed.launch import launch
-from replaybank.distributed.limiter import Allowance, RateLimiter
+from replaybank.distributed.limiter import RateLimiter
 from replaybank.distributed.placement import check_options
-from replaybank.distributed.priorities import Priorities
-from replaybank.distributed.remote import finish_if_interrupted, poll_all
-from replaybank.distributed.sender import Sender
+from replaybank.distributed.remote import ask_all, finish_if_interrupted, poll_all
 from replaybank.distributed.settings import Settings
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
 from replaybank.host.sequences import SequenceBuffer
 
-_PICKLED = ("_settings", "_actors", "_limiter", "_prefetch", "_folder", "_number", "_metered")
-
 
 class ReplayService(Client):
     """One replay buffer, kept in Ray actors. Pass it to any task or actor: each copy is a client.
 
-    It has the methods of `kind` but for cursors, with the same arguments. Ids are int32 `[..., 3]`, and their third
-    word names the shard.
+    Its methods take the arguments of those of `kind`, but for `env` in writes and `terminated` in `update`. Ids are
+    int32 `[..., 3]`, and their third word names the shard.
 
     Writes and priority updates return before a shard has them, and `flush` waits for that. `contents`, `ids`, `clear`
     and `save` flush this client first. A new largest priority reaches the other shards a little later than its own.
@@ -104,53 +103,22 @@ class ReplayService(Client):
         if not isinstance(limiter, RateLimiter | None):
             raise TypeError(f"limiter: expected a RateLimiter or None, got {limiter!r}.")
         min_size = max(whole_number("min_size", min_size, 0), limiter.min_size if limiter else 0)
-        options = {
-            "min_size": min_size,
-            "sampler": sampler,
-            "frame_stack": frame_stack,
-            "stack_axis": stack_axis,
-            "compress": compress,
-        }
-        self._settings = Settings.checked(kind, capacity, num_envs, writers, shards, example, **options)
-        writers, shards = self._settings.writers, self._settings.shards
+        writers, shards = whole_number("writers", writers), whole_number("shards", shards)
+        num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
+        envs = writers * (num_envs or 1)
+        config = Config(capacity, envs, min_size, sampler, frame_stack, stack_axis, compress=compress)
+        self._settings = settings = Settings(kind, config, num_envs, writers, shards, example).checked()
         self._limiter = limiter and replace(limiter, min_size=min_size)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._folder = None if folder is None else as_folder(folder).resolve()
         self._number, self._metered = 0 if writers == 1 else None, True
-        seeds = split_seed(seed, shards)
-        self._actors = launch(
-            self._settings,
-            self._limiter,
-            seeds,
-            self._folder,
-            None if save_every is None else real_number("save_every", save_every, 0.01),
-            check_options(shard_options, shards),
-            real_number("timeout", timeout, 0.01),
-        )
-        self._connect(int(seeds[-1]))
-        self._owner = True
-
-    def _connect(self, seed: int | None = None) -> None:
-        settings, gate = self._settings, self._actors.gate
-        self._config, self._shards, self._owner = settings.config, self._actors.shards, False
-        self._priorities = Priorities(self._shards)
-        wait_for = self._limiter.min_size if self._limiter else None
-        samples = Allowance(gate, self._shards, inserting=False)
-        self._drawer = Drawer(
-            settings, self._shards, self._prefetch, wait_for, samples, self._priorities, seed
-        )
-        self._sender = None
-        if self._number is not None:
-            inserts = Allowance(gate if self._metered else None, self._shards, inserting=True)
-            shard = self._shards[settings.locate(self._number)[0]]
-            self._sender = Sender(settings, self._number, shard, inserts, self._priorities)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _PICKLED}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        save_every = None if save_every is None else real_number("save_every", save_every, 0.01)
+        options, timeout = check_options(shard_options, shards), real_number("timeout", timeout, 0.01)
+        *seeds, own_seed = split_seed(seed, shards)
+        self._actors = launch(settings, self._limiter, seeds, self._folder, save_every, options, timeout)
         self._connect()
+        self._drawer.reseed(own_seed)
+        self._owner = True
 
     def __repr__(self) -> str:
         settings = self._settings
@@ -172,10 +140,8 @@ class ReplayService(Client):
             metered: If False, its writes never wait for the limiter and earn no samples: for offline data.
             timeout: In place of the service's.
         """
-        state = self.__getstate__()
-        state.update(
-            _number=whole_number("number", number, 0, self._settings.writers - 1), _metered=bool(metered)
-        )
+        number = whole_number("number", number, 0, self._settings.writers - 1)
+        state = {**self.__getstate__(), "_number": number, "_metered": bool(metered)}
         if timeout is not None:
             state["_actors"] = self._actors.with_timeout(real_number("timeout", timeout, 0.01))
         client = object.__new__(type(self))
@@ -187,21 +153,39 @@ class ReplayService(Client):
 
         The dataset's other arrays are kept if the service's `example` has `extras`.
         """
-        from replaybank.distributed.preload import open_feed, write_feed
-
         self._require("preload", ReplayBuffer)
-        feed = open_feed(self._settings, source, transform, options)
+        if unknown := set(options) - {*OPTION_NAMES, "progress"}:
+            raise TypeError(f"preload: expected options of datasets.read, got {sorted(unknown)}.")
+        options["example"] = self._settings.example
+        if transform is None and self._settings.example.extras is None:
+            options.setdefault("extras", False)
+        feed = Feed(source, self.capacity, transform, self._config.envs, options)
         self.flush()
         if self._sender is not None:
             self._sender.reopen()
         writers = [self.writer(number, metered=False) for number in range(self._settings.writers)]
         try:
-            write_feed(feed, writers, self.num_envs)
+            self._deal(feed, writers)
         except BaseException:
             # A writer sends what it has gathered when it is dropped, which could be after the caller's `clear`.
             for sender in filter(None, (writer._sender for writer in writers)):
                 sender.reopen()
             raise
+
+    def _deal(self, feed: Feed, writers: list[Self]) -> None:
+        """Give each writer its envs' part of every write, and then end its episodes."""
+        # Before the steps, which a learner may draw at once. A transform can raise doubt later, so again after them.
+        ask_all(self._shards, "note_dataset", feed.metadata, feed.doubt)
+        write: Any
+        for write in feed.writes():
+            leaves, structure = optree.tree_flatten(write, namespace=NAMESPACE)
+            for number, writer in enumerate(writers):
+                own = slice(number * count, (number + 1) * count) if (count := self.num_envs) else number
+                writer.extend(*structure.unflatten(leaf[:, own] for leaf in leaves))
+        for writer in writers:
+            writer.cut()
+            writer.flush()
+        ask_all(self._shards, "note_dataset", feed.metadata, feed.doubt)
 
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """Flush, and checkpoint every shard: in `folder`, or in a `path` that another service can resume from.
@@ -222,14 +206,11 @@ class ReplayService(Client):
 
     def close(self) -> None:
         """Flush. The object that made the service then saves it, if it has a `folder`, and stops it."""
-        if not self._owner:
-            self.flush()
-            return
-        # If this fails the shards stay up, so that the data can still be saved elsewhere.
         self.flush()
-        if self._folder is not None:
-            self.save()
-        finish_if_interrupted(self._stop)
+        if self._owner:
+            if self._folder is not None:
+                self.save()  # If this fails the shards stay up, so that the data can still be saved elsewhere.
+            finish_if_interrupted(self._stop)
 
     def _stop(self) -> None:
         self._owner = False

@@ -5,14 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from replaybank.checkpoint.structure import example_of
-from replaybank.core.arguments import whole_number
 from replaybank.core.chunks import Paths
 from replaybank.core.config import UNIFORM, Config, thaw
 from replaybank.core.layout import Layout
 from replaybank.core.options import KEEPS_PRIORITIES, Recent
 from replaybank.core.records import Tree
 from replaybank.core.steps import StepLayout
-from replaybank.distributed.packing import Packer
 from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
 from replaybank.host.replay import ReplayBuffer
@@ -21,9 +19,7 @@ from replaybank.host.sequences import SequenceBuffer
 # For the estimate of a shard's memory.
 _EPISODE_BYTES = 16  # What a step of an episode needs besides its fields.
 _PRIORITY_BYTES = 16  # A step's priority and its share of the sum tree.
-_EPISODE_STEPS = (
-    50  # An episode's first observation is stored whole. Shorter episodes need more than estimated.
-)
+_EPISODE_STEPS = 50  # The length of episode that is assumed. Each has its first observation stored whole.
 
 
 @dataclass(frozen=True)
@@ -43,37 +39,24 @@ class Settings:
     shards: int
     example: Tree
 
-    @classmethod
-    def checked(
-        cls,
-        kind: Any,
-        capacity: int,
-        num_envs: int | None,
-        writers: int,
-        shards: int,
-        example: Tree,
-        **options: Any,
-    ) -> "Settings":
-        """Check a user's arguments. `options` are those of `Config`."""
+    def checked(self) -> "Settings":
+        """Check a user's arguments together, and return them as shards and clients take them."""
+        kind, config = self.kind, self.config
         if not isinstance(kind, type) or kind not in (ItemBuffer, SequenceBuffer, ReplayBuffer):
             raise TypeError(
                 f"kind: expected the class ItemBuffer, SequenceBuffer or ReplayBuffer, got {kind!r}."
             )
-        if example is None:
+        if self.example is None:
             raise TypeError("example: expected one item, row or step, got None. Writers check against it.")
-        if kind is not ReplayBuffer and (options["frame_stack"], options["stack_axis"]) != (1, 0):
+        if kind is not ReplayBuffer and (config.frame_stack, config.stack_axis) != (1, 0):
             raise ValueError(f"frame_stack: expected only with ReplayBuffer, got it with {kind.__name__}.")
-        writers, shards = whole_number("writers", writers), whole_number("shards", shards)
-        if shards > writers:
+        if self.shards > self.writers:
             raise ValueError(
-                f"shards: expected at most writers={writers}, as each writes to one, got {shards}."
+                f"shards: expected at most writers={self.writers}, as each writes to one, got {self.shards}."
             )
-        num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
-        config = Config(capacity, writers * (num_envs or 1), **options)
         config = config.for_items() if kind is ItemBuffer else config
-        given = cls(kind, config, num_envs, writers, shards, example)
         # The user's example may hold a framework's tensors. Shards and clients get one of NumPy arrays.
-        return replace(given, example=example_of(given.layout))
+        return replace(self, config=config, example=example_of(self.layout))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Settings, tuple(getattr(self, name) for name in self.__dataclass_fields__)
@@ -101,7 +84,7 @@ class Settings:
 
     def shard_bytes(self, shard: int) -> int:
         """Estimate the memory of a shard's buffer when it is full, less its compressed frames, of unknown size."""
-        config, layout = self.shard_config(shard), self._one_writer.row_format.stored_layout
+        config, layout = self.shard_config(shard), self.one_writer.row_format.stored_layout
         step, per_env = sum(field.nbytes for field in layout.fields), 0
         if isinstance(layout, StepLayout):
             obs = [field.nbytes for field in layout.parts.obs.fields]
@@ -115,30 +98,21 @@ class Settings:
         return config.envs * (config.slots * step + per_env)
 
     def build(self, config: Config, seed: Any = None) -> Any:
-        options = {
-            "sampler": config.sampler,
-            "example": self.example,
-            "seed": seed,
-            "compress": config.compress,
-        }
+        options = {"sampler": config.sampler, "seed": seed, "compress": config.compress}
         if self.kind is ReplayBuffer:
             options.update(frame_stack=thaw(config.frame_stack), stack_axis=thaw(config.stack_axis))
-        return self.kind(config.capacity, config.num_envs, **options)
+        return self.kind(config.capacity, config.num_envs, example=self.example, **options)
 
     @cached_property
-    def _one_writer(self) -> Any:
+    def one_writer(self) -> Any:
+        """An empty store with the envs of one writer. Its `checker` checks, packs and unpacks the writes."""
         config = replace(self.config, capacity=1, num_envs=self.num_envs, min_size=1, sampler=UNIFORM)
         return engine_of(self.build(config)).opened()
 
     @cached_property
     def layout(self) -> Layout:
-        return self._one_writer.layout
+        return self.one_writer.layout
 
     @cached_property
     def paths(self) -> Paths:
         return Paths(self.layout)
-
-    @cached_property
-    def packer(self) -> Packer:
-        """Checks and packs the writes of one writer."""
-        return Packer(self._one_writer)

@@ -1,6 +1,7 @@
 """The actor that holds one host buffer. It answers calls in order, and never waits for another actor."""
 
 import logging
+import pickle
 import secrets
 import threading
 import time
@@ -15,16 +16,19 @@ import optree
 import ray
 
 from replaybank.core.errors import NotEnoughData
-from replaybank.core.ids import NULL, env_shift, from_words, to_words
+from replaybank.core.ids import NULL, env_shift, from_words, to_words, written_ids
+from replaybank.core.leaves import INT32
+from replaybank.core.options import Prioritized
 from replaybank.core.records import NAMESPACE, Windows
 from replaybank.distributed.disk_work import DiskWork
-from replaybank.distributed.part import Part
-from replaybank.distributed.queries import Query, Rows, tagged
+from replaybank.distributed.queries import Query
 from replaybank.distributed.settings import Settings
 from replaybank.distributed.shard_folder import FolderReport, ShardFolder
 from replaybank.host.buffer import engine_of
 from replaybank.host.items import ItemBuffer
+from replaybank.host.samplers.drawing import log_start_mass
 
+_LOG = logging.getLogger(__name__)
 _RUNS_KEPT = 16  # A run is the time between two restarts. Ids from earlier runs than these are stale.
 
 
@@ -91,13 +95,13 @@ class Shard:
             self._buffer, notes = saved
             self._streams = {writer: _Stream(*stream) for writer, *stream in notes["streams"]}
             self._runs = notes["lives"][-_RUNS_KEPT:]
-            if (
-                not self._restarted
-            ):  # Or all services that resume from one copy would draw alike, whatever their seeds.
+            # Otherwise all services that resume from one copy would draw alike, whatever their seeds.
+            if not self._restarted:
                 self._buffer.reseed(self._seed)
         else:
             self._buffer = self._settings.build(self._settings.shard_config(self._number), self._seed)
-        self._part, self._started = Part(self._buffer, self._settings.packer), True
+        self._engine = engine_of(self._buffer)
+        self._store, self._sampler, self._started = self._engine.opened(), self._engine.sampler, True
         if self._folder and self._save_every is not None:
             threading.Thread(target=self._keep_saving, args=[self._save_every], daemon=True).start()
 
@@ -119,11 +123,6 @@ class Shard:
                 self._unsaved = True
             yield
 
-    def start(self) -> None:
-        """Make or load the buffer now, so that an error reaches the caller who starts the service."""
-        with self._serving():
-            pass
-
     def join_service(self, service_id: str) -> None:
         """Take the id that all shards in the folder share."""
         assert self._folder is not None
@@ -138,9 +137,7 @@ class Shard:
                 if self._unsaved:
                     self._disk.run(self._save, None)
             except Exception:
-                logging.getLogger(__name__).exception(
-                    "Shard %d could not save, and will try again.", self._number
-                )
+                _LOG.exception("Shard %d could not save, and will try again.", self._number)
 
     @contextmanager
     def _folder_in(self, root: Path | None) -> Iterator[ShardFolder]:
@@ -154,10 +151,10 @@ class Shard:
             folder.open()
             yield folder
 
-    def save(self, ticket: str, root: Path | None) -> tuple[bool, int | None]:
-        """Begin a checkpoint, or look in on it. Return whether it is written, and then its time."""
+    def poll(self, ticket: str, job: str, *args: Any) -> tuple[bool, Any]:
+        """Begin `_save` or `_record_joint_save`, or look in on it. Return whether it has ended, and its result."""
         with self._serving():
-            return self._disk.poll(ticket, self._save, root)
+            return self._disk.poll(ticket, getattr(self, f"_{job}"), *args)
 
     def _save(self, root: Path | None) -> int:
         with self._folder_in(root) as folder:
@@ -177,13 +174,8 @@ class Shard:
                 self._unsaved = False
             yield {
                 "streams": [(writer, *astuple(stream)) for writer, stream in self._streams.items()],
-                "lives": [*self._runs, (self._tag, self._part.heads.tolist())],
+                "lives": [*self._runs, (self._tag, self._engine.heads.tolist())],
             }
-
-    def record_joint_save(self, ticket: str, root: Path | None, times: list[int]) -> tuple[bool, None]:
-        """Like `save`, since it has to wait for any save that is under way."""
-        with self._serving():
-            return self._disk.poll(ticket, self._record_joint_save, root, times)
 
     def _record_joint_save(self, root: Path | None, times: list[int]) -> None:
         with self._folder_in(root) as folder:
@@ -202,10 +194,13 @@ class Shard:
 
     def _cut(self, writer: int) -> None:
         if self._settings.kind is not ItemBuffer:
-            self._part.cut(self._settings.locate(writer)[1])
+            envs = self._settings.locate(writer)[1]
+            self._store.cut(np.ones(envs.stop - envs.start, bool), envs.start)
 
     def write(self, header: tuple[int, ...], is_oldest: bool, pieces: list[Any]) -> tuple[int, float] | None:
-        """Store a session's next message, once. See `sender` for its parts.
+        """Store a session's next message, once. `_apply` shows what its `pieces` can be.
+
+        A message's serial is its own, even if it is empty and so shares its number with the next.
 
         Returns:
             How many of the session's steps just before this message a restart has lost, and the largest
@@ -230,15 +225,30 @@ class Shard:
             if number >= stream.messages:
                 stream.messages, stream.steps = number + bool(pieces), steps_before + steps
                 try:
-                    self._store(self._settings.locate(writer)[1], pieces)
+                    self._apply(self._settings.locate(writer)[1], pieces)
                 except Exception:
                     self._cut(writer)
                     raise
-            return stream.lost if serial == stream.after_loss else 0, self._part.largest
+            return stream.lost if serial == stream.after_loss else 0, self._sampler.largest_priority
 
-    def _store(self, envs: slice, pieces: list[Any]) -> None:
-        for verb, *args in pieces:
-            getattr(self._part, verb)(envs, *args)
+    def _apply(self, envs: slice, pieces: list[Any]) -> None:
+        checker = self._settings.one_writer.checker
+        for piece in pieces:
+            match piece:
+                case "packed", data:
+                    self._store.extend(checker.unpack, [data], envs.start)
+                case (
+                    "priorities",
+                    written,
+                    priorities,
+                ):  # Of the packed write before, whose mask was `written`.
+                    written = written.reshape(-1, checker.envs)
+                    firsts = self._engine.heads[envs] - written.sum(axis=0)
+                    self._sampler.assign(written_ids(firsts, written), priorities)
+                case "arrays", arrays, priorities:
+                    self._engine.append_arrays(checker, arrays, priorities, first_env=envs.start)
+                case "cut", mask:
+                    self._store.cut(np.frombuffer(mask, bool), envs.start)
 
     def _buffer_ids(self, ids: np.ndarray) -> np.ndarray:
         """Return the buffer's ids for flat ids of the service. Those that a restart lost become null."""
@@ -252,97 +262,91 @@ class Shard:
             valid |= (tags == tag) & (numbers < np.array(heads)[envs])
         return to_words(np.where(valid, numbers, NULL))
 
-    def _rows(self, record: Any) -> Rows:
-        if isinstance(record, Windows):
-            masses = self._part.masses(record.start, record.mask[:, 0])
-            record.start = tagged(record.start, self._tag)
-        else:
-            masses = self._part.masses(record.ids, record.mask)
-        record.ids = tagged(record.ids, self._tag)
-        return Rows(optree.tree_leaves(record, namespace=NAMESPACE), masses)
+    def _tagged(self, words: np.ndarray) -> np.ndarray:
+        """Turn the buffer's ids into the service's."""
+        return np.concatenate([words, np.full((*words.shape[:-1], 1), self._tag, INT32)], axis=-1)
 
-    def draw(self, query: Query, count: int, largest: float) -> tuple[int, float, float, Rows | None]:
-        """Return the size, the log of the mass that the query draws from, the largest priority, and the rows."""
+    def _read(self, verb: str, first: Any, query: Query) -> list[np.ndarray]:
+        """Return the leaves of a query's record. Under `Prioritized`, its `weight` holds the rows' masses."""
+        record = getattr(self._buffer, verb + query.suffix)(first, **query.options)
+        is_windows = isinstance(record, Windows)
+        if isinstance(self._buffer.sampler, Prioritized):
+            drawn, present = (record.start, record.mask[:, 0]) if is_windows else (record.ids, record.mask)
+            record.weight = self._sampler.weighed_masses(np.where(present, from_words(drawn), NULL))
+        if is_windows:
+            record.start = self._tagged(record.start)
+        record.ids = self._tagged(record.ids)
+        return optree.tree_leaves(record, namespace=NAMESPACE)
+
+    def draw(self, query: Query, count: int, largest: float) -> tuple[int, float, float, list[np.ndarray]]:
+        """Return the size, the log of the mass that the query draws from, the largest priority, and any leaves."""
         with self._serving():
-            self._part.learn_largest(largest)
+            self._sampler.raise_largest_priority(largest)
             try:
-                rows = self._rows(query.run(self._buffer, "sample", count)) if count else None
+                leaves = self._read("sample", count, query) if count else []
             except NotEnoughData:
-                rows = None
+                leaves = []
             # The mass only decides how rows are shared among shards, so a single shard skips the sum.
-            lone = rows is not None and self._settings.shards == 1
-            log_mass = 0.0 if lone else self._part.log_mass(query.starts)
-            return len(self._buffer), log_mass, self._part.largest, rows
+            is_alone = leaves and self._settings.shards == 1
+            log_mass = 0.0 if is_alone else log_start_mass(self._store, self._sampler, query.starts)
+            return len(self._buffer), log_mass, self._sampler.largest_priority, leaves
 
-    def get(self, ids: np.ndarray, query: Query) -> Rows:
+    def in_pieces(self, count: int, method: str, *args: Any) -> list[bytes]:
+        """Return the pickle of a method's reply, cut into `count` pieces."""
+        data = pickle.dumps(getattr(self, method)(*args), pickle.HIGHEST_PROTOCOL)
+        length = -(-len(data) // count)
+        return [data[i * length : (i + 1) * length] for i in range(count)]
+
+    def get(self, ids: np.ndarray, query: Query) -> list[np.ndarray]:
         with self._serving():
-            return self._rows(query.run(self._buffer, "get", self._buffer_ids(ids)))
+            return self._read("get", self._buffer_ids(ids), query)
 
-    def update(self, ids: np.ndarray, values: dict[int, np.ndarray]) -> None:
+    def update(self, ids: np.ndarray, fields: list[int], *values: np.ndarray) -> None:
         with self._serving(changes=True):
-            self._part.overwrite(self._buffer_ids(ids), values)
+            checked = self._engine.checked_ids(self._buffer_ids(ids))
+            self._engine.overwrite(checked, dict(zip(fields, values, strict=True)))
 
-    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> float:
+    def reweigh(self, ids: np.ndarray, method: str, *args: Any) -> float:
+        """Call the buffer's `update_priorities`, `exclude` or `include`, and return the largest priority."""
         with self._serving(changes=True):
-            self._buffer.update_priorities(self._buffer_ids(ids), priorities)
-            return self._part.largest
-
-    def set_excluded(self, method: str, ids: np.ndarray) -> None:
-        with self._serving(changes=True):
-            getattr(self._buffer, method)(self._buffer_ids(ids))
+            getattr(self._buffer, method)(self._buffer_ids(ids), *args)
+            return self._sampler.largest_priority
 
     def learn_largest(self, priority: float) -> None:
         with self._serving():
-            self._part.learn_largest(priority)
+            self._sampler.raise_largest_priority(priority)
 
-    def priorities(self, ids: np.ndarray) -> np.ndarray:
+    def priorities(self, ids: np.ndarray) -> list[np.ndarray]:
         with self._serving():
-            return self._buffer.priorities(self._buffer_ids(ids))
+            return [self._buffer.priorities(self._buffer_ids(ids))]
 
-    def future_ids(
-        self, ids: np.ndarray, decay: float | None, overflow: str
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def future_ids(self, ids: np.ndarray, decay: float | None, overflow: str) -> list[np.ndarray]:
         with self._serving():
             later, distance = self._buffer.future_ids(self._buffer_ids(ids), decay=decay, overflow=overflow)
-            return tagged(later, self._tag), distance
+            return [self._tagged(later), distance]
 
     def ids(self, newest: int | None, envs: slice, margin: tuple[int, int] | None) -> np.ndarray:
         with self._serving():
             ids = self._buffer.ids(newest) if margin is None else self._buffer.ids(newest, margin=margin)
-            return tagged(ids if newest is None else ids[:, envs], self._tag)
+            return self._tagged(ids if newest is None else ids[:, envs])
 
     def contents(self, paths: tuple[str, ...]) -> list[np.ndarray]:
         with self._serving():
             values: Any = list(self._buffer.contents(paths).values())
             return optree.tree_leaves(values, namespace=NAMESPACE)
 
-    def size(self) -> int:
+    def count(self, name: str) -> int:
+        """Return the buffer's `size`, `nbytes`, `num_added` or `noticed_cuts`."""
         with self._serving():
-            return len(self._buffer)
+            return len(self._buffer) if name == "size" else getattr(self._buffer, name)
 
-    def nbytes(self) -> int:
-        with self._serving():
-            return self._buffer.nbytes
-
-    def num_added(self) -> int:
-        with self._serving():
-            return self._buffer.num_added
-
-    def noticed_cuts(self) -> int:
-        with self._serving():
-            return self._buffer.noticed_cuts
-
-    def reseed(self, seed: int) -> None:
+    def change(self, method: str, *args: Any) -> None:
+        """Call the buffer's `clear` or `reseed`."""
         with self._serving(changes=True):
-            self._buffer.reseed(seed)
+            getattr(self._buffer, method)(*args)
 
     def note_dataset(self, metadata: dict[str, Any], doubt: str | None) -> None:
         """Keep what a preloaded dataset brings besides its steps."""
         with self._serving(changes=True):
-            engine = engine_of(self._buffer)
-            engine.metadata.update(metadata)
-            engine.doubt = doubt or engine.doubt
-
-    def clear(self) -> None:
-        with self._serving(changes=True):
-            self._buffer.clear()
+            self._engine.metadata.update(metadata)
+            self._engine.doubt = doubt or self._engine.doubt

@@ -26,15 +26,16 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.checkpoint import files, is_checkpoint
+from replaybank.checkpoint.files import CheckpointError
 from replaybank.checkpoint.manifest import encode_options
-from replaybank.core.errors import printable
+from replaybank.core.errors import printable, warn
 from replaybank.core.folders import FolderInUse, FolderLock, create_like, names_in
 from replaybank.distributed.settings import Settings
 from replaybank.host.buffer import engine_of
 from replaybank.host.loading import load
 
 LEDGER = "ledger.json"
-RESTORE = (
+_RESTORE = (
     "Nothing was changed. Restore the service's whole folder from a copy, or name a new one. "
     "replaybank.load opens each shard-N/buffer that is whole."
 )
@@ -107,13 +108,13 @@ class ShardFolder:
         entry = self._current_entry(ledger)
         missing = next((path for path in (self._folder, self._ledger) if not path.exists()), None)
         if missing and self._buffer.exists():
-            raise files.CheckpointError(f"{missing} is missing. {RESTORE}")
+            raise CheckpointError(f"{missing} is missing. {_RESTORE}")
         if entry and not is_checkpoint(self._buffer):
-            raise files.CheckpointError(f"{manifest} is missing. {RESTORE}")
+            raise CheckpointError(f"{manifest} is missing. {_RESTORE}")
         if not entry and is_checkpoint(self._buffer):
             raise files.damaged(self._ledger, "it belongs to another checkpoint")
         if entry and _writers(entry) != list(self._settings.writers_of(self._shard)):
-            raise files.CheckpointError(f"{self._folder} holds the checkpoint of another shard. {RESTORE}")
+            raise CheckpointError(f"{self._folder} holds the checkpoint of another shard. {_RESTORE}")
         return FolderReport(
             self._folder,
             manifest,
@@ -238,6 +239,53 @@ class ShardFolder:
             os.fsync(stream.fileno())
         os.replace(draft, self._ledger)
         files.sync_folder(self._folder)
+
+
+def check_folder(root: Path, reports: list[FolderReport]) -> str | None:
+    """Refuse a folder that lacks a part or mixes saves. Return the id of the service that saved it, if it has one.
+
+    Shards may share no disk. So each inspects its own folder, and their reports are compared before any changes a file.
+    """
+    saved = [report for report in reports if report.saved_at]
+    ids = {report.service_id for report in reports if report.service_id}
+    if saved and len(ids) > 1:
+        first = next(report for report in reports if report.service_id)
+        other = next(report for report in reports if report.service_id not in (None, first.service_id))
+        raise CheckpointError(f"{other.folder} was saved by another service than {first.folder}. {_RESTORE}")
+
+    # Every shard makes its folder and ledger before any can save. Those of 0.1.0, which gave a service no
+    # id, made only the folder and a lock file.
+    ledgers_expected = any(report.service_id for report in saved)
+    missing = [
+        str(report.missing)
+        for report in reports
+        if saved and report.missing and (ledgers_expected or not report.has_lock)
+    ]
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        raise CheckpointError(
+            f"{' and '.join(missing)} {verb} missing, though {saved[0].folder} holds a checkpoint. {_RESTORE}"
+        )
+
+    for witness in reports:
+        for report, least in zip(reports, witness.saved_together, strict=False):
+            if not report.saved_at:
+                raise CheckpointError(
+                    f"{report.missing or report.manifest} is missing: the save to {root} did not finish, or "
+                    f"was not copied whole. {_RESTORE}"
+                )
+            if report.saved_at < least:
+                raise CheckpointError(
+                    f"{report.folder} is from an earlier save than {witness.folder}. {_RESTORE}"
+                )
+
+    if empty := [r.folder.name for r in reports if not r.saved_at and (saved or r.save_unfinished)]:
+        warn(
+            f"{root} has no checkpoint of {' or '.join(empty)}, as happens when a service ends before a "
+            "shard's first save is done. Such a shard starts empty. If its files were lost instead, stop and "
+            "restore the folder from a copy.",
+        )
+    return min(ids) if saved and ids else None
 
 
 def _writers(entry: dict[str, Any]) -> list[int]:
