@@ -249,3 +249,15 @@ def test_unsupported_spaces_are_refused_at_once(space):
         ReplayBuffer(8, space, CHOICE)
     with pytest.raises(TypeError, match="action_space: expected a Box"):
         ReplayBuffer(8, VECTOR, space)
+
+
+def test_dict_observation_without_one_of_its_keys_is_refused_by_name():
+    buffer = ReplayBuffer(8, spaces.Dict(b=VECTOR, a=CHOICE), CHOICE, "cpu")
+    obs, rest = {"b": [1, 2, 3], "a": 1}, (0, 0.0, False, {})
+    with pytest.raises(ValueError, match=r"next_obs: expected the keys \['a', 'b'\], got \['b'\]"):
+        buffer.add(obs, {"b": obs["b"]}, *rest)
+    buffer.add(obs, obs, *rest)
+    assert {key: leaf[0].tolist() for key, leaf in buffer.observations.items()} == {
+        "a": [[1]],
+        "b": [[1, 2, 3]],
+    }

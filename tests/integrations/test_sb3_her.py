@@ -11,7 +11,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 from support import assert_shares
 from support.sb3_envs import VECTOR, Counting, arrays, envs, model, rows
 
-from replaybank.integrations.sb3 import HerReplayBuffer, PrioritizedDQN
+from replaybank.integrations.sb3 import HerReplayBuffer, PrioritizedDQN, ReplayBuffer
 
 
 def trained(steps=6, kind=HerReplayBuffer, env=None, algorithm=sb3.DQN, **options):
@@ -63,15 +63,15 @@ def test_extend_from_sb3s_buffer_keeps_episodes_and_infos():
     assert rows(ours.sample(1500)) == rows(theirs.sample(1500))
 
 
-def test_step_stored_just_before_ctrl_c_keeps_its_info_and_its_place():
+def test_step_stored_just_before_ctrl_c_keeps_its_info_and_its_place(monkeypatch):
     agent = trained(2, copy_info_dict=True)
-    inner = agent.replay_buffer.buffer
+    store = ReplayBuffer._store
 
-    def interrupted(step):
-        type(inner).add(inner, step)
+    def interrupted(*step, **options):
+        store(*step, **options)
         raise KeyboardInterrupt
 
-    inner.add = interrupted
+    monkeypatch.setattr(ReplayBuffer, "_store", interrupted)
     with pytest.raises(KeyboardInterrupt):
         agent.learn(1, reset_num_timesteps=False)
     assert agent.replay_buffer.size() == 3

@@ -103,3 +103,14 @@ def test_workers_of_a_shared_buffer_see_later_writes():
     buffer.extend(np.ones(4, int))
     values(batches)
     assert values(batches) == {1}
+
+
+def test_a_worker_sends_the_small_tensors_of_each_dtype_in_one_storage():
+    item = {"a": np.float32(1), "b": np.float32([2, 3, 4]), "large": np.full(1 << 17, 5, np.float32)}
+    buffer = rb.ItemBuffer(1)
+    buffer.add(item)
+    (batch,) = loader(ReplayDataset(buffer, 2, num_batches=1))
+    for key, value in item.items():
+        np.testing.assert_array_equal(batch.data[key].numpy(), np.stack([value, value]), strict=True)
+    a, b, large = (batch.data[key].untyped_storage().data_ptr() for key in item)
+    assert a == b != large

@@ -154,12 +154,10 @@ class Batches(ReplayDataset):
 
     def _loaded(self, chunks: Chunks) -> tuple[dict[str, torch.Tensor], np.ndarray | None]:
         """The stored values on the device, and each row's task."""
-        if (
-            not chunks.mask.all()
-        ):  # This rank has run out of steps. A policy knows no mask, so it gets one twice.
-            chunks = self.buffer.get_chunks(
-                self.buffer.ids(margin=self.options["margin"])[:1], self.options["offsets"]
-            )
+        # A rank that has run out of steps gets a masked row. A policy knows no mask, so it gets a step twice.
+        if not chunks.mask.all():
+            first = self.buffer.ids(margin=self.options["margin"])[:1]
+            chunks = self.buffer.get_chunks(first, self.options["offsets"])
         arrays = {key: chunks.data[path] for key, path in self._paths.items()}
         arrays |= {f"{key}_is_pad": ~chunks.valid[self._paths[key]] for key in self._steps}
         return to_torch(arrays, self._device), arrays.get("task_index")

@@ -7,7 +7,6 @@ position, for persistent workers, and worker 0 the epoch that it has begun.
 
 import os
 import threading
-import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -15,8 +14,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from replaybank.core.seeds import is_spawning
+from replaybank.integrations.worker_copies import CopiedToWorkers
 
-_ALL: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 _MOST_WORKERS = 1024
 # The rows of the shared notes. Each has a version, which counts the main process's moves, and then a position.
 _MOVED, _BEGUN, _ENDED = range(3)
@@ -42,7 +41,7 @@ def worker_share() -> tuple[int, int]:
     return (0, 1) if worker is None else (worker.id, worker.num_workers)
 
 
-class Passes:
+class Passes(CopiedToWorkers):
     """Where the next pass begins, and how far the current one is.
 
     Attributes:
@@ -54,7 +53,7 @@ class Passes:
         self._next, self._version, self._process = start, 1, os.getpid()
         self._notes: torch.Tensor | None = None
         self._launches: deque[tuple[int, int, Position]] = deque(maxlen=_MOST_WORKERS)
-        _ALL.add(self)
+        super().__init__()
 
     def upcoming(self) -> Position:
         """Return where the next pass begins. In a worker, that is the first batch of all workers."""
@@ -138,24 +137,6 @@ class Passes:
 
     def __getstate__(self) -> dict[str, Any]:
         if is_spawning():
-            self.before_copy()
-            return vars(self)
-        return {
-            **vars(self),
-            "_next": self.upcoming(),
-            "_notes": None,
-            "_launches": deque(maxlen=_MOST_WORKERS),
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _ALL.add(self)
-
-
-def _before_fork() -> None:
-    for passes in list(_ALL):
-        passes.before_copy()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+            return super().__getstate__()
+        launches: deque[Any] = deque(maxlen=_MOST_WORKERS)
+        return {**vars(self), "_next": self.upcoming(), "_notes": None, "_launches": launches}

@@ -1,5 +1,6 @@
 """Batches as PyTorch tensors, and a buffer as an `IterableDataset`."""
 
+import hashlib
 import inspect
 import threading
 import zlib
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, overload
 
 import numpy as np
+import optree
 
 from replaybank.core.arguments import whole_number
 from replaybank.core.errors import needs_extra
@@ -16,7 +18,15 @@ from replaybank.core.layout import flatten
 from replaybank.core.leaves import to_numpy
 from replaybank.core.mixture import MixedBatch, MixedChunks, MixedTransitions, MixedWindows
 from replaybank.core.options import Prioritized
-from replaybank.core.records import Batch, Chunks, Transitions, Tree, Windows, register_with_frameworks
+from replaybank.core.records import (
+    NAMESPACE,
+    Batch,
+    Chunks,
+    Transitions,
+    Tree,
+    Windows,
+    register_with_frameworks,
+)
 from replaybank.core.rollout import Rollout
 from replaybank.core.seeds import process_rank, state_for_rank
 from replaybank.host.buffer import Buffer, engine_of
@@ -41,6 +51,7 @@ __all__ = ["ReplayDataset", "to_torch"]
 _PINNED_FOR = ("cuda", "xpu")
 _MOST = 2**63 - 1  # Seeds and epochs are shared with workers as int64.
 _PROBES = 32
+_JOINED_BYTES = 1 << 18
 _MISMATCH = {
     "replacement": "expected a position saved with replacement={}, got one with {}.",
     "batch_size": "expected a position saved with batch_size={}, got one with {}.",
@@ -86,7 +97,9 @@ def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tre
             `prefetch`, a copy to CUDA runs on a stream of its own, beside the learner's kernels.
     """
     device = None if device is None else torch.device(device)
-    leaves, structure = flatten(batch)
+    leaves, structure = optree.tree_flatten(batch, namespace=NAMESPACE)
+    if set(map(type, leaves)) != {np.ndarray}:
+        leaves, structure = flatten(batch)  # Slower, but it knows lists of numbers and JAX's containers.
     try:
         tensors = [_tensor("batch", leaf) for leaf in leaves]
     except TypeError:
@@ -94,26 +107,27 @@ def to_torch(batch: Tree, device: torch.device | str | int | None = None) -> Tre
         for accessor, leaf in zip(structure.accessors(), leaves, strict=True):
             _tensor(accessor.codify("batch"), leaf)
         raise
-    thread = threading.current_thread()
-    if isinstance(thread, PrefetchThread) and device is not None and device.type == "cuda":
+    if device is None:
+        return structure.unflatten(tensors)
+    if device.type == "cuda" and isinstance(thread := threading.current_thread(), PrefetchThread):
         return structure.unflatten(copy_beside_learner(tensors, device, thread))
-    return structure.unflatten(tensors if device is None else [_moved(each, device) for each in tensors])
+    return structure.unflatten([_moved(each, device) for each in tensors])
 
 
 def _tensor(path: str, leaf: Any) -> torch.Tensor:
-    if isinstance(leaf, torch.Tensor):
+    if type(leaf) is not np.ndarray and isinstance(leaf, torch.Tensor):
         return leaf
-    array = leaf if type(leaf) is np.ndarray and leaf.dtype.kind in "biuf" else to_numpy(path, leaf)
-    dtype, flags = array.dtype, array.flags
-    regular = all(step >= 0 and step % dtype.itemsize == 0 for step in array.strides)
-    if not (regular and flags.writeable and flags.aligned and dtype.isnative):
-        array = array.astype(dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+    array = to_numpy(path, leaf)
     try:
-        if dtype.type.__module__ == "ml_dtypes":
-            return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
-        return torch.from_numpy(array)
-    except (AttributeError, TypeError):
-        raise TypeError(f"{path}: expected a dtype that PyTorch has, got {dtype}. Cast it first.") from None
+        return torch.from_numpy(array if array.flags.behaved else array.copy())
+    except ValueError:  # PyTorch takes neither its strides nor another byte order.
+        return _tensor(path, array.astype(array.dtype.newbyteorder("="), order="C"))
+    except TypeError:
+        if (dtype := array.dtype).type.__module__ != "ml_dtypes" or not hasattr(torch, dtype.name):
+            raise TypeError(
+                f"{path}: expected a dtype that PyTorch has, got {dtype}. Cast it first."
+            ) from None
+        return _tensor(path, array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -121,6 +135,18 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         # PyTorch does not reuse a pinned block before the copy from it has finished.
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _in_few_storages(batch: Tree) -> Tree:
+    """Make the small tensors of each dtype views of one. A worker takes a fixed time to send each storage."""
+    tensors, structure = optree.tree_flatten(batch, namespace=NAMESPACE)
+    for dtype in {tensor.dtype for tensor in tensors}:
+        small = {i: x for i, x in enumerate(tensors) if x.dtype == dtype and x.nbytes <= _JOINED_BYTES}
+        if len(small) > 1:
+            flat = [tensor.reshape(-1) for tensor in small.values()]
+            for i, piece in zip(small, torch.cat(flat).split(list(map(len, flat))), strict=True):
+                tensors[i] = piece.view(small[i].shape)
+    return structure.unflatten(tensors)
 
 
 class ReplayDataset(IterableDataset):
@@ -290,7 +316,8 @@ class ReplayDataset(IterableDataset):
 
     def _delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Turn the buffer's batches into the caller's. A subclass may read ahead: only those taken count."""
-        return map(to_torch, batches)
+        tensors = map(to_torch, batches)
+        return tensors if get_worker_info() is None else map(_in_few_storages, tensors)
 
     def _in_order(self, epochs: "_Epochs", at: Position, stride: int) -> Iterator[Any]:
         get = getattr(self.buffer, self._method.replace("sample", "get"))
@@ -308,7 +335,8 @@ class ReplayDataset(IterableDataset):
             own = [generator.state for generator in generators]
             try:
                 for member, generator in enumerate(generators):
-                    generator.state = generator_state([at.seed, at.epoch, number, rank, member])
+                    name = str([at.seed, at.epoch, number, rank, member]).encode()
+                    generator.state = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest())
                 batch = sample(self.batch_size, **self.options)
             finally:
                 for generator, state in zip(generators, own, strict=True):

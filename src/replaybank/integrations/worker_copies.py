@@ -1,8 +1,4 @@
-"""Telling a `DataLoader` worker that its copy of a buffer is out of date.
-
-A process that is started while a dataset exists gets a flag in shared memory with each buffer that is not shared.
-The next change of the original sets that flag, and the processes started after it get a new one.
-"""
+"""The copies that `DataLoader` workers get of a dataset, and telling a worker that its buffer is out of date."""
 
 import os
 import weakref
@@ -18,18 +14,40 @@ from replaybank.host.engine import Engine
 
 _REMEDY = "Make the buffer with shared=True, or give the DataLoader num_workers=0."
 
-_ALL: "weakref.WeakSet[WorkerCopies]" = weakref.WeakSet()
+_ALL: "weakref.WeakSet[CopiedToWorkers]" = weakref.WeakSet()
 # The flag that an engine's next change will set. Several datasets may have the same buffer.
 _FLAGS: "weakref.WeakKeyDictionary[Engine, torch.Tensor]" = weakref.WeakKeyDictionary()
 
 
-class WorkerCopies:
-    """Goes to each worker with a dataset, by a fork or in a pickle."""
+class CopiedToWorkers:
+    """Has `before_copy` called before it goes to a new process, by a fork or in a pickle."""
+
+    def __init__(self) -> None:
+        _ALL.add(self)
+
+    def before_copy(self) -> None:
+        """Prepare what the new process is to get."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        if is_spawning():
+            self.before_copy()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _ALL.add(self)
+
+
+class WorkerCopies(CopiedToWorkers):
+    """Gives a new process a flag in shared memory for each buffer that is not shared.
+
+    The next change of the original sets that flag, and the processes started after it get a new one.
+    """
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self._buffers = buffers
         self._flags: list[torch.Tensor] = []
-        _ALL.add(self)
+        super().__init__()
 
     def check(self) -> None:
         """In a worker, raise if the parent has changed a buffer since the worker started."""
@@ -49,15 +67,6 @@ class WorkerCopies:
         self._flags = [
             _flag_of(each) for each in engines if each.storage.name is None and each.store is not None
         ]
-
-    def __getstate__(self) -> dict[str, Any]:
-        if is_spawning():
-            self.before_copy()
-        return vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _ALL.add(self)
 
 
 def _flag_of(engine: Engine) -> torch.Tensor:

@@ -15,8 +15,7 @@ from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from replaybank.core.leaves import Shape, to_numpy
 from replaybank.core.records import Array, Tree
-from replaybank.integrations.gymnasium.arrays import is_tensor
-from replaybank.integrations.gymnasium.devices import as_tensors
+from replaybank.integrations.gymnasium.arrays import as_tensors, is_tensor
 from replaybank.integrations.gymnasium.spaces import Form, form_of, shapes_of
 
 
@@ -246,11 +245,7 @@ def reset_some(env: Any, ended: Array, device: Any) -> tuple[Tree, Any]:
         keeps_tensor = is_tensor(ended) and not isinstance(innermost(env), SyncVectorEnv | AsyncVectorEnv)
         mask = ended.clone() if keeps_tensor else to_numpy("reset_mask", ended).copy()
         return env.reset(options={"reset_mask": mask})
-    if is_tensor(ended):
-        ids = ended.nonzero()[:, 0].to(device)
-    else:
-        ids = np.flatnonzero(ended)
-        ids = ids if device is None else as_tensors(ids, device)
+    ids = ended.nonzero()[:, 0].to(device) if is_tensor(ended) else as_tensors(np.flatnonzero(ended), device)
     return env.reset(env_ids=ids) if takes_ids else env.reset(options={"env_idx": ids})
 
 

@@ -7,18 +7,12 @@ import numpy as np
 import optree
 
 from replaybank.core.records import Array
-from replaybank.integrations.gymnasium.arrays import is_tensor
-from replaybank.integrations.gymnasium.devices import arrays_on
+from replaybank.integrations.gymnasium.arrays import copied, is_tensor, read, rows
 
 
 def snapshot(info: Any) -> Any:
     """Copy an info's containers and arrays, but not its other objects, which may be whole simulators."""
-    return optree.tree_map(
-        lambda leaf: (
-            leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if is_tensor(leaf) else leaf
-        ),
-        info,
-    )
+    return optree.tree_map(lambda x: copied(x) if isinstance(x, np.ndarray) or is_tensor(x) else x, info)
 
 
 def column(info: Any, key: str) -> Any:
@@ -32,8 +26,8 @@ def column(info: Any, key: str) -> Any:
 def after_reset(info: Any, fresh: Any, ended: Array) -> Any:
     """Lay the info of a partial reset over that of the step before it, which stays under "final_info"."""
     if isinstance(info, list):
-        rows = zip(info, fresh, ended, strict=True)
-        return [{**old, **new, "final_info": old} if end else old for old, new, end in rows]
+        envs = zip(info, fresh, ended, strict=True)
+        return [{**old, **new, "final_info": old} if end else old for old, new, end in envs]
     return {**_overlay(info, fresh, ended), "final_info": info, "_final_info": ended}
 
 
@@ -48,9 +42,9 @@ def _overlay(info: dict[str, Any], fresh: dict[str, Any], ended: Array) -> dict[
             if isinstance(key, str) and key.startswith("_") and key[1:] in fresh:
                 merged[key] = old | new
             else:
-                arrays = arrays_on(old.device if is_tensor(old) else None)
-                reported = arrays.read("info", ended) & arrays.read("info", fresh.get(f"_{key}", True))
-                merged[key] = arrays.rows(reported, new, old)
+                device = old.device if is_tensor(old) else None
+                reported = read("info", ended, device) & read("info", fresh.get(f"_{key}", True), device)
+                merged[key] = rows(reported, new, old)
     return merged
 
 

@@ -31,15 +31,21 @@ class CopyingStep:
         return obs, reward, terminated, truncated, info
 
 
-def copy_last_steps(env: Any) -> CopyingStep:
-    """Make a single env return copies from the last step of each episode. A second call changes nothing."""
+def _copy_last_steps(env: Any) -> CopyingStep:
     if not isinstance(env.step, CopyingStep):
         env.step = CopyingStep(env.step)
     return env.step
 
 
-def copy_last_steps_in_workers(envs: Any) -> None:
-    """Call `copy_last_steps` in each process of an `AsyncVectorEnv` or a `SubprocVecEnv`."""
+def copy_last_steps(envs: Any) -> CopyingStep | None:
+    """Make each env of a vector env return copies from the last step of an episode. A second call changes nothing.
+
+    Returns:
+        The `step` of the first env, if that is in this process.
+    """
+    if hasattr(envs, "envs"):
+        steps = [_copy_last_steps(env) for env in envs.envs]
+        return steps[0]
     envs.set_attr(_COPIES, _RunInWorker())
     if not all(envs.get_attr(_COPIES)):
         raise ValueError(
@@ -47,6 +53,7 @@ def copy_last_steps_in_workers(envs: Any) -> None:
             "as the default worker does. Otherwise a reset may overwrite the final observation. Rename the "
             "variable, or use next-step mode."
         )
+    return None
 
 
 class _RunInWorker:
@@ -62,6 +69,6 @@ def _copy_in_this_worker() -> bool:
     # A forked worker still has its parent's calls on the stack. They lie beyond the start of the process.
     while (frame := frame and frame.f_back) and frame.f_globals["__name__"] != "multiprocessing.process":
         if isinstance(env := frame.f_locals.get("env"), gymnasium.Env):
-            copy_last_steps(env)
+            _copy_last_steps(env)
             return True
     return False

@@ -6,6 +6,7 @@ that no space describes, which is read as it comes.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,11 +15,9 @@ from gymnasium import spaces
 
 from replaybank.core.leaves import Shape
 from replaybank.core.records import Array, Tree
-from replaybank.integrations.gymnasium.arrays import Arrays
+from replaybank.integrations.gymnasium import arrays
 
 Form: TypeAlias = Any
-
-_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,15 @@ class Leaf:
     float_dtype: np.dtype | None = None
     may_lack_env_axis: bool = False
     takes_floats: bool = False
+
+    @cached_property
+    def bounds(self) -> tuple[Any, ...]:
+        """The least and the greatest member of a discrete space. Empty for any other."""
+        if not isinstance(space := self.space, spaces.Discrete | spaces.MultiDiscrete):
+            return ()
+        return space.start, space.start + (
+            (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+        )
 
 
 def _parts(space: Any) -> Mapping[Any, Any] | None:
@@ -84,37 +92,37 @@ def form_of(space: Any, single: Any = None, envs: int | None = None) -> Form:
     return Leaf(space, shape[has_env_axis:], np.dtype(space.dtype) if is_float else None, not has_env_axis)
 
 
-def read(arrays: Arrays, form: Form, value: Any, path: str, batched: bool) -> Tree:
-    """Copy a value into arrays. The form tells whether a list is an array or holds several.
+def read(form: Form, value: Any, path: str, batched: bool, device: Any = None) -> Tree:
+    """Copy a value into arrays, or tensors on `device`. The form tells whether a list is an array or holds several.
 
     A dict keeps the keys that it has: Isaac Lab's tasks may return groups that their space does not name.
     """
     is_array = type(form) is Leaf and type(value) is np.ndarray
-    if is_array and (value.dtype.kind == "f" or isinstance(form.space, _DISCRETE)):
-        return arrays.read(path, value)  # The usual case, which needs none of the checks below.
+    if is_array and (value.dtype.kind == "f" or form.bounds):
+        return arrays.read(path, value, device)  # The usual case, which needs none of the checks below.
     if isinstance(value, Mapping):
         forms = form if type(form) is dict else {}
         keys = list(value.keys())
         keys = [key for key in forms if key in keys] + [key for key in keys if key not in forms]
-        return {key: read(arrays, forms.get(key), value[key], f"{path}[{key!r}]", batched) for key in keys}
+        return {key: read(forms.get(key), value[key], f"{path}[{key!r}]", batched, device) for key in keys}
     if type(form) is dict:
         raise ValueError(f"{path}: expected a dict with keys {list(form)}, got {type(value).__name__}.")
     if type(form) is tuple:
         if not hasattr(value, "__len__") or len(value) != len(form):
             raise ValueError(f"{path}: expected a tuple of {len(form)}, got {value!r:.60}.")
-        return tuple(read(arrays, part, value[i], f"{path}[{i}]", batched) for i, part in enumerate(form))
+        return tuple(read(part, value[i], f"{path}[{i}]", batched, device) for i, part in enumerate(form))
     if form is None:
-        return arrays.read(path, value)
+        return arrays.read(path, value, device)
     if isinstance(form.space, spaces.Graph):
-        return _read_graph(arrays, form.space, value, path, batched)
+        return _read_graph(form.space, value, path, batched, device)
     if isinstance(form.space, spaces.Text):
         value = [_utf8(form, text, path) for text in value] if batched else _utf8(form, value, path)
-    array = arrays.read(path, value)
+    array = arrays.read(path, value, device)
     # A reset often returns integer zeros. They would make a buffer's field an integer, which refuses floats.
     # Images stay bytes, a quarter of the size: Isaac Lab declares float32 for all groups, cameras included.
     if form.float_dtype is None or not arrays.is_integer(array):
         return array
-    is_image = arrays.is_uint8(array) and array.ndim >= 2 + batched
+    is_image = str(array.dtype) in ("uint8", "torch.uint8") and array.ndim >= 2 + batched
     return array if is_image else arrays.cast(array, form.float_dtype)
 
 
@@ -130,34 +138,31 @@ def _utf8(leaf: Any, text: Any, path: str) -> np.ndarray:
     return np.frombuffer(data.ljust(width, b"\0"), np.uint8)
 
 
-def _read_graph(arrays: Arrays, space: spaces.Graph, value: Any, path: str, batched: bool) -> Tree:
+def _read_graph(space: spaces.Graph, value: Any, path: str, batched: bool, device: Any) -> Tree:
     graphs = value if batched else [value]
     if not all(isinstance(graph, tuple) and len(graph) == 3 for graph in graphs):
         raise TypeError(f"{path}: expected a GraphInstance for each env, got {value!r:.60}.")
     forms = form_of(space.node_space), form_of(space.edge_space), None
-    return spaces.GraphInstance._make(
-        None
-        if all(part is None for part in parts)
-        else read(arrays, form, parts if batched else parts[0], f"{path}.{name}", batched)
-        for name, form, parts in zip(
-            spaces.GraphInstance._fields, forms, zip(*graphs, strict=True), strict=True
-        )
-    )
+    fields = []
+    for name, form, parts in zip(spaces.GraphInstance._fields, forms, zip(*graphs, strict=True), strict=True):
+        is_absent, given = all(part is None for part in parts), parts if batched else parts[0]
+        fields.append(None if is_absent else read(form, given, f"{path}.{name}", batched, device))
+    return spaces.GraphInstance._make(fields)
 
 
-def has_leaf_of(form: Form, kind: type) -> bool:
-    """Whether any leaf has a space of this class."""
-    return any(isinstance(leaf.space, kind) for leaf in optree.tree_leaves(form))
+def has_leaf_of(form: Form, *kinds: type) -> bool:
+    """Whether any leaf has a space of one of these classes."""
+    return any(isinstance(leaf.space, kinds) for leaf in optree.tree_leaves(form))
 
 
-def checked_action(arrays: Arrays, form: Form, action: Tree, path: str, envs: Shape) -> Tree:
+def checked_action(form: Form, action: Tree, path: str, envs: Shape) -> Tree:
     """Refuse an action, as `read` gave it, that would leave a vector env half stepped or kill its worker."""
     if type(form) is dict:
         if action.keys() != form.keys():
             raise ValueError(f"{path}: expected a dict with keys {list(form)}, got {list(action)}.")
-        return {key: checked_action(arrays, form[key], action[key], f"{path}[{key!r}]", envs) for key in form}
+        return {key: checked_action(form[key], action[key], f"{path}[{key!r}]", envs) for key in form}
     if type(form) is tuple:
-        return tuple(checked_action(arrays, x, action[i], f"{path}[{i}]", envs) for i, x in enumerate(form))
+        return tuple(checked_action(x, action[i], f"{path}[{i}]", envs) for i, x in enumerate(form))
     if form is None or form.shape is None:
         return action
     if type(action) is dict:
@@ -167,13 +172,12 @@ def checked_action(arrays: Arrays, form: Form, action: Tree, path: str, envs: Sh
         action = action[None]
     elif shape != envs + form.shape:
         raise ValueError(f"{path}: expected shape {envs + form.shape}, for {space}, got {shape}.")
-    if isinstance(space, _DISCRETE):
+    if form.bounds:
         if not arrays.is_integer(action) and (
             not form.takes_floats or arrays.known_outside(action % 1 != 0, False, False)
         ):
             raise TypeError(f"{path}: expected integers, as in {space}, got {action.dtype}.")
-        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        if arrays.known_outside(action, space.start, space.start + (count - 1)):
+        if arrays.known_outside(action, *form.bounds):
             raise ValueError(f"{path}: expected a member of {space}, got {action}.")
     return action
 

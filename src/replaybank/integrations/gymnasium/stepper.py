@@ -1,5 +1,6 @@
 """The loop around an env's `reset` and `step`."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -12,17 +13,14 @@ from replaybank.core.hints import SupportsArray
 from replaybank.core.layout import flatten
 from replaybank.core.leaves import BOOL, FLOAT32, ONE_SHAPE, Shape
 from replaybank.core.records import Array, Step, Tree
-from replaybank.integrations.gymnasium import conventions, infos, reused_arrays, spaces
-from replaybank.integrations.gymnasium.arrays import Arrays, is_tensor
+from replaybank.integrations.gymnasium import arrays, conventions, infos, reused_arrays, spaces
+from replaybank.integrations.gymnasium.arrays import as_tensors, copied, is_tensor
 from replaybank.integrations.gymnasium.asynchronous import UnderWay
 from replaybank.integrations.gymnasium.conventions import innermost
-from replaybank.integrations.gymnasium.devices import arrays_on, as_tensors
 from replaybank.integrations.gymnasium.final_obs import hidden_error, with_final
 
 if TYPE_CHECKING:
     import torch
-
-_NUMPY = Arrays()
 
 
 class Stepper:
@@ -76,9 +74,10 @@ class Stepper:
         self.env = env
         self.info: dict[str, Any] | Any = {}
         self._given_mode, self._final_obs = autoreset_mode, final_obs
-        self._tensors: Any = None if device is None else arrays_on(device)
-        # The work is done on tensors only if the env returns them. Otherwise results are converted at the end.
-        self._arrays: Arrays = _NUMPY
+        self._device = None if device is None else arrays.checked_device(device)
+        # The work is done on `device` only if the env returns tensors. Otherwise results are converted at the end.
+        self._work_device: Any = None
+        self._unread_flags: deque[Any] = deque()
         self._env_device: Any = None
         self._seen_shapes: list[Shape] | None = None
         self._obs: Tree = None
@@ -112,7 +111,7 @@ class Stepper:
         With `final_obs=False`, a step that is truncated and not terminated has no true `next_obs`, and is masked
         out. This is True there, so that the step before it ends the episode. It is False everywhere else.
         """
-        return self._returned(self._arrays.flags(self._envs, False) if self._cuts is None else self._cuts)
+        return self._returned(self._all(False) if self._cuts is None else self._cuts)
 
     def example(self, extras: Tree = None) -> Step:
         """Make one step of zeros from the env's spaces, with no env axis: a buffer's `example`.
@@ -121,18 +120,17 @@ class Stepper:
         example follows their observation instead. With `device=`, its arrays are tensors there.
         """
         if self._obs is not None and (self._is_simulator or spaces.has_leaf_of(self._obs_form, Graph)):
-            axes = len(self._envs)
-            obs, next_obs = (
-                optree.tree_map(lambda leaf: self._arrays.zeros(leaf.shape[axes:], leaf), self._obs)
-                for _ in range(2)
-            )
+            obs = optree.tree_map(self._zeros_of_one, self._obs)
         else:
-            obs, next_obs = (spaces.zeros(self._obs_form, "observation") for _ in range(2))
+            obs = spaces.zeros(self._obs_form, "observation")
         reward_shape = getattr(getattr(innermost(self.env), "reward_space", None), "shape", ())
         action, reward = spaces.zeros(self._action_form, "action"), np.zeros(reward_shape, np.float32)
-        step = Step(obs, action, reward, next_obs, np.False_, np.False_)
-        step = step if self._tensors is None else as_tensors(step, self._tensors.device)
-        return step._replace(extras=extras)
+        step = Step(obs, action, reward, copied(obs), np.False_, np.False_)
+        return as_tensors(step, self._device)._replace(extras=extras)
+
+    def _zeros_of_one(self, leaf: Array) -> Array:
+        shape = leaf.shape[len(self._envs) :]
+        return leaf.new_zeros(shape) if is_tensor(leaf) else np.zeros(shape, leaf.dtype)
 
     def reset(
         self,
@@ -156,13 +154,17 @@ class Stepper:
         obs, self.info = _unpacked("reset", result, "obs, info")
         leaves = flatten(obs)[0]
         self._env_device = next((leaf.device for leaf in leaves if is_tensor(leaf)), None)
-        self._arrays = _NUMPY if self._tensors is None or self._env_device is None else self._tensors
+        self._work_device = None if self._env_device is None else self._device
         if not isinstance(self.env, VectorEnv):
             self._seen_shapes = sorted(tuple(np.shape(leaf)) for leaf in leaves)
         self._describe_env()
         if self._batch_size is not None and self.num_envs is not None:
             self._under_way = UnderWay(self.num_envs, self._batch_size, self.info)
-        self._keep_final_obs()
+        base = innermost(self.env)
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(
+            base, SyncVectorEnv | AsyncVectorEnv
+        ):
+            reused_arrays.copy_last_steps(base)
 
         self._ended = self._ended_after_reset(some, not failed)
         self._cuts = None
@@ -189,9 +191,9 @@ class Stepper:
         self._check_started()
         if getattr(self.env, "action_space", None) is not self._action_space:
             self._describe_env()
-        arrays = self._arrays
-        taken = spaces.read(arrays, self._action_form, action, "action", self.num_envs is not None)
-        taken = spaces.checked_action(arrays, self._action_form, taken, "action", self._envs)
+        device = self._work_device
+        taken = spaces.read(self._action_form, action, "action", self.num_envs is not None, device)
+        taken = spaces.checked_action(self._action_form, taken, "action", self._envs)
         action = self._for_env(action, taken)
         extras = extras if self._under_way is None else self._under_way.checked_extras(extras)
 
@@ -201,12 +203,12 @@ class Stepper:
         is_first = None
         if self._under_way is not None:
             # So far every row was of an env that got an action. From here on it is of an env that answered.
-            ended = arrays.flags(self._envs, False) if self._ended is None else self._ended
+            ended = self._all(False) if self._ended is None else self._ended
             kept, is_first = self._under_way.exchange((before, taken, extras, ended, self._game_start), info)
             before, taken, extras, self._ended, self._game_start = kept
-        obs, reward = self._read(obs), arrays.cast(arrays.read("reward", reward), FLOAT32)
+        obs, reward = self._read(obs), arrays.cast(arrays.read("reward", reward, device), FLOAT32)
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
-        next_obs, ended = optree.tree_map(arrays.copy, obs), terminated | truncated
+        next_obs, ended = copied(obs), terminated | truncated
         restarted, skipped, self._cuts = self._game_restarted(info), None, None
 
         if self.autoreset_mode is AutoresetMode.NEXT_STEP:
@@ -216,12 +218,12 @@ class Stepper:
             reset = ended if restarted is None else ended & restarted
             next_obs, self._cuts = self._true_next_obs(next_obs, info, reset, terminated)
             skipped = self._cuts
-        elif ended.any():
+        elif ended.any() if self._envs else ended:
             obs, info = self._reset_ended(obs, info, ended)
-        mask = arrays.flags(self._envs, True) if skipped is None else ~skipped
-        mask = mask if is_first is None else mask & ~arrays.read("mask", is_first)
+        mask = self._all(True) if skipped is None else ~skipped
+        mask = mask if is_first is None else mask & ~arrays.read("mask", is_first, device)
         values = before, taken, reward[()], next_obs, terminated[()], truncated[()], mask[()]
-        *fields, mask = values if self._tensors is None else self._returned(values)
+        *fields, mask = self._returned(values)
         self.info = info
         self._show(obs)
         return Step._make([*fields, extras]), mask
@@ -252,29 +254,16 @@ class Stepper:
         self._envs: Shape = () if rows is None else (rows,)
         self._obs_form, self._action_form = conventions.forms_of(env, rows, seen)
         self._action_space: Any = getattr(env, "action_space", None)
-        self._action_is_arrays = not any(
-            spaces.has_leaf_of(self._action_form, kind) for kind in (Text, Graph)
-        )
+        self._action_is_arrays = not spaces.has_leaf_of(self._action_form, Text, Graph)
         self._is_simulator = batched and not isinstance(env, VectorEnv)
         self._is_ale = batched and conventions.is_ale(env)
-
-    def _keep_final_obs(self) -> None:
-        """Keep a same-step vector env from overwriting final observations as it resets."""
-        base = innermost(self.env)
-        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-            return
-        if isinstance(base, AsyncVectorEnv):
-            reused_arrays.copy_last_steps_in_workers(base)
-        elif isinstance(base, SyncVectorEnv):
-            for env in base.envs:
-                reused_arrays.copy_last_steps(env)
 
     def _ended_after_reset(self, some: Any, state_was_known: bool) -> Array:
         """Return the envs whose next call only resets, after a reset of all envs or of the mask `some`."""
         base = innermost(self.env)
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
             # Such a worker keeps its pending autoreset through a manual reset. A failed call may have left one.
-            return self._ended if state_was_known else self._arrays.flags(self._envs, True)
+            return self._ended if state_was_known else self._all(True)
         if some is None or self._ended is None:
             return None
         return self._ended & ~self._flags(some, "options['reset_mask']")
@@ -287,24 +276,25 @@ class Stepper:
 
     def _returned(self, tree: Tree) -> Tree:
         """Convert what was worked out in NumPy, if the caller asked for tensors."""
-        if self._tensors is None or self._arrays is self._tensors:
-            return tree
-        return as_tensors(tree, self._tensors.device)
+        return as_tensors(tree, self._device) if self._work_device is None else tree
+
+    def _all(self, flag: bool) -> Array:
+        return arrays.flags(self._envs, flag, self._work_device)
 
     def _show(self, obs: Tree) -> None:
         # The caller gets a copy, so that preprocessing in place cannot reach the next step's `obs`.
-        self._obs, self._shown = obs, self._returned(optree.tree_map(self._arrays.copy, obs))
+        self._obs, self._shown = obs, self._returned(copied(obs))
 
     def _read(self, obs: Tree) -> Tree:
-        return spaces.read(self._arrays, self._obs_form, obs, "obs", self.num_envs is not None)
+        return spaces.read(self._obs_form, obs, "obs", self.num_envs is not None, self._work_device)
 
     def _flags(self, flags: Any, name: str) -> Array:
-        array = self._arrays.read(name, flags)
+        array = arrays.read(name, flags, self._work_device)
         if array.shape != self._envs:
             if array.shape != (*self._envs, 1):
                 raise ValueError(f"{name}: expected shape {self._envs}, got {tuple(array.shape)}.")
             array = array.reshape(self._envs)
-        return self._arrays.cast(array, BOOL)
+        return arrays.cast(array, BOOL)
 
     def _for_env(self, given: Tree, taken: Tree) -> Tree:
         """Return the action in the kind of array that the env returns. It is a copy: envs clip it in place."""
@@ -312,10 +302,10 @@ class Stepper:
             return given
         if self._env_device is None:
             # `[()]` makes scalars of 0-d arrays, since envs use discrete actions as dict keys.
-            return optree.tree_map(lambda leaf: leaf.copy()[()], taken)
-        if self._arrays is _NUMPY and not self._is_simulator:
+            return arrays.each(lambda leaf: leaf.copy()[()], taken)
+        if self._work_device is None and not self._is_simulator:
             return given
-        return as_tensors(optree.tree_map(self._arrays.copy, taken), self._env_device)
+        return as_tensors(copied(taken), self._env_device)
 
     def _step_env(self, action: Tree) -> tuple[Any, ...]:
         if self._under_way is None:
@@ -332,9 +322,9 @@ class Stepper:
         """
         if not self._is_ale or (frames := infos.column(info, "frame_number")) is None:
             return None
-        start = _NUMPY.read("info", frames) - _NUMPY.read("info", infos.column(info, "episode_frame_number"))
+        start = arrays.read("info", frames) - arrays.read("info", infos.column(info, "episode_frame_number"))
         previous, self._game_start = self._game_start, start
-        return self._arrays.read("info", start != previous)
+        return arrays.read("info", start != previous, self._work_device)
 
     def _true_next_obs(
         self, obs: Tree, info: Any, reset: Array, terminated: Array
@@ -342,13 +332,13 @@ class Stepper:
         """In same-step mode, return `next_obs` and the mask of truncated steps that have no true one."""
         if self._final_obs is False:
             return obs, reset & ~terminated
-        if not self._arrays.may_have_any(reset):
+        if self._work_device is None and not reset.any():  # Looking at a tensor might wait for its device.
             return obs, None
-        obs, missing = with_final(self._arrays, self._obs_form, obs, info, self._final_obs, reset)
+        obs, missing = with_final(self._obs_form, obs, info, self._final_obs, reset, self._work_device)
         cuts = None if missing is None else missing & ~terminated
         # Nothing is bootstrapped after a termination, so a simulator may leave that observation out. A
         # VectorEnv owes it by Gymnasium's rules: if it gives none, it is probably not in this mode at all.
-        env = self._arrays.first_set(cuts if self._is_simulator else missing)
+        env = arrays.first_set(cuts if self._is_simulator else missing, self._unread_flags)
         if env is not None:
             raise hidden_error(self._final_obs, env)
         return obs, cuts
@@ -364,14 +354,14 @@ class Stepper:
         if shapes[0] != shapes[1]:
             raise ValueError(f"obs: expected shapes {shapes[0]} from the reset, got {shapes[1]}. {ONE_SHAPE}")
         # Only the ended rows are new: a wrapper may have transformed the others a second time, or added noise.
-        obs = optree.tree_map(lambda old, new: self._arrays.rows(ended, new, old), obs, fresh)
+        obs = optree.tree_map(lambda old, new: arrays.rows(ended, new, old), obs, fresh)
         return obs, infos.after_reset(info, fresh_info, ended)
 
 
 def _unpacked(method: str, result: Any, names: str) -> tuple[Any, ...]:
-    if isinstance(result, tuple | list) and len(result) == names.count(",") + 1:
+    if isinstance(result, (tuple, list)) and len(result) == names.count(",") + 1:
         return tuple(result)
-    came = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+    came = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"a {type(result).__name__}"
     raise TypeError(
         f"env.{method}: expected ({names}), as in Gymnasium, got {came}. For a wrapper with one done and "
         'time_outs, as in rsl_rl, see "One done and time_outs" in the manual.'

@@ -8,7 +8,8 @@ import numpy as np
 from replaybank.core.leaves import to_numpy
 from replaybank.core.records import Array, Step, Tree
 from replaybank.integrations.gymnasium import infos
-from replaybank.integrations.pettingzoo.team import TeamSpace, copied
+from replaybank.integrations.gymnasium.arrays import copied
+from replaybank.integrations.pettingzoo.team import TeamSpace
 
 _AS_ENVS = (
     "Store agents as envs instead: step the env yourself, give the buffer num_envs=len(possible_agents), and "
@@ -39,6 +40,7 @@ class Episode:
 
     def flags(self, agents: Any) -> Array:
         """Return a flag for each possible agent, which says whether it is among `agents`."""
+        agents = set(agents)
         return np.array([agent in agents for agent in self._agents])
 
     def step(self, actions: dict[Hashable, Tree], action_space: TeamSpace) -> Step:
@@ -47,10 +49,10 @@ class Episode:
         names = "observations, rewards, terminations, truncations, infos"
         obs, rewards, terminations, truncations, info = self._dicts("step", self._env.step(actions), names)
 
-        terminated = [agent for agent in acted if terminations.get(agent)]
+        terminated = {agent for agent in acted if terminations.get(agent)}
         truncated = [agent for agent in acted if truncations.get(agent)]
         stopped = [agent for agent in truncated if agent not in terminated]
-        going = self._going_on(terminations, terminated + stopped)
+        going = self._going_on(terminations, {*terminated, *stopped})
         if stopped and going:
             raise ValueError(
                 f"{self._name}: expected a truncation to end the episode for all agents, got one for {stopped} "
@@ -70,9 +72,9 @@ class Episode:
         is_truncated, extras = np.bool_(truncated != [] and not going), {"alive": self.flags(acted)}
         return Step(before, action, reward, copied(self.obs), self.flags(self._out), is_truncated, extras)
 
-    def _going_on(self, terminations: Mapping[Any, Any], ended: list[Hashable]) -> list[Hashable]:
+    def _going_on(self, terminations: Mapping[Any, Any], ended: set[Hashable]) -> list[Hashable]:
         """Return who acts next. Some envs leave ended agents in `agents`, so the flags decide before that list."""
-        listed = self._listed()
+        listed = dict.fromkeys(self._listed())
         if lost := [agent for agent in self.acting if agent not in listed and agent not in ended]:
             raise ValueError(
                 f"{self._name}: expected a termination or truncation for each agent that leaves env.agents, got "

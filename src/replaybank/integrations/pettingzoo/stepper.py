@@ -7,8 +7,9 @@ import numpy as np
 from pettingzoo import AECEnv
 
 from replaybank.core.records import Array, Step, Tree
+from replaybank.integrations.gymnasium.arrays import copied
 from replaybank.integrations.pettingzoo.episode import Episode
-from replaybank.integrations.pettingzoo.team import TeamSpace, copied, stacked
+from replaybank.integrations.pettingzoo.team import TeamSpace, stacked
 
 
 class Stepper:

@@ -8,11 +8,9 @@ import optree
 from gymnasium.spaces import Text
 
 from replaybank.core.leaves import Shape
-from replaybank.core.records import Array, Tree
+from replaybank.core.records import Tree
 from replaybank.integrations.gymnasium import spaces
-from replaybank.integrations.gymnasium.arrays import Arrays
-
-_NUMPY = Arrays()
+from replaybank.integrations.gymnasium.arrays import copied, each
 
 
 class TeamSpace:
@@ -34,12 +32,12 @@ class TeamSpace:
                         "Pad or encode them in a wrapper."
                     )
         self._zeros = {agent: spaces.zeros(form, name) for agent, form in self._forms.items()}
-        self._first = next(iter(by_agent))
+        self._first, self._places = next(iter(by_agent)), {agent: i for i, agent in enumerate(by_agent)}
         self._has_axis = all(space == by_agent[self._first] for space in by_agent.values())
 
     def read(self, agent: Hashable, value: Any, path: str, axes: Shape = ()) -> Tree:
         """Copy a value of the agent's space, with `axes` in front, into arrays of the space's dtypes."""
-        value = spaces.read(_NUMPY, self._forms[agent], value, path, batched=bool(axes))
+        value = spaces.read(self._forms[agent], value, path, batched=bool(axes))
         return _fitted(self._zeros[agent], value, path, axes)
 
     def join(self, present: Mapping[Hashable, Tree]) -> Tree:
@@ -56,38 +54,30 @@ class TeamSpace:
                     "their action spaces are equal. Got a dict by agent: stack its values."
                 )
             whole = self.read(self._first, action, "action", (*envs, len(self.by_agent)))
-            columns = {
-                agent: _part(whole, (slice(None),) * len(envs) + (i,))
-                for i, agent in enumerate(self.by_agent)
-            }
-        else:
-            needed = {agent for agents in acting for agent in agents}
-            if not isinstance(action, Mapping) or not needed <= action.keys() <= self.by_agent.keys():
-                came = list(action) if isinstance(action, Mapping) else type(action).__name__
-                raise ValueError(
-                    f"action: expected a dict with keys {list(self.by_agent)}, since the agents' action spaces "
-                    f"differ, got {came}. Only an absent agent may be left out."
-                )
-            columns = {agent: self.read(agent, action[agent], f"action[{agent!r}]", envs) for agent in needed}
+            return [
+                {agent: self._member(agent, whole, (*env, self._places[agent])) for agent in agents}
+                for env, agents in zip(np.ndindex(envs), acting, strict=True)
+            ]
+        needed = {agent for agents in acting for agent in agents}
+        if not isinstance(action, Mapping) or not needed <= action.keys() <= self.by_agent.keys():
+            came = list(action) if isinstance(action, Mapping) else type(action).__name__
+            raise ValueError(
+                f"action: expected a dict with keys {list(self.by_agent)}, since the agents' action spaces "
+                f"differ, got {came}. Only an absent agent may be left out."
+            )
+        columns = {agent: self.read(agent, action[agent], f"action[{agent!r}]", envs) for agent in needed}
         return [
-            {agent: self._member(agent, _part(columns[agent], (env,) * len(envs))) for agent in agents}
-            for env, agents in enumerate(acting)
+            {agent: self._member(agent, columns[agent], env) for agent in agents}
+            for env, agents in zip(np.ndindex(envs), acting, strict=True)
         ]
 
-    def _member(self, agent: Hashable, action: Tree) -> Tree:
-        return spaces.checked_action(_NUMPY, self._forms[agent], action, f"action of {agent!r}", ())
+    def _member(self, agent: Hashable, actions: Tree, index: tuple[int, ...]) -> Tree:
+        action = each(lambda leaf: leaf[index], actions)
+        return spaces.checked_action(self._forms[agent], action, f"action of {agent!r}", ())
 
 
 def stacked(trees: Sequence[Tree]) -> Tree:
     return optree.tree_map(lambda *leaves: np.array(leaves), *trees)
-
-
-def copied(tree: Tree) -> Tree:
-    return optree.tree_map(lambda leaf: leaf.copy(), tree)
-
-
-def _part(tree: Tree, index: tuple[Any, ...]) -> Tree:
-    return optree.tree_map(lambda leaf: leaf[index], tree)
 
 
 def _fitted(zeros: Tree, value: Tree, path: str, axes: Shape) -> Tree:
@@ -102,14 +92,12 @@ def _fitted(zeros: Tree, value: Tree, path: str, axes: Shape) -> Tree:
         raise TypeError(f"{path}: expected an array of numbers, got a dict.")
     if value.shape != axes + zeros.shape:
         raise ValueError(f"{path}: expected shape {axes + zeros.shape}, got {value.shape}.")
-    return value if value.dtype == zeros.dtype else _cast(value, zeros.dtype, path)
-
-
-def _cast(array: Array, dtype: np.dtype, path: str) -> Array:
+    if (dtype := zeros.dtype) == value.dtype:
+        return value
     with np.errstate(invalid="ignore"):
-        cast = array.astype(dtype)
-    if dtype.kind != "f" and (changed := cast != array).any():
+        cast = value.astype(dtype)
+    if dtype.kind != "f" and (changed := cast != value).any():
         raise ValueError(
-            f"{path}: expected values that its space's {dtype} can hold, got {array[changed][0]}."
+            f"{path}: expected values that its space's {dtype} can hold, got {value[changed][0]}."
         )
     return cast

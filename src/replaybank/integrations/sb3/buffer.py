@@ -1,6 +1,7 @@
 """A replaybank buffer behind SB3's interface."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.config import UNIFORM
 from replaybank.core.ids import NULL, from_words, to_words
 from replaybank.core.options import Prioritized, Sampler
-from replaybank.core.records import Array, Step, Transitions, Tree
+from replaybank.core.records import Array, Transitions, Tree
 from replaybank.host import replay
 from replaybank.host.buffer import engine_of
 from replaybank.integrations.sb3.calling_model import ModelLink, running_call
-from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_form
+from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_leaves
 from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
 from replaybank.integrations.torch import to_torch
 
@@ -33,8 +34,11 @@ def _per_env(value: Any, dtype: Any = None) -> np.ndarray:
     return array if array.ndim else array[None]
 
 
-def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
-    """Make a property for one of SB3's `[buffer_size, n_envs, ...]` arrays: a read-only copy, made on demand."""
+def _as_in_sb3(*fields: str) -> Any:
+    """Make a property for one of SB3's `[buffer_size, n_envs, ...]` arrays: a read-only copy, made on demand.
+
+    Flags are float32, and 1 where any of `fields` is set.
+    """
 
     def read(self: "ReplayBuffer") -> Tree:
         size = self.size()
@@ -51,7 +55,9 @@ def _as_in_sb3(pick: Callable[[Step], Tree]) -> Any:
             array.flags.writeable = False
             return array
 
-        return optree.tree_map(ring, pick(self.buffer.contents()))
+        values = list(self.buffer.contents(fields).values())
+        stored: Tree = np.float32(np.any(values, 0)) if "truncated" in fields else values[0]
+        return optree.tree_map(ring, stored)
 
     return property(read)
 
@@ -103,15 +109,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
     _added_before_reset: int = 0
     # So many of the last envs have been given one step more than the others, by an uneven `extend_from`.
     _envs_ahead: int = 0
+    _example_extras: Tree = None
     _link: ModelLink | None = None
     _n_steps_of_model: int = 1  # As last seen.
 
-    observations = _as_in_sb3(lambda steps: steps.obs)
-    next_observations = _as_in_sb3(lambda steps: steps.next_obs)
-    actions = _as_in_sb3(lambda steps: steps.action)
-    rewards = _as_in_sb3(lambda steps: steps.reward)
-    dones = _as_in_sb3(lambda steps: np.float32(steps.terminated | steps.truncated))
-    timeouts = _as_in_sb3(lambda steps: np.float32(steps.truncated))
+    observations = _as_in_sb3("obs")
+    next_observations = _as_in_sb3("next_obs")
+    actions = _as_in_sb3("action")
+    rewards = _as_in_sb3("reward")
+    dones = _as_in_sb3("terminated", "truncated")
+    timeouts = _as_in_sb3("truncated")
     pos = _derived("pos", lambda self: (self._added() - self._added_before_reset) % self.buffer_size)
     full = _derived("full", lambda self: self.size() == self.buffer_size)
 
@@ -145,7 +152,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "making this buffer. Pass gamma=."
             )
         self.gamma = 1.0 if gamma is None else fraction("gamma", gamma)
-        self._example = example_step(observation_space, action_space)._replace(extras=self._example_extras())
+        self._example = example_step(observation_space, action_space)._replace(extras=self._example_extras)
         n_envs = whole_number("n_envs", n_envs)
         slots = max(whole_number("buffer_size", buffer_size) // n_envs, 1)
         if sampler != UNIFORM and self._overrides_get_samples():
@@ -169,12 +176,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self._prioritized = isinstance(sampler, Prioritized)
         self._no_timeouts = np.zeros(n_envs, bool)
-        # Types, because an unpickled dtype is another object, which would miss the buffer's quick check.
-        obs, action, *_, extras = self._example
-        self._action_type, self._action_shape = action.dtype.type, (n_envs, self.action_dim)
-        # A plain array needs only a cast, and `add` then has the step's leaves at hand.
-        is_plain = extras is None and not isinstance(obs, dict) and obs.shape != (1,)
-        self._obs_type = obs.dtype.type if is_plain else None
+        # A type, because an unpickled dtype is another object, which would miss the buffer's quick check.
+        self._action_type, self._action_shape = self._example.action.dtype.type, (n_envs, self.action_dim)
         if model is not None:
             self._follow(model)
 
@@ -223,6 +226,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Store one step of every env. With one env, the env axis may be left out."""
         if self._link is not None and self._link.step_is_false():
             return self.buffer.cut()
+        self._store((obs, next_obs, action, reward, done, infos))
+
+    @cached_property
+    def _obs_forms(self) -> list[Any]:
+        obs = self._example.obs
+        leaves = sorted(obs.items()) if isinstance(obs, dict) else [(None, obs)]
+        return [(key, leaf.dtype.type, (self.n_envs, *leaf.shape)) for key, leaf in leaves]
+
+    def _store(self, step: tuple[Any, ...], mask: Array = None, extras: tuple[Array, ...] = ()) -> None:
+        """Store the arguments of `add`, for the envs in `mask`."""
+        obs, next_obs, action, reward, done, infos = step
         terminated, truncated = _per_env(done, bool), self._no_timeouts
         if self.handle_timeout_termination:
             if isinstance(infos, dict):
@@ -239,17 +253,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action, reward = asarray(action, self._action_type), _per_env(reward)
         if action.shape != self._action_shape and action.size == self.n_envs * self.action_dim:
             action = action.reshape(self._action_shape)
-        if self._obs_type is None:
-            example, one_env = self._example.obs, self.n_envs == 1
-            obs, next_obs = stored_form(obs, example, one_env), stored_form(next_obs, example, one_env)
-            self.buffer.add(Step(obs, action, reward, next_obs, terminated, truncated, self._extras()))
-        else:
-            obs, next_obs = asarray(obs, self._obs_type), asarray(next_obs, self._obs_type)
-            if self.n_envs == 1:
-                axes = self._example.obs.ndim
-                obs = obs[None] if obs.ndim == axes else obs
-                next_obs = next_obs[None] if next_obs.ndim == axes else next_obs
-            engine_of(self.buffer).add_leaves([obs, action, reward, next_obs, terminated, truncated, None])
+        engine, forms = engine_of(self.buffer), self._obs_forms
+        try:
+            before, after = stored_leaves(obs, forms), stored_leaves(next_obs, forms)
+        except (LookupError, TypeError):
+            engine.opened().layout.split(
+                self._example._replace(obs=obs, next_obs=next_obs)
+            )  # Names the place.
+            raise
+        engine.add_leaves([*before, action, reward, *after, terminated, truncated, *extras, mask])
 
     def extend_from(self, other: buffers.ReplayBuffer) -> None:
         """Add the steps of another SB3 buffer with the same spaces, oldest first.
@@ -275,23 +287,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 if mask.all():
                     self.add(*steps.row(positions))
                 else:
-                    self._add_masked(mask, *steps.row(positions))
+                    self._store(steps.row(positions), mask)
                     self._envs_ahead = (self._envs_ahead + int(mask.sum())) % self.n_envs
                 if (ends := steps.cut[positions] & mask).any():
                     self.buffer.cut(ends)
         finally:
             self.buffer.cut()
-
-    def _add_masked(
-        self, mask: Array, obs: Tree, next_obs: Tree, action: Array, reward: Array, done: Array, infos: Any
-    ) -> None:
-        """Like `add`, for the envs in `mask` only, and for arguments that already have the stored shapes."""
-        truncated = np.array([info[TIMEOUT] for info in infos]) & self.handle_timeout_termination
-        action = asarray(action, self._action_type)
-        obs, next_obs = (stored_form(each, self._example.obs) for each in (obs, next_obs))
-        self.buffer.add(
-            Step(obs, action, reward, next_obs, done & ~truncated, truncated, self._extras()), mask
-        )
 
     def reset(self) -> None:
         """Empty the buffer."""
@@ -344,13 +345,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._prepare_draw()
         return self._samples(self.buffer.get(ids, gamma=self.gamma, n_step=self.n_steps), env)
 
-    def _example_extras(self) -> Tree:
-        return None
-
-    def _extras(self) -> Tree:
-        """Return the extras of the step about to be added."""
-        return None
-
     def _finish(self, batch: Transitions, env: VecNormalize | None) -> None:
         """Make the batch's rewards, and anything else that depends on them, what the learner should see."""
         if env is None or not env.norm_reward:
@@ -360,7 +354,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             return
         # Each reward is clipped before the sum, not after.
         length = min(self.n_steps, self.buffer_size)
-        rewards = self.buffer.get_sequences(batch.ids, length, "pad").data.reward
+        rewards = self.buffer.get_chunks(batch.ids, {"reward": range(length)}, pad="zero").data["reward"]
         batch.reward = np.float32(self._normalize_reward(rewards, env) @ self.gamma ** np.arange(length))
 
     def _samples(self, batch: Transitions, env: VecNormalize | None) -> Any:

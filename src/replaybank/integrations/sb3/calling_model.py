@@ -31,7 +31,7 @@ def running_call(method: str, own_frames: int = 1) -> Mapping[str, Any]:
     return {}
 
 
-class _Position(NamedTuple):
+class _Moment(NamedTuple):
     """Where a model stood at an `add`: its count of steps, its first env's, and the observation that it acted on."""
 
     model_steps: int
@@ -49,7 +49,7 @@ class ModelLink:
     def __init__(self, model: OffPolicyAlgorithm) -> None:
         self.model = weakref.ref(model)
         self._first_env = _keep_final_obs(model.env)
-        self._latest = _Position(model.num_timesteps, None, None)
+        self._latest = _Moment(model.num_timesteps, None, None)
 
     def step_is_false(self) -> bool:
         """Note that the model is adding a step, and say whether that step's `obs` is out of date.
@@ -61,7 +61,7 @@ class ModelLink:
         model, before, env = self.model(), self._latest, self._first_env
         if model is None or model.num_timesteps == before.model_steps:
             return False
-        now = self._latest = _Position(model.num_timesteps, env.calls if env else None, model._last_obs)
+        now = self._latest = _Moment(model.num_timesteps, env.calls if env else None, model._last_obs)
         start = model._num_timesteps_at_start
         if now.model_steps != start + model.n_envs or not running_call("_store_transition"):
             return False
@@ -75,15 +75,7 @@ class ModelLink:
 
 
 def _keep_final_obs(env: Any) -> reused_arrays.CopyingStep | None:
-    """Keep a VecEnv from overwriting `terminal_observation` as it resets an env that reuses its array.
-
-    Returns:
-        The `step` of the first env, if that is in this process.
-    """
+    """Keep a VecEnv from overwriting `terminal_observation` as it resets an env that reuses its array."""
     base = getattr(env, "unwrapped", None)
-    if isinstance(base, SubprocVecEnv) and not base.closed:
-        reused_arrays.copy_last_steps_in_workers(base)
-    steps = (
-        [reused_arrays.copy_last_steps(each) for each in base.envs] if isinstance(base, DummyVecEnv) else []
-    )
-    return steps[0] if steps else None
+    is_known = isinstance(base, DummyVecEnv) or (isinstance(base, SubprocVecEnv) and not base.closed)
+    return reused_arrays.copy_last_steps(base) if is_known else None

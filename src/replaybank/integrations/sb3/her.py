@@ -14,7 +14,7 @@ from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 from replaybank.core.arguments import one_of, real_number
 from replaybank.core.hindsight import DESIRED, check_goals
 from replaybank.core.options import STRATEGIES, Hindsight
-from replaybank.core.records import Array, Transitions, Tree
+from replaybank.core.records import Array, Transitions
 from replaybank.core.steps import StepLayout
 from replaybank.integrations.sb3.buffer import ReplayBuffer
 
@@ -56,6 +56,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal) + 1)
         self.env, self.copy_info_dict = env, copy_info_dict
+        self._example_extras = np.int32(0) if copy_info_dict else None
         super().__init__(
             buffer_size,
             observation_space,
@@ -72,37 +73,25 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if copy_info_dict:
             self.infos = np.empty((self.buffer_size, self.n_envs), object)
 
-    def add(
-        self,
-        obs: Tree,
-        next_obs: Tree,
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        """Store one step of every env."""
+    def _store(self, step: tuple[Any, ...], mask: Array = None, extras: tuple[Array, ...] = ()) -> None:
+        """Infos are not arrays, so they are kept in `infos`, and a step's extra is its info's flat index there."""
         if not self.copy_info_dict:
-            super().add(obs, next_obs, action, reward, done, infos)
-            return
-        places, before = self._extras(), self._added()
+            return super()._store(step, mask)
+        envs, added = np.arange(self.n_envs), self.buffer.num_added
+        slots = (self.pos + (envs >= self.n_envs - self._envs_ahead)) % self.buffer_size
+        places, chosen = (slots * self.n_envs + envs).astype(np.int32), slice(None) if mask is None else mask
+
+        def keep_infos() -> None:
+            if self.buffer.num_added > added:
+                self.infos.reshape(-1)[places[chosen]] = np.reshape(step[-1], -1)[chosen]
+
         try:
-            super().add(obs, next_obs, action, reward, done, infos)
-            self._keep_infos(places, infos, before)
+            super()._store(step, mask, (places,))
+            keep_infos()
         except BaseException:
             # Ctrl-C may come when the step is already stored. In a `finally`, it could also cut this call short.
-            self._keep_infos(places, infos, before)
+            keep_infos()
             raise
-
-    def _keep_infos(self, places: np.ndarray, infos: list[dict[str, Any]], added_before: int) -> None:
-        if self._added() > added_before:
-            self.infos.reshape(-1)[places] = infos
-
-    def _add_masked(self, mask: Array, *step: Any) -> None:
-        places = self._extras()
-        super()._add_masked(mask, *step)
-        if self.copy_info_dict:
-            self.infos.reshape(-1)[places[mask]] = np.array(step[-1])[mask]
 
     def _uses_gamma(self) -> bool:
         return super()._uses_gamma() or self._strategy == "geometric"
@@ -110,17 +99,6 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
     def truncate_last_trajectory(self) -> None:
         """End the episodes in progress, as a time limit would."""
         self.buffer.cut()
-
-    def _example_extras(self) -> Tree:
-        return np.int32(0) if self.copy_info_dict else None
-
-    def _extras(self) -> Tree:
-        """Infos are not arrays, so they are kept in `infos`, and a step stores its info's flat index there."""
-        if not self.copy_info_dict:
-            return None
-        envs = np.arange(self.n_envs)
-        slots = (self.pos + (envs >= self.n_envs - self._envs_ahead)) % self.buffer_size
-        return (slots * self.n_envs + envs).astype(np.int32)
 
     def _hindsight(self, env: VecNormalize | None) -> Hindsight:
         reward_fn = functools.partial(self._compute_reward, env)
@@ -131,7 +109,9 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
             raise ValueError(
                 "env: expected one to compute rewards with, got None. Call set_env after loading."
             )
-        infos = [{} for _ in achieved] if at is None else copy.deepcopy(self.infos.reshape(-1)[at])
+        infos = (
+            [{} for _ in range(len(achieved))] if at is None else copy.deepcopy(self.infos.reshape(-1)[at])
+        )
         rewards = self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0]
         return self._normalize_reward(np.asarray(rewards, np.float32), env)
 

@@ -1,5 +1,6 @@
 """The shapes and dtypes in which SB3 stores the values of a space."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
 from replaybank.core.arguments import whole_number
+from replaybank.core.leaves import Shape
 from replaybank.core.records import Step, Tree
 
 _SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -55,17 +57,17 @@ def guess_stack_axis(obs: Tree, frame_stack: Any) -> Any:
     return min((0, -1), key=lambda axis: (obs.shape[axis] % depth != 0, obs.shape[axis]))
 
 
-def stored_form(value: Any, example: Tree, one_env: bool = False) -> Tree:
-    """Cast the observations of all envs as SB3's buffer does, and give `Discrete` ones their axis.
-
-    With `one_env`, an observation that lacks the env axis is given one.
-    """
-    if isinstance(example, dict):
-        if not isinstance(value, Mapping) or not example.keys() <= value.keys():
-            return value  # The buffer refuses it, and names the place.
-        return {key: stored_form(value[key], leaf, one_env) for key, leaf in example.items()}
-    # By type: an unpickled dtype is another object, which would miss the buffer's quick check.
-    array = np.asarray(value, example.dtype.type)
-    if one_env and (array.shape == example.shape or (not array.shape and example.size == 1)):
-        return array.reshape(1, *example.shape)
-    return array[:, None] if array.ndim == 1 and example.shape == (1,) else array
+def stored_leaves(obs: Tree, forms: list[tuple[str | None, Any, Shape]]) -> list[np.ndarray]:
+    """Cast all envs' observations as SB3's buffer does, given each leaf's key (None if plain), type and shape."""
+    leaves = []
+    for key, kind, shape in forms:
+        array = np.asarray(obs if key is None else obs[key], kind)
+        # A `Discrete` observation lacks its last axis, and that of a single env may lack its first.
+        if (
+            array.shape != shape
+            and array.shape in (shape[:-1], shape[1:], ())
+            and array.size == math.prod(shape)
+        ):
+            array = array.reshape(shape)
+        leaves.append(array)
+    return leaves
