@@ -226,11 +226,8 @@ class EpisodicBuffer(Buffer[ArrayT]):
         Raises:
             NotEnoughData: On the host, there is nothing to draw. PyTorch then gives null ids.
         """
-        count, starts = (
-            whole_number("batch_size", batch_size),
-            self._config.starts(length, boundaries, margin),
-        )
-        return self._draw(self._calls.sample_ids, count, starts)
+        count = whole_number("batch_size", batch_size)
+        return self._draw(self._calls.sample_ids, count, self._config.starts(length, boundaries, margin))
 
     def episodes(self) -> Episodes[ArrayT]:
         """Describe each stored episode, oldest first and env after env.

@@ -1,8 +1,8 @@
 """The mutable mixtures, less their arrays."""
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
 from replaybank.core.errors import NotEnoughData
@@ -22,6 +22,8 @@ from replaybank.core.records import Tree
 from replaybank.front.widening import Widening, member_offsets
 
 Member = TypeVar("Member", bound=Any)
+Read = Callable[[int, Any], Any]
+"""Reads from the member with a given number, for a batch size or for ids."""
 
 
 class Mixture(Members[Member], Generic[Member, ArrayT]):
@@ -52,7 +54,8 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
             raise TypeError(
                 "widen: expected buffers that have episodes, and so serve chunks, got ItemBuffers."
             )
-        self._widen = bool(widen)
+        self._widen, self._layouts_checked = bool(widen), 0
+        self._opened()
 
     def __len__(self) -> int:
         """The sum of the members' `len`."""
@@ -97,11 +100,11 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
             NotEnoughData: On the host, a member with a share above 0 has nothing to draw. On PyTorch the whole batch
                 is then empty: `mask` is False.
         """
-        return self._sample("sample", batch_size, args, options)
+        return self._sample(batch_size, partial(self._read_member, "sample", args, options))
 
     def sample_sequences(self, batch_size: int, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
         """Like `sample`, for windows from `ReplayBuffer`s."""
-        return self._sample("sample_sequences", batch_size, args, options)
+        return self._sample(batch_size, partial(self._read_member, "sample_sequences", args, options))
 
     def sample_chunks(self, batch_size: int, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
         """Like `sample`, for chunks from `ReplayBuffer`s or `SequenceBuffer`s.
@@ -130,11 +133,11 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any: ...
     def get(self, ids: ArrayLike, *args: Any, **options: Any) -> Any:
         """Like `sample`, for ids that the mixture gave out. A stale id gives `mask` False."""
-        return self._get("get", ids, args, options)
+        return self._get(ids, partial(self._read_member, "get", args, options))
 
     def get_sequences(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedWindows[ArrayT]:
         """Like `sample_sequences`, from the given starts."""
-        return self._get("get_sequences", ids, args, options)
+        return self._get(ids, partial(self._read_member, "get_sequences", args, options))
 
     def get_chunks(self, ids: ArrayLike, *args: Any, **options: Any) -> MixedChunks[ArrayT]:
         """Like `sample_chunks`, for the given ids."""
@@ -220,26 +223,43 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
     def _can_read_ids(self) -> bool:
         return True
 
+    def _opened(self) -> list[int]:
+        """Return the members that have a layout, which a first write can bring at any time. Check new layouts."""
+        layouts = self._layouts()
+        if len(layouts) != self._layouts_checked:
+            self._check_layouts(layouts)
+        return list(layouts)
+
     def _check_layouts(self, layouts: dict[int, Layout]) -> None:
         if not self._widen:
             has_chunks = hasattr(self._buffers[0], "sample_chunks")
             check_layouts(layouts, " For chunks from different robots, give widen=True." * has_chunks)
+        self._layouts_checked = len(layouts)
 
     def _require_one_layout(self, way_out: str) -> None:
         if self._widen:
             check_layouts(self._layouts(), f" widen=True only serves chunks. {way_out}")
 
+    def _read_member(self, method: str, args: Any, options: dict[str, Any], member: int, rows: Any) -> Any:
+        reader = self._reader(member, method, options)
+        self._require_one_layout("Use sample_chunks or get_chunks.")
+        return reader(rows, *args)
+
     def _chunks(
-        self, read: Callable[..., Any], method: str, rows: Any, /, offsets: Any, **options: Any
+        self, join: Callable[..., Any], method: str, rows: Any, /, offsets: Any, **options: Any
     ) -> Any:
-        """Call `read`, which is `_sample` or `_get`. The members' offsets reach `_reader` as an option."""
+        """Give each member its own offsets. `join` is `_sample` or `_get`."""
+
+        def read(member: int, rows: Any, offsets: Any) -> Any:
+            return self._reader(member, method, options)(rows, offsets)
+
         if self._widen:
             if not (layouts := self._layouts()):
                 raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
             widening = Widening(offsets, len(self._buffers), layouts, self._zeros)
-            return widening.marked(read(method, rows, (), {**options, "each": widening.read}))
+            return widening.marked(join(rows, partial(widening.read, read)))
         if not isinstance(offsets, list | tuple):
-            return read(method, rows, (offsets,), options)
+            return join(rows, partial(read, offsets=offsets))
         own, axes = member_offsets(offsets, len(self._buffers))
         for member, paths in enumerate(own):
             if lacking := [path for path in axes if path not in paths]:
@@ -247,25 +267,17 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
                     f"offsets[{member}]: expected the paths of the other dicts, got none for {lacking[0]!r}. "
                     "For zeros in its place, give the Mixture widen=True."
                 )
-        return read(method, rows, (), {**options, "each": lambda m, reader, rows: reader(rows, own[m])})
+        return join(rows, lambda member, rows: read(member, rows, own[member]))
 
-    def _reader(self, member: int, method: str, options: dict[str, Any]) -> Callable[..., Any]:
-        if "each" in options and method.endswith("_chunks"):
-            plain = {name: value for name, value in options.items() if name != "each"}
-            return functools.partial(options["each"], member, super()._reader(member, method, plain))
-        if self._widen and method != "future_ids":
-            self._require_one_layout("Use sample_chunks or get_chunks.")
-        return super()._reader(member, method, options)
+    def _get(self, ids: Any, read: Read) -> Any:
+        """Have each member read its own ids, and take each row from its member."""
 
-    def _get(self, method: str, ids: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Call `method` of each member for its own ids, and take each row from its member."""
-
-        def read() -> tuple[dict[int, Any], ArrayT]:
+        def read_all() -> tuple[dict[int, Any], ArrayT]:
             with self._held():
                 source, routes = self._route(ids)
-                return {m: self._reader(m, method, options)(own, *args) for m, own in routes.items()}, source
+                return {member: read(member, own) for member, own in routes.items()}, source
 
-        return self._select(*self._finished(read))
+        return self._select(*self._finished(read_all))
 
     def _finished(self, read: Callable[..., Any], *args: Any) -> Any:
         """Call a function that reads the members. The host then decodes their lazy frames."""

@@ -16,9 +16,6 @@ from replaybank.core.records import NAMESPACE, Array, Chunks, Tree
 
 _BOOL = np.dtype(bool)
 
-Layouts = tuple[tuple[int, Layout], ...]
-"""Each member that has a layout: its number, and the layout."""
-
 
 def member_offsets(offsets: Any, members: int) -> tuple[list[dict[str, Any]], dict[str, Shape]]:
     """Check a dict of offsets, or a list of them. Return each member's dict, and each path's time axis."""
@@ -112,7 +109,8 @@ _paths = functools.lru_cache(256)(Paths)
 
 
 @functools.lru_cache(256)
-def _joint_tree(path: str, holders: Layouts) -> tuple[optree.PyTreeSpec, list[_Joint]]:
+def _joint_tree(path: str, holders: tuple[tuple[int, Layout], ...]) -> tuple[optree.PyTreeSpec, list[_Joint]]:
+    """Return the structure and the fields of `path`, joined over the members that hold it."""
     found: list[_Joint] = []
     trees = {member: _paths(layout).numbers(path) for member, layout in holders}
     numbers, structure = optree.tree_flatten(_union(path, trees, dict(holders), found), namespace=NAMESPACE)
@@ -122,24 +120,18 @@ def _joint_tree(path: str, holders: Layouts) -> tuple[optree.PyTreeSpec, list[_J
 class Widening:
     """Gives the chunks of one call the same fields and shapes, whichever members they came from.
 
-    Args:
-        zeros: Makes an array of the runtime from a shape and a NumPy dtype.
+    `zeros` makes an array of the runtime from a shape and a NumPy dtype.
     """
 
     def __init__(
-        self,
-        offsets: Any,
-        members: int,
-        layouts: dict[int, Layout],
-        zeros: Callable[[Shape, np.dtype], Array],
+        self, offsets: Any, members: int, layouts: dict[int, Layout], zeros: Callable[..., Array]
     ) -> None:
         asked, self._axes = member_offsets(offsets, members)
         self._zeros, self._layouts, self._trees = zeros, layouts, {}
-        self._offsets: dict[int, dict[str, Any]] = {}
-        for member, layout in layouts.items():
-            self._offsets[member] = {
-                path: own for path, own in asked[member].items() if path in _paths(layout)
-            }
+        self._offsets = {
+            member: {path: own for path, own in asked[member].items() if path in _paths(layout)}
+            for member, layout in layouts.items()
+        }
         for path in self._axes:
             holders = tuple((m, layout) for m, layout in layouts.items() if path in self._offsets[m])
             if not holders:
@@ -152,12 +144,14 @@ class Widening:
                 )
             self._trees[path] = _joint_tree(path, holders)
 
-    def read(self, member: int, reader: Callable[..., Chunks], rows: Any) -> Chunks:
+    def read(self, read_member: Callable[..., Chunks], member: int, rows: Any) -> Chunks:
         """Call a member's `sample_chunks` or `get_chunks` for the paths that it has, and widen the result."""
         if member not in self._layouts:
             raise NotEnoughData("Nothing has been added to it yet.")
         # A member with none of the paths still has to give its ids and weights.
-        chunks = reader(rows, self._offsets[member] or {_paths(self._layouts[member]).smallest(): 0})
+        chunks = read_member(
+            member, rows, self._offsets[member] or {_paths(self._layouts[member]).smallest(): 0}
+        )
         data, valid = {}, {}
         for path, (structure, fields) in self._trees.items():
             axes, own = (*chunks.mask.shape, *self._axes[path]), {}

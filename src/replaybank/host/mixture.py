@@ -54,8 +54,6 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         widen: bool = False,
     ) -> None:
         super().__init__(buffers, shares, widen, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank")
-        self._layouts_checked = 0
-        self._opened()
 
     def reseed(self, seed: Seed) -> None:
         """Start every member's generator afresh, each from a seed of its own that follows from this one."""
@@ -96,14 +94,6 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         stores = (engine_of(buffer).store for buffer in self._buffers)
         return {member: store.layout for member, store in enumerate(stores) if store is not None}
 
-    def _opened(self) -> list[int]:
-        """Return the members that have a layout, which a first write can bring at any time. Check it."""
-        layouts = self._layouts()
-        if len(layouts) != self._layouts_checked:
-            self._check_layouts(layouts)
-            self._layouts_checked = len(layouts)
-        return list(layouts)
-
     def _route(self, ids: Array, mask: Array = None) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """Check ids. Return the member of each, and the `own_ids` of the members that are named."""
         ids = stacked_ids(ids)
@@ -131,9 +121,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
                 return decoding_after(read, *args, includes_inner=True)
         return read(*args)
 
-    def _draw_parts(
-        self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> Any:
+    def _draw_parts(self, batch_size: int, read: front.Read) -> Any:
         """Return each member's draw, and how many rows of the batch each gets."""
         counts, edges, most = roundings(self._shares, whole_number("batch_size", batch_size))
         parts = {}
@@ -145,13 +133,13 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
             for member in most:
                 try:
                     # One without rows in this batch draws too, or an empty member would be refused only by chance.
-                    parts[member] = self._reader(member, method, options)(rounding[member] or 1, *args)
+                    parts[member] = read(member, rounding[member] or 1)
                 except NotEnoughData as error:
                     raise NotEnoughData(f"buffers[{member}]: {error}") from None
         return parts, rounding
 
-    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        parts, rounding = self._finished(self._draw_parts, method, batch_size, args, options)
+    def _sample(self, batch_size: int, read: front.Read) -> Any:
+        parts, rounding = self._finished(self._draw_parts, batch_size, read)
         source, rows = seating(self._shares, rounding)
         order, first = np.empty(len(source), np.intp), 0  # Where each row lies in the parts, laid end to end.
         for member, part in parts.items():

@@ -155,12 +155,12 @@ def _by_loop(gain: Tensor, decay: Tensor, ended: Tensor) -> Tensor:
 
 def _by_doubling(gain: Tensor, decay: Tensor, ended: Tensor) -> Tensor:
     """Take few turns. Each operation is a launch on a GPU, and a line of a compiled program."""
+
+    def moved_up(array: Tensor) -> Tensor:
+        return torch.cat([array[span:], torch.zeros_like(array[:span])])
+
     span = 1
     while span < len(gain):
-        gain, decay, ended = double_spans(_Operations, partial(_moved_up, span), gain, decay, ended)
+        gain, decay, ended = double_spans(_Operations, moved_up, gain, decay, ended)
         span *= 2
     return gain
-
-
-def _moved_up(span: int, array: Tensor) -> Tensor:
-    return torch.cat([array[span:], torch.zeros_like(array[:span])])

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from replaybank.device.backend import Carry, Tables
 from replaybank.torch.dtypes import INTEGERS, from_numpy, numpy_dtype
 
 _HUGE_BYTES = 4 << 20
+_CACHE_LINE = 64
 _MOST_CONSTANTS = 256
 _LONGEST_CONSTANT = 1 << 17
 
@@ -58,6 +60,12 @@ class TorchBackend:
     spare = 1
     traced = False
 
+    exp = staticmethod(torch.exp)
+    minimum = staticmethod(torch.clamp_max)
+    maximum = staticmethod(torch.clamp_min)
+    count_on = staticmethod(operator.add)
+    count_all = staticmethod(torch.sum)
+
     def __init__(self, device: torch.device) -> None:
         self.device, self._type, self.memory = device, device.type, _memory_of(device)
         self.deferred: list[tuple[Any, ...]] = []
@@ -70,43 +78,40 @@ class TorchBackend:
     def _capturing(self) -> builtins.bool:
         return self._type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _keep(self, key: Any, constant: Tensor) -> Tensor:
-        # What is made during a capture gets its values only when the graph runs. A subclass is a tracer's fake tensor.
-        lasting = type(constant) is Tensor and not self._capturing()
-        if lasting and len(self._constants) < _MOST_CONSTANTS and constant.numel() <= _LONGEST_CONSTANT:
-            self._constants[key] = constant
+    def _kept(self, make: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Return `make(*args)`, which the caller must not change. Plain calls make it only once."""
+        if self.traced or is_dynamo_compiling():
+            return make(*args)
+        if (constant := self._constants.get(args)) is None:
+            constant = make(*args)
+            # What a capture makes gets its values only when the graph runs. A subclass is a tracer's fake tensor.
+            lasting = type(constant) is Tensor and not self._capturing()
+            if lasting and len(self._constants) < _MOST_CONSTANTS and constant.numel() <= _LONGEST_CONSTANT:
+                self._constants[args] = constant
         return constant
 
     def constant(self, value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-        """Return a number as a tensor, which must not be changed.
-
-        Given a Python number, an operation first makes a tensor of it, which for `where` on a GPU is one more kernel.
-        """
-        if self.traced or is_dynamo_compiling():
-            return self.full((), value, dtype)
-        found = self._constants.get((value, dtype))
-        return self._keep((value, dtype), self.full((), value, dtype)) if found is None else found
+        """Given a Python number, an operation makes a tensor of it, which for `where` on a GPU is one more kernel."""
+        return self._kept(self.full, (), value, dtype)
 
     def _operand(self, value: Any, dtype: torch.dtype = torch.int64) -> Tensor:
         return value if isinstance(value, Tensor) else self.constant(value, dtype)
 
     def arange(self, stop: Any, dtype: Any = None) -> Tensor:
-        if self.traced or is_dynamo_compiling() or dtype is not None:
-            return torch.arange(stop, dtype=dtype, device=self.device)
-        found = self._constants.get(stop)
-        return self._keep(stop, torch.arange(stop, device=self.device)) if found is None else found
+        return self._kept(self._arange, stop, dtype)
+
+    def _arange(self, stop: Any, dtype: Any) -> Tensor:
+        return torch.arange(stop, dtype=dtype, device=self.device)
 
     def integers(self, values: tuple[Any, ...]) -> Tensor:
-        key, lasts = ("integers", values), not (self.traced or is_dynamo_compiling())
-        if lasts and (found := self._constants.get(key)) is not None:
-            return found
+        return self._kept(self._integers, values)
+
+    def _integers(self, values: tuple[Any, ...]) -> Tensor:
         # Evenly spaced values are made on the device, because a copy from the host waits for it.
         step = values[1] - values[0] if len(values) > 1 else 1
         if all(value == values[0] + step * place for place, value in enumerate(values)):
-            vector = self.arange(len(values)) * step + values[0]
-        else:
-            vector = torch.tensor(values, device=self.device)
-        return self._keep(key, vector) if lasts else vector
+            return self.arange(len(values)) * step + values[0]
+        return torch.tensor(values, device=self.device)
 
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -116,16 +121,19 @@ class TorchBackend:
         nbytes = math.prod(shape) * dtype.itemsize
         if self._type != "cpu" or nbytes < _HUGE_BYTES:
             return self.zeros(shape, dtype)
-        return torch.from_numpy(np.zeros(shape, numpy_dtype("table", dtype)))
+        memory = np.zeros(nbytes + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE  # From there, a row spans as few lines as it can.
+        return torch.from_numpy(
+            memory[start : start + nbytes].view(numpy_dtype("table", dtype)).reshape(shape)
+        )
 
     def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def asarray(self, path: str, value: Any) -> Tensor:
-        tensor = (
-            value.detach() if isinstance(value, Tensor) else from_numpy(path, leaves.to_numpy(path, value))
-        )
-        return tensor.to(self.device)
+        if not isinstance(value, Tensor):
+            value = from_numpy(path, leaves.to_numpy(path, value))
+        return value.detach().to(self.device)
 
     def astype(self, array: Tensor, dtype: Any) -> Tensor:
         return array.to(dtype=dtype)
@@ -134,15 +142,6 @@ class TorchBackend:
         if not isinstance(one, Tensor):
             one = self.constant(one, other.dtype if isinstance(other, Tensor) else torch.int64)
         return torch.where(condition, one, self._operand(other, one.dtype))
-
-    def minimum(self, array: Tensor, other: Any) -> Tensor:
-        return torch.minimum(array, self._operand(other, array.dtype))
-
-    def maximum(self, array: Tensor, other: Any) -> Tensor:
-        return torch.maximum(array, self._operand(other, array.dtype))
-
-    def exp(self, array: Tensor) -> Tensor:
-        return array.exp()
 
     # These five decide what is drawn. In float32, compiled code would round them differently, and now and then
     # draw another step.
@@ -175,19 +174,15 @@ class TorchBackend:
         return array.repeat_interleave(count, axis)
 
     def cumsum(self, array: Tensor, axis: Any = 0, dtype: Any = None) -> Tensor:
-        # Along the first axis, because a GPU is slow along a short last one.
-        return (
-            array.swapaxes(0, axis).cumsum(0, dtype=dtype).swapaxes(0, axis)
-            if axis
-            else array.cumsum(0, dtype=dtype)
-        )
+        if axis:  # A GPU is slow along a short last axis.
+            return array.swapaxes(0, axis).cumsum(0, dtype=dtype).swapaxes(0, axis)
+        return array.cumsum(0, dtype=dtype)
 
     def cummax(self, array: Tensor) -> Tensor:
         return array.cummax(0)[0]
 
     def sort(self, vector: Tensor) -> tuple[Tensor, Tensor]:
-        values, order = vector.sort(stable=True)
-        return values, order
+        return vector.sort(stable=True)
 
     def advance(self, position: Tensor, distance: Any, period: Any) -> Tensor:
         if (self.traced or is_dynamo_compiling()) and isinstance(distance, int) and distance <= period:
@@ -201,13 +196,7 @@ class TorchBackend:
         return (position - self._operand(distance)).remainder_(self.constant(period))
 
     def add_up_to(self, count: Tensor, more: Any, most: Any) -> Tensor:
-        return torch.minimum(count + self._operand(more), self.constant(most))
-
-    def count_on(self, count: Tensor, more: Tensor) -> Tensor:
-        return count + more
-
-    def count_all(self, counts: Tensor) -> Tensor:
-        return counts.sum()
+        return (count + self._operand(more)).clamp_max_(most)
 
     def divide(self, count: Tensor, by: Any) -> Tensor:
         return torch.div(count, self._operand(by), rounding_mode="trunc")
@@ -262,17 +251,6 @@ class TorchBackend:
         self.deferred += [(Tensor.zero_, table) for table in tables]
         return tables
 
-    def copy_later(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        """Defer copies, each given as its target and its source. The envs' counters share one kernel."""
-        counters = []
-        for pair in pairs:
-            if pair[0].dtype == torch.int64 and pair[0].ndim == 1:
-                counters.append(pair)
-            else:
-                self.deferred.append((Tensor.copy_, *pair))
-        if counters:
-            self.deferred.append((torch._foreach_copy_, *zip(*counters, strict=True)))
-
     def set_at(self, array: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
         array.index_put_(index, values)
         return array
@@ -280,9 +258,8 @@ class TorchBackend:
     def set_largest(self, vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
         if not (self.traced or is_dynamo_compiling()):
             # Among floats of one sign, the bits as an integer grow with the distance from 0.
-            vector.view(torch.int32).scatter_reduce_(
-                0, index, values.view(torch.int32), "amax", include_self=False
-            )
+            bits = values.view(torch.int32)
+            vector.view(torch.int32).scatter_reduce_(0, index, bits, "amax", include_self=False)
             return vector
         # Inductor would copy the whole vector for that. So find the winners in an array of the batch's size.
         group = torch.searchsorted(index.sort()[0], index)
@@ -328,11 +305,5 @@ class TorchBackend:
             carry = step(turn, carry)
         return carry
 
-    def shortcut(
-        self,
-        applies: Callable[[], Tensor],
-        quick: Callable[..., Carry],
-        general: Callable[..., Carry],
-        *operands: Any,
-    ) -> Carry:
+    def shortcut(self, applies: Any, quick: Any, general: Callable[..., Carry], *operands: Any) -> Carry:
         return general(*operands)

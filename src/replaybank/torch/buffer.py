@@ -1,34 +1,36 @@
 """What PyTorch's three replay buffers have in common. `front` has their reads, and the device engine does the work."""
 
-import functools
 import math
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from replaybank.checkpoint.files import PIECE_BYTES
+from replaybank.checkpoint.manifest import Description
+from replaybank.checkpoint.writing import save
 from replaybank.core import ages, leaves
 from replaybank.core.arguments import Progress
 from replaybank.core.cursors import Cursor, check_cursor
 from replaybank.core.episodes import LABEL, LABEL_HINT, Episodes, label_shape, no_episodes, refuse_inner_steps
 from replaybank.core.ids import NULL, first_ids, stored_ids, to_words
-from replaybank.core.layout import Layout, time_length
 from replaybank.core.memory import require_memory
+from replaybank.core.nesting import map_leaves
 from replaybank.core.records import Tree
 from replaybank.core.starts import Starts
-from replaybank.core.steps import infer_layout
 from replaybank.device import calls
+from replaybank.device.checkpoint.saving import StoreToSave
 from replaybank.device.store import reading, writing
 from replaybank.device.store.format import Store
 from replaybank.device.views import episodes, unread
 from replaybank.front import buffers as front
-from replaybank.torch import inputs, saving
-from replaybank.torch.changes import change_in_graph
-from replaybank.torch.dtypes import described
-from replaybank.torch.inductor import keep_reads_after_writes
+from replaybank.torch import inputs
+from replaybank.torch.dtypes import described, to_numpy
 from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
 from replaybank.torch.module import BufferModule
 from replaybank.torch.random import Random
@@ -64,8 +66,7 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
 
         Only a `ReplayBuffer` can notice that, so the others give 0. This waits for the device.
         """
-        store = self._store
-        return 0 if store is None or store.noticed_cuts is None else int(store.noticed_cuts.sum())
+        return self._sum_of("noticed_cuts")
 
     def is_full(self) -> bool:
         """Whether every env has used all its slots, or all the room that `episode_length` left it."""
@@ -85,12 +86,28 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
             path: A folder. A checkpoint there is replaced in one step, and only what changed is written.
             progress: Called with the bytes done and the bytes in all.
         """
-        saving.save(self, path, progress)
+        # Reading the counter also waits for the writes on this thread's stream. Other threads then read the tables.
+        rest: dict[str, Any] = {
+            "generator": self._random_count(),
+            "metadata": self._metadata,
+            "doubt": self._doubt,
+        }
+        if self._store is None:
+            none = np.zeros(self._config.envs, np.int64)
+            empty = Description(self._kind, self._config, None, none, none, none, none, **rest)
+            source: Any = SimpleNamespace(buffer=empty, batch_bytes=PIECE_BYTES)
+        else:
+            source = StoreToSave(self._kind, self._store.format, self._read_numpy, **rest)
+        save(path, source, progress)
 
     def ignored_priorities(self) -> int:
         """Count the NaN, infinite and negative priorities given so far. Above 0, the learner is in trouble."""
         self._config.prioritized("ignored_priorities")
-        return 0 if self._store is None else int(self._store.ignored_priorities)
+        return self._sum_of("ignored_priorities")
+
+    def _sum_of(self, counter: str) -> int:
+        counts = getattr(self._store, counter, None)
+        return 0 if counts is None else int(counts.sum())
 
     def _write(self, tree: Tree, mask: Any, priority: Any, extending: bool, *more: Any) -> None:
         if self._is_inherited:
@@ -109,11 +126,10 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
             store = self._allocate(tree, len(lead) + extending, hint, None if extending else config.num_envs)
             expected = tuple(map(Expected.of, store.format.inputs))
         xp: Any = store.xp
-        given = [*_split(store, tree), *more]
+        given = [*inputs.split(store.format, tree), *more]
         if extending:
-            if (length := inputs.time_length(expected[0].path, given[0])) is None:
-                time_length(expected[0].field(), described(expected[0].path, given[0])[0], hint)  # It raises.
-            lead = (length, *lead)  # type: ignore[arg-type]
+            length = inputs.time_length(expected[0], given[0], hint)
+            lead = (length, *lead)
         arrays = [conform(xp, own, leaf, lead, hint) for own, leaf in zip(expected, given, strict=True)]
         if mask is not None:
             mask = conform(xp, MASK, mask, lead)
@@ -125,63 +141,54 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         self._change(calls.write if config.num_envs else _write_one_env, arrays, mask, priority, length)
 
     def _cut(self, mask: Any) -> None:
-        store, lead = self._store, self._env_axis
-        if store is not None:
-            xp: Any = store.xp
-            self._change(writing.cut, None if mask is None else conform(xp, MASK, mask, lead))
+        if self._store is not None:
+            self._change(writing.cut, None if mask is None else conform(self._xp, MASK, mask, self._env_axis))
         elif mask is not None:
-            leaves.conform(leaves.MASK, described("mask", mask)[0], lead)
+            leaves.conform(leaves.MASK, described("mask", mask)[0], self._env_axis)
 
     def _update(self, ids: Any, values: Tree, reward: Any, action: Tree, terminated: Any, mask: Any) -> None:
-        store = self._opened()
-        xp: Any = store.xp
+        xp, format = self._xp, self._opened().format
         ids = inputs.check_ids(xp, ids)
         lead, hint = tuple(ids.shape[:-1]), "Each value needs the leading axes of the ids."
         arrays = {
             number: conform(xp, self._expected[number], leaf, lead, hint)
-            for number, leaf in _split_update(store, values, reward, action, terminated).items()
+            for number, leaf in inputs.split_update(format, values, reward, action, terminated).items()
         }
         mask = inputs.check_update_mask(xp, mask, ids)
         if terminated is not None:
-            shape = label_shape(terminated, lead, store.format.agents)
+            shape = label_shape(terminated, lead, format.agents)
             terminated = conform(xp, _LABEL, terminated, shape, LABEL_HINT)
             self._require_last_steps(ids, mask)
         self._change(calls.update, ids, arrays, mask, terminated)
 
     def _require_last_steps(self, ids: Tensor, mask: Any) -> None:
-        store = self._opened()
-        xp: Any = store.xp
-        if xp.can_loop():
-            mask = inputs.check_update_mask(xp, mask, ids)
-            refuse_inner_steps(calls.inner_steps(store, ids, mask).cpu().numpy())
+        if self._xp.can_loop():
+            mask = inputs.check_update_mask(self._xp, mask, ids)
+            refuse_inner_steps(calls.inner_steps(self._opened(), ids, mask).cpu().numpy())
 
     @inputs.never_compiled
     def _episodes(self) -> Episodes:
         if (store := self._store) is None:
             found = no_episodes(self._kind == "ReplayBuffer")
         else:
-            read = functools.partial(saving.read_with, store)
-            found = episodes.stored_episodes(read, store.next_ids.cpu().numpy(), store.size.cpu().numpy())
+            next_ids, sizes = store.next_ids.cpu().numpy(), store.size.cpu().numpy()
+            found = episodes.stored_episodes(self._read_numpy, next_ids, sizes)
         return found.map(lambda array: torch.as_tensor(array, device=self._device))
 
     @inputs.never_compiled
     def _episode_ids(self, start: Any) -> Tensor:
-        read = functools.partial(saving.read_with, self._opened())
-        return torch.as_tensor(
-            episodes.episode_ids(read, self._ids(start).cpu().numpy()), device=self._device
-        )
+        ids = episodes.episode_ids(self._read_numpy, self._ids(start).cpu().numpy())
+        return torch.as_tensor(ids, device=self._device)
 
     def _update_priorities(self, ids: Any, priorities: Any, mask: Any) -> None:
-        store = self._opened()
-        xp: Any = store.xp
+        xp = self._xp
         ids = inputs.check_ids(xp, ids)
         values = conform(xp, PRIORITIES, priorities, tuple(ids.shape[:-1]), "Give one for each id.")
         self._change(calls.update_priorities, ids, values, inputs.check_update_mask(xp, mask, ids))
 
     def _set_excluded(self, ids: Any, mask: Any, excluded: bool) -> None:
-        xp: Any = self._opened().xp
-        ids = inputs.check_ids(xp, ids)
-        self._change(calls.set_excluded, ids, inputs.check_update_mask(xp, mask, ids), excluded)
+        ids = inputs.check_ids(self._xp, ids)
+        self._change(calls.set_excluded, ids, inputs.check_update_mask(self._xp, mask, ids), excluded)
 
     def _stored_ids(self, newest: int | None, starts: Starts | None) -> Tensor:
         if (store := self._store) is None:
@@ -230,9 +237,7 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         return self._read(unread.backlog, self._checked_cursor(cursor))
 
     def _checked_cursor(self, cursor: Cursor) -> Cursor:
-        store = self._opened()
-        xp: Any = store.xp
-        envs = store.format.envs
+        xp, envs = self._xp, self._config.envs
         check_cursor(cursor, envs)
         return Cursor(
             conform(xp, Expected("cursor.start", (2,), torch.int32), cursor.start, (envs,)),
@@ -241,37 +246,32 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
             conform(xp, Expected("cursor.skipped", (), torch.int64), cursor.skipped, ()),
         )
 
-    def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
-        return infer_layout(self._kind, self._config, tree, axes, hint, first_axis)
-
     def _ids(self, ids: Any) -> Tensor:
         """Check the ids of a read. They are copied, because its result holds them and the caller may reuse them."""
-        xp: Any = self._opened().xp
-        return inputs.check_ids(xp, ids).clone(memory_format=torch.contiguous_format)
+        return inputs.check_ids(self._xp, ids).clone(memory_format=torch.contiguous_format)
 
     def _fraction(self, name: str, value: Any) -> Any:
-        xp: Any = self._opened().xp
-        return inputs.fraction(xp, name, value)
+        return inputs.fraction(self._xp, name, value)
 
     def _change(self, function: Callable[..., None], *args: Any, plainly: bool = False) -> None:
-        """Call a function of the engine that writes to the store."""
-        if is_dynamo_compiling():
-            return change_in_graph(self._opened(), function, *args)
         self._opened()
-        (self._caller.call_plainly if plainly else self._caller.call)("write", function, args)
+        self._caller.call("write", function, args, plainly)
 
-    def _read(self, function: Callable[..., Any], *args: Any) -> Any:
-        store = self._opened()
-        return function(store, *args) if is_dynamo_compiling() else self._caller.call("read", function, args)
+    def _read(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
+        self._opened()
+        return self._caller.call("read", function, args, plainly)
 
     def _draw(self, function: Callable[..., Any], *args: Any, plainly: bool = False) -> Any:
-        """Call a function of the engine that takes the store and random numbers."""
         self._opened()
-        if is_dynamo_compiling():
-            keep_reads_after_writes()  # It writes the counter.
-        elif not plainly:
-            return self._caller.call("draw", function, args)
-        return self._caller.call_plainly("draw", function, args)
+        return self._caller.call("draw", function, args, plainly)
+
+    def _read_numpy(self, function: Callable[..., Tree], *arrays: Tree) -> Tree:
+        """Like `_read`, with NumPy arrays in and out."""
+        result = self._read(function, *self._on_device(arrays), plainly=True)
+        return map_leaves(lambda tensor: to_numpy("checkpoint", tensor), result)
+
+    def _on_device(self, arrays: Tree) -> Tree:
+        return map_leaves(lambda array: self._xp.asarray("checkpoint", array), arrays)
 
     def _can_sample(self, starts: Starts) -> bool:
         if (store := self._store) is None:
@@ -285,23 +285,3 @@ def _write_one_env(store: Store, arrays: list[Any], mask: Any, priority: Any, le
     axis = None if length is None else (slice(None), None)
     mask, priority = None if mask is None else mask[axis], None if priority is None else priority[axis]
     calls.write(store, [array[axis] for array in arrays], mask, priority, length)
-
-
-def _split(store: Store, tree: Tree) -> list[Any]:
-    found: dict[int, Any] = {}
-    if is_dynamo_compiling() and inputs.find_leaves(store.format.nesting.numbers, tree, found):
-        return [found[number] for number in range(len(found))]
-    return store.format.layout.split(tree)
-
-
-def _split_update(store: Store, values: Tree, reward: Any, action: Tree, terminated: Any) -> dict[int, Any]:
-    found: dict[int, Any] = {}
-    if is_dynamo_compiling():
-        numbers, given = store.format.nesting.numbers, (values, reward, action)
-        places = (
-            (numbers.extras, numbers.reward, numbers.action) if store.format.depth else (numbers, None, None)
-        )
-        fits = inputs.find_leaves(places, given, found, partial=True)
-        if fits and (found if terminated is None else store.format.depth):
-            return found
-    return store.format.layout.split_update(values, reward, action, terminated)

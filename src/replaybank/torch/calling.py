@@ -6,37 +6,31 @@ it is recorded (`tracing`), compiled into a form (`forms`), and compared with th
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import optree
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from replaybank.core.errors import warn
 from replaybank.core.records import NAMESPACE, Record
 from replaybank.device.store.format import Store
-from replaybank.torch import checking, forms, inductor, storage, tracing
-from replaybank.torch.changes import Changes, writes_of
+from replaybank.torch import checking, forms, inductor, tracing
+from replaybank.torch.changes import Changes, replaced_arrays, writes_of
 from replaybank.torch.random import Random
 
-REPEATS = 1000
-"""The fewest repeats after which a default buffer compiles a call."""
 MOST_FORMS = 16
 _MOST_COUNTED = 256
+_WITH_TENSORS: Any = (list, Tensor, dict, Record)
 
 Kind = Literal["write", "read", "draw"]
 """What a function of the engine does. Its first argument is the store, and for a draw the second is a `Random`."""
 
 
 class Caller:
-    """Runs the calls of one store.
-
-    Args:
-        store: The buffer's tensors.
-        counter: How many random numbers the buffer has drawn.
-        changes: Does the writes.
-        compiled: The buffer's `compiled=` option.
-    """
+    """Runs the calls of one store. `counter` is its count of random numbers, and `compiled` the buffer's option."""
 
     def __init__(self, store: Store, counter: Tensor, changes: Changes, compiled: bool | None) -> None:
         self._store, self._counter, self._changes = store, counter, changes
@@ -46,32 +40,41 @@ class Caller:
         self._forms: dict[Any, Any] = {}  # None for a call that stays plain.
         self._has_warned = False
 
-    def call(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self._compiles and self._store.xp.can_loop():  # That is False inside the user's own capture.
+    def call(
+        self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], plainly: bool = False
+    ) -> Any:
+        # `can_loop` is False inside the user's own `torch.compile` or capture.
+        if not plainly and self._store.xp.can_loop() and self._compiles:
             key, given = _signature(function, args)
             form = self._forms.get(key)
-            if form is not None and form.is_checked:
-                if kind == "write":
-                    return self._changes.make(self._store, form, given)
-                if (result := form(given)) is not None:
-                    return result
-            elif form is not None or (key is not None and self._is_due(key, args, given)):
-                return self._try_form(kind, function, args, key, given)
-        return self.call_plainly(kind, function, args)
+            if form is None or not form.is_checked:
+                if form is not None or self._is_due(key, args, given):
+                    return self._try_form(kind, function, args, key, given)
+            elif kind == "write":
+                return self._changes.make(self._store, form, given)
+            elif (result := form(given)) is not None:
+                return result
+        return self._call_plainly(kind, function, args)
 
-    def call_plainly(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _call_plainly(self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         store = self._store
-        if kind == "write":
-            return self._changes.make(store, writes_of, store, function, *args)
         if kind == "read":
             return function(store, *args)
-        random = Random(store.xp, self._counter)
-        result = function(store, random, *args)
-        random.finish()
-        return result
+        if is_dynamo_compiling():
+            inductor.keep_reads_after_writes()  # A draw writes too: the counter.
+        if kind == "draw":
+            random = Random(store.xp, self._counter)
+            result = function(store, random, *args)
+            random.finish()
+            return result
+        if not is_dynamo_compiling():
+            return self._changes.make(store, writes_of, store, function, *args)
+        # The compiler orders the writes itself, so none is deferred.
+        for target, source in replaced_arrays(store, function, *args):
+            target.copy_(source)
 
     def _is_due(self, key: Any, args: tuple[Any, ...], given: list[Any]) -> bool:
-        if key in self._forms or len(self._forms) >= MOST_FORMS:
+        if key is None or key in self._forms or len(self._forms) >= MOST_FORMS:
             return False
         # The call that came longest ago is forgotten first.
         self._counts[key] = count = self._counts.pop(key, 0) + 1
@@ -82,26 +85,26 @@ class Caller:
     def _try_form(
         self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], key: Any, given: list[Any]
     ) -> Any:
-        """Do the call plainly, and see that its form does the same. Make the form first if there is none."""
-        form, check = self._forms.get(key), checking.Check(self._store, self._counter, self._changes)
+        """Check the call's form, which is made first if there is none. Then do the call plainly."""
+        plain = partial(self._call_plainly, kind, function, args)
         try:
-            form = form or self._compile(kind, function, args, given)
+            form = self._forms.get(key) or self._compile(kind, function, args, given)
+            run = partial(form, given)
             if kind == "write":
-                check.write(function, args, form, given)
-            else:
-                check.read(lambda: self.call_plainly(kind, function, args), form, given)
+                checking.check_write(self._store, self._changes, (function, *args), run)
+            form.is_checked = kind == "write" or checking.check_read(self._counter, plain, run)
             if form.is_checked and isinstance(form, forms.Form) and form.gains_by_graph(given):
                 with _as_by_default(self._counter.device):
-                    form = forms.Replay(form, given)  # The next call checks the graph.
+                    form = forms.Replay(form, given)  # The next call checks the graph, on other inputs.
             self._forms[key] = form
         except inductor.Busy:
-            return self.call_plainly(kind, function, args)
+            pass
         except Exception as error:  # A compiler can fail in any way, and the call is right without it.
-            if not check.has_run:  # If the call itself is at fault, this raises its error.
-                check.result = self.call_plainly(kind, function, args)
+            result = plain()  # If the call itself is at fault, this raises its error.
             self._forms[key] = None
             self._warn(function, error)
-        return check.result
+            return result
+        return plain()
 
     def _compile(
         self, kind: Kind, function: Callable[..., Any], args: tuple[Any, ...], given: list[Any]
@@ -109,13 +112,10 @@ class Caller:
         def run(store: Store, random: Random, tensors: Sequence[Tensor]) -> Any:
             return function(store, *[random] * (kind == "draw"), *_with_tensors(args, iter(tensors)))
 
-        device, state = self._counter.device, [*storage.named_tensors(self._store).values(), self._counter]
+        device = self._counter.device
         with inductor.unnoticed(), _as_by_default(device):
-            # Trace with new tensors: two arguments that are the same tensor now may differ in the next call.
-            tensors = [forms.as_tensor(value, device) for value in given]
-            tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in tensors]
-            program = tracing.trace(self._store, self._counter, run, tensors, kind == "write")
-            return forms.Form(program, state, kind == "write")
+            tensors = forms.tensors_like(given, device)
+            return forms.Form(tracing.trace(self._store, self._counter, run, tensors, kind == "write"))
 
     def _warn(self, function: Callable[..., Any], error: Exception) -> None:
         if not self._has_warned:
@@ -135,11 +135,11 @@ def repeats_needed(device: torch.device, args: tuple[Any, ...], given: list[Any]
     if (
         device.type == "cuda"
     ):  # Launching a plain call's kernels takes a millisecond or more, whatever its size.
-        return REPEATS
+        return 1000
     # On a CPU a small call takes about 0.1 ms, and as much again for each 1,024 rows drawn or 64 KiB given.
     rows = sum(abs(arg) for arg in args if type(arg) is int)
     nbytes = sum(value.nbytes for value in given if type(value) is not float)
-    return max(REPEATS, 30 * REPEATS // (1 + rows // 2**10 + nbytes // 2**16))
+    return max(1000, 30_000 // (1 + rows // 2**10 + nbytes // 2**16))
 
 
 @contextmanager
@@ -147,10 +147,6 @@ def _as_by_default(device: torch.device) -> Iterator[None]:
     """Leave the modes that this one call may run under, since its form also serves calls outside them."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
-
-
-def _holds_tensors(arg: Any) -> bool:
-    return type(arg) is list or isinstance(arg, Tensor | dict | Record)
 
 
 def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
@@ -162,12 +158,12 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
     key: list[Any] = [function, torch.get_num_threads()]
     given: list[Any] = []
     for arg in args:
-        if arg is None or type(arg) is int:
-            key.append(arg)
-        elif type(arg) is float:
+        if type(arg) is float:
             key.append(float)
             given.append(arg)
-        elif _holds_tensors(arg):
+        elif arg is None or type(arg) is int or not isinstance(arg, _WITH_TENSORS):
+            key.append(arg)
+        else:
             leaves, structure = optree.tree_flatten(arg, namespace=NAMESPACE)
             key.append(structure)
             for leaf in leaves:
@@ -175,8 +171,6 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
                     return None, []
                 key += leaf.shape, leaf.dtype
             given += leaves
-        else:
-            key.append(arg)
     return tuple(key), given
 
 
@@ -184,7 +178,7 @@ def _with_tensors(args: tuple[Any, ...], tensors: Iterator[Tensor]) -> list[Any]
     """Replace the tensors and floats that `_signature` found in `args` by these tensors."""
     return [
         optree.tree_map(lambda _: next(tensors), arg, namespace=NAMESPACE)
-        if type(arg) is float or _holds_tensors(arg)
+        if type(arg) is float or isinstance(arg, _WITH_TENSORS)
         else arg
         for arg in args
     ]

@@ -13,27 +13,29 @@ import torch
 
 from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store.format import Store
-from replaybank.torch.inductor import keep_reads_after_writes
 from replaybank.torch.storage import ARRAYS
+
+Write = tuple[Any, ...]
+"""A function that writes, followed by its arguments."""
 
 
 class Changes:
     """Makes the changes of one buffer.
 
     Attributes:
-        unfinished: What must be done before the store is used again, each a function and its arguments.
+        unfinished: What must be done before the store is used again.
         lock: Held during a change, so that another thread can copy the buffer between changes.
     """
 
     def __init__(self) -> None:
-        self.unfinished: list[tuple[Any, ...]] = []
+        self.unfinished: list[Write] = []
         self.reset_lock()
 
     def reset_lock(self) -> None:
         """A forked process needs this, since another thread of its parent may have been making a change."""
         self.lock, self._is_planning = threading.RLock(), False
 
-    def make(self, store: Store | None, plan: Callable[..., list[tuple[Any, ...]]], *args: Any) -> None:
+    def make(self, store: Store | None, plan: Callable[..., list[Write]], *args: Any) -> None:
         """Do the writes that `plan(*args)` returns. Give `store` if `plan` calls the engine."""
         with self.lock:
             if self._is_planning:
@@ -72,23 +74,16 @@ class Changes:
         self.unfinished = writes_of(store, sampler_of(store).rebuild)
 
 
-def change_in_graph(store: Store, function: Callable[..., None], *args: Any) -> None:
-    """Like `Changes.make`, under `torch.compile`, which orders the writes itself."""
-    keep_reads_after_writes()
-    for target, source in _replaced(store, function, *args):
-        target.copy_(source)
-
-
-def writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, ...]]:
-    """Call a function of the engine that writes, and return the writes that the backend has deferred."""
+def writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[Write]:
+    """Call a function of the engine that writes, and return the writes that are still to be done."""
     xp: Any = store.xp
     xp.deferred = []  # A call that failed may have left some.
-    xp.copy_later(_replaced(store, function, *args))
-    writes, xp.deferred = xp.deferred, []
+    copies = [(torch.Tensor.copy_, *pair) for pair in replaced_arrays(store, function, *args)]
+    writes, xp.deferred = xp.deferred + copies, []
     return writes
 
 
-def _replaced(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, Any]]:
+def replaced_arrays(store: Store, function: Callable[..., None], *args: Any) -> list[tuple[Any, Any]]:
     """Call the function on a copy of the store. Return each array that it replaced, with the replacement."""
     arrays = [getattr(store, name) for name in ARRAYS]
     changed, pairs = Store(store.xp, store.format, *arrays), []

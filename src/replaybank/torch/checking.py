@@ -1,4 +1,4 @@
-"""Checking a compiled form against the plain call, on the user's own data. Only the plain call takes effect."""
+"""Checking a compiled form against the plain call, on the user's own data. A check leaves the buffer as it was."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,12 @@ import optree
 import torch
 from torch import Tensor
 
-from replaybank.core.nesting import map_leaves
-from replaybank.core.records import NAMESPACE, Array
+from replaybank.core.records import NAMESPACE
 from replaybank.device.store.format import Store
-from replaybank.torch.changes import Changes, writes_of
-from replaybank.torch.forms import Form, Replay
+from replaybank.torch.changes import Changes, Write, writes_of
 
-_COMPUTED = (
-    "reward",
-    "discount",
-    "weight",
-)  # The fields of a record that compiled code may round differently.
+# The fields of a record that compiled code may round differently.
+_COMPUTED = ("reward", "discount", "weight")
 
 
 class Mismatch(Exception):
@@ -27,76 +22,67 @@ class Mismatch(Exception):
         super().__init__(f"its {what} differed from those of the plain call.")
 
 
-class Check:
-    """Does one call both plainly and by a form, and marks the form as checked or raises `Mismatch`.
-
-    Attributes:
-        has_run: The plain call has taken effect.
-        result: What it returned.
-    """
-
-    def __init__(self, store: Store, counter: Tensor, changes: Changes) -> None:
-        self._store, self._counter, self._changes = store, counter, changes
-        self.has_run = False
-        self.result: Any = None
-
-    def read(self, plain: Callable[[], Any], form: Form | Replay, given: list[Any]) -> None:
-        counter, before = self._counter, self._counter.clone()
-        self.result, self.has_run, after = plain(), True, counter.clone()
+def check_read(counter: Tensor, plain: Callable[[], Any], form: Callable[[], Any]) -> bool:
+    """Raise `Mismatch` if the two calls differ. Return False if the form gave no result to compare."""
+    before, results, counts = counter.clone(), [], []
+    for call in plain, form:
         try:
-            counter.copy_(before)
-            if (got := form(given)) is None:
-                return  # The form drew nothing, so a later call must check it.
-            if not torch.equal(counter, after):
-                raise Mismatch("random numbers")
+            results.append(call())
+            counts.append(counter.clone())
         finally:
-            counter.copy_(after)
-        paths, expected, _ = optree.tree_flatten_with_path(self.result, namespace=NAMESPACE)
-        for path, one, other in zip(
-            paths, optree.tree_leaves(got, namespace=NAMESPACE), expected, strict=True
-        ):
-            if not _same(one, other) and not (path and path[0] in _COMPUTED and _close(one, other)):
-                raise Mismatch("results")
-        form.is_checked = True
-
-    def write(self, function: Callable[..., None], args: Any, form: Form | Replay, given: list[Any]) -> None:
-        """Let the form write first. If it is right, the plain call's writes then change nothing."""
-        store, plain, got = self._store, [], []
-
-        def plan() -> list[tuple[Any, ...]]:
-            # The engine does not defer its writes to a sum tree. So those are undone for the form, and redone after.
-            at_once = [*store.levels, store.priorities] if store.levels else []
-            before = [tensor.clone() for tensor in at_once]
-            # The form changes the counters that these writes read, so they get copies.
-            for write, target, *sources in writes_of(store, function, *args):
-                plain.append((write, target, *map_leaves(torch.clone, sources)))
-            plain[:0] = [(Tensor.copy_, tensor, tensor.clone()) for tensor in at_once]
-            self._changes.unfinished, self.has_run = list(plain), True
-            for tensor, old in zip(at_once, before, strict=True):
-                tensor.copy_(old)
-            for write, *operands in form(given):
-                write(*operands)
-            got.extend(_written(plain, store.priorities))
-            return list(plain)
-
-        self._changes.make(store, plan)
-        if not all(map(_same, got, _written(plain, store.priorities))):
-            raise Mismatch("writes")
-        form.is_checked = True
+            counter.copy_(before)
+    if results[1] is None:
+        return False
+    if not torch.equal(*counts):
+        raise Mismatch("random numbers")
+    paths, expected, _ = optree.tree_flatten_with_path(results[0], namespace=NAMESPACE)
+    for path, got, like in zip(
+        paths, optree.tree_leaves(results[1], namespace=NAMESPACE), expected, strict=True
+    ):
+        if not _same(got, like) and not (path and path[0] in _COMPUTED and _close(got, like)):
+            raise Mismatch("results")
+    return True
 
 
-def _written(writes: list[tuple[Any, ...]], priorities: Array) -> list[Tensor]:
-    """Return copies of the rows and tensors that these writes change, as they are now."""
-    found = []
+def check_write(
+    store: Store, changes: Changes, plain: tuple[Any, ...], form: Callable[[], list[Write]]
+) -> None:
+    """Raise `Mismatch` if the form writes other values than `plain`, a function of the engine and its arguments."""
+    outcomes = []
+
+    def plan() -> list[Write]:
+        # The engine does not defer its writes to a sum tree, so the whole tree is saved first.
+        tree = [*store.levels, store.priorities[:-1]] if store.levels else []
+        changes.unfinished = undo = [(Tensor.copy_, tensor, tensor.clone()) for tensor in tree]
+        writes = writes_of(store, *plain)
+        undo[:0] = _saved(writes)
+        for planned in lambda: writes, form:
+            _do(planned())
+            outcomes.append([values for *_, values in _saved(undo)])
+            _do(undo)
+        return []
+
+    changes.make(store, plan)
+    if not all(map(_same, *outcomes)):
+        raise Mismatch("writes")
+
+
+def _saved(writes: list[Write]) -> list[Write]:
+    """Return writes that would restore, as they are now, the rows and tensors that these writes change."""
+    saved: list[Write] = []
     for write, target, *sources in writes:
         if write is Tensor.index_put_:
             rows = sources[0][0] % len(target)
-            found.append(target[rows[rows < len(target) - 1]])  # Masked-out steps go to the last row.
-        elif target is not priorities:
-            found += [tensor.clone() for tensor in optree.tree_leaves(target)]
+            rows = rows[rows < len(target) - 1]  # Masked-out steps go to the last row, which is never read.
+            saved.append((write, target, (rows,), target[rows]))
         else:
-            found.append(target[:-1].clone())
-    return found
+            saved.append((Tensor.copy_, target, target.clone()))
+    return saved
+
+
+def _do(writes: list[Write]) -> None:
+    for write, *operands in writes:
+        write(*operands)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -11,12 +11,10 @@ from replaybank.core.arguments import Progress
 from replaybank.core.hints import Seed
 from replaybank.core.records import Tree
 from replaybank.device.checkpoint.loading import StoreFiller, options_for
-from replaybank.device.store.format import Format
 from replaybank.torch.dtypes import described
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.random import as_count
 from replaybank.torch.replay import ReplayBuffer
-from replaybank.torch.saving import on_device
 from replaybank.torch.sequences import SequenceBuffer
 
 _CLASSES: dict[str, Any] = {cls._kind: cls for cls in (ItemBuffer, SequenceBuffer, ReplayBuffer)}
@@ -48,33 +46,21 @@ def load(
 
     It goes on as the saved one would have: with the same ids and priorities, and if PyTorch saved it, the same draws.
 
+    The arguments that are not listed here, and the errors, are those of `replaybank.load`.
+
     Args:
-        path: The checkpoint's folder.
-        capacity: A new capacity. Each env keeps its newest steps, and their ids.
-        example: One item, row or step, whose container types the buffer then gives out. Without it,
-            NamedTuples and dataclasses come back as NamedTuples with the same fields.
-        cut: Each env of a `SequenceBuffer` begins a new episode at its next write, as an env does that was reset when
-            the run resumed. Give False if the run restores its envs too. A `ReplayBuffer` tells by the next `obs`.
         episode_length: For a `ReplayBuffer`. The default is the saved one, or "fit" for a checkpoint from before
             release 0.3.0. "fit" sizes the room for observations from the data. A number is lowered as far as the
             data needs, so that no step is dropped.
-        seed: Draw as after `reseed(seed)`. Without it, the rank that saved draws on as it would have, and each
-            other rank of a distributed job gets random numbers of its own.
         device: Where the data is to lie. The default is the example's device, or PyTorch's default one.
         compiled: As for the buffer's constructor.
-        progress: Called with the bytes done and the bytes in all.
-
-    Raises:
-        FileNotFoundError: Nothing is at `path`.
-        ValueError: The checkpoint is damaged, too new or too large, or `example` does not fit it.
     """
     example, example_device = described("example", example)
     with reading.opened(path, capacity, example, cut) as reader:
         saved, make = reader.buffer, _CLASSES[reader.buffer.kind]
 
-        def format_for(options: dict[str, Any]) -> Format:
-            buffer = make(**options, seed=0)
-            return buffer._format_of(buffer._layout_of(reader.example, 0, "", None))
+        def format_for(options: dict[str, Any]) -> Any:
+            return make(**options, seed=0)._infer(reader.example)[0]
 
         with reader.allocating():
             buffer = make(
@@ -87,12 +73,11 @@ def load(
                 buffer._first_count, buffer._has_seed = as_count(reader.generator), False
             buffer._metadata, buffer._doubt = saved.metadata, saved.doubt
             if reader.example is not None:
-                buffer._adopt(buffer._allocate(reader.example, 0, ""))
+                buffer._adopt(buffer._allocate(reader.example))
+
+        def write(function: Callable[..., None], *arrays: Tree) -> None:
+            buffer._change(function, *buffer._on_device(arrays), plainly=True)
+
         if saved.layout is not None:
-            store = buffer._store
-
-            def write(function: Callable[..., None], *arrays: Tree) -> None:
-                buffer._caller.call_plainly("write", function, on_device(store, arrays))
-
-            StoreFiller(reader, store.format, write, 2**63 - 1).fill(progress)
+            StoreFiller(reader, buffer._store.format, write, 2**63 - 1).fill(progress)
         return buffer

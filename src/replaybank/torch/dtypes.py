@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -22,20 +23,14 @@ def torch_dtype(path: str, dtype: np.dtype) -> torch.dtype:
 
 
 @functools.cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
-    import ml_dtypes
-
+def numpy_dtype(path: str, dtype: torch.dtype) -> np.dtype:
     name = str(dtype).removeprefix("torch.")
     found = getattr(np, name + "_" * (name == "bool"), None) or getattr(ml_dtypes, name, None)
-    return np.dtype(found) if found is not None and kind_of(np.dtype(found)) else None
-
-
-def numpy_dtype(path: str, dtype: torch.dtype) -> np.dtype:
-    if (found := _numpy_dtype(dtype)) is None:
+    if found is None or not kind_of(np.dtype(found)):
         raise TypeError(
             f"{path}: expected a tensor of numbers that NumPy has too, got {dtype}. Cast it first."
         )
-    return found
+    return np.dtype(found)
 
 
 def from_numpy(path: str, array: np.ndarray) -> torch.Tensor:
@@ -43,7 +38,7 @@ def from_numpy(path: str, array: np.ndarray) -> torch.Tensor:
     dtype, flags = array.dtype, array.flags
     regular = all(step >= 0 and step % dtype.itemsize == 0 for step in array.strides)
     if not (regular and flags.writeable and flags.aligned and dtype.isnative):
-        array = array.astype(dtype.newbyteorder("=") if not dtype.isnative else dtype, order="C")
+        array = array.astype(dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
     wanted = torch_dtype(path, dtype)
     if dtype.kind in "bc":
         return torch.from_numpy(array)

@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext, TracingContext, tracing
 from torch.fx import GraphModule
 
 _FUSION = "_can_fuse_nodes_with_compatible_ranges"
@@ -66,13 +67,9 @@ def unnoticed() -> Iterator[None]:
         yield
 
 
-def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """Compile a graph that `make_fx` traced. The result takes a list of its inputs, which it may empty.
-
-    `is_wide` says that the graph is given much data. If it is not, a CPU gets scalar code, because vectors of 64-bit
-    indices are slower there and take longer to compile.
-    """
-    from torch._guards import TracingContext, tracing
+def compiled(graph: GraphModule, options: dict[str, Any]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Compile a graph that `make_fx` traced. The result takes a list of its inputs, which it may empty."""
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     examples = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
@@ -83,12 +80,12 @@ def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequ
         made.append(compile_fx_inner(*args, **options))
         return made[-1]
 
-    scalar = {} if is_wide else {"cpp.simdlen": 1}
     _guard_fusion()
     token = _compiling_a_form.set(True)
     try:
-        with tracing(TracingContext(examples[0].fake_mode)):
-            whole: Any = compile_fx(graph, examples, keeping_the_code, _OPTIONS | scalar)
+        # A hit in the autograd cache would skip `keeping_the_code`. Inductor's own cache still spares the compiler.
+        with tracing(TracingContext(examples[0].fake_mode)), config.patch(enable_autograd_cache=False):
+            whole: Any = compile_fx(graph, examples, keeping_the_code, _OPTIONS | options)
     finally:
         _compiling_a_form.reset(token)
     if not made:  # The graph launches nothing.
@@ -101,7 +98,7 @@ def compiled(graph: GraphModule, is_wide: bool) -> Callable[[list[Tensor]], Sequ
 @torch.compiler.assume_constant_result
 def keep_reads_after_writes() -> bool:
     """Guard the graph that Dynamo is tracing. Dynamo runs this function then, and leaves it out of the graph."""
-    _users_graphs.add(torch._guards.CompileContext.current_compile_id())
+    _users_graphs.add(CompileContext.current_compile_id())
     _guard_fusion()
     return True
 
@@ -113,9 +110,7 @@ def _guard_fusion() -> None:
     if can_fuse is not None and can_fuse.__module__ != __name__:
 
         def can_fuse_safely(self: Any, one: Any, other: Any) -> bool:
-            ours = (
-                _compiling_a_form.get() or torch._guards.CompileContext.current_compile_id() in _users_graphs
-            )
+            ours = _compiling_a_form.get() or CompileContext.current_compile_id() in _users_graphs
             return not (ours and one.scheduler.mutation_real_name) and can_fuse(self, one, other)
 
         setattr(CppScheduling, _FUSION, can_fuse_safely)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from replaybank.core import ages, arguments, leaves
+from replaybank.core import ages, arguments, layout, leaves
 from replaybank.core.ids import batch_shape, stacked_ids
 from replaybank.core.leaves import Field, Shape, cast_rule, check_shape
 from replaybank.core.records import Tree
+from replaybank.device.store.format import Format
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import described, from_numpy, numpy_dtype, to_numpy, torch_dtype
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -69,14 +69,11 @@ def _conform_other(xp: TorchBackend, expected: Expected, value: Any, lead: Shape
     if isinstance(value, list | tuple) and value and all(isinstance(entry, Tensor) for entry in value):
         if all(entry.shape == value[0].shape for entry in value):
             return conform(xp, expected, torch.stack(list(value)), lead, hint)
-    elif is_dynamo_compiling() and type(value) not in _NUMBERS:
-        return conform(xp, expected, torch.as_tensor(value), lead, hint)
-    elif (
-        is_dynamo_compiling()
-        and not lead + expected.shape
-        and _rule(_NUMBERS[type(value)], expected) != "never"
-    ):
-        return xp.full((), value, expected.dtype)
+    elif is_dynamo_compiling():
+        if type(value) not in _NUMBERS:
+            return conform(xp, expected, torch.as_tensor(value), lead, hint)
+        if not lead + expected.shape and _rule(_NUMBERS[type(value)], expected) != "never":
+            return xp.full((), value, expected.dtype)
     return _from_host(xp, expected, value, lead, hint)
 
 
@@ -122,14 +119,11 @@ def _refuse(expected: Expected, value: Tensor, lead: Shape, hint: str, unseen: b
     raise leaves.wrong_dtype(expected.field(), came, reason if unseen else "")
 
 
-def time_length(path: str, leaf: Any) -> int | None:
-    """Return the length of the first axis of a leaf given to `extend`, or None if it has no axis."""
-    if isinstance(leaf, list | tuple):
+def time_length(expected: Expected, leaf: Any, hint: str) -> int:
+    """Return the length of the first axis of a leaf given to `extend`."""
+    if isinstance(leaf, list | tuple) or getattr(leaf, "shape", None):
         return len(leaf)
-    shape = (
-        leaf.shape if isinstance(leaf, Tensor) or is_dynamo_compiling() else leaves.describe(path, leaf)[0]
-    )
-    return shape[0] if len(shape) else None
+    return layout.time_length(expected.field(), described(expected.path, leaf)[0], hint)
 
 
 def check_ids(xp: TorchBackend, ids: Any, width: int = 2) -> Tensor:
@@ -176,11 +170,30 @@ def fraction(xp: TorchBackend, name: str, value: Any) -> Any:
     return value.detach().to(xp.device, torch.float32)
 
 
-def find_leaves(numbers: Tree, value: Any, found: dict[int, Any], partial: bool = False) -> bool:
-    """Note the leaves of `value` under the numbers that `numbers` has in their places.
+def split(format: Format, tree: Tree) -> list[Any]:
+    """Like `Layout.split`, which `torch.compile` cannot trace."""
+    found: dict[int, Any] = {}
+    if is_dynamo_compiling() and _find_leaves(format.nesting.numbers, tree, found):
+        return [found[number] for number in range(len(found))]
+    return format.layout.split(tree)
 
-    This is `Layout.split`, or with `partial` `split_some`, in a form that `torch.compile` can trace. It returns False
-    where those must decide: for a structure that differs, and for a container of the user's.
+
+def split_update(format: Format, values: Tree, reward: Any, action: Tree, terminated: Any) -> dict[int, Any]:
+    """Like `Layout.split_update`, which `torch.compile` cannot trace."""
+    found: dict[int, Any] = {}
+    if is_dynamo_compiling():
+        numbers = format.nesting.numbers
+        places = (numbers.extras, numbers.reward, numbers.action) if format.depth else (numbers, None, None)
+        fits = _find_leaves(places, (values, reward, action), found, partial=True)
+        if fits and (found if terminated is None else format.depth):
+            return found
+    return format.layout.split_update(values, reward, action, terminated)
+
+
+def _find_leaves(numbers: Tree, value: Any, found: dict[int, Any], partial: bool = False) -> bool:
+    """Note the leaves of `value` under the numbers that `numbers` has in their places. `partial` allows gaps.
+
+    Return False where the layout must decide: for a structure that differs, and for a container of the user's.
     """
     if value is None:
         return partial or numbers is None
@@ -191,9 +204,11 @@ def find_leaves(numbers: Tree, value: Any, found: dict[int, Any], partial: bool 
         keys = list(value.keys())
         if not all(key in numbers for key in keys) or (len(keys) < len(numbers) and not partial):
             return False
-        return all(find_leaves(numbers[key], value[key], found, partial) for key in keys)
+        return all(_find_leaves(numbers[key], value[key], found, partial) for key in keys)
     if isinstance(numbers, tuple | list) and isinstance(value, tuple | list) and len(value) == len(numbers):
         if hasattr(numbers, "_fields") and getattr(value, "_fields", None) != numbers._fields:
             return False
-        return all(find_leaves(own, entry, found, partial) for own, entry in zip(numbers, value, strict=True))
+        return all(
+            _find_leaves(own, entry, found, partial) for own, entry in zip(numbers, value, strict=True)
+        )
     return False

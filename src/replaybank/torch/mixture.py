@@ -14,10 +14,7 @@ from replaybank.core.arguments import whole_number
 from replaybank.core.errors import NotEnoughData
 from replaybank.core.hints import Seed
 from replaybank.core.layout import Layout
-from replaybank.core.mixture import (
-    ID_WIDTH,
-    own_ids,
-)
+from replaybank.core.mixture import ID_WIDTH, own_ids
 from replaybank.core.seating import roundings
 from replaybank.device.calls import inner_steps
 from replaybank.device.mixture import interleave, mask_of_labels, seat_tables, select, select_future
@@ -75,11 +72,8 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         *,
         widen: bool = False,
     ) -> None:
-        super().__init__(
-            buffers, shares, widen, (ItemBuffer, ReplayBuffer, SequenceBuffer), "replaybank.torch"
-        )
-        self._layouts_checked = 0
-        self._opened()
+        kinds = ItemBuffer, ReplayBuffer, SequenceBuffer
+        super().__init__(buffers, shares, widen, kinds, "replaybank.torch")
 
     def size(self) -> Tensor:
         """The number of stored steps as an int64 tensor, without waiting for the device."""
@@ -119,10 +113,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         return nullcontext()  # The members have no locks.
 
     def _opened(self) -> list[int]:
-        """Return the members that have a layout, which a first write can bring at any time. Check them."""
-        members = [m for m, buffer in enumerate(self._buffers) if buffer._store is not None]
-        if len(members) != self._layouts_checked:
-            self._check_new_layouts()
+        members = super()._opened()
         for member in members[1:]:
             device, first = self._buffers[member].device, self._buffers[members[0]].device
             if device != first:
@@ -132,15 +123,11 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
                 )
         return members
 
-    @torch.compiler.disable
-    def _check_new_layouts(self) -> None:
-        self._check_layouts(layouts := self._layouts())
-        self._layouts_checked = len(layouts)
+    _check_layouts = inputs.never_compiled(front.Mixture._check_layouts)
 
     def _layouts(self) -> dict[int, Layout]:
-        return {
-            m: each._opened().format.layout for m, each in enumerate(self._buffers) if each._store is not None
-        }
+        stores = [buffer._store for buffer in self._buffers]
+        return {member: store.format.layout for member, store in enumerate(stores) if store is not None}
 
     def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
         return self._backend(self._opened()).zeros(shape, torch_dtype("chunks", dtype))
@@ -148,7 +135,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
     def _backend(self, members: list[int]) -> Any:
         if not members:
             raise NotEnoughData("Nothing has been added to the buffers of this Mixture yet.")
-        return self._buffers[members[0]]._opened().xp
+        return self._buffers[members[0]]._xp
 
     def _route(self, ids: Any, mask: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
         """Check ids. Return the member of each, and the `own_ids` of the members that have a layout."""
@@ -157,7 +144,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         ids = inputs.check_ids(xp, ids, ID_WIDTH)
         return ids[..., 2].clone(), {member: own_ids(xp, ids, member) for member in members}
 
-    def _sample(self, method: str, batch_size: int, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _sample(self, batch_size: int, read: front.Read) -> Any:
         count, members = operator.index(whole_number("batch_size", batch_size)), self._opened()
         # Adding 0 gives `torch.compile` a plain constant. In PyTorch 2.13 it fails on `type()` of the result itself.
         counts = {member: _row_count(self._shares, count, member) + 0 for member in self._drawn()}
@@ -165,7 +152,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         for member in counts:
             if member not in members:
                 raise NotEnoughData(f"buffers[{member}]: Nothing has been added to it yet. Give it example=.")
-        parts = {m: self._reader(m, method, options)(rows, *args) for m, rows in counts.items()}
+        parts = {member: read(member, rows) for member, rows in counts.items()}
         edges, seats = _edges(self._shares, count, xp.device), _seats(self._shares, count, xp.device)
         # A member's counter rounds, so that its seed and its checkpoints also fix the mixture's draws.
         shift = self._buffers[self._drawn()[0]]._draw(_shift) if len(edges) else None

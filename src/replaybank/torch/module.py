@@ -21,11 +21,13 @@ from replaybank.core.leaves import array_type
 from replaybank.core.memory import TooLarge
 from replaybank.core.records import Tree
 from replaybank.core.seeds import process_rank, state_for_child, state_for_rank
+from replaybank.core.steps import infer_layout
 from replaybank.device.samplers import make_sampler
 from replaybank.device.store import writing
 from replaybank.device.store.format import Format, Store
 from replaybank.device.store.room import fitted_at_most
 from replaybank.torch import states, storage
+from replaybank.torch.backend import TorchBackend
 from replaybank.torch.calling import Caller
 from replaybank.torch.changes import Changes
 from replaybank.torch.dtypes import described
@@ -67,15 +69,13 @@ class BufferModule(Configured, torch.nn.Module):
         make_sampler(config)  # An unknown sampler is refused now, and not at the first write.
         self._config, self._first_count = config, first_count(seed)
         self._held, self._changes = None, Changes()
-        self._has_seed, self._compiled = (
-            seed is not None,
-            None if compiled is None else flag("compiled", compiled),
-        )
+        self._has_seed = seed is not None
+        self._compiled = None if compiled is None else flag("compiled", compiled)
         _BUFFERS.add(self)
         self._device = None if device is None else torch.empty(0, device=device).device
         self._env_axis = config.env_axis  # `torch.compile` cannot trace the first use of a cached property.
         if example is not None:
-            self._adopt(self._allocate(example, 0, ""))
+            self._adopt(self._allocate(example))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -87,29 +87,32 @@ class BufferModule(Configured, torch.nn.Module):
             self._changes.finish()
         return self._held
 
-    def _layout_of(self, tree: Tree, axes: int, hint: str, first_axis: int | None) -> Layout:
-        raise NotImplementedError
-
     def _format_of(self, layout: Layout) -> Format:
         return storage.make_format(self._config, layout, self._kind != "ItemBuffer")
 
-    @torch.compiler.disable
-    def _allocate(self, tree: Tree, axes: int, hint: str, first_axis: int | None = None) -> Store:
-        """Make an empty store for an example, or for a write with `axes` leading axes."""
+    def _infer(self, tree: Tree, *axes: Any) -> tuple[Format, torch.device]:
+        """Return the format and the device that an example or a first write gives. `axes` go to `infer_layout`."""
         tree, device = described("step" if self._kind == "ReplayBuffer" else "item", tree)
-        format = self._format_of(self._layout_of(tree, axes, hint, first_axis))
-        with torch.inference_mode(False):
-            return storage.allocate(format, self._device or device or torch.empty(0).device)
+        format = self._format_of(infer_layout(self._kind, self._config, tree, *axes))
+        return format, self._device or device or torch.empty(0).device
+
+    @torch.compiler.disable
+    def _allocate(self, tree: Tree, *axes: Any) -> Store:
+        return storage.allocate(*self._infer(tree, *axes))
 
     @torch.compiler.disable
     def _adopt(self, store: Store, count: int | None = None) -> None:
         with torch.inference_mode(False):
-            counter = store.xp.full((), self._first_count if count is None else count, torch.int64)
+            counter = store.xp.full((), self._first_count if count is None else as_count(count), torch.int64)
+        # The CUDA graphs of `torch.compile` may then write to these in place, as to registered buffers. They are not
+        # registered: `half()` would cast them, and `DistributedDataParallel` would give every rank those of rank 0.
+        for tensor in counter, *storage.named_tensors(store).values():
+            torch._dynamo.mark_static_address(tensor, guard=False)
         vars(self).update(  # In one step, which Ctrl-C cannot split.
             _held=store,
             _device=store.head.device,
             _expected=tuple(map(Expected.of, store.format.inputs)),
-            _counter=storage.pin_address(counter),
+            _counter=counter,
             _caller=Caller(store, counter, self._changes, self._compiled),
         )
 
@@ -120,8 +123,14 @@ class BufferModule(Configured, torch.nn.Module):
             )
         return store
 
+    @property
+    def _xp(self) -> TorchBackend:
+        return self._opened().xp  # type: ignore[return-value]
+
     def _random_count(self) -> int:
-        return self._first_count if self._store is None or self._counter.is_meta else int(self._counter)
+        """Return the random counter as the unsigned state that checkpoints and `core.seeds` take."""
+        is_unused = self._store is None or self._counter.is_meta
+        return (self._first_count if is_unused else int(self._counter)) % 2**64
 
     @property
     def device(self) -> torch.device | None:
@@ -161,8 +170,7 @@ class BufferModule(Configured, torch.nn.Module):
         if device != before.device and self._store is None:
             self._device = device
         elif device != before.device:
-            with torch.inference_mode(False):
-                self._adopt(storage.moved(self._opened(), device), self._random_count())
+            self._adopt(storage.moved(self._opened(), device), self._random_count())
         return super()._apply(fn, recurse)
 
     def _about(self, format: Format | None) -> dict[str, Any]:
@@ -190,19 +198,9 @@ class BufferModule(Configured, torch.nn.Module):
             state |= {_COUNTER: self._counter, **storage.named_tensors(store)}
         destination.update({prefix + name: tensor.detach() for name, tensor in state.items()})
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        saved = {
-            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-        }
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        _, _, missing_keys, _, error_msgs = others
+        saved = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
         if _ABOUT not in saved:
             missing_keys.append(prefix + _ABOUT)
         else:
@@ -213,19 +211,17 @@ class BufferModule(Configured, torch.nn.Module):
                 error_msgs.append(f"{prefix.removesuffix('.') or self._kind}: {error}")
                 return
             state_dict = {key: value for key, value in state_dict.items() if key[len(prefix) :] not in names}
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _load_state(self, saved: dict[str, Any]) -> set[str]:
         """Take over a state, or refuse it with nothing changed. Return the keys that were used."""
         about, format = self._read_about(saved[_ABOUT])
-        counter, store = saved.get(_COUNTER), self._store
-        states.check_tensor(_COUNTER, counter, torch.empty((), dtype=torch.int64))
-        assert counter is not None
-        used, writes = {_ABOUT, _COUNTER}, []
+        counter = states.checked_tensor(saved, _COUNTER, torch.empty((), dtype=torch.int64))
+        store, used, writes = self._store, {_ABOUT, _COUNTER}, []
         if format is not None:
-            source = states.as_store(self._room_of_state(format, about), about["version"], saved)
+            source = states.as_store(
+                states.saved_format(format, about.get("episode_length")), about["version"], saved
+            )
             used |= storage.named_tensors(source).keys()
             if store is None:
                 self._adopt(store := storage.allocate(format, self._device or counter.device))
@@ -243,7 +239,7 @@ class BufferModule(Configured, torch.nn.Module):
     def _pause(self) -> None:
         """As `load` does, keep the rows that are written from now on out of the restored episodes."""
         if self._kind == "SequenceBuffer" and self._store is not None:
-            self._caller.call_plainly("write", writing.pause, ())
+            self._caller.call("write", writing.pause, (), plainly=True)
 
     def _read_about(self, encoded: Any) -> tuple[dict[str, Any], Format | None]:
         """Check what a state says about itself. Also return this buffer's format for its layout, if it has one."""
@@ -255,9 +251,7 @@ class BufferModule(Configured, torch.nn.Module):
         states.check_version(version)
         format = None
         if example is not None and about.get("kind") == self._kind:
-            format = (
-                self._store.format if self._store else self._format_of(self._layout_of(example, 0, "", None))
-            )
+            format = self._store.format if self._store else self._infer(example)[0]
         # Fields are compared by name, so that a NamedTuple of the user's matches its stand-in in a loaded buffer.
         skipped = ["version", "episode_length", "layout"] + ["fields"] * (self._store is None)
         for name, own in self._about(format).items():
@@ -268,23 +262,10 @@ class BufferModule(Configured, torch.nn.Module):
                 )
         return about, format
 
-    def _room_of_state(self, format: Format, about: dict[str, Any]) -> Format:
-        """Return the format of a state's tensors, which may have less room for frames than this buffer's."""
-        saved = states.with_room(format, about.get("episode_length"))
-        if format.depth and saved.frame_slots > format.frame_slots:
-            raise ValueError(
-                f"expected the state of a buffer with episode_length {format.episode_length} or more, got "
-                f"{saved.episode_length}. Make this buffer with that episode_length, or with none."
-            )
-        return saved
-
     def __getstate__(self) -> dict[str, Any]:
         store = self._store
-        state = {
-            name: value
-            for name, value in super().__getstate__().items()
-            if name not in ("_held", "_changes", "_expected", "_caller", "_is_inherited")
-        }
+        remade = ("_held", "_changes", "_expected", "_caller", "_is_inherited")
+        state = {name: value for name, value in super().__getstate__().items() if name not in remade}
         state["_store"] = store and (states.VERSION, store.format.layout, storage.named_tensors(store))
         return state | {"_rank": process_rank(), "_pickled": states.TrueOncePickled()}
 
@@ -293,22 +274,22 @@ class BufferModule(Configured, torch.nn.Module):
         rest = {name: value for name, value in state.items() if name not in passing}
         super().__setstate__({**rest, "_held": None, "_changes": Changes()})
         if state["_store"] is not None:
-            with torch.inference_mode(False):
-                store = self._unpickled(*state["_store"])
+            store = self._unpickled(*state["_store"])
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
         if state.get("_pickled") is True:
             self._pause()
         if "_child" in state:
             self._draw_apart(state["_child"])
         else:
-            self._set_count(state_for_rank(self._random_count() % 2**64, state.get("_rank", 0)))
+            self._set_count(state_for_rank(self._random_count(), state.get("_rank", 0)))
         _BUFFERS.add(self)
 
     def _draw_apart(self, child: int) -> None:
         """In the `child`th process to get this buffer, take random numbers of its own, unless it has a seed."""
         if not self._has_seed:
-            self._set_count(state_for_child(self._random_count() % 2**64, child))
+            self._set_count(state_for_child(self._random_count(), child))
 
+    @torch.inference_mode(False)
     def _unpickled(self, version: int, layout: Layout, tensors: dict[str, Tensor]) -> Store:
         states.check_version(version)
         # A tensor that was copied or unpickled under `inference_mode` could not be written to outside it.

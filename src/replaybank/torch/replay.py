@@ -15,7 +15,6 @@ from replaybank.device import datasets
 from replaybank.device.store import labels, room
 from replaybank.front import buffers as front
 from replaybank.torch.buffer import Buffer
-from replaybank.torch.dtypes import described
 
 
 class ReplayBuffer(Buffer, front.ReplayBuffer[Tensor]):
@@ -70,8 +69,7 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[Tensor]):
 
         `clear` does not reset it. This waits for the device.
         """
-        store = self._store
-        return 0 if store is None or store.evicted is None else int(store.evicted.sum())
+        return self._sum_of("evicted")
 
     def ignored_terminations(self) -> int:
         """Count the steps inside an episode that `update(terminated=)` was given under `torch.compile` or a capture.
@@ -106,13 +104,11 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[Tensor]):
         example = options.pop("example", feed.example)
         asked = options.pop("episode_length", None)
         buffer = cls(feed.capacity, num_envs, **options, episode_length=1)
-        format = buffer._format_of(buffer._layout_of(described("step", example)[0], 0, "", None))
+        format = buffer._infer(example)[0]
         for length in datasets.episode_lengths(format, feed, asked):
             del buffer  # Before the next is made, so that both need not fit.
             with feed.advising_on_size(host=False):
-                buffer = cls(
-                    feed.capacity, num_envs, **{**options, "example": example, "episode_length": length}
-                )
+                buffer = cls(feed.capacity, num_envs, **options, example=example, episode_length=length)
             for steps, mask in feed.writes(datasets.write_length(format, feed)):
                 with datasets.suggesting_no_extras():
                     buffer.extend(steps, mask)

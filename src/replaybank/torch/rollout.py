@@ -18,7 +18,6 @@ from replaybank.device.store.format import Store
 from replaybank.front.rollout import RolloutFront, capacity_of
 from replaybank.torch.advantages import gae
 from replaybank.torch.backend import TorchBackend
-from replaybank.torch.dtypes import described
 from replaybank.torch.inputs import MASK, Expected, conform, never_compiled
 from replaybank.torch.items import ItemBuffer
 from replaybank.torch.minibatches import minibatches
@@ -102,7 +101,7 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
 
     def _add(self, step: Step, mask: Any, value: Any, hint: str) -> None:
         lead = self._config.env_axis
-        xp, field = self._value_field(step, len(lead), hint)
+        xp, field = self._value_field(step, len(lead), hint, self.num_envs)
         mask = None if mask is None else conform(xp, MASK, mask, lead)
         value = conform(xp, field, value, lead, hint)
         row = xp.constant(True, torch.bool).expand(lead) if mask is None else mask, value
@@ -168,16 +167,14 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
     def _recount(self, *_: Any) -> None:
         self._eager_adds = self._row_count()
 
-    def _value_field(self, step: Any, axes: int = 0, hint: str = "") -> tuple[TorchBackend, Expected]:
+    def _value_field(self, step: Any, *axes: Any) -> tuple[TorchBackend, Expected]:
         """Return the backend, and the field of a value. Before the first write they follow from `step`."""
-        store: Any = self._steps._store
-        if store is not None:
-            xp, shape = store.xp, self._steps._expected[store.format.at.reward[0]].shape
+        if (store := self._steps._store) is None:
+            format, device = self._steps._infer(step, *axes)
+            xp = TorchBackend(device)
         else:
-            outline, device = described("step", step)
-            layout: Any = self._steps._layout_of(outline, axes, hint, self.num_envs)
-            xp, shape = TorchBackend(self.device or device or torch.empty(0).device), layout.reward.shape
-        return xp, Expected("value", shape, torch.float32, "column")
+            format, xp = store.format, self._steps._xp
+        return xp, Expected("value", format.inputs[format.at.reward[0]].shape, torch.float32, "column")
 
     def _layout(self) -> StepLayout:
         return self._steps._opened().format.layout
@@ -186,10 +183,10 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
         return self._steps._expected, self._steps._opened().format.at
 
     def _asarray(self, path: str, value: Any) -> Tensor:
-        return self._steps._opened().xp.asarray(path, value)
+        return self._steps._xp.asarray(path, value)
 
     def _conform(self, *args: Any) -> Tensor:
-        return conform(self._steps._opened().xp, *args)
+        return conform(self._steps._xp, *args)
 
     def _size(self) -> int:
         return len(self._steps)
@@ -210,8 +207,7 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
 
     def _read(self, ids: Tensor, numbers: tuple[int, ...], repeated: bool = False) -> list[Tensor]:
         words = ids.to(self.device).reshape(-1, 1).view(torch.int32)
-        read = self._steps._read if repeated else lambda call, *args: call(self._steps._opened(), *args)
-        fields = read(_read_fields, words, numbers)
+        fields = self._steps._read(_read_fields, words, numbers, plainly=not repeated)
         return fields if ids.ndim == 1 else [field.unflatten(0, ids.shape) for field in fields]
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from replaybank.device.store import room
 from replaybank.device.store.format import NEXT_FRAME, OBS_FRAME, Format, Store
 from replaybank.torch import storage
-from replaybank.torch.changes import Changes, writes_of
+from replaybank.torch.backend import TorchBackend
+from replaybank.torch.changes import Changes, Write, writes_of
 
 VERSION = 2
 """Raise it when the names or contents of a store's tensors change, and convert the old.
@@ -29,25 +30,37 @@ def with_room(format: Format, episode_length: int | None) -> Format:
     return storage.make_format(config, format.layout, format.episodic)
 
 
+def saved_format(format: Format, episode_length: int | None) -> Format:
+    """Return the format of a state's tensors, which may have less room for frames than `format`, but not more."""
+    saved = with_room(format, episode_length)
+    if format.depth and saved.frame_slots > format.frame_slots:
+        raise ValueError(
+            f"expected the state of a buffer with episode_length {format.episode_length} or more, got "
+            f"{saved.episode_length}. Make this buffer with that episode_length, or with none."
+        )
+    return saved
+
+
 def as_store(format: Format, version: int, tensors: dict[str, Any]) -> Store:
     """Check saved tensors, and return a store that is made of them."""
-    wanted = storage.named_tensors(storage.outline(format))
-    if version == 1 and "evicted" in wanted and isinstance(tensors.get("head"), Tensor):
+    outline = storage.outline(format)
+    if version == 1 and isinstance(tensors.get("head"), Tensor):
         tensors = {**tensors, "evicted": torch.zeros_like(tensors["head"])}
-    for name, like in wanted.items():
-        check_tensor(name, tensors.get(name), like)
-    return storage.from_tensors(format, tensors["head"].device, lambda name: tensors[name].detach())
+    own = {name: checked_tensor(tensors, name, like) for name, like in storage.named_tensors(outline).items()}
+    return storage.with_tensors(outline, TorchBackend(own["head"].device), own)
 
 
-def check_tensor(name: str, tensor: Any, like: Tensor) -> None:
+def checked_tensor(tensors: dict[str, Any], name: str, like: Tensor) -> Tensor:
+    tensor = tensors.get(name)
     if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
         came = f"{tensor.dtype}{list(tensor.shape)}" if isinstance(tensor, Tensor) else "none"
         raise ValueError(f"expected {name} as {like.dtype}{list(like.shape)}, got {came}.")
+    return tensor.detach()
 
 
-def copies(store: Store, saved: Store) -> list[tuple[Any, ...]]:
-    """List, as `Changes.unfinished` does, the writes that fill a store from one that has as much room or less."""
-    writes: list[tuple[Any, ...]] = []
+def copies(store: Store, saved: Store) -> list[Write]:
+    """List the writes that fill a store from one that has as much room or less."""
+    writes: list[Write] = []
     if store.format.depth and store.format.frame_slots > saved.format.frame_slots:
         device = store.head.device
         sources = room.frame_sources(saved, store.format).to(device)

@@ -4,7 +4,7 @@ The head works out indices and values. A write's tail is its deferred writes (se
 Ctrl-C stops them. A read's tail is its large gathers. They stay out of a CUDA graph, whose results must be copied.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import optree
@@ -18,14 +18,11 @@ from replaybank.device.backend import Carry
 from replaybank.device.store.format import Store
 from replaybank.torch import storage
 from replaybank.torch.backend import TorchBackend
-from replaybank.torch.changes import writes_of
+from replaybank.torch.changes import Write, writes_of
 from replaybank.torch.random import Random
 
 LARGE_BYTES = 1 << 18
 """A gather of this much costs more than the call that starts it."""
-
-Run = Callable[[Store, Random, Sequence[Tensor]], Any]
-"""A call with its constants: takes the store, its random numbers and the call's tensors."""
 
 
 class Part(NamedTuple):
@@ -36,25 +33,27 @@ class Part(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A recorded call. Its tensors are numbered in this order: constants, inputs, the head's outputs, the tail's.
+    """A recorded call. Its tensors are numbered in this order: `state`, inputs, the head's outputs, the tail's.
 
     Attributes:
+        state: The call's constant tensors, the store's tensors and the random counter.
         results: The numbers of the tensors that the call returns.
         structure: How those tensors are nested.
         unsure: For a draw that rejects starts, the number of a flag. If it is set, the first try found too few
             starts: the results are void, and the random counter has not moved.
         nbytes: An upper bound on the memory that the head allocates.
-        is_wide: Whether the call is given much data.
+        options: The settings of Inductor that suit the call's size.
     """
 
-    constants: list[Tensor]
+    writes: bool
+    state: list[Tensor]
     head: Part
     tail: Part
     results: list[int]
     structure: optree.PyTreeSpec
     unsure: int | None
     nbytes: int
-    is_wide: bool
+    options: dict[str, Any]
 
 
 class _Recorder(TorchBackend):
@@ -76,29 +75,29 @@ class _Recorder(TorchBackend):
         self.unsure = wanted(carry) if self.unsure is None else self.unsure | wanted(carry)
         return carry
 
-    def copy_later(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        self.deferred += [(Tensor.copy_, *pair) for pair in pairs]
 
-
-def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], writes: bool) -> Program:
-    """Record a call. Its inputs are the store's tensors, the random counter and the call's own tensors."""
+def trace(
+    store: Store, counter: Tensor, run: Callable[..., Any], tensors: list[Tensor], writes: bool
+) -> Program:
+    """Record `run(store, random, tensors)`."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     named, xp = storage.named_tensors(store), _Recorder(counter.device)
-    noted: dict[str, Any] = {"writes": 0}
+    deferred: list[Write] = []
+    structure: Any = None
 
     def call(*inputs: Tensor) -> list[Tensor]:
-        own = storage.with_tensors(store, xp, dict(zip(named, inputs, strict=False)).__getitem__)
+        nonlocal structure
+        stored = dict(zip(named, inputs, strict=False))
+        own = storage.with_tensors(store, xp, stored)
         random, given = Random(xp, inputs[len(named)]), inputs[len(named) + 1 :]
         if writes:
-            deferred = [
-                _detached(write, inputs[: len(named)]) for write in writes_of(own, run, random, given)
-            ]
+            planned = writes_of(own, run, random, given)
+            deferred.extend([_detached(write, stored.values()) for write in planned])
             for function, *args in deferred:
                 function(*args)
-            noted["writes"] = len(deferred)
         result: Any = None if writes else run(own, random, given)
-        leaves, noted["structure"] = optree.tree_flatten(result, namespace=NAMESPACE)
+        leaves, structure = optree.tree_flatten(result, namespace=NAMESPACE)
         random.finish(None if xp.unsure is None else ~xp.unsure)
         return leaves + ([] if xp.unsure is None else [xp.unsure])
 
@@ -108,25 +107,37 @@ def trace(store: Store, counter: Tensor, run: Run, tensors: Sequence[Tensor], wr
     inputs = constants + module.graph.find_nodes(op="placeholder")
     *nodes, output = [node for node in module.graph.nodes if node.op not in ("get_attr", "placeholder")]
     results = list(output.args[0])
-    late = _with_their_views(nodes[len(nodes) - noted["writes"] :] if writes else _large_gathers(nodes))
+    late = _with_their_views(nodes[len(nodes) - len(deferred) :] if writes else _large_gathers(nodes))
     early, tail = [node for node in nodes if node not in late], [node for node in nodes if node in late]
     passed = [node for node in early if node in results or late & node.users.keys()]
     given = [node for node in tail if node in results]
     before_tail = _with_their_views(list(early))  # A view that both parts take is in both.
     numbers = {node: number for number, node in enumerate(inputs + passed + given)}
+    nbytes = sum(_nbytes(node) for node in early if not _is_view(node) and not node.is_impure())
     return Program(
-        [getattr(module, node.target) for node in constants],
+        writes,
+        [*(getattr(module, node.target) for node in constants), *named.values(), counter],
         _part(module, [node for node in nodes if node in before_tail], passed, numbers),
         _part(module, tail, given, numbers),
-        [numbers[node] for node in results[: noted["structure"].num_leaves]],
-        noted["structure"],
+        [numbers[node] for node in results[: structure.num_leaves]],
+        structure,
         None if xp.unsure is None else numbers[results[-1]],
-        sum(_nbytes(node) for node in early if not _is_view(node) and not node.is_impure()),
-        any(tensor.nbytes >= LARGE_BYTES // 16 for tensor in tensors),
+        nbytes,
+        _options(nbytes, [tensor.nbytes for tensor in tensors]),
     )
 
 
-def _detached(write: tuple[Any, ...], stored: Sequence[Tensor]) -> tuple[Any, ...]:
+def _options(head_bytes: int, input_bytes: list[int]) -> dict[str, Any]:
+    options = {}
+    # On little data, vectors of 64-bit indices are slower than scalar code, and take longer to compile.
+    if max(input_bytes, default=0) < 1 << 14:
+        options["cpp.simdlen"] = 1
+    if head_bytes + sum(input_bytes) < 1 << 19:  # Threads would wait for each other longer than they work.
+        options["cpp.threads"] = 1
+    return options
+
+
+def _detached(write: Write, stored: Iterable[Tensor]) -> Write:
     """Give a write copies of the counters that it reads, since a later write changes those."""
     function, target, *sources = write
 
