@@ -207,8 +207,8 @@ def divide_into_blocks(written: np.ndarray, sizes: np.ndarray, slots: int, width
     """Divide what each env stores into blocks, and return their table, env after env.
 
     Blocks begin at multiples of one number of steps, so that the next save finds most of them unchanged. Only an
-    env's oldest and newest change, so blocks are kept to under a hundredth of its slots, unless that would make
-    them tiny. The steps after the last multiple are divided at its halves, quarters and so on, which keeps a
+    env's oldest and newest blocks change, so a block holds under a hundredth of the env's slots, unless that would
+    make it tiny. The steps after the last multiple are divided at its halves, quarters and so on, which keeps a
     save small while the buffer is still nearly empty.
     """
     width = max(width, 1)

@@ -15,7 +15,8 @@ from replaybank.core.leaves import Field
 
 def refuse_rounding(folder: Path, old: Description, new: Description) -> None:
     """Refuse to replace `old` by a JAX buffer that could have been loaded from it, if that load changed a value."""
-    if new.generator is not None or old.layout is None or new.layout is None or old.kind != new.kind:
+    is_from_jax = new.generator is None
+    if not is_from_jax or old.layout is None or new.layout is None or old.kind != new.kind:
         return
     if [field.shape for field in old.layout.fields] != [field.shape for field in new.layout.fields]:
         return

@@ -104,7 +104,7 @@ def save(
         _delete_old_saves(root)
         new = root / f"save-{os.urandom(8).hex()}"
         try:
-            new.mkdir(0o700 if old else 0o777)  # It is as open as the last save only once its files are.
+            new.mkdir(0o700 if old else 0o777)  # Private until its files have the last save's access.
             for number in range(count):
                 (folder := new / f"shard-{number}").mkdir()
                 if number < len(old):

@@ -24,7 +24,7 @@ MOST_DEAD_SHARE = 0.2
 
 MOST_SMALL_FILES = 32
 _PRIORITIES_PER_FILE = 1 << 20
-THREADS = 4  # More than the work needs, because a thread spends most of its time waiting for the disk.
+THREADS = 4  # Even on fewer cores, because a thread spends most of its time waiting for the disk.
 
 
 class BufferToSave(Protocol):

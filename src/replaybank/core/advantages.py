@@ -117,11 +117,10 @@ def any_of(flags: Iterable[Array]) -> Array:
 def double_spans(
     xp: ModuleType | type[Any], later: Callable[[Array], Array], gain: Array, decay: Array, ended: Array
 ) -> tuple[Array, Array, Array]:
-    """Take one turn of a `method` that needs log2(time) turns.
+    """Double the spans of a parallel scan, which solves the trace of `estimate` in log2(time) such calls.
 
-    Each row of the arrays sums up a span of steps that starts there: their trace, the factor on the trace that
-    follows them, and whether an episode ends among them. `later` moves rows up by the span's length, and fills
-    with zeros. The results are the same for spans of twice that length.
+    Row t of the arrays describes the span of steps that starts at t: its trace, the factor on the trace that follows
+    it, and whether an episode ends in it. `later` moves rows up by the span's length, and fills with zeros.
     """
     return (
         gain + decay * xp.where(ended, 0, later(gain)),

@@ -160,7 +160,7 @@ class Config:
         return self.margin(margin)
 
     def for_items(self) -> "Config":
-        """Return this, unless it needs episodes, which an `ItemBuffer` does not have."""
+        """Return this config. Refuse a sampler's period, which needs episodes that an `ItemBuffer` does not have."""
         if self.sampler.period != 1:
             raise ValueError(
                 f"sampler: expected no period for an ItemBuffer, which has no episodes, got {self.sampler}. "
@@ -169,7 +169,7 @@ class Config:
         return self
 
     def prioritized(self, what: str) -> Prioritized | Weighted:
-        """Return the sampler, or refuse `what` if it keeps no priorities."""
+        """Return the sampler. If it keeps no priorities, refuse the call or argument named `what`."""
         if not isinstance(self.sampler, KEEPS_PRIORITIES):
             raise ValueError(
                 f"{what}: expected a buffer with sampler=Prioritized() or Weighted(), got {self.sampler}."

@@ -23,7 +23,7 @@ class Cursor(Record, Generic[ArrayT]):
             last `unread`.
     """
 
-    # The first three are internal. Saved cursors hold their names, so those must stay.
+    # The first three fields are internal, but saved cursors hold their names, so do not rename them.
     start: ArrayT  # `[env]` ids: where each env's next window begins, if that step is still stored.
     overlap: ArrayT  # `[env]`, int32: how many steps from `start` on have been read already.
     turn: ArrayT  # A scalar, int32: the env that is asked first.

@@ -76,7 +76,7 @@ def no_episodes(has_rewards: bool) -> Episodes[np.ndarray]:
 
 
 def whole_episodes(ids: np.ndarray, stored: np.ndarray, behind: np.ndarray, ahead: np.ndarray) -> np.ndarray:
-    """Return as words the ids from `behind` steps before to `ahead` steps after each of flat `ids` that is `stored`."""
+    """Return the ids of the episodes around flat `ids`, which reach `behind` steps back and `ahead` steps on."""
     lengths = np.where(stored, behind.astype(np.int64) + ahead + 1, 0)
     require_memory(3 * 8 * int(lengths.sum()), what="episode_ids")
     return to_words(stored_ids(ids + ahead + 1, lengths))

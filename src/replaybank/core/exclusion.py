@@ -1,6 +1,6 @@
 """How a sampler notes that a step is excluded: it stores the step's priority as a negative number.
 
-So exclusion takes no memory, and all that keeps priorities keeps it too. This is part of every stored format.
+Exclusion thus takes no memory, and every format that stores priorities stores it too, so this rule must stay.
 `by_priority.pyx` has the same two functions for single numbers.
 """
 

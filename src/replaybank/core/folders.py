@@ -37,10 +37,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def copy_access(path: Path, *models: Path) -> None:
-    """Give a new file or folder the group of the one that it succeeds, and no more rights than any of `models` gives.
-
-    Models that do not exist are skipped.
-    """
+    """Give a new file or folder the group of the first of `models` that exists, and only the rights that all have."""
     found = [model.stat() for model in models if model.exists()]
     if not found:
         return
@@ -55,7 +52,7 @@ def copy_access(path: Path, *models: Path) -> None:
 
 
 def create_like(path: Path, model: Path) -> BinaryIO:
-    """Open a new file to write, with the access of `model` if that exists. It is never more open than that."""
+    """Open a new file to write, with the access of `model` if that exists. It is private until then."""
     path.touch(0o600 if model.exists() else 0o666, exist_ok=False)
     stream = open(path, "wb")  # noqa: SIM115
     copy_access(path, model)  # Only now, as the model may be read-only.

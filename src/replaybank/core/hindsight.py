@@ -16,7 +16,7 @@ from replaybank.core.steps import ACHIEVED, DESIRED, StepLayout
 Overflow: TypeAlias = Literal["redraw", "clip"]
 
 Pick = Callable[[Step, Array, Array], Tree]
-"""Chooses what to read of `(step, done, mask)`, by structure alone."""
+"""Chooses which parts of `(step, done, mask)` to read. It may get placeholders, so it must not look at values."""
 
 
 class Surroundings(Protocol):
@@ -29,7 +29,7 @@ class Surroundings(Protocol):
     behind: Array
     """How many stored steps of its episode come before each step. 0 if the step is gone."""
     ahead: Array
-    """How many come after."""
+    """How many stored steps of its episode come after each step."""
 
     def read(self, pick: Pick, offsets: Array | None) -> Tree:
         """Read the steps of the batch, or those at `[batch]` or `[batch, n]` offsets from them."""

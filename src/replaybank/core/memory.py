@@ -10,7 +10,7 @@ _LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}
 """The file that holds a control group's memory limit, by the type of its file system: version 2 or 1."""
 
 WORTH_A_LOOK = 1 << 22
-"""For fewer bytes than this, nothing asks how much memory is spare."""
+"""Below this many bytes, an allocation is not worth the cost of calling `spare_memory`."""
 
 _LEAST_FREE, _MOST_FREE = 1 << 24, 1 << 28
 

@@ -197,7 +197,7 @@ class Members(Generic[Member]):
         return members
 
     def _excludable(self, what: str, routes: Mapping[int, Array], mask: Any, readable: bool) -> list[int]:
-        """Return the members among `routes`, which has their `own_ids`, that can exclude steps.
+        """Return the members that can exclude steps, of those that `routes` maps to their `own_ids`.
 
         Refuse an id of any other member. In compiled code ids are not `readable`, so such a member is itself refused.
         """

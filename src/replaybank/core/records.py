@@ -14,7 +14,7 @@ from replaybank.core.hints import ArrayT, NewArrayT
 Array: TypeAlias = Any
 """An array of any runtime, in code that they share. A runtime's own signatures name its own type.
 
-A `Step` has these too, because it goes both ways: into a buffer with numbers or lists, and out of one with arrays.
+The fields of a `Step` have this type too: they may be numbers or lists in a write, and are arrays in a read.
 """
 
 Tree: TypeAlias = Any

@@ -14,7 +14,7 @@ class Roundings(NamedTuple):
 
     Attributes:
         counts: For each way, the rows of each member. There is one way if all parts are whole.
-        edges: Between the ways: a uniform number in 0..1 picks `counts[k]` if it has reached k edges.
+        edges: Ascending thresholds. A uniform number in 0..1 that has reached k of them picks `counts[k]`.
         most: For each member with a share above 0, its part rounded up.
     """
 
@@ -24,14 +24,14 @@ class Roundings(NamedTuple):
 
 
 class Seating(NamedTuple):
-    """Which member fills each row of a batch, and for each member its rows."""
+    """`source` has the member that fills each row of a batch, and `rows` has the rows of each member."""
 
     source: np.ndarray
     rows: list[np.ndarray]
 
 
 def _exact(shares: tuple[float, ...]) -> list[Any]:
-    """Read 0.1 as a tenth, so that a part which is meant to be whole is whole."""
+    """Read 0.1 as exactly a tenth, so that a share of 0.1 in a batch of 10 is exactly one row."""
     from fractions import Fraction  # Imported here to keep `import replaybank` quick.
 
     fractions = [Fraction(share).limit_denominator(10**12) for share in shares]
@@ -47,7 +47,8 @@ def roundings(shares: tuple[float, ...], batch_size: int) -> Roundings:
     A member gets a row for each integer that its part then covers.
     """
     parts = [share * batch_size for share in _exact(shares)]
-    # In the order in which their rounded-up rows come due. That spreads those rows out, which `seating` needs.
+    # Members are ordered by how early in a batch their extra row is due. Members that are rounded up together then
+    # have extra rows that are due at different places, so `seating` finds a place for each.
     line = sorted((m for m, part in enumerate(parts) if part), key=lambda m: math.floor(parts[m]) / parts[m])
     ends = list(itertools.accumulate(parts[member] for member in line))
     shifts, counts = sorted({-end % 1 for end in ends}), []

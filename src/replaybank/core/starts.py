@@ -29,7 +29,7 @@ class Starts(NamedTuple):
 
     @property
     def depends_on_episodes(self) -> bool:
-        """If not, the write positions alone tell which steps are allowed."""
+        """Whether the steps' flags must be read. Otherwise the write positions tell which steps are allowed."""
         return self.episode or self.before > 0 or self.after > 0
 
 

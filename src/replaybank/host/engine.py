@@ -58,7 +58,7 @@ class Engine(CompiledCalls):
         kind: `"ItemBuffer"`, `"SequenceBuffer"` or `"ReplayBuffer"`.
         store: None until the layout is known. So is `sampler`.
         is_copy: The buffer came from another process, which may be this one's parent.
-        pickled_by: The id of that process if it came as a pickle, and None if by a fork.
+        pickled_by: The id of that process if the buffer came as a pickle, and None if it came by a fork.
         children: How many processes this one has handed the buffer to.
         has_seed: The user seeded the generator, so a process that gets a copy of the buffer repeats its draws.
         doubt: Why a critic's read is refused, or None. See `checkpoint.manifest.Description`.

@@ -9,7 +9,7 @@ from replaybank.host.store.fork_guard import ForkGuard
 
 
 def generator_for_child(engine: Engine) -> int:
-    """Return a state for the generator of the `children`th process to get a buffer, so that runs repeat."""
+    """Return the generator's state for the next child process. It follows from the parent's, so that runs repeat."""
     return state_for_child(engine.generator.state, engine.children)
 
 

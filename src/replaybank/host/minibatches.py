@@ -32,7 +32,7 @@ def minibatches(
 
     Returns:
         Batches of copies. `ids` is `[batch]`: the flat positions taken along `batch_axes`, 0 on padding.
-        `mask` and `weight` lead as the leaves do, and the data is zero where they are.
+        `mask` and `weight` have the leaves' leading axes. Where `mask` is False, `weight` and the data are zero.
     """
     batch_size = whole_number("batch_size", batch_size)
     source = checked_source(tree, mask, batch_axes)

@@ -132,7 +132,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
             rounding = counts[bisect.bisect(edges, shift)]
             for member in most:
                 try:
-                    # One without rows in this batch draws too, or an empty member would be refused only by chance.
+                    # A member with no row in this batch draws one too, or an empty member would pass by chance.
                     parts[member] = read(member, rounding[member] or 1)
                 except NotEnoughData as error:
                     raise NotEnoughData(f"buffers[{member}]: {error}") from None

@@ -28,7 +28,7 @@ class SaveGuard:
         limits: For each env, the first id that the save still reads from the store. Earlier steps may be pushed out.
         wanted: For each env, the limit that a waiting writer needs.
         heads: For each env, the first id that is too new for the save.
-        counts: The bytes that may be set aside in all, those that the save has `copied`, and the steps `kept` here.
+        counts: The `budget` of bytes to set aside, the bytes that the save has `copied`, and the steps `kept` here.
     """
 
     def __init__(self, store: Store, turn: Any) -> None:
