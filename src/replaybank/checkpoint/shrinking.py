@@ -32,16 +32,17 @@ def keep_newest(
     is_cut = reaches_back & is_kept
     new = blocks.new_table(envs[is_cut], oldest[is_cut], (stops - oldest)[is_cut])
     ends = np.cumsum(needed[:, COUNT])[np.searchsorted(needed[:, ENV], new[:, ENV], side="right") - 1]
-    data = records.join(
-        new, *_drop_oldest(records, *_gather(folder, records, needed, read), ends, new[:, COUNT])
-    )
+    steps = _drop_oldest(records, *_gather(folder, records, needed, read), ends, new[:, COUNT])
+    data = records.join(new, *steps)
     new[:, FILE], new[:, OFFSET] = len(saved.steps), blocks.offsets(records.nbytes(new))
     table = index[is_kept]
     table[is_cut[is_kept]] = new
     return table, data
 
 
-def _gather(folder: Path, records: RecordFormat, table: np.ndarray, read: ReadBlocks) -> list[np.ndarray]:
+def _gather(
+    folder: Path, records: RecordFormat, table: np.ndarray, read: ReadBlocks
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the records and the whole observations of a table's blocks, in its order."""
     counts, widths = (table[:, COUNT], blocks.whole_counts(table)), (records.width, records.whole_width)
     firsts = [blocks.offsets(each) for each in counts]
@@ -55,7 +56,7 @@ def _gather(folder: Path, records: RecordFormat, table: np.ndarray, read: ReadBl
             array[blocks.ranges(first[numbers], count[numbers])] = part
 
     read(table, records.splitting(keep))
-    return arrays
+    return arrays[0], arrays[1]
 
 
 def _drop_oldest(

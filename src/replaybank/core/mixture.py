@@ -13,7 +13,6 @@ from replaybank.core.hints import ArrayT, NewArrayT
 from replaybank.core.ids import NULL
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import MASK, Field, array_type, conform, to_numpy
-from replaybank.core.nesting import map_with_optree
 from replaybank.core.options import KEEPS_PRIORITIES, Prioritized, Sampler, set_frozen
 from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows, pytree
 from replaybank.core.returns import with_trailing_axes
@@ -107,21 +106,6 @@ def mixed_record(xp: Namespace, record: Any, source: Array) -> Any:
 def own_ids(xp: Namespace, ids: Array, member: int) -> Array:
     """Return a mixture's ids as `member` knows them. Those of the other members become null."""
     return xp.where(ids[..., 2:] == member, ids[..., :2], NULL)
-
-
-def select(xp: Namespace, parts: Mapping[int, Any], source: Array) -> Any:
-    """Take each row from the member that `source` names, where every member has read its `own_ids`.
-
-    A row whose id belongs to no member is empty in every part, and so in the result.
-    """
-
-    def combine(*leaves: Array) -> Array:
-        joint = leaves[0]
-        for member, leaf in itertools.islice(zip(parts, leaves, strict=True), 1, None):
-            joint = xp.where(with_trailing_axes(source == member, leaf), leaf, joint)
-        return joint
-
-    return mixed_record(xp, map_with_optree(combine, *parts.values()), source)
 
 
 def check_layouts(layouts: Mapping[int, Layout], hint: str = "") -> None:

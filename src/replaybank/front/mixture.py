@@ -37,7 +37,7 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
     _held: Callable[..., AbstractContextManager[Any]]
     _route: Callable[..., tuple[ArrayT, dict[int, ArrayT]]]
     _sample: Callable[..., Any]
-    _select: Callable[..., Any]
+    _get: Callable[..., Any]
     _future_ids: Callable[..., tuple[ArrayT, ArrayT]]
     _checked_priorities: Callable[..., Any]
     _total: Callable[..., ArrayT]
@@ -268,17 +268,3 @@ class Mixture(Members[Member], Generic[Member, ArrayT]):
                     "For zeros in its place, give the Mixture widen=True."
                 )
         return join(rows, lambda member, rows: read(member, rows, own[member]))
-
-    def _get(self, ids: Any, read: Read) -> Any:
-        """Have each member read its own ids, and take each row from its member."""
-
-        def read_all() -> tuple[dict[int, Any], ArrayT]:
-            with self._held():
-                source, routes = self._route(ids)
-                return {member: read(member, own) for member, own in routes.items()}, source
-
-        return self._select(*self._finished(read_all))
-
-    def _finished(self, read: Callable[..., Any], *args: Any) -> Any:
-        """Call a function that reads the members. The host then decodes their lazy frames."""
-        return read(*args)

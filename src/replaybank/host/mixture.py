@@ -12,7 +12,7 @@ from replaybank.core.hints import Seed
 from replaybank.core.ids import NULL, batch_shape, stacked_ids
 from replaybank.core.layout import Layout
 from replaybank.core.leaves import INT32, PRIORITIES, Field, conform
-from replaybank.core.mixture import ID_WIDTH, mixed_record, own_ids, select
+from replaybank.core.mixture import ID_WIDTH, mixed_record, own_ids
 from replaybank.core.nesting import map_with_optree
 from replaybank.core.records import Array
 from replaybank.core.seating import roundings, seating
@@ -62,14 +62,11 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
             buffer.reseed(None if seed is None else [state, number])
 
     def _future_ids(self, ids: Any, options: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        with self._held():
-            source, routes = self._route(ids)
-            later, distance = np.empty((*source.shape, ID_WIDTH), INT32), np.empty(source.shape, INT32)
-            later[..., 2] = source
-            for member, own in routes.items():
-                rows = source == member
-                later[..., :2][rows], distance[rows] = self._reader(member, "future_ids", options)(own[rows])
-            return later, distance
+        def read(member: int, own: np.ndarray) -> Any:
+            return self._reader(member, "future_ids", options)(own)
+
+        (later, distance), source = _joined(*self._read_own(ids, read))
+        return np.concatenate([later, source[..., None]], axis=-1), distance
 
     def _checked_priorities(self, priorities: Any, mask: Any, source: np.ndarray) -> np.ndarray:
         """Check all priorities before any member gets its own."""
@@ -116,6 +113,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
         return source, routes
 
     def _finished(self, read: Callable[..., Any], *args: Any) -> Any:
+        """Call a function that reads the members, and then decode their lazy frames, with no lock held."""
         for buffer in self._buffers:
             if engine_of(buffer).is_lazy:
                 return decoding_after(read, *args, includes_inner=True)
@@ -141,21 +139,36 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, np.ndarr
     def _sample(self, batch_size: int, read: front.Read) -> Any:
         parts, rounding = self._finished(self._draw_parts, batch_size, read)
         source, rows = seating(self._shares, rounding)
-        order, first = np.empty(len(source), np.intp), 0  # Where each row lies in the parts, laid end to end.
-        for member, part in parts.items():
-            order[rows[member]] = np.arange(first, first + rounding[member])
-            first += len(part.weight)
+        return mixed_record(np, *_joined(parts, {member: rows[member] for member in parts}, source.copy()))
 
-        def interleave(*leaves: np.ndarray) -> np.ndarray:
-            # For short rows this is several times faster. For a large leaf, the second copy would cost more.
-            if leaves[0].nbytes * len(source) < _SMALL_BYTES * len(leaves[0]):
-                return np.concatenate(leaves).take(order, axis=0)
-            joint = np.empty(source.shape + leaves[0].shape[1:], leaves[0].dtype)
-            for member, leaf in zip(parts, leaves, strict=True):
-                joint[rows[member]] = leaf  # A draw that has no row is broadcast to none.
-            return joint
+    def _read_own(
+        self, ids: Any, read: front.Read
+    ) -> tuple[dict[int, Any], dict[int, np.ndarray], np.ndarray]:
+        """Have each member read only its own ids. Return the arguments of `_joined`."""
+        with self._held():
+            source, routes = self._route(ids)
+            rows = {member: np.flatnonzero(source == member) for member in routes}
+            parts = {member: read(member, own.reshape(-1, 2)[rows[member]]) for member, own in routes.items()}
+        return parts, rows, source
 
-        return mixed_record(np, map_with_optree(interleave, *parts.values()), source.copy())
+    def _get(self, ids: Any, read: front.Read) -> Any:
+        return mixed_record(np, *_joined(*self._finished(self._read_own, ids, read)))
 
-    def _select(self, parts: dict[int, Any], source: np.ndarray) -> Any:
-        return select(np, parts, source)
+
+def _joined(parts: dict[int, Any], rows: dict[int, np.ndarray], source: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Put each member's part at its flat `rows` of a batch in the shape of `source`. Return both."""
+    order, first = np.empty(source.size, np.intp), 0  # Where each row lies in the parts, laid end to end.
+    for own in rows.values():
+        order[own] = np.arange(first, first + len(own))
+        first += len(own) or 1  # A member with no row has drawn one all the same.
+
+    def join(*leaves: np.ndarray) -> np.ndarray:
+        # For short rows this is several times faster. For a large leaf, the second copy would cost more.
+        if source.ndim and leaves[0].nbytes * source.size < _SMALL_BYTES * len(leaves[0]):
+            return np.concatenate(leaves).take(order.reshape(source.shape), axis=0)
+        joint = np.empty((source.size, *leaves[0].shape[1:]), leaves[0].dtype)
+        for own, leaf in zip(rows.values(), leaves, strict=True):
+            joint[own] = leaf
+        return joint.reshape(source.shape + joint.shape[1:])
+
+    return map_with_optree(join, *parts.values()), source

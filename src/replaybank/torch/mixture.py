@@ -158,5 +158,9 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         shift = self._buffers[self._drawn()[0]]._draw(_shift) if len(edges) else None
         return self._buffers[members[0]]._read(_interleave, parts, edges, seats, shift)
 
-    def _select(self, parts: dict[int, Any], source: Tensor) -> Any:
+    def _get(self, ids: Any, read: front.Read) -> Any:
+        """Have each member read its own ids, and take each row from its member."""
+        with self._held():
+            source, routes = self._route(ids)
+            parts = {member: read(member, own) for member, own in routes.items()}
         return select(self._backend(list(parts)), parts, source)
