@@ -1,7 +1,6 @@
 """A replaybank buffer behind SB3's interface."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from replaybank.core.records import Array, Transitions, Tree
 from replaybank.host import replay
 from replaybank.host.buffer import engine_of
 from replaybank.integrations.sb3.calling_model import ModelLink, running_call
-from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, stored_leaves
+from replaybank.integrations.sb3.spaces import example_step, guess_stack_axis, leaf_forms, stored_leaves
 from replaybank.integrations.sb3.stored_steps import TIMEOUT, StoredSteps
 from replaybank.integrations.torch import to_torch
 
@@ -178,6 +177,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._no_timeouts = np.zeros(n_envs, bool)
         # A type, because an unpickled dtype is another object, which would miss the buffer's quick check.
         self._action_type, self._action_shape = self._example.action.dtype.type, (n_envs, self.action_dim)
+        self._obs_forms = leaf_forms(self._example.obs, n_envs)
         if model is not None:
             self._follow(model)
 
@@ -187,6 +187,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         getattr(super(), "__setstate__", vars(self).update)(state)  # Only SB3's HerReplayBuffer has one.
+        self._obs_forms = leaf_forms(self._example.obs, self.n_envs)  # Earlier releases pickled none.
         if call := running_call("load_replay_buffer"):
             model = call["self"]
             if call["truncate_last_traj"]:
@@ -228,12 +229,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
             return self.buffer.cut()
         self._store((obs, next_obs, action, reward, done, infos))
 
-    @cached_property
-    def _obs_forms(self) -> list[Any]:
-        obs = self._example.obs
-        leaves = sorted(obs.items()) if isinstance(obs, dict) else [(None, obs)]
-        return [(key, leaf.dtype.type, (self.n_envs, *leaf.shape)) for key, leaf in leaves]
-
     def _store(self, step: tuple[Any, ...], mask: Array = None, extras: tuple[Array, ...] = ()) -> None:
         """Store the arguments of `add`, for the envs in `mask`."""
         obs, next_obs, action, reward, done, infos = step
@@ -253,13 +248,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action, reward = asarray(action, self._action_type), _per_env(reward)
         if action.shape != self._action_shape and action.size == self.n_envs * self.action_dim:
             action = action.reshape(self._action_shape)
-        engine, forms = engine_of(self.buffer), self._obs_forms
+        engine = engine_of(self.buffer)
+        key, kind, shape = self._obs_forms[0]
+        if key is None:  # The usual case, in a third less time than the general way below.
+            obs, next_obs = asarray(obs, kind), asarray(next_obs, kind)
+            if obs.shape == shape == next_obs.shape:
+                return engine.add_leaves([obs, action, reward, next_obs, terminated, truncated, mask])
         try:
-            before, after = stored_leaves(obs, forms), stored_leaves(next_obs, forms)
+            before, after = stored_leaves(obs, self._obs_forms), stored_leaves(next_obs, self._obs_forms)
         except (LookupError, TypeError):
-            engine.opened().layout.split(
-                self._example._replace(obs=obs, next_obs=next_obs)
-            )  # Names the place.
+            # This raises an error that names the place.
+            engine.opened().layout.split(self._example._replace(obs=obs, next_obs=next_obs))
             raise
         engine.add_leaves([*before, action, reward, *after, terminated, truncated, *extras, mask])
 

@@ -57,17 +57,18 @@ def guess_stack_axis(obs: Tree, frame_stack: Any) -> Any:
     return min((0, -1), key=lambda axis: (obs.shape[axis] % depth != 0, obs.shape[axis]))
 
 
+def leaf_forms(example: Tree, envs: int) -> list[tuple[str | None, Any, Shape]]:
+    """Return the key (None for a plain array), type and shape of each leaf of all envs' observation, as stored."""
+    leaves = sorted(example.items()) if isinstance(example, dict) else [(None, example)]
+    return [(key, leaf.dtype.type, (envs, *leaf.shape)) for key, leaf in leaves]
+
+
 def stored_leaves(obs: Tree, forms: list[tuple[str | None, Any, Shape]]) -> list[np.ndarray]:
-    """Cast all envs' observations as SB3's buffer does, given each leaf's key (None if plain), type and shape."""
+    """Cast an observation as SB3's buffer does, and give it the shapes of `leaf_forms`."""
     leaves = []
     for key, kind, shape in forms:
         array = np.asarray(obs if key is None else obs[key], kind)
         # A `Discrete` observation lacks its last axis, and that of a single env may lack its first.
-        if (
-            array.shape != shape
-            and array.shape in (shape[:-1], shape[1:], ())
-            and array.size == math.prod(shape)
-        ):
-            array = array.reshape(shape)
-        leaves.append(array)
+        lacks_axis = array.ndim < len(shape) and array.shape in (shape[:-1], shape[1:], ())
+        leaves.append(array.reshape(shape) if lacks_axis and array.size == math.prod(shape) else array)
     return leaves
