@@ -11,6 +11,7 @@ from benchmarks.rows.host_atari import CAPACITY, RECORDED
 from replaybank import Step
 
 NAME = "replaybank"
+GOALS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
 
 
 def _filled(steps: Step, **options: Any) -> Any:
@@ -34,10 +35,10 @@ def sample(run: Run, size: int = FULL, n_steps: int = 1) -> list[Contender]:
     return [replace(mine, name=NAME, role="ours"), theirs]
 
 
-def add(run: Run) -> list[Contender]:
+def add(run: Run, size: int = FULL, obs: Any = data.OBS) -> list[Contender]:
     from benchmarks.libraries import sb3
 
-    steps, tape = data.episodes(run.size(FULL), envs=1), data.tape(envs=1)
+    steps, tape = data.episodes(run.size(size), 1, obs), data.tape(1, obs)
     buffer, arguments = _filled(steps), data.looped(map(sb3._for_add, data.one_by_one(tape)))
     return [Contender(NAME, lambda: buffer.add(*arguments()), "ours"), sb3.add(steps, tape)]
 
@@ -60,4 +61,5 @@ ROWS = [
     Row("Through SB3: sample, a tenth of the size", partial(sample, size=TENTH), group="extra", speedup=1),
     Row("Through SB3: sample 3-step returns", partial(sample, n_steps=3), group="extra", speedup=1),
     Row("Through SB3: add one step", add, group="extra", speedup=2),
+    Row("Through SB3: add dict observations", partial(add, size=TENTH, obs=GOALS), group="extra", speedup=2),
 ]
