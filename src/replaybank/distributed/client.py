@@ -174,7 +174,7 @@ class Client(Configured):
 
     @property
     def noticed_cuts(self) -> int:
-        """How many of those did not follow from the step before, with no flag between."""
+        """How many added steps had an `obs` other than the previous `next_obs`, with no end flag between."""
         return self._count("noticed_cuts")
 
     def reseed(self, seed: Seed) -> None:

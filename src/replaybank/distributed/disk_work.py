@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-# A client that dies leaves its ticket behind. One whose ticket is dropped only starts again.
+# A client that dies leaves its ticket behind. If a live client's ticket is dropped, its job merely runs again.
 _TICKETS_KEPT = 4096
 
 

@@ -208,7 +208,7 @@ class Sender:
                 if message.call.refused:
                     self._drop_oldest()
                 raise
-            if reply is None:  # The shard restarted, and waits for an earlier message. None will come.
+            if reply is None:  # The shard restarted and misses earlier messages. Tell it that they are gone.
                 message.call = self._call(message.header, message.pieces, is_oldest=True)
                 continue
             lost, largest = reply

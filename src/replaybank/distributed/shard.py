@@ -94,7 +94,7 @@ class Shard:
         if saved:
             self._buffer, notes = saved
             self._streams = {writer: _Stream(*stream) for writer, *stream in notes["streams"]}
-            self._runs = notes["lives"][-_RUNS_KEPT:]
+            self._runs = notes["lives"][-_RUNS_KEPT:]  # The ledger's word for runs.
             # Otherwise all services that resume from one copy would draw alike, whatever their seeds.
             if not self._restarted:
                 self._buffer.reseed(self._seed)

@@ -7,7 +7,7 @@ The ledger is a JSON object:
   and ids, the time of the save in nanoseconds (`saved_at`), and the `service_id`. The list is empty before
   the first save. During a save it also has an entry for the new checkpoint, with the hash of the manifest
   that it `replaces`.
-- `service_id`: a random name that all shards of one service share. That of the checkpoint's entry comes first.
+- `service_id`: a random name that all shards of one service share. If there is a checkpoint, its entry's counts.
 - `saved_together`: each shard's `saved_at` at the last save of the whole service. Shards also save one by
   one, so a shard's checkpoint may be newer than this, but never older.
 
@@ -56,7 +56,6 @@ class FolderReport:
     """
 
     folder: Path
-    manifest: Path
     missing: Path | None
     has_lock: bool
     saved_at: int
@@ -117,7 +116,6 @@ class ShardFolder:
             raise CheckpointError(f"{self._folder} holds the checkpoint of another shard. {_RESTORE}")
         return FolderReport(
             self._folder,
-            manifest,
             missing,
             has_lock=(self._folder / _LOCK).exists(),
             saved_at=entry["saved_at"] if entry else 0,
@@ -270,9 +268,9 @@ def check_folder(root: Path, reports: list[FolderReport]) -> str | None:
     for witness in reports:
         for report, least in zip(reports, witness.saved_together, strict=False):
             if not report.saved_at:
+                absent = report.missing or report.folder / "buffer" / files.MANIFEST
                 raise CheckpointError(
-                    f"{report.missing or report.manifest} is missing: the save to {root} did not finish, or "
-                    f"was not copied whole. {_RESTORE}"
+                    f"{absent} is missing: the save to {root} did not finish, or was not copied whole. {_RESTORE}"
                 )
             if report.saved_at < least:
                 raise CheckpointError(

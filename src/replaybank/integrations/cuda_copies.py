@@ -4,32 +4,27 @@ import ctypes
 import sys
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from replaybank.host.prefetch import PrefetchThread
 
 _CAPTURE_MODE_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED in cuda.h
+# Each prefetch thread keeps its streams, since the allocator reuses memory only on the stream that had it.
+_STREAMS = threading.local()
 
 
-class _Streams(threading.local):
-    """A prefetch thread's stream for each device. The allocator reuses memory only on the stream that had it."""
-
-    def __init__(self) -> None:
-        self.by_device: dict[int, torch.cuda.Stream] = {}
-
-    def on(self, device: torch.device) -> torch.cuda.Stream:
-        index = torch.cuda.current_device() if device.index is None else device.index
-        if index not in self.by_device:
-            torch.cuda.init()
-            _ignore_other_threads_captures()
-            # PyTorch hands out the streams of a small pool in turn. Those of high priority are a pool apart from
-            # the stream on which graphs are captured.
-            self.by_device[index] = torch.cuda.Stream(index, priority=-1)
-        return self.by_device[index]
-
-
-_STREAMS = _Streams()
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    streams: dict[Any, torch.cuda.Stream] = vars(_STREAMS)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if index not in streams:
+        torch.cuda.init()
+        _ignore_other_threads_captures()
+        # PyTorch hands out the streams of a small pool in turn. Those of high priority are a pool apart from
+        # the stream on which graphs are captured.
+        streams[index] = torch.cuda.Stream(index, priority=-1)
+    return streams[index]
 
 
 def copy_beside_learner(
@@ -40,7 +35,7 @@ def copy_beside_learner(
     Those in the computer's memory are copied on a stream of the thread's own, so the copy does not queue behind the
     learner's work. The thread waits for it, without the GIL, so the learner's stream never has to.
     """
-    stream = _STREAMS.on(device)
+    stream = _stream_on(device)
     with torch.cuda.stream(stream):
         copies = {
             number: tensor.pin_memory().to(device, non_blocking=True)

@@ -82,7 +82,7 @@ class Passes(CopiedToWorkers):
             self._write(_BEGUN, start)
 
     def end(self, start: Position) -> None:
-        # A worker that has run out stays in its epoch, as the others may not have run out.
+        # A worker keeps its position after its last batch, since other workers may still be in this epoch.
         if (worker := get_worker_info()) is None:
             self.current = None
         elif worker.id == 0 and self._read(_BEGUN) == (self._version, start):

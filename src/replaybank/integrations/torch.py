@@ -270,9 +270,9 @@ class ReplayDataset(IterableDataset):
             self._resumed_in_worker = worker is not None
 
     def _setting(self, in_pass: bool = False) -> dict[str, Any]:
-        """What must be as it was for a saved position to mean the same."""
+        """Return the values that must be equal where a position is saved and where it is loaded."""
         setting = {"replacement": self._epochs is None, "batch_size": self.batch_size}
-        if self._epochs is None:  # Such a buffer may be written to all the time.
+        if self._epochs is None:  # No checksum: with replacement, the buffer may be written to all the time.
             return {**setting, "buffers": len(self._members())}
         return {**setting, "world_size": self._epochs.world_size, **self._epochs.fingerprint(in_pass)}
 
@@ -291,10 +291,10 @@ class ReplayDataset(IterableDataset):
             # Loaders and trainers make iterators that they never use, so the pass begins with its first batch.
             self._passes.current = start
             return self._pass(None)
-        self._passes.begin(start)  # All workers must count it, also one that is asked for no batch.
+        self._passes.begin(start)  # Every worker must count the pass, even if it is asked for no batch.
         if not vars(self).pop("_resumed_in_worker", False):
             for number, member in enumerate(self._members()):
-                # The worker's seed is new in each pass, unless it persists: then its generator has moved on.
+                # Each pass draws anew: a new worker has a new seed, and a persistent one's generator has moved on.
                 member.reseed([engine_of(member).generator.state, worker.seed, number])
         return self._pass(start)
 
@@ -315,7 +315,7 @@ class ReplayDataset(IterableDataset):
         self._passes.end(start)
 
     def _delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Turn the buffer's batches into the caller's. A subclass may read ahead: only those taken count."""
+        """Turn the buffer's batches into the caller's. A subclass may read ahead without moving the position."""
         tensors = map(to_torch, batches)
         return tensors if get_worker_info() is None else map(_in_few_storages, tensors)
 
@@ -353,7 +353,7 @@ class _Epochs:
     A rank's part depends only on the epoch, so that ranks agree on it even if their seeds differ.
     """
 
-    probed: tuple[int, np.ndarray] | None = None
+    probed: tuple[int, np.ndarray] | None = None  # The pass's count of steps, and the ids for its checksum.
 
     def __init__(self, dataset: ReplayDataset, rank: Any, world_size: Any) -> None:
         buffer, options = dataset.buffer, dataset.options
@@ -410,7 +410,7 @@ class _Epochs:
             np.random.default_rng(at.epoch).shuffle(ids)
             ids = ids[self.rank :: self.world_size].copy()
         np.random.default_rng([at.seed, at.epoch]).shuffle(ids)
-        # A rank may have one step fewer than another. If that leaves none for its last batch, the one before gives one.
+        # A rank may have a step fewer than another. If its last batch would be empty, it takes a step of the previous.
         numbers = np.arange(count + 1)
         edges = np.clip(len(ids) - count + numbers, 0, numbers * self.batch_size)
         for number in range(at.batch, count, stride):

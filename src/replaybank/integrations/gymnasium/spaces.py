@@ -64,7 +64,7 @@ def form_of(space: Any, single: Any = None, envs: int | None = None) -> Form:
 
     Args:
         space: The env's space, which may describe one env or all of them.
-        single: Its `single_..._space`, if any. A wrapper may have changed `space` only, so that one comes first.
+        single: Its `single_..._space`, if any. `space` wins where they differ, as wrappers may change only it.
         envs: The length of the env axis, if `space` may have one.
     """
     if space is None:

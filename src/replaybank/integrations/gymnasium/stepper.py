@@ -202,7 +202,7 @@ class Stepper:
         obs, reward, terminated, truncated, info = self._step_env(action)
         is_first = None
         if self._under_way is not None:
-            # So far every row was of an env that got an action. From here on it is of an env that answered.
+            # Until here, the rows belong to the envs that got an action. From here on, to the envs that answered.
             ended = self._all(False) if self._ended is None else self._ended
             kept, is_first = self._under_way.exchange((before, taken, extras, ended, self._game_start), info)
             before, taken, extras, self._ended, self._game_start = kept

@@ -106,11 +106,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     """
 
     _added_before_reset: int = 0
-    # So many of the last envs have been given one step more than the others, by an uneven `extend_from`.
+    # How many envs, counted from the last, an uneven `extend_from` has given one step more than the others.
     _envs_ahead: int = 0
     _example_extras: Tree = None
     _link: ModelLink | None = None
-    _n_steps_of_model: int = 1  # As last seen.
+    _n_steps_of_model: int = 1  # The model's `n_steps` when `_follow` last looked.
 
     observations = _as_in_sb3("obs")
     next_observations = _as_in_sb3("next_obs")
@@ -169,7 +169,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             compress=compress,
         )
         self.buffer_size, self.n_envs = slots, n_envs  # For `pos` and `full`, which the parent sets first.
-        # Not the direct parent's, which would allocate SB3's arrays.
+        # The direct parent's constructor is skipped, since it would allocate SB3's arrays.
         buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
@@ -186,8 +186,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return {name: value for name, value in state.items() if name != "_link"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        getattr(super(), "__setstate__", vars(self).update)(state)  # Only SB3's HerReplayBuffer has one.
-        self._obs_forms = leaf_forms(self._example.obs, self.n_envs)  # Earlier releases pickled none.
+        getattr(super(), "__setstate__", vars(self).update)(state)  # Only SB3's HerReplayBuffer defines it.
+        self._obs_forms = leaf_forms(self._example.obs, self.n_envs)  # Pickles of earlier releases lack it.
         if call := running_call("load_replay_buffer"):
             model = call["self"]
             if call["truncate_last_traj"]:
@@ -196,7 +196,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._follow(model)
 
     def _follow(self, model: OffPolicyAlgorithm) -> None:
-        """Take the model's `gamma` and `n_steps`. An `n_steps` that was never above 1 leaves the buffer's own."""
+        """Take the model's `gamma` and `n_steps`. The buffer keeps its own `n_steps` until the model's is not 1."""
         if self._link is None or self._link.model() is not model:
             self._link = ModelLink(model)
         self.gamma = model.gamma

@@ -19,7 +19,7 @@ from replaybank.integrations.gymnasium import reused_arrays
 def running_call(method: str, own_frames: int = 1) -> Mapping[str, Any]:
     """Return the variables of the innermost running call of a model's method, or {}. The model is `"self"`.
 
-    `own_frames` counts the nearest callers that are the buffer's methods. Looking at a young frame is slow.
+    The nearest `own_frames` callers are the buffer's methods. They are skipped, as Python is slow to make their frames.
     """
     frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame is not None:

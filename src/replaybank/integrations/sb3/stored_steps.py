@@ -23,7 +23,7 @@ class StoredSteps:
     Attributes:
         steps: The arrays. Here `terminated` is SB3's `done`, and `extras` is the infos or None.
         envs: For each env, the positions of its steps, oldest first.
-        cut: The positions after which an episode does not go on, although no flag says so.
+        cut: For each position, whether its episode stops there although no flag says so.
         next_shift: How far after a step's position its `next_obs` lies.
     """
 
