@@ -147,3 +147,22 @@ def test_batches_land_on_the_callers_gpu_and_no_other_gets_a_context():
     if not torch.cuda.is_available():
         pytest.skip("needs CUDA, and proves most with two GPUs")
     subprocess.run([sys.executable, "-c", ON_THE_LAST_GPU], check=True, timeout=300)
+
+
+def test_a_forked_child_is_refused_and_does_not_wait_for_ever():
+    program = """
+import os, signal, replaybank as rb
+batches = rb.prefetch(int, ready=lambda: False)
+if os.fork() == 0:
+    signal.alarm(30)
+    try:
+        next(batches)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert (
+        "after the fork"
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    )

@@ -103,6 +103,18 @@ def test_a_dataclass_comes_back_as_a_named_tuple_or_as_the_examples_type(tmp_pat
     assert (type(got), got.x.tolist(), got.angle.tolist()) == (Pose, [1], [2])
 
 
+def test_a_loaded_buffer_and_its_original_take_each_others_dataclasses_and_named_tuples(tmp_path):
+    original = rb.ItemBuffer(4)
+    original.add(Pose(1.0, 2.0))
+    original.save(tmp_path)
+    loaded = rb.load(tmp_path)
+    loaded.add(Pose(3.0, 4.0))
+    original.extend(loaded.contents())
+    assert (original.contents().x.tolist(), original.contents().angle.tolist()) == ([1, 1, 3], [2, 2, 4])
+    with pytest.raises(TypeError, match=r"expected a Pose\(x, angle\), got a OrderedDict"):
+        loaded.add(collections.OrderedDict(x=5.0, angle=6.0))
+
+
 def test_keys_that_json_lacks_come_back_as_text_or_as_the_examples_keys(tmp_path):
     obs, after = ({Camera.WRIST: np.uint8([n, n + 1]), Camera.HEAD: np.uint8([n + 7] * 3)} for n in (1, 2))
     one = rb.Step(obs, 0, 1.0, after, False)

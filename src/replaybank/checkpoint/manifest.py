@@ -165,11 +165,8 @@ def in_types_of(example: Tree, kind: str, config: Config, layout: Layout) -> tup
     """Return a config and an example with the containers and keys of the user's `example`, or else the stand-ins."""
     given = layout if example is None else infer_layout(kind, Config(1), example)
     keys = structure.check_example(layout, given)
-    config = dataclasses.replace(
-        config,
-        frame_stack=structure.with_own_keys(config.frame_stack, keys),
-        stack_axis=structure.with_own_keys(config.stack_axis, keys),
-    )
+    frame_stack, stack_axis = thaw(config.frame_stack, keys), thaw(config.stack_axis, keys)
+    config = dataclasses.replace(config, frame_stack=frame_stack, stack_axis=stack_axis)
     return config, structure.example_of(given, layout.fields)
 
 
@@ -252,7 +249,11 @@ def read(folder: Path) -> Manifest:
             f"{folder} is not a checkpoint: expected a folder with {MANIFEST}, as a finished save leaves it."
         )
     document = files.read_document(path, FORMAT, VERSION, _MOST_BYTES)
-    if document.get("checksum") != checksum(document):
+    try:
+        is_intact = document.get("checksum") == checksum(document)
+    except RecursionError:
+        is_intact = False
+    if not is_intact:
         raise damaged(path, "its checksum does not match")
     try:
         return _decode(document)

@@ -77,13 +77,6 @@ def decode_option(node: Any) -> Any:
     return {decode_key(key): decode_option(below) for key, below in node} if isinstance(node, list) else node
 
 
-def with_own_keys(option: PerKey, keys: Mapping[Any, Any]) -> Any:
-    """Return `frame_stack` or `stack_axis` with the user's own keys."""
-    if isinstance(option, int):
-        return option
-    return {keys.get(key, key): with_own_keys(below, keys) for key, below in option}
-
-
 def example_of(layout: Layout, fields: tuple[Field, ...] | None = None) -> Tree:
     """Return an example of the layout's structure, with its own shapes and dtypes or those of `fields`."""
     return layout.join(Leaf(i, field.shape, field.dtype) for i, field in enumerate(fields or layout.fields))

@@ -39,9 +39,11 @@ def freeze(name: str, option: Any, least: int, most: int) -> PerKey:
     return tuple((key, freeze(f"{name}[{key!r}]", option[key], least, most)) for key in keys)
 
 
-def thaw(option: PerKey) -> Any:
-    """Undo `freeze`."""
-    return option if isinstance(option, int) else {key: thaw(below) for key, below in option}
+def thaw(option: PerKey, renamed: Mapping[Any, Any] | None = None) -> Any:
+    """Undo `freeze`, and replace the keys that `renamed` has."""
+    if isinstance(option, int):
+        return option
+    return {(renamed or {}).get(key, key): thaw(below, renamed) for key, below in option}
 
 
 def _checked_compress(option: Any) -> bool | tuple[str, ...]:

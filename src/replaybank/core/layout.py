@@ -210,12 +210,6 @@ def _children(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> 
         if any(key not in entries for key in keys) or (not partial and len(keys) < len(entries)):
             raise ValueError(f"{path}: expected the keys {entries}, got {keys}.")
         return [(f"[{key!r}]", value[key] if key in keys else _LEFT_OUT) for key in entries]
-    if optree.is_namedtuple_class(kind):
-        # Compare field names, not types: a checkpoint imports nothing, so a loaded layout has NamedTuple
-        # classes of its own in place of the user's.
-        if getattr(value, "_fields", None) != kind._fields:
-            raise TypeError(f"{path}: expected a {kind.__name__}({', '.join(kind._fields)}), got {came}.")
-        return [(f".{name}", child) for name, child in zip(kind._fields, value, strict=True)]
     if kind in (tuple, list):
         if not isinstance(value, tuple | list):
             raise TypeError(f"{path}: expected a {kind.__name__} of {len(entries)}, got {came}.")
@@ -224,10 +218,18 @@ def _children(node: optree.PyTreeSpec, value: Any, path: str, partial: bool) -> 
                 f"{path}: expected a {kind.__name__} of {len(entries)}, got {len(value)}. {ONE_SHAPE}"
             )
         return [(f"[{i}]", child) for i, child in enumerate(value)]
+    # Field names are compared, not types: a checkpoint imports nothing, so a loaded layout has NamedTuple classes of
+    # its own in place of the user's NamedTuples and dataclasses.
+    names = kind._fields if optree.is_namedtuple_class(kind) else None
+    if getattr(value, "_fields", None) == (names or tuple(entries)):
+        return [(f".{name}", child) for name, child in zip(value._fields, value, strict=True)]
+    _adopt_jax_node(value)
     children, level = optree.tree_flatten(value, lambda child: child is not value, namespace=NAMESPACE)
-    if level != node.one_level():
-        raise TypeError(f"{path}: expected a {kind.__name__} like the example's, got {came}.")
-    return [(f".{name}", child) for name, child in zip(entries, children, strict=True)]
+    has_names = names and not isinstance(value, Mapping) and tuple(level.entries()) == names
+    if not has_names and level != node.one_level():
+        expected = f"({', '.join(names)})" if names else " like the example's"
+        raise TypeError(f"{path}: expected a {kind.__name__}{expected}, got {came}.")
+    return [(f".{name}", child) for name, child in zip(names or entries, children, strict=True)]
 
 
 def time_length(field: Field, leaf: Any, hint: str) -> int:

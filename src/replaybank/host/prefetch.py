@@ -1,6 +1,7 @@
 """Sampling in a background thread."""
 
 import atexit
+import os
 import sys
 import threading
 import weakref
@@ -89,7 +90,7 @@ class Prefetcher(Generic[T]):
     """What `prefetch` returns: an iterator over batches, and a context manager that closes it."""
 
     def __init__(self, worker: PrefetchThread[T]) -> None:
-        self._worker = worker
+        self._worker, self._process = worker, os.getpid()
         weakref.finalize(self, worker.stop)
         worker.start()
 
@@ -97,6 +98,10 @@ class Prefetcher(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "prefetch: its thread stayed in the parent process. Call prefetch after the fork."
+            )
         worker = self._worker
         with worker.changed:
             worker.changed.wait_for(lambda: worker.batches or worker.stopped)
