@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from benchmarks import data
-from benchmarks.data import BATCH, FULL
+from benchmarks.data import BATCH, FULL, MANY_LEAVES, TENTH
 from benchmarks.harness import Contender
 from benchmarks.libraries import jax_loop, ours_jax
 from replaybank import Step
@@ -43,13 +43,15 @@ def main(names: list[str]) -> None:
         sys.exit(f"expected some of {', '.join(xla.TRICKS)}, got {' '.join(names)}.")
     xla.SWITCHED_OFF.update(names)
     steps, tape, stacks = data.episodes(FULL, 64), data.tape(64), frame_stacks()
-    scan = jax_loop.in_scan
+    leaves, scan = data.episodes(TENTH, 64, MANY_LEAVES), jax_loop.in_scan
+    fitted = {"frame_stack": 4, "episode_length": 64}
     loops = {
         "steps": lambda: scan(ours_jax.transitions(steps, BATCH), tape),
         "32": lambda: scan(ours_jax.transitions(steps, 32), tape),
+        "16 leaves": lambda: scan(ours_jax.transitions(leaves, BATCH), data.tape(64, MANY_LEAVES)),
         "windows": lambda: scan(ours_jax.windows(steps), tape),
         "priorities": lambda: scan(ours_jax.prioritized(steps, BATCH, True), tape),
-        "images": lambda: scan(ours_jax.transitions(stacks, 32, 4096, frame_stack=4), stacks, iterations=16),
+        "images": lambda: scan(ours_jax.transitions(stacks, 32, 4096, **fitted), stacks, iterations=16),
         "no jit": lambda: jax_loop.from_python(ours_jax.transitions(steps, BATCH), tape),
     }
     print(

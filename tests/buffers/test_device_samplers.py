@@ -6,7 +6,6 @@ from support import JAX, TORCH, Steps, assert_drawn_evenly, assert_shares
 
 import replaybank as rb
 from replaybank.device import samplers
-from replaybank.device.samplers.by_age import FEW_ENVS
 
 pytestmark = pytest.mark.parametrize("runtime", [JAX, TORCH], ids=["jax", "torch"])
 
@@ -18,8 +17,8 @@ def test_option_that_the_engine_lacks_is_refused_and_not_drawn_uniformly(runtime
 
 
 def test_many_envs_are_drawn_by_size_when_the_first_is_the_fullest(runtime):
-    buffer = runtime.ItemBuffer(3 * FEW_ENVS, FEW_ENVS, example=np.int32(0))
-    items = np.arange(2 * FEW_ENVS, dtype=np.int32).reshape(2, -1)
+    buffer = runtime.ItemBuffer(48, 16, example=np.int32(0))
+    items = np.arange(32, dtype=np.int32).reshape(2, -1)
     mask = items % 5 != 3
     buffer.extend(items, mask)
     assert_drawn_evenly(buffer.sample(2000).data, items[mask].tolist())

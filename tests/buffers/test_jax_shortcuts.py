@@ -1,5 +1,7 @@
 """The JAX paths that only many envs, large tables or a certain order of calls take."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,6 @@ from support import JAX, NStep, Pair, Steps, assert_same
 
 import replaybank as rb
 import replaybank.jax as rbx
-from replaybank.device.samplers.by_age import FEW_ENVS
 from replaybank.device.store.format import MANY_ENVS
 
 KEY = jax.random.key(0)
@@ -16,8 +17,8 @@ KEY = jax.random.key(0)
 
 @pytest.mark.parametrize("unequal", [False, True])
 def test_draw_among_many_envs_is_even_and_the_same_under_vmap(unequal):
-    buffer = rbx.ItemBuffer(3 * FEW_ENVS, FEW_ENVS)
-    items = np.arange(2 * FEW_ENVS, dtype=np.int32).reshape(2, -1)
+    buffer = rbx.ItemBuffer(48, 16)
+    items = np.arange(32, dtype=np.int32).reshape(2, -1)
     state, mask = buffer.init(items[0, 0]), (items % 5 > 0) | (not unequal)
     assert not buffer.sample(state, KEY, 4096).mask.any()
     state = buffer.extend(state, items, mask)
@@ -50,6 +51,26 @@ def test_few_rows_of_a_large_table_come_back_on_a_mesh_with_explicit_axes():
     buffer = rbx.ItemBuffer(2**17)
     with jax.set_mesh(jax.make_mesh((1,), ("device",), axis_types=(jax.sharding.AxisType.Explicit,))):
         assert buffer.sample(buffer.add(buffer.init(np.int32(0)), 7), KEY, 2).data.tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("way", ["alone", "vmap", "shard_map", "explicit mesh"])
+def test_prefetched_rows_of_a_large_table_come_back(way):
+    buffer, items = rbx.ItemBuffer(2**14), np.arange(6 * 40, dtype=np.float32).reshape(6, 40)
+
+    def read(items):
+        state = buffer.extend(buffer.init(np.zeros(40, np.float32)), items)
+        return buffer.get(state, buffer.ids(state, newest=7)).data
+
+    split, kinds = jax.sharding.PartitionSpec("device"), jax.sharding.AxisType
+    mesh = jax.make_mesh((1,), ("device",), (kinds.Explicit if way == "explicit mesh" else kinds.Auto,))
+    if way == "vmap":
+        got = jax.jit(jax.vmap(read))(items[None])[0]
+    elif way == "shard_map":
+        got = jax.jit(jax.shard_map(read, mesh=mesh, in_specs=split, out_specs=split))(items)
+    else:
+        with contextlib.nullcontext() if way == "alone" else jax.set_mesh(mesh):
+            got = read(items)
+    assert_same(np.asarray(got), np.concatenate([0 * items[:1], items]))
 
 
 def test_windows_of_a_large_table_are_right_in_one_piece_across_the_end_and_when_stale():

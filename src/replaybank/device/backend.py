@@ -42,9 +42,6 @@ class Packing(Protocol[OwnBackend]):
     def pack(self, arrays: Sequence[Array]) -> list[Array]:
         """Turn an array for each field into rows for each table."""
 
-    def unpack(self, rows: Sequence[Array]) -> list[Array]:
-        """Undo `pack`."""
-
     def read(
         self, xp: OwnBackend, tables: Tables, numbers: Sequence[int], index: Array, runs: bool
     ) -> list[Array]:
@@ -177,18 +174,6 @@ class Backend(ArrayFunctions, Protocol):
         """
 
     # Control flow.
-
-    def shortcut(
-        self,
-        applies: Callable[[], Array],
-        quick: Callable[..., Carry],
-        general: Callable[..., Carry],
-        *operands: Any,
-    ) -> Carry:
-        """Return `general(*operands)`, for which `quick` may stand in if all of `applies()` is True.
-
-        Neither may use an array that is not among the operands.
-        """
 
     def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
         """Apply `step` a fixed number of times, at least once."""

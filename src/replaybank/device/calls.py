@@ -16,12 +16,12 @@ from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device.backend import Backend, Random
 from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.starts import allowed, draw_starts, needs_rejection
-from replaybank.device.store import labels, reading, ring, writing
-from replaybank.device.store.format import Format, Store
+from replaybank.device.store import reading, ring, writing
+from replaybank.device.store.format import FLAGS, Format, Store
 from replaybank.device.store.ring import Place
 from replaybank.device.store.room import require_room
-from replaybank.device.store.stream import ManyEntries, OneEntry, Stream
-from replaybank.device.views import chunks, goals, items, transitions, windows
+from replaybank.device.store.stream import OneEntry, Stream
+from replaybank.device.views import batches, goals
 from replaybank.device.views.unread import read_unread  # noqa: F401
 
 
@@ -41,7 +41,7 @@ def write(store: Store, arrays: list[Array], mask: Array, priority: Array, lengt
     if length == 0:
         return
     xp, format = store.xp, store.format
-    stream: Stream = OneEntry(xp, mask) if length is None else ManyEntries(xp, (length, format.envs), mask)
+    stream = OneEntry(xp, mask) if length is None else Stream(xp, (length, format.envs), mask)
     sampler_of(store).after_write(store, stream, writing.append(store, arrays, stream), priority)
 
 
@@ -68,12 +68,13 @@ def update(store: Store, ids: Array, values: dict[int, Array], mask: Array, term
         else:
             shape = (count, store.format.agents) if store.format.agents else (count,)
             given = terminated.reshape(shape) if terminated.ndim else store.xp.broadcast_to(terminated, shape)
-            labels.relabel(store, place, flat, given)
+            writing.relabel(store, place, flat, given)
 
 
 def inner_steps(store: Store, ids: Array, mask: Array) -> Array:
     """Return which ids of an update have a later step in their episode."""
-    return _shaped_like(ids, labels.inner_steps(store, _locate(store, ids, mask)))
+    place = _locate(store, ids, mask)
+    return _shaped_like(ids, writing.is_inner(place, *reading.read_columns(store, place, [FLAGS])))
 
 
 def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) -> None:
@@ -150,7 +151,7 @@ def contents(store: Store, ids: Array, paths: tuple[str, ...] | None) -> Tree:
     """With `paths`, return a list with the values at each."""
     place = _locate(store, ids)
     if paths is None:
-        return items.read_data(store, place)
+        return batches.read_data(store, place)
     return [reading.read_tree(store, place, store.format.paths.numbers(path)) for path in paths]
 
 
@@ -162,11 +163,11 @@ def sample_ids(store: Store, random: Random, count: int, starts: Starts) -> Arra
 def sample_items(store: Store, random: Random, count: int, beta: Any) -> Batch:
     require_room(store, "batch_size", count, store.format.entry_bytes)
     place = sampler_of(store).draw(store, random, count)
-    return items.read_items(store, place, ring.ids_of(store, place), beta)
+    return batches.read_items(store, place, ring.ids_of(store, place), beta)
 
 
 def get_items(store: Store, ids: Array, beta: Any) -> Batch:
-    return _shaped_like(ids, items.read_items(store, _locate(store, ids), ids.reshape(-1, 2), beta))
+    return _shaped_like(ids, batches.read_items(store, _locate(store, ids), ids.reshape(-1, 2), beta))
 
 
 def sample_transitions(
@@ -174,29 +175,16 @@ def sample_transitions(
 ) -> Transitions:
     require_room(store, "batch_size", count, store.format.entry_bytes, n_step)
     place = draw_starts(store, random, count, ANY_STEP)
-    return _transitions(store, random, place, ring.ids_of(store, place), gamma, n_step, hindsight, beta)
+    ids = ring.ids_of(store, place)
+    return batches.read_transitions(store, random, place, ids, gamma, n_step, hindsight, beta)
 
 
 def get_transitions(
     store: Store, random: Random, ids: Array, gamma: Any, n_step: int, hindsight: Hindsight | None, beta: Any
 ) -> Transitions:
     place, flat = _locate(store, ids), ids.reshape(-1, 2)
-    return _shaped_like(ids, _transitions(store, random, place, flat, gamma, n_step, hindsight, beta))
-
-
-def _transitions(
-    store: Store,
-    random: Random,
-    place: Place,
-    ids: Array,
-    gamma: Any,
-    n_step: int,
-    hindsight: Hindsight | None,
-    beta: Any,
-) -> Transitions:
-    if hindsight is None:
-        return transitions.read_transitions(store, place, ids, gamma, n_step, beta)
-    return goals.read_relabelled(store, random, place, ids, gamma, n_step, hindsight, beta)
+    batch = batches.read_transitions(store, random, place, flat, gamma, n_step, hindsight, beta)
+    return _shaped_like(ids, batch)
 
 
 def sample_windows(
@@ -205,16 +193,15 @@ def sample_windows(
     require_room(store, "batch_size", count * length, store.format.entry_bytes)
     start = draw_starts(store, random, count, Starts.of_windows(length, boundaries))
     weight = sampler_of(store).weights(store, start, beta)
-    return windows.read_windows(store, start, ring.ids_of(store, start), length, boundaries, weight)
+    return batches.read_windows(store, start, ring.ids_of(store, start), length, boundaries, weight)
 
 
 def get_windows(store: Store, ids: Array, length: int, boundaries: str, beta: Any) -> Windows:
     require_room(store, "ids", math.prod(ids.shape[:-1]) * length, store.format.entry_bytes)
     start = allowed(store, _locate(store, ids), Starts.of_windows(length, boundaries))
     weight = sampler_of(store).weights(store, start, beta)
-    return _shaped_like(
-        ids, windows.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, weight)
-    )
+    windows = batches.read_windows(store, start, ids.reshape(-1, 2), length, boundaries, weight)
+    return _shaped_like(ids, windows)
 
 
 def sample_chunks(
@@ -222,15 +209,13 @@ def sample_chunks(
 ) -> Chunks:
     require_room(store, "batch_size", count, store.format.paths.chunk_bytes(offsets))
     place = draw_starts(store, random, count, starts)
-    return chunks.read_chunks(store, place, ring.ids_of(store, place), starts, offsets, pad, beta)
+    return batches.read_chunks(store, place, ring.ids_of(store, place), starts, offsets, pad, beta)
 
 
 def get_chunks(store: Store, ids: Array, offsets: CheckedOffsets, pad: str, beta: Any) -> Chunks:
     require_room(store, "ids", math.prod(ids.shape[:-1]), store.format.paths.chunk_bytes(offsets))
-    place = _locate(store, ids)
-    return _shaped_like(
-        ids, chunks.read_chunks(store, place, ids.reshape(-1, 2), ANY_STEP, offsets, pad, beta)
-    )
+    place, flat = _locate(store, ids), ids.reshape(-1, 2)
+    return _shaped_like(ids, batches.read_chunks(store, place, flat, ANY_STEP, offsets, pad, beta))
 
 
 def future_ids(store: Store, random: Random, ids: Array, decay: Any, clip: bool) -> tuple[Array, Array]:

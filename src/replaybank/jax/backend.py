@@ -55,7 +55,6 @@ class JaxBackend:
     broadcast_to, concatenate = staticmethod(jnp.broadcast_to), staticmethod(jnp.concatenate)
     repeat, power = staticmethod(jnp.repeat), staticmethod(jnp.power)
     choose_child = staticmethod(tree.choose_child)
-    shortcut = staticmethod(xla.shortcut)
 
     def __init__(self) -> None:
         self.memory = device_memory() or machine_memory() or math.inf

@@ -64,14 +64,9 @@ def _compiled_alone(function: Function, *static: int, **options: Any) -> Functio
     for a Ctrl-C, which would otherwise lose the result.
     """
 
-    @functools.wraps(function)
-    def alone(*args: Any) -> Any:
-        with xla.threads_asleep():
-            return function(*args)
-
     @functools.cache
     def tuned() -> Function:
-        return compiled(*static, compiler_options=_lone_options(), **options)(alone)
+        return compiled(*static, compiler_options=_lone_options(), **options)(function)
 
     nested = compiled(*static, **options)(function)
 

@@ -82,9 +82,7 @@ def to_store(state: State) -> Store:
     if format.depth:
         store.frame_head, shared, store.surplus = more[1:]
         store.lapped, store.noticed_cuts = shared & 1 != 0, shared >> 1 & INDEX_LIMIT
-        if not format.always_fits:
-            store.evicted = jnp.maximum(-store.surplus, 0)
-            store.surplus = jnp.where(store.surplus < 0, format.frame_slots, store.surplus)
+        store.evicted = None if format.always_fits else jnp.maximum(-store.surplus, 0)
         store.last = tuple(last[:, 0] if last.shape[1] == 1 else last for last in state.last)
     if (kept := state.priorities) is not None:
         store.levels, store.priorities = kept.levels, kept.values
@@ -99,12 +97,10 @@ def to_state(store: Store) -> State:
     if format.episodic:
         counters.append(store.next_since)
     if format.depth:
-        # The cuts take the 31 bits above `lapped`, which are zero in the states that release 0.1.0 saved.
-        counters += [store.frame_head, store.noticed_cuts << 1 | store.lapped, store.surplus]
-        if not format.always_fits:
-            # Saved states fix the number of counters. So an env that has evicted steps keeps their count, negated,
-            # in place of its surplus, which only serves to skip the search for steps to evict.
-            counters[-1] = jnp.where(store.evicted > 0, -store.evicted, store.surplus)
+        # Saved states fix the number of counters. So the cuts take the 31 bits above `lapped`, and the count of
+        # evicted steps, negated, takes the place of `surplus`, which is never negative in an old state.
+        surplus = store.surplus if format.always_fits else -store.evicted
+        counters += [store.frame_head, store.noticed_cuts << 1 | store.lapped, surplus]
     joint = jnp.stack([counter.astype(jnp.int32) for counter in counters])
     last = tuple(last[:, None] if last.ndim == 2 else last for last in store.last)
     kept = Priorities(store.levels, store.priorities, store.largest_priority, store.ignored_priorities)

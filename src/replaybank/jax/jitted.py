@@ -16,8 +16,8 @@ from replaybank.core.options import Hindsight
 from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Windows
 from replaybank.core.starts import Starts
 from replaybank.device import calls
-from replaybank.device.store import labels, writing
 from replaybank.device.store import reading as store_reading
+from replaybank.device.store import writing
 from replaybank.device.store.format import Store
 from replaybank.device.views import unread
 from replaybank.jax import counts, xla
@@ -97,7 +97,7 @@ age = compiled()(calls.age)
 contents = compiled(2)(calls.contents)
 priorities = reading()(calls.priorities)
 inner_steps = compiled()(calls.inner_steps)
-ignored_terminations = reading()(lambda store: labels.ignored(store)[0])
+ignored_terminations = reading()(writing.ignored_terminations)
 new_cursor = compiled(1)(unread.new_cursor)
 backlog = compiled()(unread.backlog)
 

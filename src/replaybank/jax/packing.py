@@ -100,11 +100,6 @@ class Packing:
             pieces[self.spots[number].table].append(self.encode(number, array))
         return [jnp.concatenate(columns, axis=-1) for columns in pieces]
 
-    def unpack(self, rows: Sequence[Array]) -> list[Array]:
-        return [
-            self.decode(i, rows[table][..., start:stop]) for i, (table, start, stop) in enumerate(self.spots)
-        ]
-
     def read(
         self, xp: JaxBackend, tables: Tables, numbers: Sequence[int], index: Array, runs: bool
     ) -> list[Array]:

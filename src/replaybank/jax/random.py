@@ -19,8 +19,12 @@ class Random:
         self._key, self._draws = key, 0
 
     def _words(self, shape: Shape) -> list[Array]:
+        """Draw two arrays of uint32."""
         self._draws += 1
-        return [words.reshape(shape) for words in xla.random_words(self._key, self._draws, math.prod(shape))]
+        seed, count = jax.random.key_data(self._key), math.prod(shape)
+        if seed.shape == (2,) and xla.using("threefry"):
+            return [words.reshape(shape) for words in _threefry(seed, self._draws, count)]
+        return list(jax.random.bits(jax.random.fold_in(self._key, self._draws), (2, *shape), jnp.uint32))
 
     def below(self, counts: Array, shape: Shape) -> Array:
         # It scales a 64-bit fraction. A float32 would never reach most slots of a large buffer.
@@ -34,6 +38,21 @@ class Random:
 
     def for_turn(self, turn: Any) -> "Random":
         return Random(jax.random.fold_in(jax.random.fold_in(self._key, 0), turn))
+
+
+def _threefry(seed: Array, number: int, count: int) -> tuple[Array, Array]:
+    """JAX's default generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), written out.
+
+    On a CPU JAX runs the rounds as a loop, which adds a fifth to an add and a draw.
+    """
+    schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
+    one, other = np.uint32(number) + schedule[0], jnp.arange(count, dtype=jnp.uint32) + schedule[1]
+    for turn in range(1, 6):
+        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            one = one + other
+            other = one ^ (other << bits | other >> 32 - bits)
+        one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
+    return one, other
 
 
 def _high_product(a: Array, b: Array) -> Array:

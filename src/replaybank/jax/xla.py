@@ -5,9 +5,7 @@ without it. The figures are CPU time with JAX 0.10.2, in the loops of `python -m
 buys under a tenth in all of those is to be deleted.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -20,7 +18,7 @@ from replaybank.core.records import Array
 
 Values = TypeVar("Values")
 
-TRICKS = ("order", "once", "threefry", "shortcut", "runs", "maximum", "one_thread", "scheduler", "launches")
+TRICKS = ("order", "once", "threefry", "runs", "prefetch", "maximum", "one_thread", "scheduler", "launches")
 SWITCHED_OFF: set[str] = set()
 """For tests and measurements. Change it before anything is compiled."""
 
@@ -115,26 +113,6 @@ def _through_scatter(array: Array, value: Array = None) -> Array:
     return array.at[tuple(length + two for length in array.shape)].set(values, mode="drop")
 
 
-def random_words(key: Array, number: int, count: int) -> tuple[Array, Array]:
-    """Draw two vectors of `count` random uint32. Each `number` from 1 on gives others.
-
-    "threefry": this is JAX's default generator, Threefry-2x32 with 20 rounds (Salmon et al. 2011), written out. On a
-    CPU JAX runs the rounds as a loop, which adds a tenth to a fifth to an add and a draw.
-    """
-    seed = jax.random.key_data(key)
-    if seed.shape != (2,) or not using("threefry"):
-        one, other = jax.random.bits(jax.random.fold_in(key, number), (2, count), jnp.uint32)
-        return one, other
-    schedule = seed[0], seed[1], seed[0] ^ seed[1] ^ 0x1BD11BDA
-    one, other = np.uint32(number) + schedule[0], jnp.arange(count, dtype=jnp.uint32) + schedule[1]
-    for turn in range(1, 6):
-        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
-            one = one + other
-            other = one ^ (other << bits | other >> 32 - bits)
-        one, other = one + schedule[turn % 3], other + schedule[(turn + 1) % 3] + turn
-    return one, other
-
-
 def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
     """Compare unsigned words along some axes.
 
@@ -148,33 +126,6 @@ def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
     if one.shape[-1] < 1024:
         return plain(one, other)
     return on_cpu("maximum", lambda one, other: (one ^ other).max(axes) == 0, plain, one, other)
-
-
-def shortcut(
-    applies: Callable[[], Array], quick: Callable[..., Values], general: Callable[..., Values], *operands: Any
-) -> Values:
-    """See `Backend.shortcut`. Always taking the general way adds a fifth to an add and a draw of 64 envs."""
-
-    def varying(*operands: Any) -> Values:
-        # Under shard_map both branches must vary along the same axes, so this one uses every operand too.
-        zero = 0 * sum(_corner(leaf) for leaf in jax.tree.leaves(operands) if leaf.size)
-        return jax.tree.map(lambda result: result + zero, quick(*operands))
-
-    return _branch("shortcut", applies().all(), varying, general, *jax.tree.map(jnp.asarray, operands))
-
-
-def _branch(
-    trick: str, applies: Array, quick: Callable[..., Any], general: Callable[..., Any], *operands: Any
-) -> Any:
-    """Branch on a CPU only. An accelerator would wait for the condition to reach the host."""
-    general = jax.jit(general)  # So that it is traced once, and not for each platform.
-    return _unless_mapped(
-        trick,
-        lambda applies, *operands: lax.cond(applies, quick, general, *operands),
-        lambda applies, *operands: general(*operands),
-        applies,
-        *operands,
-    )
 
 
 def _unless_mapped(
@@ -197,10 +148,29 @@ def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool 
     # In a small table too many runs wrap around a ring. In a huge one the positions of words overflow.
     if runs and using("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
         return _gather_runs(table, index)[..., columns]
-    rows = table.at[(index, columns)[: table.ndim]].get(mode="promise_in_bounds")
+    words = range(table.shape[1])[columns] if table.ndim == 2 else ()
+
+    def plain(table: Array, index: Array) -> Array:
+        return _take(table, (index, columns)[: table.ndim])
+
+    def prefetched(table: Array, index: Array) -> Array:
+        lines = np.array([*words[:: 64 // table.dtype.itemsize], words[-1]], np.uint32)
+        touched = once(_take(table, (index.reshape(1, -1), lines[:, None])))
+        return plain(table, _through_scatter(index, _corner(touched)))
+
+    # "prefetch": XLA copies a row of 24 to 72 words one by one, in code so long that the CPU waits for the memory of
+    # one row at a time. So a word of each cache line is read first, or a draw of 16 small leaves takes far longer.
+    if 24 <= len(words) <= 72 and table.dtype.itemsize >= 4 and table.nbytes >= 2 << 20 and index.size:
+        return on_cpu("prefetch", prefetched, plain, table, index)
+    return plain(table, index)
+
+
+def _take(table: Array, index: tuple[Any, ...]) -> Array:
+    """Return `table[index]`. A result of up to 64 KiB is gathered by one thread."""
+    rows = table.at[index].get(mode="promise_in_bounds")
     # XLA shares out an operation among its threads if the operands have 512 KiB.
-    if 0 < rows.nbytes <= _one_thread_bytes.get() and table.nbytes >= 512 << 10:
-        return _unless_mapped("one_thread", _on_one_thread, _unchanged, rows, index)
+    if 0 < rows.nbytes <= 64 << 10 and table.nbytes >= 512 << 10:
+        return _unless_mapped("one_thread", _on_one_thread, _unchanged, rows, index[0])
     return rows
 
 
@@ -217,22 +187,12 @@ def _gather_runs(table: Array, index: Array) -> Array:
     def by_rows(table: Array, index: Array) -> Array:
         return table.at[index].get(mode="promise_in_bounds")
 
-    unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
-    return _branch("runs", unbroken.all(), whole, by_rows, table, index)
+    def branch(table: Array, index: Array) -> Array:
+        unbroken = (index[:, -1] - index[:, 0] == length - 1) & (index[:, -1] < len(table) - 1)
+        return lax.cond(unbroken.all(), whole, by_rows, table, index)
 
-
-_one_thread_bytes = ContextVar("one_thread_bytes", default=12 << 10)
-"""Above this size, a gather gains more from other threads than it costs to call on them."""
-
-
-@contextmanager
-def threads_asleep() -> Iterator[None]:
-    """Trace for a program so short that XLA's other threads would first have to wake."""
-    token = _one_thread_bytes.set(64 << 10)
-    try:
-        yield
-    finally:
-        _one_thread_bytes.reset(token)
+    # On a CPU only, since an accelerator would wait for the condition to reach the host.
+    return _unless_mapped("runs", branch, by_rows, table, index)
 
 
 def _on_one_thread(rows: Array, index: Array) -> Array:

@@ -304,6 +304,3 @@ class TorchBackend:
                 break
             carry = step(turn, carry)
         return carry
-
-    def shortcut(self, applies: Any, quick: Any, general: Callable[..., Carry], *operands: Any) -> Carry:
-        return general(*operands)

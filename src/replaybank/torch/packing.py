@@ -42,9 +42,6 @@ class Packing:
     def pack(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         return list(arrays) if self.keeps_dtypes else list(map(_as, arrays, self._stored))
 
-    def unpack(self, rows: Sequence[Tensor]) -> list[Tensor]:
-        return list(rows) if self.keeps_dtypes else list(map(_as, rows, self._dtypes))
-
     def read(
         self, xp: Any, tables: Tables, numbers: Sequence[int], index: Tensor, runs: bool
     ) -> list[Tensor]:

@@ -12,7 +12,7 @@ from replaybank.core.hints import ArrayLike, Seed
 from replaybank.core.options import Hindsight, Sampler
 from replaybank.core.records import Step
 from replaybank.device import datasets
-from replaybank.device.store import labels, room
+from replaybank.device.store import room, writing
 from replaybank.front import buffers as front
 from replaybank.torch.buffer import Buffer
 
@@ -76,7 +76,7 @@ class ReplayBuffer(Buffer, front.ReplayBuffer[Tensor]):
 
         Such a call changes nothing. `clear` and `load` start the count at 0. This waits for the device.
         """
-        return 0 if self._store is None else int(labels.ignored(self._store))
+        return 0 if self._store is None else int(writing.ignored_terminations(self._store))
 
     def add(self, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None) -> None:
         """Store one step (one for each env), unless `mask` is False. `priority` has the shape of `mask`."""

@@ -161,7 +161,7 @@ class StoreFiller:
         if format.depth:
             counters["frame_head"] = self._frames % format.frame_slots
             has_more_room = format.episode_length < (saved.config.episode_length or fitted_at_most(format))
-            counters.update(surplus=self._frames - saved.sizes, lapped=saved.lapped & (not has_more_room))
+            counters["lapped"] = saved.lapped & (not has_more_room)
             counters["noticed_cuts"] = self._for_first_env(saved.noticed_cuts)
             if not format.always_fits:
                 counters["evicted"] = self._for_first_env(saved.evicted_early)

@@ -1,7 +1,6 @@
 """`Uniform` and `Recent`: a step's chance follows from its age."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from replaybank.core.arguments import INDEX_LIMIT
@@ -13,9 +12,6 @@ from replaybank.device.samplers import sum_tree
 from replaybank.device.samplers.base import Sampler
 from replaybank.device.store.format import Store
 from replaybank.device.store.ring import Place, of_env
-
-FEW_ENVS = 16
-"""Below this many envs, a search among them costs no more than asking whether it is needed."""
 
 
 class Even(Sampler):
@@ -31,30 +27,16 @@ class Even(Sampler):
         return store.xp.minimum(counts, self.newest) if self.newest < store.format.slots else counts
 
     def draw(self, store: Store, random: Random, count: int, reserve: int = 0) -> Place:
-        xp, envs, counts = store.xp, store.format.envs, self._counts(store, reserve)
-
-        def unless_equal(if_equal: Callable[..., Any], general: Callable[..., Any], *operands: Array) -> Any:
-            """All counts are equal in a full buffer, and with unmasked writes. Both ways draw the same steps."""
-            if envs < FEW_ENVS:
-                return general(counts, *operands)
-            return xp.shortcut(lambda: counts == counts[0], if_equal, general, counts, *operands)
-
-        def by_division(counts: Array, totals: Array, position: Array) -> tuple[Array, Array]:
-            env = xp.divide(position, xp.maximum(counts[0], 1))
-            return env, position - env * counts[0]
-
-        def by_search(counts: Array, totals: Array, position: Array) -> tuple[Array, Array]:
-            env = xp.search(totals, position)
-            return env, position - xp.pick(totals - counts, env)
-
-        if envs == 1:
+        xp, counts = store.xp, self._counts(store, reserve)
+        if store.format.envs == 1:
             total, position = counts, random.below(counts, (count,))
             env, age = xp.arange(1), position
         else:
-            totals = unless_equal(lambda counts: counts * (xp.arange(envs) + 1), xp.cumsum)
+            totals = xp.cumsum(counts)
             total = totals[-1]
             position = random.below(total, (count,))
-            env, age = unless_equal(by_division, by_search, totals, position)
+            env = xp.search(totals, position)
+            age = position - xp.pick(totals - counts, env)
         return Place(env, age + reserve if reserve else age, position < total)
 
     def masses(self, store: Store, place: Place, reserve: int = 0) -> Array:

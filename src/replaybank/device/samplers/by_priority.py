@@ -12,8 +12,8 @@ from replaybank.device.backend import Random, Tables
 from replaybank.device.samplers import sum_tree
 from replaybank.device.samplers.base import Sampler
 from replaybank.device.store import episodes, ring
-from replaybank.device.store.eviction import most_dropped
 from replaybank.device.store.format import Store
+from replaybank.device.store.frames import most_dropped
 from replaybank.device.store.ring import Place
 from replaybank.device.store.stream import Stream, both
 

@@ -121,7 +121,7 @@ class Store:
     frame_head: Array = None  # The slot of frames that it writes next.
     lapped: Array = None  # Since the last `clear`, it has lost steps for want of frames.
     evicted: Array = None  # How many steps it has ever lost so. Only if the format does not always fit.
-    surplus: Array = None  # Its stored steps use at most this many more frames than they are steps.
+    surplus: Array = None  # Nothing reads it, but saved states have it.
     noticed_cuts: Array = None  # Its steps that did not follow from the one before, with no flag between.
 
     rows: Tables = ()

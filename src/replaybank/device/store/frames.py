@@ -3,12 +3,13 @@
 The rows of a table of frames come with an axis of parts if its leaves are stacks, and without if they are not.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from replaybank.core.records import Array
 from replaybank.device.backend import NOWHERE
-from replaybank.device.store.format import Format, Store
-from replaybank.device.store.ring import Place
+from replaybank.device.store.format import OBS_FRAME, Format, Store
+from replaybank.device.store.ring import Place, row_or_spare
 from replaybank.device.store.stream import Stream, both
 
 
@@ -128,35 +129,42 @@ def write(store: Store, arrays: list[Array], stream: Stream) -> Written:
 
     store.last = tuple([stream.last(new, old) for new, old in zip(next_obs, store.last, strict=True)])
     store.frame_head = end if axes == 1 else end[-1]
-    if not format.always_fits:
-        store.surplus = xp.add_up_to(store.surplus, count - stream.count, slots)
     return Written(follows, pointers, first_slot, count, intact)
 
 
-def read(store: Store, place: Place, pointer: Array) -> list[Array]:
-    """Read the leaves of the observations that begin at these slots. Zeros where a place is not `ok`."""
+def most_dropped(format: Format, length: int) -> int:
+    """Bound the steps of an env that a write of `length` entries can drop for want of frames."""
+    if not format.depth or format.always_fits:
+        return 0
+    # Each step begins at a later frame than the one before, so a frame written costs at most one step.
+    return min(format.slots, 2 * format.depth * length)
+
+
+def drop_overwritten(store: Store, stream: Stream, written: Written) -> None:
+    """After a write: drop the oldest steps if it has overwritten their frames."""
     xp, format = store.xp, store.format
+    age = store.size - 1 - xp.arange(most_dropped(format, stream.length))[:, None]
+    rows = row_or_spare(store, Place(xp.arange(format.envs), age, age >= 0))
+    (pointers,) = format.rows.read(xp, store.rows, [OBS_FRAME], rows, False)
+    overwritten = xp.retreat(pointers, written.first_slot, format.frame_slots) < written.count
+    kept = store.size - (overwritten & (age >= stream.count)).sum(axis=0, dtype=xp.int)
+    if written.intact is not None:
+        kept = xp.where(written.intact < stream.count, xp.minimum(store.size, written.intact), kept)
+    store.evicted = xp.count_on(store.evicted, store.size - kept)
+    store.lapped, store.size = store.lapped | (kept < store.size), kept
+
+
+def read(store: Store, place: Place, pointer: Array, leaves: Sequence[int] | None = None) -> list[Array]:
+    """Read the observations that begin at these slots: all leaves, or those numbered. Zeros where not `ok`."""
+    xp, format, found = store.xp, store.format, {}
+    leaves = range(len(format.stacks)) if leaves is None else leaves
     newest = pointer if format.depth == 1 else xp.advance(pointer, format.depth - 1, format.frame_slots)
-    indices, rows = {}, []
-    for table, parts in zip(store.frames, format.frames.groups, strict=True):
-        if parts not in indices:
-            ok = place.ok if parts == 1 else place.ok[..., None]
-            indices[parts] = xp.where(ok, _index(store, place.env, newest, parts), format.frame_count)
-        rows.append(xp.take(table, indices[parts]))
-    leaves = format.frames.unpack(rows)
-    if format.depth == 1:
-        return leaves
-    return [
-        leaf.swapaxes(-3, -2).reshape(*place.ok.shape, *shape) if stack.parts > 1 else leaf
-        for leaf, stack, shape in zip(leaves, format.stacks, format.obs_shapes, strict=True)
-    ]
-
-
-def read_leaf(store: Store, place: Place, pointer: Array, number: int) -> Array:
-    """Like `read`, for one leaf alone."""
-    xp, format = store.xp, store.format
-    parts, newest = format.stacks[number].parts, xp.advance(pointer, format.depth - 1, format.frame_slots)
-    ok = place.ok if parts == 1 else place.ok[..., None]
-    index = xp.where(ok, _index(store, place.env, newest, parts), format.frame_count)
-    (leaf,) = format.frames.read(xp, store.frames, [number], index, False)
-    return leaf if parts == 1 else leaf.swapaxes(-3, -2).reshape(*place.ok.shape, *format.obs_shapes[number])
+    for parts in sorted({format.stacks[leaf].parts for leaf in leaves}):
+        ok = place.ok if parts == 1 else place.ok[..., None]
+        index = xp.where(ok, _index(store, place.env, newest, parts), format.frame_count)
+        own = [leaf for leaf in leaves if format.stacks[leaf].parts == parts]
+        for leaf, array in zip(own, format.frames.read(xp, store.frames, own, index, False), strict=True):
+            if parts > 1:
+                array = array.swapaxes(-3, -2).reshape(*place.ok.shape, *format.obs_shapes[leaf])
+            found[leaf] = array
+    return [found[leaf] for leaf in leaves]

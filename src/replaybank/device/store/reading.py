@@ -53,16 +53,6 @@ def _column_for(format: Format, number: int) -> int:
     return next_obs_column(format) if number in format.at.next_obs else FLAGS
 
 
-def _read_obs(
-    store: Store, place: Place, pointer: Array, own: Sequence[int], wanted: Sequence[int]
-) -> dict[int, Array]:
-    """Read those leaves of an observation, which have the numbers `own`, that are `wanted`."""
-    leaves = [leaf for leaf, number in enumerate(own) if number in wanted]
-    if len(leaves) == len(own):
-        return dict(zip(own, frames.read(store, place, pointer), strict=True))
-    return {own[leaf]: frames.read_leaf(store, place, pointer, leaf) for leaf in leaves}
-
-
 def read_fields(store: Store, place: Place, numbers: Sequence[int], runs: bool = False) -> dict[int, Array]:
     """Read the fields of the layout that have these numbers, and `FIRST`, `DONE` or `STORED` if asked."""
     xp, format = store.xp, store.format
@@ -81,12 +71,12 @@ def read_fields(store: Store, place: Place, numbers: Sequence[int], runs: bool =
             found[number] = xp.astype(column, xp.bool)
         elif number == DONE:  # Any flag ends an episode, except `PAUSED`, which is 1, on the newest row.
             found[number] = column > xp.astype(place.age == 0, column.dtype)
-        elif number in format.at.obs:
-            found.update(_read_obs(store, place, column, format.at.obs, numbers))
-        elif number in format.at.next_obs:
-            found.update(
-                _read_obs(store, place, next_obs_pointer(store, column), format.at.next_obs, numbers)
-            )
+        elif number in format.at.obs or number in format.at.next_obs:
+            own = format.at.obs if number in format.at.obs else format.at.next_obs
+            pointer = column if number in format.at.obs else next_obs_pointer(store, column)
+            leaves = [leaf for leaf in range(len(own)) if own[leaf] in numbers]
+            for leaf, array in zip(leaves, frames.read(store, place, pointer, leaves), strict=True):
+                found[own[leaf]] = array
         else:
             flag = TERMINATED if number in format.at.terminated else TRUNCATED
             found[number] = xp.astype(column & flag, xp.bool)

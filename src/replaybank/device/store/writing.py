@@ -1,14 +1,15 @@
 """Making a store, and changing what it holds."""
 
 from replaybank.core.arguments import INDEX_LIMIT
+from replaybank.core.episodes import relabelled
 from replaybank.core.ids import first_ids, to_words
 from replaybank.core.records import Array
 from replaybank.core.returns import all_out
 from replaybank.core.steps import CUT, PAUSED, TRUNCATED
 from replaybank.device.backend import NOWHERE, Backend
 from replaybank.device.store import episodes, frames, ring
-from replaybank.device.store.eviction import drop_overwritten
-from replaybank.device.store.format import FLAGS, Format, Store
+from replaybank.device.store.format import FLAGS, OBS_FRAME, Format, Store
+from replaybank.device.store.reading import read_columns
 from replaybank.device.store.ring import Place
 from replaybank.device.store.stream import Stream, both
 
@@ -32,7 +33,7 @@ def clear(store: Store) -> None:
     if store.format.episodic:
         store.next_since = store.next_since * 0
     if store.format.depth:
-        store.lapped, store.surplus = store.lapped & False, store.surplus * 0
+        store.lapped = store.lapped & False
 
 
 def append(store: Store, arrays: list[Array], stream: Stream) -> Array | None:
@@ -63,7 +64,7 @@ def append(store: Store, arrays: list[Array], stream: Stream) -> Array | None:
         before_is_stored = stream.age < format.slots - 1 if stream.length >= format.slots else None
         _flag_cuts(store, slot, both(cuts, before_is_stored))
     if format.depth and not format.always_fits:
-        drop_overwritten(store, stream, written)
+        frames.drop_overwritten(store, stream, written)
     return since
 
 
@@ -76,7 +77,7 @@ def _rows(store: Store, slot: Array, keep: Array | None) -> Array:
 def _count_episodes(
     store: Store, stream: Stream, flags: Array, follows: Array | None
 ) -> tuple[Array, Array | None]:
-    """Return `Stream.since`, and note that of the entry to come."""
+    """Return what `Stream.since` does, and store the `SINCE` of each env's next step."""
     xp = store.xp
     ends = xp.astype(flags, xp.bool)
     since, cuts = stream.since(ends, follows, store.next_since)
@@ -118,3 +119,38 @@ def overwrite(store: Store, place: Place, values: dict[int, Array], flags: Array
     row = {format.columns[number]: array for number, array in values.items()}
     store.rows = format.rows.write(xp, store.rows, index, row if flags is None else {**row, FLAGS: flags})
     return index
+
+
+def ignored_terminations(store: Store) -> Array:
+    """Count the steps inside episodes that `relabel` was given.
+
+    Saved states fix a store's arrays, so the count has none of its own. It takes the `OBS_FRAME` of the row of zeros,
+    which no read follows: a place that is not `ok` gets the frame of zeros.
+    """
+    xp, format = store.xp, store.format
+    return format.rows.read(xp, store.rows, [OBS_FRAME], xp.full((1,), format.row_count, xp.int), False)[0][0]
+
+
+def is_inner(place: Place, flags: Array) -> Array:
+    """Return which steps, given their flags, have a later step in their episode."""
+    return place.ok & (flags == 0) & (place.age > 0)
+
+
+def relabel(store: Store, place: Place, values: dict[int, Array], terminated: Array) -> None:
+    """Like `overwrite`, and set `terminated`. If any step is inside an episode, only count those steps."""
+    xp, format = store.xp, store.format
+    (flags,) = read_columns(store, place, [FLAGS])
+    refused = is_inner(place, flags).sum(axis=0, dtype=xp.int)
+    count = xp.count_on(ignored_terminations(store), refused)[None]
+    store.rows = format.rows.write(
+        xp, store.rows, xp.full((1,), format.row_count, xp.int), {OBS_FRAME: count}
+    )
+
+    if format.agents:
+        values = {**values, format.at.terminated[0]: terminated}
+    flags = relabelled(xp, flags, all_out(terminated, 1))
+    rows = overwrite(store, ring.only(place, refused == 0), values, flags)
+    ends_newest = (rows != NOWHERE) & (place.age == 0) & (flags != 0)
+    envs = xp.where(ends_newest, place.env, format.envs)
+    ended = xp.set_at(xp.zeros((format.envs + 1,), xp.int), (envs,), envs * 0 + 1)
+    store.next_since = xp.where(ended[:-1] > 0, 0, store.next_since)

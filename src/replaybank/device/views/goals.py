@@ -1,12 +1,10 @@
-"""Goals: transitions with new ones (the device's side of `core.hindsight`), and the future steps that give them."""
+"""Goals: drawing later steps of an episode, for hindsight and for `future_ids`."""
 
 from typing import Any
 
-from replaybank.core.hindsight import Pick, decay_rate, relabel
-from replaybank.core.options import Hindsight
-from replaybank.core.records import Array, Transitions, Tree
+from replaybank.core.hindsight import Pick, decay_rate
+from replaybank.core.records import Array, Tree
 from replaybank.device.backend import Backend, Random
-from replaybank.device.samplers.base import sampler_of
 from replaybank.device.samplers.by_age import decaying_below
 from replaybank.device.store import episodes, ring
 from replaybank.device.store.format import Store
@@ -14,7 +12,9 @@ from replaybank.device.store.reading import DONE, STORED, read_tree
 from replaybank.device.store.ring import Place
 
 
-class _Surroundings:
+class Surroundings:
+    """What `core.hindsight.relabel` may read and draw around a batch of steps."""
+
     def __init__(self, store: Store, random: Random, place: Place, ids: Array) -> None:
         self._store, self._random, self._place = store, random, place
         self.xp = store.xp
@@ -40,32 +40,15 @@ def _below(xp: Backend, random: Random, counts: Array, decay: Any) -> Array:
     """Draw integers below `counts`: uniformly, or in proportion to `decay ** integer`."""
     if decay is None:
         return random.below(counts, counts.shape)
-    return decaying_below(
-        xp, random, counts, decay_rate(xp, xp.zeros((), xp.float32) + decay), counts.shape[0]
-    )
+    rate = decay_rate(xp, xp.zeros((), xp.float32) + decay)
+    return decaying_below(xp, random, counts, rate, counts.shape[0])
 
 
 def draw_future(store: Store, random: Random, place: Place, decay: Any, clip: bool) -> tuple[Array, Array]:
-    """Draw for each step one from itself to its episode's last. Return their ids and distances."""
+    """For each step, draw a step from itself to its episode's last. Return the ids drawn and their distances."""
     xp, ahead = store.xp, episodes.ahead(store, place)
     distance = _below(xp, random, ahead + 1, decay)
     if clip:  # Without a limit, a distance would pass the end with this chance.
-        distance = xp.where(
-            random.shares(ahead.shape) < decay ** xp.astype(ahead + 1, xp.float32), ahead, distance
-        )
+        chance = decay ** xp.astype(ahead + 1, xp.float32)
+        distance = xp.where(random.shares(ahead.shape) < chance, ahead, distance)
     return ring.ids_of(store, ring.later(place, distance)), xp.astype(distance, xp.int32)
-
-
-def read_relabelled(
-    store: Store,
-    random: Random,
-    place: Place,
-    ids: Array,
-    gamma: Any,
-    n_step: int,
-    options: Hindsight,
-    beta: Any,
-) -> Transitions:
-    batch = relabel(options, _Surroundings(store, random, place, ids), gamma, n_step)
-    batch.weight = sampler_of(store).weights(store, place, beta)
-    return batch

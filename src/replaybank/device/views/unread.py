@@ -1,6 +1,6 @@
 """Reading each step once and in order, from a cursor that the caller keeps.
 
-A position is held here as a lag: how many steps the env has written from that one on.
+A position is held here as a lag: how many steps the env has written from that position on.
 """
 
 from replaybank.core.arguments import INDEX_LIMIT
@@ -14,7 +14,7 @@ from replaybank.device.store import ring
 from replaybank.device.store.format import Store
 from replaybank.device.store.ring import Place
 from replaybank.device.store.room import require_room
-from replaybank.device.views.windows import read_windows
+from replaybank.device.views.batches import read_windows
 
 _SIGN = -(2**31)
 
@@ -47,7 +47,7 @@ def backlog(store: Store, cursor: Cursor) -> Array:
 
 
 def _shares(xp: Backend, ready: Array, count: int) -> Array:
-    """Go round the envs, taking one of the `ready` windows of each until there are `count`. Count each env's."""
+    """Count the windows that each env gives, if envs take turns to give a `ready` one until there are `count`."""
     ready = xp.minimum(ready, count)
     ascending = xp.concatenate([xp.sort(ready)[0], xp.full((1,), count, xp.int)])
     in_round = ready.shape[0] - xp.search(ascending, xp.arange(count))
@@ -96,6 +96,5 @@ def read_unread(
     seen = xp.maximum(lag - unread, xp.where(given > 0, overlap, 0))
     last_env = xp.pick(env, xp.maximum(real.sum(dtype=xp.int).reshape(1) - 1, 0))
     turn = xp.astype(xp.where(real[:1], xp.advance(last_env, 1, envs), turn), xp.int32)
-    return windows, Cursor(
-        _ids_at(store, lag), xp.astype(seen, xp.int32), turn.reshape(()), skipped.reshape(())
-    )
+    seen = xp.astype(seen, xp.int32)
+    return windows, Cursor(_ids_at(store, lag), seen, turn.reshape(()), skipped.reshape(()))
