@@ -20,13 +20,20 @@ from replaybank.core.leaves import to_numpy
 from replaybank.core.memory import machine_memory
 from replaybank.core.records import Array
 from replaybank.device.backend import Carry, Tables
-from replaybank.device.store.format import Store
 from replaybank.jax import launches, tree, xla
-from replaybank.jax.counts import capped_sum
 
 
 def _unsigned(value: Any) -> Array:
     return np.uint32(value) if isinstance(value, int) else value.astype(jnp.uint32)
+
+
+def capped_sum(counts: Array) -> Array:
+    """Sum a vector of counts. If they have 32 bits, the sum is int32 and stops at 2**31 - 1."""
+    if counts.dtype.itemsize == 8:
+        return counts.sum()
+    # The unsigned sum is exact below 2**32. The float sum is rough, but does not wrap.
+    exact = jnp.minimum(counts.astype(jnp.uint32).sum(dtype=jnp.uint32), np.uint32(INDEX_LIMIT))
+    return jnp.where(counts.astype(jnp.float32).sum() < 3e9, exact.astype(jnp.int32), np.int32(INDEX_LIMIT))
 
 
 @functools.cache
@@ -54,7 +61,7 @@ class JaxBackend:
     zeros, full = staticmethod(jnp.zeros), staticmethod(jnp.full)
     broadcast_to, concatenate = staticmethod(jnp.broadcast_to), staticmethod(jnp.concatenate)
     repeat, power = staticmethod(jnp.repeat), staticmethod(jnp.power)
-    choose_child = staticmethod(tree.choose_child)
+    choose_child, count_all = staticmethod(tree.choose_child), staticmethod(capped_sum)
 
     def __init__(self) -> None:
         self.memory = device_memory() or machine_memory() or math.inf
@@ -102,9 +109,6 @@ class JaxBackend:
 
     def count_on(self, count: Array, more: Array) -> Array:
         return self.add_up_to(count, more.astype(jnp.int32), INDEX_LIMIT)
-
-    def count_all(self, counts: Array) -> Array:
-        return capped_sum(counts)
 
     def divide(self, count: Array, by: Any) -> Array:
         return lax.div(count, jnp.asarray(by, jnp.int32))
@@ -173,10 +177,8 @@ class JaxBackend:
         low, length = jnp.zeros(values.shape, jnp.int32), len(totals)
         while length > 1:
             half = length >> 1
-            low, length = (
-                jnp.where(self.pick(totals, low + (half - 1)) <= values, low + half, low),
-                length - half,
-            )
+            low = jnp.where(self.pick(totals, low + (half - 1)) <= values, low + half, low)
+            length -= half
         return xla.once(low)
 
     def repeat_times(self, count: Any, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -197,8 +199,3 @@ class JaxBackend:
             return state[0] + 1, step(*state)
 
         return lax.while_loop(going_on, turn, (jnp.int32(0), carry))[1] if most else carry
-
-
-def backend_of(store: Store) -> JaxBackend:
-    assert isinstance(store.xp, JaxBackend)
-    return store.xp

@@ -1,21 +1,40 @@
-"""How the library's JAX functions are compiled."""
+"""Compiling the device engine's functions, which then take a `State` for a `Store`, and a key for `Random`.
+
+Inside a user's `jit` they are inlined. Outside it each is compiled once, and a write takes over the memory of the
+state that it is given.
+"""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final, cast
 
 import jax
 
-from replaybank.core.records import Array
+from replaybank.core.records import Array, Record, Windows
 from replaybank.device.store.format import Store
 from replaybank.jax import xla
-from replaybank.jax.format import Format, State, to_state, to_store
-from replaybank.jax.inputs import is_traced
-from replaybank.jax.tree import Priorities
+from replaybank.jax.backend import JaxBackend
+from replaybank.jax.format import State, to_state, to_store
+from replaybank.jax.inputs import any_traced, is_traced
+from replaybank.jax.random import Random
 
 Function = Callable[..., Any]
+
+_SIZES: Final = ("count", "length", "n_step", "overlap", "offsets", "starts")
+_CHOICES: Final = (
+    "boundaries",
+    "pad",
+    "hindsight",
+    "clip",
+    "fill",
+    "skip_stored",
+    "extending",
+    "paths",
+    "counter",
+)
 
 
 def compiled(*static: int, **options: Any) -> Callable[[Function], Any]:
@@ -36,8 +55,10 @@ def compiled(*static: int, **options: Any) -> Callable[[Function], Any]:
     return decorate
 
 
-def _any_traced(values: Any) -> bool:
-    return any(map(is_traced, jax.tree.leaves(values)))
+def _static(function: Function) -> list[int]:
+    """Return the numbers of a function's static arguments, which are those named in `_SIZES` and `_CHOICES`."""
+    names = inspect.signature(function).parameters
+    return [number for number, name in enumerate(names) if name in _SIZES + _CHOICES]
 
 
 @functools.cache
@@ -57,22 +78,18 @@ def _lone_options() -> dict[str, Any]:
     return options
 
 
-def _compiled_alone(function: Function, *static: int, **options: Any) -> Function:
-    """Like `compiled`, for concrete arguments. Between such calls XLA's threads sleep, and waking one is slow.
+def _compiled_alone(function: Function, **options: Any) -> Function:
+    """Compile for concrete arguments.
 
     The returned function takes a list and a tuple of arguments. It puts its result into the list before Python looks
     for a Ctrl-C, which would otherwise lose the result.
     """
-
-    @functools.cache
-    def tuned() -> Function:
-        return compiled(*static, compiler_options=_lone_options(), **options)(function)
-
-    nested = compiled(*static, **options)(function)
+    tuned = compiled(*_static(function), compiler_options=_lone_options(), **options)(function)
+    nested = compiled(*_static(function), **options)(function)
 
     def call(results: list[Any], args: tuple[Any, ...]) -> Any:
         try:
-            results.extend(itertools.starmap(tuned(), [args]))
+            results.extend(itertools.starmap(tuned, [args]))
         except ValueError:
             # JAX refuses compiler options inside the caller's jit, which may close over concrete arguments.
             # The retry raises every other ValueError.
@@ -82,85 +99,105 @@ def _compiled_alone(function: Function, *static: int, **options: Any) -> Functio
     return call
 
 
-def hand_back(used: State, new: State) -> None:
-    """Give a write's result to the state that it used up, which is all that a caller has after an exception."""
-    if not is_traced(used.counters) and isinstance(used.counters, jax.Array) and used.counters.is_deleted():
-        vars(used).update(vars(new))
+@functools.cache
+def plain(function: Function) -> Function:
+    """Compile a function that no write need wait for: it reads only counters, or its caller waits for the result."""
+    return compiled(*_static(function))(function)
 
 
-def _as_tuples(state: State) -> tuple[Any, ...]:
-    kept = state.priorities
-    return state.counters, state.rows, state.frames, state.last, kept and tuple(vars(kept).values())
-
-
-def _from_tuples(parts: tuple[Any, ...], format: Format) -> State:
-    counters, rows, frames, last, kept = parts
-    return State(counters, rows, frames, last, kept and Priorities(*kept), format)
-
-
-def in_place(function: Function) -> Function:
-    """Jit a function that takes over the memory of its first argument, a state, and returns the new one."""
-    donating, keeping = compiled(donate_argnums=0)(function), compiled()(function)
-    # To return a State, JAX would run Python code after the write, where Ctrl-C would lose the old state and the new.
-    flat = functools.wraps(function)(lambda *args: _as_tuples(to_state(function(*args))))
-    alone = _compiled_alone(flat, donate_argnums=0)
+@functools.cache
+def reading(function: Function) -> Function:
+    """Compile a function that reads the tables. See `after_reads`."""
+    draws = "random" in inspect.signature(function).parameters
 
     @functools.wraps(function)
+    def read(store: Store, *args: Any) -> Any:
+        result = function(store, Random(args[0]), *args[1:]) if draws else function(store, *args)
+        if isinstance(record := result[0] if isinstance(result, tuple) else result, Record):
+            _ids_last(store, record)
+        return result
+
+    traced, alone = plain(read), _compiled_alone(read)
+
     def call(state: State, *args: Any) -> Any:
         if not is_traced(state.counters):
-            if _any_traced(args):  # The state is then shared, as under vmap, by several results.
-                return keeping(state, *args)
-            results: list[Any] = []
-            try:
-                return _from_tuples(alone(results, (state, *args)), state.format)
-            except BaseException:
-                if results:
-                    hand_back(state, _from_tuples(results[0], state.format))
-                raise
-        result = donating(state, *args)
-        # A write reads the sum tree too, and its top comes after all of those reads.
-        for read in (*state.reads, list(result.priorities.levels[-1:] if result.priorities else ())):
-            _note(result, read)
+            return traced(state, *args) if any_traced(args) else alone([], (state, *args))
+        result = traced(state, *args)
+        _note(state, jax.tree.leaves(result))
         return result
 
     return call
 
 
-def reading(*static: int) -> Callable[[Function], Function]:
-    """Like `compiled`, for a function that reads the tables of its first argument. See `after_reads`."""
+def _ids_last(store: Store, record: Any) -> None:
+    """Make a record's ids wait for its reads of what can be updated, so that an update of them is in place."""
+    for token in cast(JaxBackend, store.xp).reads:
+        record.ids = xla.after(record.ids, token)
+    if store.levels:
+        name = "start" if isinstance(record, Windows) else "ids"
+        record.weight, token = xla.with_token(record.weight)
+        setattr(record, name, xla.after(getattr(record, name), token))
 
-    def decorate(function: Function) -> Function:
-        read, alone = compiled(*static)(function), _compiled_alone(function, *static)
 
-        @functools.wraps(function)
-        def call(state: State, *args: Any) -> Any:
-            if not is_traced(state.counters):
-                return read(state, *args) if _any_traced(args) else alone([], (state, *args))
-            result = read(state, *args)
-            _note(state, jax.tree.leaves(result))
+@functools.cache
+def writing(function: Function) -> Function:
+    """Compile a function that changes a store. The result takes over a state's memory, and returns the new state."""
+
+    @functools.wraps(function)
+    def write(store: Store, *args: Any) -> Store:
+        function(store, *args)
+        return store
+
+    donating, keeping = compiled(*_static(write), donate_argnums=0)(write), plain(write)
+    # To return a State, JAX would run Python code after the write, where Ctrl-C would lose the old state and the new.
+    flat = functools.wraps(write)(lambda *args: jax.tree.leaves(to_state(write(*args))))
+    alone = _compiled_alone(flat, donate_argnums=0)
+
+    def call(state: State, *args: Any) -> State:
+        if is_traced(state.counters):
+            result = donating(state, *args)
+            # A write reads the sum tree too, and its top comes after all of those reads.
+            for read in (*state.reads, list(result.priorities.levels[-1:] if result.priorities else ())):
+                _note(result, read)
             return result
+        if any_traced(args):  # The state is then shared, as under vmap, by several results.
+            return keeping(state, *args)
+        results: list[Any] = []
+        try:
+            return jax.tree.unflatten(jax.tree.structure(state), alone(results, (state, *args)))
+        except BaseException:
+            if results:
+                hand_back(state, jax.tree.unflatten(jax.tree.structure(state), results[0]))
+            raise
 
-        return call
+    return call
 
-    return decorate
+
+def is_used_up(state: State) -> bool:
+    counters = state.counters
+    return not is_traced(counters) and isinstance(counters, jax.Array) and counters.is_deleted()
+
+
+def hand_back(used: State, new: State) -> None:
+    """Give a write's result to the state that it used up, which is all that a caller has after an exception."""
+    if is_used_up(used):
+        vars(used).update(vars(new))
 
 
 def _note(state: State, arrays: list[Array]) -> None:
-    if xla.using("order") and (read := _of_trace(state, arrays)):
-        state.reads.append(read)
-
-
-def _of_trace(state: State, arrays: list[Array]) -> list[Array]:
+    """Add the results of a read to `State.reads`."""
     # An array of an inner trace, such as a branch of `cond`, may not outlive it.
     trace = getattr(state.counters, "_trace", None)
-    return [array for array in arrays if trace is not None and getattr(array, "_trace", None) is trace]
+    read = [array for array in arrays if trace is not None and getattr(array, "_trace", None) is trace]
+    if read and xla.using("order"):
+        state.reads.append(read)
 
 
 _after_all = compiled()(xla.after_all)
 
 
 def after_reads(state: State, ids: Array = None) -> State:
-    """Return an equal state, a write to which comes after the reads of this one that have been traced so far.
+    """Return an equal state, whose next write waits for the reads of `state` that have been traced so far.
 
     XLA would otherwise copy the tables to add a step that is not computed from the sampled batch.
     Every write takes its indices from the counters, so it is enough that those wait.

@@ -1,6 +1,5 @@
 """Input checks for values that may be traced. What shapes and dtypes tell is refused at trace time."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,15 +8,17 @@ import numpy as np
 
 from replaybank.core import ages, leaves
 from replaybank.core.arguments import fraction as concrete_fraction
-from replaybank.core.config import Config
 from replaybank.core.ids import batch_shape, stacked_ids
-from replaybank.core.layout import time_length
-from replaybank.core.leaves import BOOL, INT32, MASK, PRIORITY, Field, Shape, cast_rule, check_shape, kind_of
+from replaybank.core.leaves import BOOL, INT32, MASK, Field, Shape, cast_rule, check_shape, kind_of
 from replaybank.core.records import Array
 
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def any_traced(tree: Any) -> bool:
+    return any(map(is_traced, jax.tree.leaves(tree)))
 
 
 def canonical(dtype: np.dtype) -> np.dtype:
@@ -26,11 +27,10 @@ def canonical(dtype: np.dtype) -> np.dtype:
 
 def conform(field: Field, value: Any, lead: Shape, hint: str = "") -> Array:
     """Check an input and return it in the field's dtype, of shape `lead + field.shape`."""
-    wanted = lead + field.shape
-    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+    if isinstance(value, list | tuple) and any_traced(value):
         value = jnp.asarray(value)
     if isinstance(value, jax.Array):
-        if value.shape == wanted and value.dtype == field.dtype:
+        if value.shape == lead + field.shape and value.dtype == field.dtype:
             return value
         if not isinstance(value.dtype, np.dtype) or not kind_of(value.dtype):
             raise TypeError(f"{field.path}: expected an array of numbers, got {value.dtype}.")
@@ -51,37 +51,20 @@ def _conform_on_device(field: Field, value: Array, lead: Shape, hint: str) -> Ar
     if rule == "never":
         raise leaves.wrong_dtype(field, value.dtype)
     if rule == "if it fits" and not field.role.endswith("flag"):
-        raise leaves.wrong_dtype(
-            field, value.dtype, "Traced values cannot be checked to fit: cast them first."
-        )
+        way_out = "Traced values cannot be checked to fit: cast them first."
+        raise leaves.wrong_dtype(field, value.dtype, way_out)
     return value.reshape(lead + field.shape).astype(field.dtype)
-
-
-def check_write(
-    config: Config, fields: Sequence[Field], given: list[Any], mask: Any, priority: Any, extending: bool
-) -> tuple[list[Array], Array, Array]:
-    """Check the leaves, mask and priority of `add` or `extend`."""
-    hint, lead = config.hint(extending), config.env_axis
-    if extending:
-        lead = (time_length(fields[0], given[0], hint), *lead)
-    arrays = [conform(field, leaf, lead, hint) for field, leaf in zip(fields, given, strict=True)]
-    if mask is not None:
-        mask = conform(MASK, mask, lead)
-    if priority is not None:
-        config.prioritized("priority")
-        priority = conform(PRIORITY, priority, lead, "Give one for each entry.")
-    return arrays, mask, priority
 
 
 def check_ids(ids: Any, width: int = 2) -> Array:
     if isinstance(ids, list | tuple):
-        ids = jnp.asarray(ids) if any(map(is_traced, jax.tree.leaves(ids))) else stacked_ids(ids)
+        ids = jnp.asarray(ids) if any_traced(ids) else stacked_ids(ids)
     return conform(Field("ids", (width,), INT32), ids, batch_shape(ids, width))
 
 
 def integers(name: str, value: Any) -> Array:
-    """Return integers of any shape as int32. One that does not fit becomes negative."""
-    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+    """Return integers of any shape as int32. An integer that does not fit becomes negative."""
+    if isinstance(value, list | tuple) and any_traced(value):
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
         value = ages.integers(name, value)
@@ -90,9 +73,8 @@ def integers(name: str, value: Any) -> Array:
     narrow = value.astype(INT32)
     if value.dtype.itemsize <= INT32.itemsize:
         return narrow
-    return (jnp if isinstance(value, jax.Array) else np).where(
-        narrow.astype(value.dtype) == value, narrow, -1
-    )
+    where = jnp.where if isinstance(value, jax.Array) else np.where
+    return where(narrow.astype(value.dtype) == value, narrow, -1)
 
 
 def check_update_mask(mask: Any, ids: Array) -> Array | None:

@@ -2,16 +2,15 @@
 
 import jax
 
-from replaybank.core.arguments import whole_number
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hints import ArrayLike, Scalar
-from replaybank.core.layout import Layout
 from replaybank.core.options import Sampler
 from replaybank.core.records import Batch, Tree
 from replaybank.core.starts import ANY_STEP
-from replaybank.jax import inputs, jitted
-from replaybank.jax.buffer import Buffer
-from replaybank.jax.format import Format, State, format_of
+from replaybank.device import calls
+from replaybank.jax import inputs
+from replaybank.jax.buffer import Buffer, can_sample
+from replaybank.jax.format import State
 
 
 class ItemBuffer(Buffer):
@@ -20,18 +19,12 @@ class ItemBuffer(Buffer):
     Its arguments are those of `replaybank.ItemBuffer`.
     """
 
-    _kind = "ItemBuffer"
+    _kind, _entry = "ItemBuffer", "item"
 
     def __init__(
         self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler).for_items())
-
-    def _format(self, example: Tree) -> Format:
-        return format_of(self._config, Layout.infer("item", example, canonical=inputs.canonical), False)
-
-    def _owns(self, format: Format) -> bool:
-        return not format.episodic
 
     def add(
         self, state: State, item: Tree, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
@@ -47,8 +40,7 @@ class ItemBuffer(Buffer):
 
     def can_sample(self, state: State) -> jax.Array:
         """Whether the buffer holds `min_size` items, and one that can be drawn."""
-        self._check(state)
-        return jitted.can_sample(state, ANY_STEP)
+        return self._read(can_sample, state, ANY_STEP)
 
     def sample(
         self, state: State, key: jax.Array, batch_size: int, *, beta: Scalar | None = None
@@ -57,19 +49,12 @@ class ItemBuffer(Buffer):
 
         `beta` overrides that of `Prioritized`, and may be traced.
         """
-        self._check(state)
-        return jitted.sample_items(
-            state, inputs.check_key(key), whole_number("batch_size", batch_size), self._beta(beta)
-        )
+        return self._draw(calls.sample_items, state, key, batch_size, self._beta(beta))
 
     def sample_ids(self, state: State, key: jax.Array, batch_size: int) -> jax.Array:
         """Draw as `sample` does, and return only the ids. With nothing to draw, they are null."""
-        self._check(state)
-        return jitted.sample_ids(
-            state, inputs.check_key(key), whole_number("batch_size", batch_size), ANY_STEP
-        )
+        return self._draw(calls.sample_ids, state, key, batch_size, ANY_STEP)
 
     def get(self, state: State, ids: ArrayLike, *, beta: Scalar | None = None) -> Batch[jax.Array]:
         """Like `sample`, for the given ids. A stale id gives `mask` False."""
-        self._check(state)
-        return jitted.get_items(state, inputs.check_ids(ids), self._beta(beta))
+        return self._read(calls.get_items, state, inputs.check_ids(ids), self._beta(beta))

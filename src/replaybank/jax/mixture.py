@@ -1,8 +1,7 @@
 """Batches drawn from several buffers in fixed shares."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any, overload
 
@@ -26,8 +25,8 @@ from replaybank.core.options import Boundaries, Hindsight
 from replaybank.core.records import Array, Tree
 from replaybank.core.seating import roundings
 from replaybank.device.mixture import interleave, mask_of_labels, seat_tables, select, select_future
-from replaybank.jax import counts, inputs
-from replaybank.jax.backend import JaxBackend
+from replaybank.jax import inputs
+from replaybank.jax.backend import JaxBackend, capped_sum
 from replaybank.jax.compiler import compiled, hand_back
 from replaybank.jax.format import State
 from replaybank.jax.items import ItemBuffer
@@ -39,10 +38,6 @@ States = tuple[State, ...]
 _own_ids = compiled()(functools.partial(own_ids, jnp))
 
 
-def _sum(arrays: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, arrays)
-
-
 @compiled(1, 2)
 def _interleave(parts: dict[int, Any], shares: tuple[float, ...], count: int, key: Array | None) -> Any:
     edges, seats = seat_tables(shares, count)
@@ -50,26 +45,9 @@ def _interleave(parts: dict[int, Any], shares: tuple[float, ...], count: int, ke
     return interleave(JaxBackend(), parts, jnp.asarray(edges), jnp.asarray(seats), shift)
 
 
-@compiled()
-def _select(parts: dict[int, Any], ids: Array) -> Any:
-    return select(JaxBackend(), parts, ids[..., 2])
-
-
-@compiled()
-def _select_future(parts: dict[int, Any], ids: Array) -> tuple[Array, Array]:
-    return select_future(JaxBackend(), parts, ids[..., 2])
-
-
-def _each_written(states: States, write: Callable[[int], State]) -> States:
-    """Return `write(m)` for each member. If that fails part-way, the given states stay usable."""
-    written: list[State] = []
-    try:
-        written.extend(map(write, range(len(states))))
-        return tuple(written)
-    except BaseException:
-        for used, new in zip(states, written, strict=False):
-            hand_back(used, new)
-        raise
+@compiled(0)
+def _select(join: Callable[..., Any], parts: dict[int, Any], ids: Array) -> Any:
+    return join(JaxBackend(), parts, ids[..., 2])
 
 
 @jax.tree_util.register_static
@@ -99,7 +77,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
 
     def size(self, state: States) -> jax.Array:
         """The number of stored steps, over all members."""
-        return _sum(buffer.size(own) for buffer, own in zip(self._buffers, self._check(state), strict=True))
+        return self._total("size", state)
 
     def num_added(self, state: States) -> jax.Array:
         """The sum of the members' `num_added`. Without x64 it stops at 2**31 - 1."""
@@ -213,14 +191,13 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     ) -> tuple[jax.Array, jax.Array]:
         """For each id, draw a step from itself to its episode's last stored one, as its member does."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
+        readers = [self._reader(m, "future_ids", {}) for m in range(len(state))]
         # The members can share the key, as each row is taken from one of them alone.
         parts = {
-            m: self._reader(m, "future_ids", {"decay": decay, "overflow": overflow})(
-                own, key, _own_ids(ids, m)
-            )
-            for m, own in enumerate(state)
+            m: read(state[m], key, _own_ids(ids, m), decay=decay, overflow=overflow)
+            for m, read in enumerate(readers)
         }
-        return _select_future(parts, ids)
+        return _select(select_future, parts, ids)
 
     def update(
         self,
@@ -244,9 +221,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
             mask = mask_of_labels(inner, mask)
         # The layouts are equal, so any other refusal comes before the first state is used up.
         given = {"reward": reward, "action": action, "terminated": terminated, "mask": mask}
-        return _each_written(
-            state, lambda m: self._buffers[m].update(state[m], _own_ids(ids, m), values, **given)
-        )
+        return self._write("update", range(len(state)), state, ids, values, **given)
 
     def update_priorities(
         self, state: States, ids: ArrayLike, priorities: ArrayLike, *, mask: ArrayLike | None = None
@@ -254,24 +229,18 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         """Set priorities, each in the member that its id names. Members without priorities are skipped."""
         members = self._prioritized("update_priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-
-        def write(m: int) -> State:
-            if m not in members:
-                return state[m]
-            return self._buffers[m].update_priorities(state[m], _own_ids(ids, m), priorities, mask=mask)
-
-        return _each_written(state, write)
+        return self._write("update_priorities", members, state, ids, priorities, mask=mask)
 
     def age(self, state: States, ids: ArrayLike) -> jax.Array:
         """Count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return _sum(self._buffers[m].age(own, _own_ids(ids, m)) + 1 for m, own in enumerate(state)) - 1
+        return sum(self._buffers[m].age(own, _own_ids(ids, m)) + 1 for m, own in enumerate(state)) - 1
 
     def priorities(self, state: States, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return _sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
+        return sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
 
     def exclude(self, state: States, ids: ArrayLike, *, mask: ArrayLike | None = None) -> States:
         """Bar steps from draws, each in the member that its id names, which needs `Weighted` or `Prioritized`.
@@ -287,25 +256,17 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def _set_excluded(self, method: str, state: States, ids: Any, mask: Any) -> States:
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         routes, mask = {m: _own_ids(ids, m) for m in range(len(state))}, inputs.check_update_mask(mask, ids)
-        members = self._excludable(method, routes, mask, not any(map(inputs.is_traced, (routes[0], mask))))
-
-        def write(m: int) -> State:
-            return (
-                getattr(self._buffers[m], method)(state[m], routes[m], mask=mask)
-                if m in members
-                else state[m]
-            )
-
-        return _each_written(state, write)
+        members = self._excludable(method, routes, mask, not inputs.any_traced((routes, mask)))
+        return self._write(method, members, state, ids, mask=mask)
 
     def ignored_priorities(self, state: States) -> jax.Array:
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         members, state = self._prioritized("ignored_priorities"), self._check(state)
-        return _sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
+        return sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
 
     def _total(self, method: str, state: States) -> Array:
         members = zip(self._buffers, self._check(state), strict=True)
-        return counts.capped_sum(jnp.stack([getattr(buffer, method)(own) for buffer, own in members]))
+        return capped_sum(jnp.stack([getattr(buffer, method)(own) for buffer, own in members]))
 
     def _check(self, state: Any) -> States:
         expected = f"state: expected a tuple of {len(self._buffers)} states, one for each buffer"
@@ -316,14 +277,27 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         check_layouts({m: buffer._check(state[m]).layout for m, buffer in enumerate(self._buffers)})
         return tuple(state)
 
+    def _write(
+        self, method: str, members: Sequence[int], state: States, ids: Array, *args: Any, **options: Any
+    ) -> States:
+        """Call a method of these members, each with its own ids. If that fails part-way, `state` stays usable."""
+
+        def write(m: int) -> State:
+            if m not in members:
+                return state[m]
+            return getattr(self._buffers[m], method)(state[m], _own_ids(ids, m), *args, **options)
+
+        written: list[State] = []
+        try:
+            written.extend(map(write, range(len(state))))
+            return tuple(written)
+        except BaseException:
+            for used, new in zip(state, written, strict=False):
+                hand_back(used, new)
+            raise
+
     def _sample(
-        self,
-        method: str,
-        state: States,
-        key: Array,
-        batch_size: int,
-        args: tuple[Any, ...],
-        options: dict[str, Any],
+        self, method: str, state: States, key: Array, batch_size: int, args: Any, options: Any
     ) -> Any:
         state, count = self._check(state), whole_number("batch_size", batch_size)
         keys = jax.random.split(inputs.check_key(key), len(state) + 1)
@@ -331,11 +305,9 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         parts = {m: self._reader(m, method, options)(state[m], keys[m], most[m], *args) for m in most}
         return _interleave(parts, self._shares, count, keys[-1] if edges else None)
 
-    def _get(
-        self, method: str, state: States, ids: Array, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> Any:
+    def _get(self, method: str, state: States, ids: Array, args: Any, options: Any) -> Any:
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
         parts = {
             m: self._reader(m, method, options)(own, _own_ids(ids, m), *args) for m, own in enumerate(state)
         }
-        return _select(parts, ids)
+        return _select(select, parts, ids)

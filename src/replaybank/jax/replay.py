@@ -13,9 +13,10 @@ from replaybank.core.hints import ArrayLike, Scalar
 from replaybank.core.options import Boundaries, Hindsight, Sampler, set_frozen
 from replaybank.core.records import Step, Transitions, Tree, Windows
 from replaybank.core.steps import StepLayout
-from replaybank.device import datasets
-from replaybank.device.store import room
-from replaybank.jax import inputs, jitted
+from replaybank.device import calls, datasets
+from replaybank.device.store import room, writing
+from replaybank.jax import inputs
+from replaybank.jax.buffer import total
 from replaybank.jax.episodic import EpisodicBuffer
 from replaybank.jax.format import Format, State, format_of
 
@@ -31,7 +32,7 @@ class ReplayBuffer(EpisodicBuffer):
             steps leave early, which `evicted_early` counts. Without it the buffer has room for any steps.
     """
 
-    _kind = "ReplayBuffer"
+    _kind, _entry = "ReplayBuffer", "step"
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class ReplayBuffer(EpisodicBuffer):
             for steps, mask in feed.writes(datasets.write_length(format, feed)):
                 with datasets.suggesting_no_extras():
                     state = jax.block_until_ready(buffer.extend(state, steps, mask))
-                if jitted.has_lapped(state):
+                if buffer.evicted_early(state):
                     break
             else:
                 break
@@ -97,24 +98,19 @@ class ReplayBuffer(EpisodicBuffer):
 
         It is int32 and stops at 2**31 - 1. `clear` does not reset it.
         """
-        self._check(state)
-        return jitted.evicted_early(state)
+        return self._query(total, state, "evicted")
 
     def ignored_terminations(self, state: State) -> jax.Array:
         """Count the steps inside an episode that `update(terminated=)` was given under `jit`.
 
         Such a call changes nothing. `clear` and `load` start the count at 0.
         """
-        self._check(state)
-        return jitted.ignored_terminations(state)
+        return self._read(writing.ignored_terminations, state)
 
     def _format(self, example: Tree) -> Format:
         config = self._config
         layout = StepLayout.of(example, config.frame_stack, config.stack_axis, canonical=inputs.canonical)
         return format_of(config, layout, True)
-
-    def _owns(self, format: Format) -> bool:
-        return isinstance(format.layout, StepLayout)
 
     def add(
         self, state: State, step: Step, mask: ArrayLike | None = None, *, priority: ArrayLike | None = None
@@ -127,10 +123,6 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> State:
         """Like `add`, with a leading time axis on every argument."""
         return self._write(state, steps, mask, priority, True)
-
-    def cut(self, state: State, mask: ArrayLike | None = None) -> State:
-        """End the episodes of all envs, or of those in `mask`, at their newest stored step, as a truncation."""
-        return self._cut(state, mask)
 
     def sample(
         self,
@@ -149,9 +141,7 @@ class ReplayBuffer(EpisodicBuffer):
         and `gamma` and `beta` may be traced. Make `hindsight` once: a new function compiles anew.
         """
         options = self._check_read(state, gamma, n_step, hindsight, beta)
-        return jitted.sample_transitions(
-            state, inputs.check_key(key), whole_number("batch_size", batch_size), *options
-        )
+        return self._draw(calls.sample_transitions, state, key, batch_size, *options)
 
     def get(
         self,
@@ -166,9 +156,8 @@ class ReplayBuffer(EpisodicBuffer):
     ) -> Transitions[jax.Array]:
         """Like `sample`, for the given ids. A stale id gives `mask` False. Only `hindsight` needs a `key`."""
         options = self._check_read(state, gamma, n_step, hindsight, beta)
-        return jitted.get_transitions(
-            state, None if hindsight is None else inputs.check_key(key), inputs.check_ids(ids), *options
-        )
+        key = None if hindsight is None else inputs.check_key(key)
+        return self._read(calls.get_transitions, state, key, inputs.check_ids(ids), *options)
 
     def sample_sequences(
         self,
@@ -201,8 +190,7 @@ class ReplayBuffer(EpisodicBuffer):
         """Check the arguments that say how a transition is read."""
         if self._doubt:
             raise ends_in_doubt(self._doubt)
-        layout = self._check(state).layout
         if hindsight is not None:
-            check_goals(hindsight, cast(StepLayout, layout))
+            check_goals(hindsight, cast(StepLayout, self._check(state).layout))
         n_step = min(whole_number("n_step", n_step), self._config.slots)
         return inputs.fraction("gamma", gamma), n_step, hindsight, self._beta(beta)

@@ -4,13 +4,10 @@ import jax
 
 from replaybank.core.config import UNIFORM, Config
 from replaybank.core.hints import ArrayLike, Scalar
-from replaybank.core.layout import Layout
 from replaybank.core.options import Boundaries, Sampler
 from replaybank.core.records import Tree, Windows
-from replaybank.core.steps import StepLayout
-from replaybank.jax import inputs
 from replaybank.jax.episodic import EpisodicBuffer
-from replaybank.jax.format import Format, State, format_of
+from replaybank.jax.format import State
 
 
 class SequenceBuffer(EpisodicBuffer):
@@ -19,18 +16,12 @@ class SequenceBuffer(EpisodicBuffer):
     Its arguments are those of `replaybank.SequenceBuffer`.
     """
 
-    _kind = "SequenceBuffer"
+    _kind, _entry = "SequenceBuffer", "row"
 
     def __init__(
         self, capacity: int, num_envs: int | None = None, *, min_size: int = 1, sampler: Sampler = UNIFORM
     ) -> None:
         super().__init__(Config(capacity, num_envs, min_size, sampler))
-
-    def _format(self, example: Tree) -> Format:
-        return format_of(self._config, Layout.infer("row", example, canonical=inputs.canonical), True)
-
-    def _owns(self, format: Format) -> bool:
-        return format.episodic and not isinstance(format.layout, StepLayout)
 
     def add(
         self,
@@ -55,10 +46,6 @@ class SequenceBuffer(EpisodicBuffer):
     ) -> State:
         """Like `add`, with a leading time axis on every argument."""
         return self._write(state, rows, mask, priority, True, done)
-
-    def cut(self, state: State, mask: ArrayLike | None = None) -> State:
-        """End the episodes of all envs, or of those in `mask`, at their newest stored row."""
-        return self._cut(state, mask)
 
     def sample(
         self,

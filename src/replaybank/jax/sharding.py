@@ -21,7 +21,7 @@ from replaybank.checkpoint import shards, writing
 from replaybank.checkpoint.files import CheckpointError
 from replaybank.core.records import Array, Tree
 from replaybank.device.checkpoint.saving import StoreToSave
-from replaybank.jax import checkpoint, inputs, jitted
+from replaybank.jax import checkpoint, compiler, inputs
 from replaybank.jax.buffer import Buffer
 from replaybank.jax.format import Format, State
 from replaybank.jax.mixture import Mixture
@@ -88,13 +88,15 @@ def _only_shard(block: State) -> State:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_block(function: Callable[..., Tree], block: State, *arrays: Tree) -> Tree:
-    return jitted.read_with(function, _only_shard(block), *arrays)
+    return compiler.plain(function)(_only_shard(block), *arrays)
 
 
 def _block_to_save(buffer: Buffer, block: Any) -> StoreToSave:
     """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
-    buffer._check(jax.eval_shape(_only_shard, block))
-    return buffer._to_save(block, _read_block)
+    format = buffer._check(jax.eval_shape(_only_shard, block))
+    return buffer._to_save(
+        format, lambda function, *args: jax.device_get(_read_block(function, block, *args))
+    )
 
 
 def _no_mesh() -> AbstractContextManager[Any]:
@@ -133,7 +135,7 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
             f"{type(state).__name__}.{hint * isinstance(buffer, Mixture)}"
         )
     leaves = jax.tree.leaves(state)
-    if any(map(inputs.is_traced, leaves)):
+    if inputs.any_traced(leaves):
         raise TypeError("state: expected a concrete one, got a traced one. Save outside jit and shard_map.")
     shape = state.counters.shape[:-2]
     if not shape or 0 in shape:
