@@ -15,6 +15,7 @@ from replaybank.core.records import Array, Batch, Chunks, Transitions, Tree, Win
 from replaybank.core.starts import ANY_STEP, Starts
 from replaybank.device.backend import Backend, Random
 from replaybank.device.samplers.base import sampler_of
+from replaybank.device.samplers.by_priority import priorities_of
 from replaybank.device.samplers.starts import allowed, draw_starts, needs_rejection
 from replaybank.device.store import reading, ring, writing
 from replaybank.device.store.format import FLAGS, Format, Store
@@ -81,17 +82,18 @@ def update_priorities(store: Store, ids: Array, priorities: Array, mask: Array) 
     place, given = _locate(store, ids, mask), ids[..., 1] != NULL
     if place.ok.shape[0]:
         given = given if mask is None else given & mask
-        sampler_of(store).set_priorities(store, place, given.reshape(-1), priorities.reshape(-1))
+        priorities_of(store).set_priorities(store, place, given.reshape(-1), priorities.reshape(-1))
 
 
 def priorities(store: Store, ids: Array) -> Array:
-    return _shaped_like(ids, priority_of(store.xp, sampler_of(store).priorities(store, _locate(store, ids))))
+    stored = priorities_of(store).priorities(store, _locate(store, ids))
+    return _shaped_like(ids, priority_of(store.xp, stored))
 
 
 def set_excluded(store: Store, ids: Array, mask: Array, excluded: Any) -> None:
     place = _locate(store, ids, mask)
     if place.ok.shape[0]:
-        sampler_of(store).set_excluded(store, place, excluded)
+        priorities_of(store).set_excluded(store, place, excluded)
 
 
 def size(store: Store) -> Array:

@@ -31,7 +31,7 @@ def seat_tables(shares: tuple[float, ...], batch_size: int) -> tuple[np.ndarray,
 
 
 def interleave(xp: Backend, parts: dict[int, Any], edges: Array, seats: Array, shift: Array | None) -> Any:
-    """Make a batch of what the members drew. If one drew nothing, the shares cannot hold, and all of it is empty.
+    """Make a batch of what the members drew. If a member drew nothing, the shares cannot hold, and all of it is empty.
 
     Args:
         parts: The record of each member with a share above 0.
@@ -84,7 +84,7 @@ def select_future(xp: Backend, parts: dict[int, tuple[Array, Array]], source: Ar
 def mask_of_labels(inner: list[Array], mask: Array) -> Array:
     """Return the mask of a compiled `update(terminated=)`, given each member's `inner_steps`.
 
-    If there are such steps, it keeps only those. So their members count them, and no member changes.
+    If any step is inside an episode, the mask keeps only such steps. Their members then count them, and none changes.
     """
     found = functools.reduce(operator.or_, inner)
     return found | (~found.any() if mask is None else ~found.any() & mask)

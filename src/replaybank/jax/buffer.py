@@ -160,7 +160,7 @@ class Buffer(Configured):
 
     def _extents(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """Return each env's next id, and how many steps it holds."""
-        return from_words(self._fetch(state, calls.next_ids)), self._fetch(state, calls.sizes).reshape(-1)
+        return from_words(self._fetch(state, calls.next_ids)), np.asarray(state.counters)[1]
 
     def size(self, state: State) -> jax.Array:
         """The number of stored steps, over all envs."""

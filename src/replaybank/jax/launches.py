@@ -26,7 +26,7 @@ def _on_gpu(special: Callable[..., Array], general: Callable[..., Array], *opera
 
 
 def running_sum(vector: Array) -> Array:
-    """Return `cumsum(vector)` of integers. For more than 16 of them, XLA's own takes two kernels."""
+    """Return `cumsum(vector)` of integers. For more than 16 integers, XLA's `cumsum` takes two kernels."""
 
     def general(vector: Array) -> Array:
         return jnp.cumsum(vector, dtype=vector.dtype)
@@ -34,18 +34,15 @@ def running_sum(vector: Array) -> Array:
     def by_triangle(vector: Array) -> Array:
         return jnp.where(jnp.tri(len(vector), dtype=bool), vector, 0).sum(axis=1, dtype=vector.dtype)
 
-    return (
-        _on_gpu(by_triangle, general, vector)
-        if len(vector) > 16 and len(vector) ** 2 <= SMALL
-        else general(vector)
-    )
+    is_small = len(vector) > 16 and len(vector) ** 2 <= SMALL
+    return _on_gpu(by_triangle, general, vector) if is_small else general(vector)
 
 
 class JointScatters:
     """Joins the scatters into each table. They must not overlap, since a joint scatter has no order."""
 
     def __init__(self) -> None:
-        # By the `id` of a written table, which the entry keeps alive: it, the table before any write, and the writes.
+        # Maps the `id` of a written table to that table (to keep it alive), the table before any write, and the writes.
         self._written: dict[int, tuple[Array, Array, list[Piece]]] = {}
 
     def join(self, before: Array, after: Array, index: Array, rows: Array, start: int) -> Array:

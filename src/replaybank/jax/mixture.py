@@ -36,6 +36,7 @@ from replaybank.jax.sequences import SequenceBuffer
 States = tuple[State, ...]
 
 _own_ids = compiled()(functools.partial(own_ids, jnp))
+_capped_sum = compiled()(lambda *counts: capped_sum(jnp.stack(counts)))
 
 
 @compiled(1, 2)
@@ -76,7 +77,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         return tuple(buffer.init(example) for buffer in self._buffers)
 
     def size(self, state: States) -> jax.Array:
-        """The number of stored steps, over all members."""
+        """The number of stored steps, over all members. It stops at 2**31 - 1."""
         return self._total("size", state)
 
     def num_added(self, state: States) -> jax.Array:
@@ -88,7 +89,7 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
         return self._total("noticed_cuts", state)
 
     def can_sample(self, state: States, *args: Any, **options: Any) -> jax.Array:
-        """Whether every member with a share above 0 can."""
+        """Whether every member with a share above 0 can be sampled."""
         state = self._check(state)
         answers = (self._buffers[m].can_sample(state[m], *args, **options) for m in self._drawn())
         return functools.reduce(jnp.logical_and, answers)
@@ -234,13 +235,15 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def age(self, state: States, ids: ArrayLike) -> jax.Array:
         """Count as int32 the steps that each id's env has stored after it. A stale id gives -1."""
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return sum(self._buffers[m].age(own, _own_ids(ids, m)) + 1 for m, own in enumerate(state)) - 1
+        ages = (self._buffers[m].age(own, _own_ids(ids, m)) for m, own in enumerate(state))
+        return functools.reduce(jnp.maximum, ages)
 
     def priorities(self, state: States, ids: ArrayLike) -> jax.Array:
         """Return the priorities of `ids` as float32: 0 for a stale one, or one of a member that has none."""
         members = self._prioritized("priorities")
         state, ids = self._check(state), inputs.check_ids(ids, ID_WIDTH)
-        return sum(self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
+        found = (self._buffers[m].priorities(state[m], _own_ids(ids, m)) for m in members)
+        return functools.reduce(jnp.add, found)
 
     def exclude(self, state: States, ids: ArrayLike, *, mask: ArrayLike | None = None) -> States:
         """Bar steps from draws, each in the member that its id names, which needs `Weighted` or `Prioritized`.
@@ -262,11 +265,11 @@ class Mixture(Members[ItemBuffer | ReplayBuffer | SequenceBuffer]):
     def ignored_priorities(self, state: States) -> jax.Array:
         """Count the NaN, infinite and negative priorities that the members were given so far."""
         members, state = self._prioritized("ignored_priorities"), self._check(state)
-        return sum(self._buffers[m].ignored_priorities(state[m]) for m in members)
+        return _capped_sum(*(self._buffers[m].ignored_priorities(state[m]) for m in members))
 
     def _total(self, method: str, state: States) -> Array:
         members = zip(self._buffers, self._check(state), strict=True)
-        return capped_sum(jnp.stack([getattr(buffer, method)(own) for buffer, own in members]))
+        return _capped_sum(*(getattr(buffer, method)(own) for buffer, own in members))
 
     def _check(self, state: Any) -> States:
         expected = f"state: expected a tuple of {len(self._buffers)} states, one for each buffer"

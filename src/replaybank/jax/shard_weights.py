@@ -55,7 +55,7 @@ def sample(
         axis: The name of the axis along which shards differ, or a tuple of them.
         **options: For `buffer.sample`.
     """
-    return _draw("sample", buffer, state, key, batch_size, args, axis, options)
+    return _draw("sample", buffer, state, key, batch_size, *args, axis=axis, **options)
 
 
 def sample_sequences(
@@ -68,19 +68,10 @@ def sample_sequences(
     **options: Any,
 ) -> Any:
     """Like `sample`, for `ReplayBuffer.sample_sequences`."""
-    return _draw("sample_sequences", buffer, state, key, batch_size, args, axis, options)
+    return _draw("sample_sequences", buffer, state, key, batch_size, *args, axis=axis, **options)
 
 
-def _draw(
-    method: str,
-    buffer: Any,
-    state: Any,
-    key: Array,
-    batch_size: int,
-    args: tuple[Any, ...],
-    axis: Axis,
-    options: dict[str, Any],
-) -> Any:
+def _draw(method: str, buffer: Any, state: Any, key: Array, *args: Any, axis: Axis, **options: Any) -> Any:
     if not isinstance(buffer, Buffer | Mixture) or not hasattr(buffer, method):
         raise TypeError(
             f"buffer: expected one of replaybank.jax that has {method}, got a {type(buffer).__name__}."
@@ -92,12 +83,12 @@ def _draw(
             f"axis: expected the name of an axis of an enclosing shard_map, pmap or vmap, got {axis!r}."
         ) from None
     key = jax.random.fold_in(inputs.check_key(key), number)
-    batch = getattr(buffer, method)(state, key, batch_size, *args, **options)
+    batch = getattr(buffer, method)(state, key, *args, **options)
     is_window = isinstance(batch, Windows)
     ids, starts = (batch.start, _window(*args, **options)) if is_window else (batch.ids, ANY_STEP)
 
     beta = None if options.get("beta") is None else inputs.fraction("beta", options["beta"])
-    # Not each member's own rows: a member whose part was rounded down to none still has its mass.
+    # One flag for the whole shard, since a member of a mixture whose part was rounded down to no rows still has mass.
     drew = batch.mask.any()
     if isinstance(buffer, Mixture):
         batch.weight = sum(
@@ -108,7 +99,7 @@ def _draw(
     return batch
 
 
-def _window(length: int, boundaries: Boundaries = "cross", **_: Any) -> Starts:
+def _window(batch_size: int, length: int, boundaries: Boundaries = "cross", **_: Any) -> Starts:
     return Starts.of_windows(int(length), boundaries)
 
 

@@ -46,19 +46,14 @@ def stacked(state: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[None], state)
 
 
-def _axis_names(mesh: Mesh, axis: Axis | None) -> tuple[str, ...]:
+def _split(mesh: Mesh, axis: Axis | None) -> tuple[NamedSharding, dict[str, int]]:
+    """Return how a state lies on the mesh, and the length of each mesh axis along which its shards differ."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh: expected a jax.sharding.Mesh, got a {type(mesh).__name__}.")
     names = mesh.axis_names if axis is None else axis if isinstance(axis, tuple) else (axis,)
     if not names or any(name not in mesh.axis_names for name in names):
         raise ValueError(f"axis: expected some of the mesh's axes, {mesh.axis_names}, got {axis!r}.")
-    return names
-
-
-def _split(mesh: Mesh, axis: Axis | None) -> tuple[NamedSharding, int]:
-    """Return how a state lies on the mesh, and its number of shards."""
-    names = _axis_names(mesh, axis)
-    return NamedSharding(mesh, PartitionSpec(names)), math.prod(mesh.shape[name] for name in names)
+    return NamedSharding(mesh, PartitionSpec(names)), {name: mesh.shape[name] for name in names}
 
 
 def init(buffer: Buffer | Mixture, example: Tree, mesh: Mesh, axis: Axis | None = None) -> Any:
@@ -88,15 +83,8 @@ def _only_shard(block: State) -> State:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_block(function: Callable[..., Tree], block: State, *arrays: Tree) -> Tree:
-    return compiler.plain(function)(_only_shard(block), *arrays)
-
-
-def _block_to_save(buffer: Buffer, block: Any) -> StoreToSave:
     """Read a shard where it lies. Outside `jit`, dropping its leading axes would copy its storage."""
-    format = buffer._check(jax.eval_shape(_only_shard, block))
-    return buffer._to_save(
-        format, lambda function, *args: jax.device_get(_read_block(function, block, *args))
-    )
+    return compiler.plain(function)(_only_shard(block), *arrays)
 
 
 def _no_mesh() -> AbstractContextManager[Any]:
@@ -108,13 +96,12 @@ def _no_mesh() -> AbstractContextManager[Any]:
 
 
 def _block(index: tuple[int, ...], leaf: Any) -> Array:
-    """Return `leaf[index]` with its leading axes kept. There is no copy if a device holds just that."""
+    """Return `leaf[index]` with its leading axes kept. Nothing is copied if a device holds only that shard."""
     for shard in getattr(leaf, "addressable_shards", ()):
         within = tuple(at - (part.start or 0) for at, part in zip(index, shard.index, strict=False))
         shape, lead = shard.data.shape, len(index)
-        if shape[lead:] == leaf.shape[lead:] and all(
-            0 <= at < n for at, n in zip(within, shape, strict=False)
-        ):
+        holds_it = all(0 <= at < length for at, length in zip(within, shape, strict=False))
+        if holds_it and shape[lead:] == leaf.shape[lead:]:
             if math.prod(shape[:lead]) == 1:
                 return shard.data
             leaf, index = shard.data, within
@@ -150,16 +137,16 @@ def save(buffer: Buffer, state: State, path: str | os.PathLike[str]) -> None:
 
     def shard(number: int) -> StoreToSave:
         index = tuple(map(int, np.unravel_index(number, shape)))
-        return _block_to_save(buffer, jax.tree.map(functools.partial(_block, index), state))
+        block = jax.tree.map(functools.partial(_block, index), state)
+        format = buffer._check(jax.eval_shape(_only_shard, block))
+        return buffer._to_save(format, lambda read, *args: jax.device_get(_read_block(read, block, *args)))
 
     pieces = getattr(state.counters, "addressable_shards", None)
     arranged = shards.Arrangement(shape, shape[0] // len(pieces[0].data) if pieces else 1)
 
     with _no_mesh():
         shard(0)  # Another buffer's state is refused before anything is made.
-        shards.save(
-            path, math.prod(shape), lambda number, folder: writing.save(folder, shard(number)), arranged
-        )
+        shards.save(path, math.prod(shape), lambda n, folder: writing.save(folder, shard(n)), arranged)
 
 
 def _repeated(state: State, shape: tuple[int, ...]) -> State:
@@ -177,14 +164,13 @@ def _put_in_block(block: State, index: tuple[int, ...], state: State) -> State:
 
 def _placement(mesh: Mesh, axis: Axis | None, saved: shards.Arrangement, path: Any) -> NamedSharding:
     """Return how a saved state goes onto the mesh, or refuse the mesh."""
-    sharding, count = _split(mesh, axis)
+    sharding, lengths = _split(mesh, axis)
     if not sharding.is_fully_addressable:
         raise ValueError("mesh: expected this process's devices, got one that spans processes. Use Orbax.")
-    if count in (saved.shape[0], saved.devices):
+    if (count := math.prod(lengths.values())) in (saved.shape[0], saved.devices):
         return sharding
-    names = _axis_names(mesh, axis)
-    if tuple(mesh.shape[name] for name in names) == saved.shape[: len(names)]:
-        return NamedSharding(mesh, PartitionSpec(*names))
+    if tuple(lengths.values()) == saved.shape[: len(lengths)]:
+        return NamedSharding(mesh, PartitionSpec(*lengths))
     as_saved = f" (or {saved.devices}, as when it was saved)" * (1 < saved.devices < saved.shape[0])
     raise ValueError(
         f"mesh: expected {saved.shape[0]} devices along {sharding.spec[0]!r}{as_saved}, for the shards "
@@ -246,7 +232,7 @@ class _Loader:
         self._format: Format | None = None
 
     def block(self, folders: np.ndarray, device: Any) -> State:
-        """Stack an array of shards on a device. They load one by one, so one shard is all the extra memory."""
+        """Stack an array of shards on a device. They load in turn, so the extra memory is that of one shard."""
         with nullcontext() if device is None else jax.default_device(device):
             start = _add_axes_in_place if folders.size == 1 else _repeat
             block = start(self._shard(folders.item(0), device), folders.shape)

@@ -1,11 +1,11 @@
-"""A state as other libraries store it: its keys as a pytree, which Orbax writes, and its Flax state dict.
+"""A state as other libraries store it: as a pytree with keys, which Orbax writes, and as a Flax state dict.
 
 Those libraries match arrays by key and shape. A state's arrays are tables of raw words, so the states of
 `{action, logp, reward}` and `{action, reward, value}` have equal shapes. Every key of a state therefore begins with a
 label of what the words mean, and a restore into another layout finds none of its keys.
 
 Saved states must open in every later release. So the keys, the label's recipe, and the order and contents of the
-arrays are a file format, which is why the names are spelled out here and not taken from classes or attributes.
+arrays are a file format. So are the names of the fields of `Priorities`.
 """
 
 import functools
@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import xxhash
+from jax.tree_util import GetAttrKey
 
 from replaybank.core.options import Prioritized, Weighted
 from replaybank.core.records import Tree
@@ -25,7 +26,6 @@ from replaybank.jax.tree import Priorities
 
 # In release 0.1.0 these were the whole keys.
 _STATE_KEYS = ("counters", "rows", "frames", "last", "priorities")
-_PRIORITY_KEYS = ("levels", "values", "largest", "ignored")
 
 
 def _state_parts(state: State) -> tuple[Any, ...]:
@@ -35,10 +35,6 @@ def _state_parts(state: State) -> tuple[Any, ...]:
 def _state_from(format: Format, parts: Any) -> State:
     counters, rows, frames, last, priorities = parts
     return State(counters, rows, frames, last, priorities, format)
-
-
-def _priority_parts(kept: Priorities) -> tuple[Any, ...]:
-    return kept.levels, kept.values, kept.largest, kept.ignored
 
 
 @functools.cache
@@ -81,25 +77,12 @@ def _labelled(state: State) -> dict[str, Any]:
     return {f"{label}_{key}": part for key, part in zip(_STATE_KEYS, _state_parts(state), strict=True)}
 
 
-def _named(kept: Priorities) -> dict[str, Any]:
-    return dict(zip(_PRIORITY_KEYS, _priority_parts(kept), strict=True))
-
-
-def _with_keys(parts: dict[str, Any]) -> list[tuple[Any, Any]]:
-    return [(jax.tree_util.GetAttrKey(key), part) for key, part in parts.items()]
-
-
+jax.tree_util.register_dataclass(Priorities)
 jax.tree_util.register_pytree_with_keys(
     State,
-    lambda state: (_with_keys(_labelled(state)), state.format),
+    lambda state: ([(GetAttrKey(key), part) for key, part in _labelled(state).items()], state.format),
     _state_from,
     lambda state: (_state_parts(state), state.format),
-)
-jax.tree_util.register_pytree_with_keys(
-    Priorities,
-    lambda kept: (_with_keys(_named(kept)), None),
-    lambda _, parts: Priorities(*parts),
-    lambda kept: (_priority_parts(kept), None),
 )
 
 
@@ -152,8 +135,8 @@ def register_with_flax(*dataless: type) -> None:
     register(State, lambda state: serialization.to_state_dict(_labelled(state)), state_from_dict)
     register(
         Priorities,
-        lambda kept: serialization.to_state_dict(_named(kept)),
-        lambda target, saved: Priorities(*serialization.from_state_dict(_named(target), saved).values()),
+        lambda kept: serialization.to_state_dict(vars(kept)),
+        lambda target, saved: Priorities(**serialization.from_state_dict(vars(target), saved)),
     )
     for cls in dataless:
         register(cls, lambda _: {}, lambda target, _: target)

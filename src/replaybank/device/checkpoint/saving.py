@@ -13,21 +13,11 @@ from replaybank.core.ids import first_ids, from_words
 from replaybank.core.records import Array
 from replaybank.device import calls
 from replaybank.device.checkpoint.pieces import batch_bytes, envs_and_ages, pieces, place_of
-from replaybank.device.samplers.base import sampler_of
+from replaybank.device.samplers.by_priority import priorities_of
 from replaybank.device.store import frames, reading, ring
 from replaybank.device.store.format import FLAGS, NEXT_FRAME, OBS_FRAME, SINCE, Format, Store
 
 Read = Callable[..., Any]
-
-_COUNTERS = (
-    "size",
-    "next_since",
-    "lapped",
-    "evicted",
-    "noticed_cuts",
-    "largest_priority",
-    "ignored_priorities",
-)
 
 
 def _frames_first(format: Format, obs: list[Array]) -> list[Array]:
@@ -37,7 +27,16 @@ def _frames_first(format: Format, obs: list[Array]) -> list[Array]:
 
 
 def _read_counters(store: Store) -> dict[str, Array]:
-    counters = {name: getattr(store, name) for name in _COUNTERS if getattr(store, name) is not None}
+    names = (
+        "size",
+        "next_since",
+        "lapped",
+        "evicted",
+        "noticed_cuts",
+        "largest_priority",
+        "ignored_priorities",
+    )
+    counters = {name: getattr(store, name) for name in names if getattr(store, name) is not None}
     return {**counters, "next_ids": calls.next_ids(store)}
 
 
@@ -69,7 +68,7 @@ def _read_wholes(store: Store, env: Array, age: Array, is_next: Array) -> list[A
 
 
 def _read_priorities(store: Store, env: Array, age: Array) -> list[Array]:
-    return [sampler_of(store).priorities(store, place_of(store, env, age))]
+    return [priorities_of(store).priorities(store, place_of(store, env, age))]
 
 
 class StoreToSave:

@@ -24,7 +24,7 @@ class Sampler(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        # The caller rejects the draws that are off this period. It is 1 in a sampler that gives those no mass.
+        # The caller rejects draws that are off this period. It is 1 in a sampler that gives such steps no mass.
         self.ignored_period = config.sampler.period
 
     @abstractmethod
@@ -56,31 +56,19 @@ class Sampler(ABC):
         """Add the sampler's arrays to an empty store."""
 
     def clear(self, store: Store) -> None:  # noqa: B027
-        """Follow the store in forgetting every step."""
+        """Forget every step."""
 
     def after_write(self, store: Store, stream: Stream, since: Array, priority: Array) -> None:  # noqa: B027
-        """Take in the steps just written, and let go of those that left for them.
+        """Take in the steps just written, and forget the steps that they evicted.
 
         `since` is each entry's `SINCE`, None for items. `priority` is None unless the write gave priorities.
         """
 
     def rebuild(self, store: Store) -> None:  # noqa: B027
-        """Work out again what the sampler changes at once, since a call that fails may leave that half done."""
+        """Recompute the sum tree, which a failed call may have left half changed."""
 
     def restore(self, store: Store, priorities: Array | None) -> None:  # noqa: B027
         """Take in the steps of a checkpoint. Their priorities are oldest first, env after env, then padding."""
-
-    def priorities(self, store: Store, place: Place) -> Array:
-        """Return the priorities of places in the stored form of `core.exclusion`, 0 where not `ok`."""
-        raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
-
-    def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
-        """Set the priorities of flat places, the largest of repeated ones. Count the bad ones that were `given`."""
-        raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
-
-    def set_excluded(self, store: Store, place: Place, excluded: Any) -> None:
-        """Exclude or include the steps at flat places."""
-        raise NotImplementedError(f"{self.config.sampler} keeps no priorities.")
 
     def included(self, store: Store, place: Place) -> Place:
         """Keep `ok` only the steps that are not excluded."""

@@ -25,7 +25,7 @@ def draw_by_mass(store: Store, levels: Tables, random: Random, count: int) -> Pl
 
 
 class ByPriority(Sampler):
-    """Draws steps in proportion to `(priority + eps) ** alpha`. One that is excluded or off the period has no mass."""
+    """Draws steps in proportion to `(priority + eps) ** alpha`. An excluded or off-period step has no mass."""
 
     keeps_reserve = False
 
@@ -37,16 +37,12 @@ class ByPriority(Sampler):
         self.period, self.ignored_period = options.period, 1
 
     def _mass(self, store: Store, stored: Array, place: Place) -> Array:
-        return self._mass_where(
-            store, stored, episodes.on_period(store, place, self.period).ok & (stored >= 0)
-        )
+        drawable = episodes.on_period(store, place, self.period).ok & (stored >= 0)
+        return self._mass_where(store, stored, drawable)
 
     def _mass_where(self, store: Store, priority: Array, drawable: Array) -> Array:
-        # The cap keeps the total finite.
-        mass = store.xp.minimum(
-            store.xp.power(priority + self.eps, self.alpha), 1e38 / store.format.row_count
-        )
-        return store.xp.where(drawable, mass, 0)
+        xp, most = store.xp, 1e38 / store.format.row_count  # The cap keeps the total finite.
+        return xp.where(drawable, xp.minimum(xp.power(priority + self.eps, self.alpha), most), 0)
 
     def allocate(self, store: Store) -> None:
         xp = store.xp
@@ -81,6 +77,7 @@ class ByPriority(Sampler):
         return self._look_up(store, store.levels[0].reshape(-1), place)
 
     def priorities(self, store: Store, place: Place) -> Array:
+        """Return the priorities of places in the stored form of `core.exclusion`, 0 where not `ok`."""
         return self._look_up(store, store.priorities, place)
 
     def included(self, store: Store, place: Place) -> Place:
@@ -116,7 +113,7 @@ class ByPriority(Sampler):
     def _screen(self, store: Store, values: Array, given: Array | None, stored: Array) -> tuple[Array, Array]:
         """Return the priorities that `values` stand for, and which of them are usable.
 
-        Negative and unusable values are counted, if they were `given`. The largest of a `stored` step is noted.
+        Negative and unusable values are counted, if they were `given`. `largest_priority` grows only by `stored` steps.
         """
         xp, sizes = store.xp, abs(values)
         usable = self._is_usable(values, sizes)
@@ -139,7 +136,7 @@ class ByPriority(Sampler):
         drawable = place.ok if self.period == 1 else place.ok & (since % self.period == 0)
         mass = self._mass_where(store, values, drawable).reshape(-1)
         if dropped := most_dropped(format, stream.length):
-            # The slots just behind the oldest step, and those of new steps that did not last, hold nothing.
+            # Zero the mass of evicted steps, which lie just before the oldest step. `extend` can evict its own steps.
             count = min(dropped + stream.length * (stream.length > 1), format.slots)
             age = store.size + xp.arange(count)[:, None]
             # An age past 2**31 would be negative on JAX.
@@ -149,6 +146,7 @@ class ByPriority(Sampler):
         store.levels = sum_tree.assign(xp, store.levels, rows, mass)
 
     def set_priorities(self, store: Store, place: Place, given: Array, values: Array) -> None:
+        """Set the priorities of flat places. Of repeated places the largest wins. Count bad values that are `given`."""
         xp = store.xp
         values, usable = self._screen(store, values, given, place.ok)
         place = ring.only(place, usable)
@@ -178,3 +176,8 @@ class ByWeight(ByPriority):
 
     def _is_usable(self, values: Array, sizes: Array) -> Array:
         return (values >= 0) & (sizes < math.inf)
+
+
+def priorities_of(store: Store) -> ByPriority:
+    """Like `sampler_of`, for a buffer that is known to keep priorities."""
+    return store.format.sampler

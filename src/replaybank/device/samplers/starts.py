@@ -43,7 +43,7 @@ def all_drawable(store: Store, starts: Starts, first_row: Any = 0) -> Place:
 
 
 def _ranked(xp: Backend, candidates: Place, ranks: Array) -> Place:
-    """Number the candidates that are `ok` from 0, and pick by those numbers. One past the last is not `ok`."""
+    """Return the candidates that have these ranks among those that are `ok`. A rank past the last is not `ok`."""
     upto = xp.cumsum(candidates.ok, 0, xp.int)
     index = xp.search(upto, ranks)
     return Place(ring.of_env(xp, candidates.env, index), xp.pick(candidates.age, index), ranks < upto[-1])

@@ -11,7 +11,7 @@ from replaybank.device.store.reading import read_columns
 from replaybank.device.store.ring import Place
 
 FEW_STEPS: Final = 64
-"""Up to this many steps ahead, one gather of them all takes the place of a gather for each turn of a bisection."""
+"""Up to this many steps ahead, `ahead` gathers them all at once. Beyond that it bisects."""
 
 
 def behind(store: Store, place: Place) -> Array:
@@ -42,7 +42,7 @@ def running(store: Store) -> Array:
 
 
 def begins_finished_episode(store: Store, place: Place) -> Place:
-    """Keep `ok` the first steps of episodes, but for that of the one which is still running."""
+    """Keep `ok` the first steps of finished episodes."""
     place = ring.only(place, place.age >= ring.of_env(store.xp, running(store), place.env))
     return ring.only(place, read_columns(store, place, [SINCE])[0] == 0)
 

@@ -27,7 +27,7 @@ OBS_FRAME: Final = 2  # Where `obs` begins in the env's ring of frames.
 NEXT_FRAME: Final = 3  # Where `next_obs` does. Left out at depth 1, where it is always the frame after.
 
 MANY_ENVS: Final = 256
-"""From this many envs on, the rows of one write lie together, unless they are to be read only as windows."""
+"""From this many envs on, the rows of one write lie together in the tables, except in a `SequenceBuffer`."""
 
 
 class Format:
@@ -120,13 +120,15 @@ class Store:
     next_since: Array = None  # The SINCE of its next step: 0 once an episode has ended.
     frame_head: Array = None  # The slot of frames that it writes next.
     lapped: Array = None  # Since the last `clear`, it has lost steps for want of frames.
-    evicted: Array = None  # How many steps it has ever lost so. Only if the format does not always fit.
+    evicted: Array = (
+        None  # How many steps it has ever lost for want of frames. None if the format always fits.
+    )
     surplus: Array = None  # Nothing reads it, but saved states have it.
     noticed_cuts: Array = None  # Its steps that did not follow from the one before, with no flag between.
 
     rows: Tables = ()
     frames: Tables = ()
-    # For each table of frames, each env's newest `next_obs`. It outlasts `clear`, and spares a write one gather.
+    # For each table of frames, each env's newest `next_obs`. It spares a write one gather.
     last: Tables = ()
 
     # Kept by the sampler:

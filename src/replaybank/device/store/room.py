@@ -1,4 +1,4 @@
-"""What fits: a store and a read in a device's memory, and frames in the room that `episode_length` sizes."""
+"""Checking that a store or a read fits in the device's memory, and sizing the rings of frames."""
 
 from typing import Any
 
@@ -68,9 +68,8 @@ def frame_sources(store: Store, format: Format) -> Array:
     slot, first = xp.arange(format.frame_slots), xp.arange(old.envs)[:, None] * old.frame_slots
     sources = first + xp.advance(store.frame_head[:, None], slot, old.frame_slots)
     sources = xp.where(slot < old.frame_slots, sources, old.frame_count).reshape(-1)
-    return xp.concatenate(
-        [sources, xp.full((len(store.frames[0]) - old.frame_count,), old.frame_count, xp.int)]
-    )
+    spare_rows = xp.full((len(store.frames[0]) - old.frame_count,), old.frame_count, xp.int)
+    return xp.concatenate([sources, spare_rows])
 
 
 def unroll(store: Store) -> None:
