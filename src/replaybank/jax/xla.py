@@ -148,7 +148,7 @@ def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool 
     # In a small table too many runs wrap around a ring. In a huge one the positions of words overflow.
     if runs and using("runs") and index.size and 1 << 18 <= table.size < 1 << 31:
         return _gather_runs(table, index)[..., columns]
-    words = range(table.shape[1])[columns] if table.ndim == 2 else ()
+    words = range(table.shape[1])[columns] if table.ndim == 2 else range(0)
 
     def plain(table: Array, index: Array) -> Array:
         return _take(table, (index, columns)[: table.ndim])
