@@ -22,7 +22,7 @@ def keep_newest(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the table of each env's newest `sizes` steps, and the bytes of its blocks that had to be rebuilt.
 
-    Their `FILE` follows the checkpoint's last. `read` gives the blocks of a part of `index` to a sink.
+    Those blocks get the `FILE` number after the checkpoint's last. `read` gives blocks of `index` to a sink.
     """
     envs, starts, records = index[:, ENV], index[:, START], saved.buffer.records
     stops, oldest = starts + index[:, COUNT], (saved.buffer.written - sizes)[envs]
@@ -44,19 +44,18 @@ def _gather(
     folder: Path, records: RecordFormat, table: np.ndarray, read: ReadBlocks
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the records and the whole observations of a table's blocks, in its order."""
-    counts, widths = (table[:, COUNT], blocks.whole_counts(table)), (records.width, records.whole_width)
-    firsts = [blocks.offsets(each) for each in counts]
-    arrays = [
-        room_for_blocks(folder, int(each.sum()) * width).reshape(each.sum(), width)
-        for each, width in zip(counts, widths, strict=True)
-    ]
+    steps, wholes = table[:, COUNT], blocks.whole_counts(table)
+    first_step, first_whole = blocks.offsets(steps), blocks.offsets(wholes)
+    data, edge = room_for_blocks(folder, int(records.nbytes(table).sum())), steps.sum() * records.width
+    all_records = data[:edge].reshape(steps.sum(), records.width)
+    all_wholes = data[edge:].reshape(wholes.sum(), records.whole_width)
 
-    def keep(numbers: np.ndarray, *parts: np.ndarray) -> None:
-        for array, first, count, part in zip(arrays, firsts, counts, parts, strict=True):
-            array[blocks.ranges(first[numbers], count[numbers])] = part
+    def keep(numbers: np.ndarray, own_records: np.ndarray, own_wholes: np.ndarray) -> None:
+        all_records[blocks.ranges(first_step[numbers], steps[numbers])] = own_records
+        all_wholes[blocks.ranges(first_whole[numbers], wholes[numbers])] = own_wholes
 
     read(table, records.splitting(keep))
-    return arrays[0], arrays[1]
+    return all_records, all_wholes
 
 
 def _drop_oldest(

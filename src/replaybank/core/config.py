@@ -148,7 +148,7 @@ class Config:
                 f"margin: expected one that fits with its step in the {self.slots} slots of an env, got "
                 f"({before}, {after}). Raise the capacity or narrow the margin."
             )
-        return Starts.of_margin(before, after)
+        return Starts(reserve=after, before=before, after=after)
 
     def starts(self, length: Any, boundaries: Any, margin: Any = None) -> Starts:
         """Check the arguments of `can_sample`, and return the steps that they allow."""

@@ -23,10 +23,6 @@ class Starts(NamedTuple):
         reserve = 0 if boundaries in ("pad", "episode") else length - 1
         return cls(reserve, 0, reserve if boundaries == "within" else 0, boundaries == "episode")
 
-    @classmethod
-    def of_margin(cls, before: int, after: int) -> "Starts":
-        return cls(after, before, after)
-
     @property
     def depends_on_episodes(self) -> bool:
         """Whether the steps' flags must be read. Otherwise the write positions tell which steps are allowed."""
