@@ -45,6 +45,20 @@ def _search_on_cpu(totals: Tensor, values: Tensor) -> Tensor:
 _search_on_cpu.register_fake(lambda totals, values: torch.empty_like(values))
 
 
+def _is_large_on_cpu(tensor: Tensor) -> bool:
+    """Whether a plain call should avoid those of PyTorch's kernels that go element by element."""
+    return (
+        not is_dynamo_compiling() and type(tensor) is Tensor and tensor.is_cpu and tensor.numel() >= 1 << 13
+    )
+
+
+def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
+    if _is_large_on_cpu(rows):  # NumPy copies whole rows, in a fifth of the time or less.
+        table.numpy()[index.numpy()] = rows.numpy(force=True)
+    else:
+        table.index_put_((index,), rows)
+
+
 class TorchBackend:
     """The operations of one buffer, on its device. Some are written a second way, which suits a compiler better.
 
@@ -242,7 +256,7 @@ class TorchBackend:
     def put(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         if is_dynamo_compiling():
             return table.index_put_((index,), rows)
-        self.deferred.append((Tensor.index_put_, table, (index,), rows))
+        self.deferred.append((put_rows, table, index, rows))
         return table
 
     def erase(self, tables: Tables) -> Tables:
@@ -273,7 +287,9 @@ class TorchBackend:
             bits = INTEGERS[one.element_size()]
             one, other = one.view(bits), other.view(bits)
         same = one == other
-        return same if same.ndim == axes else same.all(tuple(range(axes, same.ndim)))
+        if not (inner := tuple(range(axes, same.ndim))):
+            return same
+        return same.view(torch.uint8).amin(inner).bool() if _is_large_on_cpu(same) else same.all(inner)
 
     def search(self, totals: Tensor, values: Tensor) -> Tensor:
         if self._type == "cpu" and values.numel() >= 1024:

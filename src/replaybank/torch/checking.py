@@ -9,6 +9,7 @@ from torch import Tensor
 
 from replaybank.core.records import NAMESPACE
 from replaybank.device.store.format import Store
+from replaybank.torch.backend import put_rows
 from replaybank.torch.changes import Changes, Write, writes_of
 
 # The fields of a record that compiled code may round differently.
@@ -71,10 +72,10 @@ def _saved(writes: list[Write]) -> list[Write]:
     """Return writes that would restore, as they are now, the rows and tensors that these writes change."""
     saved: list[Write] = []
     for write, target, *sources in writes:
-        if write is Tensor.index_put_:
-            rows = sources[0][0] % len(target)
+        if write is put_rows:
+            rows = sources[0] % len(target)
             rows = rows[rows < len(target) - 1]  # Masked-out steps go to the last row, which is never read.
-            saved.append((write, target, (rows,), target[rows]))
+            saved.append((write, target, rows, target[rows]))
         else:
             saved.append((Tensor.copy_, target, target.clone()))
     return saved
