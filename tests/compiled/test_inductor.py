@@ -78,6 +78,16 @@ def test_compiling_is_silent_and_keeps_the_users_settings_and_random_numbers_apa
     assert drawn == torch.rand(2, generator=torch.Generator().manual_seed(0)).tolist()
 
 
+def test_a_call_that_pytorch_has_cached_still_runs_without_autograds_wrappers(monkeypatch):
+    from torch._inductor import compile_fx
+
+    inner, taken = compile_fx.compile_fx_inner, []
+    monkeypatch.setattr(compile_fx, "compile_fx_inner", lambda *a, **k: taken.append(1) or inner(*a, **k))
+    for _ in range(2):
+        rbt.ItemBuffer(4, example=torch.tensor(0.0), compiled=True).sample_ids(2)
+    assert len(taken) == 2
+
+
 def test_the_guard_against_inductors_fault_leaves_the_users_other_graphs_alone(monkeypatch):
     from torch._inductor.codegen.cpp import CppScheduling
 
