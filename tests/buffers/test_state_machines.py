@@ -1,17 +1,20 @@
 """Random sequences of writes, with the buffer compared to the model after each."""
 
+import copy
+import pickle
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -28,20 +31,31 @@ from support import (
     Rows,
     Steps,
     Window,
+    assert_same,
     assert_shares,
     stack,
     take,
 )
+from support.adapter import OnJax
 from support.checkpoints import load
 from support.graphs import without_a_compiler
 from support.model import Reader
+from support.robot_files import demos, lerobot
 from support.runtimes import COMPRESSED
 from support.streams import Agents, vector, with_goals
+from support.torch_adapter import OnTorch
+from support.views import at_path
 
 import replaybank as rb
+from replaybank import datasets
 
 EXACT = rb.Prioritized(alpha=1.0, beta=1.0, eps=0.0)
-PRIORITIES = st.sampled_from([0.0, 0.25, 1.0, 2.0, 7.5])
+pytestmark = pytest.mark.filterwarnings("ignore:frame_stack saves no memory")
+
+CAMERA = "images.top"
+PRIORITIES = [0.0, 0.25, 1.0, 2.0, 7.5]
+# Hypothesis is slow to draw an array element by element, so it draws a seed for the array.
+SEEDS = st.integers(0, 2**16)
 
 
 def channels_last(frames):
@@ -74,6 +88,19 @@ class Setup:
     options: dict = field(default_factory=dict)
     stream: tuple = ()
     steps: type = Steps
+    takes_steps = True
+
+    @property
+    def is_prioritized(self):
+        return isinstance(self.options.get("sampler"), rb.Prioritized | rb.Weighted)
+
+    @property
+    def evicts(self):
+        return self.options.get("episode_length") is not None
+
+    def pair(self, runtime, example):
+        make = (EvictingPair if self.evicts else Pair).make
+        return make(runtime, self.kind, self.capacity, self.num_envs, example=example, **self.options)
 
     def source(self):
         if self.kind == "ReplayBuffer":
@@ -91,7 +118,7 @@ PER_KEY = {"frame_stack": {"pixels": 3, "depth": 2}, "stack_axis": {"pixels": 1,
 # Each set-up and view is compiled anew on JAX, so it takes only these: it reads two views and draws the first.
 ON_BOTH = {
     "prioritized items": Setup("ItemBuffer", 5, 2, [Item()], {"sampler": EXACT, "min_size": 3}),
-    "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
+    "weighted rows": Setup("SequenceBuffer", 13, 3, WINDOWS, {"sampler": rb.Weighted()}),
     "one slot": Setup("ReplayBuffer", 1, None, [NStep(2), Window(1)]),
     "channels last": Setup(
         "ReplayBuffer",
@@ -107,6 +134,7 @@ ON_BOTH = {
 }
 ON_HOST = {
     "items": Setup("ItemBuffer", 3, None, [Item()]),
+    "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
     "recent rows": Setup("SequenceBuffer", 12, 2, WINDOWS, {"sampler": rb.Recent(newest=6, half_life=3)}),
     "prioritized rows": Setup("SequenceBuffer", 9, 1, WINDOWS, {"sampler": EXACT, "min_size": 4}),
     "weighted goals": Setup(
@@ -145,9 +173,7 @@ class EvictingPair(Pair):
 def machine(runtime, setup):
     """Return a machine that writes to a buffer of `runtime` and reads it."""
     views = setup.views[:2] if runtime.is_jax else setup.views
-    evicts = "episode_length" in setup.options
-    prioritized = isinstance(setup.options.get("sampler"), rb.Prioritized | rb.Weighted)
-    envs = setup.num_envs or 1
+    prioritized, envs = setup.is_prioritized, setup.num_envs or 1
     env_shape = (envs,) if setup.num_envs else ()
     slots = -(-setup.capacity // envs)
 
@@ -158,44 +184,39 @@ def machine(runtime, setup):
     lengths = st.just(2 * slots + 1) if runtime.is_jax else st.integers(1, 2 * slots + 1)
 
     def priorities(data, shape):
-        count = int(np.prod(shape))
-        return np.float32(data.draw(st.lists(PRIORITIES, min_size=count, max_size=count))).reshape(shape)
+        return np.float32(np.random.default_rng(data.draw(SEEDS)).choice(PRIORITIES, shape))
+
+    def flags(data, shape):
+        return np.random.default_rng(data.draw(SEEDS)).random(shape) < 0.5
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.source = setup.source()
-            self.pair = (EvictingPair if evicts else Pair).make(
-                runtime,
-                setup.kind,
-                setup.capacity,
-                setup.num_envs,
-                example=self.source.example,
-                **setup.options,
-            )
+            self.runtime, self.source = runtime, setup.source()
+            self.pair = setup.pair(runtime, self.source.example)
             self.seen = [self.pair.slot_ids()]
 
         def some_ids(self, data):
             """Live, stale, null and repeated ids, in one shape."""
-            pool = np.reshape(self.seen[::-1], (-1, 2))
-            picks = st.integers(0, len(pool) - 1)
-            return pool[data.draw(st.lists(picks, min_size=slots * envs, max_size=slots * envs))].reshape(
-                self.seen[0].shape
-            )
+            pool, shape = np.concatenate(self.seen[::-1]).reshape(-1, 2), self.seen[0].shape[:-1]
+            rng, live = np.random.default_rng(data.draw(SEEDS)), self.seen[-1].size // 2
+            return pool[rng.integers(rng.choice([live, live, len(pool)], shape))]
 
+        @precondition(lambda self: setup.takes_steps)
         @rule(batch=st.lists(words, min_size=1, max_size=3), data=st.data())
         def add(self, batch, data):
             for word in batch:
                 given = prioritized and data.draw(st.booleans())
                 self.source.add(self.pair, word, **{"priority": priorities(data, env_shape)} if given else {})
 
+        @precondition(lambda self: setup.takes_steps)
         @rule(length=lengths, data=st.data())
         def extend(self, length, data):
             real = data.draw(st.lists(words, min_size=1, max_size=length))
             options = {"priority": priorities(data, (length, *env_shape))} if prioritized else {}
             self.source.extend(self.pair, real + ["-" * envs] * (length - len(real)), **options)
 
-        @precondition(lambda self: not runtime.is_jax)
+        @precondition(lambda self: setup.takes_steps and not runtime.is_jax)
         @rule(batch=st.lists(words, min_size=1, max_size=slots + 2))
         def write_with_no_mask(self, batch):
             first, *rest = ["".join(word).replace("-", ".") for word in batch]
@@ -210,7 +231,7 @@ def machine(runtime, setup):
         def cut(self, mask):
             self.pair.cut(np.reshape(mask, env_shape))
 
-        @precondition(lambda self: len(self.seen) % 4 == 0)
+        @precondition(lambda self: len(self.seen) % (4 if setup.takes_steps else 20) == 0)
         @rule()
         def clear(self):
             self.pair.clear()
@@ -218,9 +239,9 @@ def machine(runtime, setup):
         @rule(data=st.data())
         def update(self, data):
             ids = self.some_ids(data)
-            fresh = [self.source.entry(0, "-") for _ in range(slots * envs)]
+            fresh = [self.source.entry(0, "-") for _ in range(ids.size // 2)]
             state = stack([getattr(each, "extras", each)["state"] for each in fresh])
-            index = np.arange(slots * envs).reshape(ids.shape[:-1])
+            index = np.arange(len(fresh)).reshape(ids.shape[:-1])
             self.pair.update(ids, {"state": take(state, index)})
 
         @precondition(lambda self: setup.kind == "ReplayBuffer")
@@ -230,7 +251,7 @@ def machine(runtime, setup):
             if data.draw(st.booleans()):
                 ids[:envs] = self.seen[-1][-1]  # Each env's newest step, whose episode may be running.
             shape = (len(ids), *np.shape(self.source.example.terminated))
-            labels, entries = data.draw(arrays(bool, shape)), pair.entries(ids)
+            labels, entries = flags(data, shape), pair.entries(ids)
             is_last = np.array([not entry or pair.model.episode(entry)[-1] is entry for entry in entries])
             if not is_last.all():
                 with pytest.raises(ValueError, match="got a step inside an episode"):
@@ -262,28 +283,31 @@ def machine(runtime, setup):
         @precondition(lambda self: prioritized)
         @rule(method=st.sampled_from(["exclude", "exclude", "include"]), data=st.data())
         def exclude_or_include(self, method, data):
-            getattr(self.pair, method)(self.some_ids(data))
-            if setup.kind != "ItemBuffer" and not runtime.is_jax:
-                assert self.pair.entries(self.pair.buffer.ids(margin=(0, 0))) == self.pair.model.with_margin(
-                    0, 0
-                )
+            pair, ids = self.pair, self.some_ids(data)
+            masked = runtime.is_jax or data.draw(st.booleans())
+            getattr(pair, method)(ids, flags(data, ids.shape[:-1]) if masked else None)
+            if setup.kind != "ItemBuffer":
+                margin = (0, 0) if runtime.is_jax else data.draw(st.sampled_from([(0, 0), (1, 1)]))
+                assert pair.entries(pair.buffer.ids(margin=margin)) == pair.model.with_margin(*margin)
 
         @rule(view=st.sampled_from(views), data=st.data())
         def read(self, view, data):
             self.pair.check_get(view, self.some_ids(data))
             self.pair.check_sample(views[0] if runtime.is_jax else view, 256)
 
-        @precondition(lambda self: not runtime.is_jax)
-        @rule()
-        def find_by_age(self):
-            self.pair.check_ages()
+        @rule(view=st.sampled_from(views[:1] if runtime.is_jax else views))
+        def choose_steps(self, view):
+            pair, path = self.pair, "extras/state" if setup.kind == "ReplayBuffer" else "state"
+            pair.check_ages()
+            pair.check_sample_ids(view, 256)
+            assert_same(pair.buffer.contents([path]), {path: at_path(pair.model.contents(), path)})
 
         @invariant()
         def holds_what_the_model_holds(self):
             self.pair.check_contents()
             self.pair.check_get(views[len(self.seen) % len(views)])
             self.seen.append(self.pair.slot_ids())
-            assert evicts or self.pair.buffer.is_full() == self.pair.model.is_full()
+            assert setup.evicts or self.pair.buffer.is_full() == self.pair.model.is_full()
 
     return Machine
 
@@ -309,49 +333,24 @@ def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
 
 
-@pytest.mark.filterwarnings("error:A repeated call")
-@pytest.mark.parametrize("name", ["prioritized rows", "steps", "stacks in little room"])
-def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
-    without_a_compiler(monkeypatch, graphs=True)
-    monkeypatch.setattr("replaybank.torch.calling.repeats_needed", lambda *_: 3)
-    options = settings(max_examples=settings().max_examples // 20 + 1, stateful_step_count=50)
-    run_state_machine_as_test(machine(TORCH, (ON_HOST | SMALL_ROOM)[name]), settings=options)
+def reading_machine(runtime, setup):
+    """Return a machine that also has cursors and future ids."""
+    reads = [(3, 3, 1, True)] + [(2, 2, 0, False), (9, 4, 3, False)] * (not runtime.is_jax)
+    futures = [(0.5, "redraw"), (0.5, "clip")] + [(None, "redraw")] * (not runtime.is_jax)
 
-
-def travelling_machine(stops, setup):
-    """Return a machine that also has cursors and future ids, and moves to any of `stops` through a checkpoint.
-
-    The buffer is made on the first stop. The model, the ids and the cursors stay the same all the way.
-    """
-    on_jax = stops[0].is_jax
-    reads = [(3, 3, 1, True)] + [(2, 2, 0, False), (9, 4, 3, False)] * (not on_jax)
-    compressed = ["obs", "extras/state"] if setup.kind == "ReplayBuffer" else ["state"]
-
-    class Travelling(machine(stops[0], setup)):
+    class Reading(machine(runtime, setup)):
         def __init__(self):
             super().__init__()
-            self.runtime, self.folder = stops[0], tempfile.TemporaryDirectory()
-            self.readers = [self.new_reader(), self.new_reader()]
+            self.readers = [self.new_reader("oldest"), self.new_reader("newest")]
 
-        def teardown(self):
-            self.folder.cleanup()
+        def new_reader(self, at):
+            return self.pair.buffer.cursor(at=at), Reader(self.pair.model, at)
 
-        def new_reader(self):
-            return self.pair.buffer.cursor(), Reader(self.pair.model)
-
-        @rule(runtime=st.sampled_from(stops))
-        def move(self, runtime):
-            before = self.pair.buffer
-            before.save(self.folder.name)
-            options = {"compress": runtime.compress and compressed} if runtime.is_host else {}
-            self.runtime, self.pair.buffer = runtime, load(runtime, self.folder.name, cut=False, **options)
-            assert self.pair.buffer.num_added == sum(self.pair.model.written)
-            assert self.pair.buffer.noticed_cuts == before.noticed_cuts
-
-        @precondition(lambda self: len(self.seen) % 4 == 1)
-        @rule()
-        def start_reading_again(self):
-            self.readers[1] = self.new_reader()
+        @precondition(lambda self: len(self.seen) % 2)
+        @rule(at=st.sampled_from(["newest", "oldest"]))
+        def start_reading_again(self, at):
+            self.readers[1] = self.new_reader(at)
+            self.unread(1, reads[0])
 
         @rule(number=st.integers(0, 1), read=st.sampled_from(reads))
         def unread(self, number, read):
@@ -375,19 +374,117 @@ def travelling_machine(stops, setup):
                 windows.replace(weight=np.float32(pair.model.weights(starts))), view, windows.start
             )
 
-        @rule(decay=st.sampled_from([0.5] if on_jax else [0.5, None]), data=st.data())
-        def future_ids(self, decay, data):
-            pair, ids = self.pair, self.some_ids(data)
+        @rule(future=st.sampled_from(futures), data=st.data())
+        def future_ids(self, future, data):
+            pair, ids, (decay, overflow) = self.pair, self.some_ids(data), future
             shares = Counter()
             for entry in pair.entries(ids):
                 rest = pair.model.rest_of_episode(entry) if entry else [None]
                 masses = (decay or 1.0) ** np.arange(len(rest))
+                if overflow == "clip":
+                    masses[-1] /= 1 - decay  # The last step also gets the masses of all distances past it.
                 shares.update({(entry, later, k): masses[k] / masses.sum() for k, later in enumerate(rest)})
             ids = np.stack([ids] * 32)
-            later, distance = pair.buffer.future_ids(ids, decay=decay)
+            later, distance = pair.buffer.future_ids(ids, decay=decay, overflow=overflow)
             assert_shares(zip(pair.entries(ids), pair.entries(later), distance.flat, strict=True), shares)
 
+    return Reading
+
+
+def travelling_machine(stops, setup):
+    """Return a machine that is also pickled, copied, resized, and moved to any of `stops` through a checkpoint.
+
+    The buffer is made on the first stop. The model, the ids and the cursors stay the same all the way.
+    """
+    compressed = ["obs", "extras/state"] if setup.kind == "ReplayBuffer" else ["state"]
+    resizes = not (stops[0].is_jax and settings().derandomize)  # JAX compiles anew for each capacity.
+    capacities = [None] + [4 * setup.num_envs, setup.capacity, setup.capacity + 3] * resizes
+
+    class Travelling(reading_machine(stops[0], setup)):
+        def __init__(self):
+            super().__init__()
+            self.folder, self.metadata = tempfile.TemporaryDirectory(), {}
+
+        def teardown(self):
+            self.folder.cleanup()
+
+        @initialize(data=st.data())
+        def begin_with_some_steps(self, data):
+            self.extend(2 * self.pair.model.slots + 1, data)
+
+        def arrive(self, buffer, is_resumed):
+            """Go on with a buffer that was made from the present one."""
+            assert buffer.num_added == sum(self.pair.model.written)
+            assert buffer.noticed_cuts == self.pair.buffer.noticed_cuts
+            if self.runtime.is_host:
+                assert buffer.metadata == self.metadata
+                buffer.metadata["calls"] = self.metadata["calls"] = [len(self.seen), "so far"]
+            if is_resumed and setup.kind == "SequenceBuffer":
+                self.pair.model.resume()
+            self.pair.buffer = buffer
+
+        @rule(
+            runtime=st.sampled_from(stops),
+            capacity=st.sampled_from(capacities),
+            cut=st.booleans(),
+            shared=st.booleans(),
+        )
+        def move(self, runtime, capacity, cut, shared):
+            self.pair.buffer.save(self.folder.name)
+            options = {"compiled": setup.options.get("compiled")} if runtime.is_torch else {}
+            if runtime.is_host:
+                options = (
+                    {"compress": compressed} if runtime.compress else {"compress": False, "shared": shared}
+                )
+            self.runtime = runtime
+            self.arrive(load(runtime, self.folder.name, capacity=capacity, cut=cut, **options), cut)
+            if capacity:
+                self.pair.model.resize(capacity)
+
+        @rule(is_pickled=st.booleans())
+        def duplicate(self, is_pickled):
+            self.arrive(duplicated(self.pair.buffer, is_pickled), is_pickled and not self.runtime.is_jax)
+
+        @precondition(lambda self: self.runtime.is_torch)
+        @rule(clear=st.booleans(), data=st.data())
+        def go_back_to_a_state_dict(self, clear, data):
+            buffer = self.pair.buffer
+            state, stray = copy.deepcopy(buffer.state_dict()), copy.deepcopy(self.source)
+            stray.play(buffer, ["." * setup.num_envs, "T" * setup.num_envs])
+            if setup.is_prioritized:
+                buffer.update_priorities(self.seen[-1], np.full(self.seen[-1].shape[:-1], 99, np.float32))
+                buffer.exclude(self.some_ids(data))
+            if clear:
+                buffer.clear()
+            buffer.load_state_dict(state)
+            self.arrive(buffer, True)
+
+        @precondition(lambda self: setup.steps is Steps and setup.kind == "ReplayBuffer")
+        @rule()
+        def read_as_a_dataset(self):
+            buffer, episodes = self.pair.buffer, self.pair.model.episodes()
+            if kept := [each for each in episodes if not all(step.excluded for step in each)]:
+                source = (
+                    (buffer.buffer, buffer.state)
+                    if self.runtime.is_jax
+                    else getattr(buffer, "buffer", buffer)
+                )
+                dataset = datasets.read(source)
+                assert dataset.lengths.tolist() == [len(each) for each in kept]
+                assert dataset.terminated.tolist() == [each[-1].data.terminated for each in kept]
+
     return Travelling
+
+
+def duplicated(buffer, is_pickled):
+    """Return a deep copy of a buffer, or what its pickle gives, in the same kind of adapter."""
+
+    def again(value):
+        return pickle.loads(pickle.dumps(value)) if is_pickled else copy.deepcopy(value)
+
+    if isinstance(buffer, OnJax):
+        return OnJax(*again((buffer.buffer, buffer.state)))
+    return OnTorch(again(buffer.buffer)) if isinstance(buffer, OnTorch) else again(buffer)
 
 
 STEP_CHUNKS = Chunk(
@@ -404,7 +501,7 @@ TRAVELLERS = {
         12,
         2,
         [NStep(3), STEP_CHUNKS, EPISODES, WINDOWS[0]],
-        LITTLE_ROOM | PER_KEY | {"sampler": rb.Weighted(period=2)},
+        {"episode_length": None} | PER_KEY | {"sampler": rb.Weighted(period=2)},
         (per_key, 3),
     ),
     "agents": Setup(
@@ -444,3 +541,145 @@ def test_buffer_follows_the_model_from_one_runtime_to_the_next(stops, name):
         )
     options = settings(max_examples=settings().max_examples // 10, stateful_step_count=40)
     run_state_machine_as_test(travelling_machine(stops, setup), settings=options)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize("name", ["prioritized rows", "steps", "stacks in little room"])
+def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
+    without_a_compiler(monkeypatch, graphs=True)
+    monkeypatch.setattr("replaybank.torch.calling.repeats_needed", lambda *_: 3)
+    options = settings(max_examples=settings().max_examples // 20 + 1, stateful_step_count=50)
+    run_state_machine_as_test(machine(TORCH, (ON_HOST | SMALL_ROOM)[name]), settings=options)
+
+
+@pytest.mark.filterwarnings("error:A repeated call")
+@pytest.mark.parametrize("name", ["rows", "weighted stacks"])
+def test_buffer_that_compiles_every_call_follows_the_model_through_copies_and_states(name, monkeypatch):
+    without_a_compiler(monkeypatch, graphs=True)
+    monkeypatch.setattr("replaybank.torch.calling.MOST_FORMS", 100)
+    setup = replace(TRAVELLERS[name], options=TRAVELLERS[name].options | {"compiled": True})
+    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=30)
+    run_state_machine_as_test(travelling_machine([TORCH], setup), settings=options)
+
+
+class Twins:
+    """A lazy buffer and a decoded one, or a mixture with each. Both get every call, and must answer alike."""
+
+    def __init__(self, lazy, decoded):
+        self.lazy, self.decoded = lazy, decoded
+
+    def __len__(self):
+        return self.__getattr__("__len__")()
+
+    def __getattr__(self, name):
+        lazy, decoded = getattr(self.lazy, name), getattr(self.decoded, name)
+
+        def call(*args, **options):
+            try:
+                expected = decoded(*args, **options)
+            except (ValueError, rb.NotEnoughData) as error:
+                with pytest.raises(type(error)):
+                    lazy(*args, **options)
+                raise
+            got = lazy(*args, **options)
+            for one, other in zip(got, expected, strict=True) if type(got) is tuple else [(got, expected)]:
+                assert_same(one, other)
+            return got
+
+        return call if callable(lazy) else lazy
+
+
+def as_written_by_steps(episode):
+    """Give a dataset's episode the action, reward and extras of `Steps`."""
+    n = np.arange(len(episode.action), dtype=np.int32) + np.int32(episode.action[0].sum() * 10)
+    return episode._replace(action=n, reward=np.float32(n), extras={"n": n, "state": np.float32([n, -n]).T})
+
+
+@dataclass
+class LazySetup(Setup):
+    path: Path | None = None
+    takes_steps = False
+
+    def load(self, video, **more):
+        options = {"num_envs": self.num_envs, "last_row": "keep", "seed": 0, "video": video}
+        return rb.ReplayBuffer.from_dataset(
+            self.path, transform=as_written_by_steps, **options | self.options | more
+        )
+
+    def pair(self, runtime, example):
+        """The model is given the decoded buffer's steps."""
+        decoded = self.load("decoded", cache=None)
+        steps, envs = decoded.contents(), np.arange(self.num_envs)
+        pair = Pair(Twins(self.load("lazy"), decoded), take(steps, 0))
+        for number, env in enumerate(envs.repeat(decoded.sizes())):
+            pair.model.add(take(steps, [number] * len(envs)), envs == env)
+        pair.learn_ids()
+        assert "video='lazy'" in repr(pair.buffer.lazy)
+        return pair
+
+
+def lazy_machine(setup):
+    """Return a machine that does all but add steps to a lazy buffer and its decoded twin."""
+
+    class Lazy(reading_machine(HOST, setup)):
+        @rule(is_pickled=st.booleans())
+        def duplicate(self, is_pickled):
+            twins = self.pair.buffer
+            self.pair.buffer = Twins(*(duplicated(each, is_pickled) for each in (twins.lazy, twins.decoded)))
+            assert "video='lazy'" in repr(self.pair.buffer.lazy)
+
+        @rule(runtime=st.sampled_from([HOST, TORCH]), background=st.booleans(), data=st.data())
+        def save(self, runtime, background, data):
+            with tempfile.TemporaryDirectory() as folder:
+                saving, saved = (
+                    self.pair.buffer.lazy.save(folder, background=background),
+                    copy.copy(self.pair),
+                )
+                if background:
+                    saved.model, saved.named = copy.deepcopy((saved.model, saved.named))
+                    self.update(data)
+                    saving.result()
+                saved.buffer = load(runtime, folder)
+                assert rb.load(folder).metadata == self.pair.buffer.decoded.metadata
+            saved.check_contents()
+            saved.check_sample(setup.views[0], 256)
+
+        @precondition(lambda self: all(view.shares(self.pair.model) for view in setup.views))
+        @rule(view=st.sampled_from(setup.views), priority=st.sampled_from(PRIORITIES))
+        def mix(self, view, priority):
+            pair, others = self.pair, [setup.load("decoded", cache=None) for _ in range(2)]
+            members = zip((pair.buffer.lazy, pair.buffer.decoded), others, strict=True)
+            mixture = Twins(*(rb.Mixture(each, [0.5, 0.5]) for each in members))
+            drawn = view.sample(mixture, 8)
+            ids = drawn.start if isinstance(view, Window) else drawn.ids
+            view.get(mixture, ids)
+            ours = pair.entries(ids[drawn.source == 0, :2])
+            assert len(ours) == 4 and set(ours) <= view.shares(pair.model).keys()
+            if setup.is_prioritized:
+                mixture.update_priorities(ids, np.full(8, priority, np.float32))
+                pair.model.update_priorities(ours, [priority] * 4)
+
+    return Lazy
+
+
+FRAME_CHUNKS = Chunk({"obs": [-1, 0, 0], f"next_obs/{CAMERA}": 2, "extras/state": [0, 1]}, "zero", (0, 1))
+LAZY = {
+    "weighted images": ("image", 2, {"sampler": rb.Weighted()}),
+    "prioritized video in stacks, cached": (
+        "video",
+        3,
+        {"sampler": EXACT, "frame_stack": {CAMERA: 3}, "stack_axis": {CAMERA: -1}, "cache": "cache"},
+    ),
+    "recent video, compressed": ("video", 1, {"sampler": rb.Recent(newest=9), "compress": ["obs", "extras"]}),
+}
+
+
+@pytest.mark.parametrize(("camera", "num_envs", "options"), LAZY.values(), ids=LAZY)
+def test_lazy_buffer_follows_the_model_and_its_decoded_twin(camera, num_envs, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # For the cache.
+    path = lerobot(tmp_path / "set", demos((4, 1, 5, 3, 2)), camera=camera)
+    views = [NStep(3), FRAME_CHUNKS, WINDOWS[1], EPISODES]
+    setup = LazySetup("ReplayBuffer", 0, num_envs, views, options | {"image_size": (8, 8)}, path=path)
+    run_state_machine_as_test(
+        lazy_machine(setup), settings=settings(max_examples=settings().max_examples // 10)
+    )

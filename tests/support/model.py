@@ -47,6 +47,7 @@ class Model:
         self.written = [0] * len(self.envs)
         self.largest_priority = 1.0
         self._just_written = []
+        self._cut_at_next_write = set()
 
     def _note_priorities(self):
         """Count the priorities of the last write, but not those of steps that it dropped at once."""
@@ -78,6 +79,9 @@ class Model:
 
     def _append(self, env, data, done, priority):
         rows = self.envs[env]
+        if rows and env in self._cut_at_next_write:
+            rows[-1].done = True
+        self._cut_at_next_write.discard(env)
         if isinstance(data, Step):
             done = bool(data.terminated.all() or data.truncated)
             if rows and not same_bits(rows[-1].data.next_obs, data.obs):
@@ -96,6 +100,16 @@ class Model:
         for env, rows in enumerate(self.envs):
             if rows and (mask is None or np.ravel(mask)[env]):
                 rows[-1].done = True
+
+    def resume(self):
+        """As a loaded `SequenceBuffer`: show the same rows, and begin an episode at each env's next write."""
+        self._cut_at_next_write = set(range(len(self.envs)))
+
+    def resize(self, capacity):
+        self._note_priorities()
+        self.slots = math.ceil(capacity / len(self.envs))
+        for rows in self.envs:
+            del rows[: -self.slots]
 
     def clear(self):
         self._note_priorities()
@@ -221,9 +235,10 @@ class Model:
 class Reader:
     """The model of a cursor. It marks every step that it has read."""
 
-    def __init__(self, model):
+    def __init__(self, model, at="oldest"):
         self.model, self.turn, self.skipped = model, 0, 0
-        self.starts = [self.oldest(env) for env in range(len(model.envs))]
+        oldest = [self.oldest(env) for env in range(len(model.envs))]
+        self.starts = oldest if at == "oldest" else list(model.written)
         self.dealt_with = [set(range(start)) for start in self.starts]
 
     def oldest(self, env):

@@ -1,5 +1,7 @@
 """A buffer and the model, given the same writes and compared."""
 
+from itertools import compress
+
 import numpy as np
 import pytest
 
@@ -59,13 +61,16 @@ class Pair:
         self.buffer.update_priorities(ids, priorities)
         self.model.update_priorities(self.entries(ids), np.ravel(priorities))
 
-    def exclude(self, ids):
-        self.buffer.exclude(ids)
-        self.model.set_excluded(self.entries(ids), True)
+    def exclude(self, ids, mask=None):
+        self.buffer.exclude(ids, mask=mask)
+        self.model.set_excluded(self._chosen(ids, mask), True)
 
-    def include(self, ids):
-        self.buffer.include(ids)
-        self.model.set_excluded(self.entries(ids), False)
+    def include(self, ids, mask=None):
+        self.buffer.include(ids, mask=mask)
+        self.model.set_excluded(self._chosen(ids, mask), False)
+
+    def _chosen(self, ids, mask):
+        return self.entries(ids) if mask is None else compress(self.entries(ids), np.ravel(mask))
 
     def learn_ids(self):
         """Name the new entries, and assert that no id ever changes or is given out twice."""
@@ -137,6 +142,14 @@ class Pair:
             }
             assert_shares(zip(starts, self._goals(record, view, starts), strict=True), chances)
         return self.check_record(record, view, ids, **options)
+
+    def check_sample_ids(self, view, batch_size=1024):
+        """Compare how often each start comes up in the draw of ids alone that goes with `view`."""
+        if shares := view.shares(self.model):
+            assert_shares(self.entries(view.sample_ids(self.buffer, batch_size)), shares)
+        else:
+            with pytest.raises(NotEnoughData):
+                view.sample_ids(self.buffer, batch_size)
 
     def _goals(self, record, view, starts):
         """The step that gave each row its goal, or None. Achieved goals must be unique for this."""

@@ -21,6 +21,9 @@ class Item:
     def get(self, buffer, ids, **options):
         return buffer.get(ids, **options)
 
+    def sample_ids(self, buffer, batch_size):
+        return buffer.sample_ids(batch_size)
+
     def can_sample(self, buffer):
         return buffer.can_sample()
 
@@ -119,6 +122,9 @@ class Window:
     def get(self, buffer, ids, **options):
         return getattr(buffer, "get_sequences", buffer.get)(ids, self.length, self.boundaries, **options)
 
+    def sample_ids(self, buffer, batch_size):
+        return buffer.sample_ids(batch_size, self.length, self.boundaries)
+
     def can_sample(self, buffer):
         return buffer.can_sample(self.length, self.boundaries)
 
@@ -164,6 +170,9 @@ class Chunk(Item):
 
     def get(self, buffer, ids, **options):
         return buffer.get_chunks(ids, self.offsets, pad=self.pad, **options)
+
+    def sample_ids(self, buffer, batch_size):
+        return buffer.sample_ids(batch_size, margin=self.margin)
 
     def can_sample(self, buffer):
         return buffer.can_sample(margin=self.margin)
