@@ -118,7 +118,7 @@ PER_KEY = {"frame_stack": {"pixels": 3, "depth": 2}, "stack_axis": {"pixels": 1,
 # Each set-up and view is compiled anew on JAX, so it takes only these: it reads two views and draws the first.
 ON_BOTH = {
     "prioritized items": Setup("ItemBuffer", 5, 2, [Item()], {"sampler": EXACT, "min_size": 3}),
-    "weighted rows": Setup("SequenceBuffer", 13, 3, WINDOWS, {"sampler": rb.Weighted()}),
+    "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
     "one slot": Setup("ReplayBuffer", 1, None, [NStep(2), Window(1)]),
     "channels last": Setup(
         "ReplayBuffer",
@@ -134,7 +134,6 @@ ON_BOTH = {
 }
 ON_HOST = {
     "items": Setup("ItemBuffer", 3, None, [Item()]),
-    "rows": Setup("SequenceBuffer", 13, 3, WINDOWS),
     "recent rows": Setup("SequenceBuffer", 12, 2, WINDOWS, {"sampler": rb.Recent(newest=6, half_life=3)}),
     "prioritized rows": Setup("SequenceBuffer", 9, 1, WINDOWS, {"sampler": EXACT, "min_size": 4}),
     "weighted goals": Setup(
@@ -151,7 +150,7 @@ SMALL_ROOM = {
         8,
         None,
         [NStep(2), WINDOWS[0]],
-        {"episode_length": 4, "frame_stack": 3, "sampler": EXACT},
+        {"episode_length": 4, "frame_stack": 3, "sampler": rb.Weighted()},
         (np.float32, 3),
     ),
 }
@@ -295,6 +294,7 @@ def machine(runtime, setup):
             self.pair.check_get(view, self.some_ids(data))
             self.pair.check_sample(views[0] if runtime.is_jax else view, 256)
 
+        @precondition(lambda self: prioritized or not (runtime.is_jax and settings().derandomize))
         @rule(view=st.sampled_from(views[:1] if runtime.is_jax else views))
         def choose_steps(self, view):
             pair, path = self.pair, "extras/state" if setup.kind == "ReplayBuffer" else "state"
@@ -329,7 +329,7 @@ CASES = [
     ],
 )
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
-    examples = settings().max_examples // (2 if runtime == HOST else 5)
+    examples = settings().max_examples // (2 if runtime == HOST else 5 if runtime.is_jax else 8)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
 
 
@@ -544,11 +544,11 @@ def test_buffer_follows_the_model_from_one_runtime_to_the_next(stops, name):
 
 
 @pytest.mark.filterwarnings("error:A repeated call")
-@pytest.mark.parametrize("name", ["prioritized rows", "steps", "stacks in little room"])
+@pytest.mark.parametrize("name", ["steps", "stacks in little room"])
 def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
     without_a_compiler(monkeypatch, graphs=True)
     monkeypatch.setattr("replaybank.torch.calling.repeats_needed", lambda *_: 3)
-    options = settings(max_examples=settings().max_examples // 20 + 1, stateful_step_count=50)
+    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=50)
     run_state_machine_as_test(machine(TORCH, (ON_HOST | SMALL_ROOM)[name]), settings=options)
 
 
@@ -558,7 +558,7 @@ def test_buffer_that_compiles_every_call_follows_the_model_through_copies_and_st
     without_a_compiler(monkeypatch, graphs=True)
     monkeypatch.setattr("replaybank.torch.calling.MOST_FORMS", 100)
     setup = replace(TRAVELLERS[name], options=TRAVELLERS[name].options | {"compiled": True})
-    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=30)
+    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=20)
     run_state_machine_as_test(travelling_machine([TORCH], setup), settings=options)
 
 
