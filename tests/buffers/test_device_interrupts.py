@@ -1,5 +1,6 @@
 """Ctrl-C, failed allocations and other processes never leave a JAX or PyTorch buffer with half a write."""
 
+import contextlib
 import copy
 import itertools
 import multiprocessing
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 from support import JAX, TORCH, Rows, Steps, assert_same, take
+from support.graphs import without_a_compiler
 from support.interrupts import interrupted
 from support.torch_adapter import DEVICE, OnTorch
 from support.torch_faults import out_of_memory
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaybank as rb
 import replaybank.torch as rbt
@@ -112,6 +115,64 @@ def test_ctrl_c_at_any_line_of_a_pytorch_write_leaves_all_of_it_or_none(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_pytorch_write_whose_operations_fail_from_any_on_leaves_all_of_it_or_none(name):
     check_all_or_nothing(name, out_of_memory, 4 if name == "add" else 1)
+
+
+class Impatient(TorchDispatchMode):
+    """Ctrl-C three times in a row, from the `at`th operation on."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.presses, self.operations = range(at, at + 3), itertools.count()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if next(self.operations) in self.presses:
+            raise KeyboardInterrupt
+        return operation(*args, **(kwargs or {}))
+
+
+def test_repeated_ctrl_c_leaves_no_half_write_in_the_tensors_that_a_graph_or_a_state_dict_holds():
+    def tensors_after_add(at):
+        buffer = rbt.ItemBuffer(4, example={"a": 0, "b": 0.0}, seed=0, device=DEVICE)
+        live = dict(buffer.state_dict())
+        with contextlib.suppress(KeyboardInterrupt), Impatient(at):
+            buffer.add({"a": 1, "b": 2.0})
+        return {name: tensor.tolist() for name, tensor in live.items()}
+
+    before, after = tensors_after_add(0), tensors_after_add(10**9)
+    assert before != after and all(tensors_after_add(at) in (before, after) for at in range(100))
+
+
+def test_ctrl_c_in_a_replayed_read_leaves_no_wrong_gamma_for_the_next(monkeypatch):
+    without_a_compiler(monkeypatch, graphs=True)
+    buffer = rbt.ReplayBuffer(4, compiled=True)
+    buffer.add(rb.Step(0.0, 0, 1.0, 1.0, False))
+    for _ in range(2):
+        buffer.sample(1, gamma=0.5)
+    for at in itertools.count():
+        if not interrupted(lambda: buffer.sample(1, gamma=0.25), at, "torch"):
+            break
+        assert buffer.sample(1, gamma=0.5).discount.tolist() == [0.5]
+
+
+def test_ctrl_c_in_load_state_dict_leaves_the_steps_with_their_random_numbers_and_their_cut():
+    def made(rows, seed):
+        buffer = rbt.SequenceBuffer(8, seed=seed, device=DEVICE)
+        buffer.extend(torch.tensor(rows))
+        return buffer
+
+    def goes_on(buffer):
+        buffer.add(torch.tensor(9))
+        windows = buffer.sample(16, 2, "pad")
+        return windows.data.tolist(), windows.mask.tolist()
+
+    state, done = made([1, 2, 3], 0).state_dict(), made([4, 5], 1)
+    done.load_state_dict(state)
+    outcomes = goes_on(made([4, 5], 1)), goes_on(done)
+    for at in itertools.count():
+        buffer = made([4, 5], 1)
+        if not interrupted(lambda buffer=buffer: buffer.load_state_dict(state), at, "torch/changes.py"):
+            break
+        assert goes_on(buffer) in outcomes
 
 
 def test_ctrl_c_in_a_first_write_leaves_a_usable_buffer():

@@ -70,8 +70,12 @@ class Changes:
             function(*args)
             del unfinished[:1]  # A signal handler that reads the buffer may have emptied the list.
 
+    def plan_last(self, store: Store, function: Callable[..., None]) -> None:
+        """As the last write of a change: call a function of the engine that must see the earlier writes."""
+        self.unfinished = writes_of(store, function)
+
     def _rebuild_sampler(self, store: Store) -> None:
-        self.unfinished = writes_of(store, sampler_of(store).rebuild)
+        self.plan_last(store, sampler_of(store).rebuild)
 
 
 def writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[Write]:

@@ -29,7 +29,7 @@ from replaybank.device.store.room import fitted_at_most
 from replaybank.torch import states, storage
 from replaybank.torch.backend import TorchBackend
 from replaybank.torch.calling import Caller
-from replaybank.torch.changes import Changes
+from replaybank.torch.changes import Changes, Write
 from replaybank.torch.dtypes import described
 from replaybank.torch.inputs import Expected
 from replaybank.torch.random import as_count, first_count
@@ -229,17 +229,18 @@ class BufferModule(Configured, torch.nn.Module):
         elif store is not None:  # The state of a buffer without a layout is that of an empty one.
             writes = states.copies(store, storage.allocate(store.format, self._counter.device))
         carried = {"_metadata": about.get("metadata", {}), "_doubt": about.get("doubt")}
-        self._changes.make(None, list, [*writes, (vars(self).update, carried)])
         if not counter.is_meta:
-            self._set_count(state_for_rank(int(counter) % 2**64, about.get("rank", 0)))
-        if about["version"] > 1:
-            self._pause()
+            carried["_first_count"] = as_count(state_for_rank(int(counter) % 2**64, about.get("rank", 0)))
+            if store is not None:
+                writes.append((Tensor.fill_, self._counter, carried["_first_count"]))
+        pause = self._pause() if about["version"] > 1 else []
+        self._changes.make(None, list, [*writes, (vars(self).update, carried), *pause])
         return used
 
-    def _pause(self) -> None:
-        """As `load` does, keep the rows that are written from now on out of the restored episodes."""
-        if self._kind == "SequenceBuffer" and self._store is not None:
-            self._caller.call("write", writing.pause, (), plainly=True)
+    def _pause(self) -> list[Write]:
+        """List the write that, as `load` does, keeps the rows added from now on out of the restored episodes."""
+        pauses = self._kind == "SequenceBuffer" and self._store is not None
+        return [(self._changes.plan_last, self._store, writing.pause)] if pauses else []
 
     def _read_about(self, encoded: Any) -> tuple[dict[str, Any], Format | None]:
         """Check what a state says about itself. Also return this buffer's format for its layout, if it has one."""
@@ -277,7 +278,7 @@ class BufferModule(Configured, torch.nn.Module):
             store = self._unpickled(*state["_store"])
             self._adopt(store, None if self._counter.is_meta else int(self._counter))
         if state.get("_pickled") is True:
-            self._pause()
+            self._changes.make(None, self._pause)
         if "_child" in state:
             self._draw_apart(state["_child"])
         else:
