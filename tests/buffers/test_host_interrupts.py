@@ -283,6 +283,24 @@ def test_an_interrupted_extend_cuts_only_the_envs_that_it_wrote_to():
         assert trial.ended() == [False, False, 0 < trial.buffer.num_added - ENVS * STORED < len(mask)]
 
 
+def test_ctrl_c_in_an_extend_says_how_many_steps_were_stored():
+    rows, notes = written("SequenceBuffer", times(STORED, 12)), {}
+
+    def extend(buffer):
+        try:
+            buffer.extend(rows)
+        except KeyboardInterrupt as error:
+            notes[buffer.num_added - ENVS * STORED] = getattr(error, "__notes__", None)
+            raise
+
+    for at in itertools.count():
+        buffer = Trial("SequenceBuffer", "plain", None).buffer
+        if not interrupted(lambda: extend(buffer), at):  # noqa: B023
+            break
+    parts = [count for count in notes if 0 < count < rows["n"].size]
+    assert parts and all(notes[count] == [f"The first {count} steps were stored."] for count in parts)
+
+
 def extend_until_killed(buffer, entries, at):
     def trace(frame, event, _):
         if event == "line" and frame.f_code.co_filename == engine.__file__ and next(lines) == at:

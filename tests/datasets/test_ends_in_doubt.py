@@ -2,13 +2,17 @@
 
 import ast
 import copy
+import functools
+import itertools
 import pickle
 import re
 
 import numpy as np
 import pytest
+from support import HOST, TORCH
 from support import robot_files as robots
 from support.dataset_files import counting, play
+from support.interrupts import interrupted
 
 import replaybank as rb
 from replaybank import datasets
@@ -145,6 +149,29 @@ def test_a_format_that_drops_last_rows_keeps_them_if_they_have_all_the_reward():
     assert datasets.read(arrays | {"rewards": np.float32([0, 1, 1, 0, 0, 0])}).lengths.tolist() == [2, 2]
 
 
+def test_a_sparse_reward_that_earlier_episodes_terminate_on_survives_a_drop(tmp_path):
+    source = recording(tmp_path, [1, 1], success=[1, 0])
+    assert [episode.reward.sum() for episode in datasets.read(source, last_row="drop")] == [1, 0]
+
+
+def test_a_sparse_reward_is_found_however_late_in_a_file_it_comes():
+    rows = 70_000
+    arrays = counting(range(rows), timeouts=[9, rows - 1]) | {
+        "rewards": np.float32(np.arange(rows) == rows - 1)
+    }
+    dataset = datasets.read(arrays, last_row="terminate_if_rewarded")
+    assert (dataset.lengths.tolist(), dataset.terminated.tolist()) == ([9, rows - 10], [False, True])
+
+
+def test_a_transform_that_rewards_only_an_early_episode_raises_the_doubt(tmp_path):
+    def rewarded_if_short(episode):
+        episode.reward[-1] = len(episode.reward) < 5
+        return episode
+
+    source = robots.lerobot(tmp_path, robots.demos([3, 10]), camera=None)
+    refusal(rb.ReplayBuffer.from_dataset(source, transform=rewarded_if_short))
+
+
 def test_a_source_without_rewards_is_in_doubt_only_once_a_transform_gives_it_some(tmp_path):
     def rewarded(episode):
         episode.reward[-1] = 1
@@ -171,6 +198,17 @@ def test_done_flags_that_pile_up_need_an_option(name):
         assert buffer.get(buffer.ids()[[49, 99, 119, 169]], gamma=1.0).discount.tolist() == discounts
 
 
+def test_a_buffers_doubt_about_a_time_limit_is_that_of_its_dataset():
+    doubted = rb.ReplayBuffer.from_dataset(home_made())
+    refusal(rb.ReplayBuffer.from_dataset(doubted, last_row="keep"))
+    assert rb.ReplayBuffer.from_dataset(doubted, episodes=[2]).sample(1, gamma=GAMMA).mask.all()
+
+
+@pytest.mark.parametrize("lengths", [(50, 50), (50, 49, 50, 50)], ids=["two of two", "three beside one"])
+def test_the_least_that_counts_as_a_pile_needs_an_option(lengths):
+    assert "time_limit=50" in refusal(rb.ReplayBuffer.from_dataset(home_made(lengths)))
+
+
 def test_imitations_terminal_at_one_length_needs_an_option(tmp_path):
     episodes = [episode._replace(terminated=True) for episode in play([5, 5, 5])]
     assert "time_limit=5" in refusal(
@@ -184,10 +222,20 @@ def test_imitations_terminal_at_one_length_needs_an_option(tmp_path):
         counting(range(150), terminals=[49, 99, 149]),
         home_made(name="terminated"),
         home_made((50, 49, 20, 48)),
+        home_made((50, 49, 50, 49, 50, 50)),
         home_made(timeouts=np.isin(np.arange(170), [49, 99])),
+        home_made((5,) * 4, dones=np.isin(np.arange(20), [9, 14, 19]), episode=np.arange(20) // 5),
         {name: array for name, array in home_made().items() if name != "rewards"},
     ],
-    ids=["d4rl", "terminated", "no pile", "with timeouts", "no rewards"],
+    ids=[
+        "d4rl",
+        "terminated",
+        "no pile",
+        "a gentle rise",
+        "with timeouts",
+        "one stops unflagged",
+        "no rewards",
+    ],
 )
 def test_flags_that_say_what_they_mean_raise_no_doubt(source):
     assert rb.ReplayBuffer.from_dataset(source).sample(4, gamma=GAMMA).mask.all()
@@ -239,8 +287,34 @@ def test_the_doubt_survives_pytorchs_state_dict_pickle_and_mixture():
     doubted, settled = (rbt.ReplayBuffer.from_dataset(home_made(), time_limit=each) for each in (None, 50))
     refusal(pickle.loads(pickle.dumps(doubted)))
     refusal(rbt.Mixture([settled, doubted], [0.5, 0.5]))
+    state = copy.deepcopy(settled.state_dict())
     settled.load_state_dict(doubted.state_dict())
     refusal(settled)
+    doubted.load_state_dict(state)
+    assert doubted.get(doubted.ids()[[49, 119]], gamma=1.0).discount.tolist() == [1, 0]
+
+
+def test_ctrl_c_in_load_state_dict_never_leaves_steps_in_doubt_without_their_doubt():
+    rbt = pytest.importorskip("replaybank.torch")
+    state = rbt.ReplayBuffer.from_dataset(home_made((3, 3, 3)), episode_length=1).state_dict()
+    settled = rbt.ReplayBuffer.from_dataset(home_made((3, 3, 3)), episode_length=1, time_limit=3)
+    for at in itertools.count():
+        buffer = copy.deepcopy(settled)
+        if not interrupted(functools.partial(buffer.load_state_dict, state), at, "torch/changes.py"):
+            break
+        if buffer.contents().terminated.any():
+            refusal(buffer)
+
+
+@pytest.mark.parametrize("runtime", [HOST, TORCH], ids=["host", "torch"])
+def test_ctrl_c_in_clear_never_leaves_the_steps_without_their_doubt(runtime):
+    doubted = runtime.module.ReplayBuffer.from_dataset(home_made((3, 3, 3)))
+    for at in itertools.count():
+        buffer = copy.deepcopy(doubted)
+        if not interrupted(buffer.clear, at, runtime.name):
+            break
+        if len(buffer):
+            refusal(buffer)
 
 
 def test_jax_refuses_a_call_that_it_compiled_for_a_settled_buffer_of_the_same_shape():

@@ -362,6 +362,7 @@ def test_a_form_that_fails_or_differs_leaves_the_call_plain_with_one_warning(com
 @pytest.mark.parametrize("earlier", [1, 3], ids=["while it is checked", "once it is checked"])
 def test_ctrl_c_in_a_compiled_add_stores_all_of_it_or_none(forms, earlier):
     plain, buffer = twins(12, sampler=rbt.Prioritized())
+    plain.update_priorities(plain.ids(), torch.arange(1.0, 17))  # A new step's differs from the oldest one's.
     before = copy.deepcopy(plain.state_dict())
     outcomes, files = (
         [plain.sample(32, gamma=0.5)],
