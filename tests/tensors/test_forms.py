@@ -1,8 +1,12 @@
 """When a compiled form is made, what it may be given, and what its check must notice. No compiler is used."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 from support.graphs import Recording, checked_forms, without_a_compiler
+from support.interrupts import interrupted
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaybank.torch as rbt
@@ -110,6 +114,18 @@ def test_a_form_that_spoils_a_priority_is_refused_and_leaves_no_trace(monkeypatc
     with pytest.warns(UserWarning, match="writes differed"):
         buffer.update_priorities(buffer.ids()[:1], torch.tensor([5.0]))
     assert buffer.state_dict()["priorities"][:4].tolist() == [5, 1, 1, 1]
+
+
+def test_a_compiled_write_that_ctrl_c_makes_the_buffer_repeat_goes_to_one_slot(monkeypatch):
+    without_a_compiler(monkeypatch, graphs=False)
+    buffer, item = items(), torch.full((2,), 5.0)
+    before = copy.deepcopy(buffer.state_dict())
+    buffer.add(item)
+    for at in itertools.count():
+        buffer.load_state_dict(before)
+        if not interrupted(lambda: buffer.add(item), at, "torch/changes"):
+            break
+        assert buffer.contents()[:, 0].tolist() in ([1, 2, 3, 4], [2, 3, 4, 5])
 
 
 def test_pytorchs_own_threads_do_not_prevent_a_capture(monkeypatch):
