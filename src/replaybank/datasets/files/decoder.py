@@ -43,7 +43,7 @@ class _Decoder:
         self.coding = video.coding
         # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
         self._reformat = library().video.reformatter.VideoReformatter().reformat
-        if "threads" in self._reformat.__doc__:
+        if threads and "threads" in self._reformat.__doc__:
             self._reformat = functools.partial(self._reformat, threads=threads)
 
     def frames(self, video: Video, key: int, stop: int) -> Generator[tuple[int, Any], None, None]:

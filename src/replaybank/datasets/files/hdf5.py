@@ -3,21 +3,22 @@
 import functools
 import math
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.core.errors import needs_extra
 from replaybank.datasets.errors import DamagedFile, damage
-from replaybank.datasets.files.arrays import LazyArray, in_memory, read_ahead
+from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.hdf5_damage import check_strings
 
 _MOST_DEPTH = 16
 _MOST_MEMBERS = 20_000
 _MOST_UNWRITTEN = 64 << 20
+_MOST_HEADERS = 100_000
 _MOST_BAND = 256 << 20
 _damage = damage(OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
@@ -36,13 +37,21 @@ def _memory_type(dtype: np.dtype[Any]) -> Any:
     return library().h5t.py_create(dtype)
 
 
+class Header(NamedTuple):
+    """A dataset that has been checked. It is best read `band` rows at a time, or anyhow if that is 0."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    band: int
+
+
 @contextmanager
-def opened(path: Path) -> Iterator["Group"]:
-    """Open a file for reading, and give its root."""
+def opened(path: Path, headers: dict[str, Header]) -> Iterator["Group"]:
+    """Open a file for reading, and give its root. `headers` has, by path, what earlier openings have learnt."""
     # `read_ahead` reads whole bands of chunks, so HDF5's cache would only hold a second copy.
     with ExitStack() as stack:
         with _damage:
-            root = Group(stack.enter_context(library().File(path, "r", rdcc_nbytes=0))["/"].id, "")
+            root = Group(stack.enter_context(library().File(path, "r", rdcc_nbytes=0))["/"].id, "", headers)
         yield root
 
 
@@ -52,8 +61,8 @@ class Group(UserDict[str, Any]):
     It uses h5py's low-level interface, which opens a small dataset several times faster.
     """
 
-    def __init__(self, handle: Any, path: str) -> None:
-        self._handle, self._path = handle, path
+    def __init__(self, handle: Any, path: str, headers: dict[str, Header]) -> None:
+        self._handle, self._path, self._headers = handle, path, headers
         self.data = {name.decode(errors="backslashreplace"): name for name in handle}
 
     @_damage
@@ -96,14 +105,22 @@ class Group(UserDict[str, Any]):
     def _child(self, key: str) -> Any:
         """A subgroup as a `Group`, or the handle of any other member."""
         handle = self._follow(self._handle, self.data[key], 0)
-        return Group(handle, f"{self._path}{key}/") if isinstance(handle, library().h5g.GroupID) else handle
+        is_group = isinstance(handle, library().h5g.GroupID)
+        return Group(handle, f"{self._path}{key}/", self._headers) if is_group else handle
 
     def _tree(self, key: str, depth: int, budget: Iterator[int]) -> Any:
+        path = self._path + key
         # Hard links can make a group its own member, or a small file an enormous tree.
         if depth > _MOST_DEPTH or next(budget, None) is None:
-            raise ValueError(f"the groups around {self._path + key!r} are nested or linked without end.")
+            raise ValueError(f"the groups around {path!r} are nested or linked without end.")
+        # Checking a small dataset takes several times as long as reading it, so later passes skip that.
+        if header := self._headers.get(path):
+            return _array(path, header, lambda: library().h5d.open(self._handle, self.data[key]))
         if isinstance(child := self._child(key), library().h5d.DatasetID):
-            return _array(self._path + key, child)
+            header = _header(path, child)
+            if len(self._headers) < _MOST_HEADERS:
+                self._headers[path] = header
+            return _array(path, header, lambda: child)
         return {name: child._tree(name, depth + 1, budget) for name in child} if type(child) is Group else {}
 
     def _follow(self, group: Any, name: bytes, depth: int) -> Any:
@@ -126,7 +143,7 @@ class Group(UserDict[str, Any]):
         return node
 
 
-def _array(name: str, handle: Any) -> LazyArray:
+def _header(name: str, handle: Any) -> Header:
     h5py, settings = library(), handle.get_create_plist()
     layout = settings.get_layout()
     # This comes first, because HDF5 may open other files just to find a virtual dataset's shape.
@@ -134,7 +151,7 @@ def _array(name: str, handle: Any) -> LazyArray:
         raise ValueError(f"{name!r} keeps its data in external files, which are never opened.")
     shape, dtype = handle.shape, handle.dtype
     if shape is None:
-        return in_memory(name, np.array(None))
+        return Header((), np.dtype(object), 0)
     size = math.prod(shape) * dtype.itemsize
     chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else None
     if size > _MOST_UNWRITTEN:
@@ -144,24 +161,29 @@ def _array(name: str, handle: Any) -> LazyArray:
                 f"{name!r} declares {dtype}{list(shape)}, {size:,} bytes of memory, but the file does "
                 "not hold them: it is damaged or was never finished."
             )
-    is_safe = not dtype.hasobject
+    band = min(chunks[0], max(_MOST_BAND // max(size // shape[0], 1), 1)) if chunks and shape[0] else 0
+    return Header(shape, dtype, band)
+
+
+def _array(name: str, header: Header, open_dataset: Callable[[], Any]) -> LazyArray:
+    h5py, (shape, dtype, band) = library(), header
+    handle: Any = None
 
     def read(start: int, stop: int) -> np.ndarray:
-        nonlocal is_safe
+        nonlocal handle
         with _damage:
-            if not is_safe:
-                check_strings(h5py, handle)
-                is_safe = True
+            if handle is None:
+                if dtype.hasobject:
+                    check_strings(h5py, open_dataset())
+                handle = open_dataset()
             if not shape or dtype.kind not in "biuf":
                 return np.asarray(h5py.Dataset(handle)[slice(start, stop) if shape else ()])
-            rows = np.empty((stop - start, *shape[1:]), dtype)
+            rows, stored = np.empty((stop - start, *shape[1:]), dtype), h5py.h5s.ALL
             if rows.size:
-                space = handle.get_space()
-                space.select_hyperslab((start, *[0] * (len(shape) - 1)), rows.shape)
-                handle.read(h5py.h5s.create_simple(rows.shape), space, rows, _memory_type(dtype))
+                if rows.shape != shape:
+                    stored = handle.get_space()
+                    stored.select_hyperslab((start, *[0] * (len(shape) - 1)), rows.shape)
+                handle.read(h5py.h5s.create_simple(rows.shape), stored, rows, _memory_type(dtype))
             return rows
 
-    if chunks and shape[0]:
-        band = min(chunks[0], max(_MOST_BAND // max(size // shape[0], 1), 1))
-        return LazyArray(name, shape, dtype, read_ahead(read, shape[0], band))
-    return LazyArray(name, shape, dtype, read)
+    return LazyArray(name, shape, dtype, read_ahead(read, shape[0], band) if band else read)

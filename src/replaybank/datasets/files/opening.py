@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,22 +22,21 @@ Members = Mapping[str, Any]
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-@dataclass(frozen=True, eq=False)
 class DataFile:
     """An npz or HDF5 file, or `members` that stand in for one. `name` is its path within the folder that is read."""
 
-    path: Path | None
-    name: str = ""
-    members: Members | None = None
+    def __init__(self, path: Path | None, name: str = "", members: Members | None = None) -> None:
+        self.path, self.name, self._members = path, name, members
+        self._headers: dict[Stamp, dict[str, hdf5.Header]] = {}
 
     def open(self) -> AbstractContextManager[Any]:
         """A context that holds the members. The file's first bytes say which kind it is."""
         if self.path is None:
-            return nullcontext(self.members)
+            return nullcontext(self._members)
         if (head := check_file(self.path)).startswith(b"PK"):
             return npz.opened(self.path)
         if is_hdf5(self.path):
-            return hdf5.opened(self.path)
+            return hdf5.opened(self.path, self._headers.setdefault(stamp_of(self.path), {}))
         raise DamagedFile(f"unknown format: neither HDF5 nor npz, it begins {head[:16]!r}.")
 
 
@@ -64,7 +62,7 @@ def members_of(source: Members) -> Members:
     """The members of a caller's mapping, or of an open h5py group."""
     h5py = sys.modules.get("h5py")
     if h5py is not None and isinstance(source, h5py.Group):
-        return hdf5.Group(source.id, "")
+        return hdf5.Group(source.id, "", {})
     return nest({str(key): _member(str(key), source[key]) for key in source})
 
 

@@ -19,14 +19,15 @@ from replaybank.datasets.trees import flatten, nest
 _IMAGES = "observations/images"
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """Whether the file, or a folder's first, has ALOHA's members."""
     root = source.members
     return isinstance(root, Group) and "action" in root and "qpos" in root.names_in("observations")
 
 
-def tables(source: Source, options: Options) -> TableSet:
-    table_set = source.tables("aloha", lambda members: table(members, options))
+def tables(source: Source) -> TableSet:
+    options = source.options
+    table_set = source.tables(lambda members: table(members, options))
     table_set.keeps_last_row = True
     if "base_action" in source.members and "action" not in (options.keys or {}):
         keys = {**(options.keys or {}), "action": ["action", "base_action"]}

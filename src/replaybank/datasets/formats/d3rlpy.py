@@ -10,13 +10,12 @@ from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import d4rl
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row
-from replaybank.datasets.options import Options
 
 _FLAT = ("observations", "actions", "rewards", "terminals")
 _SETTINGS = ("episode_terminals", "discrete_action", "version", "create_mask", "mask_size")
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """Flat files have D4RL's names and some of their own. Layout 2.1 counts its episodes."""
     names = set(source.members)
     if names.issuperset(d4rl.NAMES):
@@ -24,17 +23,17 @@ def recognises(source: Source, options: Options) -> bool:
     return "num_episodes" in names and bool(names & {"columns", "version"})
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each episode of layout 2.1, or the one table of an older file."""
-    source.only_file("d3rlpy")
+    source.only_file()
     if _version(members := source.members) != "2.1" and "num_episodes" not in members:
-        return source.tables("d3rlpy", _flat_table)
+        return source.tables(_flat_table)
     count = _scalar(members, "num_episodes")
     if not isinstance(count, int) or not 0 <= count <= len(members):
         raise ValueError(f"declares {count!r} episodes, but holds only {listing(members)}.")
     if f"actions_{count}" in members:
         raise ValueError(f"holds more episodes than its 'num_episodes' of {count}. Correct that number.")
-    return source.tables_in_file("d3rlpy", [f"episode {i}" for i in range(count)], _episode_table)
+    return source.tables_in_file([f"episode {i}" for i in range(count)], _episode_table)
 
 
 def _version(members: Members) -> str | None:

@@ -10,23 +10,22 @@ from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import flat, roles, spellings
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet
-from replaybank.datasets.options import Options
 
 NAMES = ("observations", "actions", "terminals")
 """The members that every D4RL file has."""
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """With `keys=`, the caller names the roles, and D4RL's names decide nothing."""
-    return all(name in source.members for name in NAMES) and options.keys is None
+    return all(name in source.members for name in NAMES) and source.options.keys is None
 
 
-def tables(source: Source, options: Options) -> TableSet:
-    table_set = source.episode_tables("d4rl", table, joins=bool(options.format))
+def tables(source: Source) -> TableSet:
+    table_set = source.episode_tables(table)
     require(members := source.members, "d4rl", *NAMES)
     keys, names = _roles(members), [name for name in members if name != "metadata"]
     if len(names) > len(keys):
-        with flat.proposing_keys(source, options):
+        with flat.proposing_keys(source):
             arrays = {name: roles.member(members, name) for name in names}
             spellings.check_unused(arrays, keys, {}, is_one_episode=len(source.files) > 1)
     if isinstance(members, Group):

@@ -1,6 +1,5 @@
 """The table of formats, and handing a source to the first that recognises it."""
 
-import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,10 +33,10 @@ from replaybank.datasets.options import Options
 class Format(Protocol):
     """What a format's module has."""
 
-    def recognises(self, source: Source, options: Options, /) -> bool:
+    def recognises(self, source: Source, /) -> bool:
         """Whether the source is of this format, going by the names of its files and members."""
 
-    def tables(self, source: Source, options: Options, /) -> TableSet:
+    def tables(self, source: Source, /) -> TableSet:
         """The source's tables. With `format=`, this is called whether or not the source was recognised."""
 
 
@@ -85,7 +84,7 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
                 raise MissingDataset(f"{name}: no such file or folder.")
             if not path.is_dir():
                 check_file(path)
-            return name, _tables(Source(path, name), options)
+            return name, _tables(Source(path, name, options))
     if isinstance(source, steps.Episodes):
         with errors_named("episodes"):
             _check_options("list of episodes", options)
@@ -93,7 +92,7 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
     with errors_named("arrays"):
         columns = source if isinstance(source, Mapping) else columns_of(source)
         if columns is not None:
-            return "arrays", _tables(Source(members_of(columns), "arrays"), options)
+            return "arrays", _tables(Source(members_of(columns), "arrays", options))
     name, source = (source.path, source.buffer) if isinstance(source, buffers.Loaded) else ("buffer", source)
     if found := buffers.split_source(source):
         with errors_named(name):
@@ -105,20 +104,19 @@ def recognise(source: Any, options: Options) -> tuple[str, TableSet]:
     )
 
 
-def _tables(source: Source, options: Options) -> TableSet:
+def _tables(source: Source) -> TableSet:
     with source:
-        format = options.format or _format_of(source, options)
-        _check_options(format, options)
-        if not options.format:
-            source.format_of = functools.partial(_format_of, options=options)
-        table_set = FORMATS[format].tables(source, options)
+        if not source.format:
+            source.format, source.format_of = _format_of(source), _format_of
+        _check_options(source.format, source.options)
+        table_set = FORMATS[source.format].tables(source)
         table_set.path = str(source.path) if source.path else None
         return table_set
 
 
-def _format_of(source: Source, options: Options) -> str:
+def _format_of(source: Source) -> str:
     for name, format in FORMATS.items():
-        if format.recognises(source, options):
+        if format.recognises(source):
             return name
     assert source.path is not None
     if source.path.is_dir():

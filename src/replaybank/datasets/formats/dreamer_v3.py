@@ -16,7 +16,6 @@ from replaybank.datasets.files.arrays import LazyArray, concatenated, read_flags
 from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
-from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, following, nest
 
 _NAME = re.compile(r"[^-]+-(\w+)-(\w+)-([0-9]+)\.npz")
@@ -37,19 +36,17 @@ def is_chunk(members: Members) -> bool:
     return "is_first" in members and ("stepid" in members or ("id" in members and "reset" in members))
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each chunk, stream after stream."""
     streams, damage = _whole_streams(source.files)
     pairs = [stream[at : at + 2] for stream in streams for at in range(len(stream))]
 
     def make(part: int, *opened: Members) -> Table:
         own, *after = map(_written_rows, opened, (chunk.rows for chunk in pairs[part]))
-        return _table(own, after[0] if after else None, options.obs_key)
+        return _table(own, after[0] if after else None, source.options.obs_key)
 
     parts = {pair[0].file.name: [chunk.file for chunk in pair] for pair in pairs}
-    table_set = source.tables_in_files("npz", parts, make)
-    table_set.damage = damage
-    return table_set
+    return source.tables_in_files(parts, make, damage=damage)
 
 
 def _whole_streams(files: list[DataFile]) -> tuple[list[list[_Chunk]], list[str]]:

@@ -4,6 +4,7 @@ Most are one table. Some keep episodes apart: along the first axis, as arrays `s
 or as numbered groups.
 """
 
+import copy
 import dataclasses
 import functools
 import re
@@ -34,22 +35,23 @@ _Episodes = dict[str, Callable[[Members], Members]]
 """For each episode's name, the function that picks its members from the file's."""
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """Any arrays that no other format has claimed."""
     return bool(source.files)
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each file, or for each episode that one file keeps apart."""
     if not source.files:
-        raise source.mismatch("flat", "a file of arrays")
-    with proposing_keys(source, options):
-        return _tables(source, options)
+        raise source.mismatch("a file of arrays")
+    with proposing_keys(source):
+        return _tables(source)
 
 
 @contextmanager
-def proposing_keys(source: Source, options: Options) -> Iterator[None]:
+def proposing_keys(source: Source) -> Iterator[None]:
     """Turn `Undecided` into a refusal that shows the `keys=` of each reading. Each has been tried first."""
+    options = source.options
     failures: list[ValueError] = []
     budget = iter(range(_MOST_TRIALS))
 
@@ -59,7 +61,9 @@ def proposing_keys(source: Source, options: Options) -> Iterator[None]:
             return None
         try:
             trial = dataclasses.replace(options, format=options.format and "flat", keys=keys, obs_key=None)
-            found = _tables(source, trial)
+            tried = copy.copy(source)
+            tried.format, tried.options = "flat", trial
+            found = _tables(tried)
             catalog_of(source.name, dataclasses.replace(found, parts=found.parts[:1]), trial, None)
         except Undecided as more:
             return next(filter(None, (completed({**keys, **choice}) for choice in more.choices)), None)
@@ -82,9 +86,9 @@ def proposing_keys(source: Source, options: Options) -> Iterator[None]:
         raise NeedsOption(f"{error} {way_out}") from None
 
 
-def _tables(source: Source, options: Options) -> TableSet:
-    given, is_folder = options.keys or {}, len(source.files) > 1
-    keys, episodes, account = _layout(source.members, options)
+def _tables(source: Source) -> TableSet:
+    given, is_folder = source.options.keys or {}, len(source.files) > 1
+    keys, episodes, account = _layout(source.members, source.options)
     picks = list(episodes.values())
     for members in [pick(source.members) for pick in picks[:_SAMPLES]] or [source.members]:
         spellings.check_unused(members, keys, given, is_one_episode=is_folder or bool(picks))
@@ -94,9 +98,9 @@ def _tables(source: Source, options: Options) -> TableSet:
         return roles.table(members, keys, last_row if picks else None)
 
     if episodes:
-        table_set = source.tables_in_file("flat", list(episodes), lambda i, root: table(picks[i](root)))
+        table_set = source.tables_in_file(list(episodes), lambda i, root: table(picks[i](root)))
     else:
-        table_set = source.episode_tables("flat", table, joins=bool(options.format))
+        table_set = source.episode_tables(table)
         if is_folder:
             account = " Each file ends an episode."
         elif not any(keys.get(role) for role in ("terminated", "truncated", "first", "episode")):

@@ -18,12 +18,11 @@ from replaybank.datasets.files.columns import Columns, as_array
 from replaybank.datasets.files.opening import Members, check_file, natural_order
 from replaybank.datasets.formats.source import Source, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row
-from replaybank.datasets.options import Options
 
 _KEYS = {"obs", "acts", "terminal"}
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """An npz file with the library's names, or Arrow or Parquet files with those columns."""
     return _KEYS | {"indices"} <= set(source.members) or bool(_shards(source))
 
@@ -47,14 +46,14 @@ def _columns(path: Path) -> Columns:
     return Columns(path.parent, path.name)
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     shards = _shards(source)
     return _arrow_tables(shards) if shards else _npz_tables(source)
 
 
 def _npz_tables(source: Source) -> TableSet:
     """An npz file joins the trajectories, and lists the cuts in `indices`."""
-    source.only_file("imitation")
+    source.only_file()
     require(members := source.members, "imitation", "obs", "acts", "terminal", "indices")
     steps, episodes = count_rows(members["acts"], "actions"), count_rows(members["terminal"], "flags")
     if not episodes:
@@ -76,7 +75,7 @@ def _npz_tables(source: Source) -> TableSet:
         action, reward = trimmed((members["acts"], members.get("rews")), steps, start, stop)
         return _table(obs, action, reward, terminal[k])
 
-    return source.tables_in_file("imitation", [f"episode {k}" for k in range(episodes)], make)
+    return source.tables_in_file([f"episode {k}" for k in range(episodes)], make)
 
 
 def _arrow_tables(paths: Sequence[Path]) -> TableSet:

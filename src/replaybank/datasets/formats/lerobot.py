@@ -35,17 +35,17 @@ def _folder(source: Source) -> Path | None:
     return path if path is not None and (path / meta.INFO).exists() else None
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """A folder with `meta/info.json`, unless its steps are in HDF5 or npz files."""
     folder = _folder(source)
     return folder is not None and (any(folder.glob("data/**/*.parquet")) or not source.files)
 
 
-def tables(given: Source, options: Options) -> TableSet:
-    if (folder := _folder(given)) is None:
-        raise given.mismatch("lerobot", f"a folder with {meta.INFO!r}")
-    source = _LeRobotFolder(folder, options)
-    numbers, damage, tasks = source.episodes.numbers, list(source.episodes.damage), {}
+def tables(source: Source) -> TableSet:
+    if (folder := _folder(source)) is None:
+        raise source.mismatch(f"a folder with {meta.INFO!r}")
+    reader = _LeRobotFolder(folder, source.options)
+    numbers, damage, tasks = reader.episodes.numbers, list(reader.episodes.damage), {}
     try:
         tasks = meta.read_tasks(folder)
     except DamagedFile as error:
@@ -53,17 +53,17 @@ def tables(given: Source, options: Options) -> TableSet:
     return TableSet(
         "lerobot",
         [f"episode {number}" for number in numbers],
-        source.opened,
-        source.info | {"tasks": tasks},
+        reader.opened,
+        reader.info | {"tasks": tasks},
         keeps_last_row=True,
-        marks_success=not source.keys.get("terminated"),  # Then only `next.success` terminates.
-        has_video=bool(source.videos),
-        cameras={**source.videos, **source.images},
+        marks_success=not reader.keys.get("terminated"),  # Then only `next.success` terminates.
+        has_video=bool(reader.videos),
+        cameras={**reader.videos, **reader.images},
         numbers=numbers,
         damage=damage,
-        fps=meta.as_number(source.info.get("fps")) or None,
+        fps=meta.as_number(reader.info.get("fps")) or None,
         tasks=tasks,
-        notes=[*source.notes, *source.episodes.notes()],
+        notes=[*reader.notes, *reader.episodes.notes()],
     )
 
 

@@ -12,38 +12,37 @@ from replaybank.datasets.findings import note
 from replaybank.datasets.formats import robomimic
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, unequal
-from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """The group `data` has attributes that only LIBERO writes."""
     root = source.members
-    if not isinstance(root, Group) or not robomimic.recognises(source, options):
+    if not isinstance(root, Group) or not robomimic.recognises(source):
         return False
     return {"bddl_file_name", "problem_info"} <= root.group("data").attributes().keys()
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each demonstration. The file's instruction is the text of its one task."""
-    root, tasks = source.members, {}
+    root, obs_key, tasks = source.members, source.options.obs_key, {}
     if not isinstance(root, Group) or not root.names_in("data"):
-        raise source.mismatch("libero", "an HDF5 file with demonstrations in 'data'")
+        raise source.mismatch("an HDF5 file with demonstrations in 'data'")
     with suppress(KeyError, TypeError, ValueError):  # Files that others wrote may hold anything here.
         problem = json.loads(root.group("data").attributes()["problem_info"])
         tasks[0] = "".join(problem["language_instruction"])
 
     def make(demo: Group) -> Table:
-        table = robomimic.table(demo, options.obs_key)
+        table = robomimic.table(demo, obs_key)
         rows = count_rows(table.action, "actions")
         if tasks:
             table.extras["task_index"] = in_memory("task_index", np.zeros(rows, np.int64))
         # `states` is from before each action. So are observations that robomimic has extracted with `next_obs`.
-        return table if options.obs_key == "states" or table.next_obs or not rows else _shifted(table, rows)
+        return table if obs_key == "states" or table.next_obs or not rows else _shifted(table, rows)
 
-    table_set = robomimic.demonstrations(source, options, "libero", make)
+    table_set = robomimic.demonstrations(source, make)
     table_set.tasks = tasks
-    if options.obs_key != "states":
+    if obs_key != "states":
         message = (
             "Each demonstration's first action is no step, since the observation before it was not recorded."
         )

@@ -8,11 +8,10 @@ from replaybank.datasets.files.opening import numbered
 from replaybank.datasets.formats import spellings
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row
-from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """Whether the groups are ManiSkill's: home-made files call theirs `traj_<id>` too."""
     if not isinstance(root := source.members, Group) or not (names := numbered(root, "traj_#")):
         return False
@@ -20,11 +19,11 @@ def recognises(source: Source, options: Options) -> bool:
     return "actions" in keys and ("env_states" in keys or {"obs", "terminated", "truncated"} <= keys)
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each episode. The JSON file of the same stem, if there is one, is the metadata."""
-    file, names = source.only_file("maniskill"), numbered(source.members, "traj_#")
+    file, names = source.only_file(), numbered(source.members, "traj_#")
     if not isinstance(source.members, Group) or not names:
-        raise source.mismatch("maniskill", "HDF5 groups named 'traj_<id>'")
+        raise source.mismatch("HDF5 groups named 'traj_<id>'")
     beside = file.path and file.path.with_suffix(".json")
     metadata = read_object(beside, beside.name) if beside and beside != file.path and beside.exists() else {}
     entries = metadata.get("episodes")
@@ -38,13 +37,11 @@ def tables(source: Source, options: Options) -> TableSet:
     def make(part: int, root: Group) -> Table:
         if parts[part] not in root:
             raise DamagedFile("is absent, although the JSON file lists it.")
-        return _table(root.group(parts[part]), options.obs_key).check_length(
+        return _table(root.group(parts[part]), source.options.obs_key).check_length(
             "'elapsed_steps'", listed.get(parts[part])
         )
 
-    table_set = source.tables_in_file("maniskill", parts, make)
-    table_set.metadata = metadata
-    return table_set
+    return source.tables_in_file(parts, make, metadata=metadata)
 
 
 def _table(episode: Group, obs_key: str | None) -> Table:

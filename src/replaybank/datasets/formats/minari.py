@@ -17,7 +17,6 @@ from replaybank.datasets.files.json_files import parse_object
 from replaybank.datasets.files.opening import DataFile, Members, numbered
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, last_row, wrong_total
-from replaybank.datasets.options import Options
 
 MAIN_FILE = "main_data.hdf5"
 METADATA_FILE = "metadata.json"
@@ -50,7 +49,7 @@ def _data_folder(path: Path | None) -> Path | None:
     return next((data for data in places if (data / MAIN_FILE).exists() or describes_dataset(data)), None)
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """A dataset's folder, or an HDF5 file of its groups. Home-made files call theirs `episode_<i>` too."""
     if _data_folder(source.path):
         return True
@@ -63,7 +62,7 @@ def recognises(source: Source, options: Options) -> bool:
     return "terminations" in inner and "observations" in inner
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     data = _data_folder(source.path)
     if data and (data / MAIN_FILE).exists():
         source.files, data = [DataFile(data / MAIN_FILE)], None
@@ -77,11 +76,11 @@ def tables(source: Source, options: Options) -> TableSet:
 
 def _hdf5_tables(source: Source) -> tuple[TableSet, list[Any]]:
     """The tables, and the steps that each episode in the file declares."""
-    path, root = source.only_file("minari").path, source.members
+    path, root = source.only_file().path, source.members
     if not isinstance(root, hdf5.Group) or path is None:
-        raise source.mismatch("minari", "an HDF5 file")
+        raise source.mismatch("an HDF5 file")
     if not (names := numbered(root, "episode_#")) and len(root):
-        raise source.mismatch("minari", "groups named 'episode_<i>'")
+        raise source.mismatch("groups named 'episode_<i>'")
     # Up to Minari 0.4.3 the file's root attributes hold the metadata.
     metadata = root.attributes() | _load_json(path.with_name(METADATA_FILE))
     lengths = {name: root.group(name).number_attribute("total_steps") for name in names}
@@ -92,9 +91,7 @@ def _hdf5_tables(source: Source) -> tuple[TableSet, list[Any]]:
             raise DamagedFile(_ABSENT)
         return _table(root.group(parts[part]), *spaces).check_length("'total_steps'", lengths[parts[part]])
 
-    table_set = source.tables_in_file("minari", parts, make)
-    table_set.metadata = metadata
-    return table_set, list(lengths.values())
+    return source.tables_in_file(parts, make, metadata=metadata), list(lengths.values())
 
 
 def _arrow_tables(folder: Path) -> tuple[TableSet, list[Any]]:

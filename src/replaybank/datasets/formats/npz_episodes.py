@@ -12,7 +12,6 @@ from replaybank.datasets.files.opening import DataFile, Members
 from replaybank.datasets.formats import dreamer_v3, flat, spellings
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
-from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, following
 
 _BOOKKEEPING = ("action", "reward", "discount", "is_first", "is_last", "is_terminal", "step_type")
@@ -20,23 +19,23 @@ _SAMPLES = 8
 _NEVER_OBSERVED = ("logprob", "physics", "id", "stepid")
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """RLDS has these names too, but no dummy first row. Naming the action in `keys=` says that rows are steps."""
     names = set(source.members)
     marks = names & {"discount", "is_first", "is_terminal", "step_type"}
-    return "action" in names and bool(marks) and "action" not in (options.keys or {})
+    return "action" in names and bool(marks) and "action" not in (source.options.keys or {})
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """A table for each file. DreamerV3's chunks have the same keys, but another alignment."""
     if dreamer_v3.is_chunk(source.members):
-        return dreamer_v3.tables(source, options)
-    with flat.proposing_keys(source, options):
-        for file in () if options.format else source.files[:_SAMPLES]:
+        return dreamer_v3.tables(source)
+    with flat.proposing_keys(source):
+        for file in () if source.options.format else source.files[:_SAMPLES]:
             with suppress(DamagedFile), file.open() as members:  # The catalog reports the damage.
                 _check_dummy_rows(members)
     source.files = _with_absent(source.files)
-    return source.tables("npz", lambda members: table(members, options.obs_key))
+    return source.tables(lambda members: table(members, source.options.obs_key))
 
 
 def _with_absent(files: list[DataFile]) -> list[DataFile]:

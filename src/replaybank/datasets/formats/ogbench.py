@@ -11,14 +11,13 @@ from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import d4rl, spellings
 from replaybank.datasets.formats.source import Source, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows
-from replaybank.datasets.options import Options
 
 _OWN_KEYS = {"masks", "valids"}
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """D4RL's names, with a key that only OGBench has or with neither rewards nor timeouts."""
-    if not d4rl.recognises(source, options):
+    if not d4rl.recognises(source):
         return False
     names = set(source.members)
     if rewards := spellings.hinted("reward", names):
@@ -26,15 +25,15 @@ def recognises(source: Source, options: Options) -> bool:
     return bool(names & _OWN_KEYS) or not spellings.hinted("truncated", names)
 
 
-def tables(source: Source, options: Options) -> TableSet:
-    if not options.format and not _is_certain(source):
+def tables(source: Source) -> TableSet:
+    if not source.options.format and not _is_certain(source):
         raise NeedsOption(
             f"cannot tell D4RL from OGBench by the keys {listing(source.members)}. Pass format='d4rl' if "
             "'terminals' are terminations, or format='ogbench' if they only mark where trajectories stop."
         )
     # If `masks` are not read as terminations, a critic needs them among the extras.
-    make = functools.partial(table, keeps_masks=options.terminals in ("truncate", "ignore"))
-    table_set = source.episode_tables("ogbench", make, joins=bool(options.format))
+    make = functools.partial(table, keeps_masks=source.options.terminals in ("truncate", "ignore"))
+    table_set = source.episode_tables(make)
     table_set.marks_success = True
     return table_set
 

@@ -15,11 +15,10 @@ from replaybank.datasets.files.opening import Members, numbered
 from replaybank.datasets.formats import spellings
 from replaybank.datasets.formats.source import Source, other_arrays, require
 from replaybank.datasets.formats.table import StoredFlags, Table, TableSet, count_rows, wrong_total
-from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten, nest
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """An HDF5 file whose group `data` holds demonstrations, or is all that a recording without any has."""
     if not isinstance(root := source.members, Group) or "data" not in root:
         return False
@@ -27,19 +26,19 @@ def recognises(source: Source, options: Options) -> bool:
     return bool(numbered(names, "demo_#")) if names else set(root) <= {"data", "mask"}
 
 
-def tables(source: Source, options: Options) -> TableSet:
-    return demonstrations(source, options, "robomimic", lambda demo: table(demo, options.obs_key))
+def tables(source: Source) -> TableSet:
+    return demonstrations(source, lambda demo: table(demo, source.options.obs_key))
 
 
-def demonstrations(source: Source, options: Options, format: str, make: Callable[[Group], Table]) -> TableSet:
+def demonstrations(source: Source, make: Callable[[Group], Table]) -> TableSet:
     """The tables that `make` gives for the groups of a file in robomimic's layout."""
-    file, root = source.only_file(format), source.members
+    file, root = source.only_file(), source.members
     if not isinstance(root, Group):
-        raise source.mismatch(format, "an HDF5 file")
+        raise source.mismatch("an HDF5 file")
     require(root, "robomimic", "data")
     data, splits = root.group("data"), root.group("mask") if "mask" in root else {}
     lengths, success = {}, {}
-    for name in _chosen(data, splits, options.split):
+    for name in _chosen(data, splits, source.options.split):
         length = (demo := data.group(name)).number_attribute("num_samples")
         # Isaac Lab writes a demonstration that ended before its first action with no `actions` at all.
         if "actions" in demo or length != 0:
@@ -59,8 +58,8 @@ def demonstrations(source: Source, options: Options, format: str, make: Callable
             data = root.group("data")
             yield lambda part: make(data.group(names[part]))
 
-    table_set = TableSet(format, names, opened, metadata, files=lambda *_: [str(file.path)])
-    if options.split is None:
+    table_set = TableSet(source.format, names, opened, metadata, files=lambda *_: [str(file.path)])
+    if source.options.split is None:
         table_set.notes += wrong_total("'total'", data.number_attribute("total"), list(lengths.values()))
     return table_set
 

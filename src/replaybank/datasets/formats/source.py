@@ -12,6 +12,7 @@ from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile, Members, holds_arrays, natural_order
 from replaybank.datasets.formats.table import Table, TableSet, count_rows
+from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
 
 _SUFFIXES = (".npz", ".hdf5", ".h5")
@@ -23,12 +24,14 @@ class Source(ExitStack):
     Attributes:
         path: None for a mapping.
         name: What the caller calls it, for messages.
+        options: The caller's.
+        format: The name of its format, once that is known.
         format_of: Names a source's format. If it is set, all of a folder's files must have the same.
     """
 
-    def __init__(self, place: Path | Members, name: str) -> None:
+    def __init__(self, place: Path | Members, name: str, options: Options) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.options, self.format = name, options, options.format or ""
         self.format_of: Callable[[Source], str] | None = None
         self.path = place if isinstance(place, Path) else None
         if not isinstance(place, Path):
@@ -63,24 +66,26 @@ class Source(ExitStack):
             return listing(self.members)
         return listing(child.name for child in _children(self.path))
 
-    def mismatch(self, format: str, expected: str) -> ValueError:
+    def mismatch(self, expected: str) -> ValueError:
         """The error for a `format=` that does not fit."""
-        return ValueError(f"cannot be read as {format}: expected {expected}, found {self.contents()}.")
+        return ValueError(f"cannot be read as {self.format}: expected {expected}, found {self.contents()}.")
 
     def give_one(self) -> str:
         """The way out for a folder whose files do not belong together."""
         return f"Give one of {listing(file.name for file in self.files)}"
 
-    def only_file(self, format: str) -> DataFile:
+    def only_file(self) -> DataFile:
         """The file of a format that keeps a whole dataset in one."""
         if not self.files:
-            raise self.mismatch(format, "a file of arrays")
+            raise self.mismatch("a file of arrays")
         if len(self.files) > 1:
-            raise NeedsOption(f"each file is a whole {format} dataset, not an episode. {self.give_one()}.")
+            raise NeedsOption(
+                f"each file is a whole {self.format} dataset, not an episode. {self.give_one()}."
+            )
         return self.files[0]
 
     def tables_in_files(
-        self, format: str, parts: Mapping[str, Sequence[DataFile]], make: Callable[..., Table]
+        self, parts: Mapping[str, Sequence[DataFile]], make: Callable[..., Table], **fields: Any
     ) -> TableSet:
         """A table for each part, by its name. `make` gets a part's number and the members of each of its files."""
         files = list(parts.values())
@@ -99,48 +104,49 @@ class Source(ExitStack):
             with ExitStack() as stack:
                 yield table_of
 
-        table_set = TableSet(format, list(parts), opened)
+        table_set = TableSet(self.format, list(parts), opened, **fields)
         if isinstance(self.members, Group):  # An npz file's arrays can only be read from their start.
             table_set.files = lambda part, *_: [str(file.path) for file in parts[part]]
         return table_set
 
     def tables_in_file(
-        self, format: str, parts: Sequence[str], make: Callable[[int, Any], Table]
+        self, parts: Sequence[str], make: Callable[[int, Any], Table], **fields: Any
     ) -> TableSet:
         """The tables of a format that keeps all its parts in one file."""
-        return self.tables_in_files(format, dict.fromkeys(parts, (self.only_file(format),)), make)
+        return self.tables_in_files(dict.fromkeys(parts, (self.only_file(),)), make, **fields)
 
-    def tables(self, format: str, make: Callable[[Members], Table]) -> TableSet:
+    def tables(self, make: Callable[[Members], Table]) -> TableSet:
         """A table for each file."""
-        files = self.files or [self.only_file(format)]
+        files = self.files or [self.only_file()]
         parts = {file.name if len(files) > 1 else "": [file] for file in files}
 
         def checked(part: int, members: Members) -> Table:
-            if part and self.format_of and (found := self.format_of(Source(members, self.name))) != format:
-                raise ValueError(f"is laid out as {found}, but others as {format}. {self.give_one()}.")
+            found = part and self.format_of and self.format_of(Source(members, self.name, self.options))
+            if found and found != self.format:
+                raise ValueError(f"is laid out as {found}, but others as {self.format}. {self.give_one()}.")
             return make(members)
 
-        return self.tables_in_files(format, parts, checked)
+        return self.tables_in_files(parts, checked)
 
-    def episode_tables(self, format: str, make: Callable[[Members], Table], joins: bool) -> TableSet:
-        """Like `tables`, but each of several files must be one episode, unless the caller `joins` them.
+    def episode_tables(self, make: Callable[[Members], Table]) -> TableSet:
+        """Like `tables`, but each of several files must be one episode, unless the caller gives `format=`.
 
         Unrelated datasets often share a folder, such as a training and a validation set.
         """
-        if joins or len(self.files) < 2:
-            return self.tables(format, make)
+        if self.options.format or len(self.files) < 2:
+            return self.tables(make)
 
         def one_episode(members: Members) -> Table:
             table = make(members)
             flagged = table.read_stored_flags(count_rows(table.action, "actions")).flagged
             if (flagged[:-1] & ~flagged[1:]).any():  # An episode may end in a run of flags.
                 raise NeedsOption(
-                    f"is a whole {format} dataset, not an episode. {self.give_one()}, "
-                    f"or read with format={format!r} to join them."
+                    f"is a whole {self.format} dataset, not an episode. {self.give_one()}, "
+                    f"or read with format={self.format!r} to join them."
                 )
             return table
 
-        return self.tables(format, one_episode)
+        return self.tables(one_episode)
 
 
 def require(members: Members, format: str, *keys: str) -> None:

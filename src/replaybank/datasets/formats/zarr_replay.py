@@ -35,16 +35,16 @@ def _store_path(source: Source) -> Path | None:
     return path if any(name.rpartition("/")[2] in markers or f"{_ENDS}/" in name for name in names) else None
 
 
-def recognises(source: Source, options: Options) -> bool:
+def recognises(source: Source) -> bool:
     """A folder or a zip file with one of zarr's descriptions, or with `meta/episode_ends`."""
     return _store_path(source) is not None
 
 
-def tables(source: Source, options: Options) -> TableSet:
+def tables(source: Source) -> TableSet:
     """One table for all episodes, or one for each if the store has videos beside it or is incomplete."""
     if (path := _store_path(source)) is None:
-        raise source.mismatch("zarr", "a zarr store")
-    replay = _Replay(path, options)
+        raise source.mismatch("a zarr store")
+    replay = _Replay(path, source.options)
     numbers = range(len(replay.bounds) - 1) if replay.by_episode else None
     return TableSet(
         "zarr",
