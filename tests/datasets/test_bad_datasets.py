@@ -120,6 +120,19 @@ def test_data_in_another_file_is_never_read(route, tmp_path):
     refusal(tmp_path / "a", "external")
 
 
+def test_a_file_that_is_edited_after_read_is_checked_again(tmp_path):
+    other, path = (files.save_hdf5(tmp_path / name, SOUND) for name in ("other", "a"))
+    dataset = datasets.read(path)
+    with h5py.File(path, "a") as file:
+        del file["rewards"]
+        file["rewards"] = h5py.ExternalLink(str(other), "rewards")
+    with pytest.raises(ValueError, match="external link"):
+        dataset[0]
+    files.save_hdf5(path, counting([0, 1, 2, 3], terminals=[3]))
+    with pytest.raises(ValueError, match="has changed since it was first read"):
+        dataset[0]
+
+
 def test_links_inside_the_file_are_followed_but_not_in_circles(tmp_path):
     path = files.save_hdf5(tmp_path / "a", SOUND)
     with h5py.File(path, "a") as file:

@@ -58,7 +58,7 @@ def table_flags(table: Table, rows: int, has_final: bool, options: Options) -> R
     stored, nowhere = table.read_stored_flags(rows), np.zeros(rows, bool)
     final_only = nowhere if stored.final_only is None else stored.final_only
     goes_on = nowhere if stored.goes_on is None else stored.goes_on
-    terminated, truncated = stored.terminated, nowhere if stored.truncated is None else stored.truncated
+    terminated, truncated = stored.terminated, stored.truncated
     end = np.zeros(rows, bool) if stored.end is None else stored.end.copy()
     has_next_obs = np.full(rows, table.next_obs is not None)
     if stored.final_only is not None:

@@ -38,7 +38,7 @@ class _Decoder:
             self._codec = stream.codec_context
         self._codec.thread_type, self._codec.thread_count = "AUTO", threads
         if self._codec.name == "libdav1d":
-            # It then checks where a frame's bits end, as AV1's reference decoder does. Most damage passes otherwise.
+            # Strict dav1d checks where a frame's bits end, as AV1's reference decoder does. That finds most damage.
             self._codec.options = {"strict": "strict"}
         self.coding = video.coding
         # A frame's own `reformat` would set up FFmpeg's scaler anew each time.
@@ -47,7 +47,7 @@ class _Decoder:
             self._reformat = functools.partial(self._reformat, threads=threads)
 
     def frames(self, video: Video, key: int, stop: int) -> Generator[tuple[int, Any], None, None]:
-        """Yield the number and frame of all that the packets `key:stop` give, in the order in which it is shown.
+        """Yield each frame of the packets `key:stop` with its number, in the order in which the frames are shown.
 
         A frame that is lost or spoilt raises `DamagedFile`, as later ones may be built on it. Video has no checksums,
         so FFmpeg overlooks some altered bytes in H.264, and most in HEVC.
@@ -83,7 +83,7 @@ class _Decoder:
                 yield number, frame
 
     def _decoded(self, video: Video, start: int, stop: int, least: int) -> Generator[Any, None, None]:
-        """Whatever the decoder makes of some packets. A frame's `pts` is its number."""
+        """The unchecked frames of the packets `start:stop`. Each has its number as its `pts`."""
         if self._codec.is_open:
             self._codec.flush_buffers()
         with closing(_read(video, start) if video.layout else _sought(video, start)) as packets:
@@ -217,7 +217,7 @@ class Player:
         self._playing = None
 
     def picked(self, video: Video, numbers: list[int], size: Size) -> Iterator[np.ndarray]:
-        """As the function `picked`."""
+        """Yield the frames of these numbers, going on from the previous call where that is quicker than a restart."""
         return (self._pixels_of(video, number, size) for number in numbers)
 
     def _pixels_of(self, video: Video, number: int, size: Size) -> np.ndarray:

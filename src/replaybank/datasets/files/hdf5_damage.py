@@ -16,7 +16,7 @@ from replaybank.datasets.errors import DamagedFile
 
 _SIGNATURE = b"GCOL\x01\0\0\0"
 _HEADER = struct.Struct("<H6xQ")
-"""Both a heap and each entry in it begin with 16 bytes that end in a size. An entry's begin with its number."""
+"""A heap and each entry in it begin with 16 bytes that end in a size. An entry's first two are its number."""
 
 _BLOCK = 1 << 20
 _REACH = 64 << 20

@@ -15,7 +15,7 @@ _FIXED_DESCRIPTION = 94
 """The bytes of a video's `stsd` before the boxes with the codec's settings."""
 
 
-class Layout(NamedTuple):
+class PacketLayout(NamedTuple):
     """Where a track's packets are. A chunk is a run of packets that follow one another in the file.
 
     Attributes:
@@ -41,7 +41,7 @@ class Track(NamedTuple):
     tick: float
     shown: np.ndarray
     keys: np.ndarray
-    layout: Layout | None
+    layout: PacketLayout | None
     coding: bytes
 
 
@@ -119,7 +119,7 @@ def _track(boxes: dict[bytes, bytes], size: int) -> Track | None:
         counts, delays = _table(boxes[b"ctts"], 2, ">i4")
         ticks += _repeated(delays, counts, len(sizes))
     keys = _table(boxes[b"stss"])[0] - 1 if b"stss" in boxes else np.arange(len(sizes))
-    layout = Layout(sizes, in_chunks.cumsum() - in_chunks, offsets)
+    layout = PacketLayout(sizes, in_chunks.cumsum() - in_chunks, offsets)
     shown = _shown(boxes, ticks)
     is_sound = (
         in_chunks.sum() == len(sizes)

@@ -56,7 +56,7 @@ class Video:
     packets: Numbers
     frames: Numbers
     keys: Numbers
-    layout: mp4.Layout | None
+    layout: mp4.PacketLayout | None
     coding: bytes
 
     @property
@@ -176,7 +176,7 @@ def _indexed(path: Path, name: str, stamp: Stamp) -> Video:
     check_file(path, name)
     with path.open("rb") as file:
         track = mp4.video_track(file, stamp.size, name)
-    # FFmpeg decodes a frame to open a file, so it is asked only about the first video of a kind.
+    # FFmpeg decodes a frame to open a file. So a video with the coding of a known one takes that video's size.
     with _recent.lock:
         recent = reversed(_recent.videos.values())
         like = track and next((video for video in recent if video.coding == track.coding), None)

@@ -36,7 +36,7 @@ _MOST_UNWRITTEN = 64 << 20
 _MOST_DESCRIPTION = 1 << 20
 
 
-class Chunks:
+class ChunkFiles:
     """Which of an array's chunks have a whole file. A band is all the chunks that hold the same `rows` rows."""
 
     def __init__(self, path: str, rows: int, counts: list[int], files: dict[str, str], fill: bool) -> None:
@@ -97,7 +97,7 @@ class ZarrStore:
         self._path, self._fill = path, fill
         self.arrays: dict[str, list[dict[str, Any]]] = {}
         self.undescribed: set[str] = set()
-        self.chunks: dict[str, Chunks] = {}
+        self.chunks: dict[str, ChunkFiles] = {}
         names = sorted(name for name in file_names(path) if not name.startswith("__MACOSX/"))
         with nullcontext() if path.is_dir() else zipfile.ZipFile(path) as archive:
             for name in (name for name in names if name.rpartition("/")[2] in DESCRIPTIONS):
@@ -189,7 +189,7 @@ class ZarrStore:
             return unreadable(path, f"it declares chunks of {chunk_bytes:,} bytes of memory")
         counts = [-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True)]
         if path not in self.chunks:
-            self.chunks[path] = Chunks(path, chunks[0], counts, self._files[path], self._fill)
+            self.chunks[path] = ChunkFiles(path, chunks[0], counts, self._files[path], self._fill)
         found = self.chunks[path]
         if (
             self._fill

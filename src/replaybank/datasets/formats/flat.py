@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.datasets.episodes.catalog import catalog_of
-from replaybank.datasets.errors import NeedsOption
+from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.files.arrays import LazyArray, read_ahead
 from replaybank.datasets.files.opening import Members
@@ -31,7 +31,7 @@ _MOST_TRIALS = 60
 _SAMPLES = 16
 _RESHAPE = "Reshape the arrays to one row a step, env after env, and give those."
 
-_Episodes = dict[str, Callable[[Members], Members]]
+_Picks = dict[str, Callable[[Members], Members]]
 """For each episode's name, the function that picks its members from the file's."""
 
 
@@ -56,7 +56,7 @@ def proposing_keys(source: Source) -> Iterator[None]:
     budget = iter(range(_MOST_TRIALS))
 
     def completed(keys: Keys) -> Keys | None:
-        """These keys, with the likeliest answer to each further question, or None if they cannot be read."""
+        """`keys` with the likeliest choice for each role that is still undecided, or None if reading then fails."""
         if next(budget, None) is None:
             return None
         try:
@@ -109,12 +109,13 @@ def _tables(source: Source) -> TableSet:
     return table_set
 
 
-def _layout(members: Members, options: Options) -> tuple[Keys, _Episodes, str]:
+def _layout(members: Members, options: Options) -> tuple[Keys, _Picks, str]:
     """The roles, the episodes that the file keeps apart, if any, and a sentence on how it does."""
     given = options.keys or {}
     episodes, account = _numbered(members, given)
     if episodes:
         return spellings.roles_of(next(iter(episodes.values()))(members), given), episodes, account
+    members = roles.opened(members)
     name, unused = _extents(members, given)
     if name and unused is None:
         return spellings.roles_of(members, {"episode": name, **given}), {}, ""
@@ -151,7 +152,8 @@ def _extents(members: Members, given: Keys) -> tuple[str | None, list[int] | Non
 
 def _note(keys: Keys, account: str) -> Finding:
     """The report's account of how the members were taken."""
-    message = f"Read {roles.described(keys)}.{account}"
+    taken = (f"{listing(roles.names_of(names))} as {role}" for role, names in keys.items() if names)
+    message = f"Read {', '.join(taken)}.{account}"
     if roles.is_negated(keys.get("terminated")):
         message += f" A 0 in {keys['terminated']!r} is the termination."
     if roles.is_done(keys.get("terminated")):
@@ -164,7 +166,7 @@ def _note(keys: Keys, account: str) -> Finding:
     return note("keys", message, remedy, len(keys))
 
 
-def _numbered(members: Members, given: Keys) -> tuple[_Episodes, str]:
+def _numbered(members: Members, given: Keys) -> tuple[_Picks, str]:
     """The episodes of a file that numbers its groups or its arrays, and a sentence that says so."""
     stems: dict[str, dict[int, str]] = {}
     for name in members:
@@ -174,7 +176,7 @@ def _numbered(members: Members, given: Keys) -> tuple[_Episodes, str]:
         (groups,) = stems.values()
         names = [groups[number] for number in sorted(groups)]
         if isinstance(roles.member(members, names[0]), dict):
-            picks: _Episodes = {name: functools.partial(_group, name) for name in names}
+            picks: _Picks = {name: functools.partial(_group, name) for name in names}
             return picks, " Each numbered group was taken as an episode."
     obs, action = (
         [name for name in roles.names_of(given.get(role)) or spellings.ordinary(role, stems) if name in stems]
@@ -239,7 +241,7 @@ def _episodes_along_first_axis(members: Members, keys: Keys, is_padded: bool, is
 
 
 def _moves_along_first_axis(obs: LazyArray) -> bool:
-    """Whether the last two rows differ, but far less than neighbours within a row do: so the rows are time."""
+    """Whether the first axis looks like time: values change along it, but far less than along the second axis."""
     if not obs.numeric or not all(obs.shape):
         return False
     with np.errstate(all="ignore"):

@@ -15,7 +15,7 @@ from replaybank.datasets.findings import Finding, note
 from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats import roles, spellings
 from replaybank.datasets.formats.lerobot_cameras import ImageColumn, LeRobotVideos
-from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
+from replaybank.datasets.formats.lerobot_episodes import Episode, EpisodeIndex
 from replaybank.datasets.formats.source import Source
 from replaybank.datasets.formats.table import Table, TableSet, last_row
 from replaybank.datasets.options import Keys, Options, check_episodes
@@ -83,7 +83,7 @@ class _LeRobotFolder:
     def __init__(self, folder: Path, options: Options) -> None:
         self._options = options
         self.info = meta.read_info(folder)
-        self.episodes = episodes = Episodes(folder, self.info)
+        self.episodes = episodes = EpisodeIndex(folder, self.info)
         wanted = check_episodes(options.episodes or (), episodes.numbers)
         # The first episode that is read gives the columns.
         any_stored = next(iter(episodes.stored.values()))[0]
@@ -151,7 +151,6 @@ class _LeRobotFolder:
         table = roles.table(members, self.keys, last_row, _label, success=success)
         if isinstance(table.action, dict) and "action" not in (self._options.keys or {}):
             table.action = {name.removeprefix("action."): array for name, array in table.action.items()}
-        table.has_damage = any(array.damage for array in members.values())
         return table
 
     def _column(self, episode: Episode, columns: Columns, name: str) -> LazyArray:

@@ -20,7 +20,7 @@ from replaybank.datasets.files.columns import Columns
 from replaybank.datasets.files.opening import check_file, stamp_of
 from replaybank.datasets.formats import lerobot_meta as meta
 from replaybank.datasets.formats.cameras import Camera, VideoCamera, nearest
-from replaybank.datasets.formats.lerobot_episodes import Episode, Episodes
+from replaybank.datasets.formats.lerobot_episodes import Episode, EpisodeIndex
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import ArraySpec
 
@@ -39,7 +39,7 @@ class _Span(NamedTuple):
     file: str
 
 
-class _Reel:
+class _Timeline:
     """The spans that the table lists in a video.
 
     Attributes:
@@ -75,13 +75,13 @@ class LeRobotVideos(VideoCamera):
     """The videos of one feature. v2 has a file for each episode, and v3 joins episodes end to end."""
 
     def __init__(
-        self, name: str, episodes: Episodes, options: Options, has_final: Callable[[int, int], bool]
+        self, name: str, episodes: EpisodeIndex, options: Options, has_final: Callable[[int, int], bool]
     ) -> None:
         """`has_final(episode, rows)` says whether the frame after an episode's span is its final observation."""
         super().__init__(episodes.folder, name, options)
         self._info, self._episodes, self._has_final = episodes.info, episodes, has_final
         self._template = meta.Template(self._info, "video_path")
-        self._reels: WeakKeyDictionary[video.Video, _Reel] = WeakKeyDictionary()
+        self._timelines: WeakKeyDictionary[video.Video, _Timeline] = WeakKeyDictionary()
         self._span_of: dict[int, _Span] = {}
 
     def file(self, episode: int) -> str:
@@ -100,17 +100,17 @@ class LeRobotVideos(VideoCamera):
 
     def _numbers(self, episode: int, found: video.Video) -> np.ndarray:
         span = self._span(episode)
-        if (reel := self._reels.get(found)) is None:
-            reel = self._reels[found] = _Reel(found, self._spans.get(span.file, []), self._info)
-        if rival := reel.rivals.get(span.number):
+        if (timeline := self._timelines.get(found)) is None:
+            timeline = self._timelines[found] = _Timeline(found, self._spans.get(span.file, []), self._info)
+        if rival := timeline.rivals.get(span.number):
             raise DamagedFile(
                 f"Episodes {min(span.number, rival.number)} and {max(span.number, rival.number)} both claim the "
                 f"frames of {span.file!r} from {max(span.start, rival.start):.3f} s. Correct 'meta/episodes'."
             )
-        fps, rows = reel.fps, span.rows
-        times = np.arange(len(found.ticks)) / fps if reel.is_counted else found.times
-        period = 1 / fps if reel.is_counted else found.period
-        seconds = span.start, span.stop, reel.next_starts.get(span.number, math.inf)
+        fps, rows = timeline.fps, span.rows
+        times = np.arange(len(found.ticks)) / fps if timeline.is_counted else found.times
+        period = 1 / fps if timeline.is_counted else found.period
+        seconds = span.start, span.stop, timeline.next_starts.get(span.number, math.inf)
         first, stop, limit = (_first_frame(times, period, second) for second in seconds)
         # Some writers give the time of the last frame as `to_timestamp`, not the time after it.
         stop += stop - first == rows - 1 and stop < limit
@@ -264,7 +264,7 @@ def _by_clock(
 class ImageColumn(Camera):
     """A column of encoded images or of their paths: plain cells, or Hugging Face's `bytes` and `path`."""
 
-    def __init__(self, name: str, episodes: Episodes, options: Options) -> None:
+    def __init__(self, name: str, episodes: EpisodeIndex, options: Options) -> None:
         super().__init__(episodes.folder, name, options)
         self._episodes = episodes
         self._first: tuple[ArraySpec, bool] | None = None

@@ -36,7 +36,7 @@ class Episode(NamedTuple):
         return self.stop - self.start
 
 
-class Episodes:
+class EpisodeIndex:
     """A dataset's episodes. Its table of episodes says which count. Without a sound table, all do.
 
     Attributes:

@@ -42,7 +42,7 @@ def _with_absent(files: list[DataFile]) -> list[DataFile]:
     """DrQ-v2 and ExORL count their episodes in `<prefix>_<index>_<length>.npz`. Fill the gaps in that count."""
     matches = [re.fullmatch(r".*_([0-9]{1,9})_[0-9]+\.npz", file.name) for file in files]
     numbers = [int(match[1]) for match in matches if match]
-    # Numbers that start over are of several runs, and numbers with more gaps than files are a sample.
+    # No file is lost if the count restarts, as with several runs, or if most are absent, as in a chosen subset.
     rising = len(numbers) == len(files) > 1 and all(a < b for a, b in itertools.pairwise(numbers))
     if not rising or numbers[-1] - numbers[0] >= 2 * len(files) or files[0].path is None:
         return files

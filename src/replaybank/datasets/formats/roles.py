@@ -1,7 +1,7 @@
 """Tables from named columns, each of which has been given a role such as `obs` or `terminated`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,11 @@ def member(members: Members, name: str) -> Tree:
     return node
 
 
+def opened(members: Members) -> dict[str, Tree]:
+    """All members. A file opens a whole group for each path into it, so open them once to look up many."""
+    return {name: member(members, name) for name in members}
+
+
 def unused(members: Members, keys: Keys) -> dict[str, LazyArray]:
     """The arrays that have no role, by path."""
     used = named(keys)
@@ -80,6 +85,7 @@ def table(
         label: Gives the key, in the dict of observations, of a column's name.
         success: A column of flags. One on an episode's last row is a termination.
     """
+    members = opened(members)
 
     def tree(role: str, like: str, label: Callable[[str], str] = str) -> Tree:
         names = keys.get(role)
@@ -176,8 +182,3 @@ def _last_rows_of(array: Tree, rows: int, must_be_in_order: bool) -> np.ndarray:
             "several envs. Sort the rows by episode, and then by time."
         )
     return last
-
-
-def described(keys: Mapping[str, Any]) -> str:
-    """Say which member was taken as what."""
-    return ", ".join(f"{listing(names_of(names))} as {role}" for role, names in keys.items() if names)

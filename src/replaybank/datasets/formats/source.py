@@ -11,7 +11,7 @@ from replaybank.datasets.errors import NeedsOption, UnreadableDataset, errors_na
 from replaybank.datasets.files.arrays import LazyArray
 from replaybank.datasets.files.hdf5 import Group
 from replaybank.datasets.files.opening import DataFile, Members, holds_arrays, natural_order
-from replaybank.datasets.formats.table import Table, TableSet, count_rows
+from replaybank.datasets.formats.table import Table, TableSet
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import flatten
 
@@ -24,7 +24,6 @@ class Source(ExitStack):
     Attributes:
         path: None for a mapping.
         name: What the caller calls it, for messages.
-        options: The caller's.
         format: The name of its format, once that is known.
         format_of: Names a source's format. If it is set, all of a folder's files must have the same.
     """
@@ -138,7 +137,7 @@ class Source(ExitStack):
 
         def one_episode(members: Members) -> Table:
             table = make(members)
-            flagged = table.read_stored_flags(count_rows(table.action, "actions")).flagged
+            flagged = table.flagged()
             if (flagged[:-1] & ~flagged[1:]).any():  # An episode may end in a run of flags.
                 raise NeedsOption(
                     f"is a whole {self.format} dataset, not an episode. {self.give_one()}, "

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from replaybank.datasets.errors import NeedsOption, listing
 from replaybank.datasets.files.opening import Members
 from replaybank.datasets.formats import roles
 from replaybank.datasets.formats.roles import is_done, member, names_of, unused
-from replaybank.datasets.formats.table import count_rows, last_row
+from replaybank.datasets.formats.table import last_row
 from replaybank.datasets.options import ROLES, Keys
 from replaybank.datasets.trees import flatten, following
 
@@ -136,14 +134,12 @@ def _guesses(members: Members, keys: Keys) -> list[Keys]:
 
 
 def check_unused(members: Members, keys: Keys, given: Keys, is_one_episode: bool) -> None:
-    """Raise `Undecided` if an array without a role looks as if it should have one.
+    """Raise `Undecided` if an array to which `keys` gives no role looks as if it should have one.
 
-    Args:
-        members: The arrays of one table.
-        keys: Their roles in this reading.
-        given: The caller's `keys=`. A role that it names, even as None, is settled.
-        is_one_episode: The table is known to be one episode, such as one of a folder's files.
+    A role that the caller has `given`, even as None, is settled. `is_one_episode` says that the table is known to be
+    one episode, such as one of a folder's files.
     """
+    members = roles.opened(members)
     arrays = {path: array for path, array in unused(members, keys).items() if not array.objection}
     rewards = [path for path in hinted("reward", arrays) if arrays[path].shape]
     rewards = rewards or ordinary("reward", arrays)
@@ -155,10 +151,11 @@ def check_unused(members: Members, keys: Keys, given: Keys, is_one_episode: bool
     # Beside flags for time limits, `infos` holds only what the env logged. `is_terminal` outranks `is_last`.
     paths = [path for path in arrays if not (path.startswith("infos/") and keys.get("truncated"))]
     paths.sort(key=lambda path: "termin" not in path.lower())
-    lengths = extents(paths)
+    lengths, named = extents(paths), {name: member(members, name) for name in roles.named(keys)}
     for role in ("first", "truncated", "terminated", "episode"):
         for path in hinted(role, paths) + lengths * (role == "episode"):
-            _check_ends(members, keys, given, role, path, path in lengths and not is_one_episode)
+            is_extents = path in lengths and not is_one_episode
+            _check_ends(named | {path: arrays[path]}, keys, given, role, path, is_extents)
 
 
 def check_rewards(names: Iterable[str], keys: Keys, given: Keys) -> None:
@@ -181,13 +178,13 @@ def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str,
     role = "truncated" if role == "terminated" and keys.get("terminated") else role
     if role in given:
         return
-    rows = count_rows([member(members, name) for name in names_of(keys["action"])], "actions")
-    known, marked = _ends(members, keys, rows), None
+    known, marked = roles.table(members, keys).flagged(), None
+    rows, alone = len(known), {"obs": keys["obs"], "action": keys["action"], role: path}
     with suppress(ValueError):  # Values that do not fit the role show that the name was no hint.
-        marked = _ends(members, {"obs": keys["obs"], "action": keys["action"], role: path}, rows)
+        marked = roles.table(members, alone).flagged()
     choices: list[Keys] = [{role: path}, {role: keys.get(role)}]
     if marked is None:
-        (array,) = flatten(member(members, path)).values()
+        array = members[path]
         is_flag = bool(ordinary(role, [path])) or (array.dtype == bool and array.rows > 1)
         if role == "episode":
             is_needed = is_extents and not (keys.get("terminated") or keys.get("truncated"))
@@ -204,8 +201,3 @@ def _check_ends(members: Members, keys: Keys, given: Keys, role: str, path: str,
             f"by {path!r} an episode ends at row {more.argmax():,}, but by the other arrays it goes on.",
             choices,
         )
-
-
-def _ends(members: Members, keys: Keys, rows: int) -> np.ndarray:
-    """`bool[rows]`: an episode ends here, if the arrays have these roles."""
-    return roles.table(members, keys).read_stored_flags(rows).flagged

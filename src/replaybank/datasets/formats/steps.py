@@ -24,7 +24,7 @@ def tables(episodes: Episodes) -> TableSet:
     """A table for each episode."""
     steps = [_as_arrays(episode) for episode in episodes.steps]
     # A Dataset makes up the next_obs of a last row that has none by repeating its obs. If every unterminated
-    # episode ends like that, those are no real observations, and a critic must not bootstrap from them.
+    # episode ends like that, the repeats are taken to be made up, and a critic must not bootstrap from them.
     open_ended = [each for each in steps if each.terminated.size and not each.terminated.flat[-1]]
     made_up = bool(open_ended) and all(map(_repeats_last_obs, open_ended))
     has_rewards = not made_up or any(each.reward.any() for each in steps)

@@ -23,8 +23,6 @@ class StoredFlags:
     """The flags of a table's rows, each `bool[rows]`.
 
     Attributes:
-        terminated: The file's termination flags.
-        truncated: The file's truncation flags, if it has any.
         end: Where the file marks the ends of episodes apart from the flags. Flags then count only on
             those rows. None where every flag ends an episode.
         final_only: The row is no step: it holds only the final observation of the step before.
@@ -35,7 +33,7 @@ class StoredFlags:
     """
 
     terminated: np.ndarray
-    truncated: np.ndarray | None = None
+    truncated: np.ndarray
     end: np.ndarray | None = None
     final_only: np.ndarray | None = None
     goes_on: np.ndarray | None = None
@@ -54,11 +52,6 @@ class StoredFlags:
         """For a file that has each step's flags in the row after it, so that an episode's last row is no step."""
         return cls.of_episodes(terminated[1:], end[1:], final_only=end[:-1])
 
-    @property
-    def flagged(self) -> np.ndarray:
-        """The row is terminated or truncated."""
-        return self.terminated if self.truncated is None else self.terminated | self.truncated
-
 
 @dataclass(slots=True, eq=False)
 class Table:
@@ -72,7 +65,6 @@ class Table:
         next_obs: Like `obs`, or None if the next row's observation has to serve.
         extras: Any other members by path. Those that are no per-step arrays are left out later.
         may_hold_final: `obs` may have one more row, the last step's next observation.
-        has_damage: An array may have `damage`, which spoils the table if that field is wanted.
     """
 
     obs: Tree
@@ -82,7 +74,11 @@ class Table:
     next_obs: Tree = None
     extras: Tree = field(default_factory=dict)
     may_hold_final: bool = False
-    has_damage: bool = False
+
+    def flagged(self) -> np.ndarray:
+        """`bool[rows]`: the row is terminated or truncated."""
+        stored = self.read_stored_flags(count_rows(self.action, "actions"))
+        return np.asarray(stored.terminated | stored.truncated)
 
     def check_length(self, what: str, declared: Any) -> Self:
         """Refuse an episode that is not as long as any metadata declares. Some writers count the final observation."""
@@ -97,7 +93,6 @@ class TableSet:
     """All tables of a source whose format has been recognised.
 
     Attributes:
-        format: The name of its format.
         parts: The names of its tables, in order. A source that is one table has `[""]`.
         open: Gives a context in which a function makes the table of a part's number. A table can be
             read until the next one is made.

@@ -76,7 +76,8 @@ class _Replay:
         self._store, root = _store(path / _RECORDING if is_recording else path, options)
         data = f"{root}data/"
         paths = {full.removeprefix(data): full for full in self._store.arrays if full.startswith(data)}
-        cameras = zarr_video.cameras_in(path) if is_recording else []
+        videos = path.glob("videos/[0-9]*/[!.]*.mp4") if is_recording else ()
+        cameras = sorted({f"camera_{file.stem}" for file in videos})
         self._keys, self._joined = _roles([*paths, *cameras], options)
         self._named = named = roles.named(self._keys)
         self.cameras = [name for name in cameras if name in named]
@@ -124,9 +125,7 @@ class _Replay:
                     members[name] = self.videos[name].array(part, rows, player)
                 if self._joined:
                     members["action"] = _side_by_side([members[name] for name in self._joined])
-                table = roles.table(members, self._keys, last_row if self.by_episode else self._last_rows)
-                table.has_damage = self.by_episode
-                return table
+                return roles.table(members, self._keys, last_row if self.by_episode else self._last_rows)
 
             yield table_of
 
@@ -165,7 +164,7 @@ class _Replay:
                 yield note("missing_chunks", message, count=each.absent)
 
 
-def _bounds(ends: LazyArray, chunks: zarr_store.Chunks | None) -> tuple[list[int], list[str]]:
+def _bounds(ends: LazyArray, chunks: zarr_store.ChunkFiles | None) -> tuple[list[int], list[str]]:
     """The episodes' bounds as far as they can be read, and why the later ones cannot."""
     count, damage = count_rows(ends, "the ends of episodes"), []
     if chunks and (why := chunks.damage(0, count)):

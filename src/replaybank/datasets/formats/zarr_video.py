@@ -19,11 +19,6 @@ _MOST_REPEATS = 10
 """diffusion_policy's own reader repeats a video's last frame for so many rows."""
 
 
-def cameras_in(folder: Path) -> list[str]:
-    """The names of the cameras that any episode has."""
-    return sorted({f"camera_{file.stem}" for file in folder.glob("videos/[0-9]*/[!.]*.mp4")})
-
-
 class RecordedVideos(VideoCamera):
     """One camera's videos. A video starts with its episode's first row, and runs faster than the rows.
 
