@@ -175,4 +175,4 @@ def _member(field: Any, name: str, rows: int, load: Callable[[], Any]) -> Any:
             )
         return array.reshaped(shape).read(0, array.rows)
 
-    return LazyArray(name, (rows, *shape), np.dtype(scalar.to_pandas_dtype()), read)
+    return LazyArray(name, (rows, *shape), as_array(name, pa.array([], scalar)).dtype, read)

@@ -59,25 +59,20 @@ def _flat_table(members: Members) -> Table:
     """The table of a file of release 1.1 or earlier."""
     require(members, "d3rlpy", *_FLAT)
     obs, action, reward, terminals = (members[key] for key in _FLAT)
-    extras = other_arrays(members, *_FLAT, *_SETTINGS)
+    extras, is_old = other_arrays(members, *_FLAT, *_SETTINGS), _version(members) is None
 
-    def flags(rows: int) -> tuple[np.ndarray, np.ndarray]:
-        return read_flags(terminals, rows), read_flags(members.get("episode_terminals", terminals), rows)
+    def read_stored_flags(rows: int) -> StoredFlags:
+        ends = members.get("episode_terminals", terminals)
+        make = StoredFlags.from_next_rows if is_old else StoredFlags.of_episodes
+        return make(read_flags(terminals, rows + is_old), read_flags(ends, rows + is_old))
 
-    if _version(members) is not None:
-        return Table(obs, action, reward, lambda rows: StoredFlags.of_episodes(*flags(rows)), extras=extras)
-    # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
-    total = count_rows((obs, action, reward), "observations, actions and rewards")
-    action, extras = trimmed((action, extras), total, 0, total - 1)
-    reward = trimmed(reward, total, 1, total)
-    return Table(
-        obs,
-        action,
-        reward,
-        lambda _: StoredFlags.from_next_rows(*flags(total)),
-        extras=extras,
-        may_hold_final=True,
-    )
+    if (
+        is_old
+    ):  # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
+        total = count_rows((obs, action, reward), "observations, actions and rewards")
+        action, extras = trimmed((action, extras), total, 0, total - 1)
+        reward = trimmed(reward, total, 1, total)
+    return Table(obs, action, reward, read_stored_flags, extras=extras, may_hold_final=is_old)
 
 
 def _episode_table(episode: int, members: Members) -> Table:

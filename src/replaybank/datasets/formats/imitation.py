@@ -5,8 +5,8 @@ Its `infos` are pickles or jsonpickle text, and are never read.
 
 import functools
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -88,23 +88,25 @@ def _arrow_tables(paths: Sequence[Path]) -> TableSet:
         except DamagedFile as error:
             damage.append(str(error))
 
-    def table_of(columns_of: Callable[[Path], Columns], part: int) -> Table:
-        path, row = places[part]
-        require(dict.fromkeys((columns := columns_of(path)).names), "imitation", *sorted(_KEYS))
-        obs, action, reward = (
-            as_array(name, columns.cells(name)[row].values) if name in columns.names else None
-            for name in ("obs", "acts", "rews")
-        )
-        return _table(obs, action, reward, read_flags(columns.array("terminal").part(row, row + 1), 1)[0])
-
-    def opened() -> AbstractContextManager[Callable[[int], Table]]:
-        return nullcontext(functools.partial(table_of, functools.lru_cache(1)(_columns)))
+    @contextmanager
+    def opened() -> Iterator[Callable[[int], Table]]:
+        columns_of = functools.lru_cache(1)(_columns)
+        yield lambda part: _row_table(columns_of(places[part][0]), places[part][1])
 
     # A file's name says how many there are, as in `data-00000-of-00003.arrow`.
     declared = re.search(r"-of-([0-9]+)", paths[0].name)
     if declared and int(declared[1]) > len(paths):
         damage.append(f"holds {len(paths)} of its {int(declared[1])} files.")
     return TableSet("imitation", [f"{path.name}, row {row}" for path, row in places], opened, damage=damage)
+
+
+def _row_table(columns: Columns, row: int) -> Table:
+    require(dict.fromkeys(columns.names), "imitation", *sorted(_KEYS))
+    obs, action, reward = (
+        as_array(name, columns.cells(name)[row].values) if name in columns.names else None
+        for name in ("obs", "acts", "rews")
+    )
+    return _table(obs, action, reward, read_flags(columns.array("terminal").part(row, row + 1), 1)[0])
 
 
 def _table(obs: Tree, action: Tree, reward: Tree, terminal: bool) -> Table:

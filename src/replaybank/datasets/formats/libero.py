@@ -46,7 +46,7 @@ def tables(source: Source) -> TableSet:
         message = (
             "Each demonstration's first action is no step, since the observation before it was not recorded."
         )
-        remedy = "For the rows as they lie, which is how LIBERO's own loader pairs them, read with format='robomimic'."
+        remedy = "To keep the stored pairing, as LIBERO's own loader does, read with format='robomimic'."
         table_set.notes.append(note("dropped_no_obs", message, remedy, len(table_set.parts)))
     return table_set
 
