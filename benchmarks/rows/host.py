@@ -1,7 +1,9 @@
 """Adding and sampling on the host."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from benchmarks.harness import Contender, Row, Run
 from replaybank.core.options import BOUNDARIES
 
 SMALL = 4096
+ODD_LEAVES = {f"sensor{number:02}": 1 + number % 7 for number in range(64)}
 
 
 def sample(
@@ -34,13 +37,13 @@ def sample(
     ]
 
 
-def sample_n_step(run: Run, size: int = FULL) -> list[Contender]:
+def sample_n_step(run: Run, size: int = FULL, n_step: int = 3) -> list[Contender]:
     from benchmarks.libraries import ours, plain_numpy, sb3
 
     steps = data.episodes(run.size(size))
     return [
-        ours.sample(steps, BATCH, n_step=3),
-        sb3.sample_n_step(steps, BATCH, n_step=3),
+        ours.sample(steps, BATCH, n_step=n_step),
+        sb3.sample_n_step(steps, BATCH, n_step=n_step),
         plain_numpy.transition_floor(steps, BATCH),
     ]
 
@@ -57,6 +60,23 @@ def add(
     steps, tape = data.episodes(run.size(size), envs, obs), data.tape(envs, obs)
     libraries = [rlox] * isinstance(obs, int) + [cpprb, sb3, torchrl, plain_numpy]
     return [library.add(steps, tape) for library in (ours, *libraries)]
+
+
+def add_float64_rewards(run: Run) -> list[Contender]:
+    """Gymnasium's vector envs give float64 rewards, which are stored as float32."""
+    from benchmarks.libraries import ours, plain_numpy, sb3
+
+    steps, tape = data.episodes(run.size(TENTH), 8), data.tape(8)
+    tape = tape._replace(reward=tape.reward.astype(np.float64))
+    return [library.add(steps, tape) for library in (ours, sb3, plain_numpy)]
+
+
+def sample_plainly(run: Run, size: int, batch: int, **shape: Any) -> list[Contender]:
+    """A sample beside hand-written NumPy alone."""
+    from benchmarks.libraries import ours, plain_numpy
+
+    steps = data.episodes(run.size(size), **shape)
+    return [ours.sample(steps, batch), replace(plain_numpy.sample(steps, batch), role="peer")]
 
 
 def _window_floor(steps: rb.Step) -> Contender:
@@ -188,6 +208,18 @@ ROWS = [
     extra("Host: add one 16-leaf step, 1/10 size", partial(add, size=TENTH, obs=MANY_LEAVES)),
     extra("Host: sample from 1,024 envs", partial(sample, envs=1024)),
     extra("Host: add 1,024 envs", partial(add, envs=1024)),
+    extra("Host: add 8 envs with float64 rewards", add_float64_rewards, seconds=1),
+    extra("Host: sample 20-step transitions", partial(sample_n_step, size=TENTH, n_step=20), seconds=1),
+    extra(
+        "Host: sample 64 odd leaves",
+        partial(sample_plainly, size=2**15, batch=BATCH, obs=ODD_LEAVES),
+        seconds=1,
+    ),
+    extra(
+        "Host: sample 32 from 16,384 envs",
+        partial(sample_plainly, size=2**19, batch=32, envs=2**14),
+        seconds=1,
+    ),
     extra("Host: sample with 99% of the steps excluded", mostly_excluded, speedup=0.8),
     extra("Host: update 16 x 64 rows of 10,240 floats", update_states, speedup=0.67),
 ]

@@ -105,7 +105,7 @@ def load_many_fields(run: Run) -> list[Contender]:
 
 ROWS = [
     Row("Compressed: bytes per Atari step, mean of five games", memory, at_most=500, unit="B"),
-    Row("Compressed: sample 32 Atari transitions, beside SB3 uncompressed", sample, speedup=0.5),
+    Row("Compressed: sample 32 Atari transitions, beside SB3 uncompressed", sample, speedup=1),
     Row("Compressed: add one Atari step, beside the time to make it", add, speedup=20),
     # Ten times the job. With a tenth of the slots each, envs compress smaller groups of frames.
     Row("Compressed: add 4,000 envs, beside 400", add_many_envs, group="extra", speedup=1 / 25),

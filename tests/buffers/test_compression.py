@@ -334,3 +334,12 @@ def test_without_zstandard_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(ModuleNotFoundError, match=r"replaybank\[compress\]"):
         filled("ItemBuffer", 10)
+
+
+def test_frames_without_repeats_are_still_entropy_coded():
+    frames = np.random.default_rng(0).integers(
+        64, size=(2000, 2048), dtype=np.uint8
+    )  # Six bits in each byte.
+    buffer = rb.ItemBuffer(len(frames), compress=True)
+    buffer.extend(frames)
+    assert buffer.nbytes < 0.85 * frames.nbytes

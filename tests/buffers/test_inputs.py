@@ -96,6 +96,16 @@ def test_host_takes_a_large_array_in_any_memory_order(dtype, stack_axis):
     assert_same(buffer.contents(), stack(steps))
 
 
+def test_host_narrows_float64_arrays_as_numpy_does_and_names_their_own_dtype_in_an_error():
+    buffer, wide = rb.ItemBuffer(6, 3, example=np.zeros(2, np.float32)), np.arange(6).reshape(2, 3) / 7
+    buffer.add(wide.T)
+    buffer.add(wide.reshape(3, 2).astype(">f8"))
+    expected = np.stack([wide.T, wide.reshape(3, 2)], axis=1).reshape(6, 2)
+    assert_same(buffer.contents(), expected.astype(np.float32))
+    with pytest.raises(ValueError, match=r"got float64\[2, 3\]"):
+        buffer.add(wide)
+
+
 def test_host_keeps_python_scalars_exactly():
     buffer = rb.ItemBuffer(2)
     buffer.add({"big": 2**53 + 1, "flag": True, "zero": -0.0})

@@ -196,6 +196,24 @@ def kills(depth, folder):
     assert torn > 10, f"Only {torn} kills came in the middle of a change."
 
 
+def kills_in_an_add_of_many_envs():
+    rows, (wait, ready) = np.zeros((200, 2000), np.uint8), os.pipe()
+    buffer = rb.SequenceBuffer(800, 200, example=rows[0], shared=True)
+    for _ in range(20):
+        if not (pid := os.fork()):
+            try:
+                os.write(ready, b".")
+                while True:
+                    buffer.add(rows)
+            finally:
+                os._exit(1)
+        os.read(wait, 1)
+        time.sleep(random.uniform(0.001, 0.003))
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        assert len(set(buffer.sizes().tolist())) == 1 and buffer.num_added % 200 == 0
+
+
 def exclude_for_ever(buffer, ready):
     ids = np.tile(buffer.ids(), (50, 1, 1))
     os.write(ready, b".")
@@ -367,7 +385,7 @@ def read_and_stall(buffer, ids, inside):
     buffer.get(ids)
 
 
-def adds_pass_a_read():
+def changes_wait_for_a_read():
     optree.register_pytree_node(
         Stalling, lambda node: ([node.value], None), lambda _, values: Stalling(*values), namespace=NAMESPACE
     )
@@ -377,12 +395,10 @@ def adds_pass_a_read():
     reader = started(context, read_and_stall, buffer, buffer.ids()[[6, 3]], inside)
     assert inside.wait(60)
     assert waits(buffer.clear) and waits(lambda: buffer.extend(Stalling(np.arange(2))))
-    # These push out items 0 to 2, and the fourth would overwrite item 3.
-    waited = [waits(lambda: buffer.add(Stalling(9))) for _ in range(4)]
-    assert waited == [False, False, False, True], waited
+    assert waits(lambda: buffer.add(Stalling(9)))
     reader.kill()
     buffer.add(Stalling(10))
-    assert buffer.contents().value.tolist() == [4, 5, 6, 7, 9, 9, 9, 10]
+    assert buffer.contents().value.tolist() == [1, 2, 3, 4, 5, 6, 7, 10]
 
 
 def add_in_laps(buffer, depth, ready):

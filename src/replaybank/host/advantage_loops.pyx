@@ -33,9 +33,6 @@ cdef struct Series:
     const uint8_t* mask  # May be NULL.
     void* advantage
     void* returns
-
-
-cdef struct Settings:
     double gamma
     double trace_decay  # Lambda.
     double clip_rho
@@ -81,27 +78,26 @@ def backward_pass(list arrays not None, double gamma, double trace_decay, tuple 
     series.terminated, series.mask = <uint8_t*>data[numbers], <uint8_t*>data[numbers + 2]
     series.truncated = <uint8_t*>(data[numbers + 1] if data[numbers + 1] else data[numbers])
     series.advantage, series.returns = data_of(advantage, type_number), data_of(returns, type_number)
-    cdef Settings settings = Settings(gamma, trace_decay, 0, 0, 0)
-    if clips is not None:
-        settings.clip_rho, settings.clip_c, settings.clip_pg_rho = clips
+    series.gamma, series.trace_decay = gamma, trace_decay
+    series.clip_rho, series.clip_c, series.clip_pg_rho = clips or (0, 0, 0)
     cdef Py_ssize_t first = 0
     while first < series.lanes:
         if type_number == cnp.NPY_FLOAT32:
-            run_tile(series, settings, first, min(<Py_ssize_t>TILE, series.lanes - first), <float>0)
+            run_tile(series, first, min(<Py_ssize_t>TILE, series.lanes - first), <float>0)
         else:
-            run_tile(series, settings, first, min(<Py_ssize_t>TILE, series.lanes - first), <double>0)
+            run_tile(series, first, min(<Py_ssize_t>TILE, series.lanes - first), <double>0)
         first += TILE
     return advantage, returns
 
 
-cdef void run_tile(Series series, Settings settings, Py_ssize_t first, Py_ssize_t count, real kind) noexcept nogil:
+cdef void run_tile(Series series, Py_ssize_t first, Py_ssize_t count, real kind) noexcept nogil:
     """Make the pass for `count` lanes from `first`. `kind` is any number of the arrays' type."""
-    cdef real trace[TILE]  # The sum that the step after each lane's current one came to.
+    cdef real trace[TILE]  # For each lane, the `total` of the next step in time.
     cdef real total[TILE]
     cdef real advantage[TILE]
-    cdef real discount = <real>settings.gamma, decay = <real>(settings.gamma * settings.trace_decay)
-    cdef real clip_rho = <real>settings.clip_rho, clip_c = <real>settings.clip_c
-    cdef real clip_pg_rho = <real>settings.clip_pg_rho
+    cdef real discount = <real>series.gamma, decay = <real>(series.gamma * series.trace_decay)
+    cdef real clip_rho = <real>series.clip_rho, clip_c = <real>series.clip_c
+    cdef real clip_pg_rho = <real>series.clip_pg_rho
     cdef real bootstrap, error, later, rho
     cdef uint8_t skipped
     cdef const uint8_t* mask
@@ -158,4 +154,4 @@ cdef inline real unless(uint8_t flag, real number) noexcept nogil:
 
 
 cdef inline real capped(real ratio, real bound) noexcept nogil:
-    return bound if ratio > bound else ratio  # A NaN stays one.
+    return bound if ratio > bound else ratio  # A NaN ratio stays NaN.

@@ -1,12 +1,9 @@
 """The interface of a sampler. A sampler sees ids, write positions and a step's number in its episode, never data."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
 
 from replaybank.host.native.arrays cimport new_vector
-from replaybank.host.samplers.generator cimport Generator
 from replaybank.host.samplers.starts cimport StartTree
-from replaybank.host.store.store cimport Store
 
 cnp.import_array()
 
@@ -29,7 +26,7 @@ cdef class Sampler:
     def __cinit__(self, Store store not None, *options):
         self.store, self.ring = store, &store.ring
         self.period, self.start_trees = store.config.sampler.period, {}
-        if self.period > 1 and not store.places.flag_count:
+        if self.period > 1 and not store.routes.flag_count:
             raise SystemError("Items have no episodes.")
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:
@@ -60,7 +57,7 @@ cdef class Sampler:
         return self.kept_start_tree(starts, None)
 
     cdef object kept_start_tree(self, starts, masses):
-        """Make a tree, or find it among those that were used last."""
+        """Return the tree for `starts`: one of the few that were used last, or else a new one."""
         tree = self.start_trees.pop(starts, None)
         if tree is None:
             if len(self.start_trees) == MOST_START_TREES:
@@ -101,7 +98,7 @@ cdef class Sampler:
         self.store.config.prioritized("exclude")
 
     cdef void assign_written(self, int64_t* ids, const float* priorities, Py_ssize_t count) noexcept:
-        """Set the checked priorities of a write, for those of its ids that were stored. This spoils `ids`."""
+        """Set the checked priorities of a write, for those of its ids that were stored. This overwrites `ids`."""
 
     @property
     def largest_priority(self):

@@ -7,10 +7,10 @@ from libc.stdint cimport int64_t, uint64_t
 
 import numpy as np
 
-from replaybank.host.native.arrays cimport data_of
+from replaybank.host.native.arrays cimport zeroed
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator, take, uniform
-from replaybank.host.store.ring cimport Cursor
+from replaybank.host.store.ring cimport WriteHead
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -22,28 +22,32 @@ cdef class ByAge(Sampler):
 
     cdef int64_t newest
     cdef double rate
-    cdef object total_array
+    cdef list kept
     cdef double* totals  # During a draw: the mass of each env and those before it.
 
     def __cinit__(self, Store store not None, options):
         self.keeps_reserve = True
         self.newest, self.rate = store.config.recency
         self.has_start_trees = self.rate == 0 and self.newest >= store.ring.slots
-        self.total_array = np.zeros(store.ring.envs)
-        self.totals = <double*>data_of(self.total_array, cnp.NPY_FLOAT64)
+        self.kept = []
+        self.totals = <double*>zeroed(self.kept, store.ring.envs * sizeof(double))
 
     cdef inline int64_t candidates(self, int64_t env, int64_t reserve) noexcept:
         return min(max(self.ring.cursors[env].size - reserve, 0), self.newest)
 
     cdef int fill(self, Generator generator, int64_t* ids, Py_ssize_t count, int64_t reserve) except -1:
-        cdef const Cursor* cursors = self.ring.cursors
+        cdef const WriteHead* cursors = self.ring.cursors
         cdef int64_t env, envs = self.ring.envs, most = 0, steps = 0, own, position
         cdef double total = 0, share, age, rate = self.rate
         cdef uint64_t state
         cdef Py_ssize_t i
-        for env in range(envs):
-            own = self.candidates(env, reserve)
-            most, steps = max(most, own), steps + own
+        if self.store.totals.size == envs * self.ring.slots:  # A full store's envs are equal, however many.
+            most = self.candidates(0, reserve)
+            steps = most * envs
+        else:
+            for env in range(envs):
+                own = self.candidates(env, reserve)
+                most, steps = max(most, own), steps + own
         if most == 0:
             return 0
 

@@ -9,17 +9,17 @@ from libc.string cimport memset
 
 import numpy as np
 
+from replaybank.core.memory import require_memory
 from replaybank.core.options import Weighted
-from replaybank.host.samplers.levels import new_levels
 
-from replaybank.host.native.arrays cimport data_of, int64s, new_like
+from replaybank.host.native.arrays cimport data_of, int64s, keep, new_like
 from replaybank.host.native.bytes cimport prefetch
 from replaybank.host.native.ordering cimport keep_order
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
 from replaybank.host.samplers.starts cimport StartTree
 from replaybank.host.samplers.sum_tree cimport (
-    FAN_BITS, SumTree, add_up, add_up_range, descend, id_at, leaf_of, range_sum
+    FAN_BITS, SumTree, add_up, add_up_range, descend, id_at, leaf_of, range_sum, set_up
 )
 from replaybank.host.store.ring cimport FOREIGN, env_of, header_of, oldest
 from replaybank.host.store.store cimport Store
@@ -70,26 +70,23 @@ cdef class ByPriority(Sampler):
     cdef int64_t* log  # A ring of the leaves whose priorities were set last.
     cdef int64_t log_length, log_read
     cdef readonly list levels
-    cdef object stored_array, known_array, shared_array, log_array
+    cdef object stored_array
+    cdef list kept
 
     def __cinit__(self, Store store not None, options):
         self.is_weighted = isinstance(options, Weighted)
         self.alpha, self.beta, self.eps = (1, 0, 0) if self.is_weighted else (options.alpha, options.beta, options.eps)
         self.keeps_period = self.has_start_trees = True
         leaves, zeroed = store.ring.envs * store.ring.slots, store.storage.bookkeeping
-        self.levels, lengths = new_levels(leaves, 4 * leaves, zeroed)
-        self.tree.height = len(lengths)
-        for level in range(self.tree.height):
-            self.tree.levels[level] = <double*>data_of(self.levels[level], cnp.NPY_FLOAT64)
-            self.tree.lengths[level] = lengths[level]
-        self.stored_array = zeroed(4 * leaves).view(np.float32)
-        self.known_array = zeroed(8 * store.ring.envs).view(np.int64)
-        self.stored, self.known = <float*>data_of(self.stored_array, cnp.NPY_FLOAT32), int64s(self.known_array)
-        self.log_length = min(leaves // 16 + 1, MOST_LOGGED)
-        self.shared_array, self.log_array = zeroed(sizeof(Shared)), zeroed(8 * self.log_length).view(np.int64)
-        self.shared, self.log = <Shared*>data_of(self.shared_array, cnp.NPY_UINT8), int64s(self.log_array)
+        require_memory(13 * leaves)  # A priority, a mass, and a seventh more for the sums.
+        self.levels, self.stored_array = set_up(&self.tree, leaves, zeroed), zeroed(4 * leaves).view(np.float32)
+        self.kept, self.log_length = [], min(leaves // 16 + 1, MOST_LOGGED)
+        known = zeroed(8 * store.ring.envs).view(np.int64)
+        self.stored, self.known = <float*>data_of(self.stored_array, cnp.NPY_FLOAT32), <int64_t*>keep(self.kept, known)
+        self.shared = <Shared*>keep(self.kept, zeroed(sizeof(Shared)))
+        self.log = <int64_t*>keep(self.kept, zeroed(8 * self.log_length))
         if store.storage.is_new:
-            self.shared.largest, self.known_array[:] = 1, store.cursors["head"]
+            self.shared.largest, known[:] = 1, store.cursors["head"]
 
     @property
     def condition(self):
@@ -97,8 +94,8 @@ cdef class ByPriority(Sampler):
 
     @property
     def nbytes(self):
-        arrays = (*self.levels, self.stored_array, self.log_array)
-        return sum([each.nbytes for each in arrays]) + self.start_tree_bytes()
+        arrays = (*self.levels, self.stored_array)
+        return sum([each.nbytes for each in arrays]) + 8 * self.log_length + self.start_tree_bytes()
 
     def start_tree(self, starts):
         cdef int64_t entry

@@ -2,7 +2,6 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint64_t
 
 from replaybank.host.native.arrays cimport new_vector
 

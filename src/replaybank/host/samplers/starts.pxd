@@ -1,5 +1,4 @@
 cimport cython
-cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from replaybank.host.samplers.sum_tree cimport SumTree
@@ -34,7 +33,7 @@ cdef class StartTree:
     cdef const double* masses
     cdef uint8_t* allowed
     cdef Seen* seen
-    cdef list arrays
+    cdef list kept
     cdef object mass_array
 
     cdef void catch_up(self) noexcept

@@ -6,14 +6,15 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 import numpy as np
 
-from replaybank.host.samplers.levels import new_levels
+from replaybank.core.memory import require_memory
 from replaybank.host.store.storage import Memory
 
-from replaybank.host.native.arrays cimport data_of, int64s, new_like, new_vector
+from replaybank.host.native.arrays cimport data_of, int64s, new_like, new_vector, zeroed
 from replaybank.host.samplers.generator cimport Generator, take, uniform
-from replaybank.host.samplers.sum_tree cimport FAN, FAN_BITS, add_up_range, choose_child, descend, id_at, leaf_of
+from replaybank.host.samplers.sum_tree cimport (
+    FAN, FAN_BITS, add_up_range, choose_child, descend, id_at, leaf_of, set_up
+)
 from replaybank.host.store.ring cimport Ring, env_of, header_of, oldest, steps_running
-from replaybank.host.store.store cimport Store
 
 cnp.import_array()
 
@@ -27,7 +28,7 @@ cdef Rule rule_of(Store store, starts, int64_t period) except *:
     cdef Rule rule = Rule(starts.reserve, starts.before, starts.after, period, starts.episode)
     if store is None or not (0 <= rule.after <= rule.reserve and rule.before >= 0 and period >= 1):
         raise SystemError(f"{starts} with a period of {period} is no rule.")
-    if reads_rows(&rule) and not store.places.flag_count:
+    if reads_rows(&rule) and not store.routes.flag_count:
         raise SystemError("Items have no episodes.")
     return rule
 
@@ -131,20 +132,16 @@ cdef class StartTree:
     def __cinit__(self, Store store not None, starts, int64_t period, masses):
         self.store, self.rule, self.mass_array = store, rule_of(store, starts, period), masses
         groups = (store.ring.envs * store.ring.slots + FAN - 1) // FAN
-        levels, lengths = new_levels(groups, groups, Memory().bookkeeping)
-        self.tree.height = len(lengths)
-        for level in range(self.tree.height):
-            self.tree.levels[level] = <double*>data_of(levels[level], cnp.NPY_FLOAT64)
-            self.tree.lengths[level] = lengths[level]
-        allowed, seen = np.zeros(groups, np.uint8), np.zeros((store.ring.envs, 2), np.int64)
-        self.allowed, self.seen = <uint8_t*>data_of(allowed, cnp.NPY_UINT8), <Seen*>int64s(seen)
-        self.arrays = [*levels, allowed, seen]
+        require_memory(10 * groups)  # A byte of bits, a mass, and a seventh more for the sums.
+        self.kept = set_up(&self.tree, groups, Memory().bookkeeping)
+        self.allowed = <uint8_t*>zeroed(self.kept, groups)
+        self.seen = <Seen*>zeroed(self.kept, store.ring.envs * sizeof(Seen))
         if masses is not None:
             self.masses = <double*>data_of(masses, cnp.NPY_FLOAT64, FAN * groups)
 
     @property
     def nbytes(self):
-        return sum([array.nbytes for array in self.arrays])
+        return sum([array.nbytes for array in self.kept])
 
     def total(self):
         """Return the mass of all allowed steps."""

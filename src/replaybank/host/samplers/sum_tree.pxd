@@ -1,7 +1,9 @@
 """A sum tree whose nodes have eight children, which fill one cache line."""
 
+cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
+from replaybank.host.native.arrays cimport data_of
 from replaybank.host.native.bytes cimport prefetch
 from replaybank.host.samplers.generator cimport Generator, take, uniform
 from replaybank.host.store.ring cimport Ring
@@ -17,6 +19,23 @@ cdef struct SumTree:
     double* levels[MOST_LEVELS]  # Leaves first. The last is the root alone, and the others are padded with zeros.
     int64_t lengths[MOST_LEVELS]  # Without the padding.
     int height
+
+
+cdef inline list set_up(SumTree* tree, Py_ssize_t leaves, zeroed_bytes):
+    """Give a tree memory from `zeroed_bytes(nbytes)`. Return its levels as arrays, which the caller keeps."""
+    cdef Py_ssize_t level, start, total = 1
+    tree.lengths[0], tree.height = leaves, 1
+    while tree.height == 1 or tree.lengths[tree.height - 1] > 1:
+        tree.lengths[tree.height] = (tree.lengths[tree.height - 1] + FAN - 1) // FAN
+        total += FAN * tree.lengths[tree.height]
+        tree.height += 1
+    memory, levels = zeroed_bytes(8 * (total + FAN)).view(float), []
+    start = -<size_t>data_of(memory, cnp.NPY_FLOAT64) % 64 // 8  # A node's children then share a cache line.
+    for level in range(tree.height):
+        levels.append(memory[start : start + (FAN * tree.lengths[level + 1] if level + 1 < tree.height else 1)])
+        tree.levels[level] = <double*>data_of(levels[level], cnp.NPY_FLOAT64)
+        start += len(levels[level])
+    return levels
 
 
 cdef inline int64_t leaf_of(const Ring* ring, int64_t env, int64_t step) noexcept nogil:

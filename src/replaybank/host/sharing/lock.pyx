@@ -2,19 +2,16 @@
 
 Every call first takes the *gate*. A reader then takes a *seat* and gives the gate back. A writer keeps the gate, and
 waits until all seats are empty. So readers work side by side, and cannot keep a writer out for long. All are mutexes
-that tell their next holder if the last one died. If that one had the gate, the buffer is mended before anything else.
-
-An `add` need not wait for the end of a read. A reader that has found its rows says how many adds they will survive.
+that tell their next holder if the last holder died. If it had the gate, the buffer is mended before anything else.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
 from replaybank.host.native.arrays cimport data_of
 from replaybank.host.native.lock cimport Lock
-from replaybank.host.native.ordering cimport fence
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.sharing.mending cimport mend
 from replaybank.host.store.store cimport Store
@@ -30,35 +27,27 @@ cdef extern from "mutex.h" nogil:
         pass
     int set_up "rb_mutex_init" (Mutex* mutex) noexcept
     int try_once "rb_mutex_try" (Mutex* mutex) noexcept
-    long long now "rb_now" () noexcept  # In microseconds.
     int spin "rb_mutex_spin" (Mutex* mutex, int microseconds) noexcept
     int sleep "rb_mutex_sleep" (Mutex* mutex, int microseconds) noexcept
     void unlock "rb_mutex_release" (Mutex* mutex) noexcept
 
 
 cdef enum:
-    SEATS = 64  # One more reader holds the gate, as a writer does.
+    SEATS = 64  # A reader that finds no free seat keeps the gate, as a writer does.
     # Most calls are over sooner than a sleeping process would wake.
     SPIN_MICROSECONDS = 300
-    SLEEP_MICROSECONDS = 20_000  # Then Ctrl-C gets its turn.
-
-
-cdef enum Purpose:
-    READING
-    ADDING
-    CHANGING
+    SLEEP_MICROSECONDS = 20_000  # The longest sleep between two checks for Ctrl-C.
 
 
 cdef struct Mutexes:
     Mutex gate
     Mutex save_turn
     Mutex seats[SEATS]
-    int64_t allowed_adds[SEATS]  # Set once by the seat's reader. The gate's holders count it down.
     uint64_t used_seats  # A bit for each that was taken since the last writer. The gate guards this and the next.
     bint needs_mending
 
 
-cdef int take(Mutex* mutex) except -1:
+cdef int wait_for(Mutex* mutex) except -1:
     """Wait for a mutex, and return how it was taken."""
     cdef int outcome = try_once(mutex)
     while outcome == BUSY:
@@ -77,7 +66,6 @@ cdef class SharedLock(Lock):
     cdef Mutexes* mutexes
     cdef Mutex* held  # The gate, a seat, or NULL.
     cdef Py_ssize_t held_from  # The depth at which a mutex was first taken.
-    cdef bint allows_adds  # The seat that is held no longer keeps the buffer as it is.
     cdef Store store
     cdef Sampler sampler
     cdef object memory, __weakref__
@@ -97,96 +85,67 @@ cdef class SharedLock(Lock):
                 raise ValueError("shared: expected a system with robust mutexes, got one without. Use threads or Ray.")
 
     cdef int acquire(self) except -1:
-        return self.enter(CHANGING)
+        return self.enter(False)
 
     cdef int acquire_to_read(self) except -1:
-        return self.enter(READING)
-
-    cdef int acquire_to_add(self) except -1:
-        return self.enter(ADDING)
-
-    cdef void allow_adds(self, int64_t count) noexcept:
-        # Not inside another call, such as a mixture's, which counts on the buffer to stay as it is.
-        if self.held != NULL and self.held != &self.mutexes.gate and self.depth == self.held_from:
-            fence()
-            self.allows_adds, self.mutexes.allowed_adds[self.held - self.mutexes.seats] = True, count
+        return self.enter(True)
 
     def to_read(self):
         return Reading(self)
 
-    cdef int enter(self, Purpose purpose) except -1:
+    cdef int enter(self, bint reading) except -1:
         Lock.acquire(self)
-        if purpose == READING and self.held != NULL and not self.allows_adds:
+        if self.held == &self.mutexes.gate or (reading and self.held != NULL):
             return 0
         cdef Py_ssize_t held_from = self.depth if self.held == NULL else self.held_from
+        if self.held != NULL:  # A change from inside a read, as by a user's function, holds the gate until that ends.
+            self.leave()
         try:
-            if self.held == &self.mutexes.gate:
-                return self.empty_seats(CHANGING)  # The outer call may be an add that passed some readers.
-            if self.held != NULL:  # A call from inside a read, as a user's function may make. It lasts until that ends.
-                self.leave()
-                purpose = READING if purpose == READING else CHANGING
-            self.held = self.pass_gate(purpose)  # A signal handler may use the lock while this waits.
+            self.held = self.pass_gate(reading)  # A signal handler may use the lock while this waits.
         except BaseException:
             Lock.release(self)
             raise
         self.held_from = held_from
         return 0
 
-    cdef Mutex* pass_gate(self, Purpose purpose) except NULL:
+    cdef Mutex* pass_gate(self, bint reading) except NULL:
         """Return the mutex that the caller now holds."""
         cdef Mutexes* mutexes = self.mutexes
         cdef int seat
-        if take(&mutexes.gate) == INHERITED:
+        if wait_for(&mutexes.gate) == INHERITED:
             mutexes.needs_mending = True
         try:
             if mutexes.needs_mending:
-                self.empty_seats(CHANGING)
+                self.empty_seats()
                 mend(self.store)
                 self.sampler.mend()
                 mutexes.needs_mending = False
-            if purpose == READING:
-                self.sampler.catch_up()  # After which a reader changes nothing that is shared.
+            if reading:
+                self.sampler.catch_up()  # Now, so that a seated reader changes nothing that is shared.
                 for seat in range(SEATS):
                     if try_once(&mutexes.seats[seat]) != BUSY:
-                        mutexes.allowed_adds[seat] = 0
                         mutexes.used_seats |= <uint64_t>1 << seat
                         unlock(&mutexes.gate)
                         return &mutexes.seats[seat]
-            self.empty_seats(purpose)
+            self.empty_seats()
         except BaseException:
             unlock(&mutexes.gate)
             raise
         return &mutexes.gate
 
-    cdef int empty_seats(self, Purpose purpose) except -1:
+    cdef int empty_seats(self) except -1:
         cdef int seat = 0
         while seat < SEATS and self.mutexes.used_seats >> seat:
-            if self.mutexes.used_seats >> seat & 1 and not (purpose == ADDING and self.may_pass(seat)):
-                take(&self.mutexes.seats[seat])
+            if self.mutexes.used_seats >> seat & 1:
+                wait_for(&self.mutexes.seats[seat])
                 unlock(&self.mutexes.seats[seat])
                 self.mutexes.used_seats &= ~(<uint64_t>1 << seat)
             seat += 1
         return 0
 
-    cdef bint may_pass(self, int seat) noexcept:
-        """Use up one of the adds that a seat's reader allows. Give up if it has left, or is slow to allow any."""
-        cdef Mutex* mutex = &self.mutexes.seats[seat]
-        cdef long long deadline = 0
-        while self.mutexes.allowed_adds[seat] <= 0:
-            # Only a seat that is taken is worth a `spin`, which gives up the core.
-            if try_once(mutex) != BUSY or spin(mutex, 0) != BUSY:
-                unlock(mutex)
-                return False
-            deadline = deadline or now() + SPIN_MICROSECONDS
-            if now() > deadline:
-                return False
-        fence()
-        self.mutexes.allowed_adds[seat] -= 1
-        return True
-
     cdef void leave(self) noexcept:
         unlock(self.held)
-        self.held, self.allows_adds = NULL, False
+        self.held = NULL
 
     cdef int release(self) except -1:
         if self.held != NULL and self.depth == self.held_from:
@@ -195,7 +154,7 @@ cdef class SharedLock(Lock):
 
     def reset(self):
         Lock.reset(self)
-        self.held, self.allows_adds = NULL, False
+        self.held = NULL
 
 
 @cython.final
@@ -208,7 +167,7 @@ cdef class Reading:
         self.lock = lock
 
     def __enter__(self):
-        self.lock.enter(READING)
+        self.lock.acquire_to_read()
 
     @property
     def __exit__(self):
@@ -223,13 +182,13 @@ cdef class SharedTurn:
     cdef object memory
 
     def acquire(self, blocking=True):
-        return (take(self.mutex) if blocking else try_once(self.mutex)) != BUSY
+        return (wait_for(self.mutex) if blocking else try_once(self.mutex)) != BUSY
 
     def release(self):
         unlock(self.mutex)
 
     def __enter__(self):
-        take(self.mutex)
+        wait_for(self.mutex)
 
     def __exit__(self, kind, error, traceback):
         unlock(self.mutex)

@@ -27,9 +27,8 @@ from replaybank.host.store.mapping import Mapping, memory_file
 from replaybank.host.store.storage import Memory, Sparse
 
 _NAME = re.compile(r"replaybank-[0-9a-f]{24}")
-_HEADER = struct.Struct(
-    "4q"
-)  # The file's first bytes: the offset and length of its description, and of its metadata.
+# The file's first bytes: the offset and length of its description, and of its metadata.
+_HEADER = struct.Struct("4q")
 
 
 class SharedMemory(Memory):
@@ -180,7 +179,7 @@ class SharedPart(Sparse):
         self._storage.reserve(self._start + start, stop - start)
 
     def discard(self) -> None:
-        # Some file systems cannot. The space is then used again by the next save.
+        # Where the file system cannot give the space back, the next save uses it again.
         self._memory.advise(mmap.MADV_REMOVE)
 
 

@@ -1,7 +1,7 @@
 """Making a store whole again after a process was killed while it held the lock.
 
-All of it may be killed too, and be done again. The process may have been anywhere, so whatever follows from the rows
-and the cursors is worked out afresh. That reads the start of each row of a `ReplayBuffer` once.
+The mending may be killed too, and is then done again. The process may have died anywhere, so all that follows from the
+rows and cursors is worked out afresh. That reads the start of each row of a `ReplayBuffer` once.
 """
 
 from libc.stdint cimport int32_t, int64_t, uint32_t
@@ -9,23 +9,25 @@ from libc.string cimport memcpy
 
 from replaybank.host.store.append cimport end_episode
 from replaybank.host.store.frames cimport Wholes
-from replaybank.host.store.journal cimport (
-    APPENDING, CLEARING, NO_CHANGE, OVERWRITING, Appended, Journal, note, old_bytes
-)
-from replaybank.host.store.ring cimport ENDS, Anchors, Cursor, Ring, anchors_of, header_of, oldest, row_of
+from replaybank.host.store.journal cimport APPENDING, CLEARING, NO_CHANGE, OVERWRITING, Appended, Journal, note
+from replaybank.host.store.ring cimport ENDS, Anchors, Ring, WriteHead, anchors_of, header_of, oldest, row_of
 from replaybank.host.store.store cimport Store
 
 
 cdef inline void mend(Store store) noexcept:
     cdef Ring* ring = &store.ring
     cdef Journal* journal = store.journal
-    cdef Cursor* cursor
-    cdef int64_t env, i
+    cdef WriteHead* cursor
+    cdef Appended appended
+    cdef int64_t env
     if journal.change == APPENDING:
-        for i in range(journal.count):
-            take_back(ring, &journal.appended[i])
+        for appended in (<Appended*>(journal + 1))[: journal.count]:
+            cursor = &ring.cursors[appended.env]
+            cursor[0] = appended.before
+            cursor.size = min(cursor.size, ring.slots - 1)  # The oldest step's row may have been written to.
+            end_episode(ring, appended.env)
     elif journal.change == OVERWRITING:
-        memcpy(ring.rows + journal.place, old_bytes(journal), journal.nbytes)
+        memcpy(ring.rows + journal.place, journal + 1, journal.count)
     store.totals.size = store.totals.num_added = 0
     for env in range(ring.envs):
         cursor = &ring.cursors[env]
@@ -40,14 +42,6 @@ cdef inline void mend(Store store) noexcept:
     store.cut_unfinished()
     if store.frames.depth:
         list_free_entries(ring, &store.frames.wholes)
-
-
-cdef inline void take_back(const Ring* ring, const Appended* appended) noexcept nogil:
-    """Undo an append, and end the episode there. The old steps whose rows it may have written to are dropped."""
-    cdef Cursor* cursor = &ring.cursors[appended.env]
-    cursor[0] = appended.before
-    cursor.size = min(cursor.size, ring.slots - appended.steps)
-    end_episode(ring, appended.env)
 
 
 cdef inline void list_free_entries(const Ring* ring, Wholes* wholes) noexcept nogil:

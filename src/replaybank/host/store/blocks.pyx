@@ -14,14 +14,15 @@ import numpy as np
 from replaybank.host.native.arrays cimport data_of, int64s
 from replaybank.host.native.bytes cimport copy, prefetch_range
 from replaybank.host.store.frames cimport (
-    NO_ANCHOR, Frames, Observation, Stack, Wholes, entry_at, frame_at, next_obs_at, obs_at
+    NO_ANCHOR, Frames, Leaf, Observation, Wholes, entry_at, frame_at, next_obs_at, obs_at
 )
 from replaybank.host.store.ring cimport (
     ENDS,
     Anchors,
-    Cursor,
     Header,
     Ring,
+    Totals,
+    WriteHead,
     anchors_of,
     env_of,
     oldest,
@@ -30,7 +31,7 @@ from replaybank.host.store.ring cimport (
     slot_after,
     slot_of,
 )
-from replaybank.host.store.store cimport Store, Totals
+from replaybank.host.store.store cimport Store
 
 cnp.import_array()
 
@@ -81,15 +82,13 @@ cdef inline int64_t first_id(const Ring* ring, const Block* block) noexcept nogi
 cdef Block* blocks_of(const Ring* ring, cnp.ndarray table) except NULL:
     """Return a table's blocks. Refuse any whose steps are not all stored ones."""
     cdef Block* blocks = <Block*>int64s(table, len(table) * sizeof(Block) // 8)
-    cdef Block* block
-    cdef Py_ssize_t i
-    for i in range(len(table)):
-        block = &blocks[i]
+    cdef Block block
+    for block in blocks[: len(table)]:
         if not (
             0 <= block.env < ring.envs
             and 0 <= block.start < <int64_t>1 << ring.env_shift
-            and env_of(ring, first_id(ring, block)) == block.env
-            and 0 < block.count <= ring.cursors[block.env].head - first_id(ring, block)
+            and env_of(ring, first_id(ring, &block)) == block.env
+            and 0 < block.count <= ring.cursors[block.env].head - first_id(ring, &block)
         ):
             raise SystemError("A block was given whose steps the store does not have.")
     return blocks
@@ -112,7 +111,7 @@ cdef class Moment:
 
     def __cinit__(self, Store store not None):
         self.store, self.ring, self.cursors = store, store.ring, store.cursors.view(np.uint8).copy()
-        self.ring.cursors = <Cursor*>data_of(self.cursors, cnp.NPY_UINT8)
+        self.ring.cursors = <WriteHead*>data_of(self.cursors, cnp.NPY_UINT8)
         self.wholes, self.page_table = store.frames.wholes, store.frames.page_table
 
 
@@ -184,13 +183,12 @@ cdef uint8_t* copy_whole(
     const Ring* ring, const Wholes* wholes, Frames frames, Observation where, uint8_t* target
 ) noexcept nogil:
     """Copy all frames of an observation, and return where they end."""
-    cdef Py_ssize_t i, part
-    cdef const Stack* stack
-    for i in range(frames.stack_count):
-        stack = &frames.stacks[i]
-        for part in range(stack.parts):
-            copy(target, frame_at(ring, wholes, stack, where, part), stack.frame_bytes)
-            target += stack.frame_bytes
+    cdef Py_ssize_t part
+    cdef Leaf leaf
+    for leaf in frames.leaves[: frames.leaf_count]:
+        for part in range(leaf.parts):
+            copy(target, frame_at(ring, wholes, &leaf, where, part), leaf.frame_bytes)
+            target += leaf.frame_bytes
     return target
 
 

@@ -28,7 +28,7 @@ cdef struct Expected:  # What one array of a write must be, without its leading 
     cnp.npy_intp shape[64]
     Py_ssize_t nbytes
     bint takes_lone_false
-    Py_ssize_t parts  # For an observation, as in `Stack`. Otherwise 0.
+    Py_ssize_t parts  # For an observation, as in `ObservationLeaf`. Otherwise 0.
     Py_ssize_t runs
 
 
@@ -56,6 +56,7 @@ cdef class Checker:
     cdef readonly tuple fields
     cdef readonly tuple env_axis
     cdef tuple hints
+    cdef list kept
 
     cpdef Write check(self, object tree, object done, object mask)
     cpdef Write check_leaves(self, list leaves, Py_ssize_t length=*)
@@ -72,3 +73,8 @@ cdef inline int64_t env_for(Write write, Py_ssize_t first_env, Py_ssize_t entry)
 
 cdef inline const uint8_t* entry_of(const Input* source, Py_ssize_t time, Py_ssize_t env) noexcept nogil:
     return source.data + time * source.time_stride + env * source.env_stride
+
+
+cdef inline bint is_written(Write write, Py_ssize_t time, Py_ssize_t entry) noexcept:
+    """Whether the write's mask lets an entry through."""
+    return entry_of(&write.inputs[write.count - 1], time, entry)[0]

@@ -9,7 +9,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_TYPE
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.float cimport FLT_MAX
@@ -20,10 +20,8 @@ import numpy as np
 from replaybank.core.layout import time_length
 from replaybank.core.leaves import MASK, conform
 
-from replaybank.host.native.arrays cimport int64s, new_vector
-from replaybank.host.native.bytes cimport copy
-from replaybank.host.native.structure cimport Structure
-from replaybank.host.store.stack_axis cimport copy_runs, separate_four
+from replaybank.host.native.arrays cimport int64s, new_vector, zeroed
+from replaybank.host.native.bytes cimport copy, separate
 
 cnp.import_array()
 
@@ -82,9 +80,8 @@ cdef class Checker:
         self.count, self.sizes = len(self.fields), tuple([field.nbytes for field in self.fields])
         self.takes_done = len(row_format.fields) > len(self.layout.fields)
         self.envs, self.has_env_axis = axes.env_axis[0] if axes.env_axis else 1, len(axes.env_axis)
-        self.expected = <Expected*>PyMem_Calloc(self.count, sizeof(Expected))
-        if self.expected == NULL:
-            raise MemoryError
+        self.kept = []
+        self.expected = <Expected*>zeroed(self.kept, self.count * sizeof(Expected))
         for number, field in enumerate(self.fields):
             if len(field.shape) > 64:
                 raise ValueError(f"{field.path}: expected at most 64 axes, got {len(field.shape)}.")
@@ -96,9 +93,6 @@ cdef class Checker:
                 self.expected[number].shape[axis] = length
         for number, (parts, runs) in row_format.given_stacks.items():
             self.expected[number].parts, self.expected[number].runs = parts, runs
-
-    def __dealloc__(self):
-        PyMem_Free(self.expected)
 
     cpdef Write check(self, object tree, object done, object mask):
         """Check the arguments of an `add`."""
@@ -164,6 +158,11 @@ cdef class Checker:
             source.data, source.time_stride, source.env_stride = <uint8_t*>&source.scalar, 0, 0
             if <PyObject*>Py_TYPE(<object>leaf) == <PyObject*>ndarray:
                 taken = take_array(<cnp.ndarray>leaf, expected, length, envs, source)
+                if not taken and is_narrowed(<cnp.ndarray>leaf, expected):
+                    array = cnp.PyArray_Cast(<cnp.ndarray>leaf, cnp.NPY_FLOAT32)
+                    taken = take_array(array, expected, length, envs, source)
+                    if taken:
+                        hold(write, number, array)
             elif leaf == <PyObject*>None and number == self.count - 1:
                 source.scalar.flag = taken = True
             elif <object>leaf is False and expected.takes_lone_false:
@@ -221,8 +220,13 @@ cdef inline void hold(Write write, Py_ssize_t number, object leaf) noexcept:
     Py_XDECREF(old)
 
 
+cdef inline bint is_narrowed(cnp.ndarray array, const Expected* expected) noexcept:
+    """Whether float64 came for float32, as a vector env's rewards do. `conform` would take longer than the `add`."""
+    return expected.type_number == cnp.NPY_FLOAT32 and cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64
+
+
 cdef bint has_equal_dtype(cnp.ndarray array, const Expected* expected) except -1:
-    """An unpickled array's dtype, for one, is equal to the usual object but not the same."""
+    """Compare dtypes by value. An unpickled array's, for example, is not NumPy's usual object."""
     return array.dtype == <object>expected.dtype
 
 
@@ -288,26 +292,12 @@ cdef inline bint take_scalar(object leaf, const Expected* expected, Scalar* scal
 
 cdef object separate_frames(const Expected* expected, Py_ssize_t length, Py_ssize_t envs, Input* source):
     """Point `source` at a copy of its stacks in which each frame is in one piece. Return that copy."""
-    cdef Py_ssize_t time, env, part, frame_bytes = expected.nbytes // expected.parts
-    cdef Py_ssize_t run_bytes = frame_bytes // expected.runs
+    cdef Py_ssize_t time, env, run_bytes = expected.nbytes // expected.parts // expected.runs
     cdef cnp.ndarray separated = new_vector(length * envs * expected.nbytes, cnp.NPY_UINT8)
     cdef uint8_t* target = <uint8_t*>cnp.PyArray_DATA(separated)
-    cdef const uint8_t* stack
     for time in range(length):
         for env in range(envs):
-            stack = entry_of(source, time, env)
-            if expected.parts == 4 and run_bytes == 1:
-                separate_four(target, stack, frame_bytes)
-            else:
-                for part in range(expected.parts):
-                    copy_runs(
-                        target + part * frame_bytes,
-                        run_bytes,
-                        stack + part * run_bytes,
-                        expected.parts * run_bytes,
-                        expected.runs,
-                        run_bytes,
-                    )
+            separate(target, entry_of(source, time, env), expected.parts, expected.runs, run_bytes)
             target += expected.nbytes
     source.data = <uint8_t*>cnp.PyArray_DATA(separated)
     source.time_stride, source.env_stride = envs * expected.nbytes, expected.nbytes

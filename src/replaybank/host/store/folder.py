@@ -18,13 +18,8 @@ from replaybank.host.store.mapping import Mapping
 from replaybank.host.store.storage import Memory
 
 _LOCK = "storage.lock"
-_ARRAYS = (
-    "rows",
-    "spill",
-    "compressed",
-    "changes",
-    "cursors",
-)  # A killed process of release 0.1.0 leaves the last.
+# Only a killed process of release 0.1.0 leaves "cursors".
+_ARRAYS = ("rows", "spill", "compressed", "changes", "cursors")
 _FILES = {_LOCK, *(f"storage.{name}" for name in _ARRAYS)}
 
 
@@ -49,7 +44,7 @@ class Folder(Memory):
             (self.path / _LOCK).chmod(0o600)
 
     def allocate(self, name: str, nbytes: int) -> np.ndarray:
-        # A store begins with its rows. An earlier one, of a first write that was refused, may still map its files.
+        # "rows" begins a new store. The store of a refused first write may still map the old files, so replace all.
         for each in _ARRAYS if name == "rows" else [name]:
             (self.path / f"storage.{each}").unlink(missing_ok=True)
         return self.add_segment(name, nbytes)

@@ -7,8 +7,8 @@ cdef class ForkGuard(Lock):
     """Refuses calls once the parent process has changed the buffer's files.
 
     The files are shared with the parent, and no lock is. But the parent counts each change in `store.changes` before
-    it makes it. So a call is refused if that count has moved since the fork, when the call begins or when it ends, and
-    with that every batch that could be torn.
+    it makes it. So a call compares that count with its value at the fork, when it begins and again when it ends. No
+    batch that could be torn gets through.
     """
 
     cdef object changes, at_fork

@@ -18,7 +18,7 @@ cdef enum:
     NO_ANCHOR = -1
 
 
-cdef struct Stack:  # As `ObservationLeaf` in row_format.py.
+cdef struct Leaf:  # As `ObservationLeaf` in row_format.py.
     Py_ssize_t obs
     Py_ssize_t next_obs
     Py_ssize_t offset
@@ -51,13 +51,13 @@ cdef struct Observation:  # Where one stored observation's frames are.
 
 @cython.final
 cdef class Frames:
-    cdef Stack* stacks
-    cdef Py_ssize_t stack_count
+    cdef Leaf* leaves
+    cdef Py_ssize_t leaf_count
     cdef readonly int32_t depth
     cdef int64_t most_entries
     cdef Wholes wholes
-    cdef object storage, page_table, free_list, room_array, shared_entries, shared_list
-    cdef list segments
+    cdef object storage, page_table, free_list, shared_entries, shared_list
+    cdef list kept
 
     cdef void free_all(self) noexcept
 
@@ -74,21 +74,25 @@ cdef inline Observation next_obs_at(const Ring* ring, int64_t env, int64_t slot)
     return Observation(env, slot_after(ring, slot, 1), anchor, age)
 
 
+cdef inline Observation newest_next_obs(const Ring* ring, int64_t env) noexcept nogil:
+    return Observation(env, ring.cursors[env].slot, ring.cursors[env].anchor, ring.cursors[env].age)
+
+
 cdef inline uint8_t* entry_at(const Wholes* wholes, int32_t entry) noexcept nogil:
     return wholes.pages[entry >> wholes.page_shift] + (entry & ((1 << wholes.page_shift) - 1)) * wholes.entry_bytes
 
 
 cdef inline const uint8_t* frame_at(
-    const Ring* ring, const Wholes* wholes, const Stack* stack, Observation where, Py_ssize_t part
+    const Ring* ring, const Wholes* wholes, const Leaf* leaf, Observation where, Py_ssize_t part
 ) noexcept nogil:
     """Return one frame of one leaf of a stored observation. Part 0 is the oldest."""
     # As unsigned, NO_ANCHOR is out of range. So is an entry that a forked process's parent has added to a shared file.
-    if <uint32_t>where.anchor < <uint32_t>wholes.count and where.age + part < stack.parts:
-        return entry_at(wholes, where.anchor) + stack.whole_offset + (where.age + part) * stack.frame_bytes
-    return row_at(ring, where.env, slot_before(ring, where.slot, stack.parts - part)) + stack.offset
+    if <uint32_t>where.anchor < <uint32_t>wholes.count and where.age + part < leaf.parts:
+        return entry_at(wholes, where.anchor) + leaf.whole_offset + (where.age + part) * leaf.frame_bytes
+    return row_at(ring, where.env, slot_before(ring, where.slot, leaf.parts - part)) + leaf.offset
 
 
-cdef inline void release(Wholes* wholes, int32_t entry) noexcept nogil:
-    if <uint32_t>entry < <uint32_t>wholes.count and wholes.room.free_count < wholes.count:  # Trust no file.
+cdef inline void free_entry(Wholes* wholes, int32_t entry) noexcept nogil:
+    if <uint32_t>entry < <uint32_t>wholes.count and wholes.room.free_count < wholes.count:  # Even in a damaged file.
         wholes.free[wholes.room.free_count] = entry
         wholes.room.free_count += 1

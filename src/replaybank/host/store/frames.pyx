@@ -2,13 +2,12 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT32_MAX, int32_t, uint8_t
 from libc.string cimport memmove
 
 import numpy as np
 
-from replaybank.host.native.arrays cimport data_of
+from replaybank.host.native.arrays cimport addresses_of, data_of, keep, zeroed
 
 cnp.import_array()
 
@@ -18,20 +17,17 @@ cdef Py_ssize_t PAGE_BYTES = 1 << 16
 
 @cython.final
 cdef class Frames:
-    """The stacks of a row format, and the entries for the whole observations of a store."""
+    """The leaves of a store's observations, and its entries for whole observations."""
 
     def __cinit__(self, row_format, storage, config):
-        self.stack_count, self.depth = len(row_format.observations), row_format.depth
-        self.stacks = <Stack*>PyMem_Calloc(self.stack_count + 1, sizeof(Stack))
-        if self.stacks == NULL:
-            raise MemoryError
+        self.leaf_count, self.depth = len(row_format.observations), row_format.depth
+        self.storage, self.kept = storage, []
+        self.leaves = <Leaf*>zeroed(self.kept, (self.leaf_count + 1) * sizeof(Leaf))
         for number, leaf in enumerate(row_format.observations):
-            self.stacks[<Py_ssize_t>number] = leaf._asdict()
-        self.storage, self.segments = storage, []
+            self.leaves[<Py_ssize_t>number] = leaf._asdict()
         self.page_table, self.free_list = np.zeros(0, np.uintp), np.zeros(0, np.int32)
         self.wholes.entry_bytes = row_format.whole_bytes
-        self.room_array = storage.bookkeeping(sizeof(Room))
-        self.wholes.room = <Room*>data_of(self.room_array, cnp.NPY_UINT8, sizeof(Room))
+        self.wholes.room = <Room*>keep(self.kept, storage.bookkeeping(sizeof(Room)))
         # A step can need an entry for `obs` and, if it is stacked, one for `next_obs`.
         self.most_entries = config.envs * (config.slots + 1) * min(self.depth, 2)
         if storage.name is None:
@@ -39,9 +35,6 @@ cdef class Frames:
             self.wholes.page_shift = max(<object>entries, 1).bit_length() - 1
         else:
             self._map_all(min(self.most_entries, INT32_MAX))
-
-    def __dealloc__(self):
-        PyMem_Free(self.stacks)
 
     @property
     def nbytes(self):
@@ -84,14 +77,12 @@ cdef class Frames:
             raise MemoryError(f"A buffer holds at most {INT32_MAX} whole observations.")
         page_bytes = page_entries * wholes.entry_bytes
         segment = self.storage.add_segment("spill", pages * page_bytes)
-        start = <size_t>data_of(segment, cnp.NPY_UINT8, pages * page_bytes)
-        addresses = np.arange(pages, dtype=np.uintp) * np.uintp(page_bytes) + np.uintp(start)
-        page_table = np.concatenate([self.page_table, addresses])
+        page_table = np.concatenate([self.page_table, addresses_of(segment.reshape(pages, page_bytes))])
         free_list = np.zeros(count, np.int32)
         free_list[: wholes.room.free_count] = self.free_list[: wholes.room.free_count]
         wholes.pages = <uint8_t**>data_of(page_table, cnp.NPY_UINTP)
         wholes.free, wholes.count = <int32_t*>data_of(free_list, cnp.NPY_INT32), count
-        self.segments.append(segment)
+        self.kept.append(segment)
         self.wholes, self.page_table, self.free_list = wholes, page_table, free_list
         return count
 

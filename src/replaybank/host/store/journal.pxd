@@ -7,9 +7,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from replaybank.host.native.ordering cimport keep_order
-from replaybank.host.store.append cimport BLOCK
-from replaybank.host.store.checker cimport Write, entry_of
-from replaybank.host.store.ring cimport Cursor, Ring
+from replaybank.host.store.checker cimport Write, env_for, is_written
+from replaybank.host.store.ring cimport Ring, WriteHead
 
 
 cdef enum Change:
@@ -21,20 +20,13 @@ cdef enum Change:
 
 cdef struct Appended:  # One env of an append.
     int64_t env
-    int64_t steps
-    Cursor before
+    WriteHead before
 
 
-cdef struct Journal:  # It is followed by room for one row.
+cdef struct Journal:  # It is followed by `count` of `Appended`, or by `count` bytes that are being overwritten.
     Change change
     Py_ssize_t count
-    Appended appended[BLOCK]
     Py_ssize_t place  # Of overwritten bytes, from the start of the rows.
-    Py_ssize_t nbytes
-
-
-cdef inline uint8_t* old_bytes(Journal* journal) noexcept nogil:
-    return <uint8_t*>(journal + 1)
 
 
 cdef inline void note(Journal* journal, Change change) noexcept nogil:
@@ -46,33 +38,23 @@ cdef inline void note(Journal* journal, Change change) noexcept nogil:
 
 
 cdef inline void note_append(
-    Journal* journal,
-    const Ring* ring,
-    Write write,
-    Py_ssize_t time,
-    Py_ssize_t start,
-    Py_ssize_t stop,
-    Py_ssize_t first_env,
-    Py_ssize_t env_step,
+    Journal* journal, const Ring* ring, Write write, Py_ssize_t time, Py_ssize_t first_env
 ) noexcept:
-    """Begin an `append_block` with these arguments."""
+    """Begin to append one row of time."""
+    cdef Appended* appended = <Appended*>(journal + 1)
     cdef Py_ssize_t entry, env
     journal.count = 0
-    for entry in range(start, stop):
-        if entry_of(&write.inputs[write.count - 1], time, entry)[0]:
-            if env_step or not journal.count:
-                env = first_env + entry * env_step
-                journal.appended[journal.count].env = env
-                journal.appended[journal.count].steps = 0
-                journal.appended[journal.count].before = ring.cursors[env]
-                journal.count += 1
-            journal.appended[journal.count - 1].steps += 1
+    for entry in range(write.checker.envs):
+        if is_written(write, time, entry):
+            env = env_for(write, first_env, entry)
+            appended[journal.count].env, appended[journal.count].before = env, ring.cursors[env]
+            journal.count += 1
     note(journal, APPENDING)
 
 
 cdef inline void note_overwrite(Journal* journal, const Ring* ring, uint8_t* start, Py_ssize_t nbytes) noexcept nogil:
     """Begin to overwrite some bytes of one row."""
     if journal != NULL:
-        journal.place, journal.nbytes = start - ring.rows, nbytes
-        memcpy(old_bytes(journal), start, nbytes)
+        journal.place, journal.count = start - ring.rows, nbytes
+        memcpy(journal + 1, start, nbytes)
         note(journal, OVERWRITING)

@@ -19,10 +19,6 @@ FLAGS = -1
 """Stands among the numbers of fields for the flags in a row's header."""
 
 
-cdef enum:
-    LONG_FIELD = 1024  # From this many bytes on, the C library copies faster than `copy`.
-
-
 cdef struct Replacement:  # The new values of one field that is not compressed.
     Py_ssize_t offset
     Py_ssize_t nbytes
@@ -38,7 +34,7 @@ def flags_and_inner(Store store not None, cnp.ndarray ids not None):
     cdef int64_t* steps = int64s(ids)
     cdef int64_t env
     cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(ids) if store.places.flag_count else 0):
+    for i in range(cnp.PyArray_SIZE(ids) if store.routes.flag_count else 0):
         env = env_of(&store.ring, steps[i])
         if env >= 0:
             flags[i] = header_of(&store.ring, env, steps[i]).flags
@@ -63,7 +59,7 @@ def overwrite(Store store not None, cnp.ndarray ids not None, dict values not No
     offsets, sizes = store.row_format.offsets, store.checker.sizes
     cdef Header header
     cdef bint sets_flags = FLAGS in values
-    if sets_flags and store.places.flag_count:
+    if sets_flags and store.routes.flag_count:
         offsets, sizes = offsets | {FLAGS: &header.flags - <uint8_t*>&header}, dict(enumerate(sizes)) | {FLAGS: 1}
     elif sets_flags:
         raise SystemError("Items have no flags.")
@@ -142,32 +138,23 @@ cdef void overwrite_rows(
     Store store, cnp.ndarray ids, const int64_t* steps, const Replacement* fields, Py_ssize_t field_count
 ) noexcept:
     """Copy row by row, so that the journal of a shared store can undo the one row that a kill leaves half done."""
-    cdef Py_ssize_t i, j, first = fields[0].offset, stop = 0
+    cdef Py_ssize_t i, j, rest, first = fields[0].offset, stop = 0
     cdef int axis, lead = cnp.PyArray_NDIM(ids)
-    cdef cnp.npy_intp index[64]  # Of `ids[i]`, along each of its axes.
     cdef const uint8_t* source
     cdef uint8_t* row
     cdef int64_t env
     for j in range(field_count):
         first, stop = min(first, fields[j].offset), max(stop, fields[j].offset + fields[j].nbytes)
-    for axis in range(lead):
-        index[axis] = 0
     for i in range(cnp.PyArray_SIZE(ids)):
         env = env_of(&store.ring, steps[i])
         if env >= 0:
             row = row_of(&store.ring, env, steps[i])
             note_overwrite(store.journal, &store.ring, row + first, stop - first)
             for j in range(field_count):
-                source = fields[j].values
-                for axis in range(lead):
-                    source += index[axis] * fields[j].strides[axis]
-                if fields[j].nbytes < LONG_FIELD:
-                    copy(row + fields[j].offset, source, fields[j].nbytes)
-                else:
-                    memcpy(row + fields[j].offset, source, fields[j].nbytes)
+                source, rest = fields[j].values, i
+                for axis in range(lead - 1, 0, -1):
+                    source += rest % cnp.PyArray_DIM(ids, axis) * fields[j].strides[axis]
+                    rest //= cnp.PyArray_DIM(ids, axis)
+                source += rest * fields[j].strides[0] if lead else 0
+                copy(row + fields[j].offset, source, fields[j].nbytes)
             note(store.journal, NO_CHANGE)
-        for axis in range(lead - 1, -1, -1):
-            index[axis] += 1
-            if index[axis] < cnp.PyArray_DIM(ids, axis):
-                break
-            index[axis] = 0

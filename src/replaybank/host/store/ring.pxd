@@ -30,7 +30,7 @@ cdef struct Anchors:  # Follows the header of a step.
     int32_t next_obs
 
 
-cdef struct Cursor:  # One env's write position. `CURSOR` in store.pyx is the same as a NumPy dtype.
+cdef struct WriteHead:  # One env's write position. `CURSOR` in store.pyx is the same as a NumPy dtype.
     int64_t head  # The id that the next step will get.
     int32_t size  # How many steps are stored.
     int32_t next_since  # The `since` of the next step: 0 once an episode has ended.
@@ -39,9 +39,16 @@ cdef struct Cursor:  # One env's write position. `CURSOR` in store.pyx is the sa
     int32_t age  # and how far that has moved on from it.
 
 
+cdef struct Totals:
+    int64_t size
+    int64_t num_added
+    int64_t noticed_cuts
+    int64_t saving  # Whether a background save is reading the rows.
+
+
 cdef struct Ring:
     uint8_t* rows
-    Cursor* cursors
+    WriteHead* cursors
     int64_t envs
     int64_t slots
     int64_t span
@@ -98,7 +105,7 @@ cdef inline Anchors* anchors_of(const void* row) noexcept nogil:
 
 cdef inline bint is_paused(const Ring* ring, int64_t env) noexcept nogil:
     """Whether a load paused the env's episode, and nothing was written since. The ring's rows must have headers."""
-    cdef const Cursor* cursor = &ring.cursors[env]
+    cdef const WriteHead* cursor = &ring.cursors[env]
     if cursor.next_since or not cursor.size or ring.span > ring.slots:  # Only steps with frames have extra rows.
         return False
     return header_of(ring, env, cursor.head - 1).flags == PAUSED

@@ -58,7 +58,7 @@ class RowFormat:
         fields: The layout's fields and, for a `SequenceBuffer`, `done`.
         compressed: The fields that are kept compressed. A leaf of the observations is named by its number in `obs`.
         given_layout: The layout as a write gives it, with `[parts]` handles in place of lazy fields.
-        stored_layout: That with handles in place of compressed fields too. The places below are its.
+        stored_layout: `given_layout` with handles in place of compressed fields too. The offsets below are for it.
         given_stacks: `parts` and `runs` of each leaf of `obs` and `next_obs`, as a write gives it.
         offsets: The place in a row of each field that is kept as it came.
         flags: The bit in the header of each field that is a flag. Agents' terminations have a place in `offsets`
@@ -128,17 +128,13 @@ class RowFormat:
     def _choose(self, compress: bool | tuple[str, ...]) -> list[int]:
         """Return the numbers of the fields that `compress=` names."""
         layout = self.layout
-        sizes = {number: field.nbytes for number, field in enumerate(layout.fields)}
-        frames, same_leaf, never = sizes, {}, set()
+        frames = sizes = {number: field.nbytes for number, field in enumerate(layout.fields)}
+        same_leaf, never = {}, set()
         if isinstance(layout, StepLayout):
-            at = layout.at
-            frames = {
-                obs: sizes[obs] // stack.parts for obs, stack in zip(at.obs, layout.stacks, strict=True)
-            }
-            same_leaf, never = (
-                dict(zip(at.next_obs, at.obs, strict=True)),
-                {*at.reward, *at.terminated, *at.truncated},
-            )
+            at, parts = layout.at, [stack.parts for stack in layout.stacks]
+            frames = {obs: sizes[obs] // count for obs, count in zip(at.obs, parts, strict=True)}
+            same_leaf = dict(zip(at.next_obs, at.obs, strict=True))
+            never = {*at.reward, *at.terminated, *at.truncated}
         if not isinstance(compress, tuple):
             return [number for number, nbytes in frames.items() if nbytes >= SMALLEST_COMPRESSED_BYTES]
         chosen = set()
@@ -164,7 +160,6 @@ def _with_handles(layout: Layout, numbers: Collection[int], dtype: np.dtype) -> 
     for leaf, (obs, next_obs) in enumerate(zip(layout.at.obs, layout.at.next_obs, strict=True)):
         if obs in numbers:
             stacks[leaf] = Stack(1, stacks[leaf].parts, 1)
-            fields[obs], fields[next_obs] = (
-                Field(fields[n].path, (stacks[leaf].parts,), dtype) for n in (obs, next_obs)
-            )
+            for number in (obs, next_obs):
+                fields[number] = Field(fields[number].path, (stacks[leaf].parts,), dtype)
     return replace(layout, fields=tuple(fields), stacks=tuple(stacks))

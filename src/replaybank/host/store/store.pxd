@@ -1,37 +1,30 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from replaybank.host.store.append cimport Places
+from replaybank.host.store.append cimport Routes
 from replaybank.host.store.checker cimport Checker, Write
 from replaybank.host.store.frames cimport Frames
 from replaybank.host.store.journal cimport Journal
-from replaybank.host.store.ring cimport Ring
-
-
-cdef struct Totals:
-    int64_t size
-    int64_t num_added
-    int64_t noticed_cuts
-    int64_t saving  # Whether a background save is reading the rows.
+from replaybank.host.store.ring cimport Ring, Totals
 
 
 @cython.final
 cdef class Store:
     cdef Ring ring
-    cdef Places places
+    cdef Routes routes
     cdef int64_t* change_count
     cdef Totals* totals
     cdef Journal* journal  # NULL unless the store is shared.
     cdef const int64_t* limits
     cdef int64_t* extending  # For each env of a running `extend`, 1 more than its `head` before that. Otherwise 0.
-    cdef int64_t unchecked_rows  # How many rows have never been written to, nor has memory been found for them.
+    cdef int64_t unchecked_rows  # How many unwritten rows `expect_steps` has yet to find memory for.
     cdef int64_t checked_rows  # How many more steps may be stored before `expect_steps` is due.
     cdef readonly int64_t own_changes
     cdef readonly Frames frames
     cdef readonly Checker checker
     cdef readonly object config, layout, row_format, storage, rows, cursors, changes, saving, save_limits
     cdef public object read_only, save_guard, copies_outdated
-    cdef object journal_array
+    cdef list kept
     cdef dict checkers
     cdef readonly dict logs
     cdef list log_writers
@@ -43,10 +36,7 @@ cdef class Store:
     cdef void cut_unfinished(self) noexcept
     cdef int expect_steps(self, int64_t steps, object more_bytes) except -1
     cpdef int clear(self) except -1
-    cdef int append_along_time(self, Write write, Py_ssize_t env) except -1
-    cdef void append_entries(
-        self, Write write, Py_ssize_t time, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first_env, Py_ssize_t env_step
-    ) noexcept
+    cdef void append_row(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept
     cpdef Checker checker_for(self, tuple env_axis)
     cdef int wait_for_save(self, Write write, Py_ssize_t first_env) except -1
     cdef int check_envs(self, Write write, Py_ssize_t first_env) except -1

@@ -2,7 +2,6 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
 import numpy as np
@@ -11,14 +10,14 @@ from replaybank.core.ids import env_shift, first_ids
 from replaybank.core.memory import require_memory
 from replaybank.host.store.chosen_envs import ChosenEnvs
 
-from replaybank.host.native.arrays cimport data_of, int64s
+from replaybank.host.native.arrays cimport data_of, int64s, keep, zeroed
 from replaybank.host.native.ordering cimport fence, keep_order
-from replaybank.host.store.append cimport BLOCK, Added, Place, append_block, end_episode
+from replaybank.host.store.append cimport MOST_STEPS, ONE, One, Route, Steps, append_steps, choose, end_episode
 from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Room
-from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Journal, note, note_append
-from replaybank.host.store.ring cimport CUT, FOREIGN, PAUSED, Cursor, env_of, header_of, is_paused, row_of
+from replaybank.host.store.journal cimport CLEARING, NO_CHANGE, Appended, Journal, note, note_append
+from replaybank.host.store.ring cimport CUT, FOREIGN, PAUSED, WriteHead, env_of, header_of, is_paused
 
 cnp.import_array()
 
@@ -46,9 +45,9 @@ cdef class Store:
         logs: The `FrameLog` of each compressed field, by its number.
         cursors: The envs' write positions, as `CURSOR`s.
         changes: One int64 in `storage`, which goes up before any change of the rows.
-        own_changes: The same count in this process's memory, where a fork keeps it as it was.
+        own_changes: A copy of that count in this process's memory. In a forked process it stays as it was at the fork.
         read_only: Why a change is refused, or None.
-        copies_outdated: None, or one flag in shared memory for processes that have a copy. The next change sets it.
+        copies_outdated: None, or a shared flag that the next change sets, to tell processes that have a copy.
         save_guard: None, or the `saving.guard.SaveGuard` that sets `saving`, one flag, and `save_limits`.
     """
 
@@ -65,39 +64,36 @@ cdef class Store:
         self.saving, self.save_limits = counts[3:4], counts[4 : 4 + envs]
         self.totals, self.limits = <Totals*>int64s(counts), int64s(self.save_limits, envs)
         self.extending = int64s(counts) + 4 + <Py_ssize_t>envs
-        # The system gives private rows their memory only when they are first written. Others have theirs already.
+        # The system gives private rows their memory only when they are first written. Others are reserved at once.
         self.unchecked_rows = 0 if storage.on_disk or storage.name is not None else envs * config.slots
         self.checked_rows = 0 if self.unchecked_rows else INT64_MAX
+        self.kept = []
         if storage.name is not None:
-            self.journal_array = storage.bookkeeping(sizeof(Journal) + width)
-            self.journal = <Journal*>data_of(self.journal_array, cnp.NPY_UINT8)
+            noted_bytes = max(width, envs * sizeof(Appended))
+            self.journal = <Journal*>keep(self.kept, storage.bookkeeping(sizeof(Journal) + noted_bytes))
         self.checker, self.checkers = Checker(config, row_format), {}
         self.frames = Frames(row_format, storage, config)
         self.log_writers = [LogWriter(number, row_format, config, storage) for number in row_format.compressed]
         self.logs = {number: writer.log for number, writer in zip(row_format.compressed, self.log_writers)}
 
         self.ring.rows = <uint8_t*>data_of(self.rows, cnp.NPY_UINT8, envs * span * width)
-        self.ring.cursors = <Cursor*>data_of(self.cursors.view(np.uint8), cnp.NPY_UINT8, envs * sizeof(Cursor))
+        self.ring.cursors = <WriteHead*>data_of(self.cursors.view(np.uint8), cnp.NPY_UINT8, envs * sizeof(WriteHead))
         self.ring.envs, self.ring.slots, self.ring.span, self.ring.env_shift = envs, config.slots, span, env_shift(envs)
         if width < NARROW_ROW_BYTES and not storage.on_disk:
             self.ring.env_stride, self.ring.slot_stride = width, envs * width
         else:
             self.ring.env_stride, self.ring.slot_stride = span * width, width
 
-        self.places.field_count, self.places.flag_count = len(row_format.offsets), len(row_format.flags)
-        self.places.fields = <Place*>PyMem_Calloc(self.places.field_count + self.places.flag_count, sizeof(Place))
-        if self.places.fields == NULL:
-            raise MemoryError
-        self.places.flags = self.places.fields + self.places.field_count
+        self.routes.field_count, self.routes.flag_count = len(row_format.offsets), len(row_format.flags)
+        routes = [*row_format.offsets.items(), *row_format.flags.items()]
+        self.routes.fields = <Route*>zeroed(self.kept, len(routes) * sizeof(Route))
+        self.routes.flags = self.routes.fields + self.routes.field_count
         fields = row_format.stored_layout.fields + row_format.fields[len(self.layout.fields) :]
-        for place, (number, offset) in enumerate([*row_format.offsets.items(), *row_format.flags.items()]):
-            self.places.fields[<Py_ssize_t>place] = Place(number, offset, fields[number].nbytes)
+        for position, (number, offset) in enumerate(routes):
+            self.routes.fields[<Py_ssize_t>position] = Route(number, offset, fields[number].nbytes)
         if storage.on_disk and storage.is_new and row_format.depth:
             # Disk space is promised up front, so reserve what episodes of 16 stacks' length need.
             self.frames.grow(min(envs * (config.slots // (16 * row_format.depth) + 4), self.frames.most_entries))
-
-    def __dealloc__(self):
-        PyMem_Free(self.places.fields)
 
     @property
     def size(self):
@@ -106,12 +102,12 @@ cdef class Store:
 
     @property
     def num_added(self):
-        """How many ever were."""
+        """How many steps were ever added."""
         return self.totals.num_added
 
     @property
     def noticed_cuts(self):
-        """How many of those did not follow from the step before, with no flag between."""
+        """How many steps had an `obs` that was not the previous `next_obs`, though no flag had ended the episode."""
         return self.totals.noticed_cuts
 
     @property
@@ -137,7 +133,7 @@ cdef class Store:
         return 0 if self.copies_outdated is None else self.outdate_copies()
 
     cpdef int outdate_copies(self) except -1:
-        """Set `copies_outdated` and let go of it. `begin_change` does so too, but a change of priorities skips that."""
+        """Set the `copies_outdated` flag, once. A change of priorities calls this in place of `begin_change`."""
         if self.copies_outdated is not None:
             self.copies_outdated[0], self.copies_outdated = True, None
         return 0
@@ -186,22 +182,15 @@ cdef class Store:
         self.begin_change()
         if write.length * write.checker.envs > self.checked_rows:
             self.expect_steps(write.length * write.checker.envs, 0)
-        if write.length > 1 and write.checker.envs == 1 and self.frames.depth <= 1 and not self.log_writers:
-            return self.append_along_time(write, env_for(write, first_env, 0))
-        cdef Py_ssize_t time, start, stop, envs = write.checker.envs, needed = envs * min(self.frames.depth, 2)
-        cdef Write row
+        cdef Py_ssize_t time, needed = write.checker.envs * min(self.frames.depth, 2)
         for time in range(write.length):
             while self.frames.wholes.room.free_count < needed:
                 self.make_room(needed)
-            row, start = self.with_handles(write, time, first_env) if self.log_writers else write, 0
-            while start < envs:
-                stop = min(start + <Py_ssize_t>BLOCK, envs) if write.envs == NULL else start + 1
-                self.append_entries(row, time, start, stop, env_for(write, first_env, start) - start, 1)
-                start = stop
+            self.append_row(self.with_handles(write, time, first_env) if self.log_writers else write, time, first_env)
         return 0
 
     cpdef int extend(self, object piece_at, object places, Py_ssize_t first_env=0) except -1:
-        """Append the write `piece_at(place)` for each place. They are one write, and name the same envs.
+        """Append the write `piece_at(place)` for each place. All are parts of one write, to the same envs.
 
         If an error, Ctrl-C or a kill stops that, the part that was stored is cut. Otherwise the next steps of those
         envs would pass for the rest of its episodes.
@@ -246,37 +235,22 @@ cdef class Store:
         self.checked_rows = self.checked_rows + rows if self.unchecked_rows else INT64_MAX
         return 0
 
-    cdef int append_along_time(self, Write write, Py_ssize_t env) except -1:
-        """Store a long write of one env, as from a dataset, in blocks of consecutive steps."""
-        cdef Write turned = write.checker.new_write(1)  # With the time axis in the place of the env axis.
-        cdef Py_ssize_t number, stop, start = 0
-        for number in range(write.count):
-            turned.inputs[number] = write.inputs[number]
-            turned.inputs[number].env_stride = write.inputs[number].time_stride
-        while start < write.length:
-            stop = min(start + min(<int64_t>BLOCK, self.ring.slots), write.length)
-            if self.frames.depth:
-                while self.frames.wholes.room.free_count < 1:
-                    self.make_room(1)
-                stop = min(stop, start + self.frames.wholes.room.free_count)
-            self.append_entries(turned, 0, start, stop, env, 0)
-            start = stop
-        return 0
-
-    cdef void append_entries(
-        self, Write write, Py_ssize_t time, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first_env, Py_ssize_t env_step
-    ) noexcept:
-        """Do an `append_block`, which a kill leaves done or, once the store is mended, undone."""
+    cdef void append_row(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept:
+        """Store one row of time. A kill leaves that done or, once the store is mended, undone."""
+        cdef Py_ssize_t start = 0, count, size = self.totals.size
+        cdef Steps steps
+        steps.inputs, steps.time = write.inputs, time
         if self.journal != NULL:
-            note_append(self.journal, &self.ring, write, time, start, stop, first_env, env_step)
-        cdef Added added = append_block(
-            &self.ring, self.frames, &self.places, write, time, start, stop, first_env, env_step
-        )
+            note_append(self.journal, &self.ring, write, time, first_env)
+        while start < write.checker.envs:
+            count = choose(self.ring, write, first_env, start, &steps)
+            if count == 1:
+                append_steps[One](&self.ring, self.frames, self.routes, &steps, ONE, self.totals)
+            elif count:
+                append_steps[Py_ssize_t](&self.ring, self.frames, self.routes, &steps, count, self.totals)
+            start += MOST_STEPS
         note(self.journal, NO_CHANGE)
-        self.totals.num_added += added.steps
-        self.totals.size += added.growth
-        self.checked_rows -= added.growth
-        self.totals.noticed_cuts += added.noticed_cuts
+        self.checked_rows -= self.totals.size - size
 
     cdef Write with_handles(self, Write write, Py_ssize_t time, Py_ssize_t first_env):
         """Log the compressed fields of one row of time. Return that row as a write with their handles."""
@@ -314,7 +288,7 @@ cdef class Store:
             raise SystemError("A cut was given for envs that the store does not have.")
         self.begin_change()
         for env in range(first_env, first_env + cnp.PyArray_SIZE(mask)):
-            if chosen[env - first_env] and self.places.flag_count:
+            if chosen[env - first_env] and self.routes.flag_count:
                 if is_paused(&self.ring, env):
                     header_of(&self.ring, env, self.ring.cursors[env].head - 1).flags = CUT
                 end_episode(&self.ring, env)

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from replaybank.host.native.arrays cimport int64s, new_like
-from replaybank.host.store.ring cimport NULL_ID, Cursor, env_of
+from replaybank.host.store.ring cimport NULL_ID, WriteHead, env_of
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -17,7 +17,7 @@ def ids_at_ages(Store store not None, cnp.ndarray ages, cnp.ndarray envs):
     cdef const int64_t* env = NULL if envs is None else int64s(envs, count)
     cdef cnp.ndarray ids = new_like(ages, cnp.NPY_INT64)
     cdef int64_t* out = int64s(ids)
-    cdef const Cursor* cursor = store.ring.cursors
+    cdef const WriteHead* cursor = store.ring.cursors
     for i in range(count):
         if env:
             if <uint64_t>env[i] >= <uint64_t>store.ring.envs:

@@ -11,7 +11,7 @@ import numpy as np
 
 from replaybank.host.native.arrays cimport int64s, new_like
 from replaybank.host.native.bytes cimport prefetch
-from replaybank.host.store.ring cimport NULL_ID, Ring, env_of, header_of, oldest, steps_behind, steps_running
+from replaybank.host.store.ring cimport NULL_ID, Ring, env_of, header_of, steps_behind, steps_running
 from replaybank.host.store.store cimport Store
 
 cnp.import_array()
@@ -24,7 +24,7 @@ cdef struct Search:  # For how many stored steps of its episode follow a step.
 
 
 cdef const Ring* episodic_ring(Store store) except NULL:
-    if store is None or not store.places.flag_count:
+    if store is None or not store.routes.flag_count:
         raise SystemError("Items have no episodes.")
     return &store.ring
 

@@ -2,7 +2,6 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
@@ -15,11 +14,9 @@ import optree
 
 from replaybank.core.records import NAMESPACE
 
-from replaybank.host.native.arrays cimport int64s, new_vector
-from replaybank.host.native.bytes cimport LONG_RUN, gather, prefetch_range
-from replaybank.host.native.lock cimport Lock
-from replaybank.host.native.structure cimport Structure
-from replaybank.host.store.frames cimport Observation, Stack, Wholes, entry_at, frame_at, next_obs_at, obs_at
+from replaybank.host.native.arrays cimport int64s, keep, new_vector, zeroed
+from replaybank.host.native.bytes cimport LONG_RUN, gather, interleave, prefetch, prefetch_range
+from replaybank.host.store.frames cimport Leaf, Observation, Wholes, entry_at, frame_at, next_obs_at, obs_at
 from replaybank.host.store.ring cimport (
     PAUSED,
     TERMINATED,
@@ -32,8 +29,6 @@ from replaybank.host.store.ring cimport (
     slot_before,
     slot_of,
 )
-from replaybank.host.store.stack_axis cimport copy_runs, interleave_four
-from replaybank.host.store.store cimport Store
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -59,8 +54,9 @@ KINDS = ["field", "reward sum", "obs", "next_obs", "flag", "first", "discount", 
 
 
 cdef enum:
-    RUN = 32  # How many steps are copied at a time, field by field, while their rows are in the fastest cache.
+    AT_ONCE = 32  # How many steps are copied, field by field, while their rows are in the fastest cache.
     CACHED_BYTES = 1 << 19  # Rows that take no more stay in the cache, and prefetching them only costs a sixth.
+    MOST_PREFETCHED = 4096  # Bytes of one step.
     LARGE_ENTRY = 1024
     HUGE_READ = 1 << 27
     LARGEST_HEAP_BLOCK = 31 << 20  # Just under glibc's DEFAULT_MMAP_THRESHOLD_MAX.
@@ -76,36 +72,31 @@ cdef class Reader:
         self.outputs, spec = optree.tree_flatten(tree, namespace=NAMESPACE)
         self.store, self.structure, self.count = store, Structure(spec), len(self.outputs)
         # For a compressed or lazy field the rows give handles, which its log then turns into arrays.
-        self.compressed = {}
+        self.compressed, self.kept = {}, []
         for number, output in enumerate(self.outputs):
             self.step_bytes += output.field.nbytes
             logged = field_number(store, output)
             if logged in store.logs:
                 self.compressed.setdefault(store.logs[logged], []).append(number)
                 self.outputs[number] = replace(output, field=store.row_format.stored_layout.fields[logged])
-        self.shapes = [np.array(output.field.shape, np.intp) for output in self.outputs]
-        self.targets = <Target*>PyMem_Calloc(self.count + 1, sizeof(Target))
-        if self.targets == NULL:
-            raise MemoryError
+        self.targets = <Target*>zeroed(self.kept, self.count * sizeof(Target))
         for number, output in enumerate(self.outputs):
             target = &self.targets[number]
             target.kind, target.place, target.nbytes = KINDS.index(output.kind), output.place, output.field.nbytes
             target.dtype, target.ndim = <PyObject*>output.field.dtype, len(output.field.shape)
-            target.shape = <cnp.npy_intp*>cnp.PyArray_DATA(self.shapes[number])
+            target.shape = <cnp.npy_intp*>keep(self.kept, np.array(output.field.shape, np.intp))
             self.small_bytes += target.nbytes if target.nbytes < LARGE_ENTRY else 0
             self.has_obs |= target.kind == OBS
+            if target.kind == REWARD_SUM:
+                self.reward_offset = target.place
         self.has_header = store.row_format.header_bytes > 0
         if store.rows.nbytes > CACHED_BYTES:
-            self.reach = reach_of(store.row_format, self.outputs)
+            stretches = stretches_of(store.row_format, self.outputs)
+            self.stretches, self.stretch_count = <Stretch*>keep(self.kept, stretches), len(stretches)
+        self.frames = <uint8_t**>zeroed(self.kept, AT_ONCE * store.frames.depth * sizeof(uint8_t*))
 
-    def __dealloc__(self):
-        PyMem_Free(self.targets)
-
-    cpdef object read(self, cnp.ndarray ids, int64_t n_step=1, double gamma=1.0, Lock lock=None):
-        """Return the tree for int64 `ids` of any shape, which then leads each array's.
-
-        A caller that will not look at the store again may give its `lock`, which then lets adds go on during the copy.
-        """
+    cpdef object read(self, cnp.ndarray ids, int64_t n_step=1, double gamma=1.0):
+        """Return the tree for int64 `ids` of any shape, which then leads each array's."""
         cdef const int64_t* steps = int64s(ids)
         cdef Py_ssize_t number, start, stop, count, first = 0, total = cnp.PyArray_SIZE(ids)
         cdef list arrays = self.new_arrays(ids)
@@ -119,11 +110,10 @@ cdef class Reader:
         while first < total:
             count, start = min(<Py_ssize_t>BLOCK, total - first), 0
             complete = find(self.store.ring, steps + first, count, n_step, &found)
-            prefetch_rows(self.store.ring, self.reach, &found, count, n_step)
-            if lock is not None and complete and first + count == total:
-                lock.allow_adds(adds_before_one_leaves(&self.store.ring, steps + first, count))
+            if self.stretch_count:
+                self.prefetch_rows(&found, count)
             while start < count:
-                stop = min(start + <Py_ssize_t>RUN, count)
+                stop = min(start + <Py_ssize_t>AT_ONCE, count)
                 if self.has_header:
                     self.visit_rows(&found, start, stop)
                 self.copy_data(&found, start, stop, first)
@@ -142,7 +132,7 @@ cdef class Reader:
         """Make the arrays of a read.
 
         Small ones are parts of one block of memory, which takes half the time of making each its own. Large ones are
-        not, so that keeping a batch's rewards does not keep its images. In a huge read none is.
+        not, so that keeping a batch's rewards does not keep its images. A huge read shares no block.
         """
         cdef cnp.npy_intp shape[128]  # An array, and so also a field, has at most 64 axes.
         cdef int axis, ndim = cnp.PyArray_NDIM(ids)
@@ -172,12 +162,31 @@ cdef class Reader:
             arrays[number] = array
         return arrays
 
+    cdef void prefetch_rows(self, const Found* found, Py_ssize_t count) noexcept:
+        """Ask for all that a block's steps need. A read is bound by cache misses, and this lets them overlap."""
+        cdef Ring ring = self.store.ring
+        cdef Py_ssize_t i, ahead
+        cdef Stretch stretch
+        cdef uint8_t* row
+        for i in range(count):
+            for stretch in self.stretches[: self.stretch_count]:
+                row = row_at(&ring, found.envs[i], slot_before(&ring, found.slots[i], stretch.rows_back))
+                prefetch_range(row + stretch.start, stretch.nbytes)
+            if 1 < found.steps[i] <= MOST_PREFETCHED // 64:
+                for ahead in range(1, found.steps[i]):
+                    row = row_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], ahead))
+                    prefetch(row)
+                    prefetch(row + self.reward_offset)
+                for stretch in self.stretches[: self.stretch_count]:
+                    if stretch.rows_back == 0:  # The sum's last row has `next_obs`.
+                        prefetch_range(row + stretch.start, stretch.nbytes)
+
     cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop) noexcept:
         """Note what the headers of some of a block's steps say: where their sums end, and where `obs` lies."""
         cdef Ring ring = self.store.ring  # Local copies, which the compiler can keep in registers.
         cdef Wholes wholes = self.store.frames.wholes
         cdef bint finds_obs = self.has_obs and self.store.frames.depth == 1
-        cdef Py_ssize_t i, obs_offset = self.store.frames.stacks[0].offset
+        cdef Py_ssize_t i, obs_offset = self.store.frames.leaves[0].offset
         cdef uint8_t* row
         cdef int32_t anchor
         for i in range(start, stop):
@@ -194,26 +203,47 @@ cdef class Reader:
 
     cdef void copy_data(self, Found* found, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t first) noexcept:
         """Copy the stored fields of some steps of the block that begins at entry `first`."""
-        cdef Py_ssize_t number
+        cdef Py_ssize_t number, count = stop - start
         cdef Target* target
-        cdef Store store = self.store
-        cdef const Stack* stack
         cdef uint8_t* out
+        cdef Leaf leaf
         for number in range(self.count):
             target = &self.targets[number]
             out = target.data + (first + start) * target.nbytes
             if target.kind <= REWARD_SUM:
-                gather(out, &found.rows[start], target.place, target.nbytes, stop - start)
+                gather(out, &found.rows[start], target.place, target.nbytes, count)
             elif target.kind <= NEXT_OBS:
-                stack = &store.frames.stacks[target.place]
-                if stack.runs > 1:
-                    interleave_stacks(store.ring, store.frames.wholes, stack[0], found, start, stop, target.kind, out)
-                elif store.frames.depth > 1:
-                    gather_stacks(store.ring, store.frames.wholes, stack[0], found, start, stop, target.kind, out)
+                leaf = self.store.frames.leaves[target.place]
+                if self.store.frames.depth > 1:
+                    self.copy_stacks(leaf, found, start, stop, target.kind, out)
                 elif target.kind == OBS:
-                    gather(out, &found.obs[start], stack.whole_offset, target.nbytes, stop - start)
+                    gather(out, &found.obs[start], leaf.whole_offset, target.nbytes, count)
                 else:
-                    gather(out, &found.last_rows[start], stack.offset, target.nbytes, stop - start)
+                    gather(out, &found.last_rows[start], leaf.offset, target.nbytes, count)
+
+    cdef void copy_stacks(
+        self, Leaf leaf, const Found* found, Py_ssize_t start, Py_ssize_t stop, int kind, uint8_t* out
+    ) noexcept:
+        """Copy one leaf of some steps' `obs` or `next_obs`, in a store that has stacks."""
+        cdef Ring ring = self.store.ring
+        cdef Wholes wholes = self.store.frames.wholes
+        cdef Py_ssize_t i, part, count = 0
+        cdef uint8_t** frames = self.frames
+        cdef Observation where
+        for i in range(start, stop):
+            if kind == OBS:
+                where = obs_at(&ring, found.envs[i], found.slots[i])
+            else:
+                where = next_obs_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], max(found.steps[i] - 1, 0)))
+            for part in range(leaf.parts):
+                frames[count] = <uint8_t*>frame_at(&ring, &wholes, &leaf, where, part)
+                count += 1
+        if leaf.runs <= 1:
+            gather(out, frames, 0, leaf.frame_bytes, count)
+            return
+        for i in range(stop - start):
+            interleave(out, frames + i * leaf.parts, leaf.parts, leaf.runs, leaf.frame_bytes // leaf.runs)
+            out += leaf.parts * leaf.frame_bytes
 
     cdef void write_facts(
         self, const Found* found, const int64_t* ids, Py_ssize_t first, Py_ssize_t count, int64_t n_step, double gamma
@@ -284,26 +314,24 @@ cdef object field_number(Store store, output):
     return None
 
 
-cdef Reach reach_of(row_format, list outputs) except *:
-    cdef Reach reach = Reach(0, 0, 0, 0)
-    end, older = max(row_format.header_bytes, 1), []
+cdef object stretches_of(row_format, list outputs):
+    """Return the `Stretch`es that are worth a prefetch, as an array. `gather` itself prefetches long fields."""
+    needed = {(0, 0, row_format.header_bytes)}
     for output in outputs:
         if output.kind in ("field", "reward sum"):
-            end = max(end, output.place + output.field.nbytes)
+            needed.add((0, output.place, output.field.nbytes))
         elif output.kind in ("obs", "next_obs"):
-            leaf = row_format.observations[output.place]
-            if output.kind == "next_obs":
-                end = max(end, leaf.offset + leaf.frame_bytes)
-            if leaf.frame_bytes and (output.kind == "obs" or leaf.parts > 1):
-                older.append(leaf)
-    reach.row_bytes = min(end, LONG_RUN, row_format.width)
-    if older:
-        start = min([leaf.offset for leaf in older])
-        size = max([leaf.offset + leaf.frame_bytes for leaf in older]) - start
-        rows = max([leaf.parts for leaf in older])
-        if size * rows <= LONG_RUN:  # Larger frames are images.
-            reach.frames_offset, reach.frames_bytes, reach.rows_before = start, size, rows
-    return reach
+            leaf, newest = row_format.observations[output.place], int(output.kind == "obs")
+            needed.update([(newest + part, leaf.offset, leaf.frame_bytes) for part in range(leaf.parts)])
+    joined, total = [], 0
+    for rows_back, start, nbytes in sorted(needed):
+        if 0 < nbytes <= LONG_RUN and total < MOST_PREFETCHED:
+            total += nbytes
+            if joined and joined[-1][0] == rows_back and start < joined[-1][1] + joined[-1][2] + 64:
+                joined[-1][2] = start + nbytes - joined[-1][1]
+            else:
+                joined.append([rows_back, start, nbytes])
+    return np.array(joined, np.int64)
 
 
 cdef inline bint find(Ring ring, const int64_t* ids, Py_ssize_t count, int64_t n_step, Found* found) noexcept nogil:
@@ -322,27 +350,6 @@ cdef inline bint find(Ring ring, const int64_t* ids, Py_ssize_t count, int64_t n
     return complete
 
 
-cdef inline void prefetch_rows(Ring ring, Reach reach, const Found* found, Py_ssize_t count, int64_t n_step) noexcept nogil:
-    """Ask for all that a block's steps need. A read is bound by cache misses, and this lets them overlap."""
-    cdef Py_ssize_t i, j, rows_after = min(n_step, ring.span, LONG_RUN // max(reach.row_bytes, 1)) - 1
-    cdef uint8_t* row
-    for i in range(count if reach.row_bytes else 0):
-        for j in range(reach.rows_before, 0, -1):
-            row = row_at(&ring, found.envs[i], slot_before(&ring, found.slots[i], j))
-            prefetch_range(row + reach.frames_offset, reach.frames_bytes)
-        prefetch_range(found.rows[i], reach.row_bytes)
-        for j in range(rows_after):
-            prefetch_range(row_at(&ring, found.envs[i], slot_after(&ring, found.slots[i], j + 1)), reach.row_bytes)
-
-
-cdef inline int64_t adds_before_one_leaves(const Ring* ring, const int64_t* ids, Py_ssize_t count) noexcept nogil:
-    cdef int64_t deepest = 0
-    cdef Py_ssize_t i
-    for i in range(count):
-        deepest = max(deepest, ring.cursors[ids[i] >> ring.env_shift].head - ids[i])
-    return ring.slots - deepest
-
-
 cdef inline void end_sum(const Ring* ring, Found* found, Py_ssize_t i) noexcept nogil:
     """Stop a step's sum at the end of its episode."""
     cdef uint8_t* row = found.rows[i]
@@ -351,57 +358,6 @@ cdef inline void end_sum(const Ring* ring, Found* found, Py_ssize_t i) noexcept 
         row = row_at(ring, found.envs[i], slot_after(ring, found.slots[i], steps))
         steps += 1
     found.last_rows[i], found.steps[i], found.flags[i] = row, steps, (<Header*>row).flags
-
-
-cdef inline Observation observation_of(const Ring* ring, const Found* found, Py_ssize_t i, int kind) noexcept nogil:
-    if kind == OBS:
-        return obs_at(ring, found.envs[i], found.slots[i])
-    return next_obs_at(ring, found.envs[i], slot_after(ring, found.slots[i], max(found.steps[i] - 1, 0)))
-
-
-cdef void gather_stacks(
-    Ring ring, Wholes wholes, Stack stack, const Found* found, Py_ssize_t start, Py_ssize_t stop, int kind, uint8_t* out
-) noexcept nogil:
-    """Copy one leaf of some steps' `obs` or `next_obs`, whose frames lie on its first axis."""
-    cdef uint8_t* frames[BLOCK]
-    cdef Py_ssize_t i, part, count = 0
-    cdef Observation where
-    for i in range(start, stop):
-        where = observation_of(&ring, found, i, kind)
-        for part in range(stack.parts):
-            frames[count] = <uint8_t*>frame_at(&ring, &wholes, &stack, where, part)
-            count += 1
-            if count == BLOCK:
-                gather(out, frames, 0, stack.frame_bytes, count)
-                out, count = out + count * stack.frame_bytes, 0
-    gather(out, frames, 0, stack.frame_bytes, count)
-
-
-cdef void interleave_stacks(
-    Ring ring, Wholes wholes, Stack stack, const Found* found, Py_ssize_t start, Py_ssize_t stop, int kind, uint8_t* out
-) noexcept nogil:
-    """The same for a leaf whose frames lie on a later axis."""
-    cdef Py_ssize_t i, part, run_bytes = stack.frame_bytes // stack.runs
-    cdef const uint8_t* four[4]
-    cdef Observation where
-    cdef uint8_t* target
-    for i in range(start, stop):
-        where = observation_of(&ring, found, i, kind)
-        target = out + (i - start) * stack.parts * stack.frame_bytes
-        if stack.parts == 4 and run_bytes == 1:
-            for part in range(4):
-                four[part] = frame_at(&ring, &wholes, &stack, where, part)
-            interleave_four(target, four[0], four[1], four[2], four[3], stack.frame_bytes)
-            continue
-        for part in range(stack.parts):
-            copy_runs(
-                target + part * run_bytes,
-                stack.parts * run_bytes,
-                frame_at(&ring, &wholes, &stack, where, part),
-                run_bytes,
-                stack.runs,
-                run_bytes,
-            )
 
 
 cdef void sum_rewards(

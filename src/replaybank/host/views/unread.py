@@ -30,7 +30,7 @@ def new_cursor(engine: Engine, skip_stored: bool) -> Cursor:
 
 
 def _checked(cursor: Cursor, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, int]:
-    """Return for each env its next window's start and its first unread step, and then `turn` and `skipped`."""
+    """Return the id of each env's next window, that of its first unread step, `turn` and `skipped`."""
     check_cursor(cursor, len(heads))
     start, firsts = from_words(cursor.start), first_ids(len(heads))
     overlap = conform(Field("cursor.overlap", (), INT32), cursor.overlap, heads.shape)

@@ -8,6 +8,7 @@ from replaybank.core.errors import needs_extra
 from replaybank.host.store.storage import Memory
 
 _LEVEL = 1  # Higher levels are slower, and make Atari frames only 3% smaller.
+_QUICK_LEVEL = -1  # It does no Huffman coding, and so builds no table for that on each read.
 _BYTES_OBJECT = 40  # What Python needs for a `bytes` besides its data.
 
 
@@ -18,7 +19,13 @@ class Codec:
         with needs_extra("compress", "compress="):
             import zstandard
         self.compress = zstandard.ZstdCompressor(_LEVEL).compress
+        self._compress_quickly = zstandard.ZstdCompressor(_QUICK_LEVEL).compress
         self._decompress, self._library = zstandard.ZstdDecompressor().decompress, zstandard
+
+    def compress_group(self, frames: Any) -> bytes:
+        """Like `compress`, but frames that are mostly repeats, as in games, take a tenth more and unpack sooner."""
+        packed = self._compress_quickly(frames)
+        return packed if 10 * len(packed) < len(frames) else self.compress(frames)
 
     def decompress(self, data: Any, nbytes: int) -> bytes:
         """Undo `compress`. Raise `ValueError` unless that gives `nbytes`, before any larger allocation."""
@@ -69,11 +76,10 @@ class FileBlobs(MemoryBlobs):
         data, size = memoryview(data), self._cell_bytes
         count = -(-len(data) // size)
         if len(self._free) < 8 * count:
-            # By an eighth, as a process may have only so many maps. But near `raw_bytes`, which data that does not
-            # compress needs, by less.
-            self._grow(
-                max(count, min(self._total // 8, abs(self._raw_cells - self._total) + self._total // 400))
-            )
+            # Grow by an eighth, since a process may have only so many maps. Grow by less near `raw_bytes`, which is
+            # all that data needs even if it does not compress.
+            near_raw = abs(self._raw_cells - self._total) + self._total // 400
+            self._grow(max(count, min(self._total // 8, near_raw)))
         token = bytes(self._free[-8 * count :])
         del self._free[-8 * count :]
         for start, cell in zip(range(0, len(data), size), _cells(token), strict=True):

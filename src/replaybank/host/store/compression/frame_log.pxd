@@ -33,7 +33,6 @@ cdef class FrameLog:
     cdef void swap(self, list rewritten) noexcept
     cdef int discard(self, list rewritten) except -1
     cdef Group group_at(self, int64_t number)
-    cdef int turn_over(self, Py_ssize_t env, int64_t oldest) except -1
     cdef Group new_group(self, bytearray space, Py_ssize_t full_at)
     cdef bytearray close(self, Group group)
     cdef int seal(self, Group group, object frames) except -1

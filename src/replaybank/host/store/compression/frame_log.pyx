@@ -12,7 +12,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.bytes cimport PyBytes_AS_STRING
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 import struct
@@ -24,9 +23,8 @@ import numpy as np
 
 from replaybank.host.store.compression.blobs import Codec, FileBlobs, MemoryBlobs, SharedBlobs
 
-from replaybank.host.native.arrays cimport data_of, int64s
-from replaybank.host.native.lock cimport Lock
-from replaybank.host.store.stack_axis cimport copy_runs, interleave_four
+from replaybank.host.native.arrays cimport addresses_of, data_of, int64s
+from replaybank.host.native.bytes cimport interleave
 
 cnp.import_array()
 
@@ -55,7 +53,7 @@ cdef inline int64_t put_in(Group group, const uint8_t* frame, Py_ssize_t nbytes,
 
 @cython.final
 cdef class FrameLog:
-    """Holds a field that has `parts` frames, each in `runs` separate runs of bytes of the user's array.
+    """Holds a field that has `parts` frames. In the user's array, each frame lies in `runs` separate runs of bytes.
 
     Attributes:
         lock: Guards the groups and the codec, which a background save uses without the engine's lock.
@@ -130,7 +128,7 @@ cdef class FrameLog:
 
     cdef int seal(self, Group group, object frames) except -1:
         """Give a group these bytes, compressed unless that makes them no smaller. If this fails, it keeps its own."""
-        packed = self.codec.compress(frames)
+        packed = self.codec.compress_group(frames)
         if len(packed) >= len(frames):
             packed = frames
         group.token = self.blobs.put(packed)
@@ -148,15 +146,10 @@ cdef class FrameLog:
         return frames
 
     cdef int prepare(self, Py_ssize_t env, int64_t oldest) except -1:
-        """Do all that can fail before an env's next step."""
-        self.lock.acquire()
-        try:
-            return self.turn_over(env, oldest)
-        finally:
-            self.lock.release()
+        """Before an env's next step: drop its groups that no step shows, and open a new one if need be.
 
-    cdef int turn_over(self, Py_ssize_t env, int64_t oldest) except -1:
-        """Drop the env's groups that no step shows, and open a new one if need be."""
+        This does all that can fail. The caller holds the lock.
+        """
         cdef Group group
         queue = self.queues[env]
         while queue and (<Group>queue[0]).last_user < oldest:
@@ -247,13 +240,8 @@ cdef class FrameLog:
     def frames(self, list handles not None):
         """For each array of handles, return their frames one after the other, as uint8 `[n, frame_bytes]`."""
         outputs = [np.empty((each.size, self.frame_bytes), np.uint8) for each in handles]
-        targets = [
-            np.arange(len(out), dtype=np.uintp) * np.uintp(self.frame_bytes)
-            + np.uintp(<uintptr_t>data_of(out, cnp.NPY_UINT8))
-            for out in outputs
-        ]
         with self.lock:
-            self.fetch(np.concatenate(handles, axis=None), np.concatenate(targets))
+            self.fetch(np.concatenate(handles, axis=None), np.concatenate([addresses_of(out) for out in outputs]))
         return outputs
 
     def arrays(self, list handles not None):
@@ -265,27 +253,23 @@ cdef class FrameLog:
 
     def stacked(self, frames):
         """Move each `parts` consecutive frames back to the axis where they came, in place. Return flat bytes."""
-        cdef Py_ssize_t i, part, size = self.frame_bytes, run = size // self.runs
+        cdef Py_ssize_t i, size = self.parts * self.frame_bytes
         cdef uint8_t* stack = <uint8_t*>data_of(frames, cnp.NPY_UINT8)
-        cdef uint8_t* apart
+        cdef uint8_t** apart
         if self.runs > 1:
-            scratch = np.empty(self.parts * size, np.uint8)
-            apart = <uint8_t*>data_of(scratch, cnp.NPY_UINT8)
-            for i in range(frames.size // (self.parts * size)):
-                memcpy(apart, stack, self.parts * size)
-                if self.parts == 4 and run == 1:
-                    interleave_four(stack, apart, apart + size, apart + 2 * size, apart + 3 * size, size)
-                else:
-                    for part in range(self.parts):
-                        copy_runs(stack + part * run, self.parts * run, apart + part * size, run, self.runs, run)
-                stack += self.parts * size
+            scratch = np.empty((self.parts, self.frame_bytes), np.uint8)
+            addresses = addresses_of(scratch)
+            apart = <uint8_t**>data_of(addresses, cnp.NPY_UINTP)
+            for i in range(frames.size // size):
+                memcpy(apart[0], stack + i * size, size)
+                interleave(stack + i * size, apart, self.parts, self.runs, self.frame_bytes // self.runs)
         return frames.reshape(-1)
 
     cdef int rewrite(self, object handles, object values, list rewritten) except -1:
         """Append to `rewritten` a copy of each group with new frames for flat handles. Handle 0 is skipped.
 
-        This is for a field that no steps share. The caller holds the lock, and gives the list to `swap` if all
-        went well, and in any case to `discard`.
+        The field's frames must not be shared among steps. The caller holds the lock, and gives the list to `swap`
+        if all went well, and in any case to `discard`.
         """
         cdef Group group, twin
         size, changes = self.frame_bytes, {}

@@ -14,7 +14,7 @@ from replaybank.host.store.store import Store
 
 
 class _Column(NamedTuple):
-    """The bytes of one field in a record or a whole observation of either kind. `log` is None if they are the same."""
+    """One field's bytes in a record or a whole observation: `plain` with frames, and `stored` with handles."""
 
     log: FrameLog | None
     plain: slice
@@ -56,9 +56,8 @@ class RecordConverter:
     def expand(self, records: np.ndarray, wholes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Put frames in place of the handles in what `store.blocks.encode` returned."""
         with self._lock:
-            return _expand(self._records, records, self.plain.width), _expand(
-                self._wholes, wholes, self.plain.whole_width
-            )
+            records = _expand(self._records, records, self.plain.width)
+            return records, _expand(self._wholes, wholes, self.plain.whole_width)
 
     def compress(self, table: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Log the frames of a checkpoint's blocks. Return the blocks with handles, or None if they are unsound."""
@@ -66,14 +65,10 @@ class RecordConverter:
             return None
         if (parts := self.plain.split(table, data)) is None:
             return None
-        table = table.copy()
+        table, counts = table.copy(), (table[:, blocks.COUNT], blocks.whole_counts(table))
         with self._lock:
-            records = self._compress(
-                self._records, table, parts[0], table[:, blocks.COUNT], self.stored.width
-            )
-            wholes = self._compress(
-                self._wholes, table, parts[1], blocks.whole_counts(table), self.stored.whole_width
-            )
+            records = self._compress(self._records, table, parts[0], counts[0], self.stored.width)
+            wholes = self._compress(self._wholes, table, parts[1], counts[1], self.stored.whole_width)
         data = self.stored.join(table, records, wholes)
         table[:, blocks.OFFSET] = blocks.offsets(self.stored.nbytes(table))
         return table, data

@@ -10,8 +10,8 @@ from replaybank.host.store.ring cimport Ring
 @cython.final
 cdef class LogWriter:
     cdef readonly FrameLog log
-    cdef Py_ssize_t number, next_number, stack_number
-    cdef object arrays
+    cdef Py_ssize_t number, next_number, leaf_number
+    cdef list kept
     cdef int64_t* handles  # `[2, envs, parts]`: those of `obs`, and of `next_obs`.
     cdef uint8_t* last  # `[envs, bytes]`: each env's newest `next_obs`,
     cdef uint8_t* knows_last  # unless the env has not been written to since a load.

@@ -2,16 +2,14 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcmp, memcpy
 
 import numpy as np
 
-from replaybank.host.native.arrays cimport data_of, int64s
-from replaybank.host.store.checker cimport Input, Write, entry_of, env_for
-from replaybank.host.store.compression.frame_log cimport FrameLog
-from replaybank.host.store.frames cimport Frames, Observation, frame_at
-from replaybank.host.store.ring cimport Cursor, Ring, oldest
+from replaybank.host.native.arrays cimport data_of, int64s, zeroed
+from replaybank.host.store.checker cimport Input, Write, entry_of, env_for, is_written
+from replaybank.host.store.frames cimport Frames, Observation, frame_at, newest_next_obs
+from replaybank.host.store.ring cimport Ring, oldest
 
 cnp.import_array()
 
@@ -25,44 +23,43 @@ cdef class LogWriter:
     """
 
     def __cinit__(self, Py_ssize_t number, row_format, config, storage):
-        self.number, self.next_number, self.stack_number = number, -1, -1
+        self.number, self.next_number, self.leaf_number = number, -1, -1
         for position, leaf in enumerate(row_format.observations):
             if leaf.obs == number:
-                self.next_number, self.stack_number = leaf.next_obs, position
+                self.next_number, self.leaf_number = leaf.next_obs, position
         field = row_format.fields[number]
         self.log = FrameLog(field, *row_format.given_stacks.get(number, (1, 1)), config, storage)
-        self.arrays = (
-            np.zeros(2 * config.envs * self.log.parts, np.int64),
-            np.zeros(config.envs * field.nbytes * (self.next_number >= 0), np.uint8),
-            np.zeros(config.envs, np.uint8),
-        )
-        self.handles = int64s(self.arrays[0])
-        self.last = <uint8_t*>data_of(self.arrays[1], cnp.NPY_UINT8)
-        self.knows_last = <uint8_t*>data_of(self.arrays[2], cnp.NPY_UINT8)
+        self.kept = []
+        self.handles = <int64_t*>zeroed(self.kept, 2 * 8 * config.envs * self.log.parts)
+        self.last = <uint8_t*>zeroed(self.kept, config.envs * field.nbytes * (self.next_number >= 0))
+        self.knows_last = <uint8_t*>zeroed(self.kept, config.envs)
 
     @property
     def nbytes(self):
-        return self.log.nbytes + sum(array.nbytes for array in self.arrays)
+        return self.log.nbytes + sum(array.nbytes for array in self.kept)
 
     cdef void copy_newest_handles(self, const Ring* ring, Frames frames, int64_t env, int64_t* out) noexcept:
-        cdef Cursor* cursor = &ring.cursors[env]
-        cdef Observation newest = Observation(env, cursor.slot, cursor.anchor, cursor.age)
+        cdef Observation newest = newest_next_obs(ring, env)
         cdef Py_ssize_t part
         for part in range(self.log.parts):
-            memcpy(out + part, frame_at(ring, &frames.wholes, &frames.stacks[self.stack_number], newest, part), 8)
+            memcpy(out + part, frame_at(ring, &frames.wholes, &frames.leaves[self.leaf_number], newest, part), 8)
 
     cdef int prepare(self, const Ring* ring, Frames frames, Write write, Py_ssize_t first_env) except -1:
         """Do all that can fail before `put`."""
         cdef Py_ssize_t entry, env, size = self.log.parts * self.log.frame_bytes
-        for entry in range(write.checker.envs):
-            env = env_for(write, first_env, entry)
-            self.log.prepare(env, oldest(ring, env))
-            if self.next_number >= 0 and ring.cursors[env].size and not self.knows_last[env]:
-                handles = np.empty(self.log.parts, np.int64)
-                self.copy_newest_handles(ring, frames, env, int64s(handles))
-                (newest,) = self.log.frames([handles])
-                memcpy(self.last + env * size, data_of(newest, cnp.NPY_UINT8, size), size)
-                self.knows_last[env] = True
+        self.log.lock.acquire()
+        try:
+            for entry in range(write.checker.envs):
+                env = env_for(write, first_env, entry)
+                self.log.prepare(env, oldest(ring, env))
+                if self.next_number >= 0 and ring.cursors[env].size and not self.knows_last[env]:
+                    handles = np.empty(self.log.parts, np.int64)
+                    self.copy_newest_handles(ring, frames, env, int64s(handles))
+                    (newest,) = self.log.frames([handles])
+                    memcpy(self.last + env * size, data_of(newest, cnp.NPY_UINT8, size), size)
+                    self.knows_last[env] = True
+        finally:
+            self.log.lock.release()
         return 0
 
     cdef void put(self, const Ring* ring, Frames frames, Write row, Py_ssize_t first_env) noexcept:
@@ -76,7 +73,7 @@ cdef class LogWriter:
         cdef int64_t head
         cdef bint shifts
         for entry in range(row.checker.envs):
-            if not entry_of(&row.inputs[row.count - 1], 0, entry)[0]:
+            if not is_written(row, 0, entry):
                 continue
             env, obs = env_for(row, first_env, entry), entry_of(&row.inputs[self.number], 0, entry)
             head, obs_handles = ring.cursors[env].head, self.handles + entry * parts

@@ -42,7 +42,7 @@ class UnusableCache(Escaped, OSError, ValueError):
 
 
 class Entry(NamedTuple):
-    """A frame of a source, whose `key` changes with anything that changes its pixels, and an array for them."""
+    """One frame of a source, and an array for its pixels. Whatever changes those pixels also changes `key`."""
 
     key: str
     number: int
@@ -85,7 +85,7 @@ class FrameCache:
             )
 
     def read(self, entries: Sequence[Entry]) -> np.ndarray:
-        """Fill the pixels of the entries that the cache holds, and return their mask. The others' may hold anything."""
+        """Fill the entries that the cache holds, and return their mask. Other entries' pixels may be overwritten."""
         found = np.zeros(len(entries), bool)
         with suppress(OSError), self._open(_RECORDS) as records:
             for key, run in groupby(enumerate(entries), lambda pair: pair[1].key):

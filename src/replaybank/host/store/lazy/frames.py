@@ -138,7 +138,7 @@ class LazyLog:
         return [each.out.reshape(own.shape[:-1] + self.field.shape) for each, own in pairs]
 
     def frames(self, handles: list[np.ndarray]) -> list[np.ndarray]:
-        """For each array of handles, return their frames as uint8 `[n, bytes]`. A save reads these, once."""
+        """For each array of handles, return their frames as uint8 `[n, bytes]`. This is for a save."""
         wanted = [self._request(each) for each in handles]
         self._owner.fill(wanted, keep=False)
         stacks = [out.reshape(len(out), *self._stack).view(np.uint8) for _, _, out in wanted]
@@ -153,7 +153,7 @@ class LazyLog:
 
 
 def _default_threads() -> int:
-    """The cores, which the workers of a `DataLoader` divide among them."""
+    """Use a thread for each core. The workers of a `DataLoader` divide the cores among them."""
     loading: Any = sys.modules.get("torch.utils.data")
     worker = loading and loading.get_worker_info()
     return min(max(cores() // (worker.num_workers if worker else 1), 1), _MOST_DEFAULT_THREADS)
@@ -162,13 +162,12 @@ def _default_threads() -> int:
 def _entries(source: Frames, numbers: np.ndarray, out: list[np.ndarray]) -> list[Entry]:
     clips = np.searchsorted(source.starts, numbers, "right") - 1
     keys = {clip: source.identity(clip) for clip in set(clips.tolist())}
-    return list(
-        map(Entry, map(keys.__getitem__, clips.tolist()), (numbers - source.starts[clips]).tolist(), out)
-    )
+    in_clips = (numbers - source.starts[clips]).tolist()
+    return list(map(Entry, [keys[clip] for clip in clips.tolist()], in_clips, out))
 
 
 def _from_cache(cache: FrameCache, entries: list[Entry], threads: int) -> np.ndarray:
-    """`cache.read`, on as many of the threads as pays."""
+    """Do a `cache.read`, on several threads if there is enough to copy."""
     size = max(-(-len(entries) // threads), -(-_BYTES_A_THREAD // entries[0].pixels.nbytes))
     parts = [entries[start : start + size] for start in range(0, len(entries), size)]
     if len(parts) == 1:
