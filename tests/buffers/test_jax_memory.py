@@ -90,6 +90,19 @@ def test_training_loop_that_samples_before_it_adds_is_in_place(case):
     assert fresh_bytes_of_training(buffer, source.example, writes, read, add_last=True) < CAPACITY
 
 
+def test_loop_that_evicts_steps_and_prefetches_their_frames_is_in_place():
+    buffer, obs = rbx.ReplayBuffer(CAPACITY, episode_length=64), np.zeros(40, np.float32)
+    step = rb.Step(obs, np.int32(0), np.float32(0), obs, False, False)
+
+    def iteration(state, key):
+        state = buffer.add(state, step)
+        batch = buffer.sample(state, key, 8, gamma=0.9)
+        return buffer.add(state, step), batch
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    assert fresh_bytes(lambda *a: jax.lax.scan(iteration, *a), buffer, step, keys) < CAPACITY
+
+
 def test_loop_that_draws_whole_windows_updates_them_and_then_adds_is_in_place():
     buffer, row = rbx.SequenceBuffer(CAPACITY), np.int32(0)
 
