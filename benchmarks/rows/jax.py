@@ -136,6 +136,7 @@ ROWS = [
     extra(
         "JAX: add + sample 16-leaf observations, 1/10 size", partial(transitions, size=TENTH, obs=MANY_LEAVES)
     ),
+    extra("JAX: add + sample 48-float observations, 1/10 size", partial(transitions, size=TENTH, obs=48)),
     extra("JAX: add 1,024 envs + sample", partial(transitions, envs=1024)),
     extra("JAX: add 8 envs + sample 32 Atari transitions", images),
     # Few iterations, because XLA may copy a whole buffer in each.
