@@ -62,44 +62,6 @@ def _static(function: Function) -> list[int]:
 
 
 @functools.cache
-def _lone_options() -> dict[str, Any]:
-    """Return the compiler options for a call outside `jit`, if XLA knows them. Only its compiler for CPUs reads them.
-
-    This is the trick "scheduler" of `xla`. By default XLA hands independent small operations to other threads, which
-    must first wake. With JAX 0.10.2 that added about a third to the median CPU time of an add and a draw.
-    """
-    options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if not xla.using("scheduler"):
-        return {}
-    try:
-        jax.jit(lambda: None).lower().compile(options)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
-
-
-def _compiled_alone(function: Function, **options: Any) -> Function:
-    """Compile for concrete arguments.
-
-    The returned function takes a list and a tuple of arguments. It puts its result into the list before Python looks
-    for a Ctrl-C, which would otherwise lose the result.
-    """
-    tuned = compiled(*_static(function), compiler_options=_lone_options(), **options)(function)
-    nested = compiled(*_static(function), **options)(function)
-
-    def call(results: list[Any], args: tuple[Any, ...]) -> Any:
-        try:
-            results.extend(itertools.starmap(tuned, [args]))
-        except ValueError:
-            # JAX refuses compiler options inside the caller's jit, which may close over concrete arguments.
-            # The retry raises every other ValueError.
-            results.extend(itertools.starmap(nested, [args]))
-        return results[0]
-
-    return call
-
-
-@functools.cache
 def plain(function: Function) -> Function:
     """Compile a function that no write need wait for: it reads only counters, or its caller waits for the result."""
     return compiled(*_static(function))(function)
@@ -117,13 +79,12 @@ def reading(function: Function) -> Function:
             _ids_last(store, record)
         return result
 
-    traced, alone = plain(read), _compiled_alone(read)
+    jitted = plain(read)
 
     def call(state: State, *args: Any) -> Any:
-        if not is_traced(state.counters):
-            return traced(state, *args) if any_traced(args) else alone([], (state, *args))
-        result = traced(state, *args)
-        _note(state, jax.tree.leaves(result))
+        result = jitted(state, *args)
+        if is_traced(state.counters):
+            _note(state, jax.tree.leaves(result))
         return result
 
     return call
@@ -151,7 +112,7 @@ def writing(function: Function) -> Function:
     donating, keeping = compiled(*_static(write), donate_argnums=0)(write), plain(write)
     # To return a State, JAX would run Python code after the write, where Ctrl-C would lose the old state and the new.
     flat = functools.wraps(write)(lambda *args: jax.tree.leaves(to_state(write(*args))))
-    alone = _compiled_alone(flat, donate_argnums=0)
+    alone = compiled(*_static(write), donate_argnums=0)(flat)
 
     def call(state: State, *args: Any) -> State:
         if is_traced(state.counters):
@@ -162,12 +123,15 @@ def writing(function: Function) -> Function:
             return result
         if any_traced(args):  # The state is then shared, as under vmap, by several results.
             return keeping(state, *args)
+        structure: Any = jax.tree.structure(state)
         results: list[Any] = []
         try:
-            return jax.tree.unflatten(jax.tree.structure(state), alone(results, (state, *args)))
+            # This stores the result before Python looks for a Ctrl-C, which an assignment would not.
+            results.extend(itertools.starmap(alone, [(state, *args)]))
+            return structure.unflatten(results[0])
         except BaseException:
             if results:
-                hand_back(state, jax.tree.unflatten(jax.tree.structure(state), results[0]))
+                hand_back(state, structure.unflatten(results[0]))
             raise
 
     return call

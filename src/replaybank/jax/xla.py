@@ -18,7 +18,7 @@ from replaybank.core.records import Array
 
 Values = TypeVar("Values")
 
-TRICKS = ("order", "once", "threefry", "runs", "prefetch", "maximum", "one_thread", "scheduler", "launches")
+TRICKS = ("order", "once", "threefry", "runs", "prefetch", "maximum", "one_thread", "launches")
 SWITCHED_OFF: set[str] = set()
 """For tests and measurements. Change it before anything is compiled."""
 
@@ -117,7 +117,7 @@ def all_equal(one: Array, other: Array, axes: tuple[int, ...]) -> Array:
     """Compare unsigned words along some axes.
 
     "maximum": over a whole image, XLA on a CPU takes a maximum much sooner than it reduces booleans. With booleans,
-    adding 8 Atari steps and drawing 32 takes a third longer on the clock.
+    adding 8 Atari steps and drawing 32 takes a quarter longer.
     """
 
     def plain(one: Array, other: Array) -> Array:
@@ -159,7 +159,7 @@ def gather(table: Array, index: Array, columns: slice = slice(None), runs: bool 
         return plain(table, _through_scatter(index, _corner(touched)))
 
     # "prefetch": XLA copies a row of 24 to 72 words one by one, in code so long that the CPU waits for the memory of
-    # one row at a time. So a word of each cache line is read first, or a draw of 16 small leaves takes far longer.
+    # one row at a time. So a word of each cache line is read first, or a draw of 16 leaves takes half as long again.
     if 24 <= len(words) <= 72 and table.dtype.itemsize >= 4 and table.nbytes >= 2 << 20 and index.size:
         return on_cpu("prefetch", prefetched, plain, table, index)
     return plain(table, index)
@@ -175,7 +175,7 @@ def _take(table: Array, index: tuple[Any, ...]) -> Array:
 
 
 def _gather_runs(table: Array, index: Array) -> Array:
-    """Copy each window in one piece, unless one wraps. Row by row, an add and 16 windows take a fifth longer."""
+    """Copy each window in one piece, unless one wraps. Row by row, an add and 16 windows take a quarter longer."""
     (batch, length), width = index.shape, table.shape[1]
 
     def whole(table: Array, index: Array) -> Array:
