@@ -83,13 +83,13 @@ def test_checkpoint_has_nothing_that_came_after_its_snapshot_and_the_next_has_it
     ids, shard = service.ids(), local_ray.actors[0].instance
     # The save waits before it has read a step.
     with held(monkeypatch, ShardFolder, "_write") as gate:
-        shard.save("ticket", None)
+        shard.poll("ticket", "save", None)
         assert gate.reached.wait(PATIENCE)
         service.extend(np.arange(1000, 1020), priority=np.full(20, 3))
         service.update_priorities(ids[500:501], [9])
         service.update(ids[600:601], np.array([-1]))
         later = service.contents().tolist()
-    until(lambda: shard.save("ticket", None)[0])
+    until(lambda: shard.poll("ticket", "save", None)[0])
 
     saved = rb.load(tmp_path / "shard-0/buffer")
     assert saved.contents().tolist() == list(range(1000))
