@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from benchmarks import data
 from benchmarks.data import BATCH, FULL, GAE_LAMBDA, GAMMA
 from benchmarks.harness import Absent, Contender, Figure, Row, Run
@@ -95,6 +97,19 @@ def many_envs(run: Run, n_step: int) -> list[Contender | Absent]:
 
     work = simulator(run, n_step)
     contenders = _eagerly(run, ours_torch.transitions(*work), *_by_hand(work), _torchrl("transitions", *work))
+    torch_loop.keep_heap(run)
+    return contenders
+
+
+def cameras(run: Run) -> list[Contender | Absent]:
+    """Frames of bytes, whose odd width no vector divides."""
+    from benchmarks.libraries import fasttd3_style, ours_torch, torch_loop
+
+    tape = data.simulator_tape(run.size(256, 16))
+    frames = np.random.default_rng(0).integers(256, size=(*tape.reward.shape, 3, 63, 63), dtype=np.uint8)
+    tape = torch_loop.tensors(tape._replace(obs=frames, next_obs=np.roll(frames, -1, axis=0)), run)
+    work = Workload(tape, 64, 512, 1)
+    contenders = _eagerly(run, ours_torch.transitions(*work), fasttd3_style.transitions(*work))
     torch_loop.keep_heap(run)
     return contenders
 
@@ -207,5 +222,6 @@ ROWS = [
     row(
         "PyTorch: 16 'within' windows of 64, no add", partial(windows, adding=False), group="extra", speedup=1
     ),
+    row("PyTorch: add 256 cameras of 63 x 63 + a draw of 512", cameras, group="extra", speedup=0.6),
     row("PyTorch: GAE, 2,048 x 8", partial(gae, length=2048, envs=8), group="extra", speedup=1),
 ]

@@ -1,4 +1,4 @@
-"""The mutable buffers, less their arrays and their engine.
+"""The methods that the host's and PyTorch's replay buffers share.
 
 A method checks its arguments, and gives them to the function of `_calls` that does the work. The host's functions are
 in `host/reads.py` and PyTorch's in `device/calls.py`, with the same names and arguments. A runtime's own classes have
@@ -202,13 +202,9 @@ class EpisodicBuffer(Buffer[ArrayT]):
         return self._can_sample(self._config.starts(length, boundaries, margin))
 
     def ids(self, newest: int | None = None, *, margin: tuple[int, int] | None = None) -> ArrayT:
-        """Return the ids of `contents()`, or with `newest=k` each env's latest k.
+        """Return the ids of `contents()`, or with `newest=k` each env's latest k, as `ItemBuffer.ids` does.
 
-        Those are `[k, env]` (`[k]` without `num_envs`), oldest first. An env with fewer steps starts
-        with null ids, which every method ignores.
-
-        With `margin`, excluded steps and those that lack it (see `sample_chunks`) are left out, or with `newest` are
-        null.
+        With `margin` (see `sample_chunks`), steps that lack it or are excluded are left out, or with `newest` are null.
         """
         starts = None if margin is None else self._config.margin(margin)
         return self._stored_ids(None if newest is None else whole_number("newest", newest, 0), starts)

@@ -1,4 +1,4 @@
-"""The mutable mixtures, less their arrays."""
+"""The methods of the host's and PyTorch's `Mixture`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -135,7 +135,7 @@ class _Operations:
 
 
 def _traces(gain: Tensor, decay: Tensor, ends: list[Tensor]) -> Tensor:
-    """The `method` of `estimate`."""
+    """Solve `trace[t] = gain[t] + decay[t] * trace[t + 1]` within each episode, for `estimate`."""
     by_loop = _is_eager_on_cpu(gain) and gain.numel() >= _WIDE * len(gain)
     return (_by_loop if by_loop else _by_doubling)(gain, decay.expand_as(gain), any_of(ends))
 
@@ -154,7 +154,7 @@ def _by_loop(gain: Tensor, decay: Tensor, ended: Tensor) -> Tensor:
 
 
 def _by_doubling(gain: Tensor, decay: Tensor, ended: Tensor) -> Tensor:
-    """Take few turns. Each operation is a launch on a GPU, and a line of a compiled program."""
+    """Sum the traces in log2(time) turns, since a loop over time would launch kernels for every row."""
 
     def moved_up(array: Tensor) -> Tensor:
         return torch.cat([array[span:], torch.zeros_like(array[:span])])

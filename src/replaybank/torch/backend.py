@@ -157,8 +157,8 @@ class TorchBackend:
             one = self.constant(one, other.dtype if isinstance(other, Tensor) else torch.int64)
         return torch.where(condition, one, self._operand(other, one.dtype))
 
-    # These five decide what is drawn. In float32, compiled code would round them differently, and now and then
-    # draw another step.
+    # The next five methods decide what is drawn. In float32, compiled code would round them differently, and now
+    # and then draw another step.
 
     def log(self, array: Tensor) -> Tensor:
         return array.double().log().float()

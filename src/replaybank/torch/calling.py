@@ -7,7 +7,7 @@ it is recorded (`tracing`), compiled into a form (`forms`), and compared with th
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import optree
 import torch
@@ -177,7 +177,7 @@ def _signature(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any
 def _with_tensors(args: tuple[Any, ...], tensors: Iterator[Tensor]) -> list[Any]:
     """Replace the tensors and floats that `_signature` found in `args` by these tensors."""
     return [
-        optree.tree_map(lambda _: next(tensors), arg, namespace=NAMESPACE)
+        optree.tree_map(lambda _: next(tensors), cast(Any, arg), namespace=NAMESPACE)
         if type(arg) is float or isinstance(arg, _WITH_TENSORS)
         else arg
         for arg in args

@@ -1,4 +1,4 @@
-"""Changing a store's tensors where they lie, wholly or not at all.
+"""Changing a store's tensors in place, wholly or not at all.
 
 Ctrl-C or a failed allocation can stop an eager call between any two operations. So a change has two parts. First
 the engine works out what to write, and the backend only lists the writes. Then the listed writes are done. They

@@ -50,7 +50,7 @@ def _tables_on_device(shares: tuple[float, ...], count: int, device: torch.devic
 
 
 def _interleave(store: Any, *args: Any) -> Any:
-    """As a read of a member, the joining of the members' records is compiled like their draws."""
+    """Join the members' records. This runs as a read of one member, so that it is compiled as their draws are."""
     return interleave(store.xp, *args)
 
 
@@ -95,7 +95,7 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
         return select_future(self._backend(list(routes)), parts, source)
 
     def _checked_priorities(self, priorities: Any, mask: Any, source: Tensor) -> Any:
-        return priorities  # A member skips those that it cannot use, and refuses only what all would.
+        return priorities  # Each member skips unusable priorities, so none refuses after another has written.
 
     def _total(self, found: list[Tensor], source: Tensor) -> Tensor:
         return sum(found, torch.zeros_like(source, dtype=torch.float32))
@@ -154,13 +154,12 @@ class Mixture(front.Mixture[ItemBuffer | ReplayBuffer | SequenceBuffer, Tensor])
                 raise NotEnoughData(f"buffers[{member}]: Nothing has been added to it yet. Give it example=.")
         parts = {member: read(member, rows) for member, rows in counts.items()}
         edges, seats = _edges(self._shares, count, xp.device), _seats(self._shares, count, xp.device)
-        # A member's counter rounds, so that its seed and its checkpoints also fix the mixture's draws.
+        # The shares are rounded by a member's random numbers, so its seed and checkpoints fix the mixture's draws.
         shift = self._buffers[self._drawn()[0]]._draw(_shift) if len(edges) else None
         return self._buffers[members[0]]._read(_interleave, parts, edges, seats, shift)
 
     def _get(self, ids: Any, read: front.Read) -> Any:
         """Have each member read its own ids, and take each row from its member."""
-        with self._held():
-            source, routes = self._route(ids)
-            parts = {member: read(member, own) for member, own in routes.items()}
+        source, routes = self._route(ids)
+        parts = {member: read(member, own) for member, own in routes.items()}
         return select(self._backend(list(parts)), parts, source)

@@ -52,7 +52,7 @@ class BufferModule(Configured, torch.nn.Module):
     # What a checkpoint or a dataset brought, and the next save keeps. See `checkpoint.manifest.Description`.
     _metadata: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never changed.)
     _doubt: str | None = None
-    # With the store come these:
+    # `_adopt` sets these together with the store:
     _expected: tuple[Expected, ...]
     _counter: Tensor
     _caller: Caller
@@ -174,7 +174,7 @@ class BufferModule(Configured, torch.nn.Module):
         return super()._apply(fn, recurse)
 
     def _about(self, format: Format | None) -> dict[str, Any]:
-        """Return all that gives the tensors of a state their meaning."""
+        """Return the version, options and layout that a state needs beside its tensors."""
         config = self._config
         if format is not None and format.depth:
             config = replace(config, episode_length=format.episode_length)

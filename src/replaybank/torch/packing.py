@@ -1,8 +1,4 @@
-"""One table for each field.
-
-Fields that shared a table would have to be joined before a write and cut apart after a read, each an operation
-more, and what came out would not be contiguous.
-"""
+"""One table for each field. Fields that shared a table would have to be joined for a write and split after a read."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -31,7 +27,6 @@ class Packing:
         self._shapes = [field.shape for field in fields]
         self._dtypes = [torch_dtype(field.path, field.dtype) for field in fields]
         self._stored = list(map(stored_dtype, self._dtypes))
-        self.keeps_dtypes = self._stored == self._dtypes
 
     def tables(self, xp: Any, rows: int) -> Tables:
         return tuple(self.blank_rows(xp, table, (rows + 2,)) for table in range(len(self.groups)))
@@ -40,7 +35,7 @@ class Packing:
         return xp.table(lead + self._shapes[table], self._stored[table])
 
     def pack(self, arrays: Sequence[Tensor]) -> list[Tensor]:
-        return list(arrays) if self.keeps_dtypes else list(map(_as, arrays, self._stored))
+        return list(map(_as, arrays, self._stored))
 
     def read(
         self, xp: Any, tables: Tables, numbers: Sequence[int], index: Tensor, runs: bool

@@ -25,7 +25,7 @@ from replaybank.torch.replay import ReplayBuffer
 
 
 class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
-    """Collects a rollout on a PyTorch device, as `replaybank.RolloutBuffer` does, with these arguments more.
+    """Collects a rollout on a PyTorch device, as `replaybank.RolloutBuffer` does, with three more arguments.
 
     `add`, `cut` and `clear` never wait for the device, and can be compiled and captured in a CUDA graph. For that the
     buffer needs an `example` or a first step. A rollout can be trained on even if it was made under `inference_mode`.
@@ -74,12 +74,12 @@ class RolloutBuffer(RolloutFront[Tensor], torch.nn.Module):
             lead = self._config.env_axis
             row = xp.zeros(lead, torch.bool), xp.zeros(lead + value.shape, value.dtype)
         self._rows = self._new_rows(row)
-        # Python sees no compiled or replayed call, so this only says when to look at the true count.
+        # This misses compiled and replayed calls, so it only says when to wait for the true count.
         self._eager_adds = 0
         self.register_load_state_dict_post_hook(RolloutBuffer._recount)
 
     def _new_rows(self, example: Tree) -> ItemBuffer:
-        """Make room for the mask and the value of each `add`. The steps' rings skip masked steps, so have no rows."""
+        """Make a buffer for the mask and the value of each `add`, since `_steps` stores nothing for a masked step."""
         capacity = self.num_steps + 1  # The item to spare shows that a compiled `add` was called too often.
         return ItemBuffer(capacity, example=example, seed=0, device=self.device, compiled=self._compiled)
 

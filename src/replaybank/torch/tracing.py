@@ -23,6 +23,7 @@ from replaybank.torch.random import Random
 
 LARGE_BYTES = 1 << 18
 """A gather of this much costs more than the call that starts it."""
+_RESHAPES = (torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default)
 
 
 class Part(NamedTuple):
@@ -110,15 +111,15 @@ def trace(
     late = _with_their_views(nodes[len(nodes) - len(deferred) :] if writes else _large_gathers(nodes))
     early, tail = [node for node in nodes if node not in late], [node for node in nodes if node in late]
     passed = [node for node in early if node in results or late & node.users.keys()]
-    given = [node for node in tail if node in results]
+    returned = [node for node in tail if node in results]
     before_tail = _with_their_views(list(early))  # A view that both parts take is in both.
-    numbers = {node: number for number, node in enumerate(inputs + passed + given)}
+    numbers = {node: number for number, node in enumerate(inputs + passed + returned)}
     nbytes = sum(_nbytes(node) for node in early if not _is_view(node) and not node.is_impure())
     return Program(
         writes,
         [*(getattr(module, node.target) for node in constants), *named.values(), counter],
         _part(module, [node for node in nodes if node in before_tail], passed, numbers),
-        _part(module, tail, given, numbers),
+        _part(module, tail, returned, numbers),
         [numbers[node] for node in results[: structure.num_leaves]],
         structure,
         None if xp.unsure is None else numbers[results[-1]],
@@ -165,16 +166,10 @@ def _large_gathers(nodes: list[Node]) -> list[Node]:
             following = [node]
             for each in following:
                 following += [user for user in each.users if user.op != "output"]
-            if len(node.meta["val"].shape) > 1 and all(map(_only_reshapes, following[1:])):
+            only_reshaped = all(_is_view(each) or each.target in _RESHAPES for each in following[1:])
+            if only_reshaped and len(node.meta["val"].shape) > 1:
                 found += following
     return found
-
-
-def _only_reshapes(node: Node) -> bool:
-    return _is_view(node) or node.target in (
-        torch.ops.aten.clone.default,
-        torch.ops.aten._unsafe_view.default,
-    )
 
 
 def _with_their_views(nodes: list[Node]) -> set[Node]:
