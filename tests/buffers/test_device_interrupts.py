@@ -130,10 +130,17 @@ class Impatient(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def test_repeated_ctrl_c_leaves_no_half_write_in_the_tensors_that_a_graph_or_a_state_dict_holds():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_repeated_ctrl_c_leaves_no_half_write_in_the_tensors_of_a_state_dict(compiled, monkeypatch):
+    without_a_compiler(monkeypatch, graphs=False)
+    buffer = rbt.ItemBuffer(4, compiled=compiled)
+    for _ in range(2):
+        buffer.add({"a": 0, "b": 0.0})
+    live = buffer.state_dict()
+    state = copy.deepcopy(live)
+
     def tensors_after_add(at):
-        buffer = rbt.ItemBuffer(4, example={"a": 0, "b": 0.0}, seed=0, device=DEVICE)
-        live = dict(buffer.state_dict())
+        buffer.load_state_dict(state)
         with contextlib.suppress(KeyboardInterrupt), Impatient(at):
             buffer.add({"a": 1, "b": 2.0})
         return {name: tensor.tolist() for name, tensor in live.items()}

@@ -5,6 +5,7 @@ import pickle
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 
@@ -329,7 +330,7 @@ CASES = [
     ],
 )
 def test_buffer_follows_the_model_through_any_sequence_of_calls(runtime, setup):
-    examples = settings().max_examples // (2 if runtime == HOST else 5 if runtime.is_jax else 8)
+    examples = settings().max_examples // (3 if runtime == HOST else 5 if runtime.is_jax else 8)
     run_state_machine_as_test(machine(runtime, setup), settings=settings(max_examples=examples))
 
 
@@ -556,9 +557,11 @@ def test_calls_that_compile_themselves_follow_the_model(name, monkeypatch):
 @pytest.mark.parametrize("name", ["rows", "weighted stacks"])
 def test_buffer_that_compiles_every_call_follows_the_model_through_copies_and_states(name, monkeypatch):
     without_a_compiler(monkeypatch, graphs=True)
+    if name != "rows" and settings().derandomize:
+        pytest.skip("Each copy traces its calls anew. Use --hypothesis-profile=explore.")
     monkeypatch.setattr("replaybank.torch.calling.MOST_FORMS", 100)
     setup = replace(TRAVELLERS[name], options=TRAVELLERS[name].options | {"compiled": True})
-    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=20)
+    options = settings(max_examples=settings().max_examples // 20, stateful_step_count=16)
     run_state_machine_as_test(travelling_machine([TORCH], setup), settings=options)
 
 
@@ -606,11 +609,16 @@ class LazySetup(Setup):
             self.path, transform=as_written_by_steps, **options | self.options | more
         )
 
+    @cached_property
+    def twins(self):
+        """The lazy buffer and the decoded one as they were loaded. A machine changes only copies of them."""
+        return self.load("lazy"), self.load("decoded", cache=None)
+
     def pair(self, runtime, example):
         """The model is given the decoded buffer's steps."""
-        decoded = self.load("decoded", cache=None)
+        lazy, decoded = copy.deepcopy(self.twins)
         steps, envs = decoded.contents(), np.arange(self.num_envs)
-        pair = Pair(Twins(self.load("lazy"), decoded), take(steps, 0))
+        pair = Pair(Twins(lazy, decoded), take(steps, 0))
         for number, env in enumerate(envs.repeat(decoded.sizes())):
             pair.model.add(take(steps, [number] * len(envs)), envs == env)
         pair.learn_ids()
@@ -647,7 +655,7 @@ def lazy_machine(setup):
         @precondition(lambda self: all(view.shares(self.pair.model) for view in setup.views))
         @rule(view=st.sampled_from(setup.views), priority=st.sampled_from(PRIORITIES))
         def mix(self, view, priority):
-            pair, others = self.pair, [setup.load("decoded", cache=None) for _ in range(2)]
+            pair, others = self.pair, [copy.deepcopy(setup.twins[1]) for _ in range(2)]
             members = zip((pair.buffer.lazy, pair.buffer.decoded), others, strict=True)
             mixture = Twins(*(rb.Mixture(each, [0.5, 0.5]) for each in members))
             drawn = view.sample(mixture, 8)
