@@ -36,6 +36,8 @@ def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """The leaves of a tree by their paths, such as `obs/pixels`."""
+    if hasattr(tree, "dtype"):
+        return {prefix: tree}
     if isinstance(tree, Mapping):
         children: Iterable[tuple[Any, Any]] = tree.items()
     elif isinstance(tree, tuple | list):

@@ -25,6 +25,9 @@ FLAG = ArraySpec((), np.dtype(bool))
 TASK_PATHS = {"extras/task_index", "extras/infos/task_index"}
 """Where a step has the index of its task. An export puts extras under `infos`."""
 
+_JOINED_TABLES = 256
+"""The flags of this many tables are joined at a time. Small arrays for all would take more than the joined ones."""
+
 Arrays = dict[str, LazyArray]
 """A table's unread arrays by their paths. `reward` and those of `next_obs` are absent if they are not stored."""
 
@@ -104,10 +107,8 @@ def catalog_of(name: str, table_set: TableSet, options: Options, progress: Progr
         table_set = incomplete.chosen(table_set, options)
     survey = _Survey(name, table_set, options, progress)
     if survey.damaged or table_set.damage:
-        ends = (each.terminated | each.truncated | each.end for each in survey.flags)
-        are_episodes = not any(each[:-1].any() for each in ends)
         with errors_named(name):
-            table_set = incomplete.whole(table_set, survey.damaged, are_episodes, options)
+            table_set = incomplete.whole(table_set, survey.damaged, survey.are_episodes(), options)
         survey = _Survey(name, table_set, options, None)
     with errors_named(name):
         return survey.catalog()
@@ -125,7 +126,8 @@ class _Survey:
         self._skipped: dict[str, str] = {}
         self._seen: dict[str, None] = {}
         self._has_next = False
-        self.flags: list[RowFlags] = []
+        self._earlier_flags: list[RowFlags] = []
+        self._flags: list[RowFlags] = []
         self.damaged: incomplete.Damage = {}
         with self._opened() as table_of:
             for part, label in enumerate(table_set.parts):
@@ -187,9 +189,8 @@ class _Survey:
     def _add(self, table: Table) -> None:
         """Widen the fields met so far to hold this table's too, and read its flags."""
         arrays, rows, has_final = self._checked(table)
-        self._counts.append(rows)
         if not rows:
-            return
+            return self._counts.append(0)
         if is_first := not self._fields:
             self._paths = paths_of(Step(table.obs, table.action, 0, None, 0, 0, table.extras))
         self._has_next |= table.next_obs is not None
@@ -202,7 +203,16 @@ class _Survey:
                 self._fields[field] = _widened(known, array)
                 self._names.setdefault(field, array.name)
         self._compare(arrays, is_first, table.next_obs is not None)
-        self.flags.append(table_flags(table, rows, has_final, self._options))
+        self._flags.append(table_flags(table, rows, has_final, self._options))
+        self._counts.append(rows)
+        if len(self._flags) == _JOINED_TABLES:
+            self._earlier_flags.append(join_flags(self._flags))
+            self._flags = []
+
+    def are_episodes(self) -> bool:
+        """Whether each whole table is one episode."""
+        ends = [each.terminated | each.truncated | each.end for each in (*self._earlier_flags, *self._flags)]
+        return not ends or bool(np.isin(np.flatnonzero(np.concatenate(ends)) + 1, np.cumsum(self._counts)).all())
 
     def _compare(self, arrays: Arrays, is_first: bool, has_next: bool) -> None:
         """Refuse a table with other observations or actions than the first. Note the extras that it lacks."""
@@ -221,7 +231,7 @@ class _Survey:
                 self._skipped.setdefault(path, "some episodes lack it")
 
     def catalog(self) -> Catalog:
-        if self.damaged or not self.flags:
+        if self.damaged or not self._fields:
             raise next(iter(self.damaged.values()), ValueError("holds no steps."))
         fields = {path: field for path, field in self._fields.items() if path not in self._skipped}
         reward = fields.get("reward", FLAG)
@@ -236,7 +246,8 @@ class _Survey:
         origins, spec = flatten(renamed._replace(next_obs=None)), tree_map(fields.__getitem__, renamed)
         names = {path: self._names[old] for path, old in origins.items() if old in self._names}
         tables, starts = functools.partial(self._tables, flatten(renamed)), np.cumsum([0, *self._counts])
-        flags, self.flags = join_flags(self.flags), []
+        flags = join_flags([*self._earlier_flags, *self._flags])
+        self._earlier_flags, self._flags = [], []
         about = origins, names, self._skipped, self._has_next
         return Catalog(self._name, self._options, self._table_set, tables, starts, flags, spec, *about)
 

@@ -84,9 +84,10 @@ def join_flags(parts: Sequence[RowFlags]) -> RowFlags:
     """The flags of several tables, one after another."""
     if len(parts) == 1:
         return parts[0]
-    # Most sources never set most of the flags, and fresh zeros take no memory.
+    # Most sources never set most of the flags, so those share one array.
+    nowhere = np.zeros(sum(len(part.end) for part in parts), bool)
     columns = map(np.concatenate, zip(*parts, strict=True))
-    return RowFlags(*(column if column.any() else np.zeros(len(column), bool) for column in columns))
+    return RowFlags(*(column if column.any() else nowhere for column in columns))
 
 
 def run_rows(terminated: np.ndarray, truncated: np.ndarray, flags: RowFlags) -> np.ndarray:
