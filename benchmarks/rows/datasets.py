@@ -72,6 +72,22 @@ def relative_quantiles(run: Run) -> Sequence[Contender]:
     ]
 
 
+def wide_quantiles(run: Run) -> Sequence[Contender]:
+    """Ours also computes means and deviations."""
+    steps, levels = run.size(2_000), [0.01, 0.99]
+    obs = np.random.default_rng(0).normal(size=(steps, 3001))
+    ends = np.arange(steps) == steps - 1
+    dataset = datasets.read({"observations": obs, "actions": obs[:, 0], "rewards": ends, "terminals": ends})
+
+    def check(stats: dict[str, datasets.Stats]) -> None:
+        np.testing.assert_array_equal(stats["obs"].quantiles, np.quantile(obs, levels, axis=0))
+
+    return [
+        Contender("replaybank", lambda: dataset.stats(["obs"], quantiles=levels), "ours", check=check),
+        Contender("NumPy", lambda: np.quantile(obs, levels, axis=0)),
+    ]
+
+
 ROWS = [
     Row(
         f"Host: load a 1M-step D4RL file, {name}",
@@ -91,5 +107,6 @@ ROWS = [
         group="datasets",
         speedup=1 / 2,
         min_rounds=1,
-    )
+    ),
+    Row("Dataset: exact quantiles of 3,001 float64s", wide_quantiles, group="datasets", speedup=1 / 2),
 ]

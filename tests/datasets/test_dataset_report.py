@@ -188,3 +188,24 @@ def test_a_report_is_json_and_names_the_episode_of_its_example(tmp_path):
     first = json.loads(json.dumps([dataclasses.asdict(finding) for finding in report]))[0]
     assert (first["kind"], first["part"], first["row"]) == ("nonfinite", "demo_1", 2)
     assert calls == sorted(calls) and calls[-1] == (9, 9)
+
+
+def test_omitting_a_group_leaves_out_the_keys_that_spell_it_with_a_slash():
+    obs = {"arm/left": np.zeros(3), "base": np.arange(3.0)}
+    episode = rb.Step(obs, np.zeros(3), np.zeros(3), obs, np.arange(3) == 2, False)
+    assert list(datasets.read([episode], omit=["obs/arm"])[0].obs) == ["base"]
+    with pytest.raises(ValueError, match="omit: expected a field or group among 'obs/1', got 'obs/0'"):
+        datasets.read([episode._replace(obs=(obs["base"],) * 2, next_obs=(obs["base"],) * 2)], omit=["obs/0"])
+
+
+def test_hundreds_of_tables_keep_their_own_flags_also_among_empty_ones():
+    lengths = np.arange(600) % 7
+    episodes = [
+        rb.Step(np.arange(n), np.zeros(n), np.zeros(n), np.arange(n) + 1, np.arange(n) == 2 * n - 6, False)
+        for n in lengths
+    ]
+    dataset, stored = datasets.read(episodes), lengths[lengths > 0]
+    # Row 2n - 6 is the last of 5 rows, and lies inside an episode of 3 or 4, which it splits.
+    parts = {3: [(1, True), (2, False)], 4: [(3, True), (1, False)], 5: [(5, True)]}
+    expected = [part for n in stored for part in parts.get(n, [(n, False)])]
+    assert list(zip(dataset.lengths, dataset.terminated, strict=True)) == expected

@@ -98,9 +98,8 @@ def _command(show: Callable[[Facts], None], ok: Callable[[Facts], bool] = bool) 
 
         path = click.Argument(["path"], type=click.Path(readable=False))
         command = app.command(function.__name__.removeprefix("_"), cls=_Command, params=[path])(callback)
-        command.params.append(
-            click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
-        )
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+        command.params.append(as_json)
         command.params += [click.Option([flag(name)], **each) for name, each in reader_options.FLAGS.items()]
 
     return register

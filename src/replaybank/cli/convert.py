@@ -62,9 +62,7 @@ def _buffer(dataset: datasets.Dataset, saved: Any, given: dict[str, Any]) -> Any
     envs = settings.get("num_envs") or 1
     if saved and "capacity" not in given:
         # The saved capacity may be too small for whole episodes, once envs or episodes have changed.
-        needed = dealing.deal(dataset.lengths, envs, settings["capacity"])[1]
-        if not dealing.fits(needed, envs, settings["capacity"]):
-            settings["capacity"] = needed
+        settings["capacity"] = dealing.deal(dataset.lengths, envs, settings["capacity"])[1]
     with terminal.progress("Reading") as progress:
         buffer = rb.ReplayBuffer.from_dataset(dataset, progress=progress, **settings)
     if (excluded := dataset._catalog.table_set.excluded) is not None:

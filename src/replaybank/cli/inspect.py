@@ -10,7 +10,7 @@ from rich import filesize
 from replaybank import checkpoint
 from replaybank.checkpoint import manifest
 from replaybank.cli import previews, ranges, sources, terminal
-from replaybank.cli.saved_steps import Episodes, SavedSteps
+from replaybank.cli.saved_steps import EpisodeFacts, SavedSteps
 from replaybank.cli.terminal import counted, say
 from replaybank.core.steps import StepLayout
 from replaybank.datasets import Dataset, labels
@@ -20,7 +20,7 @@ _STATISTICS = ("mean", "std", "min", "median", "max")
 _MOST_RETURN_ROWS = 8
 _MOST_TASKS = 10
 
-Description = tuple[dict[str, Any], Episodes | None]
+Description = tuple[dict[str, Any], EpisodeFacts | None]
 
 
 def describe(path: str, options: dict[str, Any], plot: bool = False) -> Description:
@@ -64,7 +64,7 @@ def _dataset(dataset: Dataset, plot: bool) -> Description:
         "tasks": dataset.tasks,
     }
     each = dataset.episode_numbers, dataset.lengths, returns, dataset.terminated, np.zeros(len(dataset), bool)
-    return facts, Episodes(*each, strips, traces, dataset.fps)
+    return facts, EpisodeFacts(*each, strips, traces, dataset.fps)
 
 
 def _checkpoint(folder: Path) -> Description:
@@ -83,15 +83,14 @@ def _checkpoint(folder: Path) -> Description:
     return facts | {"fps": fps, "tasks": tasks, "checkpoint": summary}, saved.episodes()
 
 
-def _episodes(episodes: Episodes | None) -> dict[str, Any]:
+def _episodes(episodes: EpisodeFacts | None) -> dict[str, Any]:
     if episodes is None:
         return dict.fromkeys(["episodes", "terminated", "partial", "lengths", "returns"])
 
     def statistics(values: np.ndarray) -> dict[str, Any]:
+        values = values[episodes.counted]
         with np.errstate(all="ignore"):
-            return {
-                name: getattr(np, name)(values[episodes.counted], axis=0).tolist() for name in _STATISTICS
-            }
+            return {name: getattr(np, name)(values, axis=0).tolist() for name in _STATISTICS}
 
     return {
         "episodes": len(episodes.lengths),

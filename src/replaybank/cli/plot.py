@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank.cli.inspect import describe
 from replaybank.cli.previews import MOST_ELEMENTS, Traces
-from replaybank.cli.saved_steps import Episodes
+from replaybank.cli.saved_steps import EpisodeFacts
 from replaybank.cli.terminal import counted
 from replaybank.core.errors import needs_extra, printable
 from replaybank.datasets.export.output import refuse_existing, staged
@@ -43,7 +43,7 @@ def described_and_drawn(path: str, options: dict[str, Any], file: str, overwrite
     return facts | {"plot": str(target)}
 
 
-def figure(episodes: Episodes, name: str) -> Figure:
+def figure(episodes: EpisodeFacts, name: str) -> Figure:
     """Draw a row for returns and one for lengths: each by episode, with its histogram beside it.
 
     Traces, if there are any, go above in place of the returns. A strip of frames for each camera goes below.

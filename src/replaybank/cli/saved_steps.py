@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _REWARD = re.compile(r"row(\.rewards?|\['rewards?'\])")
 
 
 @dataclass(frozen=True)
-class Episodes:
+class EpisodeFacts:
     """One value for each episode.
 
     Attributes:
@@ -64,9 +65,7 @@ class SavedSteps:
             fields, offsets = (saved.layout.fields, saved.records.payload) if saved.layout else ((), {})
             self._payload = [(fields[number], at) for number, at in offsets.items()]
             real = [field for field, _ in self._payload if kind_of(field.dtype) != "c"]
-            rewards = (
-                real if self._holds_steps else [field for field in real if _REWARD.fullmatch(field.path)]
-            )
+            rewards = [field for field in real if self._holds_steps or _REWARD.fullmatch(field.path)]
             self._reward = rewards[0] if rewards else None
             self._rewards = np.zeros((saved.size, *self._reward.shape) if self._reward else 0)
             self._ends, self._is_first = np.zeros(saved.size, np.uint8), np.zeros(saved.size, bool)
@@ -106,7 +105,7 @@ class SavedSteps:
                 self._constant[field.path] = None
         return True
 
-    def episodes(self) -> Episodes | None:
+    def episodes(self) -> EpisodeFacts | None:
         """The episodes, env after env, or None if there are none. A row's `reward` gives returns too."""
         if self._saved.kind == "ItemBuffer" or not self._saved.size:
             return None
@@ -119,7 +118,7 @@ class SavedSteps:
             returns = np.add.reduceat(self._rewards, starts) if self._reward else None
         terminated = last & TERMINATED != 0 if self._holds_steps else None
         partial = ~self._is_first[starts] | (last == 0)
-        return Episodes(np.arange(len(stops)), stops - starts, returns, terminated, partial)
+        return EpisodeFacts(np.arange(len(stops)), stops - starts, returns, terminated, partial)
 
     def findings(self) -> list[Finding]:
         """What no dataset's report shows: the cuts between steps, and the odd values among items or rows."""
@@ -129,19 +128,12 @@ class SavedSteps:
         found = [on_rows("cuts", cuts, message, remedy, suspicious=False)] if self._holds_steps else []
         for field, _ in self._payload:
             path, rows = field.path, np.sort(np.concatenate([cuts[:0], *self._nonfinite[field.path]]))
+            message = f"Rows with NaN or infinite values in {path}"
             remedy = "Find what wrote them, and overwrite them with buffer.update(ids, values)."
-            found.append(
-                on_rows("nonfinite", rows, f"Rows with NaN or infinite values in {path}", remedy, field=path)
-            )
+            found.append(on_rows("nonfinite", rows, message, remedy, field=path))
             if self._constant.get(path) is not None and self._saved.size > 1:
-                message, remedy = (
-                    f"{path} has the same value in every row.",
-                    "Check how the data was recorded.",
-                )
-                count = math.prod(field.shape)
-                found.append(
-                    Finding(
-                        kind="constant_field", count=count, row=0, field=path, message=message, remedy=remedy
-                    )
-                )
+                message = f"{path} has the same value in every row."
+                remedy = "Check how the data was recorded."
+                where: dict[str, Any] = {"count": math.prod(field.shape), "row": 0, "field": path}
+                found.append(Finding(kind="constant_field", message=message, remedy=remedy, **where))
         return [finding for finding in found if finding.count]

@@ -31,11 +31,8 @@ def checkpoint_folder(path: str) -> Path | None:
 
 def has_saves(folder: Path) -> bool:
     """Whether a folder holds a checkpoint, or what a killed save left."""
-    if not folder.is_dir():
-        return False
-    return (
-        checkpoint.is_checkpoint(folder) or bool(files.own_files(folder)) or names_in(folder) == [files.LOCK]
-    )
+    has_files = folder.is_dir() and (files.own_files(folder) or names_in(folder) == [files.LOCK])
+    return bool(has_files) or checkpoint.is_checkpoint(folder)
 
 
 def load(folder: Path, capacity: int | None = None) -> Any:

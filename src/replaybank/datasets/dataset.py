@@ -70,9 +70,8 @@ class Dataset:
         self.nbytes: int = self.num_steps * step_bytes(catalog.fields)
         self.episode_numbers: np.ndarray = np.arange(self.num_episodes)
         if (numbers := catalog.table_set.numbers) is not None:
-            self.episode_numbers = np.array(numbers)[
-                catalog.starts.searchsorted(index.last_rows, "right") - 1
-            ]
+            parts = catalog.starts.searchsorted(index.last_rows, "right") - 1
+            self.episode_numbers = np.array(numbers)[parts]
 
     def __repr__(self) -> str:
         counts = f"{self.num_episodes} episodes, {self.num_steps} steps"
@@ -209,9 +208,8 @@ class Dataset:
         chosen, flags = self._index.rows_in(positions), self._catalog.flags
         # The other rows' flags must say nothing, so that a report is of these episodes alone.
         flags = flags._replace(inner=flags.inner & chosen, left_out=flags.left_out | ~chosen)
-        part = Dataset(
-            self._source, dataclasses.replace(self._catalog, flags=flags), self._index.within(chosen)
-        )
+        catalog = dataclasses.replace(self._catalog, flags=flags)
+        part = Dataset(self._source, catalog, self._index.within(chosen))
         part.episode_numbers = self.episode_numbers[positions]
         return part
 
@@ -219,9 +217,8 @@ class Dataset:
         """`int64[steps]`: each step's `task_index`, or None if the steps have none."""
         for path in sorted(TASK_PATHS & self.fields.keys()):
             if self.fields[path].shape in ((), (1,)):
-                return np.concatenate([piece[path].ravel() for piece in self._pieces([path])]).astype(
-                    np.int64
-                )
+                indices = [piece[path].ravel() for piece in self._pieces([path])]
+                return np.concatenate(indices).astype(np.int64)
         return None
 
     def _pieces(self, *arguments: Any, **options: Any) -> Iterator[Piece]:

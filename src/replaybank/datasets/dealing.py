@@ -7,9 +7,9 @@ import numpy as np
 
 
 def deal(lengths: np.ndarray, envs: int, capacity: int | None = None) -> tuple[np.ndarray, int]:
-    """Give each episode an env. Return those, and the capacity that they need.
+    """Give each episode an env. Return those, and `capacity` if they fit, or else the least capacity found.
 
-    That exceeds `capacity` only if no way of packing that is tried here fits, and is then the least among them.
+    A buffer rounds its capacity up to a multiple of the envs.
     """
     # In order to the emptiest env, all envs fill at one pace, which makes the writes quickest.
     dealings = [_to_emptiest(lengths, envs, np.arange(len(lengths)))]
@@ -23,12 +23,8 @@ def deal(lengths: np.ndarray, envs: int, capacity: int | None = None) -> tuple[n
         )
         dealings += [owners for owners in others if owners is not None]
         needs = [_needed(lengths, owners, envs) for owners in dealings]
-    return dealings[int(np.argmin(needs))], min(needs)
-
-
-def fits(needed: int, envs: int, capacity: int) -> bool:
-    """Whether `capacity`, which is rounded up to a multiple of the envs, is as much as `deal` asked for."""
-    return needed < capacity + envs
+    needed = capacity if capacity is not None and min(needs) < capacity + envs else min(needs)
+    return dealings[int(np.argmin(needs))], needed
 
 
 def _needed(lengths: np.ndarray, owners: np.ndarray, envs: int) -> int:

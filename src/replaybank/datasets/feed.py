@@ -17,7 +17,7 @@ from replaybank.core.steps import StepLayout
 from replaybank.datasets import dealing, labels
 from replaybank.datasets.episodes.catalog import is_camera
 from replaybank.datasets.episodes.ends import about_last_rows
-from replaybank.datasets.episodes.stream import as_step, chunk_rows, gathered, regrouped, with_next
+from replaybank.datasets.episodes.stream import as_step, chunk_rows, gathered, regrouped
 from replaybank.datasets.errors import listing
 from replaybank.datasets.frames import Frames, lazy_sources, left_in_files
 from replaybank.datasets.options import OPTION_NAMES
@@ -80,7 +80,7 @@ class Feed:
         self.metadata = labels.as_metadata(dataset.tasks, dataset.fps) | own
         self._transform_gives_rewards = self._transform_leaves_ends_open = False
         # A capacity beyond the dataset means that an env will add steps later, and those lack the file's other
-        # arrays. So extras are then left out unless asked for. So they are if `example` has none.
+        # arrays. Then, or if `example` has no extras, extras are stored only if they were asked for.
         example = options.get("example")
         self._drops_extras = (
             (self.has_room or example is not None)
@@ -89,13 +89,13 @@ class Feed:
             and dataset.format != "buffer"
             and getattr(example, "extras", None) is None
         )
-        # `_rows` is the dataset that is streamed. `_sources` are its lazy fields, by their paths before the transform.
-        self._rows, self._sources = left_in_files(dataset) if lazy else (dataset, {})
+        # `_streamed` has frame numbers in place of the `_lazy` cameras, which go by their paths before the transform.
+        self._streamed, self._lazy = left_in_files(dataset) if lazy else (dataset, {})
         self._layout: StepLayout | None = None
         # For each camera that the transform passed on as it came, by its new path, the path that it had before.
         self._origins: dict[str, str] = {}
-        self._first = [] if transform is None else [self._transformed(self._rows[0])]
-        if self._sources or video == "lazy":
+        self._first = [] if transform is None else [self._transformed(self._streamed[0])]
+        if self._lazy or video == "lazy":
             self._check_frames_are_lazy()
 
     def _check_frames_are_lazy(self) -> None:
@@ -110,7 +110,7 @@ class Feed:
             "be lazy only in obs, from videos, HDF5, zarr or Parquet's images, with no separate array of next "
             "observations."
         )
-        if self._sources:
+        if self._lazy:
             return warn(f"Not all frames are lazy: {why} To do without, leave them out with omit=.")
         raise ValueError(
             f"video: expected frames that can stay in their files, but {why} Give video='decoded' and no cache=. If "
@@ -120,13 +120,13 @@ class Feed:
     @property
     def cameras(self) -> dict[str, Frames]:
         if self._transform is None:
-            return self._sources
-        return {path: self._sources[old] for path, old in self._origins.items() if old in self._sources}
+            return self._lazy
+        return {path: self._lazy[old] for path, old in self._origins.items() if old in self._lazy}
 
     @property
     def _paths(self) -> Step:
         """What is read. A transform sees the file's extras, also where they are not stored."""
-        paths = self._rows._catalog.paths
+        paths = self._streamed._catalog.paths
         return paths._replace(extras=None) if self._drops_extras and self._transform is None else paths
 
     @cached_property
@@ -137,12 +137,12 @@ class Feed:
     def _one_written(self) -> Step:
         """Zeros like one step of a write."""
         if self._layout is None:
-            fields = as_step(self._paths, flatten(self._rows._catalog.spec))
+            fields = as_step(self._paths, flatten(self._streamed._catalog.spec))
             return tree_map(lambda field: np.zeros(field.shape, field.dtype), fields)
         return self._layout.join(np.zeros(field.shape, field.dtype) for field in self._layout.fields)
 
     def leave_frames_in_files(self) -> bool:
-        """Become as if made with `lazy`, and return True. Or return False if that is of no use, or too late."""
+        """Make the frames lazy after all. Return False if none can be, or if transformed steps have been written."""
         rows, sources = left_in_files(self.dataset)
         if self._transform is not None:
             kept = {path: origin for path, origin in self._origins.items() if origin in sources}
@@ -150,22 +150,20 @@ class Feed:
                 return False
             # The first episode is not transformed again. See `_steps`.
             first = flatten(rows[0])
-            numbers = dict(
-                zip(with_next(kept), map(first.__getitem__, with_next(kept.values())), strict=True)
-            )
+            numbers = {side + path: first[side + old] for path, old in kept.items() for side in ("", "next_")}
             self._first = [_with_leaves(self._first[0], numbers)]
             self._layout, self._origins = StepLayout.of(self._first[0], axes=1), kept
-        self._rows, self._sources = rows, sources
+        self._streamed, self._lazy = rows, sources
         return bool(sources)
 
     def _size(self, capacity: int | None) -> None:
         """Settle the capacity, and which env gets each episode."""
-        needed, envs, what = self.steps, 1, f"the {self.steps} steps"
-        if self._num_envs is not None:
-            envs = self._num_envs
+        needed, what = self.steps, f"the {self.steps} steps"
+        if envs := self._num_envs:
             self._owners, needed = dealing.deal(self.dataset._index.lengths, envs, capacity)
+            needed = max(needed, self.steps)
             what = f"{needed}, for each of {envs} envs to hold whole episodes of {what}"
-        if capacity is not None and (capacity < self.steps or not dealing.fits(needed, envs, capacity)):
+        if capacity is not None and capacity < needed:
             raise ValueError(
                 f"capacity: expected at least {what} of {printable(self.dataset.name)}, got {capacity}. "
                 "Leave it out to fit the dataset."
@@ -199,10 +197,9 @@ class Feed:
                 ways.append("store frames compressed with compress=True")
             if host:
                 ways.append("keep the buffer on disk with folder=")
-            if not self._sources and lazy_sources(self.dataset):
-                ways.append(
-                    "leave the frames in their files with video='lazy'" + " in a host buffer" * (not host)
-                )
+            if not self._lazy and lazy_sources(self.dataset):
+                where = "" if host else " in a host buffer"
+                ways.append(f"leave the frames in their files with video='lazy'{where}")
             raise ValueError(
                 f"{printable(self.dataset.name)}: a buffer of {self.capacity:,} steps needs {error.nbytes:,} bytes of "
                 f"memory, and there are {error.available:,}. You can {', or '.join(ways)}."
@@ -219,9 +216,9 @@ class Feed:
         """
         size = chunk_rows(self._one_written())
         if self._num_envs is not None:
-            yield from self._dealt(self._num_envs, rows, size)
+            yield from ((steps, mask) for steps, mask, _ in self.dealt(rows, all_envs=True))
         elif rows is None and self._transform is None:
-            for piece in self._rows._pieces(flatten(self._paths), self._progress, masked=True):
+            for piece in self._streamed._pieces(flatten(self._paths), self._progress, masked=True):
                 yield as_step(self._paths, piece), piece["keep"]
         elif rows is None:
             yield from ((steps, None) for steps in gathered(self._steps(size), max(size // 2, 1)))
@@ -233,12 +230,11 @@ class Feed:
     def _steps(self, size: int) -> Iterator[Step]:
         # The first episode was transformed to get the example. It is not transformed again, because a
         # transform may keep a count or draw random numbers.
-        skip, index, paths = len(self._first), self.dataset._index, self._paths
+        skip, index, paths, start = len(self._first), self.dataset._index, self._paths, 0
         if skip:
             yield from _in_pieces(self._first.pop(), size)
-        pieces = self._rows._pieces(
-            flatten(paths), self._progress, start=index.last_rows[0] + 1 if skip else 0
-        )
+            start = index.last_rows[0] + 1
+        pieces = self._streamed._pieces(flatten(paths), self._progress, start=start)
         steps = map(partial(as_step, paths), pieces)
         if self._transform is None:
             yield from steps
@@ -251,8 +247,8 @@ class Feed:
         """Call the transform, and check its result."""
         assert self._transform is not None
         paths, length = flatten(episode.extras).keys(), len(episode.reward)
-        if self._sources:
-            changed, origins = transformed(self._transform, episode, self._sources)
+        if self._lazy:
+            changed, origins = transformed(self._transform, episode, self._lazy)
         elif self._layout is None:
             changed, origins = passed_on(self._transform, episode)
         else:
@@ -266,11 +262,8 @@ class Feed:
                 f"transform: expected lazy frames at the same paths in each episode, {sorted(self._origins)}, got "
                 f"{sorted(origins)}. Treat all episodes alike, or give video='decoded'."
             )
-        if (
-            self._drops_extras
-            and changed.extras is episode.extras
-            and paths == flatten(changed.extras).keys()
-        ):
+        has_file_extras = changed.extras is episode.extras and paths == flatten(changed.extras).keys()
+        if self._drops_extras and has_file_extras:
             changed = changed._replace(extras=None)
         self._layout = layout = self._layout or StepLayout.of(changed, axes=1, hint=_HINT)
         pairs = zip(layout.fields, layout.split(changed), strict=True)
@@ -279,21 +272,23 @@ class Feed:
         self._transform_leaves_ends_open |= not checked.terminated[-1].all()
         return checked
 
-    def _dealt(self, envs: int, rows: int | None, size: int) -> Iterator[tuple[Step, np.ndarray]]:
-        """Writes of `[time, env, ...]`, with the episodes spread over the envs."""
-        owners, stops = self._owners, np.cumsum(self.dataset._index.lengths)
-        at = 0
-        for pool in gathered(self._steps(size), max(size * _POOL_CHUNKS, envs * (rows or 1))):
-            count = len(pool.reward)
-            env = owners[np.searchsorted(stops, np.arange(at, at + count), "right")]
-            at += count
-            order, counts = np.argsort(env, kind="stable"), np.bincount(env, minlength=envs)
+    def dealt(self, rows: int | None, all_envs: bool) -> Iterator[tuple[Step, np.ndarray, np.ndarray]]:
+        """Like `writes` with envs, but each write also has the numbers of its envs.
+
+        Without `all_envs` it leaves out envs that would only be padding, as most are if episodes are long.
+        """
+        stops, at, size = np.cumsum(self.dataset._index.lengths), 0, chunk_rows(self._one_written())
+        num_envs = self._num_envs or 1
+        for pool in gathered(self._steps(size), max(size * _POOL_CHUNKS, num_envs * (rows or 1))):
+            owners = self._owners[stops.searchsorted(np.arange(at, at := at + len(pool.reward)), "right")]
+            order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=num_envs)
+            envs = np.arange(num_envs) if all_envs else np.flatnonzero(counts)
             firsts, most = np.cumsum(counts) - counts, int(counts.max())
-            height = rows or max(size // envs, 1)
+            height = rows or max(size // len(envs), 1)
             for start in range(0, most, height):
                 time = np.arange(start, start + height if rows else min(start + height, most))[:, None]
-                mask = time < counts
-                yield taken(pool, order[(firsts + time) * mask]), mask
+                mask = time < counts[envs]
+                yield taken(pool, order[(firsts[envs] + time) * mask]), mask, envs
 
 
 def _refuse_lazy_options(options: dict[str, Any]) -> None:

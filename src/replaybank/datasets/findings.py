@@ -64,9 +64,8 @@ class Finding:
     field: str | None = None
 
     def __str__(self) -> str:
-        return " ".join(
-            filter(None, [self.message, example_of(self.row, self.part, self.episode), self.remedy])
-        )
+        sentences = self.message, example_of(self.row, self.part, self.episode), self.remedy
+        return " ".join(filter(None, sentences))
 
 
 def example_of(row: int | None, part: str, episode: int | None) -> str:

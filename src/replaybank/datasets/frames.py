@@ -51,7 +51,7 @@ class Frames:
         self.state = state
         self.spec = ArraySpec(tuple(state["shape"]), np.dtype(state["dtype"]))
         self.starts: np.ndarray = state["starts"]
-        self._sources = [_Source(each) for each in state["sources"]]
+        self._sources = [_StoredField(each) for each in state["sources"]]
         self._first_clips = np.cumsum([0, *(len(each["parts"]) for each in state["sources"])])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,7 +151,7 @@ def _taken(items: deque[Any]) -> Any:
         return None
 
 
-class _Source:
+class _StoredField:
     """One field of one source: through its format's `Camera` if it has one, and otherwise through its tables."""
 
     def __init__(self, state: dict[str, Any]) -> None:
@@ -227,7 +227,7 @@ def _digest(*values: object) -> bytes:
     return hashlib.blake2b(ascii(values).encode(), digest_size=16).digest()
 
 
-def lazy_sources(dataset: Dataset) -> dict[str, list[_Source]]:
+def lazy_sources(dataset: Dataset) -> dict[str, list[_StoredField]]:
     """By their paths, the sources of the frames that can be lazy.
 
     Every source must keep them in files that can be read at random, with no separate array of next observations.
@@ -239,10 +239,8 @@ def lazy_sources(dataset: Dataset) -> dict[str, list[_Source]]:
 
 def left_in_files(dataset: Dataset) -> tuple[Dataset, dict[str, Frames]]:
     """The dataset with frame numbers in place of frames, and the `Frames` of each such field, by its path."""
-    catalog = dataset._catalog
-    frames = {
-        path: _frames(catalog, catalog.fields[path], each) for path, each in lazy_sources(dataset).items()
-    }
+    catalog, lazy = dataset._catalog, lazy_sources(dataset)
+    frames = {path: _frames(catalog, catalog.fields[path], sources) for path, sources in lazy.items()}
     if not frames:
         return dataset, frames
 
@@ -260,19 +258,20 @@ def left_in_files(dataset: Dataset) -> tuple[Dataset, dict[str, Frames]]:
     return Dataset(dataset._source, numbered, dataset._index), frames
 
 
-def _sources(catalog: Catalog) -> dict[str, _Source]:
+def _sources(catalog: Catalog) -> dict[str, _StoredField]:
     """By their paths, the observations of one source that can be read at random."""
-    table_set, sources = catalog.table_set, dict[str, _Source]()
+    table_set, sources = catalog.table_set, dict[str, _StoredField]()
     options = vars(catalog.options) | {"episodes": None}
     state = {"path": table_set.path, "name": catalog.name, "options": options, "parts": list(table_set.parts)}
     for path in catalog.observed if table_set.path and not catalog.has_next else ():
         if (name := catalog.names[path]) in table_set.cameras or table_set.files:
-            sources[path] = _Source(state | {"array": name, "field": catalog.origins[path].partition("/")[2]})
+            field = catalog.origins[path].partition("/")[2]
+            sources[path] = _StoredField(state | {"array": name, "field": field})
             sources[path].table_set = table_set
     return sources
 
 
-def _frames(catalog: Catalog, spec: ArraySpec, sources: list[_Source]) -> Frames:
+def _frames(catalog: Catalog, spec: ArraySpec, sources: list[_StoredField]) -> Frames:
     """Note what the files are like now, without opening a video."""
     starts = catalog.starts + np.arange(len(catalog.starts))
     blocks, seals, identities = [], [], bytearray()

@@ -21,6 +21,9 @@ from replaybank.datasets.formats.table import TableSet
 from replaybank.datasets.options import Options
 from replaybank.datasets.trees import ArraySpec, tree_map
 
+_ALONE = " Do that for this source alone, and join again."
+"""Follows a remedy with options, which on a join would change the other sources too."""
+
 
 class Member(NamedTuple):
     """One source of a join. `renumbered` has the join's index of each of the source's tasks, by rising index."""
@@ -69,9 +72,8 @@ class JoinedDataset(Dataset):
     """The episodes of all `members`. Their headers have been read already, and are not read again."""
 
     def __init__(self, members: Sequence[Member], tasks: dict[int, str]) -> None:
-        super().__init__(
-            None, _catalog(members, tasks), join_indices([each.dataset._index for each in members])
-        )
+        index = join_indices([member.dataset._index for member in members])
+        super().__init__(None, _catalog(members, tasks), index)
         self.members = members
         self.episode_numbers = np.concatenate([member.dataset.episode_numbers for member in members])
 
@@ -94,10 +96,7 @@ class JoinedDataset(Dataset):
         for member in self.members:
             for each in member.dataset.report(deep=False):
                 if each.kind not in kinds and each.message not in own:
-                    # Options on a join would change the other sources too.
-                    remedy = each.remedy + " Do that for this source alone, and join again." * bool(
-                        each.options
-                    )
+                    remedy = each.remedy + _ALONE if each.options else each.remedy
                     message = f"In {member.label}: {each.message}"
                     own[each.message] = dataclasses.replace(each, message=message, remedy=remedy, options={})
         return sorted([*found, *own.values()], key=lambda finding: not finding.suspicious)

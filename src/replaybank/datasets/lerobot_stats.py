@@ -46,9 +46,8 @@ def features_of(dataset: Dataset, fields: Mapping[str, ArraySpec]) -> dict[str, 
     catalog, features = sources_of(dataset)[0]._catalog, dict[str, Feature]()
     columns = catalog.names if catalog.table_set.format == "lerobot" else {}
     for path, field in fields.items():
-        name = (
-            columns[path] if path in columns and catalog.origins[path] == path else feature_name(path, field)
-        )
+        keeps_name = path in columns and catalog.origins[path] == path
+        name = columns[path] if keeps_name else feature_name(path, field)
         if any(name == each.name for each in features.values()):
             raise ValueError(
                 f"{path!r} and another field would both be {name!r} to LeRobot. Change one with rename=."

@@ -50,7 +50,7 @@ def stats(
             parts[path] += [_of_chunks(values, bases, starts, horizon, levels) for values, bases in pairs]
         # These come last, as they are sorted in place.
         for path in parts.keys() & share.keys() - relative.keys():
-            parts[path].append(summaries.of_elements(share[path], levels, BLOCK))
+            parts[path] += _of_elements(share[path], levels)
     found |= {path: summaries.stacked(parts[path], fields[path].shape) for path in held}
     found |= {path: _of_camera(catalog, index, path, levels) for path in cameras}
     return {path: found[path] for path in paths}
@@ -137,6 +137,19 @@ def _chunk_starts(lengths: np.ndarray, horizon: int) -> np.ndarray:
     return np.flatnonzero(np.arange(horizon, len(stops) + horizon) <= stops)
 
 
+def _of_elements(values: np.ndarray, levels: np.ndarray) -> list[Stats]:
+    """The statistics of each row of `[elements, count]`. Sorting is the quickest way only for short rows."""
+    if values.shape[1] <= 2 * BLOCK:
+        return [summaries.of_elements(values, levels, BLOCK)]
+
+    def of_row(row: np.ndarray) -> Stats:
+        parts = np.split(row, range(BLOCK, len(row), BLOCK))
+        sample = np.random.default_rng(0).choice(row, BLOCK).astype(float)
+        return summaries.of_blocks(lambda: (part.astype(float) for part in parts), sample, levels)
+
+    return [of_row(row) for row in values]
+
+
 def _of_chunks(
     values: np.ndarray, bases: np.ndarray, starts: np.ndarray, horizon: int, levels: np.ndarray
 ) -> Stats:
@@ -168,7 +181,8 @@ def _of_camera(catalog: Catalog, index: StepIndex, path: str, levels: np.ndarray
     frames = map(_planes, values_at(catalog, path, rows))
     if field.dtype == np.uint8:
         return dataclasses.replace(summaries.of_bytes(frames, levels), count=count)
-    return dataclasses.replace(summaries.of_elements(np.hstack(list(frames)), levels, BLOCK), count=count)
+    channels = _of_elements(planes := np.hstack(list(frames)), levels)
+    return dataclasses.replace(summaries.stacked(channels, planes.shape[:1]), count=count)
 
 
 def _planes(frame: np.ndarray) -> np.ndarray:

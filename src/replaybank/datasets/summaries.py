@@ -73,7 +73,7 @@ def of_elements(values: np.ndarray, levels: np.ndarray, block: int) -> Stats:
     moments, size = Moments(values.shape[:1]), max(block // len(values), 256)
     for at in range(0, values.shape[1], size):
         moments.add(values[:, at : at + size].T)
-    values.sort(axis=1, kind="stable" if values.itemsize == 1 else None)  # For bytes that is a radix sort.
+    values.sort(axis=1)
     found = _interpolated(lambda ranks: values.T[ranks].astype(np.float64), values.shape[1], levels)
     return moments.stats(np.where(np.isnan(values[:, -1]), np.nan, found.reshape(len(levels), len(values))))
 
@@ -152,18 +152,15 @@ def of_bytes(frames: Iterable[np.ndarray], levels: np.ndarray) -> Stats:
     values, total = np.arange(256.0), int(counts[0].sum())
     mean = counts @ values / total
     std = np.sqrt((counts * (values - mean[:, None]) ** 2).sum(axis=1) / total)
-    ranked = counts.cumsum(axis=1)
-    found = _interpolated(
-        lambda ranks: (ranked <= ranks[..., None, None]).sum(-1), total, np.r_[levels, 0, 1]
-    )
+    # The value of a rank is the number of byte values whose counts, summed, do not reach it.
+    sums, levels = counts.cumsum(axis=1), np.append(levels, [0, 1])
+    found = _interpolated(lambda ranks: (sums <= ranks[..., None, None]).sum(axis=-1), total, levels)
     return Stats(total, mean, std, found[-2], found[-1], found[:-2])
 
 
 def stacked(parts: list[Stats], shape: tuple[int, ...]) -> Stats:
     """The statistics of a value of this shape, from those of its elements, singly or in runs."""
-    names = "mean", "std", "min", "max"
-    mean, std, least, most = (
-        np.hstack([getattr(part, name) for part in parts]).reshape(shape) for name in names
-    )
+    each = ([getattr(part, name) for part in parts] for name in ("mean", "std", "min", "max"))
+    mean, std, least, most = (np.hstack(values).reshape(shape) for values in each)
     quantiles = np.column_stack([part.quantiles for part in parts])
     return Stats(parts[0].count, mean, std, least, most, quantiles.reshape(len(quantiles), *shape))

@@ -79,11 +79,13 @@ def _filled(make: Callable[..., B], feed: Feed, num_envs: int | None, reading: d
     with placing.filling(engine):
         if not (feed.has_room or engine.storage.on_disk or engine.storage.name):
             Growth().take(engine.nbytes)  # Now, and not after minutes of decoding.
-        for steps, mask in feed.writes():
-            if lazy is None:
-                buffer.extend(steps, mask)
-            else:
-                engine.load_lazy(steps, mask)
+        if lazy is None and num_envs is not None:
+            for steps, kept, envs in feed.dealt(None, all_envs=False):
+                buffer.extend(steps, kept, env=envs)
+        else:
+            write = buffer.extend if lazy is None else engine.load_lazy
+            for steps, mask in feed.writes():
+                write(steps, mask)
         buffer.cut()
         buffer.metadata.update(feed.metadata)
         engine.doubt = feed.doubt

@@ -14,6 +14,7 @@ from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.errors import listing
 from replaybank.datasets.findings import Finding, on_rows
 from replaybank.datasets.formats.spellings import hinted
+from replaybank.datasets.trees import flatten
 
 
 def findings(catalog: Catalog, index: StepIndex, scan: Scan | None, numbers: np.ndarray) -> list[Finding]:
@@ -71,9 +72,7 @@ def _about_reading(catalog: Catalog, index: StepIndex) -> Iterator[Finding]:
 
     # The formats that take `keys=` refuse an array that may hold rewards, unless the caller has said that none does.
     is_settled = catalog.has_rewards or "reward" in (catalog.options.keys or {})
-    likely = hinted(
-        "reward", [path for path in catalog.fields if path.startswith("extras") and not is_settled]
-    )
+    likely = [] if is_settled else hinted("reward", flatten(catalog.spec.extras, "extras"))
     rows = np.flatnonzero(catalog.flags.lacks_reward & ~catalog.flags.left_out)
     remedy = "Compute rewards in a transform, or relabel with Hindsight."
     found = noted("missing_rewards", rows, "Rows with no stored reward, read as 0", remedy, field="reward")

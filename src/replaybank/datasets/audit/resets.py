@@ -3,17 +3,16 @@
 A flag alone cannot say whether it ends an episode or only marks success, and the right remedy depends on it.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.core.arguments import Progress
 from replaybank.datasets.episodes.catalog import Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import chunk_rows, gathered, pieces, with_next
-from replaybank.datasets.trees import as_matrix, differs, rows_of, taken
+from replaybank.datasets.episodes.stream import Piece, chunk_rows, gathered, pieces, with_breaks, with_next
+from replaybank.datasets.trees import as_matrix, differs
 
 _RESET_SIZE = 3.0
 """A change of the observation this many times as large as an ordinary step's is taken for a reset."""
@@ -26,32 +25,6 @@ _CAP = 25.0
 
 A collision throws a few velocities far, while a reset moves most elements.
 """
-
-
-class _Moves(NamedTuple):
-    """Some steps' row numbers, and lists of the leaves of their observations."""
-
-    rows: np.ndarray
-    obs: list[np.ndarray]
-    next_obs: list[np.ndarray]
-
-
-def _moves(
-    catalog: Catalog, index: StepIndex, paths: list[str], **more: Any
-) -> Generator[_Moves, None, None]:
-    for piece in pieces(catalog, index, with_next(paths), **more):
-        yield _Moves(piece["row"], [piece[path] for path in paths], [piece[f"next_{path}"] for path in paths])
-
-
-def _with_following(parts: Iterator[_Moves]) -> Iterator[tuple[_Moves, list[np.ndarray]]]:
-    """Yield all steps but the last, with the observation of the step that follows each."""
-    last = None
-    for part in parts:
-        if last is not None:
-            yield last, rows_of(part.obs, 0, 1)
-        if len(part.rows) > 1:
-            yield rows_of(part, 0, -1), rows_of(part.obs, 1, None)
-        last = rows_of(part, -1, None)
 
 
 def state_paths(catalog: Catalog) -> list[str]:
@@ -68,9 +41,8 @@ def unflagged_breaks(
     catalog: Catalog, index: StepIndex, paths: list[str], progress: Progress | None
 ) -> np.ndarray:
     """The steps with no flag whose stored next observation, at `paths`, is not the following step's observation."""
-    pairs = _with_following(_moves(catalog, index, paths, progress=progress)) if catalog.has_next else ()
-    apart = (steps.rows[differs(steps.next_obs, following)] for steps, following in pairs)
-    rows = np.concatenate([index.last_rows[:0], *apart])
+    parts = with_breaks(pieces(catalog, index, with_next(paths), progress), paths) if catalog.has_next else ()
+    rows = np.concatenate([index.last_rows[:0], *(piece["row"][piece["apart"]] for piece in parts)])
     return rows[~index.terminated[rows] & ~index.truncated[rows]]
 
 
@@ -86,20 +58,21 @@ def unflagged_jumps(catalog: Catalog, index: StepIndex) -> np.ndarray:
     is_first = np.zeros_like(index.keep)
     is_first[index.first_rows] = True
 
+    def distances() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for piece in pieces(catalog, index, with_next(paths)):
+            before, after = _matrix(piece, paths), _matrix(piece, paths, "next_")
+            yield piece["row"], _distances(before, after, is_first[piece["row"]])
+
     def leaps(ordinary: np.ndarray) -> np.ndarray:
         """`bool[rows]`: the observation moves far more than in the `ordinary` rows, and in the neighbouring steps."""
         travel, moves = np.zeros(1), np.zeros(1)
-        for steps in _moves(catalog, index, paths):
-            moved = _distances(steps, is_first[steps.rows])
-            moved[~ordinary[steps.rows]] = 0
+        for rows, moved in distances():
+            moved[~ordinary[rows]] = 0
             travel, moves = travel + moved.sum(axis=0), moves + np.count_nonzero(moved, axis=0)
-        usual, parts = travel / np.maximum(moves, 1), []
-        for steps in _moves(catalog, index, paths):
-            parts.append(
-                _scores(_distances(steps, is_first[steps.rows]), usual) / max(np.count_nonzero(usual), 1)
-            )
+        usual, found = travel / np.maximum(moves, 1), np.zeros_like(ordinary)
         # The scores have a 0 at either end, so that every step has two neighbours.
-        scores, found = np.concatenate([[0], *parts, [0]], dtype=np.float32), np.zeros_like(ordinary)
+        scores = np.pad(np.concatenate([_scores(moved, usual) for _, moved in distances()]), 1)
+        scores /= max(np.count_nonzero(usual), 1)
         neighbours = np.maximum(scores[:-2], scores[2:])
         found[index.keep] = scores[1:-1] > np.maximum(_JUMP, _OVER_NEIGHBOURS * neighbours)
         return found & ~index.terminated & ~index.truncated
@@ -109,9 +82,8 @@ def unflagged_jumps(catalog: Catalog, index: StepIndex) -> np.ndarray:
     return np.flatnonzero(found | leaps(~found) if found.any() else found)
 
 
-def _distances(steps: _Moves, is_first: np.ndarray) -> np.ndarray:
+def _distances(before: np.ndarray, after: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     """`[rows, elements]`: how far each element of the observation moves in each step."""
-    before, after = _matrix(steps.obs), _matrix(steps.next_obs)
     with np.errstate(all="ignore"):
         moves, mirrored = np.abs(after - before), np.abs(after + before)
         # An angle that wraps from pi to -pi, or a quaternion that changes its sign, has hardly moved.
@@ -124,9 +96,8 @@ def _distances(steps: _Moves, is_first: np.ndarray) -> np.ndarray:
 def _scores(moves: np.ndarray, usual: np.ndarray) -> np.ndarray:
     """`[rows]`: the sum of the elements' moves, each as a multiple of its usual one."""
     with np.errstate(all="ignore"):
-        return np.asarray(
-            np.minimum(moves / np.where(usual > 0, usual, np.inf), _CAP).sum(axis=1), np.float32
-        )
+        ratios = np.minimum(moves / np.where(usual > 0, usual, np.inf), _CAP)
+    return np.asarray(ratios.sum(axis=1), np.float32)
 
 
 def proven(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool = True) -> np.ndarray:
@@ -134,12 +105,12 @@ def proven(catalog: Catalog, index: StepIndex, rows: np.ndarray, repeats: bool =
 
     Without `repeats`, a next observation that only repeats its row's own is no proof.
     """
-    found = [rows[:0]]
+    found, paths = [rows[:0]], catalog.observed
     if catalog.has_next and len(rows):
-        parts = _moves(catalog, index, catalog.observed, start=rows[0], stop=rows[-1] + 2)
-        for steps, following in _with_following(parts):
-            apart = differs(steps.next_obs, following)
-            found.append(steps.rows[apart if repeats else apart & differs(steps.next_obs, steps.obs)])
+        parts = pieces(catalog, index, with_next(paths), start=rows[0], stop=rows[-1] + 2)
+        for piece in with_breaks(parts, paths):
+            moves = repeats or differs(*([piece[side + path] for path in paths] for side in ("", "next_")))
+            found.append(piece["row"][piece["apart"] & moves])
     return np.intersect1d(rows, np.concatenate(found))
 
 
@@ -149,16 +120,19 @@ def likely(catalog: Catalog, index: StepIndex, rows: np.ndarray) -> np.ndarray:
     ordinary[rows] = False
     if not len(rows) or not ordinary.any():
         return rows
-    usual, start = np.zeros(1), None
-    for steps, following in _with_following(_moves(catalog, index, catalog.observed)):
-        start = start or rows_of(steps.obs, 0, 1)
-        usual = usual + _changes(steps.obs, following)[ordinary[steps.rows]].sum(axis=0)
-    usual /= np.count_nonzero(ordinary)
+
+    def changes() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield steps' rows, how far the observation moves until the following step, and if it is then the first."""
+        numbers, obs, first = rows[:0], None, None
+        for piece in pieces(catalog, index, catalog.observed):
+            new, numbers = _matrix(piece, catalog.observed), np.append(numbers[-1:], piece["row"])
+            obs, first = (new, new[:1].copy()) if obs is None else (np.concatenate([obs[-1:], new]), first)
+            yield numbers[:-1], _changes(obs[:-1], obs[1:]), ~differs(obs[1:], first)
+
+    usual = sum(moved[ordinary[numbers]].sum(axis=0) for numbers, moved, _ in changes()) / ordinary.sum()
     sizes, restarts = np.zeros(len(ordinary), np.float32), np.zeros(len(ordinary), bool)
-    for steps, following in _with_following(_moves(catalog, index, catalog.observed)):
-        changes = _changes(steps.obs, following)
-        sizes[steps.rows] = _scores(changes, usual)
-        restarts[steps.rows] = changes.any(axis=1) & ~differs(following, start)
+    for numbers, moved, is_first in changes():
+        sizes[numbers], restarts[numbers] = _scores(moved, usual), moved.any(axis=1) & is_first
     return rows[(sizes[rows] > _RESET_SIZE * sizes[ordinary].mean()) | restarts[rows]]
 
 
@@ -167,25 +141,24 @@ def moves_smoothly(catalog: Catalog, index: StepIndex) -> bool:
 
     Only then does the lack of a jump show that there was no reset.
     """
-    with closing(_moves(catalog, index, catalog.observed)) as parts:
-        steps = next(gathered(parts, min(max(chunk_rows(catalog.spec), 64), 4096)))
-    ordinary = ~index.terminated[steps.rows] & ~index.truncated[steps.rows]
-    others = taken(steps.obs, np.random.default_rng(0).permutation(len(ordinary)))
-    spread = _changes(steps.obs, others).mean(axis=0)
+    with closing(pieces(catalog, index, with_next(catalog.observed))) as parts:
+        piece = next(gathered(parts, min(max(chunk_rows(catalog.spec), 64), 4096)))
+    obs, ordinary = _matrix(piece, catalog.observed), ~piece["terminated"] & ~piece["truncated"]
+    spread = _changes(obs, np.random.default_rng(0).permutation(obs)).mean(axis=0)
     if not ordinary.any() or not spread.any():
         return False
-    usual = _changes(steps.obs, steps.next_obs)[ordinary].mean(axis=0)
+    usual = _changes(obs, _matrix(piece, catalog.observed, "next_"))[ordinary].mean(axis=0)
     return bool(_RESET_SIZE * np.mean(usual[spread > 0] / spread[spread > 0]) < 1)
 
 
-def _matrix(leaves: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([as_matrix(leaf).real for leaf in leaves], axis=1, dtype=float, casting="unsafe")
+def _matrix(piece: Piece, paths: list[str], side: str = "") -> np.ndarray:
+    """`float64[rows, elements]`: the observations at `paths`, or with `side="next_"` the next ones."""
+    return np.hstack([as_matrix(piece[side + path]).real for path in paths], dtype=float, casting="unsafe")
 
 
-def _changes(before: list[np.ndarray], after: list[np.ndarray]) -> np.ndarray:
-    """`[rows, elements]`: how far each element moves."""
+def _changes(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return _summable(np.abs(_matrix(after) - _matrix(before)))
+        return _summable(np.abs(after - before))
 
 
 def _summable(moves: np.ndarray) -> np.ndarray:

@@ -11,8 +11,8 @@ from replaybank.core.leaves import kind_of
 from replaybank.datasets.audit.resets import unflagged_jumps
 from replaybank.datasets.episodes.catalog import TASK_PATHS, Catalog
 from replaybank.datasets.episodes.index import StepIndex
-from replaybank.datasets.episodes.stream import pieces
-from replaybank.datasets.trees import as_matrix, differs, flatten, rows_of
+from replaybank.datasets.episodes.stream import pieces, with_breaks
+from replaybank.datasets.trees import as_matrix, flatten
 
 
 def is_clock(path: str) -> bool:
@@ -43,18 +43,14 @@ class Scan:
         self.sizes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(rows), np.float32))
         self.columns: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(rows)))
         paths = flatten(catalog.paths._replace(terminated=None, truncated=None))
-        apart, at, last = np.ones(len(rows), bool), 0, None
-        for piece in pieces(catalog, index, paths, progress):
-            obs, next_obs = ([piece[side + path] for path in catalog.observed] for side in ("", "next_"))
+        apart, at = np.zeros(len(rows), bool), 0
+        for piece in with_breaks(pieces(catalog, index, paths, progress), catalog.observed):
             span = slice(at, at := at + len(piece["row"]))
-            if last is not None:
-                apart[span.start - 1] = differs(last, rows_of(obs, 0, 1))[0]
-            apart[span][:-1] = differs(rows_of(next_obs, 0, -1), rows_of(obs, 1, None))
-            last = rows_of(next_obs, -1, None)
+            apart[span] = piece["apart"]
             for path in paths:
                 self._add(path, as_matrix(piece[path]), span)
         done = (index.terminated | index.truncated)[rows]
-        self.breaks, self.continued = rows[apart & ~done], rows[done & ~apart]
+        self.breaks, self.continued = rows[apart & ~done], rows[:-1][(done & ~apart)[:-1]]
         self.nonfinite = {path: np.concatenate(parts) for path, parts in self._nonfinite.items()}
         self.nonfinite_rows = np.unique(np.concatenate([rows[:0], *self.nonfinite.values()]))
 

@@ -84,10 +84,9 @@ def _constant(catalog: Catalog, scan: Scan, omittable: set[str]) -> Iterator[Fin
     for path, constant in scan.constant.items():
         count, group, field = int(constant.sum()), path.split("/")[0], catalog.fields[path]
         options: dict[str, Any] = {}
-        # A dataset of one task, or of one episode, has one index for it.
-        if path in (*TASK_PATHS, "extras/episode_index") or (
-            path == "reward" and catalog.flags.lacks_reward.any()
-        ):
+        # A dataset of one task, or of one episode, has one index for it. Missing rewards have their own finding.
+        is_index = path in (*TASK_PATHS, "extras/episode_index")
+        if is_index or (path == "reward" and catalog.flags.lacks_reward.any()):
             continue
         if constant.all():
             message = f"{path!r} has the same value in every step."

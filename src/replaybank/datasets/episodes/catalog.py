@@ -126,7 +126,6 @@ class _Survey:
         self._skipped: dict[str, str] = {}
         self._seen: dict[str, None] = {}
         self._has_next = False
-        self._earlier_flags: list[RowFlags] = []
         self._flags: list[RowFlags] = []
         self.damaged: incomplete.Damage = {}
         with self._opened() as table_of:
@@ -165,6 +164,8 @@ class _Survey:
             raise unequal(obs, action)
         if table.next_obs is not None and count_rows(next_obs, "next observations") != rows:
             raise unequal(next_obs, action)
+        if table.next_obs is not None and rows:
+            _check_same(obs, next_obs)
         if table.reward is not None:
             if not isinstance(table.reward, LazyArray):
                 raise ValueError(f"expected an array of rewards, got {listing(flatten(table.reward))}.")
@@ -173,9 +174,7 @@ class _Survey:
             if table.reward.shape[1:] in ((1,), (1, 1)):
                 reward["reward"] = table.reward.reshaped(())
             if len(reward["reward"].shape) > 2 or table.reward.dtype.kind == "c":
-                raise ValueError(
-                    f"expected real scalars or vectors as rewards, got {table.reward.describe()}."
-                )
+                raise ValueError(f"expected real scalar or vector rewards, got {table.reward.describe()}.")
         obs |= {f"next_{path}": array for path, array in next_obs.items()}
         if size := self._options.image_size:
             frames = {path: small for path, array in obs.items() if (small := images.resized(array, size))}
@@ -190,9 +189,13 @@ class _Survey:
         """Widen the fields met so far to hold this table's too, and read its flags."""
         arrays, rows, has_final = self._checked(table)
         if not rows:
-            return self._counts.append(0)
+            self._counts.append(0)
+            return
+        needed = [path for path in arrays if path.startswith(("obs", "action"))]
         if is_first := not self._fields:
-            self._paths = paths_of(Step(table.obs, table.action, 0, None, 0, 0, table.extras))
+            self._paths = paths_of(Step(table.obs, table.action, FLAG, None, FLAG, FLAG, table.extras))
+            self._needed = needed
+        _check_same(self._needed, needed)
         self._has_next |= table.next_obs is not None
         for path, array in arrays.items():
             field = path.removeprefix("next_")
@@ -202,33 +205,17 @@ class _Survey:
             else:
                 self._fields[field] = _widened(known, array)
                 self._names.setdefault(field, array.name)
-        self._compare(arrays, is_first, table.next_obs is not None)
+        for path in sorted(self._fields.keys() - arrays.keys() - {"reward"}):
+            self._skipped.setdefault(path, "some episodes lack it")
         self._flags.append(table_flags(table, rows, has_final, self._options))
         self._counts.append(rows)
-        if len(self._flags) == _JOINED_TABLES:
-            self._earlier_flags.append(join_flags(self._flags))
-            self._flags = []
+        if len(self._counts) % _JOINED_TABLES == 0:
+            self._flags[-_JOINED_TABLES:] = [join_flags(self._flags[-_JOINED_TABLES:])]
 
     def are_episodes(self) -> bool:
         """Whether each whole table is one episode."""
-        ends = [each.terminated | each.truncated | each.end for each in (*self._earlier_flags, *self._flags)]
-        return not ends or bool(np.isin(np.flatnonzero(np.concatenate(ends)) + 1, np.cumsum(self._counts)).all())
-
-    def _compare(self, arrays: Arrays, is_first: bool, has_next: bool) -> None:
-        """Refuse a table with other observations or actions than the first. Note the extras that it lacks."""
-        needed = [path for path in arrays if path.startswith(("obs", "action"))]
-        if is_first:
-            self._needed = needed
-        later = [path.removeprefix("next_") for path in arrays if path.startswith(("next_obs", "action"))]
-        for got in (needed, later) if has_next else (needed,):
-            if set(got) != set(self._needed):
-                raise ValueError(
-                    f"expected the fields {listing(self._needed)} throughout, got {listing(got)}. "
-                    "Leave the odd ones out with omit=."
-                )
-        for path in self._fields:
-            if path not in arrays and path != "reward":
-                self._skipped.setdefault(path, "some episodes lack it")
+        ends = np.concatenate([each.terminated | each.truncated | each.end for each in self._flags] or [[]])
+        return bool(np.isin(np.flatnonzero(ends) + 1, np.cumsum(self._counts)).all())
 
     def catalog(self) -> Catalog:
         if self.damaged or not self._fields:
@@ -239,17 +226,23 @@ class _Survey:
         fields |= {"reward": reward, "terminated": FLAG, "truncated": FLAG}
         for path, field in fields.items():
             if field.nbytes > MOST_ROW_BYTES:
-                raise ValueError(
-                    f"{path!r} declares {field.nbytes} bytes a step, past what memory can serve."
-                )
+                raise ValueError(f"{path!r} declares {field.nbytes} bytes a step, too many for memory.")
         renamed = renaming.origins(self._structure(fields), self._options.rename, self._seen)
-        origins, spec = flatten(renamed._replace(next_obs=None)), tree_map(fields.__getitem__, renamed)
-        names = {path: self._names[old] for path, old in origins.items() if old in self._names}
-        tables, starts = functools.partial(self._tables, flatten(renamed)), np.cumsum([0, *self._counts])
-        flags = join_flags([*self._earlier_flags, *self._flags])
-        self._earlier_flags, self._flags = [], []
-        about = origins, names, self._skipped, self._has_next
-        return Catalog(self._name, self._options, self._table_set, tables, starts, flags, spec, *about)
+        origins = flatten(renamed._replace(next_obs=None))
+        flags, self._flags = join_flags(self._flags), []  # `tables` keeps this object alive.
+        return Catalog(
+            name=self._name,
+            options=self._options,
+            table_set=self._table_set,
+            tables=functools.partial(self._tables, origins),
+            starts=np.cumsum([0, *self._counts]),
+            flags=flags,
+            spec=tree_map(fields.__getitem__, renamed),
+            origins=origins,
+            names={path: self._names[old] for path, old in origins.items() if old in self._names},
+            skipped=self._skipped,
+            has_next=self._has_next,
+        )
 
     def _structure(self, fields: Collection[str]) -> Step:
         """A step of the paths of `fields`, once the names in `omit` and `extras` are known to be right."""
@@ -280,7 +273,7 @@ class _Survey:
                 raise ValueError("has changed since it was first read. Call read() again.")
             return {path: arrays[old] for path, old in sources.items() if old in arrays}
 
-        sources = {path: "next_" * under(path, "next_obs") + old for path, old in origins.items()}
+        sources = origins | {f"next_{path}": f"next_{old}" for path, old in origins.items()}
         with self._opened() as table_of:
             yield arrays_of
 
@@ -291,6 +284,14 @@ def pruned(paths: Tree, kept: Collection[str]) -> Tree:
         return paths
     lost = [key for key in paths if (held := set(leaves_of(paths[key]))) and held.isdisjoint(kept)]
     return {key: pruned(paths[key], kept) for key in paths if key not in lost}
+
+
+def _check_same(expected: Collection[str], got: Collection[str]) -> None:
+    if set(got) != set(expected):
+        raise ValueError(
+            f"expected the fields {listing(expected)} throughout, got {listing(got)}. "
+            "Leave the odd ones out with omit=."
+        )
 
 
 def _objection(array: LazyArray, rows: int, known: ArraySpec | None, is_first: bool) -> str:

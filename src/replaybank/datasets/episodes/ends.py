@@ -8,7 +8,8 @@ A critic needs to know whether to bootstrap from an episode's last step. Two kin
 Until an option decides, such ends are in doubt. The steps can be read, but a buffer refuses a critic's read of them.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
@@ -155,7 +156,8 @@ class _LastRows:
         closed, usual, last_rewards = self._index.closed, None, []
         is_last = np.zeros(len(self._index.keep), bool)
         is_last[closed] = True
-        for piece in pieces(self._catalog, self._index, ["reward"], keep=self._index.keep | is_last):
+        read = partial(pieces, self._catalog, self._index, ["reward"], keep=self._index.keep | is_last)
+        for piece in chain(read(stop=1024), read(start=1024)):  # Most rewards vary from the start.
             rewards, are_last = as_matrix(piece["reward"]), is_last[piece["row"]]
             earlier = rewards[~are_last]
             usual = earlier[0] if usual is None and len(earlier) else usual

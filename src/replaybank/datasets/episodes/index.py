@@ -60,13 +60,14 @@ def table_flags(table: Table, rows: int, has_final: bool, options: Options) -> R
     goes_on = nowhere if stored.goes_on is None else stored.goes_on
     terminated, truncated = stored.terminated, stored.truncated
     end = np.zeros(rows, bool) if stored.end is None else stored.end.copy()
-    has_next_obs = np.full(rows, table.next_obs is not None)
+    has_next_obs = np.zeros(rows, bool) if table.next_obs is None else np.ones(rows, bool)
     if stored.final_only is not None:
         before_final = following(final_only) & ~final_only
         terminated, truncated = terminated & ~final_only, truncated & ~final_only
         end = end & ~final_only | before_final
         has_next_obs |= before_final
-    has_next_obs[:-1] |= goes_on[:-1]
+    if stored.goes_on is not None:
+        has_next_obs[:-1] |= goes_on[:-1]
     has_next_obs[-1] |= has_final
     if stored.lacks_next_obs is not None:
         has_next_obs &= ~stored.lacks_next_obs
@@ -205,10 +206,8 @@ class StepIndex:
     def within(self, chosen: np.ndarray) -> Self:
         """The index of only the episodes whose rows are `chosen`."""
         index = copy.copy(self)
-        arrays = tree_map(
-            lambda each: each & chosen if each.dtype == bool else each[chosen[each]], vars(self)
-        )
-        vars(index).update(arrays)
+        narrowed = tree_map(lambda old: old & chosen if old.dtype == bool else old[chosen[old]], vars(self))
+        vars(index).update(narrowed)
         return index
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from replaybank.datasets.episodes.index import StepIndex
 from replaybank.datasets.errors import errors_named
 from replaybank.datasets.files import arrays
 from replaybank.datasets.files.arrays import LazyArray
-from replaybank.datasets.trees import ArraySpec, joined, leaves_of, rows_of, taken, tree_map
+from replaybank.datasets.trees import ArraySpec, differs, joined, leaves_of, rows_of, taken, tree_map
 
 Piece = dict[str, np.ndarray]
 """Some steps' arrays by their paths, with the flags, and with the steps' row numbers as `"row"`.
@@ -70,7 +70,12 @@ def pieces(
     paths = with_next(catalog.fields) if paths is None else paths
     fields = {path: catalog.fields[path.removeprefix("next_")] for path in paths}
     size = chunk_rows([*fields.values(), ArraySpec((), np.dtype(np.int64))])
-    parts = _spans(catalog, index, fields, keep, range(len(keep))[start:stop], size)
+    rows = range(len(keep))[start:stop]
+    if len(rows) > 4 * size:
+        # glibc keeps freed memory only up to twice the largest block that it has seen freed (M_MMAP_THRESHOLD in
+        # mallopt(3)). Without such a block, fresh pages for every chunk double the time of a pass.
+        np.empty(4 * arrays.CHUNK_BYTES, np.uint8)
+    parts = _spans(catalog, index, fields, keep, rows, size)
     if not masked:
         parts = (each if each["keep"].all() else taken(each, np.flatnonzero(each["keep"])) for each in parts)
     parts = gathered(parts, min(size // 2, _ENOUGH_ROWS))
@@ -117,11 +122,11 @@ def _read(table: Arrays, fields: dict[str, ArraySpec], index: StepIndex, span: s
         if path == "reward" and path not in table:
             piece[path] = np.zeros((count, *field.shape), field.dtype)
         elif (later := f"next_{path}") in fields and later not in table:
-            chain = _load(field, table[path], start, count + (count - 1 not in repeats[-1:]))
-            piece[path], piece[later] = chain[:count], chain[1:]
+            observed = _load(field, table[path], start, count + (count - 1 not in repeats[-1:]))
+            piece[path], piece[later] = observed[:count], observed[1:]
             if len(repeats):
-                piece[later] = np.concatenate([chain[1:], chain[-1:]])[:count]
-                piece[later][repeats] = chain[repeats]
+                piece[later] = np.concatenate([observed[1:], observed[-1:]])[:count]
+                piece[later][repeats] = observed[repeats]
         else:
             piece[path] = _load(field, table[path], start, count)
     return piece
@@ -138,6 +143,14 @@ def _load(field: ArraySpec, array: LazyArray, start: int, count: int) -> np.ndar
             f"{array.name!r}: expected {[count, *field.shape]} values, got {list(values.shape)}."
         )
     return values.astype(field.dtype, copy=False)
+
+
+def with_breaks(parts: Iterable[Piece], paths: list[str]) -> Iterator[Piece]:
+    """Add `"apart"`: at the observations' `paths`, the step's `next_obs` is not the following step's `obs`."""
+    for piece, after in pairwise(chain(parts, [Piece()])):
+        obs, next_obs = ([piece[side + path] for path in paths] for side in ("", "next_"))
+        last = differs(rows_of(next_obs, -1, None), [after[path][:1] for path in paths]) if after else False
+        yield piece | {"apart": np.append(differs(rows_of(next_obs, 0, -1), rows_of(obs, 1, None)), last)}
 
 
 def values_at(catalog: Catalog, path: str, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -54,9 +54,8 @@ def write_d4rl(
         arrays, at = {}, 0
         for name, source in members.items():
             field = dataset.fields[source.removeprefix("next_")]
-            arrays[source] = file.create_dataset(
-                name, (dataset.num_steps, *field.shape), storable(field.dtype)
-            )
+            shape = dataset.num_steps, *field.shape
+            arrays[source] = file.create_dataset(name, shape, storable(field.dtype))
         for piece in dataset._pieces(progress=progress):
             span = slice(at, at := at + len(piece["row"]))
             for source, array in arrays.items():

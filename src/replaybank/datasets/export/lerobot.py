@@ -17,7 +17,7 @@ from replaybank.datasets.dataset import Dataset
 from replaybank.datasets.episodes.catalog import FLAG, TASK_PATHS
 from replaybank.datasets.errors import errors_named, listing
 from replaybank.datasets.export import output
-from replaybank.datasets.export.lerobot_files import LAYOUT, Files, Rows
+from replaybank.datasets.export.lerobot_files import LAYOUT, FolderWriter, Values
 from replaybank.datasets.files import columns, encoder
 from replaybank.datasets.files.images import height_axis
 from replaybank.datasets.formats.lerobot_meta import INFO
@@ -104,7 +104,7 @@ def write_lerobot(
         },
     }
     with output.staged(folder, overwrite=True) as stage:
-        with Files(stage, fields, videos, _roles(paths), fps) as files:
+        with FolderWriter(stage, fields, videos, _roles(paths), fps) as files:
             _write_steps(files, dataset, paths, texts, task_indices, progress)
         table = arrow.table({"task_index": np.arange(len(texts)), "task": texts}, metadata=_PANDAS)
         arrow.parquet.write_table(table, stage / "meta/tasks.parquet")
@@ -214,11 +214,9 @@ def _is_rgb(field: ArraySpec) -> bool:
     return axis is not None and len(field.shape) == 3 and field.shape[axis - 1] == 3
 
 
-def _rows(values: Rows, paths: dict[str, str], videos: list[str]) -> Rows:
+def _rows(values: Values, paths: dict[str, str], videos: list[str]) -> Values:
     """The values at `paths` by their features' names, as they are stored: a video's frames with the channels last."""
-    rows = {
-        name: values[path].astype(storable(values[path].dtype), copy=False) for name, path in paths.items()
-    }
+    rows = {name: np.asarray(values[path], storable(values[path].dtype)) for name, path in paths.items()}
     channels_first = (name for name in videos if height_axis(rows[name].shape[1:], rows[name].dtype))
     return rows | {name: np.moveaxis(rows[name], 1, 3) for name in channels_first}
 
@@ -241,7 +239,12 @@ def _column(name: str, field: ArraySpec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _write_steps(
-    files: Files, dataset: Dataset, paths: dict[str, str], texts: list[str], tasks: np.ndarray, progress: Any
+    files: FolderWriter,
+    dataset: Dataset,
+    paths: dict[str, str],
+    texts: list[str],
+    tasks: np.ndarray,
+    progress: Any,
 ) -> None:
     """`tasks` has the place of each step's text among `texts`."""
     index, lengths, at = dataset._index, dataset._index.lengths, 0

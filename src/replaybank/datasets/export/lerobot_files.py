@@ -29,20 +29,21 @@ _MOST_SECONDS = 1000
 _MOST_HELD = 1000
 """A row group joins at most this many writes."""
 
-Rows = dict[str, np.ndarray]
+Values = dict[str, np.ndarray]
 
 
 class _Parquet(AbstractContextManager["_Parquet"]):
     """A Parquet file whose row groups take a few MB."""
 
-    def __init__(self, path: Path, empty: Rows, metadata: dict[bytes, str] | None = None) -> None:
+    def __init__(self, path: Path, empty: Values, metadata: dict[bytes, str] | None = None) -> None:
         self._arrow, self.nbytes = columns.library(), 0
         self._schema = self._table(empty).schema.with_metadata(metadata or {})
-        self._writer = self._arrow.parquet.ParquetWriter(path, self._schema)
-        self._held: list[Rows] = []
+        # Trying a dictionary on floats takes most of the time, and makes the file larger.
+        self._writer = self._arrow.parquet.ParquetWriter(path, self._schema, use_dictionary=False)
+        self._held: list[Values] = []
         self._flushed = 0
 
-    def _table(self, rows: Rows) -> Any:
+    def _table(self, rows: Values) -> Any:
         def column(name: str, values: np.ndarray) -> Any:
             if values.dtype == object:
                 return self._arrow.array(values, self._arrow.list_(self._arrow.string()))
@@ -54,7 +55,7 @@ class _Parquet(AbstractContextManager["_Parquet"]):
 
         return self._arrow.table({name: column(name, values) for name, values in rows.items()})
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Values) -> None:
         # Copies, since a view would keep alive all the steps that it was cut from.
         self._held.append({name: np.array(rows[name]) for name in self._schema.names})
         self.nbytes += sum(values.nbytes for values in self._held[-1].values())
@@ -72,7 +73,7 @@ class _Parquet(AbstractContextManager["_Parquet"]):
             self._flush()
 
 
-class Files(ExitStack):
+class FolderWriter(ExitStack):
     """Takes the rows of one episode after another. Leaving its context finishes the files.
 
     All cameras and the data begin a new file together, after the episode with which one of them became too large, or
@@ -119,7 +120,7 @@ class Files(ExitStack):
             encoder = Encoder(path, self._fields[name].shape[0], self._fields[name].shape[1], self.fps)
             self._encoders[name] = self._open.enter_context(closing(encoder))
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Values) -> None:
         """Append some rows of the present episode."""
         self._data.add(rows)
         self._tasks |= dict.fromkeys(rows["task_index"].tolist())
@@ -133,7 +134,7 @@ class Files(ExitStack):
                 self._moments[name] = Moments(values.shape[1:])
             self._moments[name].add(values)
 
-    def end(self, tasks: list[str], final: Rows | None) -> None:
+    def end(self, tasks: list[str], final: Values | None) -> None:
         """List the present episode, with its final observation if that is known."""
         number, start, length = self._episode
         row: dict[str, Any] = {"episode_index": number, "tasks": None, "length": length}

@@ -14,11 +14,12 @@ from replaybank.core.errors import printable
 from replaybank.core.records import Tree
 from replaybank.datasets import labels
 from replaybank.datasets.dataset import Dataset
+from replaybank.datasets.episodes.stream import with_breaks
 from replaybank.datasets.export import output, spaces
 from replaybank.datasets.files import hdf5
 from replaybank.datasets.formats import minari
 from replaybank.datasets.reading import read
-from replaybank.datasets.trees import ArraySpec, differs, rows_of, storable
+from replaybank.datasets.trees import ArraySpec, storable
 
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 _LISTS = ("author", "author_email")
@@ -136,15 +137,11 @@ def _write_episodes(file: Any, dataset: Dataset, progress: Progress | None) -> i
     observed, infos = _members(paths.obs, "observations"), output.as_infos(paths.extras)
     members = _members(paths.next_obs, "observations") | _members(paths.action, "actions") | infos
     members |= {"rewards": "reward", "terminations": "terminated", "truncations": "truncated"}
-    episodes, group, last = 0, None, None
-    for piece in dataset._pieces(progress=progress):
+    episodes, group = 0, None
+    for piece in with_breaks(dataset._pieces(progress=progress), dataset._catalog.observed):
         piece = {path: values.astype(storable(values.dtype), copy=False) for path, values in piece.items()}
-        obs, next_obs = ([piece[side + path] for path in observed.values()] for side in ("", "next_"))
-        if group is not None and differs(last, rows_of(obs, 0, 1))[0]:
-            group["truncations"][-1], group = True, None
-        broken = np.append(differs(rows_of(next_obs, 0, -1), rows_of(obs, 1, None)), False)
-        piece["truncated"] = piece["truncated"] | (broken & ~piece["terminated"])
-        ends, last = piece["terminated"] | piece["truncated"], rows_of(next_obs, -1, None)
+        piece["truncated"] = piece["truncated"] | (piece["apart"] & ~piece["terminated"])
+        ends = piece["terminated"] | piece["truncated"]
         for start, stop in output.runs(ends):
             run = {name: piece[path][start:stop] for name, path in members.items()}
             if group is None:
@@ -155,16 +152,31 @@ def _write_episodes(file: Any, dataset: Dataset, progress: Progress | None) -> i
                 firsts |= {name: np.zeros_like(run[name][:1]) for name in infos}
                 run |= {name: np.concatenate([firsts[name], run[name]]) for name in firsts}
                 for name, values in run.items():
-                    # An episode that goes on in the next chunk has to grow.
-                    room = None if ends[stop - 1] else (None, *values.shape[1:])
-                    group.create_dataset(name, data=values, maxshape=room)
+                    _create(group, name, values, grows=not ends[stop - 1])
+                length = stop - start
             else:
                 for name, values in run.items():
                     group[name].resize(len(group[name]) + len(values), axis=0)
                     group[name][-len(values) :] = values
-            group.attrs["total_steps"] = len(group["rewards"])
+                length += stop - start
+            group.attrs["total_steps"] = length
             group = None if ends[stop - 1] else group
     return episodes
+
+
+def _create(group: Any, name: str, values: np.ndarray, grows: bool) -> None:
+    """Store an array. It `grows` if its episode goes on in the next piece."""
+    if grows:
+        group.create_dataset(name, data=values, maxshape=(None, *values.shape[1:]))
+        return
+    # For short episodes, h5py's low-level interface halves the time of an export.
+    h5py = hdf5.library()
+    kind, space = h5py.h5t.py_create(values.dtype, logical=True), h5py.h5s.create_simple(values.shape)
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    links.set_char_encoding(h5py.h5t.CSET_UTF8)
+    array = h5py.h5d.create(group.id, name.encode(), kind, space, lcpl=links)
+    array.write(h5py.h5s.ALL, h5py.h5s.ALL, np.ascontiguousarray(values), kind)
 
 
 def _members(paths: Tree, name: str) -> dict[str, str]:
