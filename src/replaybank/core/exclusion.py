@@ -4,8 +4,7 @@ Exclusion thus takes no memory, and every format that stores priorities stores i
 `by_priority.pyx` has the same two functions for single numbers.
 """
 
-from typing import Any
-
+from replaybank.core.arrays import Namespace
 from replaybank.core.records import Array
 
 EXCLUDED_ZERO = -(2.0**-126)
@@ -13,10 +12,10 @@ EXCLUDED_ZERO = -(2.0**-126)
 XLA takes any float32 nearer to 0 than this for 0."""
 
 
-def as_stored(xp: Any, priority: Array, excluded: Array) -> Array:
+def as_stored(xp: Namespace, priority: Array, excluded: Array) -> Array:
     return xp.where(excluded, xp.minimum(-priority, EXCLUDED_ZERO), priority)
 
 
-def priority_of(xp: Any, stored: Array) -> Array:
+def priority_of(xp: Namespace, stored: Array) -> Array:
     """Undo `as_stored`."""
     return xp.where(stored == EXCLUDED_ZERO, 0, abs(stored))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from replaybank.device.store.format import Store
 from replaybank.device.views import episodes, unread
 from replaybank.front import buffers as front
 from replaybank.torch import inputs
+from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import described, to_numpy
 from replaybank.torch.inputs import MASK, PRIORITIES, PRIORITY, Expected, conform
 from replaybank.torch.module import BufferModule
@@ -125,7 +126,7 @@ class Buffer(BufferModule, front.Buffer[Tensor]):
         else:
             store = self._allocate(tree, len(lead) + extending, hint, None if extending else config.num_envs)
             expected = tuple(map(Expected.of, store.format.inputs))
-        xp: Any = store.xp
+        xp = cast(TorchBackend, store.xp)
         given = [*inputs.split(store.format, tree), *more]
         if extending:
             length = inputs.time_length(expected[0], given[0], hint)

@@ -7,12 +7,13 @@ allocate next to nothing and can be repeated, so after an interruption the rest 
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from replaybank.device.samplers.base import sampler_of
 from replaybank.device.store.format import Store
+from replaybank.torch.backend import TorchBackend
 from replaybank.torch.storage import ARRAYS
 
 Write = tuple[Any, ...]
@@ -80,7 +81,7 @@ class Changes:
 
 def writes_of(store: Store, function: Callable[..., None], *args: Any) -> list[Write]:
     """Call a function of the engine that writes, and return the writes that are still to be done."""
-    xp: Any = store.xp
+    xp = cast(TorchBackend, store.xp)
     xp.deferred = []  # A call that failed may have left some.
     copies = [(torch.Tensor.copy_, *pair) for pair in replaced_arrays(store, function, *args)]
     writes, xp.deferred = xp.deferred + copies, []

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from replaybank.core.leaves import Field, Shape
 from replaybank.device.backend import Tables
+from replaybank.torch.backend import TorchBackend
 from replaybank.torch.dtypes import INTEGERS, torch_dtype
 
 # Other dtypes are kept as integers of their size. PyTorch cannot scatter some, such as uint32 and the float8s, and
@@ -28,21 +29,21 @@ class Packing:
         self._dtypes = [torch_dtype(field.path, field.dtype) for field in fields]
         self._stored = list(map(stored_dtype, self._dtypes))
 
-    def tables(self, xp: Any, rows: int) -> Tables:
+    def tables(self, xp: TorchBackend, rows: int) -> Tables:
         return tuple(self.blank_rows(xp, table, (rows + 2,)) for table in range(len(self.groups)))
 
-    def blank_rows(self, xp: Any, table: int, lead: Shape) -> Tensor:
+    def blank_rows(self, xp: TorchBackend, table: int, lead: Shape) -> Tensor:
         return xp.table(lead + self._shapes[table], self._stored[table])
 
     def pack(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         return list(map(_as, arrays, self._stored))
 
     def read(
-        self, xp: Any, tables: Tables, numbers: Sequence[int], index: Tensor, runs: bool
+        self, xp: TorchBackend, tables: Tables, numbers: Sequence[int], index: Tensor, runs: bool
     ) -> list[Tensor]:
         return [_as(xp.take(tables[number], index), self._dtypes[number]) for number in numbers]
 
-    def write(self, xp: Any, tables: Tables, index: Tensor, arrays: dict[int, Tensor]) -> Tables:
+    def write(self, xp: TorchBackend, tables: Tables, index: Tensor, arrays: dict[int, Tensor]) -> Tables:
         for number, array in arrays.items():
             xp.put(tables[number], index, _as(array, self._stored[number]))
         return tables

@@ -5,13 +5,15 @@ counts the numbers that it has drawn in one int64 tensor, and each number is a h
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from replaybank.core.leaves import Shape
 from replaybank.core.records import Array
+from replaybank.device.backend import Backend
+from replaybank.torch.backend import TorchBackend
 
 # The multipliers of SplitMix64 (Steele, Lea and Flood 2014) as int64, each with the shift that follows it.
 _ROUNDS = (
@@ -42,8 +44,8 @@ def as_count(state: int) -> int:
 class Random:
     """See `device.backend.Random`. The counter moves only at `finish`, so a call that fails draws nothing."""
 
-    def __init__(self, xp: Any, counter: Array) -> None:
-        self._xp, self._counter, self._used = xp, counter, 0
+    def __init__(self, xp: Backend, counter: Array) -> None:
+        self._xp, self._counter, self._used = cast(TorchBackend, xp), counter, 0
 
     def finish(self, only_if: Array = None) -> None:
         if self._used:
@@ -65,7 +67,7 @@ class Random:
 
     def below(self, counts: Array, shape: Shape) -> Array:
         # A count is under 2**31, so no remainder is more likely than another by more than one part in 2**32.
-        return self._bits(shape) % self._xp.maximum(counts, 1)
+        return self._bits(shape) % counts.clamp_min(1)
 
     def shares(self, shape: Shape) -> Array:
         xp = self._xp
