@@ -62,7 +62,8 @@ def test_prefetched_rows_of_a_large_table_come_back(way):
         return buffer.get(state, buffer.ids(state, newest=7)).data
 
     split, kinds = jax.sharding.PartitionSpec("device"), jax.sharding.AxisType
-    mesh = jax.make_mesh((1,), ("device",), (kinds.Explicit if way == "explicit mesh" else kinds.Auto,))
+    kind = kinds.Explicit if way == "explicit mesh" else kinds.Auto
+    mesh = jax.make_mesh((1,), ("device",), axis_types=(kind,))
     if way == "vmap":
         got = jax.jit(jax.vmap(read))(items[None])[0]
     elif way == "shard_map":
