@@ -5,6 +5,7 @@ take over. A form that writes returns the writes that are still to be done, as `
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -28,14 +29,13 @@ class Form:
         self.program, self.device = program, program.state[-1].device
         self.head = _runner(program, program.head, compiles=True)
         self.tail = _runner(program, program.tail, compiles=program.writes)
+        scalar = partial(torch.full, (), dtype=torch.float32, device=self.device)
+        # CUDA keeps none, since the stream that filled a tensor need not be the stream that reads it later.
+        self._scalar = lru_cache(8)(scalar) if self.device.type == "cpu" else scalar
 
     def __call__(self, given: list[Any]) -> Any:
-        values = self.program.state + [
-            torch.full((), value, dtype=torch.float32, device=self.device)
-            if type(value) is float
-            else value.contiguous()
-            for value in given
-        ]
+        inputs = [self._scalar(value) if type(value) is float else value.contiguous() for value in given]
+        values = self.program.state + inputs
         values += self.head(values)
         return [(self.tail, values)] if self.program.writes else self.result(values)
 
