@@ -95,7 +95,6 @@ def test_loop_that_evicts_steps_and_prefetches_their_frames_is_in_place():
     step = rb.Step(obs, np.int32(0), np.float32(0), obs, False, False)
 
     def iteration(state, key):
-        state = buffer.add(state, step)
         batch = buffer.sample(state, key, 8, gamma=0.9)
         return buffer.add(state, step), batch
 
