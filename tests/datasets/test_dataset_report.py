@@ -1,5 +1,6 @@
 """A dataset's statistics, its findings, and the options that answer them."""
 
+import collections
 import dataclasses
 import json
 
@@ -196,6 +197,18 @@ def test_omitting_a_group_leaves_out_the_keys_that_spell_it_with_a_slash():
     assert list(datasets.read([episode], omit=["obs/arm"])[0].obs) == ["base"]
     with pytest.raises(ValueError, match="omit: expected a field or group among 'obs/1', got 'obs/0'"):
         datasets.read([episode._replace(obs=(obs["base"],) * 2, next_obs=(obs["base"],) * 2)], omit=["obs/0"])
+
+
+def test_a_field_may_be_called_dtype():
+    obs = collections.namedtuple("Obs", "x dtype")(np.zeros(3), np.arange(3.0))
+    episode = rb.Step(obs, np.zeros(3), np.zeros(3), obs, np.arange(3) == 2, False)
+    assert datasets.read([episode], resets="keep")[0].obs.dtype.tolist() == [0, 1, 2]
+
+
+def test_two_fields_with_one_path_are_refused():
+    obs = {"arm/left": np.zeros(3), "arm": {"left": np.ones(3)}}
+    with pytest.raises(ValueError, match="a path of its own for each field"):
+        datasets.read([rb.Step(obs, np.zeros(3), np.zeros(3), obs, np.arange(3) == 2, False)])
 
 
 def test_hundreds_of_tables_keep_their_own_flags_also_among_empty_ones():

@@ -36,7 +36,7 @@ def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """The leaves of a tree by their paths, such as `obs/pixels`."""
-    if hasattr(tree, "dtype"):
+    if isinstance(getattr(tree, "dtype", None), np.dtype):  # The usual leaves, without asking optree.
         return {prefix: tree}
     if isinstance(tree, Mapping):
         children: Iterable[tuple[Any, Any]] = tree.items()
@@ -65,6 +65,11 @@ def paths_of(tree: Tree) -> Tree:
     numbers = count()
     numbered = tree_map(lambda _: next(numbers), tree)
     paths = {number: path for path, number in flatten(numbered).items()}
+    if len(paths) < next(numbers):
+        raise ValueError(
+            "expected a path of its own for each field, but two share one, as {'a/b': x, 'a': {'b': y}} do. "
+            "Rename one of the keys."
+        )
     return tree_map(paths.__getitem__, numbered)
 
 
