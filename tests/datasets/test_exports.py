@@ -42,6 +42,11 @@ def test_minari_loads_an_export(tmp_path, monkeypatch, chunking):
         )
 
 
+def test_a_minari_export_does_not_depend_on_when_it_was_made(tmp_path):
+    with h5py.File(datasets.write_minari(SOUND, tmp_path / "a") / "data/main_data.hdf5") as file:
+        assert {h5py.h5g.get_objinfo(array.id).mtime for array in file["episode_0"].values()} == {0}
+
+
 @pytest.mark.parametrize("name", ["walk/random-v0", "lab/walk/random-v0", "random-v3"])
 def test_minari_lists_an_export_under_its_root(tmp_path, monkeypatch, name):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))

@@ -175,7 +175,9 @@ def _create(group: Any, name: str, values: np.ndarray, grows: bool) -> None:
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
-    array = h5py.h5d.create(group.id, name.encode(), kind, space, lcpl=links)
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_obj_track_times(False)  # So that the same steps always give the same bytes.
+    array = h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=settings, lcpl=links)
     array.write(h5py.h5s.ALL, h5py.h5s.ALL, np.ascontiguousarray(values), kind)
 
 
