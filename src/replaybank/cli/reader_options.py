@@ -68,12 +68,16 @@ FLAGS: dict[str, dict[str, Any]] = {
     "time_limit": {
         "type": click.IntRange(1),
         "metavar": "N",
-        "help": "An episode's Nth step is a truncation.",
+        "help": "An episode's Nth step is a truncation, whatever its flags say.",
     },
     "terminals": _choice("terminals", "Confirm the terminations, or read them as truncations or no flag."),
-    "flag_runs": _choice("flag_runs", "Of consecutive terminations, end at the first or at the last."),
+    "flag_runs": _choice(
+        "flag_runs", "Of consecutive terminations, end at the first and drop the rest, or at the last."
+    ),
     "inner_flags": _choice("inner_flags", "Whether a flag inside one of the file's episodes ends it."),
-    "resets": _choice("resets", "End an episode at each jump that audit finds too, or at no reset at all."),
+    "resets": _choice(
+        "resets", "End an episode at each jump that audit finds too, or not even at a proven reset."
+    ),
     "nonfinite": _choice("nonfinite", "Whether to leave out steps with a NaN or an infinite value."),
     "omit": _repeated("FIELD", "Leave out a field, such as obs/image."),
     "rename": _repeated("FIELD=NEW", "Give a field another path, as in obs/cam_high=obs/top.", pairs),

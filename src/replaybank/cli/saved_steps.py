@@ -75,20 +75,15 @@ class SavedSteps:
             self._counts = reader.table[:, blocks.COUNT]
             self._first_rows = blocks.offsets(self._counts)
             with np.errstate(all="ignore"):
-                reader.pour(self._add, progress, 1)
+                if saved.size:
+                    reader.pour(saved.records.splitting(self._add), progress, 1)
 
-    def _add(self, numbers: np.ndarray, table: np.ndarray, data: np.ndarray) -> bool:
-        """Take in the blocks with these `numbers`, and say whether they are sound."""
-        places, counts = self._saved.records, self._counts[numbers]
-        if (parts := places.split(table, data)) is None:
-            return False
-        records, wholes = parts
-        rows = np.repeat(self._first_rows[numbers] - blocks.offsets(counts), counts) + np.arange(counts.sum())
+    def _add(self, numbers: np.ndarray, records: np.ndarray, wholes: np.ndarray) -> None:
+        """Take in the blocks with these `numbers`."""
+        places, rows = self._saved.records, blocks.ranges(self._first_rows[numbers], self._counts[numbers])
         if self._saved.kind != "ItemBuffer":
-            self._ends[rows], self._is_first[rows] = (
-                records[:, blocks.FLAGS] & ENDS,
-                blocks.since(records) == 0,
-            )
+            self._ends[rows] = records[:, blocks.FLAGS] & ENDS
+            self._is_first[rows] = blocks.since(records) == 0
         for fields, held in (([*self._payload, *places.frames], records), (places.wholes, wholes)):
             for field, at in fields:
                 widen(self.ranges, field.path, blocks.column(held, field, at))
@@ -103,7 +98,6 @@ class SavedSteps:
             first = self._constant.setdefault(field.path, values[0].copy())
             if first is not None and (values != first).any():
                 self._constant[field.path] = None
-        return True
 
     def episodes(self) -> EpisodeFacts | None:
         """The episodes, env after env, or None if there are none. A row's `reward` gives returns too."""

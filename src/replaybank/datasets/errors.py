@@ -43,7 +43,8 @@ class damage(ContextDecorator):
         if isinstance(error, self._kinds):
             *_, (frame, _line) = traceback.walk_tb(trace)
             if frame.f_globals.get("__name__", "").partition(".")[0] != "replaybank":
-                cause = f"damaged or cut off ({kind.__name__}: {str(error)[:200]})."
+                reason = str(getattr(error, "strerror", None) or error)  # Without a code and a full path.
+                cause = f"damaged or cut off ({kind.__name__}: {reason[:200]})."
                 raise DamagedFile(f"{self._subject} {cause} {self._advice}".strip()) from error
 
 

@@ -244,7 +244,7 @@ def _write_steps(
     paths: dict[str, str],
     texts: list[str],
     tasks: np.ndarray,
-    progress: Any,
+    progress: Progress | None,
 ) -> None:
     """`tasks` has the place of each step's text among `texts`."""
     index, lengths, at = dataset._index, dataset._index.lengths, 0

@@ -191,10 +191,8 @@ class ZarrStore:
         if path not in self.chunks:
             self.chunks[path] = ChunkFiles(path, chunks[0], counts, self._files[path], self._fill)
         found = self.chunks[path]
-        if (
-            self._fill
-            and min(found.absent * chunk_bytes, math.prod(shape) * dtype.itemsize) > _MOST_UNWRITTEN
-        ):
+        unwritten = min(found.absent * chunk_bytes, math.prod(shape) * dtype.itemsize)
+        if self._fill and unwritten > _MOST_UNWRITTEN:
             return unreadable(
                 path, f"{found.absent:,} of its {found.total:,} chunks have no file; copy it again"
             )

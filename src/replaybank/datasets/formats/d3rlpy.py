@@ -66,9 +66,8 @@ def _flat_table(members: Members) -> Table:
         make = StoredFlags.from_next_rows if is_old else StoredFlags.of_episodes
         return make(read_flags(terminals, rows + is_old), read_flags(ends, rows + is_old))
 
-    if (
-        is_old
-    ):  # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
+    # Up to release 1.0 an action's reward and flags are in the next row, and last rows are no steps.
+    if is_old:
         total = count_rows((obs, action, reward), "observations, actions and rewards")
         action, extras = trimmed((action, extras), total, 0, total - 1)
         reward = trimmed(reward, total, 1, total)

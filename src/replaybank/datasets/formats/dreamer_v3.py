@@ -104,9 +104,9 @@ def _written_rows(members: Members, rows: int | None) -> dict[str, Tree]:
             "expected a DreamerV3 chunk, as the other files are, but it has no 'stepid' or 'id'."
         )
     total = count_rows(members["action"], "actions")
-    marks = ("is_first", "is_last", "is_terminal", "reward") + (
-        () if "stepid" in members else ("id", "reset")
-    )
+    marks = ["is_first", "is_last", "is_terminal", "reward"]
+    if "stepid" not in members:
+        marks += ["id", "reset"]
     for key in (key for key in marks if key in members):
         if not isinstance(members[key], LazyArray) or count_rows(members[key], repr(key)) != total:
             raise ValueError(f"expected {key!r} to be an array of {total} rows, as 'action' is.")

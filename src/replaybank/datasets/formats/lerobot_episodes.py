@@ -110,9 +110,8 @@ class EpisodeIndex:
         if number in self._listed_twice:
             raise DamagedFile("'meta/episodes' has different rows for it. Remove those that do not belong.")
         if len(places) != 1 or self.bad_files:
-            file = self.info.get("data_path") and meta.Template(self.info, "data_path").listed(
-                "", number, row
-            )
+            template = meta.Template(self.info, "data_path") if self.info.get("data_path") else None
+            file = template.listed("", number, row) if template else None
             places = [place for place in places if place.file == file] or places
             if file in self.bad_files:
                 raise DamagedFile(self.bad_files[file])

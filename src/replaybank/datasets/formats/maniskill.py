@@ -37,9 +37,8 @@ def tables(source: Source) -> TableSet:
     def make(part: int, root: Group) -> Table:
         if parts[part] not in root:
             raise DamagedFile("is absent, although the JSON file lists it.")
-        return _table(root.group(parts[part]), source.options.obs_key).check_length(
-            "'elapsed_steps'", listed.get(parts[part])
-        )
+        table = _table(root.group(parts[part]), source.options.obs_key)
+        return table.check_length("'elapsed_steps'", listed.get(parts[part]))
 
     return source.tables_in_file(parts, make, metadata=metadata)
 
