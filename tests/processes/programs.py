@@ -14,7 +14,6 @@ import numpy as np
 import optree
 
 import replaybank as rb
-from replaybank.core import folders
 from replaybank.core.records import NAMESPACE
 from replaybank.host.buffer import engine_of
 
@@ -479,12 +478,7 @@ def saves_without_importing(folder, compress):
     buffer = rb.ReplayBuffer(20, sampler=rb.Prioritized(), compress=compress == "True")
     for _ in range(30):
         buffer.add(rb.Step(frame, 0, 0.0, frame, False))
-
-    def note_importer(event, _):
-        if event == "import" and not folders._IMPORTING._is_owned():  # A fork waits for that lock.
-            importers.add(threading.current_thread())
-
-    sys.addaudithook(note_importer)
+    sys.addaudithook(lambda event, _: event == "import" and importers.add(threading.current_thread()))
     for _ in range(2):
         buffer.save(folder, background=True).result(60)
     assert importers == {threading.main_thread()}

@@ -1,5 +1,6 @@
 """Real processes that share a buffer, are killed, or exit. Each program asserts for itself: see programs.py."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -77,7 +78,10 @@ def test_a_buffer_outlives_its_killed_maker_only_while_another_process_has_it(on
 
 
 @pytest.mark.parametrize("when", ["running", "atexit"])
-def test_the_interpreter_does_not_exit_in_the_middle_of_a_save(when, tmp_path):
+def test_the_interpreter_does_not_exit_in_the_middle_of_a_save(when, tmp_path, monkeypatch):
+    # portalocker imports redis if that is installed. The real one's first import fails as this does, once Python exits.
+    (tmp_path / "redis.py").write_text("import concurrent.futures.thread")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     run("exits_during_a_save", tmp_path / "saved", when)
     assert len(rb.load(tmp_path / "saved")) == 2000
 

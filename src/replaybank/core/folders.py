@@ -7,12 +7,13 @@ import operator
 import os
 import re
 import stat
+import sys
 import threading
 import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from replaybank.core.errors import Escaped, warn
 
@@ -63,6 +64,19 @@ class FolderInUse(Exception):
     """Another holder kept a folder's lock for longer than the caller would wait."""
 
 
+def lock_library() -> Any:
+    """Import portalocker, which is too slow to import at every start.
+
+    It is the one library that has shared locks of the system's kind: filelock's need a writable folder.
+    """
+    if not threading.main_thread().is_alive():
+        # portalocker imports redis if that is installed, and redis cannot be imported while Python exits.
+        sys.modules.setdefault("portalocker.redis", None)  # type: ignore[arg-type]
+    import portalocker
+
+    return portalocker
+
+
 class FolderLock:
     """A lock on a folder, held from construction until `release`, its collection or the end of the process.
 
@@ -80,12 +94,7 @@ class FolderLock:
     _descriptor: int | None = None
 
     def __init__(self, path: Path, *, shared: bool = False, timeout: float = math.inf) -> None:
-        # Imported here, as it is slow to import. It is the one library that has shared locks of the system's kind:
-        # filelock's need a writable folder.
-        with _IMPORTING:
-            import portalocker
-
-        self._library, self._path, self._shared = portalocker, path, shared
+        self._library, self._path, self._shared = lock_library(), path, shared
         deadline = time.monotonic() + timeout
         try:
             while not self._try_to_lock(blocking=timeout == math.inf):
@@ -156,18 +165,13 @@ class LinkedLock(Escaped, OSError, ValueError):
 
 
 _OPEN_LOCKS: weakref.WeakSet[FolderLock] = weakref.WeakSet()
-_IMPORTING = threading.RLock()
-"""A fork waits for this. During another thread's import, it would leave the child that module's lock held for good."""
 
 
-def _after_fork() -> None:
+def _close_inherited_locks() -> None:
     """A child shares its parent's locks, and would keep them after the parent was killed."""
-    _IMPORTING.release()
     for lock in list(_OPEN_LOCKS):
         lock._close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_IMPORTING.acquire, after_in_parent=_IMPORTING.release, after_in_child=_after_fork
-    )
+    os.register_at_fork(after_in_child=_close_inherited_locks)

@@ -12,6 +12,7 @@ from replaybank.checkpoint import files, writing
 from replaybank.checkpoint.workers import cores
 from replaybank.core.arguments import Progress
 from replaybank.core.errors import printable
+from replaybank.core.folders import lock_library
 from replaybank.host import checkpoints
 from replaybank.host.engine import Engine
 from replaybank.host.saving.snapshot import Snapshot
@@ -55,6 +56,7 @@ def save(engine: Engine, path: Any, progress: Progress | None) -> "Future[None]"
         checkpoints.save(engine, path, progress)
         future.set_result(None)
         return future
+    lock_library()  # Not in the new thread, where a fork or Python's exit could come in the middle of the import.
     source = None
     try:
         threading.Thread(target=run, name="replaybank-save", daemon=False).start()
