@@ -1,5 +1,6 @@
 """`save(background=True)`. A `progress` function that waits stands in for a slow disk."""
 
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -185,6 +186,19 @@ def test_refused_inner_save_fails_the_outer_one_and_later_saves_work(background,
         saving.result(60)
     buffer.save(tmp_path / "a", progress=lambda *_: other.save(tmp_path / "b"))
     assert [rb.load(tmp_path / name).contents().tolist() for name in "ab"] == [[1], [2]]
+
+
+def test_ctrl_c_just_after_a_progress_call_does_not_bar_later_saves(tmp_path):
+    def interrupt_next_function(frame, event, _):
+        if event == "call":
+            raise KeyboardInterrupt
+
+    buffer = rb.ItemBuffer(8)
+    buffer.add(1)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.save(tmp_path, progress=lambda *_: sys.setprofile(interrupt_next_function))
+    buffer.save(tmp_path)
+    assert rb.load(tmp_path).contents().tolist() == [1]
 
 
 def test_error_reaches_the_future_and_the_log_and_frees_the_writers(tmp_path, caplog):

@@ -101,11 +101,12 @@ def checked_progress(engine: Engine, progress: Progress | None) -> Progress | No
         return os.getpid(), threading.get_ident(), engine.save_turn
 
     def report(done: int, total: int) -> None:
+        own = caller()  # Not in the `finally`: Ctrl-C during this call would skip the `discard`.
         try:
-            _reporting.add(caller())
+            _reporting.add(own)
             progress(done, total)  # type: ignore[misc]
         finally:
-            _reporting.discard(caller())
+            _reporting.discard(own)
 
     check_progress(progress)
     if caller() in _reporting:
