@@ -114,3 +114,4 @@ def test_a_worker_sends_the_small_tensors_of_each_dtype_in_one_storage():
         np.testing.assert_array_equal(batch.data[key].numpy(), np.stack([value, value]), strict=True)
     a, b, large = (batch.data[key].untyped_storage().data_ptr() for key in item)
     assert a == b != large
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in batch.data.values())

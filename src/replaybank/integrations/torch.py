@@ -52,6 +52,7 @@ _PINNED_FOR = ("cuda", "xpu")
 _MOST = 2**63 - 1  # Seeds and epochs are shared with workers as int64.
 _PROBES = 32
 _JOINED_BYTES = 1 << 18
+_ALIGNMENT = 64  # In bytes, as of a new tensor. Views of another dtype, and some kernels, need aligned data.
 _MISMATCH = {
     "replacement": "expected a position saved with replacement={}, got one with {}.",
     "batch_size": "expected a position saved with batch_size={}, got one with {}.",
@@ -143,9 +144,10 @@ def _in_few_storages(batch: Tree) -> Tree:
     for dtype in {tensor.dtype for tensor in tensors}:
         small = {i: x for i, x in enumerate(tensors) if x.dtype == dtype and x.nbytes <= _JOINED_BYTES}
         if len(small) > 1:
-            flat = [tensor.reshape(-1) for tensor in small.values()]
-            for i, piece in zip(small, torch.cat(flat).split(list(map(len, flat))), strict=True):
-                tensors[i] = piece.view(small[i].shape)
+            lengths = [(x.nbytes + -x.nbytes % _ALIGNMENT) // dtype.itemsize for x in small.values()]
+            pieces = torch.zeros(sum(lengths), dtype=dtype, device="cpu").split(lengths)
+            for (i, tensor), piece in zip(small.items(), pieces, strict=True):
+                tensors[i] = piece[: tensor.numel()].view(tensor.shape).copy_(tensor)
     return structure.unflatten(tensors)
 
 
