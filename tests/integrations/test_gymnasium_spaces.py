@@ -124,3 +124,5 @@ def test_env_may_change_its_action_space_between_steps():
     env = started(None, PAIR, np.zeros(2), np.ones(2))
     env.env.action_space = spaces.Discrete(5)
     assert env.step(4)[0].action == 4
+    env.env.action_space.n = 6
+    assert env.step(5)[0].action == 5

@@ -39,13 +39,8 @@ class Leaf:
     takes_floats: bool = False
 
     @cached_property
-    def bounds(self) -> tuple[Any, ...]:
-        """The least and the greatest member of a discrete space. Empty for any other."""
-        if not isinstance(space := self.space, spaces.Discrete | spaces.MultiDiscrete):
-            return ()
-        return space.start, space.start + (
-            (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-        )
+    def is_discrete(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
 
 
 def _parts(space: Any) -> Mapping[Any, Any] | None:
@@ -98,7 +93,7 @@ def read(form: Form, value: Any, path: str, batched: bool, device: Any = None) -
     A dict keeps the keys that it has: Isaac Lab's tasks may return groups that their space does not name.
     """
     is_array = type(form) is Leaf and type(value) is np.ndarray
-    if is_array and (value.dtype.kind == "f" or form.bounds):
+    if is_array and (value.dtype.kind == "f" or form.is_discrete):
         return arrays.read(path, value, device)  # The usual case, which needs none of the checks below.
     if isinstance(value, Mapping):
         forms = form if type(form) is dict else {}
@@ -172,12 +167,13 @@ def checked_action(form: Form, action: Tree, path: str, envs: Shape) -> Tree:
         action = action[None]
     elif shape != envs + form.shape:
         raise ValueError(f"{path}: expected shape {envs + form.shape}, for {space}, got {shape}.")
-    if form.bounds:
+    if form.is_discrete:
         if not arrays.is_integer(action) and (
             not form.takes_floats or arrays.known_outside(action % 1 != 0, False, False)
         ):
             raise TypeError(f"{path}: expected integers, as in {space}, got {action.dtype}.")
-        if arrays.known_outside(action, *form.bounds):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if arrays.known_outside(action, space.start, space.start + (count - 1)):
             raise ValueError(f"{path}: expected a member of {space}, got {action}.")
     return action
 
