@@ -149,13 +149,10 @@ class Drawer:
         totals = np.cumsum(np.exp(pipeline.log_masses - pipeline.log_masses.max()))
         shares = self._random.random(count * pipeline.batch_size)
         row_shards = np.searchsorted(totals / totals[-1], shares, "right")
+        shard_rows, largest = np.bincount(row_shards, minlength=len(totals)).tolist(), self.priorities.largest
         calls = [
-            Call(
-                shard, "draw", pipeline.query, rows, self.priorities.largest, nbytes=rows * pipeline.row_bytes
-            )
-            for shard, rows in zip(
-                self.shards, np.bincount(row_shards, minlength=len(totals)).tolist(), strict=True
-            )
+            Call(shard, "draw", pipeline.query, rows, largest, nbytes=rows * pipeline.row_bytes)
+            for shard, rows in zip(self.shards, shard_rows, strict=True)
         ]
         send_all(calls)
         pipeline.orders.append(_Order(count, row_shards, calls, time.monotonic() + FRESH_SECONDS))
@@ -166,9 +163,8 @@ class Drawer:
                 pipeline.orders.clear()
             if not pipeline.orders:
                 self.nudge()
-                if len(self.shards) > 1 or not self._ready(
-                    pipeline
-                ):  # A single shard's share needs no survey.
+                # A single shard's share needs no survey.
+                if len(self.shards) > 1 or not self._ready(pipeline):
                     self._await_data(pipeline, began)
                 self._order(pipeline, 1)
             order = pipeline.orders[0]

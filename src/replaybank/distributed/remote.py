@@ -67,10 +67,8 @@ class Call:
         pieces = -(-nbytes // _PIECE_BYTES)
         self._is_in_pieces = 1 < pieces <= _MOST_PIECES
         if self._is_in_pieces:
-            self._method, self._args = (
-                remote.actor.in_pieces.options(num_returns=pieces),
-                (pieces, method, *args),
-            )
+            self._method = remote.actor.in_pieces.options(num_returns=pieces)
+            self._args = pieces, method, *args
         self._reply: Any = None
         self.refused = False
 

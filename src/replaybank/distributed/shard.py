@@ -237,11 +237,8 @@ class Shard:
             match piece:
                 case "packed", data:
                     self._store.extend(checker.unpack, [data], envs.start)
-                case (
-                    "priorities",
-                    written,
-                    priorities,
-                ):  # Of the packed write before, whose mask was `written`.
+                case "priorities", written, priorities:
+                    # They belong to the packed write just before, whose mask was `written`.
                     written = written.reshape(-1, checker.envs)
                     firsts = self._engine.heads[envs] - written.sum(axis=0)
                     self._sampler.assign(written_ids(firsts, written), priorities)

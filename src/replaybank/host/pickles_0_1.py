@@ -50,10 +50,8 @@ def _form(kind: str, config: Config, store: Any, sampler: Any, generator: int) -
     saved = described(
         kind, config, store.layout, counts | {"largest_priority": largest, "generator": generator}
     )
-    table, pieces = (
-        blocks.divide_into_blocks(saved.written, saved.sizes, config.slots, saved.records.width),
-        [],
-    )
+    table = blocks.divide_into_blocks(saved.written, saved.sizes, config.slots, saved.records.width)
+    pieces = []
     for number in range(len(table)):
         block = table[number : number + 1]
         pieces.append(

@@ -160,10 +160,8 @@ class Stepper:
         self._describe_env()
         if self._batch_size is not None and self.num_envs is not None:
             self._under_way = UnderWay(self.num_envs, self._batch_size, self.info)
-        base = innermost(self.env)
-        if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(
-            base, SyncVectorEnv | AsyncVectorEnv
-        ):
+        base, resets_in_step = innermost(self.env), self.autoreset_mode is AutoresetMode.SAME_STEP
+        if resets_in_step and isinstance(base, SyncVectorEnv | AsyncVectorEnv):
             reused_arrays.copy_last_steps(base)
 
         self._ended = self._ended_after_reset(some, not failed)
@@ -218,7 +216,7 @@ class Stepper:
             reset = ended if restarted is None else ended & restarted
             next_obs, self._cuts = self._true_next_obs(next_obs, info, reset, terminated)
             skipped = self._cuts
-        elif ended.any() if self._envs else ended:
+        elif ended.any() if self._envs else ended:  # On a single env's flag, `any` is slow.
             obs, info = self._reset_ended(obs, info, ended)
         mask = self._all(True) if skipped is None else ~skipped
         mask = mask if is_first is None else mask & ~arrays.read("mask", is_first, device)
