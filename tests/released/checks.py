@@ -28,12 +28,13 @@ def drop_evicted(model, ids):
         del rows[: len(rows) - len(kept)]
 
 
-def check_whole(buffer, recipe, ids=None, *, evicts=False, views=True):
+def check_whole(buffer, recipe, ids=None, *, evicts=False, is_cut=False, views=True):
     """Assert that `buffer` is what `recipe` made, and that it goes on as the model does.
 
     Args:
         ids: Those that the release gave out.
         evicts: The buffer may hold fewer steps than its capacity allows, as on JAX.
+        is_cut: Its next write begins new episodes.
         views: Also read windows and draw batches, each of which costs a compilation on JAX.
     """
     model, source = recipe.model()
@@ -50,7 +51,9 @@ def check_whole(buffer, recipe, ids=None, *, evicts=False, views=True):
     else:
         assert len(buffer) == 0 and not buffer.can_sample()
 
-    # The first write goes on with the open episodes, and the rest wrap the ring once more.
+    if is_cut:
+        model.cut()
+    # The first write goes on with any open episodes, and the rest wrap the ring once more.
     for time in range(model.slots + 2):
         word = "".join(MORE[(time + 3 * env) % len(MORE)] if time else "." for env in range(len(model.envs)))
         step, mask, options = source.one(word)

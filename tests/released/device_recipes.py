@@ -57,13 +57,14 @@ def filled(runtime, name):
     return buffer
 
 
-def notes(runtime, name):
+def notes(release, runtime, name):
     """The `ids` and the `episode_length` of the buffer when it was saved."""
-    return json.loads((KEPT / f"0.2.0/{runtime.name}-states.json").read_text())[name]
+    return json.loads((KEPT / release / f"{runtime.name}-states.json").read_text())[name]
 
 
-def check_opened(runtime, name, buffer, views=True):
+def check_opened(release, runtime, name, buffer, views=True):
     recipe = ON_TORCH[name]
-    check_whole(
-        buffer, recipe, notes(runtime, name)["ids"], evicts=recipe.episode_length is None, views=views
-    )
+    is_fitted = recipe.text == DATASET  # It has room only for episodes as long as the dataset's.
+    ids = notes(release, runtime, name)["ids"]
+    evicts = is_fitted or recipe.evicts(release)
+    check_whole(buffer, recipe, ids, evicts=evicts, is_cut=recipe.is_cut(release), views=views)

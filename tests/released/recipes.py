@@ -17,8 +17,12 @@ from support.streams import with_goals
 import replaybank as rb
 
 KEPT = Path(__file__).parent
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 """Each has a folder in `KEPT`."""
+SINCE_0_2 = RELEASES[1:]
+"""Those with PyTorch buffers, compression and Flax's states."""
+BEFORE_0_3 = RELEASES[:2]
+"""In these, a JAX or PyTorch buffer without `episode_length` let steps go early, and episodes ran on in a pickle."""
 PRIORITIZED = rb.Prioritized(alpha=0.7, beta=0.5, eps=0.01)
 # See `support.streams` for the letters. Both texts wrap their rings, and end inside an episode.
 STEPS = ".. .T x. .j U- .o .. B. =K .. -. .x .. T. .. .. j. .x -. .. U. .."
@@ -76,6 +80,14 @@ class Recipe:
         options = {"capacity": self.capacity, "num_envs": self.source().num_envs, **self.options}
         has_spare_room = runtime != "host" and self.kind == "ReplayBuffer"
         return options | ({"episode_length": self.episode_length} if has_spare_room else {})
+
+    def evicts(self, release):
+        """Whether a JAX or PyTorch buffer that `release` made may hold fewer steps than the model."""
+        return self.episode_length is None and release in BEFORE_0_3
+
+    def is_cut(self, release):
+        """Whether a pickle or `state_dict` that `release` wrote begins new episodes at its next write."""
+        return self.kind == "SequenceBuffer" and release not in BEFORE_0_3
 
     def play(self, target, skip=0):
         """Make the writes but for the first `skip` adds, and return their source, which goes on from there."""

@@ -22,6 +22,7 @@ MODULES = [
     "replaybank.datasets",
     "replaybank.distributed",
     "replaybank.integrations.gymnasium",
+    "replaybank.integrations.lerobot",
     "replaybank.integrations.pettingzoo",
     "replaybank.integrations.sb3",
     "replaybank.integrations.torch",
@@ -61,7 +62,7 @@ def _public_members(cls):
     return sorted(names - getattr(cls, "__dataclass_fields__", {}).keys())
 
 
-COMMANDS = ["inspect", "audit", "convert", "verify"]
+COMMANDS = ["inspect", "audit", "stats", "convert", "verify"]
 CALLS = [
     "inspect good.hdf5 --plot",
     "inspect good.hdf5 --plot other.svg --overwrite --format d4rl --no-extras",
@@ -76,11 +77,14 @@ CALLS = [
     "audit timed.hdf5",
     "audit timed.hdf5 --time-limit 5",
     "audit steps",
+    "stats good.hdf5",
+    "stats good.hdf5 action",
     "convert good.hdf5 made --capacity 100 --num-envs 2 --frame-stack 1 --stack-axis 0",
     "convert good.hdf5 made",
     "convert good.hdf5 made --overwrite",
     "convert good.hdf5 made.hdf5",
     "convert good.hdf5 made-v0 --to minari",
+    "convert good.hdf5 made-lerobot --to lerobot --fps 10 --tasks push",
     "convert good.hdf5 made.npz",
     "convert steps smaller --to checkpoint --capacity 4",
     "verify good.hdf5",

@@ -4,11 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 from released.checks import check_whole, saved_ids
-from released.recipes import KEPT, RECIPES, RELEASES, SHARDS
+from released.recipes import BEFORE_0_3, KEPT, RECIPES, RELEASES, SHARDS, SINCE_0_2
 from support import assert_same
 from support.checkpoints import load
 
@@ -20,16 +21,17 @@ STACKS = "steps-stacks-prioritized"
 
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize(
-    ("release", "writer"), [("0.1.0", "host"), ("0.1.0", "jax"), ("0.2.0", "host"), ("0.2.0", "torch")]
+    ("release", "writer"),
+    [("0.1.0", "host"), ("0.1.0", "jax"), *product(SINCE_0_2, ["host", "torch"])],
 )
 def test_a_released_checkpoint_opens_whole_and_goes_on(release, runtime, writer, name):
     recipe, path = RECIPES[name], KEPT / release / writer / name
     checkpoint.verify(path)
     buffer = load(runtime, path, example=recipe.source().example, cut=False)
-    if writer != "host" and runtime.is_host and recipe.episode_length is None:
+    if writer != "host" and runtime.is_host and recipe.evicts(release):
         assert len(buffer) < buffer.capacity, "the recipe should have evicted steps"
-    # On a device, a host's checkpoint gets only as much room for first observations as its data needs.
-    evicts = recipe.kind == "ReplayBuffer" and recipe.text != ""
+    # On a device, a host's checkpoint of version 1 or 2 gets only as much room for first observations as it needs.
+    evicts = recipe.kind == "ReplayBuffer" and recipe.text != "" and release in BEFORE_0_3
     evicts &= not runtime.is_host if writer == "host" else recipe.episode_length is None
     views = not runtime.is_jax or name == STACKS
     if writer == "host":
@@ -37,12 +39,14 @@ def test_a_released_checkpoint_opens_whole_and_goes_on(release, runtime, writer,
     check_whole(buffer, recipe, saved_ids(release, writer, name), evicts=evicts, views=views)
 
 
-def test_a_released_compressed_checkpoint_opens_whole_and_goes_on(runtime):
-    recipe, path = RECIPES[STACKS], KEPT / "0.2.0/host/compressed"
+@pytest.mark.parametrize("release", SINCE_0_2)
+def test_a_released_compressed_checkpoint_opens_whole_and_goes_on(release, runtime):
+    recipe, path = RECIPES[STACKS], KEPT / release / "host/compressed"
     checkpoint.verify(path)
     buffer = load(runtime, path, example=recipe.source().example)
     assert len(buffer) == len(recipe.model()[0])
-    check_whole(buffer, recipe, saved_ids("0.2.0", "host", STACKS), evicts=not runtime.is_host, views=False)
+    evicts = not runtime.is_host and release in BEFORE_0_3
+    check_whole(buffer, recipe, saved_ids(release, "host", STACKS), evicts=evicts, views=False)
 
 
 def test_a_released_checkpoint_opens_without_an_example(release):

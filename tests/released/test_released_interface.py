@@ -122,15 +122,16 @@ def test_what_signatures_do_not_show_is_kept_too():
         assert set(dir(stepper)) >= {"env", "num_envs", "autoreset_mode", "info"}
 
 
-@pytest.mark.parametrize("command", ["", *surface.COMMANDS])
-def test_every_released_flag_and_choice_is_still_offered(release, command):
-    assert set(command_of(release)["flags"][command]) - set(surface.flags(*command.split())) == set()
+def test_every_released_flag_and_choice_is_still_offered(release):
+    for command, flags in command_of(release)["flags"].items():
+        assert set(flags) - set(surface.flags(*command.split())) == set(), command
 
 
 def test_the_command_gives_the_released_exit_statuses_and_json_keys(tmp_path):
     """The statuses of Ctrl-C and of a closed pipe are in tests/test_cli.py."""
-    for call, now in surface.answers(tmp_path).items():
-        keys = {*now["keys"], *(key.partition(":")[0] for key in now["keys"])}
-        for release in RELEASES:
-            was = command_of(release)["calls"][call]
+    answers = surface.answers(tmp_path)
+    for release in RELEASES:
+        for call, was in command_of(release)["calls"].items():
+            now = answers[call]
+            keys = {*now["keys"], *(key.partition(":")[0] for key in now["keys"])}
             assert (now["status"], set(was["keys"]) - keys) == (was["status"], set()), (release, call)

@@ -17,4 +17,4 @@ def test_a_released_pickle_of_a_jax_buffer_and_its_state_opens_whole_and_goes_on
     # A compiled loop takes the state only if its structure is that of a new one.
     assert jax.tree.structure(state) == jax.tree.structure(buffer.init(recipe.source().example))
     held = OnJax(buffer, jax.device_put(state))
-    check_whole(held, recipe, saved_ids(release, "jax", name), evicts=recipe.episode_length is None)
+    check_whole(held, recipe, saved_ids(release, "jax", name), evicts=recipe.evicts(release))

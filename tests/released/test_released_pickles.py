@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from released import recipes
 from released.checks import check_rollout, check_whole, saved_ids, unpickle
-from released.recipes import KEPT, MIXTURE, RECIPES
+from released.recipes import BEFORE_0_3, KEPT, MIXTURE, RECIPES, SINCE_0_2
 from support import assert_same, take
 
 import replaybank as rb
@@ -22,7 +22,7 @@ STACKS = "steps-stacks-prioritized"
 def test_a_released_pickle_opens_whole_and_goes_on(release, name, protocol):
     buffer = unpickle(release, f"{name}.{protocol}")
     assert type(buffer) is getattr(rb, RECIPES[name].kind)
-    check_whole(buffer, RECIPES[name], saved_ids(release, "host", name))
+    check_whole(buffer, RECIPES[name], saved_ids(release, "host", name), is_cut=RECIPES[name].is_cut(release))
 
 
 @pytest.mark.parametrize("origin", ["mapped", "loaded"])
@@ -30,8 +30,9 @@ def test_the_pickle_of_a_memory_mapped_or_a_loaded_buffer_opens(release, origin)
     check_whole(unpickle(release, f"{origin}.5"), RECIPES[STACKS], saved_ids(release, "host", STACKS))
 
 
-def test_a_released_pickle_of_a_compressed_buffer_opens_whole_and_goes_on():
-    check_whole(unpickle("0.2.0", "compressed.5"), RECIPES[STACKS], saved_ids("0.2.0", "host", STACKS))
+@pytest.mark.parametrize("release", SINCE_0_2)
+def test_a_released_pickle_of_a_compressed_buffer_opens_whole_and_goes_on(release):
+    check_whole(unpickle(release, "compressed.5"), RECIPES[STACKS], saved_ids(release, "host", STACKS))
 
 
 @pytest.mark.skipif(
@@ -118,4 +119,6 @@ def test_records_and_samplers_come_back_equal(release, protocol):
     assert_same((transitions.obs, transitions.next_obs), (steps.obs, steps.next_obs))
     assert transitions.discount.tolist() == [0.5, 0, 0.5, 0.5]
     assert_same(take(windows.data, 0), steps)
-    check_rollout(rollout, recipes.rollout_rows()[:6], [[0, 0], [0, 1], [2, 1]])
+    # Since 0.3.0, the flag of env 0's masked entry ends its episode.
+    first = [[0, 0], [0, 1], [2, 1]] + ([] if release in BEFORE_0_3 else [[5, 0]])
+    check_rollout(rollout, recipes.rollout_rows()[:6], first)
