@@ -45,3 +45,9 @@ def test_a_checkout_whose_core_is_not_built_says_what_to_run(tmp_path):
     )
     error = subprocess.run(command, env=variables, capture_output=True, text=True).stderr.splitlines()[-1]
     assert error.startswith("ImportError") and str(tmp_path) in error and "pip install -e ." in error
+
+
+def test_pytorch_without_ml_dtypes_names_the_extra():
+    script = "import sys; sys.modules['ml_dtypes'] = None; import replaybank.torch"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "needs the 'torch' extra" in result.stderr

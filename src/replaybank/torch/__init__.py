@@ -7,6 +7,7 @@ so its calls can be compiled with `torch.compile` and captured in a CUDA graph.
 from replaybank.core.errors import needs_extra
 
 with needs_extra("torch", "replaybank.torch"):
+    import ml_dtypes as _ml_dtypes  # noqa: F401
     import torch as _torch  # noqa: F401
 
 from replaybank.core.cursors import Cursor
