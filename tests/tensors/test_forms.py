@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from support.graphs import Recording, checked_forms, without_a_compiler
@@ -10,6 +11,7 @@ from support.interrupts import interrupted
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import replaybank.torch as rbt
+from replaybank.device.samplers import starts
 from replaybank.torch import calling, graphs
 
 pytestmark = pytest.mark.filterwarnings("error:A repeated call")
@@ -160,3 +162,25 @@ def test_one_changed_byte_of_a_large_observation_is_noticed_and_stored():
         buffer.add(rbt.Step(obs, zeros, zeros, next_obs, zeros.bool()))
     assert buffer.noticed_cuts == 1
     assert buffer.contents().obs.equal(torch.stack([frames[0], frames[1], changed], 1).flatten(0, 1))
+
+
+def test_a_draw_whose_form_finds_too_few_starts_passes_over_the_buffer_once(monkeypatch):
+    without_a_compiler(monkeypatch, graphs=False)
+    buffer, passes, all_drawable = rbt.SequenceBuffer(400, seed=0, compiled=True), [], starts.all_drawable
+    buffer.extend(torch.arange(400), done=torch.arange(400) > 5)
+    monkeypatch.setattr(starts, "all_drawable", lambda *args: passes.append(1) or all_drawable(*args))
+    for _ in range(3):
+        assert buffer.sample(512, 3, "within").mask.all()
+    assert len(passes) == 3
+
+
+def test_extend_takes_an_array_that_has_a_shape_but_no_length():
+    class Array:
+        shape, dtype = (3,), np.dtype(np.float32)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.float32([1, 2, 3])
+
+    buffer = rbt.ItemBuffer(4, example=np.float32(0))
+    buffer.extend(Array())
+    assert buffer.contents().tolist() == [1, 2, 3]

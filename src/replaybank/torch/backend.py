@@ -2,7 +2,6 @@
 
 import builtins
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,7 +76,6 @@ class TorchBackend:
     exp = staticmethod(torch.exp)
     minimum = staticmethod(torch.clamp_max)
     maximum = staticmethod(torch.clamp_min)
-    count_on = staticmethod(operator.add)
     count_all = staticmethod(torch.sum)
 
     def __init__(self, device: torch.device) -> None:
@@ -211,6 +209,9 @@ class TorchBackend:
 
     def add_up_to(self, count: Tensor, more: Any, most: Any) -> Tensor:
         return (count + self._operand(more)).clamp_max_(most)
+
+    def count_on(self, count: Tensor, more: Tensor) -> Tensor:
+        return count + more
 
     def divide(self, count: Tensor, by: Any) -> Tensor:
         return torch.div(count, self._operand(by), rounding_mode="trunc")

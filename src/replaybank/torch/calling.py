@@ -132,9 +132,8 @@ def repeats_needed(device: torch.device, args: tuple[Any, ...], given: list[Any]
     This is an estimate from sizes. With a clock, two runs with one seed would compile at different steps, and
     round their sums differently.
     """
-    if (
-        device.type == "cuda"
-    ):  # Launching a plain call's kernels takes a millisecond or more, whatever its size.
+    # Launching a plain call's kernels takes a millisecond or more, whatever its size.
+    if device.type == "cuda":
         return 1000
     # On a CPU a small call takes about 0.1 ms, and as much again for each 1,024 rows drawn or 64 KiB given.
     rows = sum(abs(arg) for arg in args if type(arg) is int)

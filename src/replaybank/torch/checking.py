@@ -25,24 +25,26 @@ class Mismatch(Exception):
 
 def check_read(counter: Tensor, plain: Callable[[], Any], form: Callable[[], Any]) -> bool:
     """Raise `Mismatch` if the two calls differ. Return False if the form gave no result to compare."""
-    before, results, counts = counter.clone(), [], []
-    for call in plain, form:
-        try:
-            results.append(call())
-            counts.append(counter.clone())
-        finally:
-            counter.copy_(before)
-    if results[1] is None:
+    result, count = _without_drawing(counter, form)
+    if result is None:
         return False
-    if not torch.equal(*counts):
+    plain_result, plain_count = _without_drawing(counter, plain)
+    if not torch.equal(count, plain_count):
         raise Mismatch("random numbers")
-    paths, expected, _ = optree.tree_flatten_with_path(results[0], namespace=NAMESPACE)
-    for path, got, like in zip(
-        paths, optree.tree_leaves(results[1], namespace=NAMESPACE), expected, strict=True
-    ):
+    paths, expected, _ = optree.tree_flatten_with_path(plain_result, namespace=NAMESPACE)
+    for path, got, like in zip(paths, optree.tree_leaves(result, namespace=NAMESPACE), expected, strict=True):
         if not _same(got, like) and not (path and path[0] in _COMPUTED and _close(got, like)):
             raise Mismatch("results")
     return True
+
+
+def _without_drawing(counter: Tensor, call: Callable[[], Any]) -> tuple[Any, Tensor]:
+    """Return a call's result and the random counter after it, and set the counter back."""
+    before = counter.clone()
+    try:
+        return call(), counter.clone()
+    finally:
+        counter.copy_(before)
 
 
 def check_write(

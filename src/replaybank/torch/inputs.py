@@ -121,8 +121,10 @@ def _refuse(expected: Expected, value: Tensor, lead: Shape, hint: str, unseen: b
 
 def time_length(expected: Expected, leaf: Any, hint: str) -> int:
     """Return the length of the first axis of a leaf given to `extend`."""
-    if isinstance(leaf, list | tuple) or getattr(leaf, "shape", None):
+    if isinstance(leaf, list | tuple):
         return len(leaf)
+    if shape := getattr(leaf, "shape", None):
+        return shape[0]
     return layout.time_length(expected.field(), described(expected.path, leaf)[0], hint)
 
 

@@ -120,9 +120,7 @@ class Store:
     next_since: Array = None  # The SINCE of its next step: 0 once an episode has ended.
     frame_head: Array = None  # The slot of frames that it writes next.
     lapped: Array = None  # Since the last `clear`, it has lost steps for want of frames.
-    evicted: Array = (
-        None  # How many steps it has ever lost for want of frames. None if the format always fits.
-    )
+    evicted: Array = None  # How many steps it has ever lost that way. None if the format always fits.
     surplus: Array = None  # Nothing reads it, but saved states have it.
     noticed_cuts: Array = None  # Its steps that did not follow from the one before, with no flag between.
 
