@@ -309,3 +309,9 @@ def test_the_default_truncated_is_taken_from_a_scan_under_jit():
     state = buffer.init(rb.Step(0.0, 0.0, 0.0, 0.0, False))
     stored = buffer.contents(jax.jit(lambda state: buffer.extend(state, steps_from_a_scan(3, 2)))(state))
     assert stored.obs.tolist() == [0, 1, 2, 0, 1, 2] and stored.truncated.tolist() == [False] * 6
+
+
+def test_huge_float64_view_of_the_wrong_shape_is_refused_before_it_is_cast():
+    buffer = rb.ItemBuffer(8, example=np.zeros(2, np.float32))
+    with pytest.raises(ValueError, match=r"item: expected float32\[2\], got float64"):
+        buffer.add(np.broadcast_to(0.0, (10**15,)))

@@ -222,6 +222,8 @@ cdef inline void hold(Write write, Py_ssize_t number, object leaf) noexcept:
 
 cdef inline bint is_narrowed(cnp.ndarray array, const Expected* expected) noexcept:
     """Whether float64 came for float32, as a vector env's rewards do. `conform` would take longer than the `add`."""
+    if cnp.PyArray_SIZE(array) > 1 << 20:  # `conform` checks the shape before it makes a large copy.
+        return False
     return expected.type_number == cnp.NPY_FLOAT32 and cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64
 
 
