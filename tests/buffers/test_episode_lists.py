@@ -65,6 +65,15 @@ def test_a_partly_evicted_episode_is_what_is_left_of_it_and_a_stale_start_has_no
     assert table(buffer) == [] and buffer.episodes().start.shape == (0, 2)
 
 
+@pytest.mark.parametrize("runtime", [JAX, TORCH], ids=["jax", "torch"])
+def test_a_device_lists_episodes_that_span_the_pieces_in_which_it_reads(runtime, monkeypatch):
+    monkeypatch.setattr("replaybank.device.views.episodes._MOST_IDS", 2)
+    buffer = filled(runtime)
+    ids = buffer.ids()
+    assert table(buffer) == [(3, 3, True, True), (2, 2, False, False)]
+    assert_same(buffer.episode_ids(ids[[4, 3, 1]]), ids[[3, 4, 3, 4, 0, 1, 2]])
+
+
 def test_more_episodes_than_fit_in_memory_are_refused(runtime, monkeypatch):
     buffer = filled(runtime)
     ids = np.repeat(buffer.ids()[:1], 1000, axis=0)

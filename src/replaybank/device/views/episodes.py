@@ -1,5 +1,6 @@
 """Whole episodes. Their number and lengths depend on the data, so the device only reads and the host lists them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -15,6 +16,8 @@ Read = Callable[..., Any]
 """`read(function, ids)` calls `function(store, ids)` on the device, with NumPy arrays in and out."""
 
 _FEWEST_IDS: Final = 1024
+_MOST_IDS: Final = 1 << 18
+"""How many ids are read at a time, which bounds the memory that a list takes on the device."""
 
 
 def _read_ends(store: Store, ids: Array) -> list[Array]:
@@ -31,10 +34,12 @@ def _read_extents(store: Store, ids: Array) -> list[Array]:
 
 
 def _read_padded(read: Read, function: Read, ids: np.ndarray) -> list[np.ndarray]:
-    """Read for a power of two of ids, so that JAX compiles only a few times as a buffer fills."""
-    padded = np.full(max(_FEWEST_IDS, 1 << (len(ids) - 1).bit_length()), NULL, np.int64)
+    """Read in pieces of a power of two of ids, so that JAX compiles only a few times as a buffer fills."""
+    size = min(max(_FEWEST_IDS, 1 << (len(ids) - 1).bit_length()), _MOST_IDS)
+    padded = np.full(size * max(1, math.ceil(len(ids) / size)), NULL, np.int64)
     padded[: len(ids)] = ids
-    return [array[: len(ids)] for array in read(function, to_words(padded))]
+    pieces = [read(function, to_words(piece)) for piece in padded.reshape(-1, size)]
+    return [np.concatenate(parts)[: len(ids)] for parts in zip(*pieces, strict=True)]
 
 
 def stored_episodes(read: Read, heads: np.ndarray, sizes: np.ndarray) -> Episodes[np.ndarray]:
