@@ -248,6 +248,22 @@ def with_handler(call, at, handler):
     return bool(ran)
 
 
+@pytest.mark.parametrize("width", [1, 1 << 13])
+def test_a_read_by_a_signal_handler_at_any_point_of_a_torch_write_spoils_no_step(width):
+    import replaybank.torch as rbt
+
+    def add(time):
+        buffer.add(np.full(width, time))
+
+    for at in itertools.count():
+        buffer = rbt.SequenceBuffer(3)
+        for time in range(3):
+            add(time)
+        if not with_handler(lambda: add(3), at, buffer.contents):
+            break
+        assert buffer.contents()[:, -1].tolist() == [1, 2, 3]
+
+
 def test_a_save_by_a_signal_handler_during_a_write_holds_whole_steps_and_spoils_none(module, tmp_path):
     def add(time):
         buffer.add(rb.Step(time, time, 0.0, time + 1, False), priority=10.0 - time)

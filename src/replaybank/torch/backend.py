@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,13 +50,6 @@ def _is_large_on_cpu(tensor: Tensor) -> bool:
     return (
         not is_dynamo_compiling() and type(tensor) is Tensor and tensor.is_cpu and tensor.numel() >= 1 << 13
     )
-
-
-def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
-    if _is_large_on_cpu(rows):  # NumPy copies whole rows, in a fifth of the time or less.
-        table.numpy()[index.numpy()] = rows.numpy(force=True)
-    else:
-        table.index_put_((index,), rows)
 
 
 class TorchBackend:
@@ -257,7 +251,10 @@ class TorchBackend:
     def put(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         if is_dynamo_compiling():
             return table.index_put_((index,), rows)
-        self.deferred.append((put_rows, table, index, rows))
+        if _is_large_on_cpu(rows):  # NumPy copies whole rows, in a fifth of the time or less.
+            self.deferred.append((operator.setitem, table.numpy(), (index.numpy(),), rows.numpy(force=True)))
+        else:
+            self.deferred.append((Tensor.index_put_, table, (index,), rows))
         return table
 
     def erase(self, tables: Tables) -> Tables:

@@ -17,7 +17,11 @@ from replaybank.torch.backend import TorchBackend
 from replaybank.torch.storage import ARRAYS
 
 Write = tuple[Any, ...]
-"""A function that writes, followed by its arguments."""
+"""A function that writes, followed by its arguments.
+
+A signal handler that reads the buffer finishes the whole list, and can run inside any Python function. So a write whose
+arguments are views of counters that a later write changes must be a built-in function.
+"""
 
 
 class Changes:

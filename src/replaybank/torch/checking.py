@@ -1,5 +1,6 @@
 """Checking a compiled form against the plain call, on the user's own data. A check leaves the buffer as it was."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from replaybank.core.records import NAMESPACE
 from replaybank.device.store.format import Store
-from replaybank.torch.backend import put_rows
 from replaybank.torch.changes import Changes, Write, writes_of
 
 # The fields of a record that compiled code may round differently.
@@ -74,10 +74,11 @@ def _saved(writes: list[Write]) -> list[Write]:
     """Return writes that would restore, as they are now, the rows and tensors that these writes change."""
     saved: list[Write] = []
     for write, target, *sources in writes:
-        if write is put_rows:
-            rows = sources[0] % len(target)
-            rows = rows[rows < len(target) - 1]  # Masked-out steps go to the last row, which is never read.
-            saved.append((write, target, rows, target[rows]))
+        if write in (Tensor.index_put_, operator.setitem):
+            table, (index,) = torch.as_tensor(target), sources[0]
+            rows = torch.as_tensor(index) % len(table)
+            rows = rows[rows < len(table) - 1]  # Masked-out steps go to the last row, which is never read.
+            saved.append((Tensor.index_put_, table, (rows,), table[rows]))
         else:
             saved.append((Tensor.copy_, target, target.clone()))
     return saved
