@@ -40,7 +40,7 @@ def test_every_compiled_module_is_the_sanitized_one_and_numpy_caches_no_memory()
     ("fault", "report"),
     [
         ("", None),
-        ("store.cursors['slot'] = 8", "heap-buffer-overflow"),
+        ("store.cursors['slot'] = 4", "heap-buffer-overflow"),
         ("store.rows.__setstate__(np.zeros(3, np.uint8).__reduce__()[2])", "heap-use-after-free"),
         ("store.cursors['head'] = 2**63 - 1", "signed integer overflow"),
     ],
@@ -53,4 +53,4 @@ def test_a_planted_fault_ends_the_process_with_a_report(fault, report):
     if report is None:
         assert (result.returncode, result.stderr) == (0, "")
     else:
-        assert result.returncode != 0 and report in result.stderr and "append_entries" in result.stderr
+        assert result.returncode != 0 and report in result.stderr and "append_row" in result.stderr
