@@ -38,7 +38,7 @@ cdef struct Routes:
     Py_ssize_t flag_count
 
 
-cdef struct Steps:  # Some steps of one row of time of a write. No two have the same env.
+cdef struct Steps:  # Some steps of a write: of one row of time, or consecutive ones of one env.
     const Input* inputs
     Py_ssize_t time
     Py_ssize_t entries[MOST_STEPS]  # Their positions on the write's env axis.
@@ -82,10 +82,24 @@ cdef inline Py_ssize_t choose(Ring ring, Write write, Py_ssize_t first_env, Py_s
     return count
 
 
+cdef inline Py_ssize_t choose_along_time(
+    Ring ring, Input mask, Py_ssize_t env, Py_ssize_t start, Py_ssize_t stop, Steps* steps
+) noexcept:
+    """Like `choose`, for entries that are consecutive steps of one env. They must be at most its slots."""
+    cdef Py_ssize_t entry, count = 0
+    cdef int64_t slot = ring.cursors[env].slot
+    for entry in range(start, stop):
+        if entry_of(&mask, 0, entry)[0]:
+            steps.entries[count], steps.envs[count] = entry, env
+            steps.rows[count], steps.notes[count] = row_at(&ring, env, slot), 0 if slot else AT_START
+            count, slot = count + 1, slot_after(&ring, slot, 1)
+    return count
+
+
 cdef inline void append_steps(
     const Ring* ring, Frames frames, Routes routes, Steps* steps, Count count, Totals* totals
 ) noexcept:
-    """Store the `count` steps that `choose` has found."""
+    """Store the `count` steps that were chosen."""
     cdef const uint8_t* flags
     cdef Py_ssize_t i, stride
     cdef Route route

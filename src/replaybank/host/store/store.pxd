@@ -36,6 +36,7 @@ cdef class Store:
     cdef void cut_unfinished(self) noexcept
     cdef int expect_steps(self, int64_t steps, object more_bytes) except -1
     cpdef int clear(self) except -1
+    cdef int append_along_time(self, Write write, Py_ssize_t env) except -1
     cdef void append_row(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept
     cpdef Checker checker_for(self, tuple env_axis)
     cdef int wait_for_save(self, Write write, Py_ssize_t first_env) except -1

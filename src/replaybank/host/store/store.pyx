@@ -12,7 +12,9 @@ from replaybank.host.store.chosen_envs import ChosenEnvs
 
 from replaybank.host.native.arrays cimport data_of, int64s, keep, zeroed
 from replaybank.host.native.ordering cimport fence, keep_order
-from replaybank.host.store.append cimport MOST_STEPS, ONE, One, Route, Steps, append_steps, choose, end_episode
+from replaybank.host.store.append cimport (
+    MOST_STEPS, ONE, One, Route, Steps, append_steps, choose, choose_along_time, end_episode
+)
 from replaybank.host.store.checker cimport Checker, Write, entry_of, env_for
 from replaybank.host.store.compression.writer cimport LogWriter
 from replaybank.host.store.frames cimport Frames, Room
@@ -182,6 +184,9 @@ cdef class Store:
         self.begin_change()
         if write.length * write.checker.envs > self.checked_rows:
             self.expect_steps(write.length * write.checker.envs, 0)
+        if write.length > 1 and write.checker.envs == 1 and self.frames.depth <= 1:
+            if self.journal == NULL and not self.log_writers:
+                return self.append_along_time(write, env_for(write, first_env, 0))
         cdef Py_ssize_t time, needed = write.checker.envs * min(self.frames.depth, 2)
         for time in range(write.length):
             while self.frames.wholes.room.free_count < needed:
@@ -233,6 +238,29 @@ cdef class Store:
         self.storage.growth.take(rows * width + more_bytes)
         self.unchecked_rows -= rows
         self.checked_rows = self.checked_rows + rows if self.unchecked_rows else INT64_MAX
+        return 0
+
+    cdef int append_along_time(self, Write write, Py_ssize_t env) except -1:
+        """Store a long write of one env, as from a dataset, in blocks of consecutive steps."""
+        cdef Write turned = write.checker.new_write(1)  # With the time axis in the place of the env axis.
+        cdef Py_ssize_t number, stop, count, size, start = 0
+        cdef Steps steps
+        for number in range(write.count):
+            turned.inputs[number] = write.inputs[number]
+            turned.inputs[number].env_stride = write.inputs[number].time_stride
+        steps.inputs, steps.time = turned.inputs, 0
+        while start < write.length:
+            stop = min(start + min(<int64_t>MOST_STEPS, self.ring.slots), write.length)
+            if self.frames.depth:
+                while self.frames.wholes.room.free_count < 1:
+                    self.make_room(1)
+                stop = min(stop, start + self.frames.wholes.room.free_count)
+            size = self.totals.size
+            count = choose_along_time(self.ring, turned.inputs[write.count - 1], env, start, stop, &steps)
+            if count:
+                append_steps[Py_ssize_t](&self.ring, self.frames, self.routes, &steps, count, self.totals)
+            self.checked_rows -= self.totals.size - size
+            start = stop
         return 0
 
     cdef void append_row(self, Write write, Py_ssize_t time, Py_ssize_t first_env) noexcept:
