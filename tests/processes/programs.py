@@ -385,7 +385,7 @@ def read_and_stall(buffer, ids, inside):
     buffer.get(ids)
 
 
-def changes_wait_for_a_read():
+def adds_pass_a_read():
     optree.register_pytree_node(
         Stalling, lambda node: ([node.value], None), lambda _, values: Stalling(*values), namespace=NAMESPACE
     )
@@ -395,10 +395,12 @@ def changes_wait_for_a_read():
     reader = started(context, read_and_stall, buffer, buffer.ids()[[6, 3]], inside)
     assert inside.wait(60)
     assert waits(buffer.clear) and waits(lambda: buffer.extend(Stalling(np.arange(2))))
-    assert waits(lambda: buffer.add(Stalling(9)))
+    # These push out items 0 to 2, and the fourth would overwrite item 3.
+    waited = [waits(lambda: buffer.add(Stalling(9))) for _ in range(4)]
+    assert waited == [False, False, False, True], waited
     reader.kill()
     buffer.add(Stalling(10))
-    assert buffer.contents().value.tolist() == [1, 2, 3, 4, 5, 6, 7, 10]
+    assert buffer.contents().value.tolist() == [4, 5, 6, 7, 9, 9, 9, 10]
 
 
 def add_in_laps(buffer, depth, ready):

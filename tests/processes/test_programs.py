@@ -62,12 +62,12 @@ def test_a_killed_add_is_stored_for_all_of_many_envs_or_for_none():
     run("kills_in_an_add_of_many_envs")
 
 
-def test_every_change_waits_until_a_read_has_ended():
-    run("changes_wait_for_a_read")
+def test_adds_pass_a_read_until_one_would_overwrite_its_rows():
+    run("adds_pass_a_read")
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_no_read_is_torn_by_the_adds_of_another_process(depth):
+def test_no_read_is_torn_by_the_adds_that_pass_it(depth):
     run("reads_beside_adds", depth)
 
 

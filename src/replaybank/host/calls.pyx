@@ -9,7 +9,7 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport INT32_MAX, int64_t
 
-from numpy import int32, int64
+from numpy import int32, int64, multiply
 
 from replaybank.core.arguments import fraction, whole_number
 from replaybank.core.errors import NotEnoughData
@@ -19,7 +19,7 @@ from replaybank.host.store.chosen_envs import checked_envs
 from replaybank.host.views import outputs
 from replaybank.host.views.agents import stop_agents
 
-from replaybank.host.native.arrays cimport data_of, int64s
+from replaybank.host.native.arrays cimport data_of, int64s, new_like
 from replaybank.host.native.lock cimport Lock
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.samplers.generator cimport Generator
@@ -48,7 +48,7 @@ cdef class CompiledCalls:
     cdef public str doubt
     cdef dict readers
     cdef object env_count
-    cdef bint has_agents
+    cdef bint has_agents, is_shared
     cdef readonly bint is_lazy
 
     def __init__(self, kind, config, seed):
@@ -61,7 +61,7 @@ cdef class CompiledCalls:
         if self.store is not None:
             raise SystemError("An engine was given a second store.")
         self.has_agents = self.kind == "ReplayBuffer" and store.layout.agents > 0
-        self.is_lazy = store.storage.lazy is not None
+        self.is_shared, self.is_lazy = store.storage.name is not None, store.storage.lazy is not None
         self.sampler, self.store = sampler, store
 
     cpdef Store opened(self):
@@ -108,7 +108,7 @@ cdef class CompiledCalls:
     cdef int append(self, Write write, Py_ssize_t first_env) except -1:
         if self.store.totals.saving:  # Wait before taking the lock, which would keep samplers out meanwhile.
             self.store.wait_for_save(write, first_env)
-        self.lock.acquire()
+        self.lock.acquire_to_add()
         try:
             self.store.append(write, first_env)
         finally:
@@ -160,12 +160,23 @@ cdef class CompiledCalls:
             if n_step > 1:
                 self.check_cuts()
             ids = self.draw(batch_size) if given is None else self.checked_ids(given[0])
+            if self.is_shared and not self.has_agents:  # `stop_agents` reads rows after the copy.
+                return self.read_beside_adds(self.reader(choose), ids, n_step, gamma, beta)
             batch = self.reader(choose).read(ids, n_step, gamma)
             if self.has_agents:
                 stop_agents(self.store, ids, batch, gamma)
             self.sampler.weigh(ids, beta, batch.weight)
         finally:
             self.lock.release()
+        return batch
+
+    cdef object read_beside_adds(self, Reader reader, cnp.ndarray ids, int64_t n_step, double gamma, beta):
+        """The end of `read` for a shared buffer. It weighs first, so that other processes can add while it copies."""
+        cdef cnp.ndarray weights = new_like(ids, cnp.NPY_FLOAT32)
+        weights.fill(1)
+        self.sampler.weigh(ids, beta, weights)
+        batch = reader.read(ids, n_step, gamma, self.lock)
+        multiply(batch.weight, weights, batch.weight)
         return batch
 
     cpdef cnp.ndarray draw(self, batch_size):

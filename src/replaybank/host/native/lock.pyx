@@ -6,6 +6,7 @@ the lock's own fields, or on free-threaded Python a critical section does. Only 
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport int64_t
 
 import threading
 
@@ -32,6 +33,13 @@ cdef class Lock:
     cdef int acquire_to_read(self) except -1:
         """Acquire for a call that changes nothing. Only a shared buffer's lock treats such calls differently."""
         return self.acquire()
+
+    cdef int acquire_to_add(self) except -1:
+        """Acquire for a call that appends at most one step to each env and changes nothing else."""
+        return self.acquire()
+
+    cdef void allow_adds(self, int64_t count) noexcept:
+        """Say that this read now only copies rows, which `count` more steps in each env leave alone."""
 
     def to_read(self):
         """Return what a `with` block holds to `acquire_to_read`."""

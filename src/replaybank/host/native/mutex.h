@@ -36,14 +36,16 @@ static inline long long rb_microseconds(clockid_t clock) {
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
 }
 
+#define rb_now() rb_microseconds(CLOCK_MONOTONIC)
+
 /* Between tries this offers its core, which the holder may be waiting for. */
 static inline int rb_mutex_spin(rb_mutex *self, int microseconds) {
-    long long end = rb_microseconds(CLOCK_MONOTONIC) + microseconds;
+    long long end = rb_now() + microseconds;
     int outcome;
     do {
         sched_yield();
         outcome = rb_mutex_try(self);
-    } while (outcome == RB_BUSY && rb_microseconds(CLOCK_MONOTONIC) < end);
+    } while (outcome == RB_BUSY && rb_now() < end);
     return outcome;
 }
 
@@ -58,6 +60,7 @@ static inline void rb_mutex_release(rb_mutex *self) { pthread_mutex_unlock(&self
 typedef int rb_mutex;
 #define rb_mutex_init(self) 1
 #define rb_mutex_try(self) RB_BUSY
+#define rb_now() 0
 #define rb_mutex_spin(self, microseconds) RB_BUSY
 #define rb_mutex_sleep(self, microseconds) RB_BUSY
 #define rb_mutex_release(self) ((void)0)

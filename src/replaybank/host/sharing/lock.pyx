@@ -3,15 +3,18 @@
 Every call first takes the *gate*. A reader then takes a *seat* and gives the gate back. A writer keeps the gate, and
 waits until all seats are empty. So readers work side by side, and cannot keep a writer out for long. All are mutexes
 that tell their next holder if the last holder died. If it had the gate, the buffer is mended before anything else.
+
+An `add` need not wait for the end of a read. A reader that has found its rows says how many adds they will survive.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from replaybank.host.native.arrays cimport data_of
 from replaybank.host.native.lock cimport Lock
+from replaybank.host.native.ordering cimport fence
 from replaybank.host.samplers.base cimport Sampler
 from replaybank.host.sharing.mending cimport mend
 from replaybank.host.store.store cimport Store
@@ -27,6 +30,7 @@ cdef extern from "mutex.h" nogil:
         pass
     int set_up "rb_mutex_init" (Mutex* mutex) noexcept
     int try_once "rb_mutex_try" (Mutex* mutex) noexcept
+    long long now "rb_now" () noexcept  # In microseconds.
     int spin "rb_mutex_spin" (Mutex* mutex, int microseconds) noexcept
     int sleep "rb_mutex_sleep" (Mutex* mutex, int microseconds) noexcept
     void unlock "rb_mutex_release" (Mutex* mutex) noexcept
@@ -39,10 +43,17 @@ cdef enum:
     SLEEP_MICROSECONDS = 20_000  # The longest sleep between two checks for Ctrl-C.
 
 
+cdef enum Purpose:
+    READING
+    ADDING
+    CHANGING
+
+
 cdef struct Mutexes:
     Mutex gate
     Mutex save_turn
     Mutex seats[SEATS]
+    int64_t allowed_adds[SEATS]  # Set once by the seat's reader. The gate's holders count it down.
     uint64_t used_seats  # A bit for each that was taken since the last writer. The gate guards this and the next.
     bint needs_mending
 
@@ -66,6 +77,7 @@ cdef class SharedLock(Lock):
     cdef Mutexes* mutexes
     cdef Mutex* held  # The gate, a seat, or NULL.
     cdef Py_ssize_t held_from  # The depth at which a mutex was first taken.
+    cdef bint allows_adds  # The seat that is held no longer keeps the buffer as it is.
     cdef Store store
     cdef Sampler sampler
     cdef object memory, __weakref__
@@ -85,30 +97,42 @@ cdef class SharedLock(Lock):
                 raise ValueError("shared: expected a system with robust mutexes, got one without. Use threads or Ray.")
 
     cdef int acquire(self) except -1:
-        return self.enter(False)
+        return self.enter(CHANGING)
 
     cdef int acquire_to_read(self) except -1:
-        return self.enter(True)
+        return self.enter(READING)
+
+    cdef int acquire_to_add(self) except -1:
+        return self.enter(ADDING)
+
+    cdef void allow_adds(self, int64_t count) noexcept:
+        # Not inside another call, such as a mixture's, which counts on the buffer to stay as it is.
+        if self.held != NULL and self.held != &self.mutexes.gate and self.depth == self.held_from:
+            fence()
+            self.allows_adds, self.mutexes.allowed_adds[self.held - self.mutexes.seats] = True, count
 
     def to_read(self):
         return Reading(self)
 
-    cdef int enter(self, bint reading) except -1:
+    cdef int enter(self, Purpose purpose) except -1:
         Lock.acquire(self)
-        if self.held == &self.mutexes.gate or (reading and self.held != NULL):
+        if purpose == READING and self.held != NULL and not self.allows_adds:
             return 0
         cdef Py_ssize_t held_from = self.depth if self.held == NULL else self.held_from
-        if self.held != NULL:  # A change from inside a read, as by a user's function, holds the gate until that ends.
-            self.leave()
         try:
-            self.held = self.pass_gate(reading)  # A signal handler may use the lock while this waits.
+            if self.held == &self.mutexes.gate:
+                return self.empty_seats(CHANGING)  # The outer call may be an add that passed some readers.
+            if self.held != NULL:  # A call from inside a read, as a user's function may make. It lasts until that ends.
+                self.leave()
+                purpose = READING if purpose == READING else CHANGING
+            self.held = self.pass_gate(purpose)  # A signal handler may use the lock while this waits.
         except BaseException:
             Lock.release(self)
             raise
         self.held_from = held_from
         return 0
 
-    cdef Mutex* pass_gate(self, bint reading) except NULL:
+    cdef Mutex* pass_gate(self, Purpose purpose) except NULL:
         """Return the mutex that the caller now holds."""
         cdef Mutexes* mutexes = self.mutexes
         cdef int seat
@@ -116,36 +140,53 @@ cdef class SharedLock(Lock):
             mutexes.needs_mending = True
         try:
             if mutexes.needs_mending:
-                self.empty_seats()
+                self.empty_seats(CHANGING)
                 mend(self.store)
                 self.sampler.mend()
                 mutexes.needs_mending = False
-            if reading:
+            if purpose == READING:
                 self.sampler.catch_up()  # Now, so that a seated reader changes nothing that is shared.
                 for seat in range(SEATS):
                     if try_once(&mutexes.seats[seat]) != BUSY:
+                        mutexes.allowed_adds[seat] = 0
                         mutexes.used_seats |= <uint64_t>1 << seat
                         unlock(&mutexes.gate)
                         return &mutexes.seats[seat]
-            self.empty_seats()
+            self.empty_seats(purpose)
         except BaseException:
             unlock(&mutexes.gate)
             raise
         return &mutexes.gate
 
-    cdef int empty_seats(self) except -1:
+    cdef int empty_seats(self, Purpose purpose) except -1:
         cdef int seat = 0
         while seat < SEATS and self.mutexes.used_seats >> seat:
-            if self.mutexes.used_seats >> seat & 1:
+            if self.mutexes.used_seats >> seat & 1 and not (purpose == ADDING and self.may_pass(seat)):
                 wait_for(&self.mutexes.seats[seat])
                 unlock(&self.mutexes.seats[seat])
                 self.mutexes.used_seats &= ~(<uint64_t>1 << seat)
             seat += 1
         return 0
 
+    cdef bint may_pass(self, int seat) noexcept:
+        """Use up one of the adds that a seat's reader allows. Give up if it has left, or is slow to allow any."""
+        cdef Mutex* mutex = &self.mutexes.seats[seat]
+        cdef long long deadline = 0
+        while self.mutexes.allowed_adds[seat] <= 0:
+            # Only a seat that is taken is worth a `spin`, which gives up the core.
+            if try_once(mutex) != BUSY or spin(mutex, 0) != BUSY:
+                unlock(mutex)
+                return False
+            deadline = deadline or now() + SPIN_MICROSECONDS
+            if now() > deadline:
+                return False
+        fence()
+        self.mutexes.allowed_adds[seat] -= 1
+        return True
+
     cdef void leave(self) noexcept:
         unlock(self.held)
-        self.held = NULL
+        self.held, self.allows_adds = NULL, False
 
     cdef int release(self) except -1:
         if self.held != NULL and self.depth == self.held_from:
@@ -154,7 +195,7 @@ cdef class SharedLock(Lock):
 
     def reset(self):
         Lock.reset(self)
-        self.held = NULL
+        self.held, self.allows_adds = NULL, False
 
 
 @cython.final
@@ -167,7 +208,7 @@ cdef class Reading:
         self.lock = lock
 
     def __enter__(self):
-        self.lock.acquire_to_read()
+        self.lock.enter(READING)
 
     @property
     def __exit__(self):

@@ -3,6 +3,7 @@ cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
+from replaybank.host.native.lock cimport Lock
 from replaybank.host.native.structure cimport Structure
 from replaybank.host.store.frames cimport Leaf
 from replaybank.host.store.store cimport Store
@@ -50,7 +51,7 @@ cdef class Reader:
     cdef Stretch* stretches
     cdef uint8_t** frames  # Room for the addresses of the frames of `AT_ONCE` stacks.
 
-    cpdef object read(self, cnp.ndarray ids, int64_t n_step=*, double gamma=*)
+    cpdef object read(self, cnp.ndarray ids, int64_t n_step=*, double gamma=*, Lock lock=*)
     cdef list new_arrays(self, cnp.ndarray ids)
     cdef void prefetch_rows(self, const Found* found, Py_ssize_t count) noexcept
     cdef void visit_rows(self, Found* found, Py_ssize_t start, Py_ssize_t stop) noexcept

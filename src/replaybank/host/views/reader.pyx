@@ -16,6 +16,7 @@ from replaybank.core.records import NAMESPACE
 
 from replaybank.host.native.arrays cimport int64s, keep, new_vector, zeroed
 from replaybank.host.native.bytes cimport LONG_RUN, gather, interleave, prefetch, prefetch_range
+from replaybank.host.native.lock cimport Lock
 from replaybank.host.store.frames cimport Leaf, Observation, Wholes, entry_at, frame_at, next_obs_at, obs_at
 from replaybank.host.store.ring cimport (
     PAUSED,
@@ -95,8 +96,11 @@ cdef class Reader:
             self.stretches, self.stretch_count = <Stretch*>keep(self.kept, stretches), len(stretches)
         self.frames = <uint8_t**>zeroed(self.kept, AT_ONCE * store.frames.depth * sizeof(uint8_t*))
 
-    cpdef object read(self, cnp.ndarray ids, int64_t n_step=1, double gamma=1.0):
-        """Return the tree for int64 `ids` of any shape, which then leads each array's."""
+    cpdef object read(self, cnp.ndarray ids, int64_t n_step=1, double gamma=1.0, Lock lock=None):
+        """Return the tree for int64 `ids` of any shape, which then leads each array's.
+
+        A caller that will not look at the store again may give its `lock`, which then lets adds go on during the copy.
+        """
         cdef const int64_t* steps = int64s(ids)
         cdef Py_ssize_t number, start, stop, count, first = 0, total = cnp.PyArray_SIZE(ids)
         cdef list arrays = self.new_arrays(ids)
@@ -112,6 +116,8 @@ cdef class Reader:
             complete = find(self.store.ring, steps + first, count, n_step, &found)
             if self.stretch_count:
                 self.prefetch_rows(&found, count)
+            if lock is not None and complete and first + count == total:
+                lock.allow_adds(adds_before_one_leaves(&self.store.ring, steps + first, count))
             while start < count:
                 stop = min(start + <Py_ssize_t>AT_ONCE, count)
                 if self.has_header:
@@ -348,6 +354,14 @@ cdef inline bint find(Ring ring, const int64_t* ids, Py_ssize_t count, int64_t n
         found.rows[i], found.slots[i] = row_at(&ring, env, slot), slot
         found.envs[i], found.steps[i] = <int32_t>env, <int32_t>steps
     return complete
+
+
+cdef inline int64_t adds_before_one_leaves(const Ring* ring, const int64_t* ids, Py_ssize_t count) noexcept nogil:
+    cdef int64_t deepest = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        deepest = max(deepest, ring.cursors[ids[i] >> ring.env_shift].head - ids[i])
+    return ring.slots - deepest
 
 
 cdef inline void end_sum(const Ring* ring, Found* found, Py_ssize_t i) noexcept nogil:
